@@ -1,0 +1,12 @@
+/* One line on standard error for each event at or above MSCC_LOG_LEVEL. */
+#pragma once
+
+typedef enum mscc_log_level {
+    MSCC_LOG_ERROR,
+    MSCC_LOG_WARNING,
+    MSCC_LOG_INFO,
+    MSCC_LOG_DEBUG,
+} mscc_log_level;
+
+void mscc_log_set_level(mscc_log_level level);
+void mscc_log(mscc_log_level level, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -1,0 +1,26 @@
+/* Values as people type them. Case and surrounding blanks never matter. Each parser returns false,
+ * and leaves `*value` alone, for text that it does not understand. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* "on", "True", "1", "yes"; "off", "False", "0", "no". */
+bool mscc_parse_switch(const char *text, int64_t *value);
+
+/* The position of `text` in "a|b|c". '-' stands for '_', and an unambiguous start is enough. */
+bool mscc_parse_choice(const char *text, const char *choices, int64_t *value);
+
+bool mscc_parse_integer(const char *text, int64_t *value);
+
+/* "4096", "1M", "1 MiB", "1.5gb". All units are powers of 1024. */
+bool mscc_parse_bytes(const char *text, int64_t *value);
+
+/* "2.5%", in hundredths. */
+bool mscc_parse_percent(const char *text, int64_t *value);
+
+/* "90" (seconds), "500ms", "10 min", "1h", in milliseconds. */
+bool mscc_parse_duration(const char *text, int64_t *value);
+
+/* How many characters must be added, dropped or changed to turn one word into the other. */
+int mscc_edit_distance(const char *first, const char *second);

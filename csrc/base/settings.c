@@ -1,0 +1,150 @@
+#include "base/settings.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/parse.h"
+#include "base/status.h"
+#include "base/system.h"
+
+typedef enum syntax { AS_SWITCH, AS_CHOICE, AS_INTEGER, AS_BYTES, AS_SHARE, AS_DURATION } syntax;
+typedef enum scope { LOCAL, AGREED } scope;
+
+typedef struct row {
+    mscc_setting public;
+    syntax syntax;
+    int64_t least, most;
+    scope scope;
+    size_t offset;
+} row;
+
+#define SYNTAX(kind, text, low, high) \
+    .syntax = (kind), .public.accepts = (text), .least = (low), .most = (high)
+#define SWITCH SYNTAX(AS_SWITCH, "on|off", 0, 1)
+#define CHOICE(names) SYNTAX(AS_CHOICE, names, 0, INT64_MAX)
+#define INTEGER(low, high) SYNTAX(AS_INTEGER, #low " to " #high, low, high)
+#define BYTES(low, high) SYNTAX(AS_BYTES, "a size, such as 8M", low, high)
+#define BYTES_OR_PERCENT SYNTAX(AS_SHARE, "a size, or a percentage of the GPU", -10000, INT64_MAX)
+#define DURATION SYNTAX(AS_DURATION, "a time, such as 90 s", 1, INT64_MAX / 2000000)
+
+static const row rows[] = {
+#define MSCC_SETTING(name_, field, syntax_, default_, scope_, help_) \
+    {.public.name = "MSCC_" #name_,                                  \
+     .public.default_value = (default_),                             \
+     .public.help = (help_),                                         \
+     .scope = (scope_),                                              \
+     .offset = offsetof(mscc_settings, field),                       \
+     syntax_},
+#include "base/settings.def"
+#undef MSCC_SETTING
+};
+
+static int64_t value_in(const mscc_settings *settings, const row *setting) {
+    return *(const int64_t *)((const char *)settings + setting->offset);
+}
+
+static bool parse(const row *setting, const char *text, int64_t *value) {
+    switch (setting->syntax) {
+        case AS_SWITCH:
+            return mscc_parse_switch(text, value);
+        case AS_CHOICE:
+            return mscc_parse_choice(text, setting->public.accepts, value);
+        case AS_INTEGER:
+            return mscc_parse_integer(text, value);
+        case AS_BYTES:
+            return mscc_parse_bytes(text, value);
+        case AS_SHARE:
+            if (!mscc_parse_percent(text, value)) return mscc_parse_bytes(text, value);
+            *value = -*value;
+            return true;
+        case AS_DURATION:
+            return mscc_parse_duration(text, value);
+    }
+    return false;
+}
+
+static mscc_status read_one(const row *setting, int64_t *value) {
+    const char *name = setting->public.name, *text = getenv(name);
+    if (!text || text[strspn(text, " \t\r\n")] == '\0') text = setting->public.default_value;
+    const bool understood = parse(setting, text, value);
+    if (understood && *value >= setting->least && *value <= setting->most) return MSCC_OK;
+    if (understood && setting->syntax == AS_BYTES) {
+        return mscc_fail(MSCC_ERR_ARGUMENT,
+                         "%s is \"%.64s\"; it must be from %" PRId64 " KiB to %" PRId64 " MiB",
+                         name, text, setting->least >> 10, setting->most >> 20);
+    }
+    return mscc_fail(MSCC_ERR_ARGUMENT, "%s is \"%.64s\"; it accepts %s", name, text,
+                     setting->public.accepts);
+}
+
+static void warn_of_unknown_names(void) {
+    for (char **entry = environ; entry && *entry; entry++) {
+        if (strncasecmp(*entry, "MSCC_", strlen("MSCC_")) != 0) continue;
+        char name[64];
+        snprintf(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
+        const char *nearest = rows[0].public.name;
+        for (size_t i = 1; i < MSCC_COUNT(rows); i++) {
+            const char *known = rows[i].public.name;
+            if (mscc_edit_distance(name, known) < mscc_edit_distance(name, nearest)) nearest = known;
+        }
+        if (strcmp(name, nearest) == 0) continue;
+        mscc_log(MSCC_LOG_WARNING, "%s is not a setting and is ignored; the nearest one is %s",
+                 name, nearest);
+    }
+}
+
+mscc_status mscc_settings_read(mscc_settings *settings) {
+    static pthread_once_t warned = PTHREAD_ONCE_INIT;
+    for (size_t i = 0; i < MSCC_COUNT(rows); i++) {
+        MSCC_TRY(read_one(&rows[i], (int64_t *)((char *)settings + rows[i].offset)));
+    }
+    mscc_log_set_level((mscc_log_level)settings->log_level);
+    pthread_once(&warned, warn_of_unknown_names);
+    return MSCC_OK;
+}
+
+static const char *spell(const row *setting, int64_t value, char text[32]) {
+    const char *names = setting->syntax == AS_SWITCH ? "off|on" : setting->public.accepts;
+    if (setting->syntax != AS_SWITCH && setting->syntax != AS_CHOICE) {
+        snprintf(text, 32, "%" PRId64, value);
+        return text;
+    }
+    for (; value > 0 && strchr(names, '|'); value--) names = strchr(names, '|') + 1;
+    snprintf(text, 32, "%.*s", (int)strcspn(names, "|"), names);
+    return text;
+}
+
+mscc_status mscc_settings_compare(const mscc_settings *ours, int rank, const mscc_settings *theirs,
+                                  int peer) {
+    for (const row *setting = rows; setting < rows + MSCC_COUNT(rows); setting++) {
+        const int64_t here = value_in(ours, setting), there = value_in(theirs, setting);
+        if (setting->scope == LOCAL || here == there) continue;
+        char first[32], second[32];
+        return mscc_fail(MSCC_ERR_MISMATCH,
+                         "%s is %s on rank %d but %s on rank %d; give all ranks the same value",
+                         setting->public.name, spell(setting, here, first), rank,
+                         spell(setting, there, second), peer);
+    }
+    return MSCC_OK;
+}
+
+uint64_t mscc_bytes_of(int64_t value, uint64_t whole) {
+    return value >= 0 ? (uint64_t)value : whole / 10000 * (uint64_t)-value;
+}
+
+const mscc_setting *mscc_setting_at(size_t index) {
+    return index < MSCC_COUNT(rows) ? &rows[index].public : NULL;
+}
+
+mscc_status mscc_setting_value(const char *name, int64_t *value) {
+    if (!name || !value) return mscc_fail(MSCC_ERR_ARGUMENT, "name or value is NULL");
+    for (size_t i = 0; i < MSCC_COUNT(rows); i++) {
+        if (strcmp(name, rows[i].public.name) == 0) return read_one(&rows[i], value);
+    }
+    return mscc_fail(MSCC_ERR_ARGUMENT, "there is no setting named %.64s", name);
+}

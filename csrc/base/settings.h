@@ -1,0 +1,20 @@
+/* The settings of settings.def. Nothing else in the library reads the environment. */
+#pragma once
+
+#include "mscc.h"
+
+typedef struct mscc_settings {
+#define MSCC_SETTING(name, field, ...) int64_t field;
+#include "base/settings.def"
+#undef MSCC_SETTING
+} mscc_settings;
+
+/* Parses the environment as it is now, applies the log level, and warns once of unknown names. */
+mscc_status mscc_settings_read(mscc_settings *settings);
+
+/* Fails, naming the setting and both values, unless the two ranks agree where they must. */
+mscc_status mscc_settings_compare(const mscc_settings *ours, int rank, const mscc_settings *theirs,
+                                  int peer);
+
+/* A BYTES_OR_PERCENT value in bytes, given what 100% is. */
+uint64_t mscc_bytes_of(int64_t value, uint64_t whole);

@@ -1,0 +1,46 @@
+/* Small services of the operating system, and arithmetic that every file needs. */
+#pragma once
+
+#include <pthread.h>
+#include <stdbool.h>
+
+#include "mscc.h"
+
+#define MSCC_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define MSCC_MIN_OF(a, b) ((a) < (b) ? (a) : (b))
+#define MSCC_MAX_OF(a, b) ((a) > (b) ? (a) : (b))
+
+#define MSCC_MS 1000000LL /* in the nanoseconds of mscc_now */
+
+static inline uint64_t mscc_divide_up(uint64_t value, uint64_t unit) {
+    return (value + unit - 1) / unit;
+}
+
+static inline uint64_t mscc_round_up(uint64_t value, uint64_t unit) {
+    return mscc_divide_up(value, unit) * unit;
+}
+
+/* Nanoseconds on the monotonic clock. */
+int64_t mscc_now(void);
+
+/* The moment `milliseconds` from now, or some century's if that is out of range. */
+int64_t mscc_deadline_in(int64_t milliseconds);
+
+void mscc_sleep(int64_t nanoseconds);
+
+/* Waits on `condition`, at the longest until mscc_now() reaches `deadline`. */
+void mscc_wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, int64_t deadline);
+
+/* Sleeps while `*word` holds `value`, at the longest for `nanoseconds`. Works across processes. */
+void mscc_futex_wait(uint32_t *word, uint32_t value, int64_t nanoseconds);
+void mscc_futex_wake(uint32_t *word);
+
+mscc_status mscc_random(void *bytes, size_t size);
+
+/* Starts a thread that takes no signals, so that they keep going to the program's own threads. */
+mscc_status mscc_thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
+                              void *argument);
+
+/* Writes "rank 3", or "rank 1, rank 2 and rank 3", and returns `text`. */
+enum { MSCC_RANKS_TEXT = 192 };
+const char *mscc_spell_ranks(uint32_t mask, char text[MSCC_RANKS_TEXT]);

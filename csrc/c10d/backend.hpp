@@ -1,0 +1,124 @@
+// The "mscc" backend. One object serves a group's CPU and CUDA tensors.
+#pragma once
+
+#include <torch/headeronly/version.h>
+
+#include <thread>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "operation.hpp"
+
+#define MSCC_TORCH_AT_LEAST(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= (minor))
+
+namespace mscc {
+
+using TensorList = std::vector<at::Tensor>;
+using TensorLists = std::vector<TensorList>;
+
+class Backend : public c10d::Backend {
+  public:
+    struct Options : c10d::Backend::Options {
+        Options() : c10d::Backend::Options("mscc") {}
+#if MSCC_TORCH_AT_LEAST(14)
+        c10::intrusive_ptr<c10d::Backend::Options> clone() const override { return c10::make_intrusive<Options>(*this); }
+#endif
+        bool is_high_priority_stream = false;
+    };
+
+    Backend(c10d::Store &store, int rank, int size, const Options &options);
+    ~Backend() override;
+
+    // Every group of this process that has not been destroyed.
+    static std::vector<std::shared_ptr<Handle>> openHandles();
+
+    // ---- backend.cpp: the group
+
+    // NOLINTNEXTLINE(readability-const-return-type): c10d's signature
+    const std::string getBackendName() const override { return "mscc"; }
+    c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override { return options(); }
+    c10::intrusive_ptr<Options> options() const;
+    bool supportsSplitting() const override { return true; }
+    c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store> &store, const std::vector<int> &ranks,
+                                            const c10::intrusive_ptr<c10d::Backend::Options> &given) override;
+    void setTimeout(std::chrono::milliseconds timeout) override;
+    void setSequenceNumberForGroup() override {}
+    uint64_t getSequenceNumberForGroup() override { return sequence_; }
+    c10d::ErrorType getError() override;
+    void waitForPendingWorks() override;
+    void shutdown() override { handle_->close(); }
+    void abort() override { handle_->abort(); }
+
+    // ---- collectives.cpp
+
+    WorkPtr broadcast(TensorList &tensors, const c10d::BroadcastOptions &opts) override;
+    WorkPtr allreduce(TensorList &tensors, const c10d::AllreduceOptions &opts) override;
+    WorkPtr allreduce_coalesced(TensorList &tensors, const c10d::AllreduceCoalescedOptions &opts) override;
+    WorkPtr reduce(TensorList &tensors, const c10d::ReduceOptions &opts) override;
+    WorkPtr allgather(TensorLists &outputs, TensorList &inputs, const c10d::AllgatherOptions &opts) override;
+    WorkPtr allgather_coalesced(TensorLists &outputs, TensorList &inputs, const c10d::AllgatherOptions &opts) override;
+    WorkPtr _allgather_base(at::Tensor &output, at::Tensor &input, const c10d::AllgatherOptions &opts) override;
+    WorkPtr allgather_into_tensor_coalesced(TensorList &outputs, TensorList &inputs, const c10d::AllgatherOptions &opts) override;
+    WorkPtr reduce_scatter(TensorList &outputs, TensorLists &inputs, const c10d::ReduceScatterOptions &opts) override;
+    WorkPtr _reduce_scatter_base(at::Tensor &output, at::Tensor &input, const c10d::ReduceScatterOptions &opts) override;
+    WorkPtr reduce_scatter_tensor_coalesced(TensorList &outputs, TensorList &inputs, const c10d::ReduceScatterOptions &opts) override;
+    WorkPtr gather(TensorLists &outputs, TensorList &inputs, const c10d::GatherOptions &opts) override;
+#if MSCC_TORCH_AT_LEAST(14)
+    WorkPtr gather_single(at::Tensor &output, at::Tensor &input, const c10d::GatherOptions &opts) override;
+#endif
+    WorkPtr scatter(TensorList &outputs, TensorLists &inputs, const c10d::ScatterOptions &opts) override;
+    WorkPtr alltoall(TensorList &outputs, TensorList &inputs, const c10d::AllToAllOptions &opts) override;
+    WorkPtr alltoall_base(at::Tensor &output, at::Tensor &input, std::vector<int64_t> &outputSplits,
+                          std::vector<int64_t> &inputSplits, const c10d::AllToAllOptions &opts) override;
+    WorkPtr barrier(const c10d::BarrierOptions &opts) override;
+    void monitoredBarrier(const c10d::BarrierOptions &opts, bool waitAllRanks) override;
+
+    // ---- sparse.cpp
+
+    WorkPtr allreduce_sparse(TensorList &tensors, const c10d::AllreduceOptions &opts) override;
+
+    // ---- transfers.cpp: point to point, and coalescing brackets
+
+    WorkPtr send(TensorList &tensors, int peer, int tag) override;
+    WorkPtr recv(TensorList &tensors, int peer, int tag) override;
+    WorkPtr recvAnysource(TensorList &tensors, int tag) override;
+    bool supportsCoalescing() const override { return true; }
+    void startCoalescing() override;
+    WorkPtr endCoalescing() override;
+
+  private:
+    struct Transfer {
+        at::Tensor tensor;
+        mscc_direction direction;
+        int peer, tag;
+    };
+
+    // What one thread has done since startCoalescing.
+    struct Bracket {
+        uint64_t number;
+        std::thread::id thread;
+        c10::intrusive_ptr<BundleWork> bundle;
+        std::vector<Transfer> transfers;
+    };
+
+    WorkPtr submit(Operation operation);
+    WorkPtr runProfiled(Operation operation, uint64_t sequence);
+    WorkPtr transfer(const TensorList &tensors, mscc_direction direction, int peer, int tag);
+    WorkPtr startTransfers(const std::vector<Transfer> &transfers);
+    WorkPtr closeBracket(uint64_t number);
+    bool inBracket() const;  // with bracketMutex_ held
+
+    std::shared_ptr<Handle> handle_;
+    Options options_;
+    std::atomic<uint64_t> sequence_{0};
+    std::atomic<int> usedGpu_{-1};
+
+    std::atomic<uint64_t> brackets_{0};
+    std::mutex bracketMutex_;
+    std::optional<Bracket> bracket_;
+
+    // Up to 2.13 torch asks for each split once for each device, and keeps one of the children.
+    c10::intrusive_ptr<c10d::Store> splitStore_;
+    c10::weak_intrusive_ptr<c10d::Backend> splitChild_{c10::intrusive_ptr<c10d::Backend>()};
+};
+
+}  // namespace mscc

@@ -1,0 +1,153 @@
+#include "handle.hpp"
+
+#include <pybind11/gil.h>
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <thread>
+
+namespace mscc {
+namespace {
+
+thread_local int callbackDepth = 0;
+
+// The store's own exception says more than libmscc can.
+struct StoreAdapter {
+    c10d::Store &store;
+    std::string failure;
+
+    template <class Action>
+    static int attempt(void *context, Action action) {
+        auto *self = static_cast<StoreAdapter *>(context);
+        try {
+            action(self->store);
+            return 0;
+        } catch (const std::exception &error) {
+            self->failure = c10::GetExceptionString(error);
+            return 1;
+        }
+    }
+
+    static int set(void *context, const char *key, const void *value, size_t bytes) {
+        const auto *first = static_cast<const uint8_t *>(value);
+        return attempt(context, [&](c10d::Store &store) { store.set(key, std::vector<uint8_t>(first, first + bytes)); });
+    }
+
+    static int get(void *context, const char *key, void *value, size_t capacity, size_t *bytes) {
+        return attempt(context, [&](c10d::Store &store) {
+            const auto found = store.check({key}) ? store.get(key) : std::vector<uint8_t>();
+            std::copy_n(found.begin(), std::min(found.size(), capacity), static_cast<uint8_t *>(value));
+            *bytes = found.size();
+        });
+    }
+};
+
+template <class Error>
+std::exception_ptr makeError(const std::string &message) {
+    return std::make_exception_ptr(Error({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, "mscc: " + message));
+}
+
+// Calls that are in progress on other threads hold copies.
+void destroyWhenUnused(std::shared_ptr<mscc_comm> comm) {
+    while (comm.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    comm.reset();
+}
+
+}  // namespace
+
+std::exception_ptr errorFor(mscc_status status) {
+    if (status == MSCC_ERR_ARGUMENT) return makeError<c10::ValueError>(mscc_last_error());
+    return makeError<c10::DistBackendError>(mscc_last_error());
+}
+
+void raiseUnlessOk(mscc_status status) {
+    if (status != MSCC_OK) std::rethrow_exception(errorFor(status));
+}
+
+CallbackScope::CallbackScope() {
+    callbackDepth++;
+}
+
+CallbackScope::~CallbackScope() {
+    callbackDepth--;
+}
+
+Handle::Handle(c10d::Store &store, int rank, int size, std::chrono::milliseconds timeout, bool highPriority) {
+    StoreAdapter adapter{store, {}};
+    const mscc_store callbacks{&adapter, StoreAdapter::set, StoreAdapter::get};
+    mscc_comm_options options{};
+    options.struct_size = sizeof options;
+    options.rank = rank;
+    options.world_size = size;
+    options.high_priority = highPriority ? 1 : 0;
+    options.timeout_ms = timeout.count();
+    options.store = &callbacks;
+    mscc_comm *comm = nullptr;
+    const mscc_status status = mscc_comm_create(&options, &comm);
+    if (status != MSCC_OK && !adapter.failure.empty()) {
+        std::rethrow_exception(makeError<c10::DistBackendError>(c10::str(mscc_last_error(), " (", adapter.failure, ")")));
+    }
+    raiseUnlessOk(status);
+    comm_.reset(comm, mscc_comm_destroy);
+}
+
+Handle::~Handle() {
+    close();
+}
+
+std::shared_ptr<mscc_comm> Handle::find() const {
+    const std::lock_guard lock(mutex_);
+    return comm_;
+}
+
+std::shared_ptr<mscc_comm> Handle::get() const {
+    if (auto comm = find()) return comm;
+    check();
+    std::rethrow_exception(makeError<c10::DistBackendError>("the group has been destroyed"));
+}
+
+void Handle::check() const {
+    if (const auto comm = find()) return raiseUnlessOk(mscc_comm_check(comm.get()));
+    const std::lock_guard lock(mutex_);
+    if (aborted_) std::rethrow_exception(aborted_);
+}
+
+void Handle::close() {
+    std::shared_ptr<mscc_comm> comm;
+    {
+        const std::lock_guard lock(mutex_);
+        comm.swap(comm_);
+    }
+    if (!comm) return;
+    if (callbackDepth > 0) return std::thread(destroyWhenUnused, std::move(comm)).detach();
+    // The callbacks that we are about to wait for may need the GIL.
+    std::optional<pybind11::gil_scoped_release> released;
+    if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();
+    destroyWhenUnused(std::move(comm));
+}
+
+void Handle::abort() {
+    if (const auto comm = find()) {
+        mscc_comm_abort(comm.get());
+        const auto verdict = errorFor(mscc_comm_check(comm.get()));
+        const std::lock_guard lock(mutex_);
+        aborted_ = verdict;
+    }
+    close();
+}
+
+c10::Event Handle::takeEvent() {
+    const std::lock_guard lock(mutex_);
+    if (events_.empty()) return c10::Event(c10::kCUDA);
+    c10::Event event = std::move(events_.back());
+    events_.pop_back();
+    return event;
+}
+
+void Handle::returnEvent(c10::Event event) {
+    const std::lock_guard lock(mutex_);
+    events_.push_back(std::move(event));
+}
+
+}  // namespace mscc

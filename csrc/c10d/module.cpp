@@ -1,0 +1,61 @@
+// The Python module. The build compiles the other .cpp files into this one, because torch's headers
+// take far longer than our code.
+#include <pybind11/chrono.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "backend.hpp"
+
+namespace py = pybind11;
+
+namespace {
+
+using mscc::Backend;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+c10::intrusive_ptr<Backend> create(const c10::intrusive_ptr<c10d::Store> &store, int rank, int size,
+                                   const Backend::Options &options) {
+    return c10::make_intrusive<Backend>(*store, rank, size, options);
+}
+
+void checkAll() {
+    for (const auto &handle : Backend::openHandles()) handle->check();
+}
+
+// No thread of ours may call into Python once the interpreter is going down.
+void closeAll(bool abort) {
+    for (const auto &handle : Backend::openHandles()) {
+        if (abort) {
+            handle->abort();
+        } else {
+            handle->close();
+        }
+    }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_c10d, module) {
+    py::module_::import("torch.distributed");
+
+    py::class_<Backend::Options, c10d::Backend::Options, c10::intrusive_ptr<Backend::Options>>(module, "Options")
+        .def(py::init<>())
+        .def_readwrite("is_high_priority_stream", &Backend::Options::is_high_priority_stream)
+        .def_readwrite("global_ranks_in_group", &Backend::Options::global_ranks_in_group)
+        .def_readwrite("group_name", &Backend::Options::group_name)
+        .def("__deepcopy__", [](const Backend::Options &self, const py::dict & /*memo*/) {
+            return c10::make_intrusive<Backend::Options>(self);
+        });
+
+    // torch calls the last three on NCCL's class. Groups need no outsider, and memory no registration.
+    const auto nothing = [](Backend & /*self*/, const py::args & /*args*/, const py::kwargs & /*kwargs*/) {};
+    py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+        .def_property_readonly("options", &Backend::options)
+        .def("_set_default_timeout", &Backend::setTimeout)
+        .def("perform_nocolor_split", nothing)
+        .def("register_mem_pool", nothing)
+        .def("deregister_mem_pool", nothing);
+
+    module.def("create", create, WithoutGil());
+    module.def("check_all", checkAll, WithoutGil());
+    module.def("close_all", closeAll, WithoutGil());
+}

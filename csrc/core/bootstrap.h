@@ -1,0 +1,8 @@
+/* How a new communicator finds its peers. */
+#pragma once
+
+#include "core/comm.h"
+
+/* Joins the meeting that `id` names, or that rank 0 opens and posts in `store`. Then checks that
+ * the ranks agree, and links to each. Takes the lock itself. */
+mscc_status mscc_bootstrap(mscc_comm *comm, const mscc_store *store, const mscc_unique_id *id);

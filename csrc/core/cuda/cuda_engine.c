@@ -1,0 +1,198 @@
+/* The life of CUDA engines, which may be longer than that of their communicators. */
+#include "core/cuda/cuda_engine.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/system.h"
+#include "core/cuda/pool.h"
+#include "core/health.h"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static mscc_cuda_engine *engines;
+static mscc_path_counts counts_of_freed;
+static _Atomic pid_t owner; /* the child of a fork must keep away from CUDA, and from the lock */
+
+static void free_engine(mscc_cuda_engine *engine) {
+    for (int rank = 0; engine->transport && rank < MSCC_MAX_RANKS; rank++) {
+        engine->transport->release(&engine->arenas[rank]);
+    }
+    for (mscc_cuda_channel *channel = engine->channels; channel < engine->channels + MSCC_CHANNELS; channel++) {
+        if (channel->transport) channel->transport->release(&channel->segment);
+        mscc_order_destroy(&channel->order);
+        mscc_pool_return(channel->stream);
+    }
+    mscc_pool_return(engine->beacons);
+    pthread_mutex_destroy(&engine->transfers_lock);
+    mscc_cuda_ipc.release(&engine->state);
+    mscc_order_destroy(&engine->order);
+    mscc_pool_return(engine->site.control);
+    mscc_pool_return(engine->stream);
+    pthread_mutex_destroy(&engine->lock);
+    free(engine);
+}
+
+static mscc_status create(mscc_comm *comm, const mscc_gpu *gpu) {
+    mscc_cuda_engine *engine = calloc(1, sizeof *engine);
+    if (!engine) return mscc_fail_errno("allocate a communicator");
+    engine->device = gpu->ordinal;
+    pthread_mutex_init(&engine->lock, NULL);
+    pthread_mutex_init(&engine->transfers_lock, NULL);
+    mscc_status status = mscc_module_load(gpu, &engine->module);
+    if (status == MSCC_OK) status = mscc_pool_take_stream(gpu, comm->high_priority, &engine->stream);
+    if (status == MSCC_OK) status = mscc_order_create(&engine->order, comm->settings.order_graphs);
+    if (status != MSCC_OK) {
+        free_engine(engine);
+        return mscc_health_fail_set_up(comm, status);
+    }
+    engine->next = engines;
+    engines = engine;
+    owner = getpid();
+    comm->cuda = engine;
+    return MSCC_OK;
+}
+
+mscc_status mscc_cuda_engine_get(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_engine **engine) {
+    if (!comm->cuda) {
+        pthread_mutex_lock(&lock);
+        const mscc_status status = comm->cuda ? MSCC_OK : create(comm, gpu);
+        pthread_mutex_unlock(&lock);
+        MSCC_TRY(status);
+    }
+    *engine = comm->cuda;
+    if ((*engine)->device == gpu->ordinal) return MSCC_OK;
+    return mscc_fail(MSCC_ERR_ARGUMENT, "the call is on device cuda:%d, but rank %d of this group uses cuda:%d",
+                     gpu->ordinal, comm->rank, (*engine)->device);
+}
+
+mscc_status mscc_comm_stream(mscc_comm *comm, int device, void **stream) {
+    if (!comm || !stream) return mscc_fail(MSCC_ERR_ARGUMENT, "comm or stream is NULL");
+    mscc_visit visit;
+    mscc_cuda_engine *engine = NULL;
+    MSCC_TRY(mscc_gpu_enter(device, &visit));
+    const mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
+    mscc_gpu_leave(&visit);
+    if (status == MSCC_OK) *stream = engine->stream;
+    return status;
+}
+
+static bool is_idle(const mscc_cuda_engine *engine) {
+    mscc_visit visit;
+    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return true;
+    bool idle = mscc_order_is_idle(&engine->order);
+    for (int i = 0; i < MSCC_CHANNELS && idle; i++) {
+        idle = !engine->channels[i].ready || mscc_order_is_idle(&engine->channels[i].order);
+    }
+    mscc_gpu_leave(&visit);
+    return idle;
+}
+
+bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline) {
+    const mscc_cuda_engine *engine = comm->cuda;
+    for (int64_t pause = 1000; engine && !is_idle(engine); pause = MSCC_MIN_OF(2 * pause, MSCC_MS)) {
+        if (mscc_now() >= deadline) return false;
+        mscc_sleep(pause);
+    }
+    return true;
+}
+
+static mscc_status add_counts(const mscc_cuda_engine *engine, mscc_path_counts *total) {
+    if (!engine->ready) return MSCC_OK;
+    uint64_t calls[MSCC_PATHS];
+    mscc_visit visit;
+    MSCC_TRY(mscc_gpu_enter(engine->device, &visit));
+    const mscc_status status = mscc_gpu_copy(visit.gpu, calls, engine->site.state->calls, sizeof calls);
+    mscc_gpu_leave(&visit);
+    if (status == MSCC_OK) mscc_add_path_counts(total, calls);
+    return status;
+}
+
+static bool is_in_graphs(const mscc_cuda_engine *engine) {
+    bool held = engine->order.graphs != 0;
+    for (int i = 0; i < MSCC_CHANNELS; i++) held |= engine->channels[i].order.graphs != 0;
+    return held;
+}
+
+static bool release_waits(const mscc_cuda_engine *engine) {
+    bool waits = engine->transport && engine->transport->release_waits;
+    for (int i = 0; i < MSCC_CHANNELS; i++) {
+        waits |= engine->channels[i].transport && engine->channels[i].transport->release_waits;
+    }
+    return waits;
+}
+
+/* Makes whatever a graph replays from now on give up, and be noticed. A collective must do so before
+ * it starts, since its peers may have closed their mappings; a transfer does when it has to wait. */
+static void close_to_graphs(const mscc_comm *comm, mscc_cuda_engine *engine) {
+    const uint64_t destroyed = MSCC_DESTROYED;
+    mscc_visit visit;
+    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return;
+    if (!engine->order.across_graphs) mscc_cu.CtxSynchronize(); /* no event follows such replays */
+    if (engine->ready && comm->status == MSCC_OK) {
+        mscc_gpu_copy(visit.gpu, &engine->site.state->failed, &destroyed, sizeof destroyed);
+    }
+    mscc_gpu_leave(&visit);
+}
+
+static void abandon(const mscc_comm *comm, mscc_watch *watch) {
+    if (!watch->beacon) return;
+    __atomic_store_n(&watch->beacon->abort, 1, __ATOMIC_RELAXED);
+    if (comm->status == MSCC_OK && comm->settings.exit_on_error) mscc_health_adopt(watch);
+}
+
+void mscc_cuda_engine_destroy(mscc_comm *comm) {
+    mscc_cuda_engine *engine = comm->cuda;
+    if (!engine) return;
+    if (is_in_graphs(engine)) close_to_graphs(comm, engine);
+    abandon(comm, &engine->watch);
+    for (int i = 0; i < MSCC_CHANNELS; i++) abandon(comm, &engine->channels[i].watch);
+    pthread_mutex_lock(&lock);
+    engine->orphaned = true;
+    pthread_mutex_unlock(&lock);
+}
+
+bool mscc_cuda_settle(void) {
+    if (owner != getpid()) return true;
+    bool all_idle = true;
+    pthread_mutex_lock(&lock);
+    for (const mscc_cuda_engine *engine = engines; engine && all_idle; engine = engine->next) {
+        all_idle = is_idle(engine);
+    }
+    for (mscc_cuda_engine **at = &engines, *engine; (engine = *at);) {
+        if (!engine->orphaned || is_in_graphs(engine) ||
+            !(release_waits(engine) ? all_idle : is_idle(engine))) {
+            at = &engine->next;
+            continue;
+        }
+        *at = engine->next;
+        mscc_health_disown(&engine->watch);
+        for (int i = 0; i < MSCC_CHANNELS; i++) mscc_health_disown(&engine->channels[i].watch);
+        add_counts(engine, &counts_of_freed);
+        free_engine(engine);
+    }
+    pthread_mutex_unlock(&lock);
+    return all_idle;
+}
+
+static void count_scratch(const mscc_transport *transport, const mscc_segment *segment, mscc_stats *stats) {
+    stats->scratch_bytes[transport == &mscc_cuda_ipc ? MSCC_CUDA : MSCC_HOST] += segment->bytes;
+}
+
+mscc_status mscc_cuda_engine_stats(mscc_stats *stats) {
+    if (owner != getpid()) return MSCC_OK;
+    mscc_status status = MSCC_OK;
+    pthread_mutex_lock(&lock);
+    stats->calls[MSCC_CUDA] = counts_of_freed;
+    for (const mscc_cuda_engine *engine = engines; engine && status == MSCC_OK; engine = engine->next) {
+        for (int i = 0; i < MSCC_CHANNELS; i++) {
+            const mscc_cuda_channel *channel = &engine->channels[i];
+            if (channel->ready && i / MSCC_MAX_RANKS == MSCC_RECV) count_scratch(channel->transport, &channel->segment, stats);
+        }
+        if (!engine->ready) continue;
+        status = add_counts(engine, &stats->calls[MSCC_CUDA]);
+        count_scratch(&mscc_cuda_ipc, &engine->state, stats);
+        count_scratch(engine->transport, &engine->arenas[engine->site.rank], stats);
+    }
+    pthread_mutex_unlock(&lock);
+    return status;
+}

@@ -1,0 +1,80 @@
+#include "core/cuda/order.h"
+
+mscc_status mscc_order_create(mscc_order *order, bool across_graphs) {
+    order->across_graphs = across_graphs;
+    MSCC_TRY(MSCC_CU(EventCreate, &order->done, CU_EVENT_DISABLE_TIMING));
+    return MSCC_CU(EventCreate, &order->capture_done, CU_EVENT_DISABLE_TIMING);
+}
+
+void mscc_order_destroy(mscc_order *order) {
+    if (order->done) mscc_cu.EventDestroy(order->done);
+    if (order->capture_done) mscc_cu.EventDestroy(order->capture_done);
+}
+
+static void forget_graph(void *order) {
+    ((mscc_order *)order)->graphs--;
+}
+
+static mscc_status enter_graph(mscc_order *order, CUstream stream, cuuint64_t capture, CUgraph graph) {
+    CUuserObject token = NULL;
+    MSCC_TRY(MSCC_CU(UserObjectCreate, &token, order, forget_graph, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+    order->graphs++;
+    MSCC_TRY(MSCC_CU(GraphRetainUserObject, graph, token, 1, CU_GRAPH_USER_OBJECT_MOVE));
+    order->ever_captured = true;
+    order->capture = capture;
+    order->record_node = NULL;
+    if (!order->across_graphs) return MSCC_OK;
+    return MSCC_CU(StreamWaitEvent, stream, order->done, CU_EVENT_WAIT_EXTERNAL);
+}
+
+mscc_status mscc_order_before(mscc_order *order, CUstream stream, bool *captured) {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    cuuint64_t capture = 0;
+    CUgraph graph = NULL;
+    MSCC_TRY(MSCC_CU(StreamGetCaptureInfo, stream, &status, &capture, &graph, NULL, NULL));
+    if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED) {
+        return mscc_fail(MSCC_ERR_ARGUMENT, "the stream's graph capture has already failed");
+    }
+    *captured = status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    if (!*captured) {
+        const bool follows = !order->used || (stream == order->stream && stream != CU_STREAM_PER_THREAD);
+        if (follows && !order->ever_captured) return MSCC_OK;
+        return MSCC_CU(StreamWaitEvent, stream, order->done, 0);
+    }
+    if (!order->ever_captured || capture != order->capture) return enter_graph(order, stream, capture, graph);
+    if (stream == order->capture_stream) return MSCC_OK;
+    return MSCC_CU(StreamWaitEvent, stream, order->capture_done, 0);
+}
+
+/* Any call may be the graph's last, so its one record node moves behind each new one. */
+static mscc_status move_record_node(mscc_order *order, CUstream stream) {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    CUgraph graph = NULL;
+    const CUgraphNode *newest = NULL;
+    size_t count = 0;
+    MSCC_TRY(MSCC_CU(StreamGetCaptureInfo, stream, &status, NULL, &graph, &newest, &count));
+    if (count != 1) return mscc_fail(MSCC_ERR_CUDA, "another thread is using the capturing stream");
+    CUgraphNode earlier = order->last_node;
+    order->last_node = newest[0];
+    if (!order->record_node) {
+        return MSCC_CU(GraphAddEventRecordNode, &order->record_node, graph, &order->last_node, 1,
+                       order->done);
+    }
+    MSCC_TRY(MSCC_CU(GraphAddDependencies, graph, &order->last_node, &order->record_node, 1));
+    return MSCC_CU(GraphRemoveDependencies, graph, &earlier, &order->record_node, 1);
+}
+
+mscc_status mscc_order_after(mscc_order *order, CUstream stream, bool captured) {
+    if (!captured) {
+        order->stream = stream;
+        order->used = true;
+        return MSCC_CU(EventRecord, order->done, stream);
+    }
+    order->capture_stream = stream;
+    if (order->across_graphs) MSCC_TRY(move_record_node(order, stream));
+    return MSCC_CU(EventRecord, order->capture_done, stream);
+}
+
+bool mscc_order_is_idle(const mscc_order *order) {
+    return !order->done || mscc_cu.EventQuery(order->done) != CUDA_ERROR_NOT_READY;
+}

@@ -1,0 +1,38 @@
+/* Keeps kernels that share scratch in the order of their calls, whatever streams they are on:
+ *
+ *   eager after eager, or after a graph    the stream waits for an event
+ *   captured after captured, in one graph  an edge
+ *   a graph after anything else            an event wait node before the graph's first call, and an
+ *                                          event record node after its last (MSCC_ORDER_GRAPHS)
+ *
+ * All of it happens during a visit to the GPU, one call at a time. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "transport/cuda/driver.h"
+
+typedef struct mscc_order {
+    bool across_graphs;
+    CUevent done;    /* follows the latest eager call or graph launch */
+    CUstream stream; /* of the latest eager call */
+    bool used;
+    atomic_bool ever_captured;
+    atomic_int graphs; /* how many graphs still hold our kernels */
+
+    /* The capture that the latest captured call was part of. */
+    cuuint64_t capture;
+    CUstream capture_stream;
+    CUevent capture_done;
+    CUgraphNode last_node, record_node;
+} mscc_order;
+
+mscc_status mscc_order_create(mscc_order *order, bool across_graphs);
+void mscc_order_destroy(mscc_order *order); /* accepts a zeroed one */
+
+/* These two go around a call's launches. */
+mscc_status mscc_order_before(mscc_order *order, CUstream stream, bool *captured);
+mscc_status mscc_order_after(mscc_order *order, CUstream stream, bool captured);
+
+/* Whether all calls that the host can know of are over. Any thread may ask. */
+bool mscc_order_is_idle(const mscc_order *order);

@@ -1,0 +1,13 @@
+/* Things that are reused and never given back to CUDA: freeing pinned memory waits for the device,
+ * and torch's allocator may remember a stream for ever. Take them during a visit to the GPU. */
+#pragma once
+
+#include "transport/cuda/driver.h"
+
+mscc_status mscc_pool_take_stream(const mscc_gpu *gpu, bool high_priority, CUstream *stream);
+
+/* `bytes` zeroed bytes that the host and the GPU reach at the same address. */
+mscc_status mscc_pool_take_pinned(const mscc_gpu *gpu, size_t bytes, void **memory);
+
+/* Takes back either kind. Accepts NULL. */
+void mscc_pool_return(void *item);

@@ -1,0 +1,57 @@
+/* A collective on a GPU. After set-up it only enqueues. */
+#include "core/cache.h"
+#include "core/cuda/cuda_engine.h"
+#include "core/cuda/nvtx.h"
+#include "core/health.h"
+
+static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_request *request,
+                           CUstream stream) {
+    bool captured = false;
+    MSCC_TRY(mscc_order_before(&engine->order, stream, &captured));
+    mscc_plan plan = mscc_plan_begin(&engine->site, request);
+    if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
+        MSCC_TRY(MSCC_CU(MemcpyAsync, (CUdeviceptr)plan.copy_to.at, (CUdeviceptr)plan.copy_from,
+                         plan.copy_to.bytes, stream));
+    }
+    for (mscc_call call; mscc_plan_next(&plan, &call);) {
+        call.captured = captured;
+        if (call.may_map) mscc_cache_name_routes(comm, &call);
+        MSCC_TRY(mscc_module_launch(engine->module, mscc_kernel_for(&call), call.teams,
+                                    MSCC_BLOCK_THREADS, stream, (void *[]){&call}));
+    }
+    return mscc_order_after(&engine->order, stream, captured);
+}
+
+mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request,
+                                    const mscc_call_options *options) {
+    mscc_visit visit;
+    mscc_cuda_engine *engine = NULL;
+    MSCC_TRY(mscc_gpu_enter(options->device, &visit));
+    mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
+    if (status == MSCC_OK) {
+        mscc_nvtx_push(mscc_operation_of(request->operation)->name);
+        pthread_mutex_lock(&engine->lock);
+        if (!engine->ready) {
+            status = mscc_comm_check(comm);
+            if (status == MSCC_OK) status = mscc_cuda_set_up(comm, engine, visit.gpu);
+            engine->ready = status == MSCC_OK;
+        }
+        if (status == MSCC_OK) status = enqueue(comm, engine, request, options->stream);
+        if (status != MSCC_OK && status != MSCC_ERR_ARGUMENT) status = mscc_health_fail_set_up(comm, status);
+        pthread_mutex_unlock(&engine->lock);
+        mscc_nvtx_pop();
+    }
+    mscc_gpu_leave(&visit);
+    return status;
+}
+
+mscc_status mscc_stream_is_capturing(int device, void *stream, int *capturing) {
+    if (!capturing) return mscc_fail(MSCC_ERR_ARGUMENT, "capturing is NULL");
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    mscc_visit visit;
+    MSCC_TRY(mscc_gpu_enter(device, &visit));
+    const mscc_status status = MSCC_CU(StreamGetCaptureInfo, stream, &capture, NULL, NULL, NULL, NULL);
+    mscc_gpu_leave(&visit);
+    *capturing = capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    return status;
+}

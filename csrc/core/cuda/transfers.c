@@ -1,0 +1,163 @@
+/* Sends and receives on a GPU. A batch is one kernel. Only a channel's first use does more than
+ * enqueue, and even that does not wait for the peer to make a call. */
+#include "base/dtypes.h"
+#include "base/system.h"
+#include "core/arguments.h"
+#include "core/channel.h"
+#include "core/cuda/cuda_engine.h"
+#include "core/cuda/nvtx.h"
+#include "core/cuda/pool.h"
+#include "core/health.h"
+
+_Static_assert(sizeof(mscc_batch_call) <= 4096, "a kernel's arguments are limited");
+
+static int number_of(mscc_direction direction, int peer) {
+    return (int)direction * MSCC_MAX_RANKS + peer;
+}
+
+/* Collectives have tested peer access, if there has been one. Otherwise we ask the driver. */
+static bool has_peer_access(const mscc_comm *comm, const mscc_cuda_engine *engine, const mscc_gpu *gpu) {
+    if (engine->ready) return engine->site.may_map;
+    int count = 0, possible = comm->settings.peer_access != 0;
+    mscc_cu.DeviceGetCount(&count);
+    for (int ordinal = 0; ordinal < count && possible; ordinal++) {
+        CUdevice other;
+        if (ordinal == gpu->ordinal || mscc_cu.DeviceGet(&other, ordinal) != CUDA_SUCCESS) continue;
+        mscc_cu.DeviceCanAccessPeer(&possible, gpu->device, other);
+    }
+    return possible;
+}
+
+/* A receive from every peer at once should fit in half of this rank's share of the GPU. */
+static uint8_t teams_for(const mscc_comm *comm, const mscc_cuda_engine *engine) {
+    int gpus = 1;
+    if (!engine->ready) mscc_cu.DeviceGetCount(&gpus);
+    const int sharers = engine->ready ? engine->sharers : (mscc_job_size() + gpus - 1) / gpus;
+    const int room = engine->module->resident_blocks / sharers / 2 / MSCC_MAX_OF(comm->world - 1, 1);
+    uint8_t teams = MSCC_GPU_RINGS;
+    while (teams > 1 && teams > room) teams /= 2;
+    return teams;
+}
+
+/* The two ends of a rank's channel to itself have the same memory. */
+static mscc_cuda_channel *holder_of(const mscc_comm *comm, mscc_cuda_engine *engine, int number) {
+    const bool to_self = number % MSCC_MAX_RANKS == comm->rank;
+    return &engine->channels[to_self ? number_of(MSCC_RECV, comm->rank) : number];
+}
+
+static mscc_status open_channel(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu, int number) {
+    static const mscc_transport *const transports[] = {&mscc_pinned_shm, &mscc_cuda_ipc};
+    mscc_cuda_channel *channel = &engine->channels[number], *holder = holder_of(comm, engine, number);
+    if (channel->ready) return MSCC_OK;
+    if (!engine->beacons) {
+        MSCC_TRY(mscc_pool_take_pinned(gpu, MSCC_CHANNELS * sizeof(mscc_beacon), (void **)&engine->beacons));
+    }
+    if (!holder->segment.base) {
+        const mscc_channel_spec spec = {.engine = MSCC_CUDA,
+                                        .device = gpu->ordinal,
+                                        .peer = number % MSCC_MAX_RANKS,
+                                        .direction = (mscc_direction)(number / MSCC_MAX_RANKS),
+                                        .transports = transports,
+                                        .transport_count = MSCC_COUNT(transports),
+                                        .preferred = has_peer_access(comm, engine, gpu)};
+        MSCC_TRY(mscc_channel_open(comm, &spec, &holder->transport, &holder->segment));
+    }
+    MSCC_TRY(mscc_order_create(&channel->order, comm->settings.order_graphs));
+    mscc_health_watch(comm, &channel->watch, &engine->beacons[number], "CUDA");
+    channel->ready = true;
+    return MSCC_OK;
+}
+
+/* Launches, of each channel's transfers, those numbered from `first` up to `first + most`. */
+static mscc_status launch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_transfer *transfers,
+                          size_t count, size_t first, size_t most, mscc_batch_call *batch, CUstream stream) {
+    uint8_t legs = 0;
+    batch->channels = 0;
+    for (int number = 0; number < MSCC_CHANNELS; number++) {
+        const uint8_t first_leg = legs;
+        size_t position = 0;
+        for (const mscc_transfer *transfer = transfers; transfer < transfers + count; transfer++) {
+            if (number_of(transfer->direction, transfer->peer) != number) continue;
+            if (position++ - first >= most) continue; /* wraps for those before `first` */
+            batch->legs[legs++] = (mscc_leg){.data = transfer->block.data,
+                                             .count = transfer->block.count & MSCC_LARGEST_COUNT,
+                                             .dtype = (uint8_t)transfer->dtype,
+                                             .element_bytes = (uint8_t)mscc_dtype_of(transfer->dtype)->size};
+        }
+        if (legs == first_leg) continue;
+        batch->channel[batch->channels].rings = holder_of(comm, engine, number)->segment.base;
+        batch->channel[batch->channels].number = (uint8_t)number;
+        batch->channel[batch->channels].first_leg = first_leg;
+        batch->channel[batch->channels++].legs = (uint8_t)(legs - first_leg);
+    }
+    return mscc_module_launch(engine->module, MSCC_KERNEL_TRANSFERS, batch->teams, MSCC_BLOCK_THREADS,
+                              stream, (void *[]){batch});
+}
+
+static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
+                           const mscc_transfer *transfers, size_t count, CUstream stream) {
+    uint32_t used = 0;
+    size_t lengths[MSCC_CHANNELS] = {0}, longest = 0;
+    for (size_t i = 0; i < count; i++) {
+        const int number = number_of(transfers[i].direction, transfers[i].peer);
+        used |= 1u << number;
+        lengths[number]++;
+        longest = MSCC_MAX_OF(longest, lengths[number]);
+        MSCC_TRY(open_channel(comm, engine, gpu, number));
+    }
+    mscc_batch_call batch = {.beacons = engine->beacons,
+                             .capacity = mscc_channel_capacity(comm, MSCC_CUDA),
+                             .teams = teams_for(comm, engine),
+                             .kinds = {mscc_pack_kind(MSCC_OP_SEND, 0, MSCC_SUM, 0, false),
+                                       mscc_pack_kind(MSCC_OP_RECV, 0, MSCC_SUM, 0, false)}};
+    MSCC_FOR_RANKS (number, used) {
+        MSCC_TRY(mscc_order_before(&engine->channels[number].order, stream, &batch.captured));
+    }
+    /* A batch that is too long for one kernel goes in rounds, which its peers cut alike. */
+    const size_t round = count <= MSCC_BATCH_LEGS ? count : MSCC_BATCH_LEGS / MSCC_CHANNELS;
+    for (size_t first = 0; first < longest; first += round) {
+        MSCC_TRY(launch(comm, engine, transfers, count, first, round, &batch, stream));
+    }
+    MSCC_FOR_RANKS (number, used) {
+        MSCC_TRY(mscc_order_after(&engine->channels[number].order, stream, batch.captured));
+    }
+    return MSCC_OK;
+}
+
+mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
+                                       const mscc_call_options *options) {
+    mscc_visit visit;
+    mscc_cuda_engine *engine = NULL;
+    MSCC_TRY(mscc_gpu_enter(options->device, &visit));
+    mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
+    if (status == MSCC_OK) {
+        mscc_nvtx_push(count != 1 ? "batch" : transfers->direction == MSCC_SEND ? "send" : "recv");
+        pthread_mutex_lock(&engine->transfers_lock);
+        status = mscc_comm_check(comm);
+        if (status == MSCC_OK) status = enqueue(comm, engine, visit.gpu, transfers, count, options->stream);
+        if (status != MSCC_OK && status != MSCC_ERR_ARGUMENT) status = mscc_health_fail_set_up(comm, status);
+        pthread_mutex_unlock(&engine->transfers_lock);
+        mscc_nvtx_pop();
+    }
+    mscc_gpu_leave(&visit);
+    return status;
+}
+
+mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer, mscc_direction direction,
+                                      void **stream) {
+    if (!comm || !stream) return mscc_fail(MSCC_ERR_ARGUMENT, "comm or stream is NULL");
+    MSCC_TRY(mscc_check_transfer_peer(comm, direction, peer, MSCC_CUDA));
+    mscc_visit visit;
+    mscc_cuda_engine *engine = NULL;
+    MSCC_TRY(mscc_gpu_enter(device, &visit));
+    mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
+    if (status == MSCC_OK) {
+        CUstream *own = &engine->channels[number_of(direction, peer)].stream;
+        pthread_mutex_lock(&engine->transfers_lock);
+        if (!*own) status = mscc_pool_take_stream(visit.gpu, comm->high_priority, own);
+        if (status == MSCC_OK) *stream = *own;
+        pthread_mutex_unlock(&engine->transfers_lock);
+    }
+    mscc_gpu_leave(&visit);
+    return status;
+}

@@ -1,0 +1,55 @@
+/* The two engines. Each runs a communicator's calls in the order in which they were made, and is
+ * independent of the other. A build without nvcc has the CUDA functions in no_cuda.c. */
+#pragma once
+
+#include "core/comm.h"
+#include "core/plan.h"
+
+/* The start of a rank's host arena. */
+typedef struct mscc_doorway {
+    _Alignas(64) uint32_t collectives_doorbell;
+    _Alignas(64) uint32_t transfers_doorbell;
+    /* Whether the channel from each sender to this rank has been made, or is being made. */
+    _Alignas(64) atomic_bool claimed[MSCC_ENGINES][MSCC_MAX_RANKS];
+} mscc_doorway;
+
+_Static_assert(sizeof(mscc_doorway) <= MSCC_DOORBELL_BYTES, "it lies before the first half");
+
+mscc_doorway *mscc_doorway_of(const mscc_comm *comm, int rank);
+
+/* Draining returns whether the engine was idle by `deadline`. Draining and destroying accept a
+ * communicator that has no such engine; destroying follows draining. */
+
+mscc_status mscc_host_engine_create(mscc_comm *comm);
+mscc_status mscc_host_engine_submit(mscc_comm *comm, const mscc_request *request,
+                                    const mscc_call_options *options);
+bool mscc_host_engine_drain(mscc_comm *comm, int64_t deadline);
+void mscc_host_engine_destroy(mscc_comm *comm);
+void mscc_host_engine_stats(mscc_stats *stats);
+
+/* Sends and receives, whose arguments have been checked. Destroying finishes the sends, and cancels
+ * receives that nothing comes for. */
+mscc_status mscc_host_transfers_create(mscc_comm *comm);
+mscc_status mscc_host_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
+                                       const mscc_call_options *options);
+bool mscc_host_transfers_drain(mscc_comm *comm, int64_t deadline);
+void mscc_host_transfers_destroy(mscc_comm *comm);
+
+mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
+                                       const mscc_call_options *options);
+mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request,
+                                    const mscc_call_options *options);
+bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline);
+void mscc_cuda_engine_destroy(mscc_comm *comm);
+mscc_status mscc_cuda_engine_stats(mscc_stats *stats);
+
+/* Frees what destroyed communicators had to leave behind. Returns whether no CUDA call of any
+ * communicator is pending, so that it is safe to do something that waits for the device. */
+bool mscc_cuda_settle(void);
+
+static inline void mscc_add_path_counts(mscc_path_counts *total, const uint64_t calls[MSCC_PATHS]) {
+    total->one_shot += __atomic_load_n(&calls[MSCC_PATH_ONE_SHOT], __ATOMIC_RELAXED);
+    total->two_shot += __atomic_load_n(&calls[MSCC_PATH_TWO_SHOT], __ATOMIC_RELAXED);
+    total->direct += __atomic_load_n(&calls[MSCC_PATH_DIRECT], __ATOMIC_RELAXED);
+    total->staged += __atomic_load_n(&calls[MSCC_PATH_STAGED], __ATOMIC_RELAXED);
+}

@@ -1,0 +1,240 @@
+/* Collectives on host memory. Calls take turns in the order in which they were made. A blocking one
+ * runs on its caller's thread; the others are the work of a thread that starts when first needed. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "base/system.h"
+#include "core/engine.h"
+#include "core/health.h"
+#include "core/mail.h"
+#include "kernels/host/run.h"
+
+enum {
+    INBOX_BYTES = 64 << 10,
+    STAGING_SLOT = 128 << 10, /* a step's slots stay in the second-level cache */
+};
+
+typedef struct job {
+    struct job *next;
+    mscc_request request;
+    int64_t timeout_ms;
+    void (*done)(void *context, mscc_status status); /* NULL: its caller waits, and owns it */
+    void *context;
+    bool over, succeeded;
+} job;
+
+/* Most of it is for mappings, which the host never touches. */
+typedef struct private_memory {
+    mscc_state state;
+    mscc_control control;
+} private_memory;
+
+typedef struct mscc_host_engine {
+    mscc_comm *comm;
+    mscc_site site;
+    mscc_segment arenas[MSCC_MAX_RANKS];
+    private_memory *memory;
+    mscc_watch watch;
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    job *first, *last;
+    bool running;   /* some thread is in a call */
+    int unfinished; /* jobs whose `done` has not returned */
+    bool has_worker, stopping;
+    pthread_t worker;
+} mscc_host_engine;
+
+static _Thread_local bool in_callback;
+static mscc_path_counts counts_of_destroyed; /* under the service lock */
+
+static bool run(mscc_host_engine *engine, const mscc_request *request) {
+    if (engine->comm->status != MSCC_OK) return false;
+    mscc_plan plan = mscc_plan_begin(&engine->site, request);
+    if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
+        memcpy(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes);
+    }
+    for (mscc_call call; mscc_plan_next(&plan, &call);) {
+        if (!mscc_host_run(&call, 0)) return false;
+    }
+    return true;
+}
+
+/* Runs the first job. The lock is held before and after, but not meanwhile. The turn passes on
+ * before `done` is called, so that `done` may make calls of its own. */
+static void run_first(mscc_host_engine *engine) {
+    job *current = engine->first;
+    engine->first = current->next;
+    engine->running = true;
+    pthread_mutex_unlock(&engine->lock);
+    atomic_store_explicit(&engine->watch.timeout_ms, current->timeout_ms, memory_order_relaxed);
+    const bool succeeded = run(engine, &current->request);
+    pthread_mutex_lock(&engine->lock);
+    engine->running = false;
+    current->over = true;
+    current->succeeded = succeeded;
+    if (current->done) {
+        pthread_cond_broadcast(&engine->changed);
+        pthread_mutex_unlock(&engine->lock);
+        const bool was_in_callback = in_callback;
+        in_callback = true;
+        current->done(current->context, succeeded ? MSCC_OK : mscc_health_explain(engine->comm, false));
+        in_callback = was_in_callback;
+        free(current);
+        pthread_mutex_lock(&engine->lock);
+    }
+    engine->unfinished--;
+    pthread_cond_broadcast(&engine->changed);
+}
+
+static void *work(void *argument) {
+    mscc_host_engine *engine = argument;
+    pthread_mutex_lock(&engine->lock);
+    while (!engine->stopping) {
+        if (engine->first && engine->first->done && !engine->running) {
+            run_first(engine);
+        } else {
+            pthread_cond_wait(&engine->changed, &engine->lock);
+        }
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return NULL;
+}
+
+static void enqueue(mscc_host_engine *engine, job *added) {
+    *(engine->first ? &engine->last->next : &engine->first) = added;
+    engine->last = added;
+    engine->unfinished++;
+}
+
+/* The worker may be the very thread that is in a callback, so a callback that needs a job to be
+ * over runs those before it too. */
+static bool may_run_first(const mscc_host_engine *engine, const job *own) {
+    return engine->first && !engine->running && (engine->first == own || in_callback);
+}
+
+static mscc_status run_now(mscc_host_engine *engine, const mscc_request *request, int64_t timeout_ms) {
+    job own = {.request = *request, .timeout_ms = timeout_ms};
+    pthread_mutex_lock(&engine->lock);
+    enqueue(engine, &own);
+    while (!own.over) {
+        if (may_run_first(engine, &own)) {
+            run_first(engine);
+        } else {
+            pthread_cond_wait(&engine->changed, &engine->lock);
+        }
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return own.succeeded ? MSCC_OK : mscc_health_explain(engine->comm, true);
+}
+
+static mscc_status run_later(mscc_host_engine *engine, const mscc_request *request,
+                             const mscc_call_options *options) {
+    job *added = malloc(sizeof *added);
+    if (!added) return mscc_fail_errno("queue a call");
+    *added = (job){.request = *request, .timeout_ms = options->timeout_ms, .done = options->done, .context = options->context};
+    pthread_mutex_lock(&engine->lock);
+    const mscc_status status =
+        engine->has_worker ? MSCC_OK : mscc_thread_start(&engine->worker, "mscc-host", work, engine);
+    if (status == MSCC_OK) {
+        engine->has_worker = true;
+        enqueue(engine, added);
+        pthread_cond_broadcast(&engine->changed);
+    } else {
+        free(added);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return status;
+}
+
+mscc_status mscc_host_engine_submit(mscc_comm *comm, const mscc_request *request,
+                                    const mscc_call_options *options) {
+    if (!options->done) return run_now(comm->host, request, options->timeout_ms);
+    if (in_callback) { /* which may well go on to wait for this call */
+        options->done(options->context, run_now(comm->host, request, options->timeout_ms));
+        return MSCC_OK;
+    }
+    const mscc_status status = run_later(comm->host, request, options);
+    return status == MSCC_OK ? MSCC_OK : mscc_health_fail_set_up(comm, status);
+}
+
+mscc_status mscc_host_engine_create(mscc_comm *comm) {
+    mscc_host_engine *engine = calloc(1, sizeof *engine);
+    if (!engine) return mscc_fail_errno("allocate a communicator");
+    void *memory = mmap(NULL, sizeof(private_memory), PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+        free(engine);
+        return mscc_fail_errno("allocate a communicator");
+    }
+    engine->comm = comm;
+    engine->memory = memory;
+    pthread_mutex_init(&engine->lock, NULL);
+    pthread_cond_init(&engine->changed, NULL);
+    mscc_site *site = &engine->site;
+    *site = (mscc_site){.engine = MSCC_HOST,
+                        .algorithm = (mscc_algorithm)comm->settings.algorithm,
+                        .rank = comm->rank,
+                        .world = comm->world,
+                        .max_teams = 1,
+                        .state = &engine->memory->state,
+                        .control = &engine->memory->control};
+    const size_t bytes = mscc_plan_layout(site, INBOX_BYTES, 2 * (size_t)comm->world * STAGING_SLOT);
+    const mscc_status status =
+        mscc_mail_share_segments(comm, MSCC_TOPIC_HOST, &mscc_shm, 0, bytes, engine->arenas, NULL);
+    for (int rank = 0; rank < comm->world; rank++) site->arena[rank] = engine->arenas[rank].base;
+    mscc_lock();
+    comm->host = engine;
+    mscc_unlock();
+    MSCC_TRY(status);
+    mscc_health_watch(comm, &engine->watch, &site->control->beacon, "CPU");
+    /* Nobody is done until everybody is, so a rank that fails here fails the others here too. */
+    return mscc_mail_exchange(comm, MSCC_TOPIC_HOST, NULL, NULL, 0);
+}
+
+mscc_doorway *mscc_doorway_of(const mscc_comm *comm, int rank) {
+    return (mscc_doorway *)comm->host->site.arena[rank];
+}
+
+bool mscc_host_engine_drain(mscc_comm *comm, int64_t deadline) {
+    mscc_host_engine *engine = comm->host;
+    if (!engine) return true;
+    pthread_mutex_lock(&engine->lock);
+    while (engine->unfinished != 0 && mscc_now() < deadline) {
+        mscc_wait_until(&engine->changed, &engine->lock, deadline);
+    }
+    const bool idle = engine->unfinished == 0;
+    pthread_mutex_unlock(&engine->lock);
+    return idle;
+}
+
+void mscc_host_engine_destroy(mscc_comm *comm) {
+    mscc_host_engine *engine = comm->host;
+    if (!engine) return;
+    pthread_mutex_lock(&engine->lock);
+    engine->stopping = true;
+    pthread_cond_broadcast(&engine->changed);
+    pthread_mutex_unlock(&engine->lock);
+    if (engine->has_worker) pthread_join(engine->worker, NULL);
+
+    mscc_lock();
+    mscc_add_path_counts(&counts_of_destroyed, engine->memory->state.calls);
+    mscc_unlock();
+    for (int rank = 0; rank < comm->world; rank++) mscc_shm.release(&engine->arenas[rank]);
+    munmap(engine->memory, sizeof *engine->memory);
+    pthread_cond_destroy(&engine->changed);
+    pthread_mutex_destroy(&engine->lock);
+    free(engine);
+}
+
+void mscc_host_engine_stats(mscc_stats *stats) {
+    mscc_lock();
+    stats->calls[MSCC_HOST] = counts_of_destroyed;
+    for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
+        if (!comm->host) continue;
+        mscc_add_path_counts(&stats->calls[MSCC_HOST], comm->host->memory->state.calls);
+        stats->scratch_bytes[MSCC_HOST] += comm->host->arenas[comm->rank].bytes;
+    }
+    mscc_unlock();
+}

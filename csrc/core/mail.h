@@ -1,0 +1,29 @@
+/* Set-up messages wait in their communicator's mailbox until its own thread asks for them. */
+#pragma once
+
+#include "core/comm.h"
+
+/* Whatever may be set up at the same time as something else has a topic of its own. */
+enum { MSCC_TOPIC_HOST = 1, MSCC_TOPIC_CUDA, MSCC_TOPIC_CHANNELS /* and up */ };
+
+/* These three are under the lock. Delivering takes the descriptor and leaves -1. Taking removes the
+ * oldest match, if there is one; only parcels have a topic, and a meeting writes as rank 0. */
+void mscc_mail_deliver(mscc_comm *comm, const mscc_message *message, int *descriptor);
+bool mscc_mail_take(mscc_comm *comm, mscc_kind kind, int from, uint64_t topic, mscc_message *message,
+                    int *descriptor);
+void mscc_mail_discard(mscc_comm *comm);
+
+/* Waits for the next parcel on `topic` from each rank in `senders`, until the communicator's
+ * time-out. Their contents go to `all` and `descriptors`, by rank; either may be NULL. The caller
+ * closes the descriptors, even after a failure. */
+mscc_status mscc_mail_collect(mscc_comm *comm, uint64_t topic, uint32_t senders, void *all,
+                              size_t bytes, int *descriptors);
+
+/* An all-gather of at most MSCC_PARCEL_BYTES from each rank. */
+mscc_status mscc_mail_exchange(mscc_comm *comm, uint64_t topic, const void *mine, void *all,
+                               size_t bytes);
+
+/* Makes a segment of `bytes` for this rank and maps every peer's. If only mapping fails, and
+ * `mapped` is not NULL, that is reported there and is no failure. */
+mscc_status mscc_mail_share_segments(mscc_comm *comm, uint64_t topic, const mscc_transport *transport,
+                                     int device, size_t bytes, mscc_segment segments[], bool *mapped);

@@ -1,0 +1,260 @@
+#include "core/matcher.h"
+
+#include <stdlib.h>
+
+#include "base/dtypes.h"
+#include "base/system.h"
+#include "core/health.h"
+
+static void push(mscc_queue *queue, mscc_posting *posting) {
+    posting->next = NULL;
+    *(queue->first ? &queue->last->next : &queue->first) = posting;
+    queue->last = posting;
+}
+
+mscc_posting *mscc_queue_pop(mscc_queue *queue) {
+    mscc_posting *first = queue->first;
+    if (first) queue->first = first->next;
+    return first;
+}
+
+static bool could_be(int first, int second) {
+    return first == second || first == MSCC_ANY_RANK || second == MSCC_ANY_RANK;
+}
+
+/* Takes out the oldest posting with this peer and tag. */
+static mscc_posting *take_match(mscc_queue *queue, int peer, int tag) {
+    mscc_posting *before = NULL;
+    for (mscc_posting *entry = queue->first; entry; before = entry, entry = entry->next) {
+        if (entry->transfer.tag != tag || !could_be(entry->transfer.peer, peer)) continue;
+        *(before ? &before->next : &queue->first) = entry->next;
+        if (queue->last == entry) queue->last = before;
+        return entry;
+    }
+    return NULL;
+}
+
+/* ---- Channels -------------------------------------------------------------------------------- */
+
+static mscc_channel_spec spec_of(mscc_direction direction, int peer) {
+    static const mscc_transport *const transports[] = {&mscc_shm};
+    return (mscc_channel_spec){.engine = MSCC_HOST, .peer = peer, .direction = direction,
+                               .transports = transports, .transport_count = 1};
+}
+
+static mscc_segment *segment_of(mscc_matcher *matcher, mscc_direction direction, int peer) {
+    return &matcher->segments[peer == matcher->comm->rank ? MSCC_SEND : direction][peer];
+}
+
+/* Senders make the channels, so that a receive from any source costs nothing. `*ring` is NULL while
+ * there is none. */
+static mscc_status find_ring(mscc_matcher *matcher, mscc_direction direction, int peer, mscc_ring **ring) {
+    mscc_segment *segment = segment_of(matcher, direction, peer);
+    const mscc_channel_spec spec = spec_of(direction, peer);
+    if (!segment->base && (direction == MSCC_SEND || mscc_channel_exists(matcher->comm, &spec))) {
+        const mscc_transport *transport = NULL;
+        MSCC_TRY(mscc_channel_open(matcher->comm, &spec, &transport, segment));
+    }
+    *ring = (mscc_ring *)segment->base;
+    return MSCC_OK;
+}
+
+static void wake(const mscc_matcher *matcher, int peer) {
+    mscc_fence();
+    mscc_host_ring(&mscc_doorway_of(matcher->comm, peer)->transfers_doorbell);
+}
+
+/* ---- Faults ---------------------------------------------------------------------------------- */
+
+static mscc_signature signature_of(const mscc_transfer *transfer) {
+    const mscc_operation operation = transfer->direction == MSCC_SEND ? MSCC_OP_SEND : MSCC_OP_RECV;
+    return (mscc_signature){transfer->block.count, mscc_pack_kind(operation, transfer->dtype, MSCC_SUM, 0, false)};
+}
+
+static uint64_t messages_so_far(mscc_matcher *matcher, mscc_direction direction, int peer) {
+    const mscc_ring *ring = (const mscc_ring *)segment_of(matcher, direction, peer)->base;
+    return ring ? mscc_load_relaxed(&ring->end[direction].messages) : 0;
+}
+
+static mscc_status describe(mscc_matcher *matcher, mscc_fault_kind kind, const mscc_transfer *ours,
+                            const mscc_transfer *theirs, int peer) {
+    const mscc_fault fault = {.kind = kind,
+                              .number = messages_so_far(matcher, ours->direction, peer),
+                              .ours = signature_of(ours),
+                              .theirs = signature_of(theirs),
+                              .peer = (uint32_t)peer};
+    mscc_lock();
+    const mscc_status status = mscc_health_describe(matcher->comm, &fault, "CPU");
+    mscc_unlock();
+    return status;
+}
+
+static mscc_status check_progress(mscc_matcher *matcher, const mscc_posting *posting, int peer, uint32_t gone) {
+    if (!posting || !posting->owner) return MSCC_OK;
+    const mscc_comm *comm = matcher->comm;
+    const mscc_transfer *transfer = &posting->transfer;
+    const uint32_t others = ((1u << comm->world) - 1) & ~(1u << comm->rank);
+    const uint32_t awaited = peer == MSCC_ANY_RANK ? others : 1u << peer;
+    const int last = awaited ? 31 - __builtin_clz(awaited) : comm->rank;
+    if (awaited != 0 && (awaited & ~gone) == 0) return describe(matcher, MSCC_FAULT_GONE, transfer, transfer, last);
+    if (mscc_now() < posting->deadline) return MSCC_OK;
+    char call[MSCC_SIGNATURE_TEXT];
+    mscc_spell_call(signature_of(transfer).kind, "CPU", messages_so_far(matcher, transfer->direction, last), call);
+    return mscc_health_describe_stall(comm, awaited, call, posting->timeout_ms);
+}
+
+mscc_status mscc_matcher_look_for_faults(mscc_matcher *matcher, uint32_t gone) {
+    for (int peer = 0; peer < matcher->comm->world; peer++) {
+        MSCC_TRY(check_progress(matcher, matcher->sends[peer].first, peer, gone));
+        MSCC_TRY(check_progress(matcher, matcher->arriving[peer], peer, gone));
+    }
+    for (const mscc_posting *posting = matcher->receives.first; posting; posting = posting->next) {
+        MSCC_TRY(check_progress(matcher, posting, posting->transfer.peer, gone));
+    }
+    return MSCC_OK;
+}
+
+/* ---- Matching -------------------------------------------------------------------------------- */
+
+/* Checks a receive against the send that it has been matched with, and tells it the sender. */
+static mscc_status pair_up(mscc_matcher *matcher, mscc_posting *receive, const mscc_transfer *send) {
+    const mscc_transfer *ours = &receive->transfer;
+    if (ours->block.count != send->block.count || ours->dtype != send->dtype) {
+        push(&matcher->receives, receive);
+        return describe(matcher, MSCC_FAULT_MISMATCH, ours, send, send->peer);
+    }
+    if (ours->sender) *ours->sender = send->peer;
+    return MSCC_OK;
+}
+
+static mscc_status deliver_early(mscc_matcher *matcher, mscc_posting *receive, mscc_posting *message) {
+    const mscc_status status = pair_up(matcher, receive, &message->transfer);
+    if (status == MSCC_OK) {
+        if (receive->stripe.bytes != 0) memcpy(receive->stripe.data, message->stripe.data, receive->stripe.bytes);
+        push(&matcher->finished, receive);
+    }
+    free(message);
+    return status;
+}
+
+mscc_status mscc_matcher_post(mscc_matcher *matcher, mscc_posting *posting) {
+    const mscc_transfer *transfer = &posting->transfer;
+    posting->stripe = (mscc_stripe){.data = transfer->block.data,
+                                    .bytes = transfer->block.count * mscc_dtype_of(transfer->dtype)->size};
+    if (transfer->direction == MSCC_SEND) {
+        push(&matcher->sends[transfer->peer], posting);
+        return MSCC_OK;
+    }
+    mscc_posting *message = take_match(&matcher->early, transfer->peer, transfer->tag);
+    if (message) return deliver_early(matcher, posting, message);
+    push(&matcher->receives, posting);
+    return MSCC_OK;
+}
+
+/* Finds a place for the message that has begun to arrive: its receive, or else the heap, since the
+ * message that is wanted may lie behind it. */
+static mscc_status begin_arrival(mscc_matcher *matcher, int peer, mscc_envelope envelope) {
+    const mscc_transfer send = {.block.count = envelope.count, .dtype = (mscc_dtype)envelope.dtype,
+                                .direction = MSCC_SEND, .peer = peer, .tag = envelope.tag};
+    mscc_posting *place = take_match(&matcher->receives, peer, envelope.tag);
+    if (place) {
+        MSCC_TRY(pair_up(matcher, place, &send));
+    } else {
+        size_t bytes = 0;
+        const bool absurd = __builtin_mul_overflow(envelope.count, mscc_dtype_of(envelope.dtype)->size, &bytes) ||
+                            bytes > PTRDIFF_MAX / 2;
+        place = absurd ? NULL : malloc(sizeof *place + bytes);
+        if (!place) {
+            return mscc_fail(MSCC_ERR_SYSTEM, "rank %d has no memory for a message from rank %d with tag %d that "
+                             "came before its receive", matcher->comm->rank, peer, envelope.tag);
+        }
+        *place = (mscc_posting){.transfer = send, .stripe = {.data = (char *)(place + 1), .bytes = bytes}};
+    }
+    matcher->arriving[peer] = place;
+    return MSCC_OK;
+}
+
+static mscc_status end_arrival(mscc_matcher *matcher, int peer) {
+    mscc_posting *place = matcher->arriving[peer];
+    matcher->arriving[peer] = NULL;
+    mscc_posting *receive = place->owner ? NULL : take_match(&matcher->receives, peer, place->transfer.tag);
+    if (receive) return deliver_early(matcher, receive, place);
+    push(place->owner ? &matcher->finished : &matcher->early, place);
+    return MSCC_OK;
+}
+
+static bool is_wanted(const mscc_matcher *matcher, int peer) {
+    const mscc_posting *receive = matcher->receives.first;
+    while (receive && !could_be(receive->transfer.peer, peer)) receive = receive->next;
+    return receive != NULL;
+}
+
+static mscc_status advance_one(mscc_matcher *matcher, mscc_direction direction, int peer, bool *moved) {
+    const bool sends = direction == MSCC_SEND;
+    mscc_posting *posting = sends ? matcher->sends[peer].first : matcher->arriving[peer];
+    mscc_ring *ring = NULL;
+    if (posting || (!sends && is_wanted(matcher, peer))) MSCC_TRY(find_ring(matcher, direction, peer, &ring));
+    if (!ring) return MSCC_OK;
+
+    const uint32_t capacity = mscc_channel_capacity(matcher->comm, MSCC_HOST);
+    mscc_ring_view view = {0};
+    const uint64_t possible = mscc_ring_look(ring, capacity, direction, !posting, &view);
+    if (possible == 0) return MSCC_OK;
+    if (!posting) {
+        MSCC_TRY(begin_arrival(matcher, peer, view.envelope));
+        posting = matcher->arriving[peer];
+    }
+    const mscc_transfer *transfer = &posting->transfer;
+    const mscc_envelope envelope = {transfer->block.count, transfer->dtype, transfer->tag};
+    mscc_ring_move(ring, capacity, direction, &view, possible, envelope, &posting->stripe);
+    wake(matcher, peer);
+    *moved = true;
+    if (!mscc_stripe_is_done(&posting->stripe)) return MSCC_OK;
+    if (!sends) return end_arrival(matcher, peer);
+    push(&matcher->finished, mscc_queue_pop(&matcher->sends[peer]));
+    return MSCC_OK;
+}
+
+mscc_status mscc_matcher_advance(mscc_matcher *matcher, bool *moved) {
+    for (int peer = 0; peer < matcher->comm->world; peer++) {
+        MSCC_TRY(advance_one(matcher, MSCC_SEND, peer, moved));
+        MSCC_TRY(advance_one(matcher, MSCC_RECV, peer, moved));
+    }
+    return MSCC_OK;
+}
+
+bool mscc_matcher_has_sends(const mscc_matcher *matcher) {
+    bool any = false;
+    for (int peer = 0; peer < matcher->comm->world; peer++) any |= matcher->sends[peer].first != NULL;
+    return any;
+}
+
+static void abandon(mscc_matcher *matcher, mscc_posting *posting, bool spoil) {
+    if (!posting->owner) {
+        free(posting);
+        return;
+    }
+    const uint8_t nan = mscc_dtype_of(posting->transfer.dtype)->nan;
+    if (spoil && nan != 0 && posting->transfer.direction == MSCC_RECV && posting->stripe.bytes != 0) {
+        memset(posting->stripe.data, nan, posting->stripe.bytes);
+    }
+    push(&matcher->finished, posting);
+}
+
+void mscc_matcher_abandon(mscc_matcher *matcher, bool spoil) {
+    mscc_posting *posting;
+    for (int peer = 0; peer < matcher->comm->world; peer++) {
+        while ((posting = mscc_queue_pop(&matcher->sends[peer]))) abandon(matcher, posting, spoil);
+        if (matcher->arriving[peer]) abandon(matcher, matcher->arriving[peer], spoil);
+        matcher->arriving[peer] = NULL;
+    }
+    while ((posting = mscc_queue_pop(&matcher->receives))) abandon(matcher, posting, spoil);
+    while ((posting = mscc_queue_pop(&matcher->early))) abandon(matcher, posting, spoil);
+}
+
+void mscc_matcher_release(mscc_matcher *matcher) {
+    for (int peer = 0; peer < matcher->comm->world; peer++) {
+        mscc_shm.release(&matcher->segments[MSCC_SEND][peer]);
+        mscc_shm.release(&matcher->segments[MSCC_RECV][peer]);
+    }
+}

@@ -1,0 +1,40 @@
+/* The service thread: one for each process. It carries messages between processes, notices when
+ * one has gone, and keeps the clock. It makes no CUDA call, so nothing on a GPU can hold it up.
+ *
+ * One lock guards all that it touches. Unless a function says otherwise, its caller holds it. */
+#pragma once
+
+#include "core/message.h"
+
+void mscc_lock(void);
+void mscc_unlock(void);
+
+/* Gives up the lock until something has happened, at the longest until `deadline`. */
+void mscc_await_news(int64_t deadline);
+void mscc_announce_news(void);
+
+/* A connection with another process, or with this one. All communicators share it. */
+typedef struct mscc_link mscc_link;
+
+/* Starts the thread if need be, and says how to reach it. */
+mscc_status mscc_service_start(mscc_address *address);
+
+/* A reference to the link to `address`. MSCC_ERR_PEER if nobody is there. */
+mscc_status mscc_link_open(const mscc_address *address, mscc_link **link);
+
+mscc_link *mscc_link_retain(mscc_link *link);
+void mscc_link_release(mscc_link *link); /* accepts NULL */
+bool mscc_link_is_lost(const mscc_link *link);
+
+/* Never waits, and keeps the order. `descriptor`, or -1, is duplicated. What cannot be delivered
+ * loses the link. */
+void mscc_link_send(mscc_link *link, mscc_message *message, int descriptor);
+
+/* What the thread calls, in dispatch.c. A handler owns the descriptor. A loss is reported after all
+ * that the lost process sent. */
+void mscc_on_message(mscc_link *link, const mscc_message *message, int descriptor);
+void mscc_on_lost_link(mscc_link *link);
+void mscc_on_tick(void);
+
+/* In the child of a fork, whose communicators are the parent's. */
+void mscc_on_fork(void);

@@ -1,0 +1,102 @@
+#include "core/socket.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "base/status.h"
+
+typedef union rights {
+    struct cmsghdr header;
+    char bytes[CMSG_SPACE(sizeof(int))];
+} rights;
+
+uint64_t mscc_socket_node(void) {
+    char boot[64] = "";
+    const int file = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    if (file < 0 || read(file, boot, sizeof boot - 1) <= 0) gethostname(boot, sizeof boot - 1);
+    if (file >= 0) close(file);
+    struct stat network = {0};
+    stat("/proc/self/ns/net", &network);
+    uint64_t hash = 0xcbf29ce484222325 ^ network.st_ino; /* FNV-1a */
+    for (const char *at = boot; *at; at++) hash = (hash ^ (unsigned char)*at) * 0x100000001b3;
+    return hash;
+}
+
+static socklen_t address_of(uint64_t name, struct sockaddr_un *address) {
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    const int length =
+        snprintf(address->sun_path + 1, sizeof address->sun_path - 1, "mscc-%016" PRIx64, name);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+}
+
+static int new_socket(void) {
+    return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+}
+
+mscc_status mscc_socket_listen(uint64_t name, int *listener) {
+    struct sockaddr_un address;
+    const socklen_t length = address_of(name, &address);
+    const int made = new_socket();
+    if (made < 0) return mscc_fail_errno("create a socket");
+    if (bind(made, (struct sockaddr *)&address, length) != 0 || listen(made, SOMAXCONN) != 0) {
+        mscc_set_errno_error("listen for peers");
+        close(made);
+        return MSCC_ERR_SYSTEM;
+    }
+    *listener = made;
+    return MSCC_OK;
+}
+
+mscc_status mscc_socket_connect(uint64_t name, int *connection) {
+    struct sockaddr_un address;
+    const socklen_t length = address_of(name, &address);
+    const int made = new_socket();
+    if (made < 0) return mscc_fail_errno("create a socket");
+    if (connect(made, (struct sockaddr *)&address, length) == 0) {
+        *connection = made;
+        return MSCC_OK;
+    }
+    const int code = errno;
+    mscc_set_errno_error("connect to a peer");
+    close(made);
+    if (code == EAGAIN) return MSCC_ERR_TIMEOUT;
+    return code == ECONNREFUSED || code == ENOENT ? MSCC_ERR_PEER : MSCC_ERR_SYSTEM;
+}
+
+ssize_t mscc_socket_send(int connection, const void *bytes, size_t size, int descriptor) {
+    struct iovec part = {.iov_base = (void *)bytes, .iov_len = size};
+    struct msghdr header = {.msg_iov = &part, .msg_iovlen = 1};
+    rights control = {.bytes = {0}};
+    if (descriptor >= 0) {
+        control.header.cmsg_len = CMSG_LEN(sizeof descriptor);
+        control.header.cmsg_level = SOL_SOCKET;
+        control.header.cmsg_type = SCM_RIGHTS;
+        memcpy(CMSG_DATA(&control.header), &descriptor, sizeof descriptor);
+        header.msg_control = &control;
+        header.msg_controllen = sizeof control;
+    }
+    return sendmsg(connection, &header, MSG_NOSIGNAL | MSG_DONTWAIT);
+}
+
+ssize_t mscc_socket_receive(int connection, void *bytes, size_t capacity, int *descriptor) {
+    struct iovec part = {.iov_base = bytes, .iov_len = capacity};
+    rights control = {.bytes = {0}};
+    struct msghdr header = {.msg_iov = &part,
+                            .msg_iovlen = 1,
+                            .msg_control = &control,
+                            .msg_controllen = CMSG_LEN(sizeof *descriptor)}; /* room for one only */
+    const ssize_t size = recvmsg(connection, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC | MSG_TRUNC);
+    *descriptor = -1;
+    if (size >= 0 && header.msg_controllen >= CMSG_LEN(sizeof *descriptor) &&
+        control.header.cmsg_type == SCM_RIGHTS) {
+        memcpy(descriptor, CMSG_DATA(&control.header), sizeof *descriptor);
+    }
+    return size;
+}

@@ -1,0 +1,338 @@
+/* libmscc: collective communication for CPU and CUDA memory.
+ *
+ * Errors. A function that fails returns a status and leaves a message for mscc_last_error. After
+ * MSCC_ERR_ARGUMENT or MSCC_ERR_UNSUPPORTED nothing was touched and the communicator still works.
+ * Any other failure of a call is final for the communicator, on every rank.
+ *
+ * Threads. Any thread may call any function, but nothing may overlap mscc_comm_destroy. All ranks
+ * must make a communicator's host collectives in one order, and its CUDA collectives in one order.
+ *
+ * Structs that start with `struct_size` can grow. Set it to the struct's sizeof and zero the fields
+ * that you do not use: zero is always the default. */
+#ifndef MSCC_H
+#define MSCC_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MSCC_API __attribute__((visibility("default")))
+
+#define MSCC_VERSION "0.1.0"
+
+/* ---- Status ---------------------------------------------------------------------------------- */
+
+typedef enum mscc_status {
+    MSCC_OK = 0,
+    MSCC_ERR_ARGUMENT = 1,    /* bad input on this rank */
+    MSCC_ERR_UNSUPPORTED = 2, /* this build or machine cannot do it */
+    MSCC_ERR_SYSTEM = 3,      /* the operating system or the store refused */
+    MSCC_ERR_CUDA = 4,        /* the CUDA driver refused */
+    MSCC_ERR_TIMEOUT = 5,     /* a peer stayed absent */
+    MSCC_ERR_PEER = 6,        /* a peer died, left or gave up */
+    MSCC_ERR_MISMATCH = 7,    /* ranks disagree on a call or a setting */
+    MSCC_ERR_OVERLAP = 8,     /* two collectives of one communicator ran at once */
+    MSCC_ERR_ABORTED = 9,     /* mscc_comm_abort was called */
+} mscc_status;
+
+/* The message of this thread's latest failure. Valid until its next one. */
+MSCC_API const char *mscc_last_error(void);
+
+/* MSCC_VERSION of the library that is loaded. */
+MSCC_API const char *mscc_version(void);
+
+/* Whether it was built with nvcc, and so has the CUDA engine. */
+MSCC_API int mscc_has_cuda(void);
+
+/* ---- Data ------------------------------------------------------------------------------------ */
+
+typedef enum mscc_dtype {
+    MSCC_UINT8 = 0,
+    MSCC_INT8 = 1,
+    MSCC_UINT16 = 2,
+    MSCC_INT16 = 3,
+    MSCC_UINT32 = 4,
+    MSCC_INT32 = 5,
+    MSCC_UINT64 = 6,
+    MSCC_INT64 = 7,
+    MSCC_BOOL = 8,
+    MSCC_FLOAT16 = 9,
+    MSCC_BFLOAT16 = 10,
+    MSCC_FLOAT32 = 11,
+    MSCC_FLOAT64 = 12,
+    MSCC_FLOAT8_E4M3FN = 13,
+    MSCC_FLOAT8_E5M2 = 14,
+    MSCC_FLOAT8_E4M3FNUZ = 15,
+    MSCC_FLOAT8_E5M2FNUZ = 16,
+    MSCC_COMPLEX32 = 17,
+    MSCC_COMPLEX64 = 18,
+    MSCC_COMPLEX128 = 19,
+} mscc_dtype;
+
+/* Inputs are combined in rank order, 8- and 16-bit floats in float32, and rounded once. */
+typedef enum mscc_reduction {
+    MSCC_SUM = 0,        /* on bool: or */
+    MSCC_AVG = 1,        /* integers: the exact sum, divided and rounded towards zero */
+    MSCC_PRODUCT = 2,    /* on bool: and */
+    MSCC_MIN = 3,        /* a NaN wins */
+    MSCC_MAX = 4,        /* a NaN wins */
+    MSCC_PREMUL_SUM = 5, /* each rank's input times that rank's factor (mscc_call_options) */
+    MSCC_BAND = 6,
+    MSCC_BOR = 7,
+    MSCC_BXOR = 8,
+} mscc_reduction;
+
+/* `count` elements at `data`. */
+typedef struct mscc_block {
+    void *data;
+    size_t count;
+} mscc_block;
+
+/* ---- Communicators --------------------------------------------------------------------------- */
+
+typedef struct mscc_comm mscc_comm;
+
+/* A key-value store that all ranks reach. Both functions return 0 on success. Keys that an earlier
+ * communicator left in it do no harm. It is used only during mscc_comm_create. */
+typedef struct mscc_store {
+    void *context;
+    int (*set)(void *context, const char *key, const void *value, size_t bytes);
+    /* Never waits. Copies at most `capacity` bytes, and sets `*bytes` to the value's size, or to 0
+     * if the key is absent. */
+    int (*get)(void *context, const char *key, void *value, size_t capacity, size_t *bytes);
+} mscc_store;
+
+/* Names one communicator that is about to start. Whoever holds it can join: treat it as secret. */
+typedef struct mscc_unique_id {
+    unsigned char bytes[128];
+} mscc_unique_id;
+
+/* One process makes the id and hands it to all ranks. It must live until they have joined. */
+MSCC_API mscc_status mscc_unique_id_create(mscc_unique_id *out);
+
+typedef struct mscc_comm_options {
+    uint32_t struct_size;
+    int32_t rank;
+    int32_t world_size;
+    int32_t high_priority;    /* nonzero: mscc_comm_stream is a high-priority stream */
+    int64_t timeout_ms;       /* how long to wait for a peer; default: MSCC_TIMEOUT */
+    const mscc_store *store;  /* give either this */
+    const mscc_unique_id *id; /* or this */
+} mscc_comm_options;
+
+/* Waits until all ranks have joined. Touches no GPU. Sets `*out` only on success. */
+MSCC_API mscc_status mscc_comm_create(const mscc_comm_options *options, mscc_comm **out);
+
+/* Finishes this rank's pending calls, or drops them if the communicator has failed, and frees it.
+ * Ranks need not do this together. Accepts NULL. */
+MSCC_API void mscc_comm_destroy(mscc_comm *comm);
+
+/* Fails the communicator on this rank: its pending calls give up. Never waits for a peer. */
+MSCC_API void mscc_comm_abort(mscc_comm *comm);
+
+/* MSCC_OK, or why the communicator failed. A CUDA call reports a fault here once it has run. */
+MSCC_API mscc_status mscc_comm_check(mscc_comm *comm);
+
+/* Waits for at most `limit_ms` (negative: no limit of its own) until this rank's pending calls are
+ * over, then does mscc_comm_check. Running into the limit is MSCC_ERR_TIMEOUT, and is not final. */
+MSCC_API mscc_status mscc_comm_drain(mscc_comm *comm, int64_t limit_ms);
+
+MSCC_API int mscc_comm_rank(const mscc_comm *comm);
+MSCC_API int mscc_comm_world_size(const mscc_comm *comm);
+MSCC_API void mscc_comm_set_timeout(mscc_comm *comm, int64_t timeout_ms);
+
+/* A CUDA stream that only this communicator uses, for calls that should overlap computation. It is
+ * never destroyed, and passes to a later communicator after this one. */
+MSCC_API mscc_status mscc_comm_stream(mscc_comm *comm, int device, void **stream);
+
+/* Sets `*capturing` to whether a CUDA graph is being captured on `stream`. */
+MSCC_API mscc_status mscc_stream_is_capturing(int device, void *stream, int *capturing);
+
+/* ---- Calls ----------------------------------------------------------------------------------- */
+
+typedef enum mscc_engine { MSCC_HOST = 0, MSCC_CUDA = 1 } mscc_engine;
+
+/* Where and how a call runs. NULL means host memory, and that the call returns when it is over.
+ * Buffers, and `factor_at`, must stay valid until the call is over. */
+typedef struct mscc_call_options {
+    uint32_t struct_size;
+    mscc_engine engine;
+
+    /* MSCC_CUDA: the call is enqueued on `stream`, which may be capturing. A communicator stays
+     * with the device of its first call, and its first collective waits for all ranks. */
+    void *stream;
+    int64_t device;
+
+    /* MSCC_HOST: with `done` set, the call returns at once. If it returns MSCC_OK, `done` is called
+     * once, on any thread and perhaps before that, with mscc_last_error set. It may make and wait
+     * for collectives, but must not wait for a transfer or destroy the communicator. A failure
+     * counts as collected (MSCC_EXIT_ON_ERROR) only once a function has returned it. */
+    void (*done)(void *context, mscc_status status);
+    void *context;
+    int64_t timeout_ms; /* MSCC_HOST: in place of the communicator's */
+
+    /* MSCC_PREMUL_SUM: the factor, or, if `factor_at` is set, one real element of the call's dtype
+     * in the engine's memory, which is read when the call runs. */
+    double factor;
+    const void *factor_at;
+
+    /* Nonzero: the call checks its arguments and does nothing more. */
+    int64_t check_only;
+} mscc_call_options;
+
+/* In what follows `count` is the number of elements in one rank's block. A buffer named `inputs`
+ * or `outputs` holds one block for each rank, in rank order. Any alignment works. A call is in
+ * place when the input is the output, or this rank's block of it; other overlaps are refused. */
+
+MSCC_API mscc_status mscc_barrier(mscc_comm *comm, const mscc_call_options *options);
+
+MSCC_API mscc_status mscc_all_reduce(mscc_comm *comm, const void *input, void *output, size_t count,
+                                     mscc_dtype dtype, mscc_reduction reduction,
+                                     const mscc_call_options *options);
+
+/* `output` matters only on the root. */
+MSCC_API mscc_status mscc_reduce(mscc_comm *comm, const void *input, void *output, size_t count,
+                                 mscc_dtype dtype, mscc_reduction reduction, int root,
+                                 const mscc_call_options *options);
+
+/* `input` matters only on the root. */
+MSCC_API mscc_status mscc_broadcast(mscc_comm *comm, const void *input, void *output, size_t count,
+                                    mscc_dtype dtype, int root, const mscc_call_options *options);
+
+MSCC_API mscc_status mscc_reduce_scatter(mscc_comm *comm, const void *inputs, void *output,
+                                         size_t count, mscc_dtype dtype, mscc_reduction reduction,
+                                         const mscc_call_options *options);
+
+MSCC_API mscc_status mscc_all_gather(mscc_comm *comm, const void *input, void *outputs,
+                                     size_t count, mscc_dtype dtype,
+                                     const mscc_call_options *options);
+
+/* `outputs` matters only on the root. */
+MSCC_API mscc_status mscc_gather(mscc_comm *comm, const void *input, void *outputs, size_t count,
+                                 mscc_dtype dtype, int root, const mscc_call_options *options);
+
+/* `inputs` matters only on the root. */
+MSCC_API mscc_status mscc_scatter(mscc_comm *comm, const void *inputs, void *output, size_t count,
+                                  mscc_dtype dtype, int root, const mscc_call_options *options);
+
+/* Only the block that this rank sends to itself may be in place. */
+MSCC_API mscc_status mscc_all_to_all(mscc_comm *comm, const void *inputs, void *outputs,
+                                     size_t count, mscc_dtype dtype,
+                                     const mscc_call_options *options);
+
+/* The same operations on blocks that lie anywhere: `inputs` and `outputs` are arrays with an entry
+ * for each rank, and are read before the call returns. Counts may differ from block to block,
+ * except in gather and scatter. Ranks may mix the two forms in one call. */
+
+MSCC_API mscc_status mscc_reduce_scatter_blocks(mscc_comm *comm, const mscc_block *inputs,
+                                                mscc_block output, mscc_dtype dtype,
+                                                mscc_reduction reduction,
+                                                const mscc_call_options *options);
+
+MSCC_API mscc_status mscc_all_gather_blocks(mscc_comm *comm, mscc_block input,
+                                            const mscc_block *outputs, mscc_dtype dtype,
+                                            const mscc_call_options *options);
+
+MSCC_API mscc_status mscc_gather_blocks(mscc_comm *comm, mscc_block input,
+                                        const mscc_block *outputs, mscc_dtype dtype, int root,
+                                        const mscc_call_options *options);
+
+MSCC_API mscc_status mscc_scatter_blocks(mscc_comm *comm, const mscc_block *inputs,
+                                         mscc_block output, mscc_dtype dtype, int root,
+                                         const mscc_call_options *options);
+
+MSCC_API mscc_status mscc_all_to_all_blocks(mscc_comm *comm, const mscc_block *inputs,
+                                            const mscc_block *outputs, mscc_dtype dtype,
+                                            const mscc_call_options *options);
+
+/* ---- Point to point -------------------------------------------------------------------------- */
+
+/* Transfers concern only their two ranks, which may be the same one. They hold up neither
+ * collectives nor other pairs, nor the opposite direction. A send is over when its data has left
+ * the buffer: with no receiver, as long as it fits in what is free of MSCC_PAIR_BYTES. A send and
+ * its receive must agree on count and dtype.
+ *
+ * On the host a receive takes the sender's oldest message with its tag. On a GPU messages are
+ * received in the order sent, and tags are ignored. */
+
+typedef enum mscc_direction { MSCC_SEND = 0, MSCC_RECV = 1 } mscc_direction;
+
+enum { MSCC_ANY_RANK = -1 }; /* the peer of a receive on the host */
+
+typedef struct mscc_transfer {
+    mscc_block block;
+    mscc_dtype dtype;
+    mscc_direction direction;
+    int32_t peer, tag;
+    int *sender; /* NULL, or where a receive on the host puts its sender's rank */
+} mscc_transfer;
+
+/* Runs the transfers side by side, so that their order between different peers and directions does
+ * not matter. The array is read before the call returns. */
+MSCC_API mscc_status mscc_batch(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
+                                const mscc_call_options *options);
+
+/* Batches of one, with tag 0. */
+MSCC_API mscc_status mscc_send(mscc_comm *comm, const void *input, size_t count, mscc_dtype dtype,
+                               int peer, const mscc_call_options *options);
+MSCC_API mscc_status mscc_recv(mscc_comm *comm, void *output, size_t count, mscc_dtype dtype,
+                               int peer, const mscc_call_options *options);
+
+/* Like mscc_comm_stream, but only for transfers with one peer in one direction. */
+MSCC_API mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
+                                               mscc_direction direction, void **stream);
+
+/* ---- The channel cache and counters ---------------------------------------------------------- */
+
+/* Collectives that have finished, by the path that they took when they ran. */
+typedef struct mscc_path_counts {
+    uint64_t one_shot, two_shot, direct, staged;
+} mscc_path_counts;
+
+/* Totals for this process. */
+typedef struct mscc_stats {
+    uint32_t struct_size;
+    uint32_t mapped_allocations; /* our allocations that peers map, freed but unclosed ones too */
+    uint64_t mapped_bytes;       /* their size: this is what the budget limits */
+    uint64_t hits;               /* allocations that all peers had mapped when a call was made */
+    uint64_t misses;             /* and those that they had not */
+    uint64_t scratch_bytes[2];   /* held by live communicators, by mscc_engine */
+    mscc_path_counts calls[2];   /* by mscc_engine */
+} mscc_stats;
+
+MSCC_API mscc_status mscc_stats_get(mscc_stats *stats);
+
+/* Sets `*path` to the name of the path that an all-reduce of `bytes` would take under the present
+ * settings, once its buffers are mapped. Needs no communicator and no GPU. */
+MSCC_API mscc_status mscc_all_reduce_path(mscc_engine engine, int world_size, size_t bytes,
+                                          const char **path);
+
+/* Closes this process's mappings of allocations that peers have freed, which gives the memory back
+ * once every peer has done so. Not a collective. Waits for the GPU, so it closes nothing while a
+ * call is pending. */
+MSCC_API mscc_status mscc_trim(void);
+
+/* ---- Settings -------------------------------------------------------------------------------- */
+
+typedef struct mscc_setting {
+    const char *name; /* of the environment variable */
+    const char *accepts;
+    const char *default_value;
+    const char *help;
+} mscc_setting;
+
+/* The setting numbered `index`, from 0, or NULL past the last. */
+MSCC_API const mscc_setting *mscc_setting_at(size_t index);
+
+/* The value that the environment gives a setting now: bytes, milliseconds, 0 or 1 for a switch, the
+ * position of a choice, or minus the hundredths of a percentage. */
+MSCC_API mscc_status mscc_setting_value(const char *name, int64_t *value);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

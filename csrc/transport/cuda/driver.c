@@ -1,0 +1,101 @@
+#include "transport/cuda/driver.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+mscc_driver mscc_cu;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static bool loaded;
+static mscc_gpu gpus[MSCC_MAX_GPUS];
+static atomic_bool opened[MSCC_MAX_GPUS];
+
+mscc_status mscc_cuda_status(CUresult result, const char *function) {
+    if (result == CUDA_SUCCESS) return MSCC_OK;
+    const char *text = NULL, *remedy = "";
+    mscc_cu.GetErrorString(result, &text);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+        remedy = "; free GPU memory (torch.cuda.empty_cache()), or lower MSCC_STAGING_BYTES";
+    } else if (result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
+        remedy = "; libmscc needs sm_80 or later, and a build whose CUDAARCHS covers this GPU";
+    }
+    return mscc_fail(MSCC_ERR_CUDA, "%s failed: %s%s", function, text ? text : "unknown error",
+                     remedy);
+}
+
+static mscc_status load_driver(void) {
+    if (loaded) return MSCC_OK;
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!library) return mscc_fail(MSCC_ERR_UNSUPPORTED, "no CUDA driver: %s", dlerror());
+#define MSCC_DRIVER(field, symbol, ...)                                                      \
+    *(void **)&mscc_cu.field = dlsym(library, #symbol);                                      \
+    if (!mscc_cu.field) {                                                                    \
+        return mscc_fail(MSCC_ERR_UNSUPPORTED, "the CUDA driver lacks %s; it must support CUDA 12", \
+                         #symbol);                                                           \
+    }
+#include "transport/cuda/driver.def"
+#undef MSCC_DRIVER
+    MSCC_TRY(MSCC_CU(Init, 0));
+    loaded = true;
+    return MSCC_OK;
+}
+
+static mscc_status begin_visit(const mscc_gpu *gpu, mscc_visit *visit) {
+    *visit = (mscc_visit){.gpu = gpu, .mode = CU_STREAM_CAPTURE_MODE_RELAXED};
+    MSCC_TRY(MSCC_CU(CtxGetCurrent, &visit->context));
+    if (visit->context != gpu->context) MSCC_TRY(MSCC_CU(CtxSetCurrent, gpu->context));
+    mscc_cu.ThreadExchangeStreamCaptureMode(&visit->mode);
+    return MSCC_OK;
+}
+
+static mscc_status open_gpu(int ordinal) {
+    if (opened[ordinal]) return MSCC_OK;
+    MSCC_TRY(load_driver());
+    int count = 0;
+    MSCC_TRY(MSCC_CU(DeviceGetCount, &count));
+    if (ordinal >= count) {
+        return mscc_fail(MSCC_ERR_ARGUMENT, "device is %d, but this process sees %d GPUs", ordinal,
+                         count);
+    }
+    mscc_gpu *gpu = &gpus[ordinal];
+    gpu->ordinal = ordinal;
+    MSCC_TRY(MSCC_CU(DeviceGet, &gpu->device, ordinal));
+    MSCC_TRY(MSCC_CU(DevicePrimaryCtxRetain, &gpu->context, gpu->device));
+    mscc_visit visit;
+    MSCC_TRY(begin_visit(gpu, &visit));
+    const mscc_status status =
+        MSCC_CU(StreamCreateWithPriority, &gpu->stream, CU_STREAM_NON_BLOCKING, 0);
+    mscc_gpu_leave(&visit);
+    opened[ordinal] = status == MSCC_OK;
+    return status;
+}
+
+mscc_status mscc_gpu_enter(int64_t ordinal, mscc_visit *visit) {
+    if (ordinal < 0 || ordinal >= MSCC_MAX_GPUS) {
+        return mscc_fail(MSCC_ERR_ARGUMENT, "device is %lld, which is no CUDA ordinal",
+                         (long long)ordinal);
+    }
+    if (!opened[ordinal]) {
+        pthread_mutex_lock(&lock);
+        const mscc_status status = open_gpu((int)ordinal);
+        pthread_mutex_unlock(&lock);
+        MSCC_TRY(status);
+    }
+    return begin_visit(&gpus[ordinal], visit);
+}
+
+void mscc_gpu_leave(mscc_visit *visit) {
+    mscc_cu.ThreadExchangeStreamCaptureMode(&visit->mode);
+    if (visit->context != visit->gpu->context) mscc_cu.CtxSetCurrent(visit->context);
+}
+
+mscc_status mscc_gpu_copy(const mscc_gpu *gpu, void *to, const void *from, size_t bytes) {
+    MSCC_TRY(MSCC_CU(MemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, gpu->stream));
+    return MSCC_CU(StreamSynchronize, gpu->stream);
+}
+
+mscc_status mscc_gpu_zero(const mscc_gpu *gpu, void *at, size_t bytes) {
+    MSCC_TRY(MSCC_CU(MemsetD8Async, (CUdeviceptr)at, 0, bytes, gpu->stream));
+    return MSCC_CU(StreamSynchronize, gpu->stream);
+}

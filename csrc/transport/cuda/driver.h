@@ -1,0 +1,45 @@
+/* The CUDA driver, loaded at first use, and the GPUs that this process has used. */
+#pragma once
+
+#include <cuda.h>
+#include <stdbool.h>
+
+#include "base/status.h"
+
+typedef struct mscc_driver {
+#define MSCC_DRIVER(field, symbol, ...) CUresult (*field)(__VA_ARGS__);
+#include "transport/cuda/driver.def"
+#undef MSCC_DRIVER
+} mscc_driver;
+
+/* Filled once any mscc_gpu_enter has succeeded. */
+extern mscc_driver mscc_cu;
+
+/* MSCC_OK, or a failure whose message names `function`. */
+mscc_status mscc_cuda_status(CUresult result, const char *function);
+
+#define MSCC_CU(function, ...) mscc_cuda_status(mscc_cu.function(__VA_ARGS__), "cu" #function)
+
+enum { MSCC_MAX_GPUS = 64 };
+
+typedef struct mscc_gpu {
+    int ordinal;
+    CUdevice device;
+    CUcontext context; /* the primary one, kept for the life of the process */
+    CUstream stream;   /* private, for set-up and for reading counters */
+} mscc_gpu;
+
+/* Between entering and leaving, the thread has the GPU's context and is in relaxed capture mode, so
+ * that nothing we do disturbs a capture. Visits may nest. */
+typedef struct mscc_visit {
+    const mscc_gpu *gpu;
+    CUcontext context;
+    CUstreamCaptureMode mode;
+} mscc_visit;
+
+mscc_status mscc_gpu_enter(int64_t ordinal, mscc_visit *visit);
+void mscc_gpu_leave(mscc_visit *visit);
+
+/* Both work on the private stream, and wait for it. */
+mscc_status mscc_gpu_copy(const mscc_gpu *gpu, void *to, const void *from, size_t bytes);
+mscc_status mscc_gpu_zero(const mscc_gpu *gpu, void *at, size_t bytes);

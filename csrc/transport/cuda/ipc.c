@@ -1,0 +1,166 @@
+/* GPU memory. Our own segments are virtual-memory allocations, because releasing those never waits
+ * for the device. Users' allocations come from cudaMalloc, and travel as CUDA IPC handles. */
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/system.h"
+#include "transport/cuda/driver.h"
+#include "transport/transport.h"
+
+static CUmemAllocationProp properties_for(const mscc_gpu *gpu) {
+    return (CUmemAllocationProp){
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->device},
+    };
+}
+
+static mscc_status round_to_granules(const mscc_gpu *gpu, size_t *bytes) {
+    const CUmemAllocationProp properties = properties_for(gpu);
+    size_t granule = 0;
+    MSCC_TRY(MSCC_CU(MemGetAllocationGranularity, &granule, &properties,
+                     CU_MEM_ALLOC_GRANULARITY_MINIMUM));
+    *bytes = mscc_round_up(*bytes, granule);
+    return MSCC_OK;
+}
+
+static void ipc_release(mscc_segment *segment) {
+    mscc_visit visit;
+    if (!segment->base || mscc_gpu_enter(segment->device, &visit) != MSCC_OK) return;
+    mscc_cu.MemUnmap((CUdeviceptr)segment->base, segment->bytes);
+    mscc_cu.MemAddressFree((CUdeviceptr)segment->base, segment->bytes);
+    mscc_gpu_leave(&visit);
+    *segment = (mscc_segment){0};
+}
+
+/* The mapping keeps the memory alive, so the caller may release `memory` afterwards. */
+static mscc_status map(const mscc_gpu *gpu, CUmemGenericAllocationHandle memory, size_t bytes,
+                       mscc_segment *segment) {
+    const CUmemAccessDesc access = {.location = properties_for(gpu).location,
+                                    .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUdeviceptr base = 0;
+    MSCC_TRY(MSCC_CU(MemAddressReserve, &base, bytes, 0, 0, 0));
+    *segment = (mscc_segment){.base = (char *)base, .bytes = bytes, .device = gpu->ordinal};
+    MSCC_TRY(MSCC_CU(MemMap, base, bytes, 0, memory, 0));
+    return MSCC_CU(MemSetAccess, base, bytes, &access, 1);
+}
+
+static mscc_status create_on(const mscc_gpu *gpu, size_t bytes, mscc_segment *segment,
+                             int *descriptor) {
+    const CUmemAllocationProp properties = properties_for(gpu);
+    CUmemGenericAllocationHandle memory = 0;
+    MSCC_TRY(round_to_granules(gpu, &bytes));
+    MSCC_TRY(MSCC_CU(MemCreate, &memory, bytes, &properties, 0));
+    mscc_status status = map(gpu, memory, bytes, segment);
+    if (status == MSCC_OK) status = mscc_gpu_zero(gpu, segment->base, bytes);
+    if (status == MSCC_OK) {
+        status = MSCC_CU(MemExportToShareableHandle, descriptor, memory,
+                         CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    }
+    if (status == MSCC_OK) fcntl(*descriptor, F_SETFD, FD_CLOEXEC);
+    mscc_cu.MemRelease(memory);
+    return status;
+}
+
+static mscc_status attach_on(const mscc_gpu *gpu, size_t bytes, int descriptor,
+                             mscc_segment *segment) {
+    CUmemGenericAllocationHandle memory = 0;
+    MSCC_TRY(round_to_granules(gpu, &bytes));
+    MSCC_TRY(MSCC_CU(MemImportFromShareableHandle, &memory, (void *)(intptr_t)descriptor,
+                     CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
+    const mscc_status status = map(gpu, memory, bytes, segment);
+    mscc_cu.MemRelease(memory);
+    return status;
+}
+
+static mscc_status ipc_create(int device, size_t bytes, mscc_segment *segment, int *descriptor) {
+    mscc_visit visit;
+    MSCC_TRY(mscc_gpu_enter(device, &visit));
+    const mscc_status status = create_on(visit.gpu, bytes, segment, descriptor);
+    if (status != MSCC_OK) ipc_release(segment);
+    mscc_gpu_leave(&visit);
+    return status;
+}
+
+static mscc_status ipc_attach(int device, size_t bytes, int descriptor, mscc_segment *segment) {
+    mscc_visit visit;
+    MSCC_TRY(mscc_gpu_enter(device, &visit));
+    const mscc_status status = attach_on(visit.gpu, bytes, descriptor, segment);
+    if (status != MSCC_OK) ipc_release(segment);
+    mscc_gpu_leave(&visit);
+    return status;
+}
+
+/* Memory that can be remapped under a graph (expandable segments, stream-ordered pools, managed
+ * memory) is not capable of CUDA IPC, and so is never identified. */
+static bool ipc_identify(int device, uint64_t address, mscc_allocation *allocation) {
+    CUpointer_attribute names[] = {
+        CU_POINTER_ATTRIBUTE_BUFFER_ID,      CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    };
+    int capable = 0, owner = -1;
+    *allocation = (mscc_allocation){0};
+    void *values[] = {&allocation->id, &allocation->base, &allocation->bytes, &capable, &owner};
+    mscc_visit visit;
+    if (mscc_gpu_enter(device, &visit) != MSCC_OK) return false;
+    const CUresult result = mscc_cu.PointerGetAttributes(MSCC_COUNT(names), names, values, address);
+    mscc_gpu_leave(&visit);
+    return result == CUDA_SUCCESS && capable && owner == device && allocation->bytes != 0;
+}
+
+static mscc_status ipc_lend(int device, const mscc_allocation *allocation, mscc_handle *handle) {
+    CUipcMemHandle ipc = {0};
+    _Static_assert(sizeof ipc == sizeof handle->opaque, "a handle holds one CUDA IPC handle");
+    mscc_visit visit;
+    MSCC_TRY(mscc_gpu_enter(device, &visit));
+    const mscc_status status = MSCC_CU(IpcGetMemHandle, &ipc, allocation->base);
+    mscc_gpu_leave(&visit);
+    *handle = (mscc_handle){.base = allocation->base, .device = device};
+    memcpy(handle->opaque, &ipc, sizeof ipc);
+    return status;
+}
+
+static mscc_status reach_own_gpu(const mscc_gpu *gpu, int64_t owner) {
+    if (owner == gpu->ordinal) return MSCC_OK;
+    mscc_visit visit;
+    MSCC_TRY(mscc_gpu_enter(owner, &visit));
+    mscc_gpu_leave(&visit);
+    const CUresult result = mscc_cu.CtxEnablePeerAccess(visit.gpu->context, 0);
+    if (result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) return MSCC_OK;
+    return mscc_cuda_status(result, "cuCtxEnablePeerAccess");
+}
+
+static mscc_status ipc_borrow(int device, const mscc_handle *handle, bool same_process,
+                              uint64_t *address) {
+    CUipcMemHandle ipc;
+    memcpy(&ipc, handle->opaque, sizeof ipc);
+    CUdeviceptr mapped = handle->base;
+    mscc_visit visit;
+    MSCC_TRY(mscc_gpu_enter(device, &visit));
+    const mscc_status status =
+        same_process ? reach_own_gpu(visit.gpu, handle->device)
+                     : MSCC_CU(IpcOpenMemHandle, &mapped, ipc, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    mscc_gpu_leave(&visit);
+    *address = mapped;
+    return status;
+}
+
+static void ipc_give_back(int device, uint64_t address) {
+    mscc_visit visit;
+    if (mscc_gpu_enter(device, &visit) != MSCC_OK) return;
+    mscc_cu.IpcCloseMemHandle(address);
+    mscc_gpu_leave(&visit);
+}
+
+const mscc_transport mscc_cuda_ipc = {
+    .name = "cuda_ipc",
+    .create = ipc_create,
+    .attach = ipc_attach,
+    .release = ipc_release,
+    .identify = ipc_identify,
+    .lend = ipc_lend,
+    .borrow = ipc_borrow,
+    .give_back = ipc_give_back,
+};

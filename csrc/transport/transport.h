@@ -1,0 +1,64 @@
+/* How one kind of memory is shared between the ranks of a node. The core asks a transport what it
+ * can do, never which one it is. `device` is a CUDA ordinal, which host memory ignores. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "mscc.h"
+
+/* Scratch that the library makes. It has no name, and lives until its last user releases it. */
+typedef struct mscc_segment {
+    char *base; /* as this transport's engine addresses it */
+    size_t bytes;
+    int device;
+    void *host_base;
+} mscc_segment;
+
+/* One of the user's allocations. No two in the life of a process have the same id. */
+typedef struct mscc_allocation {
+    uint64_t id, base, bytes;
+} mscc_allocation;
+
+/* What another process needs to map an allocation. */
+typedef struct mscc_handle {
+    uint64_t base; /* in the owner's process */
+    int64_t device;
+    unsigned char opaque[64];
+} mscc_handle;
+
+typedef struct mscc_transport {
+    const char *name;
+
+    /* Makes at least `bytes` zeroed bytes, and a descriptor for peers that the caller closes. */
+    mscc_status (*create)(int device, size_t bytes, mscc_segment *segment, int *descriptor);
+    /* Maps a segment that a peer made with the same `bytes`. Leaves the descriptor open. */
+    mscc_status (*attach)(int device, size_t bytes, int descriptor, mscc_segment *segment);
+    /* Accepts a zeroed segment. */
+    void (*release)(mscc_segment *segment);
+    /* Whether `release` may wait for all work on the device. */
+    bool release_waits;
+
+    /* The allocation that holds `address`. False if there is none, or peers cannot map it. */
+    bool (*identify)(int device, uint64_t address, mscc_allocation *allocation);
+    mscc_status (*lend)(int device, const mscc_allocation *allocation, mscc_handle *handle);
+    /* Maps what a peer lent. `same_process` says that the peer is a thread of this process. */
+    mscc_status (*borrow)(int device, const mscc_handle *handle, bool same_process,
+                          uint64_t *address);
+    /* Unmaps what was borrowed from another process. May wait for all work on the device. */
+    void (*give_back)(int device, uint64_t address);
+} mscc_transport;
+
+extern const mscc_transport mscc_shm;        /* host memory, for host threads */
+extern const mscc_transport mscc_cuda_ipc;   /* GPU memory, for kernels */
+extern const mscc_transport mscc_pinned_shm; /* host memory, for GPUs without peer access */
+
+/* The last four operations, for a transport that cannot map users' allocations. */
+bool mscc_identify_nothing(int device, uint64_t address, mscc_allocation *allocation);
+mscc_status mscc_lend_nothing(int device, const mscc_allocation *allocation, mscc_handle *handle);
+mscc_status mscc_borrow_nothing(int device, const mscc_handle *handle, bool same_process,
+                                uint64_t *address);
+void mscc_give_back_nothing(int device, uint64_t address);
+
+#define MSCC_LENDS_NOTHING                                                                  \
+    .identify = mscc_identify_nothing, .lend = mscc_lend_nothing, .borrow = mscc_borrow_nothing, \
+    .give_back = mscc_give_back_nothing

@@ -1,0 +1,52 @@
+/* What the core hands to an engine for point-to-point transfers, and the memory that they use.
+ *
+ * A channel carries the messages of one sender to one receiver. Its memory is one or more rings, so
+ * that several teams can share the work: every message is cut into one stripe for each ring. */
+#pragma once
+
+#include "kernels/call.h"
+
+enum {
+    MSCC_CHANNELS = 2 * MSCC_MAX_RANKS, /* of one rank: direction * MSCC_MAX_RANKS + peer */
+    MSCC_GPU_RINGS = 8,
+    MSCC_RING_UNIT = 64,  /* an envelope takes one, and a stripe a whole number */
+    MSCC_BATCH_LEGS = 192, /* what fits in a kernel's arguments */
+};
+
+/* Bytes and messages since the channel was made. Each end writes only its own. */
+typedef struct mscc_ring_end {
+    uint64_t bytes, messages;
+    uint64_t padding[14];
+} mscc_ring_end;
+
+/* Its data follows. */
+typedef struct mscc_ring {
+    mscc_ring_end end[2]; /* by mscc_direction */
+} mscc_ring;
+
+/* Goes before each stripe, and describes the whole message. */
+typedef struct mscc_envelope {
+    uint64_t count;
+    uint32_t dtype;
+    int32_t tag;
+} mscc_envelope;
+
+/* One transfer of a batch. */
+typedef struct mscc_leg {
+    char *data;
+    uint64_t count : 48, dtype : 8, element_bytes : 8;
+} mscc_leg;
+
+typedef struct mscc_batch_call {
+    mscc_beacon *beacons; /* by channel */
+    uint32_t capacity;    /* of a ring's data */
+    uint8_t teams;        /* divides MSCC_GPU_RINGS */
+    uint8_t channels;     /* how many of the following are in use */
+    bool captured;
+    uint32_t kinds[2]; /* by direction: a signature's kind, but for the dtype */
+    struct {
+        char *rings;
+        uint8_t number, first_leg, legs;
+    } channel[MSCC_CHANNELS];
+    mscc_leg legs[MSCC_BATCH_LEGS]; /* each channel's are in order */
+} mscc_batch_call;

@@ -1,0 +1,184 @@
+/* What the core hands to an engine: one call, and the memory that its teams work in.
+ * Both the host compiler and nvcc read this file. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "mscc.h"
+
+#ifdef __CUDACC__
+#define MSCC_FN static __device__ __forceinline__
+#define MSCC_COLD static __device__ __noinline__
+#else
+#define MSCC_FN static inline __attribute__((always_inline, unused))
+#define MSCC_COLD static __attribute__((noinline, cold, unused))
+#endif
+
+#define MSCC_FOR_RANKS(rank, mask)                                                             \
+    for (uint32_t rank##_rest = (mask), rank = 0; rank##_rest != 0; rank##_rest >>= 1, (rank)++) \
+        if (rank##_rest & 1)
+
+enum {
+    MSCC_MAX_RANKS = 16,
+    MSCC_MAX_TEAMS = 128,
+    MSCC_BLOCK_THREADS = 512, /* a warp for each of MSCC_MAX_RANKS */
+    MSCC_CACHE_SLOTS = 1024,
+    MSCC_GREETING_FIELDS = 8,
+};
+
+/* ---- The arena: scratch that every rank owns and all its peers map -------------------------------
+ *
+ *   doorbell | half 0 | half 1 | unpacked | staging
+ *
+ * Only packets ever lie in a half, and calls use the two halves in turn. No offset depends on the
+ * size of a message. */
+
+/* Four bytes of data under the call's flag. Eight-byte stores are atomic on every link, so whoever
+ * sees the flag has the data. Flag 0 is never used. */
+typedef uint64_t mscc_packet;
+
+/* Flags repeat after this many calls, and each half is wiped before they do. Tests shrink it. */
+#ifndef MSCC_FLAG_PERIOD
+#define MSCC_FLAG_PERIOD 0x80000000u
+#endif
+
+/* The start of a half. Its two inboxes follow, each with a slot for every sender. */
+typedef struct mscc_half {
+    mscc_packet greeting[MSCC_MAX_RANKS][MSCC_GREETING_FIELDS][2]; /* by sender */
+    mscc_packet signal[MSCC_MAX_TEAMS][MSCC_MAX_RANKS];            /* by team and sender */
+} mscc_half;
+
+enum { MSCC_DOORBELL_BYTES = 512 }; /* its first word is set while a team of the host sleeps */
+
+typedef struct mscc_layout {
+    uint32_t half_bytes;
+    uint32_t packet_slot;  /* data bytes that one sender may put in an inbox */
+    uint32_t unpacked_at;  /* private room for one inbox's data */
+    uint32_t staging_at;   /* slots by team, parity of the step, and receiver */
+    uint32_t staging_slot; /* bytes */
+} mscc_layout;
+
+/* ---- Memory that only this rank's teams and host see ----------------------------------------- */
+
+typedef enum mscc_path {
+    MSCC_PATH_ONE_SHOT,
+    MSCC_PATH_TWO_SHOT,
+    MSCC_PATH_DIRECT,
+    MSCC_PATH_STAGED,
+    MSCC_PATHS,
+} mscc_path;
+
+/* Where one peer has mapped one of our allocations. A `ref` names an allocation for good, and its
+ * remainder by MSCC_CACHE_SLOTS is its slot; 0 is none. */
+typedef struct mscc_mapping {
+    uint64_t ref;
+    uint64_t shift; /* the peer's address minus ours */
+} mscc_mapping;
+
+typedef mscc_mapping mscc_mappings[MSCC_CACHE_SLOTS][MSCC_MAX_RANKS];
+
+/* The teams of one call add MSCC_TICKET to `entered`, and again to `left`, between them. */
+enum { MSCC_TICKET = 256 };
+
+enum { MSCC_FAILED = 1, MSCC_DESTROYED = 2 /* while a graph still has its kernels */ };
+
+/* In the engine's own memory. Whatever changes from one replay to the next is here. */
+typedef struct mscc_state {
+    uint64_t entered, left;
+    uint64_t failed; /* 0, MSCC_FAILED or MSCC_DESTROYED */
+    uint64_t calls[MSCC_PATHS];
+    mscc_mappings mappings; /* what the teams have seen of mscc_control.mappings */
+} mscc_state;
+
+typedef enum mscc_fault_kind {
+    MSCC_FAULT_NONE,
+    MSCC_FAULT_ABORTED,  /* the host set the abort word */
+    MSCC_FAULT_MISMATCH, /* the peer made another call */
+    MSCC_FAULT_GONE,     /* the peer has gone, and this call needs it */
+    MSCC_FAULT_POISONED, /* the peer gave up on this call */
+    MSCC_FAULT_OVERLAP,  /* another call was still running */
+} mscc_fault_kind;
+
+/* What all ranks must agree on. `kind` has a byte each for the operation, the dtype, the reduction
+ * and the root. */
+enum { MSCC_KIND_DTYPE_AT = 8 };
+typedef struct mscc_signature {
+    uint64_t count;
+    uint32_t kind;
+} mscc_signature;
+
+typedef struct mscc_fault {
+    uint64_t kind; /* an mscc_fault_kind, written last */
+    uint64_t number;
+    mscc_signature ours, theirs;
+    uint32_t peer, captured;
+} mscc_fault;
+
+/* How teams and the service thread talk. It is in host memory, pinned for a GPU, and teams come
+ * here only in slow paths. */
+typedef struct mscc_beacon {
+    uint64_t abort;                   /* from the host: give up */
+    uint64_t gone;                    /* from the host: a mask of ranks that will send no more */
+    uint64_t awaited[MSCC_MAX_RANKS]; /* from the teams: 1 + the call that is waiting for a rank */
+    uint64_t waiting_kind;            /* from the teams: that call's mscc_signature.kind */
+    mscc_fault fault;                 /* from the teams: the first reason to give up */
+} mscc_beacon;
+
+/* In host memory too. */
+typedef struct mscc_control {
+    mscc_beacon beacon;
+    mscc_mappings mappings; /* from the service thread */
+} mscc_control;
+
+/* ---- One call -------------------------------------------------------------------------------- */
+
+/* Every collective is one of three patterns over its routes. */
+typedef enum mscc_pattern {
+    MSCC_MOVE,   /* what a rank sends to a peer lands in the peer's range for that rank */
+    MSCC_REDUCE, /* what all ranks send to a rank is reduced into that rank's own range */
+    MSCC_RELAY,  /* each rank reduces a slice, or takes it from the root, and passes it on */
+} mscc_pattern;
+
+typedef enum mscc_family { MSCC_ONE_SHOT, MSCC_TWO_SHOT, MSCC_BULK } mscc_family;
+
+/* This rank's dealings with one rank, itself included. */
+typedef struct mscc_route {
+    char *arena;
+    const char *send;
+    char *recv;
+    uint64_t send_bytes, recv_bytes;
+    uint32_t send_ref, recv_ref; /* the allocations that hold them, if they may be mapped */
+} mscc_route;
+
+typedef struct mscc_call {
+    mscc_state *state;
+    mscc_control *control;
+    mscc_signature signature;
+    mscc_layout layout;
+    uint8_t rank, world, teams;
+    uint8_t family, pattern, dtype, reduction;
+    uint8_t root;     /* MSCC_RELAY: the only source, unless `reduces` */
+    bool reduces;     /* all ranks are sources */
+    bool same_send;   /* MSCC_MOVE: every peer gets the same range */
+    bool may_map;     /* the direct family is allowed */
+    bool captured;    /* this is a graph's node */
+    bool counted;     /* false for the later pieces of a call that was cut up */
+    uint8_t nan;      /* what to fill the outputs with on giving up; 0 leaves them */
+    uint8_t per_pair; /* if not 0, the element size: signatures hold each pair's own count */
+
+    /* Masks of the routes that go as packets and of those that go in bulk. */
+    uint16_t packet_sends, packet_recvs, bulk_sends, bulk_recvs;
+    uint16_t targets; /* MSCC_RELAY: the ranks that get the slices */
+
+    uint32_t packet_tile; /* team t takes this many bytes of each packet route, from t times it */
+    uint32_t tile;        /* and of each bulk route, and again after every `stride` bytes */
+    uint64_t stride;
+    uint64_t longest; /* the bytes of the longest bulk route; of the longest slice in a relay */
+    uint64_t slice;   /* the bytes that this rank reduces or relays */
+
+    double factor; /* MSCC_PREMUL_SUM */
+    const void *factor_at;
+
+    mscc_route route[MSCC_MAX_RANKS];
+} mscc_call;

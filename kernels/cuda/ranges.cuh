@@ -1,0 +1,116 @@
+/* Moving bytes in CUDA form, at any alignment and never past the end of a range. */
+#pragma once
+
+#include "kernels/cuda/words.cuh"
+
+template <class T>
+MSCC_FN T load_global(const char *at) {
+    __builtin_assume(__isGlobal(at));
+    return *reinterpret_cast<const T *>(at);
+}
+
+template <class T>
+MSCC_FN void store_global(char *at, T value) {
+    __builtin_assume(__isGlobal(at));
+    *reinterpret_cast<T *>(at) = value;
+}
+
+template <class T>
+MSCC_FN bool is_aligned(const char *at) {
+    return reinterpret_cast<uintptr_t>(at) % sizeof(T) == 0;
+}
+
+template <class Piece>
+MSCC_FN uint64_t read_pieces(const char *at, uint32_t bytes) {
+    uint64_t word = 0;
+#pragma unroll
+    for (uint32_t i = 0; i < sizeof word; i += sizeof(Piece)) {
+        if (i < bytes) word |= (uint64_t)load_global<Piece>(at + i) << 8 * i;
+    }
+    return word;
+}
+
+template <class Piece>
+MSCC_FN void write_pieces(char *at, uint64_t word, uint32_t bytes) {
+#pragma unroll
+    for (uint32_t i = 0; i < sizeof word; i += sizeof(Piece)) {
+        if (i < bytes) store_global(at + i, (Piece)(word >> 8 * i));
+    }
+}
+
+MSCC_COLD uint64_t read_ragged_word(const char *at, uint32_t bytes) {
+    const uintptr_t odd = reinterpret_cast<uintptr_t>(at) | min(bytes, 8U);
+    if (odd % 4 == 0) return read_pieces<uint32_t>(at, bytes);
+    return odd % 2 == 0 ? read_pieces<uint16_t>(at, bytes) : read_pieces<uint8_t>(at, bytes);
+}
+
+MSCC_COLD void write_ragged_word(char *at, uint64_t word, uint32_t bytes) {
+    const uintptr_t odd = reinterpret_cast<uintptr_t>(at) | min(bytes, 8U);
+    if (odd % 4 == 0) return write_pieces<uint32_t>(at, word, bytes);
+    if (odd % 2 == 0) return write_pieces<uint16_t>(at, word, bytes);
+    write_pieces<uint8_t>(at, word, bytes);
+}
+
+/* The first `bytes` bytes at `at`, or the first eight. */
+MSCC_FN uint64_t mscc_read_word(const char *at, uint32_t bytes) {
+    if (bytes >= 8 && is_aligned<uint64_t>(at)) return load_global<uint64_t>(at);
+    return read_ragged_word(at, bytes);
+}
+
+MSCC_FN void mscc_write_word(char *at, uint64_t word, uint32_t bytes) {
+    if (bytes >= 8 && is_aligned<uint64_t>(at)) return store_global(at, word);
+    write_ragged_word(at, word, bytes);
+}
+
+/* The first `bytes` bytes at `at`, or the first sixteen. */
+MSCC_FN ulonglong2 read_vector(const char *at, uint32_t bytes) {
+    if (bytes >= 16 && is_aligned<ulonglong2>(at)) return load_global<ulonglong2>(at);
+    return {read_ragged_word(at, bytes), bytes > 8 ? read_ragged_word(at + 8, bytes - 8) : 0};
+}
+
+MSCC_FN void write_vector(char *at, ulonglong2 vector, uint32_t bytes) {
+    if (bytes >= 16 && is_aligned<ulonglong2>(at)) return store_global(at, vector);
+    write_ragged_word(at, vector.x, bytes);
+    if (bytes > 8) write_ragged_word(at + 8, vector.y, bytes - 8);
+}
+
+/* Copies in units of T, with all of a lane's loads in flight before its first store. The two
+ * addresses leave the same remainder by sizeof(T). */
+template <class T>
+MSCC_FN void copy_as(uint32_t lane, uint32_t lanes, char *to, const char *from, uint32_t bytes) {
+    constexpr uint32_t kInFlight = 8, kSize = sizeof(T);
+    const uint32_t head = min(bytes, (uint32_t)(0 - reinterpret_cast<uintptr_t>(to)) % kSize);
+    const uint32_t end = bytes - (bytes - head) % kSize, hop = lanes * kSize;
+    for (uint32_t at = head + lane * kSize; at < end; at += kInFlight * hop) {
+        T units[kInFlight] = {};
+#pragma unroll
+        for (uint32_t i = 0; i < kInFlight; i++) {
+            if (at + i * hop < end) units[i] = load_global<T>(from + (at + i * hop));
+        }
+#pragma unroll
+        for (uint32_t i = 0; i < kInFlight; i++) {
+            if (at + i * hop < end) store_global(to + (at + i * hop), units[i]);
+        }
+    }
+    if (lane < head) to[lane] = from[lane];
+    if (lane < bytes - end) to[end + lane] = from[end + lane];
+}
+
+static __device__ __noinline__ void copy_range(uint32_t lane, uint32_t lanes, char *to,
+                                               const char *from, uint32_t bytes) {
+    const uintptr_t skew = reinterpret_cast<uintptr_t>(to) ^ reinterpret_cast<uintptr_t>(from);
+    if (skew % 16 == 0) return copy_as<ulonglong2>(lane, lanes, to, from, bytes);
+    if (skew % 4 == 0) return copy_as<uint32_t>(lane, lanes, to, from, bytes);
+    if (skew % 2 == 0) return copy_as<uint16_t>(lane, lanes, to, from, bytes);
+    copy_as<uint8_t>(lane, lanes, to, from, bytes);
+}
+
+MSCC_FN void mscc_copy(mscc_crew crew, char *to, const char *from, uint32_t bytes) {
+    if (to != from) copy_range(crew.lane, crew.lanes, to, from, bytes);
+}
+
+MSCC_FN void mscc_fill(char *to, uint8_t byte, uint32_t bytes) {
+    MSCC_FOR_LANES (i, bytes) {
+        to[i] = (char)byte;
+    }
+}

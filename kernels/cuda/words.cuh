@@ -1,0 +1,130 @@
+/* Lanes, words and packets in CUDA form. Whatever a peer or the host may see is accessed at system
+ * scope, since the peer may be another GPU. */
+#pragma once
+
+#include "kernels/team.h"
+
+constexpr uint32_t kWarp = 32, kWarps = MSCC_BLOCK_THREADS / kWarp;
+static_assert(kWarps >= MSCC_MAX_RANKS, "every peer needs a crew of at least one warp");
+
+/* ---- Lanes ----------------------------------------------------------------------------------- */
+
+MSCC_FN uint32_t mscc_lane() {
+    return threadIdx.x;
+}
+
+MSCC_FN uint32_t mscc_lanes() {
+    return MSCC_BLOCK_THREADS;
+}
+
+/* A barrier of the block that also tells every lane whether any said true. */
+MSCC_FN bool mscc_any(bool mine) {
+    return __syncthreads_or(mine) != 0;
+}
+
+/* Deals the warps out to the peers of `mask`. Warps that are left over get no crew. */
+MSCC_FN mscc_crew mscc_first_crew(uint32_t mask) {
+    if (mask == 0) return {0, 0, 0, 0};
+    const float per_peer = __frcp_rn((float)__popc(mask)); /* exact enough for numbers up to 16 */
+    const uint32_t warp = threadIdx.x / kWarp;
+    const uint32_t warps = (uint32_t)((kWarps + 0.5F) * per_peer);
+    const uint32_t round = (uint32_t)(((float)warp + 0.5F) * per_peer);
+    if (round >= warps) return {0, 0, 0, 0};
+    for (uint32_t skip = warp - round * __popc(mask); skip != 0; skip--) mask &= mask - 1;
+    return {(uint32_t)__ffs((int)mask) - 1, round * kWarp + threadIdx.x % kWarp, warps * kWarp, 0};
+}
+
+MSCC_FN void mscc_next_crew(mscc_crew *crew) {
+    crew->lanes = 0;
+}
+
+/* ---- Words ----------------------------------------------------------------------------------- */
+
+MSCC_FN uint64_t mscc_load_relaxed(const uint64_t *at) {
+    uint64_t value;
+    asm volatile("ld.relaxed.sys.global.b64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+    return value;
+}
+
+MSCC_FN uint64_t mscc_load_acquire(const uint64_t *at) {
+    uint64_t value;
+    asm volatile("ld.acquire.sys.global.b64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+    return value;
+}
+
+MSCC_FN void mscc_store_relaxed(uint64_t *at, uint64_t value) {
+    asm volatile("st.relaxed.sys.global.b64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+
+MSCC_FN void mscc_store_release(uint64_t *at, uint64_t value) {
+    asm volatile("st.release.sys.global.b64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+
+/* These return the earlier value, and work only on mscc_state: no link needs to support atomics. */
+MSCC_FN uint64_t mscc_add(uint64_t *at, uint64_t value) {
+    __builtin_assume(__isGlobal(at));
+    return atomicAdd(reinterpret_cast<unsigned long long *>(at), value);
+}
+
+MSCC_FN uint64_t mscc_swap(uint64_t *at, uint64_t value) {
+    return atomicExch(reinterpret_cast<unsigned long long *>(at), value);
+}
+
+MSCC_FN uint64_t mscc_add_ordered(uint64_t *at, uint64_t value) {
+    uint64_t earlier;
+    asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
+                 : "=l"(earlier)
+                 : "l"(at), "l"(value)
+                 : "memory");
+    return earlier;
+}
+
+MSCC_FN void mscc_fence() {
+    __threadfence_system();
+}
+
+/* ---- Packets: a 16-byte access is two atomic 8-byte ones ------------------------------------- */
+
+constexpr uint32_t MSCC_PAIRS_IN_FLIGHT = 4;
+
+MSCC_FN void mscc_pair_store(mscc_packet *at, mscc_pair pair) {
+    asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(at), "l"(pair.low),
+                 "l"(pair.high)
+                 : "memory");
+}
+
+MSCC_FN mscc_pair mscc_pair_load(const mscc_packet *at) {
+    mscc_pair pair;
+    asm volatile("ld.relaxed.sys.global.v2.b64 {%0, %1}, [%2];"
+                 : "=l"(pair.low), "=l"(pair.high)
+                 : "l"(at)
+                 : "memory");
+    return pair;
+}
+
+/* Publishes whatever this rank did before the call. That takes no fence: the stream starts a kernel
+ * only when the accesses of the work before it have been performed in this GPU's memory, which is
+ * where a peer's accesses are served. */
+MSCC_FN void mscc_pair_store_on_entry(mscc_packet *at, mscc_pair pair) {
+    mscc_pair_store(at, pair);
+}
+
+MSCC_FN mscc_pair mscc_pair_load_acquire(const mscc_packet *at) {
+    mscc_pair pair;
+    asm volatile("ld.acquire.sys.global.v2.b64 {%0, %1}, [%2];"
+                 : "=l"(pair.low), "=l"(pair.high)
+                 : "l"(at)
+                 : "memory");
+    return pair;
+}
+
+/* ---- Waiting --------------------------------------------------------------------------------- */
+
+/* True when it is time to look for faults: after some hundreds of microseconds, since that look
+ * crosses the bus to host memory. */
+MSCC_FN bool mscc_pause(void *, mscc_patience *patience) {
+    return ++patience->spins % 1024 == 0;
+}
+
+/* Kernels poll, so nobody needs waking. */
+MSCC_FN void mscc_notify(const mscc_call *, uint32_t) {}

@@ -1,0 +1,43 @@
+/* Direct: a rank reads its peers' own tensors, and in a relay writes its slice straight into their
+ * outputs. The greetings say that the inputs are ready and where they are; one meeting at the end
+ * says that nobody needs them any more. In place is safe because only a slice's owner touches it.
+ *
+ * Cost: two trips over the link and no copy. An all-reduce of B bytes on N ranks reads B / N from
+ * each peer and writes B / N to each. */
+#pragma once
+
+#include "kernels/bulk.h"
+
+MSCC_FN void mscc_direct_move(mscc_team *team) {
+    const mscc_call *call = team->call;
+    MSCC_FOR_TILES (at, team, call->longest) {
+        MSCC_FOR_CREWS (crew, mscc_recvs_at(call, at)) {
+            const mscc_route *route = &call->route[crew.peer];
+            const char *from = (const char *)team->notes->heard[MSCC_SAYS_SEND][crew.peer];
+            mscc_copy(crew, route->recv + at, from + at,
+                      mscc_clip(route->recv_bytes, at, call->tile));
+        }
+    }
+}
+
+MSCC_FN void mscc_direct_combine(mscc_team *team) {
+    const mscc_call *call = team->call;
+    const mscc_route *own = &call->route[call->rank];
+    const uint32_t targets = call->pattern == MSCC_RELAY ? call->targets : mscc_self(call);
+    MSCC_FOR_TILES (at, team, call->slice) {
+        const mscc_spread outputs = {team->notes->heard[MSCC_SAYS_RECV], at, own->recv + at, targets};
+        const mscc_spread inputs = {team->notes->heard[MSCC_SAYS_SEND], at, own->send + at,
+                                    mscc_sources(call)};
+        mscc_combine(team, outputs, NULL, inputs, mscc_clip(call->slice, at, call->tile));
+    }
+}
+
+MSCC_FN void mscc_direct(mscc_team *team) {
+    const mscc_call *call = team->call;
+    if (call->pattern == MSCC_MOVE) {
+        mscc_direct_move(team);
+    } else {
+        mscc_direct_combine(team);
+    }
+    mscc_meet(team, mscc_partners_at(call, (uint64_t)team->index * call->tile), 1);
+}

@@ -1,0 +1,104 @@
+/* The host's typed loops. Each works on a strip that stays in the first-level cache, one source at
+ * a time, in loops that the compiler turns into SIMD code. */
+#include "kernels/arithmetic.h"
+#include "kernels/host/primitives.h"
+
+enum { STRIP_BYTES = 2048 };
+
+/* The loader picks the version that the processor has. Sanitizers start too late for that. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
+    !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
+#define FOR_EACH_SIMD __attribute__((target_clones("avx2", "default")))
+#else
+#define FOR_EACH_SIMD
+#endif
+
+typedef struct job {
+    const char *from[MSCC_MAX_RANKS];
+    char *to[MSCC_MAX_RANKS + 1];
+    const uint64_t *factors;
+    uint32_t sources, targets, reduction;
+} job;
+
+/* `reduction` is a constant in every use of fold, so its branches fall away. */
+#define MSCC_DTYPE(name, text, class, stored, wide, nan)                                          \
+    MSCC_FN wide read_##name(const job *work, uint32_t reduction, uint32_t source,                \
+                             const char *at, size_t i) {                                          \
+        stored element;                                                                           \
+        memcpy(&element, at + i * sizeof element, sizeof element);                                \
+        const wide value = mscc_widen_##name(element);                                            \
+        if (reduction != MSCC_PREMUL_SUM) return value;                                           \
+        return mscc_scale_##name(value, mscc_double_of(work->factors[source]));                   \
+    }                                                                                             \
+    MSCC_FN void fold_##name(const job *work, uint32_t reduction, size_t at, size_t count,        \
+                             wide total[restrict]) {                                              \
+        const char *first = work->from[0] + at;                                                   \
+        for (size_t i = 0; i < count; i++) total[i] = read_##name(work, reduction, 0, first, i);  \
+        for (uint32_t source = 1; source < work->sources; source++) {                             \
+            const char *next = work->from[source] + at;                                           \
+            for (size_t i = 0; i < count; i++) {                                                  \
+                const wide value = read_##name(work, reduction, source, next, i);                 \
+                total[i] = mscc_merge_##name(reduction, total[i], value);                         \
+            }                                                                                     \
+        }                                                                                         \
+    }                                                                                             \
+    FOR_EACH_SIMD static void strip_##name(const job *work, size_t at, size_t bytes) {            \
+        const uint32_t means = MSCC_MEANS_##class;                                                \
+        const size_t count = bytes / sizeof(stored);                                              \
+        wide total[STRIP_BYTES / sizeof(stored)];                                                 \
+        FOLD_IF(name, MSCC_PRODUCT)                                                               \
+        FOLD_IF(name, MSCC_MIN)                                                                   \
+        FOLD_IF(name, MSCC_MAX)                                                                   \
+        FOLD_IF(name, MSCC_PREMUL_SUM)                                                            \
+        FOLD_IF(name, MSCC_BAND)                                                                  \
+        FOLD_IF(name, MSCC_BOR)                                                                   \
+        FOLD_IF(name, MSCC_BXOR)                                                                  \
+        fold_##name(work, MSCC_SUM, at, count, total);                                            \
+        if (work->reduction == MSCC_AVG) {                                                        \
+            for (size_t i = 0; i < count; i++) total[i] = mscc_mean_##name(total[i], work->sources); \
+        }                                                                                         \
+        char *to = work->to[0] + at;                                                              \
+        for (size_t i = 0; i < count; i++) {                                                      \
+            const stored element = mscc_narrow_##name(total[i]);                                  \
+            memcpy(to + i * sizeof element, &element, sizeof element);                            \
+        }                                                                                         \
+    }
+
+#define FOLD_IF(name, which)                                     \
+    if ((means >> (which)&1) && work->reduction == (which)) {    \
+        fold_##name(work, which, at, count, total);              \
+    } else
+
+#include "base/dtypes.def"
+#undef MSCC_DTYPE
+
+static void (*const strips[])(const job *, size_t, size_t) = {
+#define MSCC_DTYPE(name, ...) [MSCC_##name] = strip_##name,
+#include "base/dtypes.def"
+#undef MSCC_DTYPE
+};
+
+void mscc_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
+                  uint32_t bytes) {
+    const mscc_call *call = team->call;
+    job work = {.factors = team->notes->heard[MSCC_SAYS_FACTOR], .reduction = call->reduction};
+    MSCC_FOR_RANKS (rank, from.ranks) {
+        work.from[work.sources++] = mscc_spread_at(from, rank, call->rank);
+    }
+    MSCC_FOR_RANKS (rank, to.ranks) {
+        work.to[work.targets++] = mscc_spread_at(to, rank, call->rank);
+    }
+    if (also) work.to[work.targets++] = also;
+    if (work.sources == 0 || work.targets == 0) return;
+
+    mscc_test_jitter();
+    for (size_t at = 0; at < bytes; at += STRIP_BYTES) {
+        const size_t length = mscc_clip(bytes, at, STRIP_BYTES);
+        if (call->reduces) {
+            strips[call->dtype](&work, at, length);
+        } else {
+            memcpy(work.to[0] + at, work.from[0] + at, length);
+        }
+        for (uint32_t i = 1; i < work.targets; i++) memcpy(work.to[i] + at, work.to[0] + at, length);
+    }
+}

@@ -1,0 +1,161 @@
+/* The primitives in host form: a team is one thread. kernels/team.h lists them. */
+#pragma once
+
+#include <string.h>
+
+#include "kernels/team.h"
+
+/* A test build calls this before every access that another thread may see, to add delays. */
+#ifdef MSCC_TEST_JITTER
+void mscc_test_jitter(void);
+#else
+#define mscc_test_jitter() ((void)0)
+#endif
+
+/* ---- Lanes ----------------------------------------------------------------------------------- */
+
+MSCC_FN uint32_t mscc_lane(void) {
+    return 0;
+}
+
+MSCC_FN uint32_t mscc_lanes(void) {
+    return 1;
+}
+
+MSCC_FN bool mscc_any(bool mine) {
+    return mine;
+}
+
+MSCC_FN mscc_crew mscc_first_crew(uint32_t mask) {
+    if (mask == 0) return (mscc_crew){0};
+    return (mscc_crew){.peer = (uint32_t)__builtin_ctz(mask), .lanes = 1, .rest = mask & (mask - 1)};
+}
+
+MSCC_FN void mscc_next_crew(mscc_crew *crew) {
+    *crew = mscc_first_crew(crew->rest);
+}
+
+/* ---- Words ----------------------------------------------------------------------------------- */
+
+MSCC_FN uint64_t mscc_load_relaxed(const uint64_t *at) {
+    return __atomic_load_n(at, __ATOMIC_RELAXED);
+}
+
+MSCC_FN uint64_t mscc_load_acquire(const uint64_t *at) {
+    mscc_test_jitter();
+    return __atomic_load_n(at, __ATOMIC_ACQUIRE);
+}
+
+MSCC_FN void mscc_store_relaxed(uint64_t *at, uint64_t value) {
+    __atomic_store_n(at, value, __ATOMIC_RELAXED);
+}
+
+MSCC_FN void mscc_store_release(uint64_t *at, uint64_t value) {
+    mscc_test_jitter();
+    __atomic_store_n(at, value, __ATOMIC_RELEASE);
+}
+
+/* These two return the earlier value, and work only on mscc_state. */
+MSCC_FN uint64_t mscc_add(uint64_t *at, uint64_t value) {
+    mscc_test_jitter();
+    return __atomic_fetch_add(at, value, __ATOMIC_RELAXED);
+}
+
+MSCC_FN uint64_t mscc_swap(uint64_t *at, uint64_t value) {
+    return __atomic_exchange_n(at, value, __ATOMIC_RELAXED);
+}
+
+/* mscc_add that both releases and acquires. */
+MSCC_FN uint64_t mscc_add_ordered(uint64_t *at, uint64_t value) {
+    return __atomic_fetch_add(at, value, __ATOMIC_ACQ_REL);
+}
+
+MSCC_FN void mscc_fence(void) {
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+}
+
+/* ---- Packets --------------------------------------------------------------------------------- */
+
+enum { MSCC_PAIRS_IN_FLIGHT = 1 }; /* the processor overlaps the loads of a loop by itself */
+
+MSCC_FN void mscc_pair_store(mscc_packet *at, mscc_pair pair) {
+    mscc_store_relaxed(at, pair.low);
+    mscc_store_relaxed(at + 1, pair.high);
+}
+
+MSCC_FN mscc_pair mscc_pair_load(const mscc_packet *at) {
+    return (mscc_pair){mscc_load_relaxed(at), mscc_load_relaxed(at + 1)};
+}
+
+/* Publishes whatever this rank did before the call. */
+MSCC_FN void mscc_pair_store_on_entry(mscc_packet *at, mscc_pair pair) {
+    mscc_store_relaxed(at, pair.low);
+    mscc_store_release(at + 1, pair.high);
+}
+
+MSCC_FN mscc_pair mscc_pair_load_acquire(const mscc_packet *at) {
+    return (mscc_pair){mscc_load_relaxed(at), mscc_load_acquire(at + 1)};
+}
+
+/* The first `bytes` bytes at `at`, or the first eight, at any alignment. */
+MSCC_FN uint64_t mscc_read_word(const char *at, uint32_t bytes) {
+    uint64_t word = 0;
+    if (bytes >= sizeof word) {
+        memcpy(&word, at, sizeof word);
+    } else {
+        memcpy(&word, at, bytes);
+    }
+    return word;
+}
+
+MSCC_FN void mscc_write_word(char *at, uint64_t word, uint32_t bytes) {
+    if (bytes >= sizeof word) {
+        memcpy(at, &word, sizeof word);
+    } else {
+        memcpy(at, &word, bytes);
+    }
+}
+
+/* The host has no loop that sums straight from packets. */
+MSCC_FN bool mscc_sum_packets(mscc_team *team, char *to, const mscc_packet *from, uint32_t bytes) {
+    (void)team, (void)to, (void)from, (void)bytes;
+    return false;
+}
+
+/* ---- Waiting --------------------------------------------------------------------------------- */
+
+/* Lets a little time pass: spins, then yields the core, then sleeps on `doorbell`. True when it is
+ * time to look for faults. The caller polls again between any two calls. */
+bool mscc_host_pause(uint32_t *doorbell, mscc_patience *patience);
+
+/* Wakes whoever sleeps on `doorbell`. An mscc_fence must lie between the news and this. */
+void mscc_host_ring(uint32_t *doorbell);
+
+MSCC_FN bool mscc_pause(void *doorbell, mscc_patience *patience) {
+    return mscc_host_pause(doorbell, patience);
+}
+
+/* Follows stores that the ranks of `mask` may be waiting for. */
+MSCC_FN void mscc_notify(const mscc_call *call, uint32_t mask) {
+    mscc_fence();
+    MSCC_FOR_RANKS (peer, mask) {
+        mscc_host_ring((uint32_t *)call->route[peer].arena);
+    }
+}
+
+/* ---- Ranges ---------------------------------------------------------------------------------- */
+
+MSCC_FN void mscc_copy(mscc_crew crew, char *to, const char *from, uint32_t bytes) {
+    (void)crew;
+    mscc_test_jitter();
+    if (to != from && bytes != 0) memcpy(to, from, bytes);
+}
+
+MSCC_FN void mscc_fill(char *to, uint8_t byte, uint32_t bytes) {
+    memset(to, byte, bytes);
+}
+
+/* Reduces the ranges of `from` in rank order, or takes its only one, and writes the result to each
+ * range of `to`, and to `also` if that is set. A target may be one of the sources. */
+void mscc_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
+                  uint32_t bytes);

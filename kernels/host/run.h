@@ -1,0 +1,8 @@
+/* The host engine's entry to the algorithms. */
+#pragma once
+
+#include "kernels/call.h"
+
+/* Runs team number `index` of `call` on this thread. False if it gave up. All teams of one call
+ * must be over before any team of the rank's next call starts. */
+bool mscc_host_run(const mscc_call *call, uint32_t index);

@@ -1,0 +1,84 @@
+/* Staged: the direct algorithm, a tile at a time, on copies in scratch that peers always map.
+ *
+ * In each step a team posts a tile of every route in its own staging slots, meets its peers, and
+ * reads what they posted. A relay leaves its tile of the slice in the slot named after itself, and
+ * peers collect that after the next meeting. Steps alternate between two sets of slots, so a slot
+ * is written again only after a meeting that its readers came to when they were done with it. The
+ * greetings play that part between calls.
+ *
+ * Cost: the link carries what it does in the direct family, plus a trip for each step. Every byte
+ * that is sent is also copied once within the rank. */
+#pragma once
+
+#include "kernels/bulk.h"
+
+/* The offset, in any rank's arena, of what this team posts there for `receiver` in `step`. */
+MSCC_FN uint64_t mscc_slot(const mscc_team *team, uint32_t step, uint32_t receiver) {
+    const mscc_call *call = team->call;
+    const uint32_t slot = (team->index * 2 + step % 2) * call->world + receiver;
+    return call->layout.staging_at + (uint64_t)slot * call->layout.staging_slot;
+}
+
+MSCC_FN char *mscc_slot_of(const mscc_team *team, uint32_t rank, uint32_t step, uint32_t receiver) {
+    return (char *)(team->notes->arena[rank] + mscc_slot(team, step, receiver));
+}
+
+/* A range that all peers get is posted once, in the slot named after its sender. */
+MSCC_FN void mscc_staged_post(mscc_team *team, uint32_t step, uint64_t at) {
+    const mscc_call *call = team->call;
+    uint32_t receivers = mscc_sends_at(call, at) & ~mscc_self(call);
+    if (call->same_send) receivers &= 0u - receivers;
+    MSCC_FOR_CREWS (crew, receivers) {
+        const mscc_route *route = &call->route[crew.peer];
+        char *slot = mscc_slot_of(team, call->rank, step, call->same_send ? call->rank : crew.peer);
+        mscc_copy(crew, slot, route->send + at, mscc_clip(route->send_bytes, at, call->tile));
+    }
+}
+
+/* Copies out what each of `senders` posted: for all, if `for_all`, or else for this rank. */
+MSCC_FN void mscc_staged_collect(mscc_team *team, uint32_t step, uint64_t at, uint32_t senders,
+                                 bool for_all) {
+    const mscc_call *call = team->call;
+    MSCC_FOR_CREWS (crew, mscc_recvs_at(call, at) & senders) {
+        const mscc_route *route = &call->route[crew.peer];
+        const char *from = crew.peer == call->rank
+                               ? route->send + at
+                               : mscc_slot_of(team, crew.peer, step, for_all ? crew.peer : call->rank);
+        mscc_copy(crew, route->recv + at, from, mscc_clip(route->recv_bytes, at, call->tile));
+    }
+}
+
+MSCC_FN void mscc_staged_combine(mscc_team *team, uint32_t step, uint64_t at) {
+    const mscc_call *call = team->call;
+    const mscc_route *own = &call->route[call->rank];
+    const uint32_t targets = call->pattern == MSCC_RELAY ? call->targets : mscc_self(call);
+    const mscc_spread output = {team->notes->arena, 0, own->recv + at, targets & mscc_self(call)};
+    const mscc_spread inputs = {team->notes->arena, mscc_slot(team, step, call->rank),
+                                own->send + at, mscc_sources(call)};
+    char *for_peers =
+        targets & ~mscc_self(call) ? mscc_slot_of(team, call->rank, step, call->rank) : NULL;
+    if (at >= call->slice) return;
+    mscc_combine(team, output, for_peers, inputs, mscc_clip(call->slice, at, call->tile));
+}
+
+MSCC_FN void mscc_staged(mscc_team *team) {
+    const mscc_call *call = team->call;
+    const bool relay = call->pattern == MSCC_RELAY;
+    const uint64_t first = (uint64_t)team->index * call->tile;
+    if (first >= call->longest) return;
+    uint32_t step = 0;
+    /* A relay takes one more step, to collect the last tile. */
+    MSCC_FOR_TILES (at, team, call->longest + (relay ? call->stride : 0)) {
+        mscc_staged_post(team, step, at);
+        if (!mscc_meet(team, mscc_partners_at(call, relay ? first : at), step + 1)) return;
+        if (call->pattern == MSCC_MOVE) {
+            mscc_staged_collect(team, step, at, mscc_everyone(call), call->same_send);
+        } else {
+            mscc_staged_combine(team, step, at);
+        }
+        if (relay && step > 0) {
+            mscc_staged_collect(team, step - 1, at - call->stride, ~mscc_self(call), true);
+        }
+        step++;
+    }
+}

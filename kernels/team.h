@@ -1,0 +1,116 @@
+/* A team runs one share of a call: a thread block on a GPU, a thread on the host. Its members are
+ * called lanes. These types and helpers are the same for both engines.
+ *
+ * An engine's primitives.h then supplies, under the same names:
+ *
+ *   lanes       mscc_lane, mscc_lanes, mscc_any, mscc_first_crew, mscc_next_crew
+ *   words       mscc_load_relaxed and _acquire, mscc_store_relaxed and _release, mscc_add,
+ *               mscc_add_ordered, mscc_swap, mscc_fence
+ *   packets     mscc_pair_store and _on_entry, mscc_pair_load and _acquire, mscc_read_word,
+ *               mscc_write_word, mscc_sum_packets
+ *   waiting     mscc_pause, mscc_notify
+ *   ranges      mscc_copy, mscc_fill, mscc_combine */
+#pragma once
+
+#include "kernels/call.h"
+
+/* The fields of a greeting. */
+enum { MSCC_SAYS_KIND, MSCC_SAYS_COUNT, MSCC_SAYS_SEND, MSCC_SAYS_RECV, MSCC_SAYS_FACTOR, MSCC_SAYS };
+
+/* What all lanes of a team share. */
+typedef struct mscc_notes {
+    uint64_t number;
+    uint64_t arena[MSCC_MAX_RANKS];
+    uint64_t unpacked[MSCC_MAX_RANKS];
+    uint64_t offer[2][MSCC_MAX_RANKS];         /* our send and recv ranges, as a peer maps them */
+    uint64_t heard[MSCC_SAYS][MSCC_MAX_RANKS]; /* the greetings */
+} mscc_notes;
+
+/* Each lane has its own copy. */
+typedef struct mscc_team {
+    const mscc_call *call;
+    mscc_notes *notes;
+    uint32_t index;
+    uint32_t flag;    /* of this call's packets */
+    uint32_t half_at; /* this call's half of every arena */
+    int summing;      /* the dtype, in a kernel that is built for one sum alone; otherwise -1 */
+    bool failed;      /* this lane has given up; mscc_sync tells the others */
+} mscc_team;
+
+/* The lanes of a team that deal with one peer. A GPU serves all peers at once, with a crew of warps
+ * for each. The host serves them in turn. */
+typedef struct mscc_crew {
+    uint32_t peer, lane, lanes;
+    uint32_t rest; /* the peers that are still to come */
+} mscc_crew;
+
+/* One range on each of several ranks: `offset` past the rank's `base`, but `own` on this rank. */
+typedef struct mscc_spread {
+    const uint64_t *base;
+    uint64_t offset;
+    const char *own;
+    uint32_t ranks;
+} mscc_spread;
+
+/* How long one wait has lasted. */
+typedef struct mscc_patience {
+    uint32_t spins;
+    uint32_t gone; /* the ranks that had gone before the latest poll */
+    bool armed;    /* host: the doorbell is set */
+    int64_t since; /* host */
+} mscc_patience;
+
+#define MSCC_FOR_LANES(i, count) for (uint32_t i = mscc_lane(); (i) < (count); (i) += mscc_lanes())
+
+#define MSCC_FOR_CREWS(crew, mask) \
+    for (mscc_crew crew = mscc_first_crew(mask); (crew).lanes != 0; mscc_next_crew(&(crew)))
+
+/* The offsets of this team's tiles within the first `bytes` bytes of a bulk route. */
+#define MSCC_FOR_TILES(at, team, bytes)                                                \
+    for (uint64_t at = (uint64_t)(team)->index * (team)->call->tile; (at) < (bytes); \
+         (at) += (team)->call->stride)
+
+/* How many of `total` bytes lie in the `most` bytes from `at` on. */
+MSCC_FN uint32_t mscc_clip(uint64_t total, uint64_t at, uint32_t most) {
+    if (at >= total) return 0;
+    return total - at < most ? (uint32_t)(total - at) : most;
+}
+
+MSCC_FN uint32_t mscc_everyone(const mscc_call *call) {
+    return (1u << call->world) - 1;
+}
+
+MSCC_FN uint32_t mscc_self(const mscc_call *call) {
+    return 1u << call->rank;
+}
+
+MSCC_FN char *mscc_spread_at(mscc_spread spread, uint32_t rank, uint32_t own_rank) {
+    return rank == own_rank ? (char *)spread.own : (char *)(spread.base[rank] + spread.offset);
+}
+
+MSCC_FN mscc_packet mscc_pack(uint32_t data, uint32_t flag) {
+    return (uint64_t)flag << 32 | data;
+}
+
+MSCC_FN uint32_t mscc_flag_of(mscc_packet packet) {
+    return (uint32_t)(packet >> 32);
+}
+
+/* Two packets side by side, which carry eight bytes. */
+typedef struct mscc_pair {
+    mscc_packet low, high;
+} mscc_pair;
+
+MSCC_FN mscc_pair mscc_pair_of(uint64_t data, uint32_t flag) {
+    const mscc_pair pair = {mscc_pack((uint32_t)data, flag),
+                            mscc_pack((uint32_t)(data >> 32), flag)};
+    return pair;
+}
+
+MSCC_FN bool mscc_pair_has(mscc_pair pair, uint32_t flag) {
+    return mscc_flag_of(pair.low) == flag && mscc_flag_of(pair.high) == flag;
+}
+
+MSCC_FN uint64_t mscc_pair_data(mscc_pair pair) {
+    return pair.high << 32 | (uint32_t)pair.low;
+}

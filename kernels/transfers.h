@@ -1,0 +1,164 @@
+/* A batch of transfers, as each of its teams runs it. A team owns some of the rings of every
+ * channel and goes round them, so no transfer waits for another, and no team for another. */
+#pragma once
+
+#include "kernels/ring.h"
+#include "kernels/wait.h"
+
+/* How far one ring of one channel has got. */
+typedef struct mscc_cursor {
+    uint64_t done;
+    uint32_t leg;
+    uint32_t gone; /* for mscc_look_out */
+} mscc_cursor;
+
+typedef struct mscc_batch_notes {
+    mscc_ring_view view;
+    mscc_cursor cursors[MSCC_CHANNELS * MSCC_GPU_RINGS];
+} mscc_batch_notes;
+
+/* One ring of one of the batch's channels. */
+typedef struct mscc_track {
+    mscc_ring *ring;
+    mscc_cursor *cursor;
+    mscc_beacon *beacon;
+    const mscc_leg *legs;
+    uint32_t leg_count, stripe, direction, peer;
+} mscc_track;
+
+MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_notes *notes, uint32_t index) {
+    const uint32_t channel = index / MSCC_GPU_RINGS, stripe = index % MSCC_GPU_RINGS;
+    const uint32_t number = batch->channel[channel].number;
+    char *ring = batch->channel[channel].rings + stripe * (sizeof(mscc_ring) + batch->capacity);
+    const mscc_track track = {(mscc_ring *)ring,
+                              &notes->cursors[index],
+                              &batch->beacons[number],
+                              &batch->legs[batch->channel[channel].first_leg],
+                              batch->channel[channel].legs,
+                              stripe,
+                              number / MSCC_MAX_RANKS,
+                              number % MSCC_MAX_RANKS};
+    return track;
+}
+
+#define MSCC_FOR_TRACKS(i, batch, team) \
+    for (uint32_t i = (team); (i) < (batch)->channels * MSCC_GPU_RINGS; (i) += (batch)->teams)
+
+MSCC_FN mscc_stripe mscc_stripe_of(const mscc_track *track, uint32_t leg, uint64_t done) {
+    const uint64_t total = (uint64_t)track->legs[leg].count * track->legs[leg].element_bytes;
+    const uint64_t round = (uint64_t)MSCC_GPU_RINGS * MSCC_RING_UNIT;
+    const uint64_t each = (total + round - 1) / round * MSCC_RING_UNIT;
+    const uint64_t start = track->stripe * each < total ? track->stripe * each : total;
+    const mscc_stripe stripe = {track->legs[leg].data + start, total - start < each ? total - start : each, done};
+    return stripe;
+}
+
+MSCC_FN mscc_signature mscc_leg_signature(const mscc_batch_call *batch, uint32_t direction,
+                                          uint64_t count, uint32_t dtype) {
+    const mscc_signature signature = {count, batch->kinds[direction] | dtype << MSCC_KIND_DTYPE_AT};
+    return signature;
+}
+
+/* For lane 0. The teams that report at once all say the same. */
+MSCC_COLD void mscc_report_transfer(const mscc_batch_call *batch, mscc_track track, uint32_t kind,
+                                    mscc_envelope theirs) {
+    const mscc_leg *leg = &track.legs[track.cursor->leg];
+    const mscc_fault fault = {kind,
+                              mscc_load_relaxed(&track.ring->end[track.direction].messages),
+                              mscc_leg_signature(batch, track.direction, leg->count, leg->dtype),
+                              mscc_leg_signature(batch, MSCC_SEND, theirs.count, theirs.dtype),
+                              track.peer,
+                              batch->captured};
+    if (mscc_load_relaxed(&track.beacon->fault.kind) == MSCC_FAULT_NONE) mscc_write_fault(track.beacon, fault);
+}
+
+typedef enum mscc_progress { MSCC_FINISHED, MSCC_BLOCKED, MSCC_MOVED, MSCC_REFUSED } mscc_progress;
+
+MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_notes *notes,
+                                   const mscc_track *track) {
+    const mscc_cursor cursor = *track->cursor;
+    if (cursor.leg == track->leg_count) return MSCC_FINISHED;
+    const uint64_t possible =
+        mscc_ring_look(track->ring, batch->capacity, track->direction, cursor.done == 0, &notes->view);
+    if (possible == 0) return MSCC_BLOCKED;
+
+    const mscc_envelope ours = {track->legs[cursor.leg].count, (uint32_t)track->legs[cursor.leg].dtype, 0};
+    if (track->direction == MSCC_RECV && cursor.done == 0) {
+        const mscc_envelope theirs = notes->view.envelope;
+        if (theirs.count != ours.count || theirs.dtype != ours.dtype) {
+            if (mscc_lane() == 0) mscc_report_transfer(batch, *track, MSCC_FAULT_MISMATCH, theirs);
+            return MSCC_REFUSED;
+        }
+    }
+    mscc_stripe stripe = mscc_stripe_of(track, cursor.leg, cursor.done);
+    mscc_ring_move(track->ring, batch->capacity, track->direction, &notes->view, possible, ours, &stripe);
+    if (mscc_lane() == 0) {
+        track->cursor->leg += mscc_stripe_is_done(&stripe);
+        track->cursor->done = mscc_stripe_is_done(&stripe) ? 0 : stripe.done;
+    }
+    return MSCC_MOVED;
+}
+
+/* For lane 0, when all of the team's rings are blocked. */
+MSCC_COLD bool mscc_batch_must_give_up(const mscc_batch_call *batch, mscc_batch_notes *notes, uint32_t team) {
+    MSCC_FOR_TRACKS(i, batch, team) {
+        const mscc_track track = mscc_track_of(batch, notes, i);
+        if (track.cursor->leg == track.leg_count) continue;
+        const uint64_t number = mscc_load_relaxed(&track.ring->end[track.direction].messages);
+        const mscc_fault_kind fault = mscc_look_out(track.beacon, number, batch->kinds[track.direction],
+                                                    1u << track.peer, &track.cursor->gone);
+        if (fault == MSCC_FAULT_NONE) continue;
+        const mscc_envelope none = {0, 0, 0};
+        mscc_report_transfer(batch, track, fault, none);
+        return true;
+    }
+    return false;
+}
+
+MSCC_FN uint8_t mscc_nan_of(uint32_t dtype) {
+#define MSCC_DTYPE(name, text, class, stored, wide, nan) \
+    if (dtype == MSCC_##name) return nan;
+#include "base/dtypes.def"
+#undef MSCC_DTYPE
+    return 0;
+}
+
+/* Fills this team's stripes of the receives that are not over with NaN. */
+MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_notes *notes, uint32_t team) {
+    enum { PIECE = 1 << 30 };
+    MSCC_FOR_TRACKS(i, batch, team) {
+        const mscc_track track = mscc_track_of(batch, notes, i);
+        for (uint32_t leg = track.cursor->leg; track.direction == MSCC_RECV && leg < track.leg_count; leg++) {
+            const mscc_stripe stripe = mscc_stripe_of(&track, leg, 0);
+            const uint8_t nan = mscc_nan_of((uint32_t)track.legs[leg].dtype);
+            for (uint64_t at = 0; nan != 0 && at < stripe.bytes; at += PIECE) {
+                mscc_fill(stripe.data + at, nan, mscc_clip(stripe.bytes, at, PIECE));
+            }
+        }
+    }
+}
+
+MSCC_FN void mscc_run_batch(const mscc_batch_call *batch, mscc_batch_notes *notes, uint32_t team) {
+    const mscc_cursor start = {0, 0, 0};
+    MSCC_FOR_LANES (i, (uint32_t)batch->channels * MSCC_GPU_RINGS) {
+        notes->cursors[i] = start;
+    }
+    mscc_patience patience = mscc_new_patience();
+    uint32_t doorbell = 0; /* nobody rings it: a team of the host only naps */
+    bool failed = false;
+    while (!mscc_any(failed)) { /* which also publishes lane 0's changes to the cursors */
+        uint32_t seen = 0;
+        MSCC_FOR_TRACKS(i, batch, team) {
+            const mscc_track track = mscc_track_of(batch, notes, i);
+            seen |= 1u << mscc_advance(batch, notes, &track);
+        }
+        if (seen == 1u << MSCC_FINISHED) return;
+        failed = seen >> MSCC_REFUSED & 1;
+        if (seen >> MSCC_MOVED & 1) {
+            patience = mscc_new_patience();
+        } else if (!failed && mscc_lane() == 0 && mscc_pause(&doorbell, &patience)) {
+            failed = mscc_batch_must_give_up(batch, notes, team);
+        }
+    }
+    mscc_abandon_batch(batch, notes, team);
+}

@@ -1,0 +1,75 @@
+/* No wait is endless. Every polling loop goes through mscc_keep_waiting, whose slow path tells the
+ * service thread what it awaits and obeys the abort word. The clock is the service thread's: a
+ * deadline in the arguments would be frozen into a graph. */
+#pragma once
+
+#include "kernels/primitives.h"
+
+MSCC_FN void mscc_write_fault(mscc_beacon *beacon, mscc_fault fault) {
+    beacon->fault.number = fault.number;
+    beacon->fault.ours = fault.ours;
+    beacon->fault.theirs = fault.theirs;
+    beacon->fault.peer = fault.peer;
+    beacon->fault.captured = fault.captured;
+    mscc_store_release(&beacon->fault.kind, fault.kind);
+}
+
+/* Records a collective's fault for the host, if it is this rank's first. */
+MSCC_COLD void mscc_report(const mscc_call *call, uint64_t number, uint32_t kind, uint32_t peer,
+                           mscc_signature ours, mscc_signature theirs) {
+    if (mscc_swap(&call->state->failed, MSCC_FAILED) == MSCC_FAILED) return;
+    const mscc_fault fault = {kind, number, ours, theirs, peer, call->captured};
+    mscc_write_fault(&call->control->beacon, fault);
+}
+
+/* Says that call `number` is waiting for the ranks of `missing`, and returns why it should give up,
+ * if it should. A peer that has gone may have left all that we need, so its going is a fault only
+ * if a poll that was made after we learnt of it has found nothing: `*gone` carries that knowledge
+ * from one look to the next. */
+MSCC_FN mscc_fault_kind mscc_look_out(mscc_beacon *beacon, uint64_t number, uint32_t kind,
+                                      uint32_t missing, uint32_t *gone) {
+    if (mscc_load_relaxed(&beacon->abort) != 0) return MSCC_FAULT_ABORTED;
+    if (missing & *gone) return MSCC_FAULT_GONE;
+    mscc_store_relaxed(&beacon->waiting_kind, kind);
+    MSCC_FOR_RANKS (peer, missing) {
+        mscc_store_relaxed(&beacon->awaited[peer], number + 1);
+    }
+    *gone = (uint32_t)mscc_load_acquire(&beacon->gone);
+    return MSCC_FAULT_NONE;
+}
+
+#define MSCC_GIVE_UP 0xffffffffu
+
+/* Returns the ranks that have gone, or MSCC_GIVE_UP. */
+MSCC_COLD uint32_t mscc_look_for_faults(const mscc_call *call, uint64_t number, uint32_t missing,
+                                        uint32_t gone) {
+    if (mscc_load_relaxed(&call->state->failed) != 0) return MSCC_GIVE_UP;
+    const mscc_fault_kind fault =
+        mscc_look_out(&call->control->beacon, number, call->signature.kind, missing, &gone);
+    if (fault == MSCC_FAULT_NONE) return gone;
+    uint32_t culprit = 0;
+    MSCC_FOR_RANKS (peer, missing & gone) culprit = peer;
+    mscc_report(call, number, fault, culprit, call->signature, call->signature);
+    return MSCC_GIVE_UP;
+}
+
+/* Follows a poll that found nothing from the ranks of `missing`. False if there are none, or once
+ * this lane has given up. */
+MSCC_FN bool mscc_keep_waiting(mscc_team *team, mscc_patience *patience, uint32_t missing) {
+    if (missing == 0 || team->failed) return false;
+    if (!mscc_pause(team->call->route[team->call->rank].arena, patience)) return true;
+    patience->gone = mscc_look_for_faults(team->call, team->notes->number, missing, patience->gone);
+    team->failed = patience->gone == MSCC_GIVE_UP;
+    return !team->failed;
+}
+
+MSCC_FN mscc_patience mscc_new_patience(void) {
+    const mscc_patience patience = {0, 0, false, 0};
+    return patience;
+}
+
+/* Waits for all lanes of the team. False, on all of them, if any has given up. */
+MSCC_FN bool mscc_sync(mscc_team *team) {
+    team->failed = mscc_any(team->failed);
+    return !team->failed;
+}

@@ -1,0 +1,172 @@
+"""The one description of the native build.
+
+CC and CFLAGS choose the C compiler; nvcc is found through CUDA_HOME or PATH, and CUDAARCHS (such as
+"80;90") limits the GPUs that it compiles for. Without nvcc the library handles CPU tensors only.
+"""
+
+import hashlib
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+INCLUDES = [f"-I{ROOT / folder}" for folder in (".", "csrc", "csrc/include")]
+# No fused multiply-add in either compiler: a sum must have the same bits on CPU and GPU.
+C_FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-pthread", "-ffp-contract=off", *INCLUDES]
+C_WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes"]
+NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", *INCLUDES]
+ARCHITECTURES = (80, 90, 100, 120)
+
+
+def files(*patterns: str) -> list[Path]:
+    return sorted(path for pattern in patterns for path in ROOT.glob(pattern))
+
+
+def c_sources(with_cuda: bool) -> list[Path]:
+    common = files("kernels/host/*.c", "csrc/base/*.c", "csrc/transport/*.c", "csrc/core/*.c")
+    if not with_cuda:
+        return common
+    return [path for path in common if path.name != "no_cuda.c"] + files("csrc/*/cuda/*.c")
+
+
+def find_nvcc() -> Path | None:
+    if home := os.environ.get("CUDA_HOME"):
+        nvcc = Path(home, "bin", "nvcc")
+        return nvcc if nvcc.exists() else None
+    found = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    return Path(found) if found else None
+
+
+def cuda_include(nvcc: Path) -> Path:
+    """Asks nvcc, since toolkits differ in where they keep cuda.h."""
+    listing = subprocess.check_output([nvcc, "-M", "-x", "cu", "-include", "cuda.h", os.devnull])
+    return next(Path(word) for word in listing.decode().split() if word.endswith("/cuda.h")).parent
+
+
+def gencodes(nvcc: Path) -> list[str]:
+    """Machine code for each architecture, and the newest one's PTX for later GPUs."""
+    wanted = sorted(map(int, re.findall(r"\d+", os.environ.get("CUDAARCHS", ""))))
+    if not wanted:
+        known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
+        wanted = [arch for arch in ARCHITECTURES if f"sm_{arch}" in known]
+    if wanted[0] < ARCHITECTURES[0]:
+        sys.exit(f"CUDAARCHS holds {wanted[0]}, but torch_mscc needs sm_80 or later")
+    codes = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in wanted]
+    return [*codes, f"-gencode=arch=compute_{wanted[-1]},code=compute_{wanted[-1]}"]
+
+
+def make(target: Path, inputs: Iterable[Path], command: Sequence[object]) -> Path:
+    """Runs `command -o target`, unless it has already been run on these very inputs."""
+    words = [*map(str, command), "-o", str(target)]
+    digest = hashlib.sha256(shlex.join(words).encode())
+    for path in inputs:
+        digest.update(path.read_bytes())
+    stamp = target.with_name(target.name + ".stamp")
+    if not (target.exists() and stamp.exists() and stamp.read_text() == digest.hexdigest()):
+        print(f"building {target.name}", flush=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run(words, check=True)
+        stamp.write_text(digest.hexdigest())
+    return target
+
+
+def build_library(folder: Path, pool: ThreadPoolExecutor, strict: bool) -> Path:
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    extra = shlex.split(os.environ.get("CFLAGS", ""))
+    flags = [*C_FLAGS, *C_WARNINGS, "-O3", "-fPIC", "-fvisibility=hidden", *["-Werror"] * strict]
+    shared = files("kernels/**/*.h", "csrc/include/*.h", "csrc/base/dtypes.*", "csrc/base/system.h")
+    headers = files("kernels/*.h", "kernels/host/*.h", "csrc/**/*.h", "csrc/**/*.def")
+    fatbin = folder / "kernels.fatbin"
+
+    if nvcc := find_nvcc():
+        flags += ["-isystem", str(cuda_include(nvcc)), f'-DMSCC_FATBIN="{fatbin}"']
+        command = [nvcc, *NVCC_FLAGS, *gencodes(nvcc), "--threads=0", "-Xfatbin=-compress-all"]
+        command += ["--Werror=all-warnings"] * strict + ["-fatbin", ROOT / "kernels/cuda/kernels.cu"]
+        kernels = pool.submit(make, fatbin, shared + files("kernels/cuda/*"), command)
+    else:
+        print("nvcc was not found: libmscc will handle CPU tensors only", file=sys.stderr)
+
+    def compile_c(source: Path) -> Path:
+        name = "-".join(source.relative_to(ROOT).with_suffix(".o").parts)
+        inputs = [source, *(shared if name.startswith("kernels") else headers)]
+        if source.name == "module.c":
+            inputs.append(kernels.result())
+        return make(folder / name, inputs, [*compiler, *flags, *extra, "-c", source])
+
+    sources = sorted(c_sources(nvcc is not None), key=lambda source: source.name == "module.c")
+    objects = list(pool.map(compile_c, sources))
+    link = [*compiler, *extra, "-shared", "-Wl,-soname,libmscc.so,-z,defs,-z,nodelete", *objects]
+    return make(folder / "libmscc.so", objects, [*link, "-pthread", "-ldl"])
+
+
+def install(source: Path, folder: Path) -> None:
+    """Replaces the file instead of rewriting it: a running program may have it mapped."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / source.name).unlink(missing_ok=True)
+    shutil.copy(source, folder)
+
+
+def build_binding(package: Path, strict: bool) -> None:
+    """Without torch, as under pip's build isolation, the binding is compiled on first use."""
+    if importlib.util.find_spec("torch") is None:
+        return
+    environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    if strict:
+        environment["CXXFLAGS"] = environment.get("CXXFLAGS", "") + " -Wall -Wextra -Werror"
+    command = [sys.executable, "-B", "-m", "torch_mscc", "build"]
+    subprocess.run(command, check=True, cwd=package.parent, env=environment)
+
+
+class BuildNative(build_ext):
+    """Puts libmscc.so, mscc.h, the binding and the binding's source into the package."""
+
+    user_options = [*build_ext.user_options, ("strict", None, "treat warnings as errors")]  # noqa: RUF012
+    boolean_options = [*build_ext.boolean_options, "strict"]  # noqa: RUF012
+
+    def initialize_options(self) -> None:
+        super().initialize_options()
+        self.strict = False
+
+    def run(self) -> None:
+        in_place = self.inplace or getattr(self, "editable_mode", False)
+        if not in_place:
+            self.run_command("build_py")
+        package = (ROOT if in_place else Path(self.build_lib).resolve()) / "torch_mscc"
+        install(ROOT / "csrc/include/mscc.h", package / "include")
+        shutil.rmtree(package / "src", ignore_errors=True)
+        for source in files("csrc/c10d/*.[ch]pp"):
+            install(source, package / "src")
+        (package / "lib").mkdir(exist_ok=True)
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0)) + 1) as pool:
+            binding = pool.submit(build_binding, package, bool(self.strict))
+            install(build_library(ROOT / "build/native", pool, bool(self.strict)), package / "lib")
+            binding.result()
+
+    def get_outputs(self) -> list[str]:
+        return []
+
+    def get_output_mapping(self) -> dict[str, str]:
+        return {}
+
+
+def version() -> str:
+    header = (ROOT / "csrc/include/mscc.h").read_text()
+    return str(re.findall(r'#define MSCC_VERSION "(.+)"', header)[0])
+
+
+if __name__ == "__main__":
+    setup(
+        version=version(),
+        ext_modules=[Extension("torch_mscc.lib.libmscc", sources=[])],
+        cmdclass={"build_ext": BuildNative},
+    )

@@ -1,0 +1,171 @@
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import worlds
+from helpers import FAMILIES, MIB, assert_equal, assert_sums, capture, data, eventually, group_with, meet, paths_taken, rank, size, total
+from operations import OPERATIONS, Call, all_reduce, broadcast
+
+SHAPES = (  # count, dtype, whether ranks lie at different offsets
+    (0, torch.float32, False),
+    (1, torch.bfloat16, True),
+    (1031, torch.uint8, True),
+    (4096, torch.float16, False),
+    (40_001, torch.bfloat16, True),
+    (150_016, torch.float32, False),
+)
+
+
+def calls(device, group, shapes=SHAPES):
+    for index, (count, dtype, skewed) in enumerate(shapes):
+        for operation in OPERATIONS:
+            yield Call(operation, count, dtype, device, group, rank() * skewed, index % size())
+
+
+def until_direct(call, device):
+    """Peers map an allocation in their own time. All ranks see the same path, so all stop together."""
+
+    def went_direct():
+        with paths_taken(device) as taken:
+            call()
+        return "direct" in taken
+
+    eventually(went_direct)
+
+
+@pytest.mark.ranks(2, 3, 4, 8)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_operation_is_right_in_every_family(device, family):
+    with group_with(algorithm=family, staging_bytes="1M") as group:
+        for call in calls(device, group):
+            call.run_and_check()
+            if family == "direct" and device == "cuda" and call.count > 1:
+                until_direct(lambda call=call: call.run_and_check(key=1), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2, 3, 4, 8)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_operation_replays_with_fresh_inputs(device, family):
+    with group_with(algorithm=family) as group:
+        batch = list(calls(device, group))
+        graph = capture(lambda: [call.run() for call in batch])
+
+        def replay(key):
+            for call in batch:
+                call.fill(key)
+            graph.replay()
+            for call in batch:
+                call.check()
+
+        replay(1)
+        with paths_taken(device) as taken:
+            replay(2)
+        assert sum(taken.values()) == len(batch)
+        assert family == "auto" or family in taken
+        assert family != "direct" or "staged" not in taken
+
+
+@pytest.mark.ranks(1, 5, 16)
+def test_any_world_size_works(device):
+    for call in calls(device, None, ((3, torch.float32, True), (20_003, torch.bfloat16, False))):
+        call.run_and_check()
+    large = Call(all_reduce, 300_000, torch.bfloat16, device)
+    for key in range(4):
+        large.run_and_check(key)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("family", FAMILIES[1:])
+def test_the_counters_name_the_forced_family(device, family):
+    with group_with(algorithm=family, cache_bytes=0) as group:
+        for operation in (all_reduce, broadcast):
+            with paths_taken(device) as taken:
+                Call(operation, 700_001, torch.float32, device, group).run_and_check()
+            assert taken == {"staged" if family == "direct" else family: 1}
+
+
+@pytest.mark.ranks(3)
+def test_large_messages_take_many_steps(device):
+    for operation in OPERATIONS:
+        call = Call(operation, (20 if device == "cuda" else 1) * MIB + 3, torch.bfloat16, device)
+        for key in range(3 if device == "cuda" else 1):
+            call.run_and_check(key)
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(3)
+def test_gpus_without_peer_access_go_through_host_memory(device):
+    with group_with(peer_access="off") as group:
+        with paths_taken(device) as taken:
+            for call in calls(device, group, SHAPES[2::3]):
+                for key in range(2):
+                    call.run_and_check(key)
+        assert "staged" in taken and "direct" not in taken
+
+
+@pytest.mark.ranks(2)
+def test_more_than_two_to_the_31_elements_move(device):
+    count = 2**31 + 1001
+    tensor = torch.zeros(count, dtype=torch.uint8, device=device)
+    places = torch.tensor([0, 2**31 - 1, 2**31, count - 1], device=device)
+    tensor[places] = rank() + 1
+    dist.all_reduce(tensor)
+    assert tensor[places].tolist() == [3] * 4
+    tensor[places] += rank()
+    dist.broadcast(tensor, 1)
+    assert tensor[places].tolist() == [4] * 4
+    tensor[places] += rank()
+    (dist.send if rank() else dist.recv)(tensor, 1 - rank())
+    assert tensor[places].tolist() == [5] * 4
+    assert sum(int(part.count_nonzero()) for part in tensor.split(64 * MIB)) == 4
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_barrier_waits_for_the_last_rank(async_op):
+    if rank() == 2:
+        time.sleep(0.2)
+        worlds.store().add("arrived", 1)
+    work = dist.barrier(async_op=async_op)
+    if async_op:
+        work.wait()
+    assert worlds.store().check(["arrived"])
+
+
+@pytest.mark.ranks(3)
+def test_many_calls_in_flight_may_be_waited_for_in_any_order(device):
+    batch = list(calls(device, None, SHAPES[2:5]))
+    for call in batch:
+        call.fill(0)
+    works = [call.run(async_op=True) for call in batch]
+    assert_sums(device)
+    for call, work in reversed(list(zip(batch, works, strict=True))):
+        work.wait()
+        call.check()
+
+
+@pytest.mark.ranks(2)
+def test_an_asynchronous_call_returns_before_its_peer_comes(device):
+    assert_sums(device)
+    tensor = data(rank(), 100, device=device)
+    if rank() == 0:
+        work = dist.all_reduce(tensor, async_op=True)
+        assert not work.is_completed()
+    meet("started")
+    if rank() == 1:
+        work = dist.all_reduce(tensor, async_op=True)
+    eventually(work.is_completed)
+    assert_equal(tensor, total(100, device=device))
+
+
+@pytest.mark.ranks(2)
+def test_a_future_callback_may_wait_for_another_collective(device):
+    def again(done):
+        return dist.all_reduce(done.value()[0] + 1, async_op=True).get_future().wait()[0]
+
+    if rank() == 1:
+        time.sleep(0.1)
+    future = dist.all_reduce(data(rank(), 50, device=device), async_op=True).get_future()
+    assert_equal(future.then(again).wait(), (total(50, device=device) + 1) * 2)

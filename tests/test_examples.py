@@ -1,0 +1,22 @@
+"""The examples check their own results. Three ranks are more than some machines have GPUs."""
+
+import pytest
+from helpers import torchrun
+
+
+@pytest.mark.parametrize("example", ["ddp_transformer", "fsdp2"])
+def test_training_matches_one_process(device, example):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    output = torchrun(3, f"examples/{example}.py", env=hidden).stdout
+    assert f"3 ranks on {device}" in output and "the weights match" in output
+
+
+@pytest.mark.gpu
+def test_every_replay_of_the_inference_example_goes_direct():
+    output = torchrun(4, "examples/graph_inference.py").stdout
+    assert "{'one_shot': 0, 'two_shot': 0, 'direct': 20, 'staged': 0}" in output
+
+
+@pytest.mark.gpu
+def test_tensor_parallel_decoding_matches_one_process():
+    assert "32 replayed steps on 3 ranks match" in torchrun(3, "examples/tensor_parallel_decoding.py").stdout

@@ -1,0 +1,118 @@
+"""A group's calls keep their order across streams and graphs."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import MIB, assert_equal, assert_sums, capture, data, group_with, meet, rank, total
+
+import torch_mscc
+
+pytestmark = pytest.mark.gpu
+BUSY = 40_000_000  # cycles
+
+
+def inputs(counts, key):
+    return [data(rank(), count, key=(key, i), device="cuda") for i, count in enumerate(counts)]
+
+
+def assert_summed(tensors, key):
+    torch.cuda.synchronize()
+    torch_mscc.check()
+    for i, tensor in enumerate(tensors):
+        assert_equal(tensor, total(len(tensor), key=(key, i), device="cuda"))
+
+
+@pytest.mark.ranks(3)
+def test_calls_on_unrelated_streams_run_in_the_order_made(device):
+    """Each rank holds up a different stream, so left alone they would run in different orders."""
+    streams, tensors = [torch.cuda.Stream() for _ in range(3)], inputs([1000] * 3 + [MIB] * 3, 0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(streams[rank()]):
+        torch.cuda._sleep(BUSY)
+    for i, tensor in enumerate(tensors):
+        with torch.cuda.stream(streams[i % 3]):
+            dist.all_reduce(tensor, async_op=i == 4)
+    assert_summed(tensors, 0)
+
+
+@pytest.mark.ranks(2, fresh=True)
+@pytest.mark.parametrize("async_op", [False, True])
+def test_the_first_call_of_a_process_may_be_the_captured_one(device, async_op):
+    tensors = inputs([100, MIB], 0)
+
+    def body():
+        for work in [dist.all_reduce(tensor, async_op=async_op) for tensor in tensors]:
+            if async_op:
+                work.wait()
+        dist.barrier()
+
+    graph = capture(body)
+    for key in range(3):
+        torch._foreach_copy_(tensors, inputs([100, MIB], key))
+        graph.replay()
+        assert_summed(tensors, key)
+
+
+@pytest.mark.ranks(2)
+def test_calls_on_two_branches_of_a_graph_keep_their_order(device):
+    tensors, side = inputs([1000, 1000], 0), torch.cuda.Stream()
+
+    def body():
+        side.wait_stream(main := torch.cuda.current_stream())
+        for i, stream in enumerate((side, main)):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(BUSY if rank() == i else 1)
+                dist.all_reduce(tensors[i])
+        main.wait_stream(side)
+
+    capture(body).replay()
+    assert_summed(tensors, 0)
+
+
+@pytest.mark.ranks(3)
+def test_graphs_and_eager_calls_on_unrelated_streams_keep_their_order(device):
+    tensors, streams = inputs([1000] * 3, 0), [torch.cuda.Stream() for _ in range(3)]
+    first, last = (capture(lambda t=t: dist.all_reduce(t)) for t in (tensors[0], tensors[2]))
+    for key in range(3):
+        torch._foreach_copy_(tensors, inputs([1000] * 3, key))
+        torch.cuda.synchronize()
+        for i, step in enumerate((first.replay, lambda: dist.all_reduce(tensors[1]), last.replay)):
+            with torch.cuda.stream(streams[i]):
+                torch.cuda._sleep(BUSY if rank() == i else 1)
+                step()
+        assert_summed(tensors, key)
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_unordered_graphs_that_overlap_are_an_error(device):
+    with group_with(order_graphs="off", exit_on_error="off") as group:
+        tensors = inputs([1000, 1000], 0)
+        graphs = [capture(lambda t=t: dist.all_reduce(t, group=group)) for t in tensors]
+        for graph in graphs if rank() == 0 else ():
+            with torch.cuda.stream(torch.cuda.Stream()):
+                graph.replay()
+        torch.cuda.synchronize()
+        meet("overlapped")
+        with pytest.raises(dist.DistBackendError, match="on rank 0 while an earlier call"):
+            assert_sums(device, group=group) if rank() else torch_mscc.check()
+
+
+@pytest.mark.ranks(2)
+def test_the_memory_of_a_call_that_nobody_waits_for_is_not_reused_early(device):
+    assert_sums(device)
+    output, source = torch.empty(2 * MIB, device=device), data(rank(), MIB, device=device)
+    torch.full((MIB,), -1.0, device=device)
+    if rank() == 1:
+        torch.cuda._sleep(BUSY)
+    dist.all_gather_into_tensor(output, source.clone(), async_op=True)
+    torch.full((MIB,), -1.0, device=device)
+    torch.cuda.synchronize()
+    assert_equal(output, torch.cat([data(peer, MIB, device=device) for peer in range(2)]))
+
+
+@pytest.mark.ranks(2)
+def test_a_barrier_waits_for_the_current_stream_of_every_rank(device):
+    assert_sums(device)
+    torch.cuda._sleep(BUSY)
+    dist.barrier()
+    assert torch.cuda.current_stream().query()

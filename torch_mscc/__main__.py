@@ -1,0 +1,35 @@
+"""The command line: python -m torch_mscc {info,bench,build}."""
+
+import argparse
+import sys
+
+from torch_mscc import _binding, _info
+from torch_mscc._bench import command as bench
+
+
+def _build(_: argparse.Namespace) -> int:
+    print(_binding.build_ahead())
+    return 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m torch_mscc")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary, configure, run in (
+        ("info", "show versions, GPUs, NICs and settings, and what is amiss", _info.configure, _info.run),
+        ("bench", "check and time collectives", bench.configure, bench.run),
+        ("build", "compile the binding for this torch now instead of at first use", None, _build),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        if configure:
+            configure(command)
+    arguments = parser.parse_args()
+    try:
+        return int(arguments.run(arguments))
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,63 @@
+"""The package's public functions. Importing this loads nothing native."""
+
+import sys
+from typing import TypedDict
+
+
+class PathCounts(TypedDict):
+    """Collectives that have finished, by the path that they took when they ran."""
+
+    one_shot: int
+    two_shot: int
+    direct: int
+    staged: int
+
+
+class Stats(TypedDict):
+    """What `stats` returns. The last two are by device type: "cpu" and "cuda"."""
+
+    hits: int
+    misses: int
+    mapped_bytes: int
+    mapped_allocations: int
+    scratch_bytes: dict[str, int]
+    calls: dict[str, PathCounts]
+
+
+def stats() -> Stats:
+    """Counters for all of this process's groups, destroyed ones included.
+
+    `hits` and `misses` count the allocations that a call, when it was made, found mapped or not
+    mapped by all peers. `mapped_bytes` is what the budget MSCC_CACHE_BYTES limits. `calls` is
+    counted by the kernels themselves, graph replays too, so synchronise the device first.
+    """
+    from torch_mscc import _library
+
+    return _library.stats()
+
+
+def trim() -> None:
+    """Closes this process's mappings of GPU memory that peers have freed.
+
+    A rank gets freed memory back once all its peers have done this; `dist.barrier()` does it too,
+    for what it has heard of. Not a collective. It closes nothing while a call is pending.
+    """
+    from torch_mscc import _library
+
+    _library.trim()
+
+
+def check() -> None:
+    """Raises `torch.distributed.DistBackendError` if any of this process's groups has failed.
+
+    A CUDA call fails when it runs, so synchronise the device first.
+    """
+    if backend := sys.modules.get("torch_mscc._backend"):
+        backend.check()
+
+
+def take_over() -> None:
+    """Serves the groups that are created from now on as "nccl" or "gloo". They keep those names."""
+    from torch_mscc import _groups
+
+    _groups.take_over()

@@ -1,0 +1,166 @@
+"""The arguments of the benchmark, and one rank's run of it."""
+
+import argparse
+import importlib.util
+import os
+import platform
+import sys
+import warnings
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from torch_mscc import _binding, _launch, _library, _units
+from torch_mscc._bench import contenders, report, timing
+from torch_mscc._bench.operations import OPERATIONS, Case
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+DTYPE_NAMES = {str(dtype).removeprefix("torch."): short for short, dtype in DTYPES.items()}
+DEFAULT_SIZES = {"cuda": "1K..256M", "cpu": "1K..32M"}
+
+
+def _sizes(text: str) -> list[int]:
+    sizes: list[int] = []
+    try:
+        for item in text.split(","):
+            first, _, last = item.partition("..")
+            size, end = _units.parse_bytes(first), _units.parse_bytes(last or first)
+            if not 0 < size <= end:
+                raise ValueError(f"{item!r} holds no size above zero")
+            while size < end:
+                sizes.append(size)
+                size *= 4
+            sizes.append(end)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return sizes
+
+
+def _names_from(choices: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = [name.strip().lower().replace("-", "_") for name in text.split(",")]
+        if unknown := [name for name in names if name not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
+        return names
+
+    return parse
+
+
+def _output_file(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write a file at {text}")
+    return path
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ranks", type=int, choices=range(1, 17), metavar="N",
+        help="how many to start (default: one for each GPU, at least 2); not under torchrun")
+    add("--device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU")
+    add("--op", type=_names_from(OPERATIONS), default=["all_reduce"], help=f"any of {', '.join(OPERATIONS)}")
+    add("--dtype", type=lambda name: DTYPE_NAMES.get(name, name), choices=DTYPES,
+        help="default: bf16 on cuda, fp32 on cpu")
+    add("--sizes", type=_sizes, help="such as 1K,32M, or 1K..256M for steps of four")
+    add("--graph", action="store_true", help="replay CUDA graphs instead of calling eagerly")
+    add("--graph-calls", type=int, default=50, metavar="N", help="most calls in a graph (default: 50)")
+    add("--algorithm", type=_names_from(("auto", *_library.PATHS)), default=[None],
+        help=f"any of auto, {', '.join(_library.PATHS)}, side by side")
+    add("--compare", action="store_true", help="also time the peer that can run here: NCCL or gloo")
+    add("--json", type=_output_file, metavar="FILE", help="write the results")
+    add("--plot", type=_output_file, metavar="FILE", help="draw them: .png, .svg or .pdf (needs matplotlib)")
+
+
+def _complaint(arguments: argparse.Namespace) -> str | None:
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        return "--device cuda needs a GPU, and torch finds none"
+    if arguments.graph and arguments.device != "cuda":
+        return "--graph needs --device cuda"
+    if arguments.graph_calls < 1:
+        return "--graph-calls must be at least 1"
+    if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        return "--plot needs a file name that ends in .png, .svg or .pdf"
+    if arguments.plot and importlib.util.find_spec("matplotlib") is None:
+        return "--plot needs matplotlib: pip install matplotlib"
+    if arguments.compare and _library.setting_value("MSCC_TAKEOVER"):
+        return "--compare needs the real peers: unset MSCC_TAKEOVER"
+    if "RANK" in os.environ and arguments.ranks not in (None, int(os.environ["WORLD_SIZE"])):
+        return f"--ranks is {arguments.ranks}, but torchrun started {os.environ['WORLD_SIZE']}"
+    return None
+
+
+def _describe(device: torch.device, sharers: int) -> str:
+    if device.type == "cpu":
+        return f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
+    return torch.cuda.get_device_name(device) + (f", {sharers} ranks to a GPU" if sharers > 1 else "")
+
+
+def _run_rank(arguments: argparse.Namespace) -> None:
+    warnings.filterwarnings("ignore", category=FutureWarning)  # later torches rename some calls
+    device, sharers = torch.device("cpu"), 1
+    dist.init_process_group("mscc", timeout=contenders.TIMEOUT)
+    rank, world = dist.get_rank(), dist.get_world_size()
+    if arguments.device == "cuda":
+        device = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        dist.all_gather_object(gpus := [""] * world, str(torch.cuda.get_device_properties(device).uuid))
+        sharers = max(map(gpus.count, gpus))
+
+    def say(line: str) -> None:
+        if rank == 0:
+            print(line, flush=True)
+
+    field = [contenders.ours(algorithm) for algorithm in arguments.algorithm]
+    if arguments.compare:
+        others, reason = contenders.peers(device, sharers, arguments.graph)
+        field += others
+        if reason:
+            say(f"note: {reason}")
+    dtype = arguments.dtype or ("bf16" if device.type == "cuda" else "fp32")
+    mode, hardware = "graph" if arguments.graph else "eager", _describe(device, sharers)
+    title = f"{world} ranks, {dtype}, {mode}; {hardware}"
+
+    rows: list[report.Row] = []
+    for op in arguments.op:
+        say(f"\n{op}: {title}\n{report.HEADER}")
+        for size in arguments.sizes or _sizes(DEFAULT_SIZES[device.type]):
+            case, first = Case(OPERATIONS[op], size, DTYPES[dtype], device), len(rows)
+            for contender in field:
+                measured = timing.measure(case, contender, arguments.graph, arguments.graph_calls)
+                rate = case.size / measured.microseconds / 1000
+                bus_rate = rate * case.operation.bus_share(world)
+                rows.append(report.Row(op, case.size, contender.name, measured.microseconds, rate, bus_rate, measured.path))
+                say(report.table_line(rows[-1], rows[first]))
+            del case
+            if device.type == "cuda":  # so that no size spends the mapping budget of the next
+                torch.cuda.empty_cache()
+                dist.barrier()
+                _library.trim()
+
+    if rank == 0 and arguments.json:
+        setup = {"ranks": world, "device": device.type, "hardware": hardware, "dtype": dtype, "mode": mode,
+                 "torch": str(torch.__version__), "torch_mscc": _library.version()}
+        report.write_json(arguments.json, setup, rows)
+    if rank == 0 and arguments.plot:
+        report.write_plot(arguments.plot, title, rows)
+    dist.destroy_process_group()
+
+
+def run(arguments: argparse.Namespace) -> int:
+    arguments.device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if complaint := _complaint(arguments):
+        print(f"bench: {complaint}", file=sys.stderr)
+        return 2
+    if "RANK" not in os.environ:
+        _binding.load()
+        gpus = torch.cuda.device_count() if arguments.device == "cuda" else 0
+        command = [sys.executable, "-m", "torch_mscc", *sys.argv[1:]]
+        return _launch.run_ranks(command, arguments.ranks or max(gpus, 2))
+    try:
+        _run_rank(arguments)
+    except timing.WrongResult as error:
+        print(f"bench: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,117 @@
+"""The operations that can be timed: their buffers, their call, and their right result.
+
+As in nccl-tests, a size is that of a rank's larger buffer, and bus bandwidth scales size over time
+by the share of it that must cross each rank's link.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass
+class Buffers:
+    input: Tensor
+    output: Tensor
+
+
+@dataclass(frozen=True)
+class Operation:
+    call: Callable[[Buffers, dist.ProcessGroup], object]
+    expect: Callable[[Callable[[int], Tensor], int, int], Tensor]  # (inputs by rank, rank, world)
+    bus_share: Callable[[int], float]
+    in_place: bool = False
+    small_input: bool = False  # one rank's part of the size
+    small_output: bool = False
+
+
+def _total(input_of: Callable[[int], Tensor], world: int) -> Tensor:
+    total = input_of(0)
+    for rank in range(1, world):
+        total += input_of(rank)
+    return total
+
+
+def _pass_round(buffers: Buffers, group: dist.ProcessGroup) -> None:
+    rank, world = dist.get_rank(), dist.get_world_size()
+    send = dist.P2POp(dist.isend, buffers.input, (rank + 1) % world, group)
+    receive = dist.P2POp(dist.irecv, buffers.output, (rank - 1) % world, group)
+    for work in dist.batch_isend_irecv([send, receive]):
+        work.wait()
+
+
+def _others(world: int) -> float:
+    return (world - 1) / world
+
+
+OPERATIONS = {
+    "all_reduce": Operation(
+        lambda b, group: dist.all_reduce(b.input, group=group),
+        lambda input_of, rank, world: _total(input_of, world),
+        lambda world: 2 * _others(world),
+        in_place=True,
+    ),
+    "reduce_scatter": Operation(
+        lambda b, group: dist.reduce_scatter_tensor(b.output, b.input, group=group),
+        lambda input_of, rank, world: _total(input_of, world).chunk(world)[rank],
+        _others,
+        small_output=True,
+    ),
+    "all_gather": Operation(
+        lambda b, group: dist.all_gather_into_tensor(b.output, b.input, group=group),
+        lambda input_of, rank, world: torch.cat([input_of(peer) for peer in range(world)]),
+        _others,
+        small_input=True,
+    ),
+    "broadcast": Operation(
+        lambda b, group: dist.broadcast(b.input, 0, group=group),
+        lambda input_of, rank, world: input_of(0),
+        lambda world: 1,
+        in_place=True,
+    ),
+    "all_to_all": Operation(
+        lambda b, group: dist.all_to_all_single(b.output, b.input, group=group),
+        lambda input_of, rank, world: torch.cat([input_of(p).chunk(world)[rank] for p in range(world)]),
+        _others,
+    ),
+    "send_recv": Operation(
+        _pass_round,
+        lambda input_of, rank, world: input_of((rank - 1) % world),
+        lambda world: 1,
+    ),
+}
+
+
+class Case:
+    """One operation at one size. Every rank can make any rank's input, so it needs no peer to check."""
+
+    def __init__(self, operation: Operation, size: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.operation, self.dtype, self.device = operation, dtype, device
+        self.rank, self.world = dist.get_rank(), dist.get_world_size()
+        parts = 1 if operation.in_place else self.world
+        part = max(size // dtype.itemsize // parts, 1)
+        self.size = part * parts * dtype.itemsize
+        self.input_count = part if operation.small_input else part * parts
+        self.values = self._input_of(self.rank)
+        self.expected = operation.expect(self._input_of, self.rank, self.world)
+        source = self.values.clone()
+        self.buffers = Buffers(source, source if operation.in_place else torch.empty_like(self.expected))
+
+    def _input_of(self, rank: int) -> Tensor:
+        """Small whole numbers, whose sum is exact in every dtype and order."""
+        generator = torch.Generator(self.device).manual_seed(rank)
+        shape = (self.input_count,)
+        return torch.randint(1, 8, shape, generator=generator, dtype=self.dtype, device=self.device)
+
+    def reset(self) -> None:
+        self.buffers.output.zero_()
+        self.buffers.input.copy_(self.values)
+
+    def call(self, group: dist.ProcessGroup) -> None:
+        self.operation.call(self.buffers, group)
+
+    def is_right(self) -> bool:
+        return torch.equal(self.buffers.output, self.expected)

@@ -1,0 +1,75 @@
+"""Wraps the function in which torch creates every group, for what it offers no hook for."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+NAME = "mscc"
+TAKEN_OVER = ("nccl", "gloo")
+
+_taking_over = False
+
+
+def devices() -> list[str]:
+    """Parts of torch prefer any other device that a backend lists, so list only real ones."""
+    return ["cpu", "cuda"] if torch.backends.cuda.is_built() else ["cpu"]
+
+
+def take_over() -> None:
+    global _taking_over
+    _taking_over = True
+    _wrap()
+
+
+def repair_types() -> None:
+    """Up to 2.13, any plugin makes torch leave the type of a "device:backend" group undefined."""
+    if torch.__version__ < (2, 14):  # type: ignore[operator]
+        _wrap()
+
+
+def _substitute(config: dict[str, str]) -> str:
+    """The same devices as were asked for, since torch picks where objects travel by them."""
+    names = {device: NAME if name in TAKEN_OVER else name for device, name in config.items()}
+    usable = {device: name for device, name in names.items() if name != NAME or device in devices()}
+    return ",".join(f"{device}:{name}" for device, name in (usable or names).items())
+
+
+def _repair_type(group: dist.ProcessGroup, config: dict[str, str]) -> None:
+    if group._get_backend_name() != "undefined":
+        return
+    types = dist.ProcessGroup.BackendType
+    if NAME in config.values():
+        group._set_default_backend(types.CUSTOM)
+    elif "gloo" in config.values():
+        group._set_default_backend(types.GLOO)
+
+
+def _config_of(backend: Any) -> dict[str, str]:
+    return {key: str(name) for key, name in c10d.BackendConfig(backend).device_backend_map.items()}
+
+
+def _create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    asked = call.arguments["backend"]
+    replaced = _taking_over and any(name in TAKEN_OVER for name in _config_of(asked).values())
+    if replaced:
+        call.arguments["backend"] = _substitute(_config_of(asked))
+    group, store = original(*call.args, **call.kwargs)
+    if isinstance(group, dist.ProcessGroup):
+        _repair_type(group, _config_of(call.arguments["backend"]))
+        if replaced:
+            c10d._world.pg_map[group] = (asked, store)
+            c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(asked))
+    return group, store
+
+
+@functools.cache
+def _wrap() -> None:
+    original = c10d._new_process_group_helper
+    wrapper = functools.partial(_create_group, original)
+    c10d._new_process_group_helper = functools.update_wrapper(wrapper, original)

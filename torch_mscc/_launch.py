@@ -1,0 +1,46 @@
+"""Starts ranks on this machine, with the environment that torchrun would give them."""
+
+import os
+import subprocess
+import time
+from collections.abc import Sequence
+
+import torch.distributed as dist
+
+
+def host_store() -> dist.TCPStore:
+    return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+
+def rank_environment(store: dist.TCPStore, rank: int, world: int) -> dict[str, str]:
+    defaults = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return {
+        **defaults,
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # rank 0 does not host a store of its own
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(world),
+        "LOCAL_WORLD_SIZE": str(world),
+    }
+
+
+def run_ranks(command: Sequence[str], world: int) -> int:
+    """Returns 0, or 1 if a rank failed. The others then get a moment to end by themselves."""
+    store = host_store()
+    ranks = [subprocess.Popen(command, env=rank_environment(store, r, world)) for r in range(world)]
+    try:
+        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+            time.sleep(0.05)
+    finally:
+        deadline = time.monotonic() + 5
+        for rank in ranks:
+            try:
+                rank.wait(max(deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                rank.kill()
+                rank.wait()
+    return int(any(codes))
