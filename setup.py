@@ -91,7 +91,10 @@ def build_library(folder: Path, pool: ThreadPoolExecutor, strict: bool) -> Path:
     if nvcc := find_nvcc():
         flags += ["-isystem", str(cuda_include(nvcc)), f'-DMSCC_FATBIN="{fatbin}"']
         command = [nvcc, *NVCC_FLAGS, *gencodes(nvcc), "--threads=0", "-Xfatbin=-compress-all"]
-        command += ["--Werror=all-warnings"] * strict + ["-fatbin", ROOT / "kernels/cuda/kernels.cu"]
+        command += ["--Werror=all-warnings"] * strict + [
+            "-fatbin",
+            ROOT / "kernels/cuda/kernels.cu",
+        ]
         kernels = pool.submit(make, fatbin, shared + files("kernels/cuda/*"), command)
     else:
         print("nvcc was not found: libmscc will handle CPU tensors only", file=sys.stderr)

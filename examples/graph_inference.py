@@ -24,10 +24,14 @@ def random(seed: int, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator, device="cuda", dtype=torch.bfloat16)
 
 
-def partial_product(activations: Tensor, weight: Tensor, rank: int, out: Tensor | None = None) -> Tensor:
+def partial_product(
+    activations: Tensor, weight: Tensor, rank: int, out: Tensor | None = None
+) -> Tensor:
     """What one rank's rows of the weight add to a layer's output."""
     world = dist.get_world_size()
-    return torch.mm(activations.tensor_split(world, 1)[rank], weight.tensor_split(world)[rank], out=out)
+    return torch.mm(
+        activations.tensor_split(world, 1)[rank], weight.tensor_split(world)[rank], out=out
+    )
 
 
 def forward(inputs: Tensor, weights: list[Tensor]) -> Tensor:

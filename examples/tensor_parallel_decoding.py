@@ -29,7 +29,11 @@ class Decoder:
             whole = torch.randn(rows, columns, generator=generator, device="cuda") / rows**0.5
             return whole if split is None else whole.chunk(world, split)[rank].contiguous()
 
-        shapes = [(WIDTH, WIDTH, 1)] * 3 + [(WIDTH, WIDTH, 0), (WIDTH, 4 * WIDTH, 1), (4 * WIDTH, WIDTH, 0)]
+        shapes = [(WIDTH, WIDTH, 1)] * 3 + [
+            (WIDTH, WIDTH, 0),
+            (WIDTH, 4 * WIDTH, 1),
+            (4 * WIDTH, WIDTH, 0),
+        ]
         self.world = world
         self.embedding, self.head = weight(VOCABULARY, WIDTH, None), weight(WIDTH, VOCABULARY, 1)
         self.layers = [[weight(*shape) for shape in shapes] for _ in range(LAYERS)]
@@ -44,14 +48,20 @@ class Decoder:
         """The logits of the tokens that follow `tokens`."""
         hidden = self.embedding[tokens]
         visible = (torch.arange(STEPS, device="cuda") <= position)[None]
-        for (*projections, out, up, down), (keys, values) in zip(self.layers, self.cache, strict=True):
+        for (*projections, out, up, down), (keys, values) in zip(
+            self.layers, self.cache, strict=True
+        ):
             normed = functional.rms_norm(hidden, (WIDTH,))
-            query, key, value = ((normed @ each).view(BATCH, -1, 1, HEAD_WIDTH) for each in projections)
+            query, key, value = (
+                (normed @ each).view(BATCH, -1, 1, HEAD_WIDTH) for each in projections
+            )
             keys.index_copy_(2, position, key)
             values.index_copy_(2, position, value)
             attended = functional.scaled_dot_product_attention(query, keys, values, visible)
             hidden = hidden + self._summed(attended.reshape(BATCH, -1) @ out)
-            hidden = hidden + self._summed(functional.gelu(functional.rms_norm(hidden, (WIDTH,)) @ up) @ down)
+            hidden = hidden + self._summed(
+                functional.gelu(functional.rms_norm(hidden, (WIDTH,)) @ up) @ down
+            )
         own = functional.rms_norm(hidden, (WIDTH,)) @ self.head
         if self.world == 1:
             return own
@@ -81,7 +91,10 @@ def main() -> None:
         sys.exit(f"the number of ranks must divide the {HEADS} heads")
 
     sharded, whole = Decoder(rank, world), Decoder(0, 1)
-    tokens, position = torch.arange(BATCH, device="cuda"), torch.zeros(1, dtype=torch.int64, device="cuda")
+    tokens, position = (
+        torch.arange(BATCH, device="cuda"),
+        torch.zeros(1, dtype=torch.int64, device="cuda"),
+    )
     decode = captured(lambda: sharded.step(tokens, position))
     for _ in range(STEPS):
         logits = decode()

@@ -12,16 +12,24 @@
 #include "base/dtypes.h"
 #include "kernels/floats.h"
 
-#define MSCC_PLAIN(name, stored, wide)                                   \
-    MSCC_FN wide mscc_widen_##name(stored value) { return (wide)value; } \
-    MSCC_FN stored mscc_narrow_##name(wide value) { return (stored)value; }
+#define MSCC_PLAIN(name, stored, wide)              \
+    MSCC_FN wide mscc_widen_##name(stored value) {  \
+        return (wide)value;                         \
+    }                                               \
+    MSCC_FN stored mscc_narrow_##name(wide value) { \
+        return (stored)value;                       \
+    }
 
 MSCC_PLAIN(FLOAT32, float, float)
 MSCC_PLAIN(FLOAT64, double, double)
 
-#define MSCC_AS_IS(name, type)                                   \
-    MSCC_FN type mscc_widen_##name(type value) { return value; } \
-    MSCC_FN type mscc_narrow_##name(type value) { return value; }
+#define MSCC_AS_IS(name, type)                    \
+    MSCC_FN type mscc_widen_##name(type value) {  \
+        return value;                             \
+    }                                             \
+    MSCC_FN type mscc_narrow_##name(type value) { \
+        return value;                             \
+    }
 
 MSCC_AS_IS(COMPLEX64, mscc_float_pair)
 MSCC_AS_IS(COMPLEX128, mscc_double_pair)
@@ -43,60 +51,68 @@ MSCC_FN mscc_half_pair mscc_narrow_COMPLEX32(mscc_float_pair value) {
         return value;                                           \
     }
 
-#define MSCC_DIVIDES(name, wide) \
-    MSCC_FN wide mscc_mean_##name(wide sum, uint32_t ranks) { return (wide)(sum / (wide)ranks); }
+#define MSCC_DIVIDES(name, wide)                              \
+    MSCC_FN wide mscc_mean_##name(wide sum, uint32_t ranks) { \
+        return (wide)(sum / (wide)ranks);                     \
+    }
 
 /* The wide type holds any sum exactly. A product wraps, as unsigned numbers do. */
-#define MSCC_CLASS_INTEGER(name, stored, wide)                                         \
-    MSCC_PLAIN(name, stored, wide)                                                     \
-    MSCC_NO_SCALE(name, wide)                                                          \
-    MSCC_DIVIDES(name, wide)                                                           \
-    MSCC_FN wide mscc_merge_##name(uint32_t reduction, wide a, wide b) {               \
+#define MSCC_CLASS_INTEGER(name, stored, wide)                                           \
+    MSCC_PLAIN(name, stored, wide)                                                       \
+    MSCC_NO_SCALE(name, wide)                                                            \
+    MSCC_DIVIDES(name, wide)                                                             \
+    MSCC_FN wide mscc_merge_##name(uint32_t reduction, wide a, wide b) {                 \
         if (reduction == MSCC_PRODUCT) return (wide)(stored)((uint64_t)a * (uint64_t)b); \
-        if (reduction == MSCC_MIN) return a < b ? a : b;                               \
-        if (reduction == MSCC_MAX) return a > b ? a : b;                               \
-        if (reduction == MSCC_BAND) return a & b;                                      \
-        if (reduction == MSCC_BOR) return a | b;                                       \
-        if (reduction == MSCC_BXOR) return a ^ b;                                      \
-        return a + b;                                                                  \
+        if (reduction == MSCC_MIN) return a < b ? a : b;                                 \
+        if (reduction == MSCC_MAX) return a > b ? a : b;                                 \
+        if (reduction == MSCC_BAND) return a & b;                                        \
+        if (reduction == MSCC_BOR) return a | b;                                         \
+        if (reduction == MSCC_BXOR) return a ^ b;                                        \
+        return a + b;                                                                    \
     }
 
-#define MSCC_CLASS_LOGICAL(name, stored, wide)                                        \
-    MSCC_FN wide mscc_widen_##name(stored value) { return value != 0; }               \
-    MSCC_FN stored mscc_narrow_##name(wide value) { return value; }                   \
-    MSCC_NO_SCALE(name, wide)                                                         \
-    MSCC_DIVIDES(name, wide)                                                          \
-    MSCC_FN wide mscc_merge_##name(uint32_t reduction, wide a, wide b) {              \
-        if (reduction == MSCC_BXOR) return a ^ b;                                     \
-        if (reduction == MSCC_PRODUCT || reduction == MSCC_MIN) return a & b;         \
-        return reduction == MSCC_BAND ? a & b : a | b;                                \
+#define MSCC_CLASS_LOGICAL(name, stored, wide)                                \
+    MSCC_FN wide mscc_widen_##name(stored value) {                            \
+        return value != 0;                                                    \
+    }                                                                         \
+    MSCC_FN stored mscc_narrow_##name(wide value) {                           \
+        return value;                                                         \
+    }                                                                         \
+    MSCC_NO_SCALE(name, wide)                                                 \
+    MSCC_DIVIDES(name, wide)                                                  \
+    MSCC_FN wide mscc_merge_##name(uint32_t reduction, wide a, wide b) {      \
+        if (reduction == MSCC_BXOR) return a ^ b;                             \
+        if (reduction == MSCC_PRODUCT || reduction == MSCC_MIN) return a & b; \
+        return reduction == MSCC_BAND ? a & b : a | b;                        \
     }
 
-#define MSCC_CLASS_REAL(name, stored, wide)                                                     \
-    MSCC_DIVIDES(name, wide)                                                                    \
-    MSCC_FN wide mscc_scale_##name(wide value, double factor) { return value * (wide)factor; }  \
-    MSCC_FN wide mscc_merge_##name(uint32_t reduction, wide a, wide b) {                        \
-        if (reduction == MSCC_PRODUCT) return a * b;                                            \
-        if (reduction == MSCC_MIN) return (a < b) | (a != a) ? a : b;                           \
-        if (reduction == MSCC_MAX) return (a > b) | (a != a) ? a : b;                           \
-        return a + b;                                                                           \
+#define MSCC_CLASS_REAL(name, stored, wide)                              \
+    MSCC_DIVIDES(name, wide)                                             \
+    MSCC_FN wide mscc_scale_##name(wide value, double factor) {          \
+        return value * (wide)factor;                                     \
+    }                                                                    \
+    MSCC_FN wide mscc_merge_##name(uint32_t reduction, wide a, wide b) { \
+        if (reduction == MSCC_PRODUCT) return a * b;                     \
+        if (reduction == MSCC_MIN) return (a < b) | (a != a) ? a : b;    \
+        if (reduction == MSCC_MAX) return (a > b) | (a != a) ? a : b;    \
+        return a + b;                                                    \
     }
 
-#define MSCC_CLASS_COMPLEX(name, stored, wide)                                          \
-    MSCC_FN wide mscc_scale_##name(wide value, double factor) {                         \
-        const __typeof__(value.re) by = (__typeof__(value.re))factor;                   \
-        const wide scaled = {value.re * by, value.im * by};                             \
-        return scaled;                                                                  \
-    }                                                                                   \
-    MSCC_FN wide mscc_mean_##name(wide sum, uint32_t ranks) {                           \
-        const __typeof__(sum.re) by = (__typeof__(sum.re))ranks;                        \
-        const wide mean = {sum.re / by, sum.im / by};                                   \
-        return mean;                                                                    \
-    }                                                                                   \
-    MSCC_FN wide mscc_merge_##name(uint32_t reduction, wide a, wide b) {                \
-        const wide sum = {a.re + b.re, a.im + b.im};                                    \
-        const wide product = {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};    \
-        return reduction == MSCC_PRODUCT ? product : sum;                               \
+#define MSCC_CLASS_COMPLEX(name, stored, wide)                                       \
+    MSCC_FN wide mscc_scale_##name(wide value, double factor) {                      \
+        const __typeof__(value.re) by = (__typeof__(value.re))factor;                \
+        const wide scaled = {value.re * by, value.im * by};                          \
+        return scaled;                                                               \
+    }                                                                                \
+    MSCC_FN wide mscc_mean_##name(wide sum, uint32_t ranks) {                        \
+        const __typeof__(sum.re) by = (__typeof__(sum.re))ranks;                     \
+        const wide mean = {sum.re / by, sum.im / by};                                \
+        return mean;                                                                 \
+    }                                                                                \
+    MSCC_FN wide mscc_merge_##name(uint32_t reduction, wide a, wide b) {             \
+        const wide sum = {a.re + b.re, a.im + b.im};                                 \
+        const wide product = {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}; \
+        return reduction == MSCC_PRODUCT ? product : sum;                            \
     }
 
 #define MSCC_DTYPE(name, text, class, stored, wide, nan) MSCC_CLASS_##class(name, stored, wide)
@@ -108,10 +124,10 @@ MSCC_COLD double mscc_read_factor(uint32_t dtype, const void *at) {
 #define MSCC_FACTOR_INTEGER(name, stored)
 #define MSCC_FACTOR_LOGICAL(name, stored)
 #define MSCC_FACTOR_COMPLEX(name, stored)
-#define MSCC_FACTOR_REAL(name, stored)          \
-    if (dtype == MSCC_##name) {                 \
-        stored value;                           \
-        memcpy(&value, at, sizeof value);       \
+#define MSCC_FACTOR_REAL(name, stored)           \
+    if (dtype == MSCC_##name) {                  \
+        stored value;                            \
+        memcpy(&value, at, sizeof value);        \
         return (double)mscc_widen_##name(value); \
     }
     if (dtype == MSCC_COMPLEX32) dtype = MSCC_FLOAT16;

@@ -9,7 +9,7 @@
 enum {
     MSCC_CHANNELS = 2 * MSCC_MAX_RANKS, /* of one rank: direction * MSCC_MAX_RANKS + peer */
     MSCC_GPU_RINGS = 8,
-    MSCC_RING_UNIT = 64,  /* an envelope takes one, and a stripe a whole number */
+    MSCC_RING_UNIT = 64,   /* an envelope takes one, and a stripe a whole number */
     MSCC_BATCH_LEGS = 192, /* what fits in a kernel's arguments */
 };
 

@@ -15,7 +15,7 @@
 #define MSCC_COLD static __attribute__((noinline, cold, unused))
 #endif
 
-#define MSCC_FOR_RANKS(rank, mask)                                                             \
+#define MSCC_FOR_RANKS(rank, mask)                                                               \
     for (uint32_t rank##_rest = (mask), rank = 0; rank##_rest != 0; rank##_rest >>= 1, (rank)++) \
         if (rank##_rest & 1)
 
@@ -27,7 +27,8 @@ enum {
     MSCC_GREETING_FIELDS = 8,
 };
 
-/* ---- The arena: scratch that every rank owns and all its peers map -------------------------------
+/* ---- The arena: scratch that every rank owns and all its peers map
+ * -------------------------------
  *
  *   doorbell | half 0 | half 1 | unpacked | staging
  *

@@ -25,7 +25,8 @@ MSCC_FN void mscc_direct_combine(mscc_team *team) {
     const mscc_route *own = &call->route[call->rank];
     const uint32_t targets = call->pattern == MSCC_RELAY ? call->targets : mscc_self(call);
     MSCC_FOR_TILES (at, team, call->slice) {
-        const mscc_spread outputs = {team->notes->heard[MSCC_SAYS_RECV], at, own->recv + at, targets};
+        const mscc_spread outputs = {team->notes->heard[MSCC_SAYS_RECV], at, own->recv + at,
+                                     targets};
         const mscc_spread inputs = {team->notes->heard[MSCC_SAYS_SEND], at, own->send + at,
                                     mscc_sources(call)};
         mscc_combine(team, outputs, NULL, inputs, mscc_clip(call->slice, at, call->tile));

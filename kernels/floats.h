@@ -61,14 +61,14 @@ MSCC_FN uint32_t mscc_encode(float value, mscc_format format) {
     return pattern | mscc_pick(has_sign, bits >> (32 - format.bits) & sign_bit, 0);
 }
 
-#define MSCC_FORMAT(name, stored, ...)                   \
-    MSCC_FN float mscc_widen_##name(stored pattern) {    \
-        const mscc_format format = {__VA_ARGS__};        \
-        return mscc_decode(pattern, format);             \
-    }                                                    \
-    MSCC_FN stored mscc_narrow_##name(float value) {     \
-        const mscc_format format = {__VA_ARGS__};        \
-        return (stored)mscc_encode(value, format);       \
+#define MSCC_FORMAT(name, stored, ...)                \
+    MSCC_FN float mscc_widen_##name(stored pattern) { \
+        const mscc_format format = {__VA_ARGS__};     \
+        return mscc_decode(pattern, format);          \
+    }                                                 \
+    MSCC_FN stored mscc_narrow_##name(float value) {  \
+        const mscc_format format = {__VA_ARGS__};     \
+        return (stored)mscc_encode(value, format);    \
     }
 
 MSCC_FORMAT(FLOAT8_E4M3FN, uint8_t, 8, 3, 7, 0x7e, 0x7f, 0x7f)

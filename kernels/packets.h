@@ -68,7 +68,8 @@ MSCC_FN void mscc_packet_reduce(mscc_team *team, char *to, uint64_t total) {
     const uint32_t start = mscc_packet_share(team);
     const uint32_t bytes = mscc_clip(total, start, call->packet_tile);
     if (bytes == 0) return;
-    if (mscc_sum_packets(team, to + start, mscc_inbox(team, call->rank, 0, 0, start), bytes)) return;
+    if (mscc_sum_packets(team, to + start, mscc_inbox(team, call->rank, 0, 0, start), bytes))
+        return;
 
     uint64_t *unpacked = team->notes->unpacked;
     MSCC_FOR_CREWS (crew, mscc_everyone(call)) {

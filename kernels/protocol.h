@@ -13,7 +13,7 @@
 #include "kernels/arithmetic.h"
 #include "kernels/wait.h"
 
-#define MSCC_POISON 0xffffffffu /* no signature's kind, and no step */
+#define MSCC_POISON 0xffffffffu  /* no signature's kind, and no step */
 #define MSCC_OFFERS (1ull << 32) /* beside the kind: all of this rank's ranges are mapped */
 
 MSCC_FN mscc_half *mscc_half_of(const mscc_team *team, uint32_t rank) {
@@ -60,7 +60,8 @@ MSCC_FN bool mscc_prepare_offer(mscc_team *team, uint32_t peer) {
 
 MSCC_FN void mscc_take_ticket(mscc_team *team) {
     const mscc_call *call = team->call;
-    const uint64_t left = mscc_load_relaxed(&call->state->left), failed = mscc_load_relaxed(&call->state->failed);
+    const uint64_t left = mscc_load_relaxed(&call->state->left),
+                   failed = mscc_load_relaxed(&call->state->failed);
     const uint64_t number = mscc_add(&call->state->entered, mscc_ticket_share(team)) / MSCC_TICKET;
     team->notes->number = number;
     team->failed = failed != 0 || left / MSCC_TICKET != number;
@@ -113,15 +114,15 @@ MSCC_FN uint64_t mscc_greeting_field(const mscc_team *team, uint32_t peer, uint3
 }
 
 /* Greetings are the work of the last lanes, which small messages leave idle. */
-#define MSCC_FOR_GREETINGS(i, call)                                                           \
+#define MSCC_FOR_GREETINGS(i, call)                                                               \
     for (uint32_t i = mscc_lanes() - 1 - mscc_lane(); (i) < (call)->world * MSCC_GREETING_FIELDS; \
-         (i) += mscc_lanes())                                                                 \
+         (i) += mscc_lanes())                                                                     \
         if (mscc_says(call, (i) % MSCC_GREETING_FIELDS))
 
 MSCC_FN void mscc_greet(mscc_team *team, bool offers) {
     const mscc_call *call = team->call;
     if (team->index != 0) return;
-    MSCC_FOR_GREETINGS(i, call) {
+    MSCC_FOR_GREETINGS (i, call) {
         const uint32_t peer = i / MSCC_GREETING_FIELDS, field = i % MSCC_GREETING_FIELDS;
         mscc_pair_store_on_entry(
             mscc_half_of(team, peer)->greeting[call->rank][field],
@@ -145,11 +146,12 @@ MSCC_COLD void mscc_report_mismatch(mscc_team team, uint32_t peer) {
         poisoned = kind.low == mscc_pack(MSCC_POISON, team.flag);
         whole = poisoned || (mscc_pair_has(kind, team.flag) && mscc_pair_has(count, team.flag));
     } while (!whole && mscc_keep_waiting(&team, &patience, 1u << peer));
-    const mscc_signature ours = {mscc_count_for(call, call->route[peer].recv_bytes), call->signature.kind};
+    const mscc_signature ours = {mscc_count_for(call, call->route[peer].recv_bytes),
+                                 call->signature.kind};
     const mscc_signature theirs = {mscc_pair_data(count), (uint32_t)kind.low};
     if (!whole) return;
-    mscc_report(call, team.notes->number, poisoned ? MSCC_FAULT_POISONED : MSCC_FAULT_MISMATCH, peer,
-                ours, theirs);
+    mscc_report(call, team.notes->number, poisoned ? MSCC_FAULT_POISONED : MSCC_FAULT_MISMATCH,
+                peer, ours, theirs);
 }
 
 MSCC_FN bool mscc_agrees(const mscc_call *call, uint32_t peer, uint32_t field, uint64_t said) {
@@ -166,7 +168,7 @@ MSCC_FN bool mscc_hear(mscc_team *team) {
     uint32_t missing;
     do {
         missing = 0;
-        MSCC_FOR_GREETINGS(i, call) {
+        MSCC_FOR_GREETINGS (i, call) {
             const uint32_t peer = i / MSCC_GREETING_FIELDS, field = i % MSCC_GREETING_FIELDS;
             const mscc_pair pair = mscc_poll_field(team, peer, field);
             const uint64_t said = mscc_pair_data(pair);
@@ -226,7 +228,8 @@ MSCC_COLD void mscc_give_up(mscc_team team) {
         mscc_half *half = mscc_half_of(&team, peer);
         mscc_pair_store(half->greeting[call->rank][MSCC_SAYS_KIND],
                         mscc_pair_of(MSCC_POISON, team.flag));
-        mscc_store_relaxed(&half->signal[team.index][call->rank], mscc_pack(MSCC_POISON, team.flag));
+        mscc_store_relaxed(&half->signal[team.index][call->rank],
+                           mscc_pack(MSCC_POISON, team.flag));
         mscc_fence();
     }
     mscc_notify(call, mscc_everyone(call));
@@ -247,8 +250,8 @@ MSCC_COLD void mscc_give_up(mscc_team team) {
 MSCC_COLD void mscc_leave_and_wipe(mscc_team team) {
     const mscc_call *call = team.call;
     const uint64_t share = mscc_ticket_share(&team);
-    const bool last =
-        mscc_lane() == 0 && (mscc_add_ordered(&call->state->left, share) + share) % MSCC_TICKET == 0;
+    const bool last = mscc_lane() == 0 &&
+                      (mscc_add_ordered(&call->state->left, share) + share) % MSCC_TICKET == 0;
     if (!mscc_any(last)) return;
     mscc_packet *packets = (mscc_packet *)mscc_half_of(&team, call->rank);
     MSCC_FOR_LANES (i, call->layout.half_bytes / sizeof(mscc_packet)) {

@@ -40,8 +40,10 @@ MSCC_FN uint64_t mscc_ring_look(mscc_ring *ring, uint32_t capacity, uint32_t dir
     if (mscc_lane() == 0) {
         view->bytes[direction] = mscc_load_relaxed(&ring->end[direction].bytes);
         view->bytes[1 - direction] = mscc_load_acquire(&ring->end[1 - direction].bytes);
-        if (direction == MSCC_RECV && between_messages && view->bytes[MSCC_SEND] != view->bytes[MSCC_RECV]) {
-            view->envelope = *(const mscc_envelope *)mscc_ring_data(ring, capacity, view->bytes[MSCC_RECV]);
+        if (direction == MSCC_RECV && between_messages &&
+            view->bytes[MSCC_SEND] != view->bytes[MSCC_RECV]) {
+            view->envelope =
+                *(const mscc_envelope *)mscc_ring_data(ring, capacity, view->bytes[MSCC_RECV]);
         }
     }
     mscc_any(false);
@@ -76,6 +78,7 @@ MSCC_FN void mscc_ring_move(mscc_ring *ring, uint32_t capacity, uint32_t directi
     mscc_any(false);
     if (mscc_lane() != 0) return;
     mscc_ring_end *end = &ring->end[direction];
-    if (mscc_stripe_is_done(stripe)) mscc_store_relaxed(&end->messages, mscc_load_relaxed(&end->messages) + 1);
+    if (mscc_stripe_is_done(stripe))
+        mscc_store_relaxed(&end->messages, mscc_load_relaxed(&end->messages) + 1);
     mscc_store_release(&end->bytes, position + step);
 }

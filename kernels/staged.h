@@ -41,9 +41,9 @@ MSCC_FN void mscc_staged_collect(mscc_team *team, uint32_t step, uint64_t at, ui
     const mscc_call *call = team->call;
     MSCC_FOR_CREWS (crew, mscc_recvs_at(call, at) & senders) {
         const mscc_route *route = &call->route[crew.peer];
-        const char *from = crew.peer == call->rank
-                               ? route->send + at
-                               : mscc_slot_of(team, crew.peer, step, for_all ? crew.peer : call->rank);
+        const char *from = crew.peer == call->rank ? route->send + at
+                                                   : mscc_slot_of(team, crew.peer, step,
+                                                                  for_all ? crew.peer : call->rank);
         mscc_copy(crew, route->recv + at, from, mscc_clip(route->recv_bytes, at, call->tile));
     }
 }

@@ -15,7 +15,14 @@
 #include "kernels/call.h"
 
 /* The fields of a greeting. */
-enum { MSCC_SAYS_KIND, MSCC_SAYS_COUNT, MSCC_SAYS_SEND, MSCC_SAYS_RECV, MSCC_SAYS_FACTOR, MSCC_SAYS };
+enum {
+    MSCC_SAYS_KIND,
+    MSCC_SAYS_COUNT,
+    MSCC_SAYS_SEND,
+    MSCC_SAYS_RECV,
+    MSCC_SAYS_FACTOR,
+    MSCC_SAYS
+};
 
 /* What all lanes of a team share. */
 typedef struct mscc_notes {
@@ -66,7 +73,7 @@ typedef struct mscc_patience {
     for (mscc_crew crew = mscc_first_crew(mask); (crew).lanes != 0; mscc_next_crew(&(crew)))
 
 /* The offsets of this team's tiles within the first `bytes` bytes of a bulk route. */
-#define MSCC_FOR_TILES(at, team, bytes)                                                \
+#define MSCC_FOR_TILES(at, team, bytes)                                              \
     for (uint64_t at = (uint64_t)(team)->index * (team)->call->tile; (at) < (bytes); \
          (at) += (team)->call->stride)
 

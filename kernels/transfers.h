@@ -26,7 +26,8 @@ typedef struct mscc_track {
     uint32_t leg_count, stripe, direction, peer;
 } mscc_track;
 
-MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_notes *notes, uint32_t index) {
+MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_notes *notes,
+                                 uint32_t index) {
     const uint32_t channel = index / MSCC_GPU_RINGS, stripe = index % MSCC_GPU_RINGS;
     const uint32_t number = batch->channel[channel].number;
     char *ring = batch->channel[channel].rings + stripe * (sizeof(mscc_ring) + batch->capacity);
@@ -49,7 +50,8 @@ MSCC_FN mscc_stripe mscc_stripe_of(const mscc_track *track, uint32_t leg, uint64
     const uint64_t round = (uint64_t)MSCC_GPU_RINGS * MSCC_RING_UNIT;
     const uint64_t each = (total + round - 1) / round * MSCC_RING_UNIT;
     const uint64_t start = track->stripe * each < total ? track->stripe * each : total;
-    const mscc_stripe stripe = {track->legs[leg].data + start, total - start < each ? total - start : each, done};
+    const mscc_stripe stripe = {track->legs[leg].data + start,
+                                total - start < each ? total - start : each, done};
     return stripe;
 }
 
@@ -69,7 +71,8 @@ MSCC_COLD void mscc_report_transfer(const mscc_batch_call *batch, mscc_track tra
                               mscc_leg_signature(batch, MSCC_SEND, theirs.count, theirs.dtype),
                               track.peer,
                               batch->captured};
-    if (mscc_load_relaxed(&track.beacon->fault.kind) == MSCC_FAULT_NONE) mscc_write_fault(track.beacon, fault);
+    if (mscc_load_relaxed(&track.beacon->fault.kind) == MSCC_FAULT_NONE)
+        mscc_write_fault(track.beacon, fault);
 }
 
 typedef enum mscc_progress { MSCC_FINISHED, MSCC_BLOCKED, MSCC_MOVED, MSCC_REFUSED } mscc_progress;
@@ -78,11 +81,12 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_note
                                    const mscc_track *track) {
     const mscc_cursor cursor = *track->cursor;
     if (cursor.leg == track->leg_count) return MSCC_FINISHED;
-    const uint64_t possible =
-        mscc_ring_look(track->ring, batch->capacity, track->direction, cursor.done == 0, &notes->view);
+    const uint64_t possible = mscc_ring_look(track->ring, batch->capacity, track->direction,
+                                             cursor.done == 0, &notes->view);
     if (possible == 0) return MSCC_BLOCKED;
 
-    const mscc_envelope ours = {track->legs[cursor.leg].count, (uint32_t)track->legs[cursor.leg].dtype, 0};
+    const mscc_envelope ours = {track->legs[cursor.leg].count,
+                                (uint32_t)track->legs[cursor.leg].dtype, 0};
     if (track->direction == MSCC_RECV && cursor.done == 0) {
         const mscc_envelope theirs = notes->view.envelope;
         if (theirs.count != ours.count || theirs.dtype != ours.dtype) {
@@ -91,7 +95,8 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_note
         }
     }
     mscc_stripe stripe = mscc_stripe_of(track, cursor.leg, cursor.done);
-    mscc_ring_move(track->ring, batch->capacity, track->direction, &notes->view, possible, ours, &stripe);
+    mscc_ring_move(track->ring, batch->capacity, track->direction, &notes->view, possible, ours,
+                   &stripe);
     if (mscc_lane() == 0) {
         track->cursor->leg += mscc_stripe_is_done(&stripe);
         track->cursor->done = mscc_stripe_is_done(&stripe) ? 0 : stripe.done;
@@ -100,13 +105,15 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_note
 }
 
 /* For lane 0, when all of the team's rings are blocked. */
-MSCC_COLD bool mscc_batch_must_give_up(const mscc_batch_call *batch, mscc_batch_notes *notes, uint32_t team) {
-    MSCC_FOR_TRACKS(i, batch, team) {
+MSCC_COLD bool mscc_batch_must_give_up(const mscc_batch_call *batch, mscc_batch_notes *notes,
+                                       uint32_t team) {
+    MSCC_FOR_TRACKS (i, batch, team) {
         const mscc_track track = mscc_track_of(batch, notes, i);
         if (track.cursor->leg == track.leg_count) continue;
         const uint64_t number = mscc_load_relaxed(&track.ring->end[track.direction].messages);
-        const mscc_fault_kind fault = mscc_look_out(track.beacon, number, batch->kinds[track.direction],
-                                                    1u << track.peer, &track.cursor->gone);
+        const mscc_fault_kind fault =
+            mscc_look_out(track.beacon, number, batch->kinds[track.direction], 1u << track.peer,
+                          &track.cursor->gone);
         if (fault == MSCC_FAULT_NONE) continue;
         const mscc_envelope none = {0, 0, 0};
         mscc_report_transfer(batch, track, fault, none);
@@ -124,11 +131,13 @@ MSCC_FN uint8_t mscc_nan_of(uint32_t dtype) {
 }
 
 /* Fills this team's stripes of the receives that are not over with NaN. */
-MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_notes *notes, uint32_t team) {
+MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_notes *notes,
+                                  uint32_t team) {
     enum { PIECE = 1 << 30 };
-    MSCC_FOR_TRACKS(i, batch, team) {
+    MSCC_FOR_TRACKS (i, batch, team) {
         const mscc_track track = mscc_track_of(batch, notes, i);
-        for (uint32_t leg = track.cursor->leg; track.direction == MSCC_RECV && leg < track.leg_count; leg++) {
+        for (uint32_t leg = track.cursor->leg;
+             track.direction == MSCC_RECV && leg < track.leg_count; leg++) {
             const mscc_stripe stripe = mscc_stripe_of(&track, leg, 0);
             const uint8_t nan = mscc_nan_of((uint32_t)track.legs[leg].dtype);
             for (uint64_t at = 0; nan != 0 && at < stripe.bytes; at += PIECE) {
@@ -148,7 +157,7 @@ MSCC_FN void mscc_run_batch(const mscc_batch_call *batch, mscc_batch_notes *note
     bool failed = false;
     while (!mscc_any(failed)) { /* which also publishes lane 0's changes to the cursors */
         uint32_t seen = 0;
-        MSCC_FOR_TRACKS(i, batch, team) {
+        MSCC_FOR_TRACKS (i, batch, team) {
             const mscc_track track = mscc_track_of(batch, notes, i);
             seen |= 1u << mscc_advance(batch, notes, &track);
         }

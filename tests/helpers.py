@@ -101,8 +101,15 @@ def python(*arguments, env=None, check=True, cwd=ROOT, executable=sys.executable
     """Runs Python, and returns what it printed on both streams."""
     command = [executable, *map(str, arguments)]
     variables = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **os.environ, **(env or {})}
-    done = subprocess.run(command, env=variables, cwd=cwd, text=True, timeout=400,
-                          stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    done = subprocess.run(
+        command,
+        env=variables,
+        cwd=cwd,
+        text=True,
+        timeout=400,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
     assert not check or done.returncode == 0, done.stdout
     return done
 

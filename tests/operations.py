@@ -11,7 +11,13 @@ class Call:
     """`count` is the size of one rank's block. Every buffer lies `offset` elements off alignment."""
 
     def __init__(self, operation, count, dtype, device, group=None, offset=0, root=0):
-        self.count, self.dtype, self.device, self.offset, self.root = count, dtype, device, offset, root
+        self.count, self.dtype, self.device, self.offset, self.root = (
+            count,
+            dtype,
+            device,
+            offset,
+            root,
+        )
         self.name = f"{operation.__name__}({count=}, {dtype}, {offset=}, {root=})"
         self.key, self.storages, self.inputs, self.results = 0, [], [], []
         function, *arguments = operation(self)
@@ -80,7 +86,11 @@ def reduce(c):
 
 
 def broadcast(c):
-    return dist.broadcast, c.buffer(c.count, lambda: c.block(rank()), lambda: c.block(c.root)), c.root
+    return (
+        dist.broadcast,
+        c.buffer(c.count, lambda: c.block(rank()), lambda: c.block(c.root)),
+        c.root,
+    )
 
 
 def reduce_scatter(c):
@@ -90,7 +100,9 @@ def reduce_scatter(c):
 
 def reduce_scatter_in_place(c):
     def after():
-        return torch.cat([c.summed(p) if p == rank() else c.block(rank(), p) for p in range(size())])
+        return torch.cat(
+            [c.summed(p) if p == rank() else c.block(rank(), p) for p in range(size())]
+        )
 
     whole = c.buffer(c.count * size(), lambda: c.row(rank()), after)
     return dist.reduce_scatter_tensor, whole.view(size(), c.count)[rank()], whole

@@ -3,7 +3,18 @@
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import MIB, assert_equal, capture, data, eventually, group_with, meet, paths_taken, rank, total
+from helpers import (
+    MIB,
+    assert_equal,
+    capture,
+    data,
+    eventually,
+    group_with,
+    meet,
+    paths_taken,
+    rank,
+    total,
+)
 
 import torch_mscc
 
@@ -41,7 +52,9 @@ def test_an_allocation_is_mapped_once_it_recurs(device):
 def test_ranks_may_use_different_offsets_of_a_mapped_allocation(device):
     whole = torch.empty(COUNT, device=device)
     sum_until_direct(whole)
-    for step, offset in enumerate((rank() * 4096, 1_000_000 * (2 - rank()), rank(), 7 * rank() + 1)):
+    for step, offset in enumerate(
+        (rank() * 4096, 1_000_000 * (2 - rank()), rank(), 7 * rank() + 1)
+    ):
         whole.fill_(-1)
         assert path_of_sum(whole[offset : offset + MIB], key=step) == "direct"
         assert int((whole == -1).sum()) == COUNT - MIB

@@ -4,7 +4,21 @@ import pytest
 import torch
 import torch.distributed as dist
 import worlds
-from helpers import FAMILIES, MIB, assert_equal, assert_sums, capture, data, eventually, group_with, meet, paths_taken, rank, size, total
+from helpers import (
+    FAMILIES,
+    MIB,
+    assert_equal,
+    assert_sums,
+    capture,
+    data,
+    eventually,
+    group_with,
+    meet,
+    paths_taken,
+    rank,
+    size,
+    total,
+)
 from operations import OPERATIONS, Call, all_reduce, broadcast
 
 SHAPES = (  # count, dtype, whether ranks lie at different offsets

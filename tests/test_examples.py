@@ -19,4 +19,7 @@ def test_every_replay_of_the_inference_example_goes_direct():
 
 @pytest.mark.gpu
 def test_tensor_parallel_decoding_matches_one_process():
-    assert "32 replayed steps on 3 ranks match" in torchrun(3, "examples/tensor_parallel_decoding.py").stdout
+    assert (
+        "32 replayed steps on 3 ranks match"
+        in torchrun(3, "examples/tensor_parallel_decoding.py").stdout
+    )

@@ -33,12 +33,42 @@ def ones(device, count=8, dtype=torch.float32):
 
 
 DISAGREEMENTS = {  # what rank 1 does, what the others do, and what the message shows of each
-    "count": (lambda d, g: dist.all_reduce(ones(d, MIB), group=g), lambda d, g: dist.all_reduce(ones(d), group=g), f"count={MIB}", "count=8"),
-    "zero count": (lambda d, g: dist.all_reduce(ones(d, 0), group=g), lambda d, g: dist.all_reduce(ones(d), group=g), "count=0", "count=8"),
-    "dtype": (lambda d, g: dist.all_reduce(ones(d, 8, torch.int32), group=g), lambda d, g: dist.all_reduce(ones(d), group=g), "int32", "float32"),
-    "reduction": (lambda d, g: dist.all_reduce(ones(d, MIB), ReduceOp.MAX, g), lambda d, g: dist.all_reduce(ones(d, MIB), group=g), "op=MAX", "op=SUM"),
-    "operation": (lambda d, g: dist.broadcast(ones(d), 0, g), lambda d, g: dist.all_reduce(ones(d), group=g), r"broadcast\(", r"all_reduce\("),
-    "root": (lambda d, g: dist.broadcast(ones(d), 1, g), lambda d, g: dist.broadcast(ones(d), 0, g), "root=1", "root=0"),
+    "count": (
+        lambda d, g: dist.all_reduce(ones(d, MIB), group=g),
+        lambda d, g: dist.all_reduce(ones(d), group=g),
+        f"count={MIB}",
+        "count=8",
+    ),
+    "zero count": (
+        lambda d, g: dist.all_reduce(ones(d, 0), group=g),
+        lambda d, g: dist.all_reduce(ones(d), group=g),
+        "count=0",
+        "count=8",
+    ),
+    "dtype": (
+        lambda d, g: dist.all_reduce(ones(d, 8, torch.int32), group=g),
+        lambda d, g: dist.all_reduce(ones(d), group=g),
+        "int32",
+        "float32",
+    ),
+    "reduction": (
+        lambda d, g: dist.all_reduce(ones(d, MIB), ReduceOp.MAX, g),
+        lambda d, g: dist.all_reduce(ones(d, MIB), group=g),
+        "op=MAX",
+        "op=SUM",
+    ),
+    "operation": (
+        lambda d, g: dist.broadcast(ones(d), 0, g),
+        lambda d, g: dist.all_reduce(ones(d), group=g),
+        r"broadcast\(",
+        r"all_reduce\(",
+    ),
+    "root": (
+        lambda d, g: dist.broadcast(ones(d), 1, g),
+        lambda d, g: dist.broadcast(ones(d), 0, g),
+        "root=1",
+        "root=0",
+    ),
 }
 
 
@@ -66,7 +96,10 @@ def test_a_failed_call_leaves_nan(device):
 
 @pytest.mark.ranks(2)
 def test_a_send_and_its_receive_must_agree(device):
-    with group_with() as group, fails(device, r"rank 1 has recv\(count=9", r"rank 0 has send\(count=8"):
+    with (
+        group_with() as group,
+        fails(device, r"rank 1 has recv\(count=9", r"rank 0 has send\(count=8"),
+    ):
         (dist.recv if rank() else dist.send)(ones(device, 8 + rank()), 1 - rank(), group)
         dist.recv(ones(device), 1 - rank(), group)
 
@@ -168,7 +201,10 @@ def test_a_rank_that_never_joins_is_named():
 @pytest.mark.ranks(3, join=False)
 def test_ranks_must_agree_on_settings():
     settings = {"MSCC_ALGORITHM": "staged"} if rank() == size() - 1 else {}
-    with mock.patch.dict(os.environ, settings), fails("cpu", "MSCC_ALGORITHM is auto on rank 0 but staged on rank 2"):
+    with (
+        mock.patch.dict(os.environ, settings),
+        fails("cpu", "MSCC_ALGORITHM is auto on rank 0 but staged on rank 2"),
+    ):
         dist.init_process_group("mscc")
 
 

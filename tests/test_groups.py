@@ -43,13 +43,21 @@ def test_threads_may_use_their_own_groups_at_once(device):
     """Two, since ranks that share a GPU leave room for that many kernels."""
     groups = [dist.new_group() for _ in range(2)]
     index = torch.cuda.current_device() if device == "cuda" else -1
-    tensors = [[data(rank(), 100 + 9000 * key, key=key, device=device) for key in range(30)] for _ in groups]
+    tensors = [
+        [data(rank(), 100 + 9000 * key, key=key, device=device) for key in range(30)]
+        for _ in groups
+    ]
     for group in groups:
         assert_sums(device, group=group)
 
     def use(group, own):
-        with torch.cuda.device(index), torch.cuda.stream(torch.cuda.Stream() if index >= 0 else None):
-            for work in [dist.all_reduce(t, group=group, async_op=len(t) % 2000 > 1000) for t in own]:
+        with (
+            torch.cuda.device(index),
+            torch.cuda.stream(torch.cuda.Stream() if index >= 0 else None),
+        ):
+            for work in [
+                dist.all_reduce(t, group=group, async_op=len(t) % 2000 > 1000) for t in own
+            ]:
                 work and work.wait()
 
     with ThreadPoolExecutor() as pool:
@@ -111,7 +119,9 @@ def test_a_bound_device_splits_groups_and_meshes(device):
 
 
 @pytest.mark.ranks(2, join=False)
-@pytest.mark.parametrize(("backend", "kind"), [("cpu:mscc", "custom"), ("cpu:gloo", "gloo"), ("gloo", "gloo")])
+@pytest.mark.parametrize(
+    ("backend", "kind"), [("cpu:mscc", "custom"), ("cpu:gloo", "gloo"), ("gloo", "gloo")]
+)
 def test_registering_disturbs_no_other_way_to_name_a_backend(backend, kind):
     dist.init_process_group(backend)
     assert dist.group.WORLD.name() == kind
@@ -138,7 +148,9 @@ def test_the_takeover_serves_hard_coded_names_and_keeps_them(device, named):
 def test_the_options_of_nccl_are_accepted(device):
     if not dist.is_nccl_available():
         pytest.skip("this torch has no NCCL")
-    dist.init_process_group("mscc", pg_options=dist.ProcessGroupNCCL.Options(is_high_priority_stream=True))
+    dist.init_process_group(
+        "mscc", pg_options=dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    )
     assert dist.group.WORLD._get_backend(torch.device(device)).options.is_high_priority_stream
     dist.all_reduce(tensor := torch.ones(3, device=device), async_op=True).wait()
     assert tensor.tolist() == [2] * 3
@@ -168,7 +180,9 @@ if dist.get_rank() == 0:
 """
 
 
-@pytest.mark.parametrize("env", [{}, {"MSCC_TAKEOVER": " True"}, {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}], ids=str)
+@pytest.mark.parametrize(
+    "env", [{}, {"MSCC_TAKEOVER": " True"}, {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}], ids=str
+)
 def test_a_program_needs_no_import_and_no_destroy(device, env, tmp_path):
     """Rank 1 falls off the end while its call is still pending."""
     (program := tmp_path / "program.py").write_text(PLAIN_PROGRAM)
@@ -181,7 +195,13 @@ def test_a_program_needs_no_import_and_no_destroy(device, env, tmp_path):
 @pytest.mark.parametrize("autoload", ["0", "1"])
 def test_importing_registers_the_backend_and_loads_nothing_native(first, autoload):
     check = "assert 'mscc' in torch.distributed.Backend.backend_list; assert 'libmscc' not in pathlib.Path('/proc/self/maps').read_text()"
-    done = python("-W", "error", "-c", f"import {first}, torch, torch_mscc, pathlib; {check}", env={"TORCH_DEVICE_BACKEND_AUTOLOAD": autoload})
+    done = python(
+        "-W",
+        "error",
+        "-c",
+        f"import {first}, torch, torch_mscc, pathlib; {check}",
+        env={"TORCH_DEVICE_BACKEND_AUTOLOAD": autoload},
+    )
     assert done.stdout == ""
 
 

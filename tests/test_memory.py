@@ -37,14 +37,24 @@ def test_a_group_costs_at_most_64_mib_on_the_gpu_and_32_on_the_host(device):
                 dist.all_reduce(tensor[:count], group=group)
 
     use(None)
-    host, gpu, counted = host_bytes(), free_gpu_bytes(device, "one"), torch_mscc.stats()["scratch_bytes"]
+    host, gpu, counted = (
+        host_bytes(),
+        free_gpu_bytes(device, "one"),
+        torch_mscc.stats()["scratch_bytes"],
+    )
     with group_with() as group:
         use(group)
         host = host_bytes() - host
-        gpu = (gpu - free_gpu_bytes(device, "two")) / -(-size() // max(torch.cuda.device_count(), 1))
-        scratch = {key: now - counted[key] for key, now in torch_mscc.stats()["scratch_bytes"].items()}
+        gpu = (gpu - free_gpu_bytes(device, "two")) / -(
+            -size() // max(torch.cuda.device_count(), 1)
+        )
+        scratch = {
+            key: now - counted[key] for key, now in torch_mscc.stats()["scratch_bytes"].items()
+        }
     if rank() == 0:
-        print(f"{size()} ranks, {device}: host {host / MIB:.1f} MiB, GPU {gpu / MIB:.1f} MiB, {scratch}")
+        print(
+            f"{size()} ranks, {device}: host {host / MIB:.1f} MiB, GPU {gpu / MIB:.1f} MiB, {scratch}"
+        )
     assert 0 < scratch["cpu"] <= 32 * MIB and host <= 32 * MIB
     assert device == "cpu" or (0 < scratch["cuda"] <= 64 * MIB and 0 < gpu <= 64 * MIB)
 
@@ -56,7 +66,9 @@ def test_creating_using_and_destroying_groups_leaves_everything_flat(device):
             with group_with() as group:
                 assert_sums(device, 100_000, group=group)
                 dist.barrier(group, async_op=True).wait()
-                (dist.send if rank() else dist.recv)(torch.ones(5, device=device), 1 - rank(), group)
+                (dist.send if rank() else dist.recv)(
+                    torch.ones(5, device=device), 1 - rank(), group
+                )
         dist.barrier()
 
     def handles():

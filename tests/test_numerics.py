@@ -10,7 +10,16 @@ from torch.distributed import ReduceOp
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, *FLOAT8)
-INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64, torch.uint64)
+INTEGERS = (
+    torch.int8,
+    torch.uint8,
+    torch.int16,
+    torch.uint16,
+    torch.int32,
+    torch.uint32,
+    torch.int64,
+    torch.uint64,
+)
 MERGES = {
     ReduceOp.SUM: lambda a, b: a + b,
     ReduceOp.PRODUCT: lambda a, b: a * b,
@@ -24,11 +33,15 @@ MERGES = {
 
 def random_bits(seed, count, dtype):
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(256, (count * dtype.itemsize,), generator=generator, dtype=torch.uint8).view(dtype)
+    return torch.randint(
+        256, (count * dtype.itemsize,), generator=generator, dtype=torch.uint8
+    ).view(dtype)
 
 
 def normal(seed, count, dtype):
-    return torch.randn(count, generator=torch.Generator().manual_seed(seed), dtype=torch.float64).to(dtype)
+    return torch.randn(
+        count, generator=torch.Generator().manual_seed(seed), dtype=torch.float64
+    ).to(dtype)
 
 
 def widen(tensor):
@@ -47,7 +60,9 @@ def assert_same_bits(actual, expected):
     nan = widen(expected).isnan()
     assert_equal(widen(actual).isnan(), nan)
     rows = (len(actual), -1)
-    assert_equal(actual.view(torch.uint8).view(rows)[~nan], expected.view(torch.uint8).view(rows)[~nan])
+    assert_equal(
+        actual.view(torch.uint8).view(rows)[~nan], expected.view(torch.uint8).view(rows)[~nan]
+    )
 
 
 def reduced(tensor, device, op=ReduceOp.SUM, group=None):
@@ -60,10 +75,15 @@ def reduced(tensor, device, op=ReduceOp.SUM, group=None):
 def test_a_sum_has_the_same_bits_in_every_family_and_at_every_size(device, family):
     with group_with(algorithm=family) as group, paths_taken(device) as taken:
         for dtype in FLOATS[:5]:
-            inputs = [torch.cat([random_bits(p, 500, dtype), normal(p, 150_001, dtype)]) for p in range(size())]
+            inputs = [
+                torch.cat([random_bits(p, 500, dtype), normal(p, 150_001, dtype)])
+                for p in range(size())
+            ]
             expected = narrow(functools.reduce(torch.add, map(widen, inputs)), dtype)
             for count in (3, 1000, 40_000, len(expected)):
-                assert_same_bits(reduced(inputs[rank()][:count], device, group=group), expected[:count])
+                assert_same_bits(
+                    reduced(inputs[rank()][:count], device, group=group), expected[:count]
+                )
             part = len(expected) // size()
             whole = inputs[rank()][: part * size()].to(device)
             dist.reduce_scatter_tensor(share := whole.new_empty(part), whole, group=group)
@@ -76,10 +96,15 @@ def test_every_pair_of_8_bit_floats_and_every_16_bit_float_rounds_as_in_torch(de
     every = torch.arange(65536, dtype=torch.int32)
     for dtype in FLOAT8:
         inputs = [(every >> shift).to(torch.uint8).view(dtype) for shift in (0, 8)]
-        assert_same_bits(reduced(inputs[rank()], device), narrow(sum(map(widen, inputs[1:]), widen(inputs[0])), dtype))
+        assert_same_bits(
+            reduced(inputs[rank()], device),
+            narrow(sum(map(widen, inputs[1:]), widen(inputs[0])), dtype),
+        )
     for dtype in FLOATS[:2]:
         inputs = [every.to(torch.int16).view(dtype), (every * 3 // 2).to(torch.int16).view(dtype)]
-        assert_same_bits(reduced(inputs[rank()], device), (widen(inputs[0]) + widen(inputs[1])).to(dtype))
+        assert_same_bits(
+            reduced(inputs[rank()], device), (widen(inputs[0]) + widen(inputs[1])).to(dtype)
+        )
 
 
 @pytest.mark.ranks(3)
@@ -101,7 +126,9 @@ def test_every_reduction_of_floats(device, count):
             (dist._make_nccl_premul_sum(on_device), sum(map(torch.mul, wide, rounded))),
         ):
             actual = widen(reduced(inputs[rank()], device, op))
-            torch.testing.assert_close(actual, widen(narrow(expected, dtype)), rtol=0, atol=0, equal_nan=True)
+            torch.testing.assert_close(
+                actual, widen(narrow(expected, dtype)), rtol=0, atol=0, equal_nan=True
+            )
 
 
 @pytest.mark.ranks(3)
@@ -111,8 +138,12 @@ def test_every_reduction_of_integers_is_exact_or_wraps(device, family):
         for dtype in INTEGERS:
             inputs = [random_bits(peer, 301, dtype) for peer in range(size())]
             columns = list(zip(*(each.tolist() for each in inputs), strict=True))
-            results = {op: [functools.reduce(merge, c) for c in columns] for op, merge in MERGES.items()}
-            results[ReduceOp.AVG] = [abs(sum(c)) // size() * (1 if sum(c) > 0 else -1) for c in columns]
+            results = {
+                op: [functools.reduce(merge, c) for c in columns] for op, merge in MERGES.items()
+            }
+            results[ReduceOp.AVG] = [
+                abs(sum(c)) // size() * (1 if sum(c) > 0 else -1) for c in columns
+            ]
             low, span = torch.iinfo(dtype).min, 2 ** torch.iinfo(dtype).bits
             for op, exact in results.items():
                 wrapped = [(value - low) % span + low for value in exact]
@@ -128,7 +159,9 @@ def test_bools_stay_zero_or_one(device):
         ((ReduceOp.BXOR,), inputs.sum(0) % 2 == 1),
     ):
         for op in ops:
-            assert_equal(reduced(inputs[rank()], device, op).view(torch.uint8), expected.to(torch.uint8))
+            assert_equal(
+                reduced(inputs[rank()], device, op).view(torch.uint8), expected.to(torch.uint8)
+            )
 
 
 @pytest.mark.ranks(3)
@@ -145,7 +178,9 @@ def test_complex_numbers_reduce_as_complex_numbers(device, count):
         ):
             dist.reduce(tensor := inputs[rank()].to(dtype, copy=True).to(device), 1, op)
             if rank() == 1:
-                torch.testing.assert_close(tensor.cpu().to(torch.complex128), expected, rtol=1e-3, atol=0)
+                torch.testing.assert_close(
+                    tensor.cpu().to(torch.complex128), expected, rtol=1e-3, atol=0
+                )
 
 
 @pytest.mark.ranks(2)

@@ -24,7 +24,9 @@ def finish(work):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("async_op", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_elements_pair_up_by_index_even_if_only_one_rank_has_an_odd_layout(device, layout, async_op):
+def test_elements_pair_up_by_index_even_if_only_one_rank_has_an_odd_layout(
+    device, layout, async_op
+):
     arrange = LAYOUTS[layout] if rank() == 0 else torch.clone
     finish(dist.all_reduce(tensor := arrange(image(rank(), device)), async_op=async_op))
     assert_equal(tensor, total(120, device=device).view(2, 3, 4, 5))
@@ -48,7 +50,11 @@ def test_a_strided_view_changes_only_its_own_elements(device):
 
 @pytest.mark.ranks(2)
 def test_an_expanded_tensor_can_be_read(device):
-    tensor = torch.tensor([7.0], device=device).expand(5) if rank() == 0 else torch.zeros(5, device=device)
+    tensor = (
+        torch.tensor([7.0], device=device).expand(5)
+        if rank() == 0
+        else torch.zeros(5, device=device)
+    )
     assert dist.broadcast(tensor, 0, async_op=True).get_future().wait()[0].tolist() == [7] * 5
 
 
@@ -68,7 +74,10 @@ def test_leaves_and_inference_tensors_can_be_written(device, layout):
 @pytest.mark.parametrize("async_op", [False, True])
 def test_sparse_tensors_sum(device, async_op):
     def dense(peer):
-        return data(peer, 24, device=device).view(8, 3) * (torch.arange(8, device=device) % 4 < peer)[:, None]
+        return (
+            data(peer, 24, device=device).view(8, 3)
+            * (torch.arange(8, device=device) % 4 < peer)[:, None]
+        )
 
     tensor = dense(rank()).to_sparse(1)
     finish(dist.all_reduce(tensor, async_op=async_op))

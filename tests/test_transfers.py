@@ -4,7 +4,19 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import MIB, assert_equal, assert_sums, capture, data, eventually, group_with, meet, rank, size, synchronize
+from helpers import (
+    MIB,
+    assert_equal,
+    assert_sums,
+    capture,
+    data,
+    eventually,
+    group_with,
+    meet,
+    rank,
+    size,
+    synchronize,
+)
 
 
 def message(sender, count, device, key=0, dtype=torch.float32):
@@ -112,7 +124,10 @@ def test_transfers_replay_in_a_graph_between_eager_ones(device, peer_access):
     with group_with(peer_access=peer_access) as group:
 
         def body():
-            ops = [dist.P2POp(dist.isend, source, after, group), dist.P2POp(dist.irecv, room, before, group)]
+            ops = [
+                dist.P2POp(dist.isend, source, after, group),
+                dist.P2POp(dist.irecv, room, before, group),
+            ]
             wait_all(dist.batch_isend_irecv(ops))
             wait_all([dist.isend(room, before, group), dist.irecv(echo, after, group)])
 

@@ -16,7 +16,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m torch_mscc")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary, configure, run in (
-        ("info", "show versions, GPUs, NICs and settings, and what is amiss", _info.configure, _info.run),
+        (
+            "info",
+            "show versions, GPUs, NICs and settings, and what is amiss",
+            _info.configure,
+            _info.run,
+        ),
         ("bench", "check and time collectives", bench.configure, bench.run),
         ("build", "compile the binding for this torch now instead of at first use", None, _build),
     ):

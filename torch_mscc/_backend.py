@@ -17,7 +17,9 @@ _loaded_in = 0  # a process id
 def register() -> None:
     if _groups.NAME.upper() in dist.Backend._plugins:
         return
-    dist.Backend.register_backend(_groups.NAME, _create, extended_api=True, devices=_groups.devices())
+    dist.Backend.register_backend(
+        _groups.NAME, _create, extended_api=True, devices=_groups.devices()
+    )
     _groups.repair_types()
     if "MSCC_TAKEOVER" in os.environ:
         from torch_mscc import _library

@@ -97,7 +97,9 @@ def build(folder: Path) -> Path:
     with lock_path.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
-            message = f"torch_mscc: compiling the binding for torch {torch.__version__} into {folder}"
+            message = (
+                f"torch_mscc: compiling the binding for torch {torch.__version__} into {folder}"
+            )
             print(f"{message}; this happens once, and takes about a minute", file=sys.stderr)
             _compile(target)
         lock_path.unlink(missing_ok=True)
@@ -117,7 +119,9 @@ def build_ahead() -> Path:
 @functools.cache
 def load() -> ModuleType:
     _library.load()
-    spec = importlib.util.spec_from_file_location("torch_mscc._c10d", find() or build(cache_folder()))
+    spec = importlib.util.spec_from_file_location(
+        "torch_mscc._c10d", find() or build(cache_folder())
+    )
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

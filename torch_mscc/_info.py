@@ -22,9 +22,16 @@ Rows = Iterator[tuple[str, str]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--ranks", type=int, choices=range(1, 17), metavar="N",
-                        help="the group size to show paths for (default: a rank for each GPU, or 2)")
-    parser.add_argument("--settings", action="store_true", help="print the reference of all settings")
+    parser.add_argument(
+        "--ranks",
+        type=int,
+        choices=range(1, 17),
+        metavar="N",
+        help="the group size to show paths for (default: a rank for each GPU, or 2)",
+    )
+    parser.add_argument(
+        "--settings", action="store_true", help="print the reference of all settings"
+    )
 
 
 def settings_page() -> str:
@@ -55,7 +62,9 @@ def _versions(problems: list[str]) -> Rows:
     if not (2, 11) <= torch.__version__ < (2, 15):  # type: ignore[operator]
         problems.append(f"torch {torch.__version__} is not supported: install 2.11 to 2.14")
     can_compile = shutil.which(os.environ.get("CXX", "c++").split()[0])
-    if not _binding.find() and not (can_compile and Path(sysconfig.get_path("include"), "Python.h").exists()):
+    if not _binding.find() and not (
+        can_compile and Path(sysconfig.get_path("include"), "Python.h").exists()
+    ):
         problems.append("the binding cannot be compiled: install g++ and Python's headers")
     if torch.cuda.is_available() and not _library.has_cuda():
         problems.append("libmscc was built without nvcc: put nvcc on PATH and install it again")
@@ -74,7 +83,10 @@ def _gpus(problems: list[str], ranks: int) -> Rows:
         return
     for index in range(count):
         gpu = torch.cuda.get_device_properties(index)
-        yield f"cuda:{index}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory >> 30} GiB"
+        yield (
+            f"cuda:{index}",
+            f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory >> 30} GiB",
+        )
         if gpu.major < 8:
             problems.append(f"cuda:{index} is older than sm_80: hide it with CUDA_VISIBLE_DEVICES")
     pairs = itertools.permutations(range(count), 2)
@@ -82,21 +94,30 @@ def _gpus(problems: list[str], ranks: int) -> Rows:
     yield "peer access", f"not from {', '.join(cut_off)}" if cut_off else "between all GPUs"
     yield "MPS", "on" if _uses_mps(0) else "off"
     if cut_off:
-        problems.append("without peer access data goes through host memory: see `nvidia-smi topo -p2p rw`")
+        problems.append(
+            "without peer access data goes through host memory: see `nvidia-smi topo -p2p rw`"
+        )
     if ranks > count and not _uses_mps(0):
         problems.append(
             f"{ranks} ranks would take turns on {count} GPU(s), at milliseconds a collective: "
             "run `nvidia-cuda-mps-control -d` first"
         )
-    allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
+    allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get(
+        "PYTORCH_ALLOC_CONF", ""
+    )
     if "expandable_segments:True" in allocator or "cudaMallocAsync" in allocator:
-        problems.append("this allocator's memory cannot be mapped, so large collectives are staged: "
-                        "use torch's default allocator for the direct path")
+        problems.append(
+            "this allocator's memory cannot be mapped, so large collectives are staged: "
+            "use torch's default allocator for the direct path"
+        )
 
 
 def _network() -> Rows:
     yield "interfaces", ", ".join(name for _, name in socket.if_nameindex())
-    yield "RDMA", ", ".join(sorted(nic.name for nic in Path("/sys/class/infiniband").glob("*"))) or "none"
+    yield (
+        "RDMA",
+        ", ".join(sorted(nic.name for nic in Path("/sys/class/infiniband").glob("*"))) or "none",
+    )
     yield "used", "none of them: all ranks of a group are on one node"
 
 
@@ -126,7 +147,10 @@ def _paths(ranks: int) -> Rows:
         except ValueError:
             yield device, "unknown until the settings are mended"
             continue
-        runs = [(path, list(run)[-1][0]) for path, run in itertools.groupby(chosen, lambda pair: pair[1])]
+        runs = [
+            (path, list(run)[-1][0])
+            for path, run in itertools.groupby(chosen, lambda pair: pair[1])
+        ]
         spans = [f"{path} to {_units.spell_bytes(last)}" for path, last in runs[:-1]]
         last_path = runs[-1][0].replace("direct", "direct (staged until mapped)")
         yield device, ", ".join([*spans, f"{last_path} {'beyond' if spans else 'always'}"])

@@ -50,20 +50,15 @@ static int64_t value_in(const mscc_settings *settings, const row *setting) {
 
 static bool parse(const row *setting, const char *text, int64_t *value) {
     switch (setting->syntax) {
-        case AS_SWITCH:
-            return mscc_parse_switch(text, value);
-        case AS_CHOICE:
-            return mscc_parse_choice(text, setting->public.accepts, value);
-        case AS_INTEGER:
-            return mscc_parse_integer(text, value);
-        case AS_BYTES:
-            return mscc_parse_bytes(text, value);
+        case AS_SWITCH: return mscc_parse_switch(text, value);
+        case AS_CHOICE: return mscc_parse_choice(text, setting->public.accepts, value);
+        case AS_INTEGER: return mscc_parse_integer(text, value);
+        case AS_BYTES: return mscc_parse_bytes(text, value);
         case AS_SHARE:
             if (!mscc_parse_percent(text, value)) return mscc_parse_bytes(text, value);
             *value = -*value;
             return true;
-        case AS_DURATION:
-            return mscc_parse_duration(text, value);
+        case AS_DURATION: return mscc_parse_duration(text, value);
     }
     return false;
 }
@@ -90,7 +85,8 @@ static void warn_of_unknown_names(void) {
         const char *nearest = rows[0].public.name;
         for (size_t i = 1; i < MSCC_COUNT(rows); i++) {
             const char *known = rows[i].public.name;
-            if (mscc_edit_distance(name, known) < mscc_edit_distance(name, nearest)) nearest = known;
+            if (mscc_edit_distance(name, known) < mscc_edit_distance(name, nearest))
+                nearest = known;
         }
         if (strcmp(name, nearest) == 0) continue;
         mscc_log(MSCC_LOG_WARNING, "%s is not a setting and is ignored; the nearest one is %s",

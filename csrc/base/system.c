@@ -29,7 +29,8 @@ int64_t mscc_now(void) {
 
 int64_t mscc_deadline_in(int64_t milliseconds) {
     const int64_t longest = INT64_MAX / 2 / MSCC_MS;
-    return mscc_now() + (milliseconds < 0 || milliseconds > longest ? longest : milliseconds) * MSCC_MS;
+    return mscc_now() +
+           (milliseconds < 0 || milliseconds > longest ? longest : milliseconds) * MSCC_MS;
 }
 
 void mscc_sleep(int64_t nanoseconds) {

@@ -28,7 +28,8 @@ int64_t elementsOf(const TensorList &tensors) {
 
 Backend::Backend(c10d::Store &store, int rank, int size, const Options &options)
     : c10d::Backend(rank, size),
-      handle_(std::make_shared<Handle>(store, rank, size, options.timeout, options.is_high_priority_stream)),
+      handle_(std::make_shared<Handle>(store, rank, size, options.timeout,
+                                       options.is_high_priority_stream)),
       options_(options) {
     const std::lock_guard lock(registry().mutex);
     std::erase_if(registry().handles, [](const auto &handle) { return handle.expired(); });
@@ -53,9 +54,9 @@ c10::intrusive_ptr<Backend::Options> Backend::options() const {
     return c10::make_intrusive<Options>(options_);
 }
 
-c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store> &store,
-                                                 const std::vector<int> &ranks,
-                                                 const c10::intrusive_ptr<c10d::Backend::Options> &given) {
+c10::intrusive_ptr<c10d::Backend> Backend::split(
+    const c10::intrusive_ptr<c10d::Store> &store, const std::vector<int> &ranks,
+    const c10::intrusive_ptr<c10d::Backend::Options> &given) {
     const auto own = std::ranges::find(ranks, rank_);
     if (own == ranks.end()) return nullptr;
     if (auto child = splitChild_.lock(); child && store == splitStore_) return child;
@@ -71,7 +72,8 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
         TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "mscc: split_ranks holds ", rank,
                           ", but the parent's ranks are 0 to ", size_ - 1);
         const auto &global = options_.global_ranks_in_group;
-        options.global_ranks_in_group.push_back(global.empty() ? static_cast<uint64_t>(rank) : global.at(rank));
+        options.global_ranks_in_group.push_back(global.empty() ? static_cast<uint64_t>(rank)
+                                                               : global.at(rank));
     }
     auto child = c10::make_intrusive<Backend>(*store, static_cast<int>(own - ranks.begin()),
                                               static_cast<int>(ranks.size()), options);
@@ -98,7 +100,8 @@ void Backend::waitForPendingWorks() {
 
 WorkPtr Backend::runProfiled(Operation operation, uint64_t sequence) {
     const TensorList outputs = operation.tensors.outputs();
-    const TensorList inputs = operation.tensors.inputs().empty() ? outputs : operation.tensors.inputs();
+    const TensorList inputs =
+        operation.tensors.inputs().empty() ? outputs : operation.tensors.inputs();
     const std::string name = operation.tensors.operation();
     const auto &global = options_.global_ranks_in_group;
     const int first = global.empty() ? 0 : static_cast<int>(global[0]);
@@ -106,11 +109,12 @@ WorkPtr Backend::runProfiled(Operation operation, uint64_t sequence) {
     for (size_t i = 0; i < global.size(); i++) {
         if (static_cast<int>(global[i]) != first + stride * static_cast<int>(i)) stride = -1;
     }
-    RECORD_PARAM_COMMS_DATA(std::make_tuple(static_cast<int64_t>(sequence), operation.leader.has_value()),
-                            std::make_tuple(pg_uid_, pg_desc_), inputs, outputs, rank_, name.c_str(),
-                            elementsOf(inputs), elementsOf(outputs),
-                            inputs.empty() ? at::kByte : inputs[0].scalar_type(), operation.inputSplits,
-                            operation.outputSplits, first, stride, size_);
+    RECORD_PARAM_COMMS_DATA(
+        std::make_tuple(static_cast<int64_t>(sequence), operation.leader.has_value()),
+        std::make_tuple(pg_uid_, pg_desc_), inputs, outputs, rank_, name.c_str(),
+        elementsOf(inputs), elementsOf(outputs),
+        inputs.empty() ? at::kByte : inputs[0].scalar_type(), operation.inputSplits,
+        operation.outputSplits, first, stride, size_);
     {
         RECORD_USER_SCOPE("mscc:" + name);
         return std::move(operation).run(handle_, sequence);

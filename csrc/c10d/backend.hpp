@@ -20,7 +20,9 @@ class Backend : public c10d::Backend {
     struct Options : c10d::Backend::Options {
         Options() : c10d::Backend::Options("mscc") {}
 #if MSCC_TORCH_AT_LEAST(14)
-        c10::intrusive_ptr<c10d::Backend::Options> clone() const override { return c10::make_intrusive<Options>(*this); }
+        c10::intrusive_ptr<c10d::Backend::Options> clone() const override {
+            return c10::make_intrusive<Options>(*this);
+        }
 #endif
         bool is_high_priority_stream = false;
     };
@@ -38,8 +40,9 @@ class Backend : public c10d::Backend {
     c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override { return options(); }
     c10::intrusive_ptr<Options> options() const;
     bool supportsSplitting() const override { return true; }
-    c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store> &store, const std::vector<int> &ranks,
-                                            const c10::intrusive_ptr<c10d::Backend::Options> &given) override;
+    c10::intrusive_ptr<c10d::Backend> split(
+        const c10::intrusive_ptr<c10d::Store> &store, const std::vector<int> &ranks,
+        const c10::intrusive_ptr<c10d::Backend::Options> &given) override;
     void setTimeout(std::chrono::milliseconds timeout) override;
     void setSequenceNumberForGroup() override {}
     uint64_t getSequenceNumberForGroup() override { return sequence_; }
@@ -52,23 +55,36 @@ class Backend : public c10d::Backend {
 
     WorkPtr broadcast(TensorList &tensors, const c10d::BroadcastOptions &opts) override;
     WorkPtr allreduce(TensorList &tensors, const c10d::AllreduceOptions &opts) override;
-    WorkPtr allreduce_coalesced(TensorList &tensors, const c10d::AllreduceCoalescedOptions &opts) override;
+    WorkPtr allreduce_coalesced(TensorList &tensors,
+                                const c10d::AllreduceCoalescedOptions &opts) override;
     WorkPtr reduce(TensorList &tensors, const c10d::ReduceOptions &opts) override;
-    WorkPtr allgather(TensorLists &outputs, TensorList &inputs, const c10d::AllgatherOptions &opts) override;
-    WorkPtr allgather_coalesced(TensorLists &outputs, TensorList &inputs, const c10d::AllgatherOptions &opts) override;
-    WorkPtr _allgather_base(at::Tensor &output, at::Tensor &input, const c10d::AllgatherOptions &opts) override;
-    WorkPtr allgather_into_tensor_coalesced(TensorList &outputs, TensorList &inputs, const c10d::AllgatherOptions &opts) override;
-    WorkPtr reduce_scatter(TensorList &outputs, TensorLists &inputs, const c10d::ReduceScatterOptions &opts) override;
-    WorkPtr _reduce_scatter_base(at::Tensor &output, at::Tensor &input, const c10d::ReduceScatterOptions &opts) override;
-    WorkPtr reduce_scatter_tensor_coalesced(TensorList &outputs, TensorList &inputs, const c10d::ReduceScatterOptions &opts) override;
-    WorkPtr gather(TensorLists &outputs, TensorList &inputs, const c10d::GatherOptions &opts) override;
+    WorkPtr allgather(TensorLists &outputs, TensorList &inputs,
+                      const c10d::AllgatherOptions &opts) override;
+    WorkPtr allgather_coalesced(TensorLists &outputs, TensorList &inputs,
+                                const c10d::AllgatherOptions &opts) override;
+    WorkPtr _allgather_base(at::Tensor &output, at::Tensor &input,
+                            const c10d::AllgatherOptions &opts) override;
+    WorkPtr allgather_into_tensor_coalesced(TensorList &outputs, TensorList &inputs,
+                                            const c10d::AllgatherOptions &opts) override;
+    WorkPtr reduce_scatter(TensorList &outputs, TensorLists &inputs,
+                           const c10d::ReduceScatterOptions &opts) override;
+    WorkPtr _reduce_scatter_base(at::Tensor &output, at::Tensor &input,
+                                 const c10d::ReduceScatterOptions &opts) override;
+    WorkPtr reduce_scatter_tensor_coalesced(TensorList &outputs, TensorList &inputs,
+                                            const c10d::ReduceScatterOptions &opts) override;
+    WorkPtr gather(TensorLists &outputs, TensorList &inputs,
+                   const c10d::GatherOptions &opts) override;
 #if MSCC_TORCH_AT_LEAST(14)
-    WorkPtr gather_single(at::Tensor &output, at::Tensor &input, const c10d::GatherOptions &opts) override;
+    WorkPtr gather_single(at::Tensor &output, at::Tensor &input,
+                          const c10d::GatherOptions &opts) override;
 #endif
-    WorkPtr scatter(TensorList &outputs, TensorLists &inputs, const c10d::ScatterOptions &opts) override;
-    WorkPtr alltoall(TensorList &outputs, TensorList &inputs, const c10d::AllToAllOptions &opts) override;
+    WorkPtr scatter(TensorList &outputs, TensorLists &inputs,
+                    const c10d::ScatterOptions &opts) override;
+    WorkPtr alltoall(TensorList &outputs, TensorList &inputs,
+                     const c10d::AllToAllOptions &opts) override;
     WorkPtr alltoall_base(at::Tensor &output, at::Tensor &input, std::vector<int64_t> &outputSplits,
-                          std::vector<int64_t> &inputSplits, const c10d::AllToAllOptions &opts) override;
+                          std::vector<int64_t> &inputSplits,
+                          const c10d::AllToAllOptions &opts) override;
     WorkPtr barrier(const c10d::BarrierOptions &opts) override;
     void monitoredBarrier(const c10d::BarrierOptions &opts, bool waitAllRanks) override;
 

@@ -15,17 +15,20 @@ using Side = Buffer (Tensors::*)(const at::Tensor &, const char *);
 
 template <class Item>
 const Item &only(const Operation &op, const std::vector<Item> &items, const char *argument) {
-    op.require(items.size() == 1, argument, " has ", items.size(), " entries; a rank gives exactly one");
+    op.require(items.size() == 1, argument, " has ", items.size(),
+               " entries; a rank gives exactly one");
     return items[0];
 }
 
-void requireSameDtype(const Operation &op, const at::Tensor &tensor, const char *argument, const at::Tensor &model) {
-    op.require(tensor.scalar_type() == model.scalar_type(), argument, " has dtype ", tensor.scalar_type(),
-               ", but the call's other tensor has ", model.scalar_type());
+void requireSameDtype(const Operation &op, const at::Tensor &tensor, const char *argument,
+                      const at::Tensor &model) {
+    op.require(tensor.scalar_type() == model.scalar_type(), argument, " has dtype ",
+               tensor.scalar_type(), ", but the call's other tensor has ", model.scalar_type());
 }
 
 // One block for each rank.
-Blocks blocksOf(Operation &op, Side side, const TensorList &list, const char *argument, const at::Tensor &model, int world) {
+Blocks blocksOf(Operation &op, Side side, const TensorList &list, const char *argument,
+                const at::Tensor &model, int world) {
     op.require(list.size() == static_cast<size_t>(world), argument, " has ", list.size(),
                " tensors, but the group has ", world, " ranks");
     Blocks blocks;
@@ -40,30 +43,35 @@ Blocks blocksOf(Operation &op, Side side, const TensorList &list, const char *ar
 Blocks rootBlocks(Operation &op, Side side, const TensorLists &lists, const char *argument,
                   const at::Tensor &model, bool isRoot, int world) {
     if (isRoot) return blocksOf(op, side, only(op, lists, argument), argument, model, world);
-    op.require(lists.empty() || (lists.size() == 1 && lists[0].empty()), argument, " must be empty except on the root");
+    op.require(lists.empty() || (lists.size() == 1 && lists[0].empty()), argument,
+               " must be empty except on the root");
     return {};
 }
 
 int rootOf(const Operation &op, int64_t root, int world) {
-    op.require(root >= 0 && root < world, "root is ", root, ", but the group's ranks are 0 to ", world - 1);
+    op.require(root >= 0 && root < world, "root is ", root, ", but the group's ranks are 0 to ",
+               world - 1);
     return static_cast<int>(root);
 }
 
 // `whole` holds one `part` for each rank. Shapes do not matter.
-void requireParts(const Operation &op, const at::Tensor &whole, const char *wholeName, const at::Tensor &part,
-                  const char *partName, int world) {
+void requireParts(const Operation &op, const at::Tensor &whole, const char *wholeName,
+                  const at::Tensor &part, const char *partName, int world) {
     requireSameDtype(op, whole, wholeName, part);
-    op.require(whole.numel() == part.numel() * world, wholeName, " has ", whole.numel(), " elements; with ", world,
-               " ranks and ", part.numel(), " in ", partName, " it needs ", part.numel() * world);
+    op.require(whole.numel() == part.numel() * world, wholeName, " has ", whole.numel(),
+               " elements; with ", world, " ranks and ", part.numel(), " in ", partName,
+               " it needs ", part.numel() * world);
 }
 
 void requirePairs(const Operation &op, const TensorList &outputs, const TensorList &inputs) {
-    op.require(outputs.size() == inputs.size(), "outputs has ", outputs.size(), " tensors, but inputs has ", inputs.size());
+    op.require(outputs.size() == inputs.size(), "outputs has ", outputs.size(),
+               " tensors, but inputs has ", inputs.size());
 }
 
 void addAllReduce(Operation &op, Buffer both, mscc_reduction how) {
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_all_reduce(comm, both.block.data, both.block.data, both.block.count, both.dtype, how, options);
+        return mscc_all_reduce(comm, both.block.data, both.block.data, both.block.count, both.dtype,
+                               how, options);
     });
 }
 
@@ -71,7 +79,8 @@ void addAllGather(Operation &op, const at::Tensor &output, const at::Tensor &inp
     requireParts(op, output, "output", input, "input", world);
     const Buffer from = op.tensors.input(input, "input"), to = op.tensors.output(output, "output");
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_all_gather(comm, from.block.data, to.block.data, from.block.count, from.dtype, options);
+        return mscc_all_gather(comm, from.block.data, to.block.data, from.block.count, from.dtype,
+                               options);
     });
 }
 
@@ -83,11 +92,13 @@ void addAllGather(Operation &op, const TensorList &outputs, const at::Tensor &in
     });
 }
 
-void addReduceScatter(Operation &op, const at::Tensor &output, const at::Tensor &input, mscc_reduction how, int world) {
+void addReduceScatter(Operation &op, const at::Tensor &output, const at::Tensor &input,
+                      mscc_reduction how, int world) {
     requireParts(op, input, "input", output, "output", world);
     const Buffer from = op.tensors.input(input, "input"), to = op.tensors.output(output, "output");
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_reduce_scatter(comm, from.block.data, to.block.data, to.block.count, to.dtype, how, options);
+        return mscc_reduce_scatter(comm, from.block.data, to.block.data, to.block.count, to.dtype,
+                                   how, options);
     });
 }
 
@@ -98,7 +109,8 @@ void addAllToAll(Operation &op, const Blocks &to, const Blocks &from, mscc_dtype
 }
 
 // The tensors of a coalesced reduction share one op. A factor has only one dtype.
-mscc_reduction reduceAllWith(Operation &op, const c10d::ReduceOp &reduceOp, const TensorList &tensors) {
+mscc_reduction reduceAllWith(Operation &op, const c10d::ReduceOp &reduceOp,
+                             const TensorList &tensors) {
     op.require(!tensors.empty(), "the list of tensors is empty");
     const bool anyDtype = reduceOp.op_ != c10d::ReduceOp::PREMUL_SUM;
     for (const at::Tensor &tensor : tensors) {
@@ -109,21 +121,26 @@ mscc_reduction reduceAllWith(Operation &op, const c10d::ReduceOp &reduceOp, cons
 }
 
 // Splits count rows of dimension 0. None means equal parts.
-Blocks splitRows(const Operation &op, const at::Tensor &tensor, mscc_block whole, std::vector<int64_t> splits,
-                 const char *argument, int world) {
+Blocks splitRows(const Operation &op, const at::Tensor &tensor, mscc_block whole,
+                 std::vector<int64_t> splits, const char *argument, int world) {
     op.require(tensor.dim() > 0, "a tensor with no dimensions cannot be split");
     const int64_t rows = tensor.size(0);
     if (splits.empty()) {
-        op.require(rows % world == 0, argument, " is not given, and ", rows, " rows do not divide among ", world, " ranks");
+        op.require(rows % world == 0, argument, " is not given, and ", rows,
+                   " rows do not divide among ", world, " ranks");
         splits.assign(world, rows / world);
     }
     op.require(splits.size() == static_cast<size_t>(world), argument, " has ", splits.size(),
                " entries, but the group has ", world, " ranks");
-    for (const int64_t split : splits) op.require(split >= 0 && split <= rows, argument, " holds ", split, ", but the tensor has ", rows, " rows");
+    for (const int64_t split : splits)
+        op.require(split >= 0 && split <= rows, argument, " holds ", split, ", but the tensor has ",
+                   rows, " rows");
     const int64_t total = std::accumulate(splits.begin(), splits.end(), int64_t{0});
-    op.require(total == rows, argument, " adds up to ", total, ", but the tensor has ", rows, " rows");
+    op.require(total == rows, argument, " adds up to ", total, ", but the tensor has ", rows,
+               " rows");
 
-    const size_t rowCount = rows == 0 ? 0 : whole.count / rows, rowBytes = rows == 0 ? 0 : tensor.nbytes() / rows;
+    const size_t rowCount = rows == 0 ? 0 : whole.count / rows,
+                 rowBytes = rows == 0 ? 0 : tensor.nbytes() / rows;
     Blocks blocks;
     char *at = static_cast<char *>(whole.data);
     for (const int64_t split : splits) {
@@ -136,11 +153,13 @@ Blocks splitRows(const Operation &op, const at::Tensor &tensor, mscc_block whole
 // As with gloo, several tensors in one all_reduce count as so many more ranks.
 at::Tensor reduceLocally(const Operation &op, const TensorList &tensors, mscc_reduction how) {
     const at::NoGradGuard guard;
-    op.require(how != MSCC_AVG && how != MSCC_PREMUL_SUM, "this op takes only one tensor from each rank");
+    op.require(how != MSCC_AVG && how != MSCC_PREMUL_SUM,
+               "this op takes only one tensor from each rank");
     at::Tensor total = tensors[0].clone(at::MemoryFormat::Contiguous);
     for (const at::Tensor &next : c10::ArrayRef(tensors).slice(1)) {
         requireSameDtype(op, next, "one of the tensors", total);
-        op.require(next.sizes() == total.sizes() && next.device() == total.device(), "the tensors differ in shape or device");
+        op.require(next.sizes() == total.sizes() && next.device() == total.device(),
+                   "the tensors differ in shape or device");
         switch (how) {
             case MSCC_SUM: total.add_(next); break;
             case MSCC_PRODUCT: total.mul_(next); break;
@@ -161,10 +180,12 @@ WorkPtr Backend::broadcast(TensorList &tensors, const c10d::BroadcastOptions &op
     const int root = rootOf(op, opts.rootRank, size_);
     const at::Tensor &tensor = only(op, tensors, "tensors");
     const bool onlyRead = rank_ == root && !tensor.is_contiguous();  // it may be an expanded view
-    const Buffer both = onlyRead ? op.tensors.input(tensor, "tensor") : op.tensors.output(tensor, "tensor");
+    const Buffer both =
+        onlyRead ? op.tensors.input(tensor, "tensor") : op.tensors.output(tensor, "tensor");
     if (onlyRead) op.tensors.mirror(tensor, {});
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_broadcast(comm, both.block.data, both.block.data, both.block.count, both.dtype, root, options);
+        return mscc_broadcast(comm, both.block.data, both.block.data, both.block.count, both.dtype,
+                              root, options);
     });
     return submit(std::move(op));
 }
@@ -184,10 +205,12 @@ WorkPtr Backend::allreduce(TensorList &tensors, const c10d::AllreduceOptions &op
     return submit(std::move(op));
 }
 
-WorkPtr Backend::allreduce_coalesced(TensorList &tensors, const c10d::AllreduceCoalescedOptions &opts) {
+WorkPtr Backend::allreduce_coalesced(TensorList &tensors,
+                                     const c10d::AllreduceCoalescedOptions &opts) {
     Operation op("all_reduce_coalesced", c10d::OpType::ALLREDUCE_COALESCED, opts);
     const mscc_reduction how = reduceAllWith(op, opts.reduceOp, tensors);
-    for (const at::Tensor &tensor : tensors) addAllReduce(op, op.tensors.output(tensor, "tensors"), how);
+    for (const at::Tensor &tensor : tensors)
+        addAllReduce(op, op.tensors.output(tensor, "tensors"), how);
     return submit(std::move(op));
 }
 
@@ -198,18 +221,22 @@ WorkPtr Backend::reduce(TensorList &tensors, const c10d::ReduceOptions &opts) {
     const mscc_reduction how = op.reduceWith(opts.reduceOp, tensor);
     const Buffer both = op.tensors.output(tensor, "tensor");
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_reduce(comm, both.block.data, both.block.data, both.block.count, both.dtype, how, root, options);
+        return mscc_reduce(comm, both.block.data, both.block.data, both.block.count, both.dtype,
+                           how, root, options);
     });
     return submit(std::move(op));
 }
 
-WorkPtr Backend::allgather(TensorLists &outputs, TensorList &inputs, const c10d::AllgatherOptions &opts) {
+WorkPtr Backend::allgather(TensorLists &outputs, TensorList &inputs,
+                           const c10d::AllgatherOptions &opts) {
     Operation op("all_gather", c10d::OpType::ALLGATHER, opts);
-    addAllGather(op, only(op, outputs, "the list of tensor_lists"), only(op, inputs, "tensors"), size_);
+    addAllGather(op, only(op, outputs, "the list of tensor_lists"), only(op, inputs, "tensors"),
+                 size_);
     return submit(std::move(op));
 }
 
-WorkPtr Backend::allgather_coalesced(TensorLists &outputs, TensorList &inputs, const c10d::AllgatherOptions &opts) {
+WorkPtr Backend::allgather_coalesced(TensorLists &outputs, TensorList &inputs,
+                                     const c10d::AllgatherOptions &opts) {
     Operation op("all_gather_coalesced", c10d::OpType::ALLGATHER_COALESCED, opts);
     for (const TensorList &ofRank : outputs) requirePairs(op, ofRank, inputs);
     for (size_t i = 0; i < inputs.size(); i++) {
@@ -220,42 +247,49 @@ WorkPtr Backend::allgather_coalesced(TensorLists &outputs, TensorList &inputs, c
     return submit(std::move(op));
 }
 
-WorkPtr Backend::_allgather_base(at::Tensor &output, at::Tensor &input, const c10d::AllgatherOptions &opts) {
+WorkPtr Backend::_allgather_base(at::Tensor &output, at::Tensor &input,
+                                 const c10d::AllgatherOptions &opts) {
     Operation op("all_gather_into_tensor", c10d::OpType::_ALLGATHER_BASE, opts);
     addAllGather(op, output, input, size_);
     return submit(std::move(op));
 }
 
-WorkPtr Backend::allgather_into_tensor_coalesced(TensorList &outputs, TensorList &inputs, const c10d::AllgatherOptions &opts) {
+WorkPtr Backend::allgather_into_tensor_coalesced(TensorList &outputs, TensorList &inputs,
+                                                 const c10d::AllgatherOptions &opts) {
     Operation op("all_gather_into_tensor_coalesced", c10d::OpType::COALESCED, opts);
     requirePairs(op, outputs, inputs);
     for (size_t i = 0; i < inputs.size(); i++) addAllGather(op, outputs[i], inputs[i], size_);
     return submit(std::move(op));
 }
 
-WorkPtr Backend::reduce_scatter(TensorList &outputs, TensorLists &inputs, const c10d::ReduceScatterOptions &opts) {
+WorkPtr Backend::reduce_scatter(TensorList &outputs, TensorLists &inputs,
+                                const c10d::ReduceScatterOptions &opts) {
     Operation op("reduce_scatter", c10d::OpType::REDUCE_SCATTER, opts);
     const at::Tensor &output = only(op, outputs, "outputs");
     const mscc_reduction how = op.reduceWith(opts.reduceOp, output);
     const Buffer to = op.tensors.output(output, "output");
-    const Blocks from = blocksOf(op, &Tensors::input, only(op, inputs, "the list of input_lists"), "input_list", output, size_);
+    const Blocks from = blocksOf(op, &Tensors::input, only(op, inputs, "the list of input_lists"),
+                                 "input_list", output, size_);
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
         return mscc_reduce_scatter_blocks(comm, from.data(), to.block, to.dtype, how, options);
     });
     return submit(std::move(op));
 }
 
-WorkPtr Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input, const c10d::ReduceScatterOptions &opts) {
+WorkPtr Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input,
+                                      const c10d::ReduceScatterOptions &opts) {
     Operation op("reduce_scatter_tensor", c10d::OpType::_REDUCE_SCATTER_BASE, opts);
     addReduceScatter(op, output, input, op.reduceWith(opts.reduceOp, input), size_);
     return submit(std::move(op));
 }
 
-WorkPtr Backend::reduce_scatter_tensor_coalesced(TensorList &outputs, TensorList &inputs, const c10d::ReduceScatterOptions &opts) {
+WorkPtr Backend::reduce_scatter_tensor_coalesced(TensorList &outputs, TensorList &inputs,
+                                                 const c10d::ReduceScatterOptions &opts) {
     Operation op("reduce_scatter_tensor_coalesced", c10d::OpType::COALESCED, opts);
     requirePairs(op, outputs, inputs);
     const mscc_reduction how = reduceAllWith(op, opts.reduceOp, inputs);
-    for (size_t i = 0; i < inputs.size(); i++) addReduceScatter(op, outputs[i], inputs[i], how, size_);
+    for (size_t i = 0; i < inputs.size(); i++)
+        addReduceScatter(op, outputs[i], inputs[i], how, size_);
     return submit(std::move(op));
 }
 
@@ -263,7 +297,8 @@ WorkPtr Backend::gather(TensorLists &outputs, TensorList &inputs, const c10d::Ga
     Operation op("gather", c10d::OpType::GATHER, opts);
     const int root = rootOf(op, opts.rootRank, size_);
     const Buffer from = op.tensors.input(only(op, inputs, "tensors"), "tensor");
-    const Blocks to = rootBlocks(op, &Tensors::output, outputs, "gather_list", inputs[0], rank_ == root, size_);
+    const Blocks to =
+        rootBlocks(op, &Tensors::output, outputs, "gather_list", inputs[0], rank_ == root, size_);
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
         return mscc_gather_blocks(comm, from.block, to.data(), from.dtype, root, options);
     });
@@ -271,46 +306,56 @@ WorkPtr Backend::gather(TensorLists &outputs, TensorList &inputs, const c10d::Ga
 }
 
 #if MSCC_TORCH_AT_LEAST(14)
-WorkPtr Backend::gather_single(at::Tensor &output, at::Tensor &input, const c10d::GatherOptions &opts) {
+WorkPtr Backend::gather_single(at::Tensor &output, at::Tensor &input,
+                               const c10d::GatherOptions &opts) {
     Operation op("gather_single", c10d::OpType::GATHER, opts);
     const int root = rootOf(op, opts.rootRank, size_);
     if (rank_ == root) requireParts(op, output, "output", input, "input", size_);
     const Buffer from = op.tensors.input(input, "input");
     const Buffer to = rank_ == root ? op.tensors.output(output, "output") : Buffer{};
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_gather(comm, from.block.data, to.block.data, from.block.count, from.dtype, root, options);
+        return mscc_gather(comm, from.block.data, to.block.data, from.block.count, from.dtype, root,
+                           options);
     });
     return submit(std::move(op));
 }
 #endif
 
-WorkPtr Backend::scatter(TensorList &outputs, TensorLists &inputs, const c10d::ScatterOptions &opts) {
+WorkPtr Backend::scatter(TensorList &outputs, TensorLists &inputs,
+                         const c10d::ScatterOptions &opts) {
     Operation op("scatter", c10d::OpType::SCATTER, opts);
     const int root = rootOf(op, opts.rootRank, size_);
     const Buffer to = op.tensors.output(only(op, outputs, "tensors"), "tensor");
-    const Blocks from = rootBlocks(op, &Tensors::input, inputs, "scatter_list", outputs[0], rank_ == root, size_);
+    const Blocks from =
+        rootBlocks(op, &Tensors::input, inputs, "scatter_list", outputs[0], rank_ == root, size_);
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
         return mscc_scatter_blocks(comm, from.data(), to.block, to.dtype, root, options);
     });
     return submit(std::move(op));
 }
 
-WorkPtr Backend::alltoall(TensorList &outputs, TensorList &inputs, const c10d::AllToAllOptions &opts) {
+WorkPtr Backend::alltoall(TensorList &outputs, TensorList &inputs,
+                          const c10d::AllToAllOptions &opts) {
     Operation op("all_to_all", c10d::OpType::ALLTOALL, opts);
     op.require(!inputs.empty(), "input_tensor_list is empty");
-    const Blocks from = blocksOf(op, &Tensors::input, inputs, "input_tensor_list", inputs[0], size_);
-    const Blocks to = blocksOf(op, &Tensors::output, outputs, "output_tensor_list", inputs[0], size_);
+    const Blocks from =
+        blocksOf(op, &Tensors::input, inputs, "input_tensor_list", inputs[0], size_);
+    const Blocks to =
+        blocksOf(op, &Tensors::output, outputs, "output_tensor_list", inputs[0], size_);
     addAllToAll(op, to, from, travelsAs(inputs[0]));
     return submit(std::move(op));
 }
 
-WorkPtr Backend::alltoall_base(at::Tensor &output, at::Tensor &input, std::vector<int64_t> &outputSplits,
-                               std::vector<int64_t> &inputSplits, const c10d::AllToAllOptions &opts) {
+WorkPtr Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
+                               std::vector<int64_t> &outputSplits,
+                               std::vector<int64_t> &inputSplits,
+                               const c10d::AllToAllOptions &opts) {
     Operation op("all_to_all_single", c10d::OpType::ALLTOALL_BASE, opts);
     requireSameDtype(op, output, "output", input);
     const Buffer from = op.tensors.input(input, "input"), to = op.tensors.output(output, "output");
     addAllToAll(op, splitRows(op, output, to.block, outputSplits, "output_split_sizes", size_),
-                splitRows(op, input, from.block, inputSplits, "input_split_sizes", size_), from.dtype);
+                splitRows(op, input, from.block, inputSplits, "input_split_sizes", size_),
+                from.dtype);
     op.inputSplits = inputSplits;
     op.outputSplits = outputSplits;
     return submit(std::move(op));
@@ -324,7 +369,8 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions &opts) {
     op.steps.emplace_back(mscc_barrier);
     int gpu = usedGpu_;
     if (gpu < 0 && bound_device_id_) gpu = bound_device_id_->index();
-    if (gpu < 0 && !opts.device_ids.empty() && at::hasCUDA()) gpu = static_cast<int>(opts.device_ids[0]);
+    if (gpu < 0 && !opts.device_ids.empty() && at::hasCUDA())
+        gpu = static_cast<int>(opts.device_ids[0]);
     if (gpu < 0) return submit(std::move(op));
 
     const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu));

@@ -31,13 +31,16 @@ struct StoreAdapter {
 
     static int set(void *context, const char *key, const void *value, size_t bytes) {
         const auto *first = static_cast<const uint8_t *>(value);
-        return attempt(context, [&](c10d::Store &store) { store.set(key, std::vector<uint8_t>(first, first + bytes)); });
+        return attempt(context, [&](c10d::Store &store) {
+            store.set(key, std::vector<uint8_t>(first, first + bytes));
+        });
     }
 
     static int get(void *context, const char *key, void *value, size_t capacity, size_t *bytes) {
         return attempt(context, [&](c10d::Store &store) {
             const auto found = store.check({key}) ? store.get(key) : std::vector<uint8_t>();
-            std::copy_n(found.begin(), std::min(found.size(), capacity), static_cast<uint8_t *>(value));
+            std::copy_n(found.begin(), std::min(found.size(), capacity),
+                        static_cast<uint8_t *>(value));
             *bytes = found.size();
         });
     }
@@ -45,7 +48,8 @@ struct StoreAdapter {
 
 template <class Error>
 std::exception_ptr makeError(const std::string &message) {
-    return std::make_exception_ptr(Error({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, "mscc: " + message));
+    return std::make_exception_ptr(
+        Error({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, "mscc: " + message));
 }
 
 // Calls that are in progress on other threads hold copies.
@@ -73,7 +77,8 @@ CallbackScope::~CallbackScope() {
     callbackDepth--;
 }
 
-Handle::Handle(c10d::Store &store, int rank, int size, std::chrono::milliseconds timeout, bool highPriority) {
+Handle::Handle(c10d::Store &store, int rank, int size, std::chrono::milliseconds timeout,
+               bool highPriority) {
     StoreAdapter adapter{store, {}};
     const mscc_store callbacks{&adapter, StoreAdapter::set, StoreAdapter::get};
     mscc_comm_options options{};
@@ -86,7 +91,8 @@ Handle::Handle(c10d::Store &store, int rank, int size, std::chrono::milliseconds
     mscc_comm *comm = nullptr;
     const mscc_status status = mscc_comm_create(&options, &comm);
     if (status != MSCC_OK && !adapter.failure.empty()) {
-        std::rethrow_exception(makeError<c10::DistBackendError>(c10::str(mscc_last_error(), " (", adapter.failure, ")")));
+        std::rethrow_exception(makeError<c10::DistBackendError>(
+            c10::str(mscc_last_error(), " (", adapter.failure, ")")));
     }
     raiseUnlessOk(status);
     comm_.reset(comm, mscc_comm_destroy);

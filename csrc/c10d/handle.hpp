@@ -26,7 +26,8 @@ struct CallbackScope {
 
 class Handle {
   public:
-    Handle(c10d::Store &store, int rank, int size, std::chrono::milliseconds timeout, bool highPriority);
+    Handle(c10d::Store &store, int rank, int size, std::chrono::milliseconds timeout,
+           bool highPriority);
     ~Handle();
 
     // Both keep the communicator alive for the caller. Once it is closed, find() returns null and

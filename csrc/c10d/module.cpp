@@ -37,7 +37,8 @@ void closeAll(bool abort) {
 PYBIND11_MODULE(_c10d, module) {
     py::module_::import("torch.distributed");
 
-    py::class_<Backend::Options, c10d::Backend::Options, c10::intrusive_ptr<Backend::Options>>(module, "Options")
+    py::class_<Backend::Options, c10d::Backend::Options, c10::intrusive_ptr<Backend::Options>>(
+        module, "Options")
         .def(py::init<>())
         .def_readwrite("is_high_priority_stream", &Backend::Options::is_high_priority_stream)
         .def_readwrite("global_ranks_in_group", &Backend::Options::global_ranks_in_group)
@@ -46,8 +47,10 @@ PYBIND11_MODULE(_c10d, module) {
             return c10::make_intrusive<Backend::Options>(self);
         });
 
-    // torch calls the last three on NCCL's class. Groups need no outsider, and memory no registration.
-    const auto nothing = [](Backend & /*self*/, const py::args & /*args*/, const py::kwargs & /*kwargs*/) {};
+    // torch calls the last three on NCCL's class. Groups need no outsider, and memory no
+    // registration.
+    const auto nothing = [](Backend & /*self*/, const py::args & /*args*/,
+                            const py::kwargs & /*kwargs*/) {};
     py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
         .def_property_readonly("options", &Backend::options)
         .def("_set_default_timeout", &Backend::setTimeout)

@@ -13,10 +13,12 @@ void runSteps(const Operation &operation, mscc_comm *comm, const mscc_call_optio
 
 WorkPtr startOnHost(Operation operation, const std::shared_ptr<Handle> &handle, mscc_comm *comm,
                     const mscc_call_options &options, uint64_t sequence) {
-    auto work = c10::make_intrusive<HostWork>(handle, operation.type, sequence, std::move(operation.tensors));
+    auto work = c10::make_intrusive<HostWork>(handle, operation.type, sequence,
+                                              std::move(operation.tensors));
     work->setSender(operation.sender);
     for (const Operation::Step &step : operation.steps) {
-        raiseUnlessOk(work->attach(comm, options, [&](const mscc_call_options *own) { return step(comm, own); }));
+        raiseUnlessOk(work->attach(comm, options,
+                                   [&](const mscc_call_options *own) { return step(comm, own); }));
     }
     work->seal();
     return work;
@@ -26,7 +28,8 @@ WorkPtr startOnGpu(Operation operation, const std::shared_ptr<Handle> &handle, m
                    mscc_call_options options, uint64_t sequence) {
     const c10::Device device = operation.tensors.device();
     const auto &leader = operation.leader;
-    raiseUnlessOk(leader ? mscc_comm_transfer_stream(comm, device.index(), leader->peer, leader->direction, &options.stream)
+    raiseUnlessOk(leader ? mscc_comm_transfer_stream(comm, device.index(), leader->peer,
+                                                     leader->direction, &options.stream)
                          : mscc_comm_stream(comm, device.index(), &options.stream));
     const c10::Stream callers = currentStream(device), own = wrapStream(device, options.stream);
     c10::Event event = handle->takeEvent();
@@ -35,7 +38,8 @@ WorkPtr startOnGpu(Operation operation, const std::shared_ptr<Handle> &handle, m
     handle->returnEvent(std::move(event));
     const c10::StreamGuard guard(own);
     runSteps(operation, comm, options);
-    auto work = c10::make_intrusive<CudaWork>(handle, operation.type, sequence, std::move(operation.tensors), own);
+    auto work = c10::make_intrusive<CudaWork>(handle, operation.type, sequence,
+                                              std::move(operation.tensors), own);
     work->setSender(operation.sender);
     return work;
 }
@@ -53,7 +57,8 @@ c10::Stream wrapStream(c10::Device device, void *stream) {
 mscc_reduction Operation::reduceWith(const c10d::ReduceOp &op, const at::Tensor &tensor) {
     const Reduction reduction = reductionOf(op, tensor, tensors.operation());
     factor = reduction.factor;
-    if (reduction.factorTensor.defined()) factorAt = tensors.input(reduction.factorTensor, "the op's factor").block.data;
+    if (reduction.factorTensor.defined())
+        factorAt = tensors.input(reduction.factorTensor, "the op's factor").block.data;
     return reduction.kind;
 }
 
@@ -74,8 +79,9 @@ WorkPtr Operation::run(const std::shared_ptr<Handle> &handle, uint64_t sequence)
         options.check_only = 0;
     }
     if (asynchronous) {
-        return device.is_cuda() ? startOnGpu(std::move(*this), handle, comm.get(), options, sequence)
-                                : startOnHost(std::move(*this), handle, comm.get(), options, sequence);
+        return device.is_cuda()
+                   ? startOnGpu(std::move(*this), handle, comm.get(), options, sequence)
+                   : startOnHost(std::move(*this), handle, comm.get(), options, sequence);
     }
     if (device.is_cuda()) options.stream = currentStream(device).native_handle();
     runSteps(*this, comm.get(), options);

@@ -10,7 +10,8 @@ WorkPtr Backend::allreduce_sparse(TensorList &tensors, const c10d::AllreduceOpti
     Operation op("all_reduce", c10d::OpType::_ALLREDUCE_SPARSE, opts);
     op.require(!tensors.empty() && tensors[0].is_sparse(), "tensor must be a sparse COO tensor");
     const bool mean = opts.reduceOp.op_ == c10d::ReduceOp::AVG;
-    op.require(opts.reduceOp.op_ == c10d::ReduceOp::SUM || (mean && tensors.size() == 1 && tensors[0].is_floating_point()),
+    op.require(opts.reduceOp.op_ == c10d::ReduceOp::SUM ||
+                   (mean && tensors.size() == 1 && tensors[0].is_floating_point()),
                "a sparse tensor takes only the op SUM, or AVG if it is of floating point");
     const at::NoGradGuard guard;
     at::Tensor own = tensors[0];
@@ -33,7 +34,8 @@ WorkPtr Backend::allreduce_sparse(TensorList &tensors, const c10d::AllreduceOpti
     std::vector<int64_t> header{own._nnz(), own.sparse_dim()};
     header.insert(header.end(), own.sizes().begin(), own.sizes().end());
     const at::Tensor headers =
-        gather(at::tensor(header).to(own.device()).unsqueeze(0), std::vector<int64_t>(size_, 1)).cpu();
+        gather(at::tensor(header).to(own.device()).unsqueeze(0), std::vector<int64_t>(size_, 1))
+            .cpu();
     handle_->check();
     std::vector<int64_t> entries;
     for (int rank = 0; rank < size_; rank++) {
@@ -41,14 +43,17 @@ WorkPtr Backend::allreduce_sparse(TensorList &tensors, const c10d::AllreduceOpti
                    "the sparse tensors of rank 0 and rank ", rank, " differ in shape");
         entries.push_back(headers[rank][0].item<int64_t>());
     }
-    const at::Tensor indices = gather(own._indices().t(), entries).t(), values = gather(own._values(), entries);
-    at::Tensor total = at::_sparse_coo_tensor_unsafe(indices, values, own.sizes(), own.options()).coalesce();
+    const at::Tensor indices = gather(own._indices().t(), entries).t(),
+                     values = gather(own._values(), entries);
+    at::Tensor total =
+        at::_sparse_coo_tensor_unsafe(indices, values, own.sizes(), own.options()).coalesce();
     if (mean) total = total / size_;
     handle_->check();
     for (at::Tensor &tensor : tensors) tensor.copy_(total);
 
     const auto devices = own.is_cuda() ? std::vector{own.device()} : std::vector<c10::Device>();
-    const auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::create(c10::TensorType::get()), devices);
+    const auto future = c10::make_intrusive<c10::ivalue::Future>(
+        c10::ListType::create(c10::TensorType::get()), devices);
     future->markCompleted(c10::IValue(tensors));
     return c10d::Work::create_from_future(future);
 }

@@ -34,7 +34,8 @@ std::optional<mscc_dtype> dtypeOf(at::ScalarType type) {
 
 Buffer bufferOf(const at::Tensor &tensor, const void *data) {
     const mscc_dtype dtype = travelsAs(tensor);
-    const size_t count = dtype == MSCC_UINT8 ? tensor.nbytes() : static_cast<size_t>(tensor.numel());
+    const size_t count =
+        dtype == MSCC_UINT8 ? tensor.nbytes() : static_cast<size_t>(tensor.numel());
     return {{const_cast<void *>(data), count}, dtype};
 }
 
@@ -57,13 +58,15 @@ mscc_dtype travelsAs(const at::Tensor &tensor) {
 }
 
 void Tensors::admit(const at::Tensor &tensor, const char *argument) {
-    TORCH_CHECK_VALUE(tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested(), "mscc: ",
-                      operation_, ": ", argument, " must be a dense tensor");
+    TORCH_CHECK_VALUE(tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested(),
+                      "mscc: ", operation_, ": ", argument, " must be a dense tensor");
     TORCH_CHECK_VALUE(tensor.is_cpu() || tensor.is_cuda(), "mscc: ", operation_, ": ", argument,
-                      " is on device ", tensor.device(), "; it must be on the CPU or a CUDA device");
+                      " is on device ", tensor.device(),
+                      "; it must be on the CPU or a CUDA device");
     if (!device_) device_ = tensor.device();
-    TORCH_CHECK_VALUE(tensor.device() == *device_, "mscc: ", operation_, ": ", argument, " is on device ",
-                      tensor.device(), ", but another tensor of the call is on ", *device_);
+    TORCH_CHECK_VALUE(tensor.device() == *device_, "mscc: ", operation_, ": ", argument,
+                      " is on device ", tensor.device(), ", but another tensor of the call is on ",
+                      *device_);
 }
 
 Buffer Tensors::input(const at::Tensor &tensor, const char *argument) {
@@ -76,8 +79,9 @@ Buffer Tensors::output(const at::Tensor &tensor, const char *argument) {
     admit(tensor, argument);
     if (isPlain(tensor)) return bufferOf(tensor, outputs_.emplace_back(tensor).mutable_data_ptr());
     const at::Tensor plain = plainCopy(tensor);
-    TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, "mscc: ", operation_, ": ",
-                      argument, " is written to, but its elements overlap in memory; clone() it");
+    TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, "mscc: ", operation_,
+                      ": ", argument,
+                      " is written to, but its elements overlap in memory; clone() it");
     mirror(tensor, plain);
     return bufferOf(plain, plain.mutable_data_ptr());
 }

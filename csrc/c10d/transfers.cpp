@@ -16,7 +16,8 @@ WorkPtr Backend::send(TensorList &tensors, int peer, int tag) {
 }
 
 WorkPtr Backend::recv(TensorList &tensors, int peer, int tag) {
-    TORCH_CHECK_VALUE(peer != MSCC_ANY_RANK, "mscc: the peer (src) is ", peer, ", which is not a rank");
+    TORCH_CHECK_VALUE(peer != MSCC_ANY_RANK, "mscc: the peer (src) is ", peer,
+                      ", which is not a rank");
     return transfer(tensors, MSCC_RECV, peer, tag);
 }
 
@@ -25,7 +26,8 @@ WorkPtr Backend::recvAnysource(TensorList &tensors, int tag) {
 }
 
 WorkPtr Backend::transfer(const TensorList &tensors, mscc_direction direction, int peer, int tag) {
-    TORCH_CHECK_VALUE(tensors.size() == 1, "mscc: tensors has ", tensors.size(), " entries; a send or receive takes one");
+    TORCH_CHECK_VALUE(tensors.size() == 1, "mscc: tensors has ", tensors.size(),
+                      " entries; a send or receive takes one");
     const Transfer one{tensors[0], direction, peer, tag};
     {
         const std::lock_guard lock(bracketMutex_);
@@ -39,7 +41,9 @@ WorkPtr Backend::transfer(const TensorList &tensors, mscc_direction direction, i
 
 WorkPtr Backend::startTransfers(const std::vector<Transfer> &transfers) {
     const bool sends = transfers[0].direction == MSCC_SEND;
-    Operation op(transfers.size() > 1 ? "batch_isend_irecv" : sends ? "send" : "recv",
+    Operation op(transfers.size() > 1 ? "batch_isend_irecv"
+                 : sends              ? "send"
+                                      : "recv",
                  sends ? c10d::OpType::SEND : c10d::OpType::RECV, TransferOptions{});
     std::vector<mscc_transfer> batch;
     for (const Transfer &one : transfers) {
@@ -65,14 +69,16 @@ bool Backend::inBracket() const {
 // An exception in the bracket's block makes torch skip endCoalescing. The next bracket then drops
 // what that one put off, and waiting for a transfer that it caught ends it.
 void Backend::startCoalescing() {
-    const auto self = c10::weak_intrusive_ptr<Backend>(c10::intrusive_ptr<Backend>::reclaim_copy(this));
+    const auto self =
+        c10::weak_intrusive_ptr<Backend>(c10::intrusive_ptr<Backend>::reclaim_copy(this));
     const uint64_t number = ++brackets_;
     const auto launch = [self, number] {
         const auto backend = self.lock();
         if (backend) backend->closeBracket(number);
     };
     const std::lock_guard lock(bracketMutex_);
-    bracket_ = Bracket{number, std::this_thread::get_id(), c10::make_intrusive<BundleWork>(launch), {}};
+    bracket_ =
+        Bracket{number, std::this_thread::get_id(), c10::make_intrusive<BundleWork>(launch), {}};
 }
 
 WorkPtr Backend::closeBracket(uint64_t number) {
@@ -82,7 +88,8 @@ WorkPtr Backend::closeBracket(uint64_t number) {
         if (bracket_ && bracket_->number == number) bracket.swap(bracket_);
     }
     if (!bracket) return c10::make_intrusive<BundleWork>(nullptr);
-    if (!bracket->transfers.empty() && handle_->find()) bracket->bundle->add(startTransfers(bracket->transfers));
+    if (!bracket->transfers.empty() && handle_->find())
+        bracket->bundle->add(startTransfers(bracket->transfers));
     return bracket->bundle;
 }
 

@@ -10,13 +10,18 @@ namespace mscc {
 namespace {
 
 FuturePtr newFuture(std::vector<c10::Device> devices = {}) {
-    return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::create(c10::TensorType::get()), std::move(devices));
+    return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::create(c10::TensorType::get()),
+                                                    std::move(devices));
 }
 
 }  // namespace
 
-OperationWork::OperationWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t sequence, Tensors tensors)
-    : Work(-1, type), handle_(std::move(handle)), sequence_(sequence), tensors_(std::move(tensors)) {}
+OperationWork::OperationWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t sequence,
+                             Tensors tensors)
+    : Work(-1, type),
+      handle_(std::move(handle)),
+      sequence_(sequence),
+      tensors_(std::move(tensors)) {}
 
 int OperationWork::sourceRank() const {
     TORCH_CHECK_VALUE(sender_, "mscc: only a receive has a source rank");
@@ -24,8 +29,9 @@ int OperationWork::sourceRank() const {
 }
 
 void OperationWork::raiseStillPending(std::chrono::milliseconds timeout) const {
-    C10_THROW_ERROR(DistBackendError, c10::str("mscc: wait() timed out after ", timeout.count(), " ms; the ",
-                                               tensors_.operation(), " is still pending"));
+    C10_THROW_ERROR(DistBackendError,
+                    c10::str("mscc: wait() timed out after ", timeout.count(), " ms; the ",
+                             tensors_.operation(), " is still pending"));
 }
 
 // ---- Host
@@ -99,9 +105,11 @@ FuturePtr HostWork::getFuture() {
 
 // ---- CUDA
 
-CudaWork::CudaWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t sequence, Tensors tensors,
-                   c10::Stream stream)
-    : OperationWork(std::move(handle), type, sequence, std::move(tensors)), stream_(stream), done_(handle_->takeEvent()) {
+CudaWork::CudaWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t sequence,
+                   Tensors tensors, c10::Stream stream)
+    : OperationWork(std::move(handle), type, sequence, std::move(tensors)),
+      stream_(stream),
+      done_(handle_->takeEvent()) {
     done_.record(stream_);
 }
 
@@ -111,7 +119,8 @@ CudaWork::~CudaWork() {
     if (joined_) return;
     const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);
     for (const auto *list : {&tensors_.inputs(), &tensors_.outputs()}) {
-        for (const at::Tensor &tensor : *list) cuda.recordDataPtrOnStream(tensor.storage().data_ptr(), stream_);
+        for (const at::Tensor &tensor : *list)
+            cuda.recordDataPtrOnStream(tensor.storage().data_ptr(), stream_);
     }
 }
 
@@ -155,7 +164,8 @@ FuturePtr CudaWork::getFuture() {
 
 // ---- Bundle
 
-BundleWork::BundleWork(std::function<void()> launch) : Work(-1, c10d::OpType::COALESCED), launch_(std::move(launch)) {}
+BundleWork::BundleWork(std::function<void()> launch)
+    : Work(-1, c10d::OpType::COALESCED), launch_(std::move(launch)) {}
 
 void BundleWork::add(WorkPtr work) {
     const std::lock_guard lock(mutex_);
@@ -185,7 +195,8 @@ std::exception_ptr BundleWork::exception() const {
 
 std::vector<at::Tensor> BundleWork::result() {
     std::vector<at::Tensor> all;
-    for (const WorkPtr &work : launched()) std::ranges::copy(work->result(), std::back_inserter(all));
+    for (const WorkPtr &work : launched())
+        std::ranges::copy(work->result(), std::back_inserter(all));
     return all;
 }
 
@@ -198,13 +209,13 @@ bool BundleWork::wait(std::chrono::milliseconds timeout) {
     return true;
 }
 
-
 FuturePtr BundleWork::getFuture() {
     const auto works = launched();
     if (works.size() == 1) return works[0]->getFuture();
     std::vector<at::Tensor> outputs = result();
     const bool onGpu = !outputs.empty() && outputs[0].is_cuda();
-    FuturePtr all = newFuture(onGpu ? std::vector{outputs[0].device()} : std::vector<c10::Device>());
+    FuturePtr all =
+        newFuture(onGpu ? std::vector{outputs[0].device()} : std::vector<c10::Device>());
     if (onGpu || works.empty()) {
         synchronize();
         all->markCompleted(c10::IValue(outputs));

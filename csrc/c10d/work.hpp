@@ -16,7 +16,8 @@ using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 // What the Works of both engines have.
 class OperationWork : public c10d::Work {
   public:
-    OperationWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t sequence, Tensors tensors);
+    OperationWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t sequence,
+                  Tensors tensors);
 
     std::vector<at::Tensor> result() override { return tensors_.outputs(); }
     uint64_t getSequencenumber() const override { return sequence_; }

@@ -10,7 +10,8 @@ mscc_status mscc_read_call_options(const mscc_call_options *given, mscc_call_opt
                          (int)options->engine);
     }
     if (options->engine == MSCC_CUDA && options->done) {
-        return mscc_fail(MSCC_ERR_ARGUMENT, "done is for host calls; a CUDA call ends on its stream");
+        return mscc_fail(MSCC_ERR_ARGUMENT,
+                         "done is for host calls; a CUDA call ends on its stream");
     }
     if (options->timeout_ms < 0) return mscc_fail(MSCC_ERR_ARGUMENT, "timeout_ms is negative");
     return MSCC_OK;
@@ -34,7 +35,8 @@ mscc_status mscc_check_rank(const mscc_comm *comm, int rank, const char *name) {
                      comm->world - 1);
 }
 
-mscc_status mscc_check_block(mscc_block block, mscc_dtype dtype, const char *name, mscc_range *range) {
+mscc_status mscc_check_block(mscc_block block, mscc_dtype dtype, const char *name,
+                             mscc_range *range) {
     if (block.count > MSCC_LARGEST_COUNT) {
         return mscc_fail(MSCC_ERR_ARGUMENT, "the count of %s is %zu, which no memory holds", name,
                          block.count);
@@ -55,8 +57,9 @@ mscc_status mscc_check_transfer_peer(const mscc_comm *comm, mscc_direction direc
     if (direction == MSCC_SEND) return mscc_check_rank(comm, peer, "the peer (dst)");
     if (peer != MSCC_ANY_RANK) return mscc_check_rank(comm, peer, "the peer (src)");
     if (engine == MSCC_HOST) return MSCC_OK;
-    return mscc_fail(MSCC_ERR_ARGUMENT, "a receive on a GPU must name its peer (src); only CPU tensors "
-                                        "can be received from any rank");
+    return mscc_fail(MSCC_ERR_ARGUMENT,
+                     "a receive on a GPU must name its peer (src); only CPU tensors "
+                     "can be received from any rank");
 }
 
 bool mscc_overlap(mscc_range first, mscc_range second) {

@@ -12,7 +12,8 @@ mscc_status mscc_read_call_options(const mscc_call_options *given, mscc_call_opt
 mscc_status mscc_check_dtype(mscc_dtype dtype);
 mscc_status mscc_check_reduction(mscc_dtype dtype, mscc_reduction reduction);
 mscc_status mscc_check_rank(const mscc_comm *comm, int rank, const char *name);
-mscc_status mscc_check_block(mscc_block block, mscc_dtype dtype, const char *name, mscc_range *range);
+mscc_status mscc_check_block(mscc_block block, mscc_dtype dtype, const char *name,
+                             mscc_range *range);
 mscc_status mscc_check_transfer_peer(const mscc_comm *comm, mscc_direction direction, int peer,
                                      mscc_engine engine);
 

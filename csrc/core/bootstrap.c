@@ -71,12 +71,14 @@ static mscc_status await_roster(attempt *self, mscc_link *host) {
         }
         if (mscc_mail_take(comm, MSCC_UNKNOWN, 0, 0, &message, NULL)) {
             self->may_be_stale = true;
-            return mscc_fail(MSCC_ERR_ARGUMENT, "this id has been used; each group needs a new one");
+            return mscc_fail(MSCC_ERR_ARGUMENT,
+                             "this id has been used; each group needs a new one");
         }
         if (mscc_link_is_lost(host)) {
             self->may_be_stale = present == 0;
-            return mscc_fail(MSCC_ERR_PEER, "rank 0, or whichever process made the group's id, died "
-                                            "while the group was being set up");
+            return mscc_fail(MSCC_ERR_PEER,
+                             "rank 0, or whichever process made the group's id, died "
+                             "while the group was being set up");
         }
         if (mscc_now() >= self->deadline) {
             return fail_as_absent(comm, present ? ((1u << comm->world) - 1) & ~present : 1);
@@ -105,14 +107,15 @@ static mscc_status attend(attempt *self, const invitation *invited) {
     MSCC_TRY(status);
 
     mscc_mail_discard(comm); /* of an earlier attempt */
-    mscc_message message = {.kind = MSCC_JOIN, .from = (uint32_t)comm->rank, .to = invited->meeting};
+    mscc_message message = {
+        .kind = MSCC_JOIN, .from = (uint32_t)comm->rank, .to = invited->meeting};
     message.join = (mscc_join){.world = (uint64_t)comm->world, .card = self->card};
     if (invited->wire_version == MSCC_WIRE_VERSION) {
         mscc_link_send(host, &message, -1);
         status = await_roster(self, host);
     } else {
-        status = mscc_fail(MSCC_ERR_MISMATCH, "rank %d and rank 0 run different versions of libmscc",
-                           comm->rank);
+        status = mscc_fail(MSCC_ERR_MISMATCH,
+                           "rank %d and rank 0 run different versions of libmscc", comm->rank);
     }
     if (status == MSCC_ERR_TIMEOUT) {
         message.kind = MSCC_CANCEL;
@@ -145,9 +148,10 @@ static mscc_status attend_through_store(attempt *self, const mscc_store *store) 
         invitation found = {0};
         size_t bytes = 0;
         if (store->get(store->context, STORE_KEY, &found, sizeof found, &bytes) != 0) {
-            return mscc_fail(MSCC_ERR_SYSTEM,
-                             "rank %d cannot read from the store; has its host, often rank 0, died?",
-                             self->comm->rank);
+            return mscc_fail(
+                MSCC_ERR_SYSTEM,
+                "rank %d cannot read from the store; has its host, often rank 0, died?",
+                self->comm->rank);
         }
         const mscc_status status = attend_unlocked(self, &found);
         if (status == MSCC_OK || !self->may_be_stale) return status;
@@ -183,7 +187,8 @@ static mscc_status link_to_peers(attempt *self) {
                mscc_now() < self->deadline) {
             mscc_await_news(mscc_now() + MSCC_MS);
         }
-        if (status == MSCC_ERR_PEER) mscc_set_error("rank %d died while the group was being set up", peer);
+        if (status == MSCC_ERR_PEER)
+            mscc_set_error("rank %d died while the group was being set up", peer);
         if (status != MSCC_OK) outcome = status;
     }
     return outcome;

@@ -3,7 +3,8 @@
  * The owner lends an allocation once it recurs or is captured, and goes on without waiting. Each
  * peer borrows it on a thread of its own and answers with its address for it, which the owner's
  * service thread writes where the owner's kernels look. A loan is never called in while the
- * allocation lives and a communicator uses it, so no queued kernel or graph can lose its mapping. */
+ * allocation lives and a communicator uses it, so no queued kernel or graph can lose its mapping.
+ */
 #pragma once
 
 #include "core/comm.h"

@@ -74,7 +74,8 @@ static mapping *open_mapping(mscc_link *owner, const mscc_loan *loan, const mscc
         made->transport->borrow(made->device, &loan->handle, made->same_process, &made->address);
     mscc_lock();
     if (status != MSCC_OK) {
-        mscc_log(MSCC_LOG_INFO, "a peer's allocation stays on the staged path: %s", mscc_last_error());
+        mscc_log(MSCC_LOG_INFO, "a peer's allocation stays on the staged path: %s",
+                 mscc_last_error());
         free(made);
         return NULL;
     }
@@ -164,7 +165,8 @@ void mscc_borrower_on_lost_link(const mscc_link *link) {
 }
 
 void mscc_borrower_on_leave(const mscc_comm *comm) {
-    for (mapping *mapped = borrower.mappings; mapped; mapped = mapped->next) forget_user(mapped, comm);
+    for (mapping *mapped = borrower.mappings; mapped; mapped = mapped->next)
+        forget_user(mapped, comm);
 }
 
 void mscc_borrower_on_fork(void) {
@@ -187,7 +189,8 @@ void mscc_cache_tidy(void) {
 
         if (!mapped->same_process) mapped->transport->give_back(mapped->device, mapped->address);
         mscc_lock();
-        mscc_link_send(mapped->owner, &(mscc_message){.kind = MSCC_CLOSED, .closed = mapped->ref}, -1);
+        mscc_link_send(mapped->owner, &(mscc_message){.kind = MSCC_CLOSED, .closed = mapped->ref},
+                       -1);
         mscc_link_release(mapped->owner);
         mscc_unlock();
         forget_user(mapped, NULL);

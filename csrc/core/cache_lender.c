@@ -91,8 +91,9 @@ void mscc_cache_sweep(void) {
         if (before.ref == 0 || before.freed) continue;
         mscc_unlock();
         mscc_allocation now;
-        const bool alive = before.transport->identify(before.device, before.allocation.base, &now) &&
-                           now.id == before.allocation.id;
+        const bool alive =
+            before.transport->identify(before.device, before.allocation.base, &now) &&
+            now.id == before.allocation.id;
         mscc_lock();
         loan *lent = find_ref(before.ref);
         if (lent && !alive && !lent->freed) mark_freed(lent);
@@ -112,7 +113,8 @@ static loan *lend(const mscc_cache_view *view, const mscc_allocation *allocation
     mscc_unlock();
     mscc_cache_sweep();
     mscc_handle handle;
-    const bool exported = room && view->transport->lend(view->device, allocation, &handle) == MSCC_OK;
+    const bool exported =
+        room && view->transport->lend(view->device, allocation, &handle) == MSCC_OK;
     mscc_lock();
     loan *lent = find_allocation(view->transport, allocation->id);
     if (lent || !exported || !fits(view, allocation)) return lent;
@@ -139,7 +141,8 @@ static void ask(mscc_comm *comm, loan *lent, uint32_t peers) {
         if (!held) continue;
         *held = (holder){.next = lent->holders, .link = mscc_link_retain(comm->links[peer])};
         lent->holders = held;
-        mscc_message message = {.kind = MSCC_MAP, .loan = {lent->ref, own.process, comm->id, lent->handle}};
+        mscc_message message = {.kind = MSCC_MAP,
+                                .loan = {lent->ref, own.process, comm->id, lent->handle}};
         mscc_comm_send(comm, (int)peer, &message, -1);
     }
 }
@@ -188,14 +191,16 @@ static bool holds(const mscc_allocation *allocation, uint64_t address, uint64_t 
     return address >= allocation->base && address + bytes <= allocation->base + allocation->bytes;
 }
 
-static uint32_t name_range(mscc_comm *comm, memo *known, const void *at, uint64_t bytes, bool captured) {
+static uint32_t name_range(mscc_comm *comm, memo *known, const void *at, uint64_t bytes,
+                           bool captured) {
     for (int i = 0; i < known->count; i++) {
         if (holds(&known->allocations[i], (uint64_t)at, bytes)) return known->refs[i];
     }
     if (known->hopeless) return 0;
     mscc_allocation *allocation = &known->allocations[known->count];
-    known->hopeless = !comm->cache->transport->identify(comm->cache->device, (uint64_t)at, allocation) ||
-                      !holds(allocation, (uint64_t)at, bytes);
+    known->hopeless =
+        !comm->cache->transport->identify(comm->cache->device, (uint64_t)at, allocation) ||
+        !holds(allocation, (uint64_t)at, bytes);
     mscc_lock();
     const uint32_t ref = known->hopeless ? 0 : look_up(comm, allocation, captured);
     lender.misses += known->hopeless;
@@ -230,7 +235,7 @@ static void confirm(mscc_comm *comm, const loan *lent, int peer, uint64_t addres
     mscc_mapping *mapping = &view->control->mappings[slot][peer];
     __atomic_store_n(&mapping->shift, address - lent->allocation.base, __ATOMIC_RELAXED);
     __atomic_store_n(&mapping->ref, lent->ref, __ATOMIC_RELEASE);
-    view->slots[slot].unmapped &= (uint16_t) ~(1u << peer);
+    view->slots[slot].unmapped &= (uint16_t)~(1u << peer);
 }
 
 void mscc_lender_on_message(mscc_link *link, mscc_comm *comm, const mscc_message *message) {
@@ -246,7 +251,8 @@ void mscc_lender_on_message(mscc_link *link, mscc_comm *comm, const mscc_message
 }
 
 void mscc_lender_on_lost_link(const mscc_link *link) {
-    for (uint32_t slot = 0; slot < lender.slots_used; slot++) drop_holders(&lender.loans[slot], link, true);
+    for (uint32_t slot = 0; slot < lender.slots_used; slot++)
+        drop_holders(&lender.loans[slot], link, true);
 }
 
 void mscc_lender_on_fork(void) {

@@ -40,7 +40,8 @@ static mscc_status make(mscc_comm *comm, const mscc_channel_spec *spec, mscc_seg
     int descriptor = -1;
     MSCC_TRY(spec->transports[spec->preferred]->create(
         spec->device, mscc_channel_bytes(comm, spec->engine), segment, &descriptor));
-    mscc_message message = {.kind = MSCC_PARCEL, .parcel.topic = topic_of(spec, spec->direction == MSCC_SEND)};
+    mscc_message message = {.kind = MSCC_PARCEL,
+                            .parcel.topic = topic_of(spec, spec->direction == MSCC_SEND)};
     memcpy(message.parcel.bytes, &spec->preferred, sizeof spec->preferred);
     mscc_lock();
     mscc_comm_send(comm, spec->peer, &message, descriptor);
@@ -61,8 +62,9 @@ mscc_status mscc_channel_open(mscc_comm *comm, const mscc_channel_spec *spec,
     MSCC_TRY(mscc_mail_collect(comm, topic_of(spec, spec->direction != MSCC_SEND), 1u << spec->peer,
                                choices, sizeof choices[0], descriptors));
     *transport = spec->transports[choices[spec->peer] % spec->transport_count];
-    const mscc_status status = (*transport)->attach(spec->device, mscc_channel_bytes(comm, spec->engine),
-                                                    descriptors[spec->peer], segment);
+    const mscc_status status = (*transport)
+                                   ->attach(spec->device, mscc_channel_bytes(comm, spec->engine),
+                                            descriptors[spec->peer], segment);
     close(descriptors[spec->peer]);
     return status;
 }

@@ -8,7 +8,8 @@ typedef struct mscc_channel_spec {
     mscc_engine engine;
     int device, peer;
     mscc_direction direction; /* of this end */
-    /* Those that the channel may use, in an order that both ends share, and our choice among them. */
+    /* Those that the channel may use, in an order that both ends share, and our choice among them.
+     */
     const mscc_transport *const *transports;
     uint32_t transport_count, preferred;
 } mscc_channel_spec;

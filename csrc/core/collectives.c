@@ -1,4 +1,5 @@
-/* The collectives of mscc.h: each checks its arguments and says what goes to and comes from whom. */
+/* The collectives of mscc.h: each checks its arguments and says what goes to and comes from whom.
+ */
 #include <string.h>
 
 #include "base/dtypes.h"
@@ -34,7 +35,8 @@ static mscc_status begin(draft *call, mscc_comm *comm, const mscc_call_options *
 /* Makes `block` the range for one rank, or for all if `rank` is EVERY_RANK. */
 enum { EVERY_RANK = -1 };
 
-static mscc_status put(draft *call, mscc_range ranges[], int rank, mscc_block block, const char *name) {
+static mscc_status put(draft *call, mscc_range ranges[], int rank, mscc_block block,
+                       const char *name) {
     mscc_range range;
     MSCC_TRY(mscc_check_block(block, call->request.dtype, name, &range));
     for (int peer = 0; peer < call->comm->world; peer++) {
@@ -43,7 +45,8 @@ static mscc_status put(draft *call, mscc_range ranges[], int rank, mscc_block bl
     return MSCC_OK;
 }
 
-static mscc_status put_each(draft *call, mscc_range ranges[], const mscc_block *blocks, const char *name) {
+static mscc_status put_each(draft *call, mscc_range ranges[], const mscc_block *blocks,
+                            const char *name) {
     if (!blocks) return mscc_fail(MSCC_ERR_ARGUMENT, "%s is NULL", name);
     for (int peer = 0; peer < call->comm->world; peer++) {
         MSCC_TRY(mscc_check_block(blocks[peer], call->request.dtype, name, &ranges[peer]));
@@ -65,11 +68,14 @@ static mscc_status check_overlaps(const draft *call) {
         for (int other = 0; other < world; other++) {
             const bool stays = in_place && out == rank && (other == rank || one_input);
             if (!stays && mscc_overlap(request->recv[out], request->send[other])) {
-                return mscc_fail(MSCC_ERR_ARGUMENT, "%s: the output overlaps the input, and is not in place",
+                return mscc_fail(MSCC_ERR_ARGUMENT,
+                                 "%s: the output overlaps the input, and is not in place",
                                  mscc_operation_of(request->operation)->name);
             }
-            if (!one_output && other < out && mscc_overlap(request->recv[out], request->recv[other])) {
-                return mscc_fail(MSCC_ERR_ARGUMENT, "%s: the outputs for rank %d and rank %d overlap",
+            if (!one_output && other < out &&
+                mscc_overlap(request->recv[out], request->recv[other])) {
+                return mscc_fail(MSCC_ERR_ARGUMENT,
+                                 "%s: the outputs for rank %d and rank %d overlap",
                                  mscc_operation_of(request->operation)->name, other, out);
             }
         }
@@ -124,7 +130,8 @@ mscc_status mscc_barrier(mscc_comm *comm, const mscc_call_options *options) {
     draft call;
     MSCC_TRY(begin(&call, comm, options, MSCC_OP_BARRIER, MSCC_UINT8, MSCC_SUM, 0));
     /* A caller who is prepared to wait has time for the cache's housekeeping. */
-    const bool blocks_caller = call.options.engine == MSCC_HOST && !call.options.done && !call.options.check_only;
+    const bool blocks_caller =
+        call.options.engine == MSCC_HOST && !call.options.done && !call.options.check_only;
     if (blocks_caller) mscc_cache_sweep();
     MSCC_TRY(submit(&call, 0));
     if (blocks_caller) mscc_cache_tidy();
@@ -232,20 +239,20 @@ mscc_status mscc_reduce_scatter(mscc_comm *comm, const void *inputs, void *outpu
 
 mscc_status mscc_all_gather(mscc_comm *comm, const void *input, void *outputs, size_t count,
                             mscc_dtype dtype, const mscc_call_options *options) {
-    return mscc_all_gather_blocks(comm, block_of(input, count), cut(outputs, count, dtype).of, dtype,
-                                  options);
+    return mscc_all_gather_blocks(comm, block_of(input, count), cut(outputs, count, dtype).of,
+                                  dtype, options);
 }
 
 mscc_status mscc_gather(mscc_comm *comm, const void *input, void *outputs, size_t count,
                         mscc_dtype dtype, int root, const mscc_call_options *options) {
-    return mscc_gather_blocks(comm, block_of(input, count), cut(outputs, count, dtype).of, dtype, root,
-                              options);
+    return mscc_gather_blocks(comm, block_of(input, count), cut(outputs, count, dtype).of, dtype,
+                              root, options);
 }
 
 mscc_status mscc_scatter(mscc_comm *comm, const void *inputs, void *output, size_t count,
                          mscc_dtype dtype, int root, const mscc_call_options *options) {
-    return mscc_scatter_blocks(comm, cut(inputs, count, dtype).of, block_of(output, count), dtype, root,
-                               options);
+    return mscc_scatter_blocks(comm, cut(inputs, count, dtype).of, block_of(output, count), dtype,
+                               root, options);
 }
 
 mscc_status mscc_all_to_all(mscc_comm *comm, const void *inputs, void *outputs, size_t count,

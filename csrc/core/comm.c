@@ -131,11 +131,13 @@ mscc_status mscc_comm_drain(mscc_comm *comm, int64_t limit_ms) {
     if (!comm) return mscc_fail(MSCC_ERR_ARGUMENT, "comm is NULL");
     if (comm->inherited) return MSCC_OK;
     const int64_t deadline = mscc_deadline_in(limit_ms);
-    const bool idle = mscc_host_engine_drain(comm, deadline) && mscc_host_transfers_drain(comm, deadline) && mscc_cuda_engine_drain(comm, deadline);
+    const bool idle = mscc_host_engine_drain(comm, deadline) &&
+                      mscc_host_transfers_drain(comm, deadline) &&
+                      mscc_cuda_engine_drain(comm, deadline);
     MSCC_TRY(mscc_comm_check(comm));
     if (idle) return MSCC_OK;
-    return mscc_fail(MSCC_ERR_TIMEOUT, "calls are still pending on rank %d after %lld ms", comm->rank,
-                     (long long)limit_ms);
+    return mscc_fail(MSCC_ERR_TIMEOUT, "calls are still pending on rank %d after %lld ms",
+                     comm->rank, (long long)limit_ms);
 }
 
 int mscc_comm_rank(const mscc_comm *comm) {

@@ -21,7 +21,7 @@ typedef struct mscc_watch {
     mscc_beacon *beacon;
     const char *engine;
     _Atomic int64_t timeout_ms; /* of the call that is running, if it has one of its own */
-    uint64_t stalled_call; /* 1 + its number, or 0 */
+    uint64_t stalled_call;      /* 1 + its number, or 0 */
     int64_t stalled_since;
     int64_t sighted[MSCC_MAX_RANKS]; /* when a team last said that it was waiting for a rank */
 } mscc_watch;
@@ -40,9 +40,9 @@ struct mscc_comm {
 
     _Atomic(struct mscc_cuda_engine *) cuda; /* from the first use of a GPU on */
     _Atomic int64_t timeout_ms;
-    _Atomic uint32_t gone; /* the ranks that are not MSCC_IS_HERE */
-    _Atomic mscc_status status;         /* set once, after the verdict */
-    _Atomic(mscc_watch *) watches;      /* only ever grows at its head, under the lock */
+    _Atomic uint32_t gone;         /* the ranks that are not MSCC_IS_HERE */
+    _Atomic mscc_status status;    /* set once, after the verdict */
+    _Atomic(mscc_watch *) watches; /* only ever grows at its head, under the lock */
 
     /* Under the service lock. */
     mscc_comm *next;
@@ -50,7 +50,7 @@ struct mscc_comm {
     char verdict[MSCC_MESSAGE_BYTES];
     int64_t failed_at, suspect_since;
     bool transfer_failed; /* a send or receive on the host was pending when it came */
-    bool collected; /* the program has been told the verdict */
+    bool collected;       /* the program has been told the verdict */
     struct mscc_letter *mailbox;
     struct mscc_cache_view *cache;
 };

@@ -8,39 +8,30 @@
 
 static void on_comm_message(mscc_comm *comm, const mscc_message *message, int *descriptor) {
     switch (message->kind) {
-        case MSCC_VERDICT:
-            mscc_health_on_verdict(comm, &message->verdict);
-            break;
+        case MSCC_VERDICT: mscc_health_on_verdict(comm, &message->verdict); break;
         case MSCC_LEAVE:
             mscc_health_on_departure(comm, (int)message->from,
                                      message->aborted ? MSCC_HAS_ABORTED : MSCC_HAS_LEFT);
             break;
-        default:
-            mscc_mail_deliver(comm, message, descriptor);
+        default: mscc_mail_deliver(comm, message, descriptor);
     }
 }
 
 void mscc_on_message(mscc_link *link, const mscc_message *message, int descriptor) {
     mscc_comm *comm = mscc_comm_find(message->to);
     switch (message->kind) {
-        case MSCC_HELLO:
-            break;
-        case MSCC_JOIN:
-            mscc_meeting_on_join(link, message);
-            break;
+        case MSCC_HELLO: break;
+        case MSCC_JOIN: mscc_meeting_on_join(link, message); break;
         case MSCC_MAP:
         case MSCC_SWEEP:
         case MSCC_FREED:
-        case MSCC_SWEPT:
-            mscc_borrower_on_message(link, message);
-            break;
+        case MSCC_SWEPT: mscc_borrower_on_message(link, message); break;
         case MSCC_MAPPED:
-        case MSCC_CLOSED:
-            mscc_lender_on_message(link, comm, message);
-            break;
+        case MSCC_CLOSED: mscc_lender_on_message(link, comm, message); break;
         default:
             if (message->kind == MSCC_CANCEL && mscc_meeting_on_cancel(message)) break;
-            if (comm && (int)message->from < comm->world) on_comm_message(comm, message, &descriptor);
+            if (comm && (int)message->from < comm->world)
+                on_comm_message(comm, message, &descriptor);
     }
     if (descriptor >= 0) close(descriptor);
     mscc_announce_news();

@@ -30,13 +30,13 @@ void mscc_host_engine_stats(mscc_stats *stats);
 /* Sends and receives, whose arguments have been checked. Destroying finishes the sends, and cancels
  * receives that nothing comes for. */
 mscc_status mscc_host_transfers_create(mscc_comm *comm);
-mscc_status mscc_host_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
-                                       const mscc_call_options *options);
+mscc_status mscc_host_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers,
+                                       size_t count, const mscc_call_options *options);
 bool mscc_host_transfers_drain(mscc_comm *comm, int64_t deadline);
 void mscc_host_transfers_destroy(mscc_comm *comm);
 
-mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
-                                       const mscc_call_options *options);
+mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers,
+                                       size_t count, const mscc_call_options *options);
 mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request,
                                     const mscc_call_options *options);
 bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline);

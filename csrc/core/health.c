@@ -74,23 +74,27 @@ void mscc_health_on_departure(mscc_comm *comm, int peer, mscc_presence presence)
     inform_teams(comm);
 }
 
-mscc_status mscc_health_describe(const mscc_comm *comm, const mscc_fault *fault, const char *engine) {
+mscc_status mscc_health_describe(const mscc_comm *comm, const mscc_fault *fault,
+                                 const char *engine) {
     char call[MSCC_SIGNATURE_TEXT], ours[MSCC_SIGNATURE_TEXT], theirs[MSCC_SIGNATURE_TEXT];
     mscc_spell_call(fault->ours.kind, engine, fault->number, call);
     switch (fault->kind) {
         case MSCC_FAULT_MISMATCH:
-            return mscc_fail(MSCC_ERR_MISMATCH, "ranks disagree in %s: rank %d has %s, but rank %u has %s",
-                             call, comm->rank, mscc_spell_signature(fault->ours, ours), fault->peer,
+            return mscc_fail(MSCC_ERR_MISMATCH,
+                             "ranks disagree in %s: rank %d has %s, but rank %u has %s", call,
+                             comm->rank, mscc_spell_signature(fault->ours, ours), fault->peer,
                              mscc_spell_signature(fault->theirs, theirs));
         case MSCC_FAULT_OVERLAP:
-            return mscc_fail(MSCC_ERR_OVERLAP,
-                             "%s started on rank %d while an earlier call of its group was running; "
-                             "order a graph's replay after the group's other calls, or leave "
-                             "MSCC_ORDER_GRAPHS on",
-                             call, comm->rank);
+            return mscc_fail(
+                MSCC_ERR_OVERLAP,
+                "%s started on rank %d while an earlier call of its group was running; "
+                "order a graph's replay after the group's other calls, or leave "
+                "MSCC_ORDER_GRAPHS on",
+                call, comm->rank);
         default:
-            return mscc_fail(MSCC_ERR_PEER, "rank %u %s while rank %d waited for it in %s", fault->peer,
-                             mscc_spell_presence(comm->presence[fault->peer]), comm->rank, call);
+            return mscc_fail(MSCC_ERR_PEER, "rank %u %s while rank %d waited for it in %s",
+                             fault->peer, mscc_spell_presence(comm->presence[fault->peer]),
+                             comm->rank, call);
     }
 }
 
@@ -143,8 +147,9 @@ static void judge_stall(mscc_comm *comm, mscc_watch *watch, int64_t now) {
 
 static void end_process(const mscc_comm *comm, const char *why) {
     if (comm->collected || !comm->settings.exit_on_error) return;
-    mscc_log(MSCC_LOG_ERROR, "ending rank %d, because %s (MSCC_EXIT_ON_ERROR=off prevents this): %s",
-             comm->rank, why, comm->verdict);
+    mscc_log(MSCC_LOG_ERROR,
+             "ending rank %d, because %s (MSCC_EXIT_ON_ERROR=off prevents this): %s", comm->rank,
+             why, comm->verdict);
     _exit(1);
 }
 
@@ -152,7 +157,8 @@ void mscc_health_tick(void) {
     const int64_t now = mscc_now();
     for (mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         judge_faults(comm, now);
-        for (mscc_watch *watch = comm->watches; watch && comm->status == MSCC_OK; watch = watch->next) {
+        for (mscc_watch *watch = comm->watches; watch && comm->status == MSCC_OK;
+             watch = watch->next) {
             judge_stall(comm, watch, now);
         }
         if (comm->status == MSCC_OK) continue;
@@ -162,8 +168,9 @@ void mscc_health_tick(void) {
     }
     for (mscc_watch *watch = orphans; watch; watch = watch->next) {
         if (fault_of(watch) == MSCC_FAULT_NONE) continue;
-        mscc_log(MSCC_LOG_ERROR, "ending the process: a graph was replayed after its group had been "
-                                 "destroyed, so its results are wrong");
+        mscc_log(MSCC_LOG_ERROR,
+                 "ending the process: a graph was replayed after its group had been "
+                 "destroyed, so its results are wrong");
         _exit(1);
     }
 }
@@ -171,7 +178,8 @@ void mscc_health_tick(void) {
 void mscc_health_on_destroy(mscc_comm *comm) {
     comm->suspect_since = mscc_now() - CAUSE_WITHIN;
     judge_faults(comm, mscc_now());
-    if (struck(comm) || comm->transfer_failed) end_process(comm, "a call failed and nobody collected the error");
+    if (struck(comm) || comm->transfer_failed)
+        end_process(comm, "a call failed and nobody collected the error");
 }
 
 static mscc_status hand_over(mscc_comm *comm, bool collect) {
@@ -217,7 +225,8 @@ void mscc_comm_abort(mscc_comm *comm) {
     mscc_unlock();
 }
 
-void mscc_health_watch(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon, const char *engine) {
+void mscc_health_watch(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon,
+                       const char *engine) {
     mscc_lock();
     *watch = (mscc_watch){.next = comm->watches, .beacon = beacon, .engine = engine};
     comm->watches = watch;

@@ -8,7 +8,8 @@
 void mscc_health_fail(mscc_comm *comm, mscc_status status);
 
 /* These two take the lock themselves, and return the verdict to a caller who passes it on to the
- * program. The first is for a failed set-up; the second waits for the cause of a call's giving up. */
+ * program. The first is for a failed set-up; the second waits for the cause of a call's giving up.
+ */
 mscc_status mscc_health_fail_set_up(mscc_comm *comm, mscc_status status);
 mscc_status mscc_health_explain(mscc_comm *comm, bool collect);
 
@@ -21,7 +22,8 @@ void mscc_health_adopt(mscc_watch *watch);
 void mscc_health_disown(mscc_watch *watch);
 
 /* Both set this thread's message and return its status. */
-mscc_status mscc_health_describe(const mscc_comm *comm, const mscc_fault *fault, const char *engine);
+mscc_status mscc_health_describe(const mscc_comm *comm, const mscc_fault *fault,
+                                 const char *engine);
 mscc_status mscc_health_describe_stall(const mscc_comm *comm, uint32_t absent, const char *call,
                                        int64_t timeout_ms);
 

@@ -1,5 +1,6 @@
 /* Collectives on host memory. Calls take turns in the order in which they were made. A blocking one
- * runs on its caller's thread; the others are the work of a thread that starts when first needed. */
+ * runs on its caller's thread; the others are the work of a thread that starts when first needed.
+ */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -79,7 +80,8 @@ static void run_first(mscc_host_engine *engine) {
         pthread_mutex_unlock(&engine->lock);
         const bool was_in_callback = in_callback;
         in_callback = true;
-        current->done(current->context, succeeded ? MSCC_OK : mscc_health_explain(engine->comm, false));
+        current->done(current->context,
+                      succeeded ? MSCC_OK : mscc_health_explain(engine->comm, false));
         in_callback = was_in_callback;
         free(current);
         pthread_mutex_lock(&engine->lock);
@@ -114,7 +116,8 @@ static bool may_run_first(const mscc_host_engine *engine, const job *own) {
     return engine->first && !engine->running && (engine->first == own || in_callback);
 }
 
-static mscc_status run_now(mscc_host_engine *engine, const mscc_request *request, int64_t timeout_ms) {
+static mscc_status run_now(mscc_host_engine *engine, const mscc_request *request,
+                           int64_t timeout_ms) {
     job own = {.request = *request, .timeout_ms = timeout_ms};
     pthread_mutex_lock(&engine->lock);
     enqueue(engine, &own);
@@ -133,10 +136,14 @@ static mscc_status run_later(mscc_host_engine *engine, const mscc_request *reque
                              const mscc_call_options *options) {
     job *added = malloc(sizeof *added);
     if (!added) return mscc_fail_errno("queue a call");
-    *added = (job){.request = *request, .timeout_ms = options->timeout_ms, .done = options->done, .context = options->context};
+    *added = (job){.request = *request,
+                   .timeout_ms = options->timeout_ms,
+                   .done = options->done,
+                   .context = options->context};
     pthread_mutex_lock(&engine->lock);
-    const mscc_status status =
-        engine->has_worker ? MSCC_OK : mscc_thread_start(&engine->worker, "mscc-host", work, engine);
+    const mscc_status status = engine->has_worker
+                                   ? MSCC_OK
+                                   : mscc_thread_start(&engine->worker, "mscc-host", work, engine);
     if (status == MSCC_OK) {
         engine->has_worker = true;
         enqueue(engine, added);
@@ -180,7 +187,8 @@ mscc_status mscc_host_engine_create(mscc_comm *comm) {
                         .max_teams = 1,
                         .state = &engine->memory->state,
                         .control = &engine->memory->control};
-    const size_t bytes = mscc_plan_layout(site, INBOX_BYTES, 2 * (size_t)comm->world * STAGING_SLOT);
+    const size_t bytes =
+        mscc_plan_layout(site, INBOX_BYTES, 2 * (size_t)comm->world * STAGING_SLOT);
     const mscc_status status =
         mscc_mail_share_segments(comm, MSCC_TOPIC_HOST, &mscc_shm, 0, bytes, engine->arenas, NULL);
     for (int rank = 0; rank < comm->world; rank++) site->arena[rank] = engine->arenas[rank].base;

@@ -1,5 +1,5 @@
-/* Sends and receives on host memory. The caller moves what it can at once; the rest is the work of a
- * thread that starts when first needed, and is apart from the one that runs collectives. */
+/* Sends and receives on host memory. The caller moves what it can at once; the rest is the work of
+ * a thread that starts when first needed, and is apart from the one that runs collectives. */
 #include <stdlib.h>
 
 #include "base/system.h"
@@ -56,7 +56,8 @@ static void settle(mscc_host_transfers *self, mscc_status status) {
 static mscc_status outcome_of(mscc_comm *comm, const batch *ended, bool collect) {
     if (ended->status == MSCC_OK) return MSCC_OK;
     if (comm->status != MSCC_OK) return mscc_health_explain(comm, collect);
-    return mscc_fail(ended->status, "rank %d destroyed its group while this receive was pending", comm->rank);
+    return mscc_fail(ended->status, "rank %d destroyed its group while this receive was pending",
+                     comm->rank);
 }
 
 /* Lets go of the lock meanwhile. */
@@ -93,7 +94,8 @@ static void *work(void *argument) {
         bool moved = false;
         const uint32_t gone = self->matcher.comm->gone;
         mscc_status status = mscc_matcher_advance(&self->matcher, &moved);
-        if (status == MSCC_OK && !moved && look) status = mscc_matcher_look_for_faults(&self->matcher, gone);
+        if (status == MSCC_OK && !moved && look)
+            status = mscc_matcher_look_for_faults(&self->matcher, gone);
         settle(self, status);
         report(self);
         if (moved) patience = (mscc_patience){0};
@@ -126,8 +128,8 @@ static mscc_status hand_to_worker(mscc_host_transfers *self) {
     return MSCC_OK;
 }
 
-mscc_status mscc_host_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
-                                       const mscc_call_options *options) {
+mscc_status mscc_host_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers,
+                                       size_t count, const mscc_call_options *options) {
     mscc_host_transfers *self = comm->transfers;
     if (count == 0) {
         if (options->done) options->done(options->context, MSCC_OK);
@@ -139,8 +141,10 @@ mscc_status mscc_host_transfers_submit(mscc_comm *comm, const mscc_transfer *tra
     const int64_t timeout_ms = options->timeout_ms != 0 ? options->timeout_ms : comm->timeout_ms;
     const int64_t deadline = mscc_deadline_in(timeout_ms);
     for (size_t i = 0; i < count; i++) {
-        added->postings[i] = (mscc_posting){.transfer = transfers[i], .deadline = deadline,
-                                            .timeout_ms = timeout_ms, .owner = added};
+        added->postings[i] = (mscc_posting){.transfer = transfers[i],
+                                            .deadline = deadline,
+                                            .timeout_ms = timeout_ms,
+                                            .owner = added};
     }
 
     pthread_mutex_lock(&self->lock);
@@ -168,7 +172,8 @@ mscc_status mscc_host_transfers_create(mscc_comm *comm) {
 bool mscc_host_transfers_drain(mscc_comm *comm, int64_t deadline) {
     mscc_host_transfers *self = comm->transfers;
     pthread_mutex_lock(&self->lock);
-    while (self->unreported != 0 && mscc_now() < deadline) mscc_wait_until(&self->changed, &self->lock, deadline);
+    while (self->unreported != 0 && mscc_now() < deadline)
+        mscc_wait_until(&self->changed, &self->lock, deadline);
     const bool idle = self->unreported == 0;
     pthread_mutex_unlock(&self->lock);
     return idle;
@@ -178,7 +183,8 @@ void mscc_host_transfers_destroy(mscc_comm *comm) {
     mscc_host_transfers *self = comm->transfers;
     if (!self) return;
     pthread_mutex_lock(&self->lock);
-    while (mscc_matcher_has_sends(&self->matcher)) mscc_wait_until(&self->changed, &self->lock, INT64_MAX);
+    while (mscc_matcher_has_sends(&self->matcher))
+        mscc_wait_until(&self->changed, &self->lock, INT64_MAX);
     pthread_mutex_unlock(&self->lock);
     mscc_host_transfers_drain(comm, mscc_now() + RECEIVE_GRACE);
 

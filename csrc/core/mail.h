@@ -9,8 +9,8 @@ enum { MSCC_TOPIC_HOST = 1, MSCC_TOPIC_CUDA, MSCC_TOPIC_CHANNELS /* and up */ };
 /* These three are under the lock. Delivering takes the descriptor and leaves -1. Taking removes the
  * oldest match, if there is one; only parcels have a topic, and a meeting writes as rank 0. */
 void mscc_mail_deliver(mscc_comm *comm, const mscc_message *message, int *descriptor);
-bool mscc_mail_take(mscc_comm *comm, mscc_kind kind, int from, uint64_t topic, mscc_message *message,
-                    int *descriptor);
+bool mscc_mail_take(mscc_comm *comm, mscc_kind kind, int from, uint64_t topic,
+                    mscc_message *message, int *descriptor);
 void mscc_mail_discard(mscc_comm *comm);
 
 /* Waits for the next parcel on `topic` from each rank in `senders`, until the communicator's
@@ -25,5 +25,6 @@ mscc_status mscc_mail_exchange(mscc_comm *comm, uint64_t topic, const void *mine
 
 /* Makes a segment of `bytes` for this rank and maps every peer's. If only mapping fails, and
  * `mapped` is not NULL, that is reported there and is no failure. */
-mscc_status mscc_mail_share_segments(mscc_comm *comm, uint64_t topic, const mscc_transport *transport,
-                                     int device, size_t bytes, mscc_segment segments[], bool *mapped);
+mscc_status mscc_mail_share_segments(mscc_comm *comm, uint64_t topic,
+                                     const mscc_transport *transport, int device, size_t bytes,
+                                     mscc_segment segments[], bool *mapped);

@@ -38,8 +38,11 @@ static mscc_posting *take_match(mscc_queue *queue, int peer, int tag) {
 
 static mscc_channel_spec spec_of(mscc_direction direction, int peer) {
     static const mscc_transport *const transports[] = {&mscc_shm};
-    return (mscc_channel_spec){.engine = MSCC_HOST, .peer = peer, .direction = direction,
-                               .transports = transports, .transport_count = 1};
+    return (mscc_channel_spec){.engine = MSCC_HOST,
+                               .peer = peer,
+                               .direction = direction,
+                               .transports = transports,
+                               .transport_count = 1};
 }
 
 static mscc_segment *segment_of(mscc_matcher *matcher, mscc_direction direction, int peer) {
@@ -48,7 +51,8 @@ static mscc_segment *segment_of(mscc_matcher *matcher, mscc_direction direction,
 
 /* Senders make the channels, so that a receive from any source costs nothing. `*ring` is NULL while
  * there is none. */
-static mscc_status find_ring(mscc_matcher *matcher, mscc_direction direction, int peer, mscc_ring **ring) {
+static mscc_status find_ring(mscc_matcher *matcher, mscc_direction direction, int peer,
+                             mscc_ring **ring) {
     mscc_segment *segment = segment_of(matcher, direction, peer);
     const mscc_channel_spec spec = spec_of(direction, peer);
     if (!segment->base && (direction == MSCC_SEND || mscc_channel_exists(matcher->comm, &spec))) {
@@ -68,7 +72,8 @@ static void wake(const mscc_matcher *matcher, int peer) {
 
 static mscc_signature signature_of(const mscc_transfer *transfer) {
     const mscc_operation operation = transfer->direction == MSCC_SEND ? MSCC_OP_SEND : MSCC_OP_RECV;
-    return (mscc_signature){transfer->block.count, mscc_pack_kind(operation, transfer->dtype, MSCC_SUM, 0, false)};
+    return (mscc_signature){transfer->block.count,
+                            mscc_pack_kind(operation, transfer->dtype, MSCC_SUM, 0, false)};
 }
 
 static uint64_t messages_so_far(mscc_matcher *matcher, mscc_direction direction, int peer) {
@@ -89,17 +94,20 @@ static mscc_status describe(mscc_matcher *matcher, mscc_fault_kind kind, const m
     return status;
 }
 
-static mscc_status check_progress(mscc_matcher *matcher, const mscc_posting *posting, int peer, uint32_t gone) {
+static mscc_status check_progress(mscc_matcher *matcher, const mscc_posting *posting, int peer,
+                                  uint32_t gone) {
     if (!posting || !posting->owner) return MSCC_OK;
     const mscc_comm *comm = matcher->comm;
     const mscc_transfer *transfer = &posting->transfer;
     const uint32_t others = ((1u << comm->world) - 1) & ~(1u << comm->rank);
     const uint32_t awaited = peer == MSCC_ANY_RANK ? others : 1u << peer;
     const int last = awaited ? 31 - __builtin_clz(awaited) : comm->rank;
-    if (awaited != 0 && (awaited & ~gone) == 0) return describe(matcher, MSCC_FAULT_GONE, transfer, transfer, last);
+    if (awaited != 0 && (awaited & ~gone) == 0)
+        return describe(matcher, MSCC_FAULT_GONE, transfer, transfer, last);
     if (mscc_now() < posting->deadline) return MSCC_OK;
     char call[MSCC_SIGNATURE_TEXT];
-    mscc_spell_call(signature_of(transfer).kind, "CPU", messages_so_far(matcher, transfer->direction, last), call);
+    mscc_spell_call(signature_of(transfer).kind, "CPU",
+                    messages_so_far(matcher, transfer->direction, last), call);
     return mscc_health_describe_stall(comm, awaited, call, posting->timeout_ms);
 }
 
@@ -117,7 +125,8 @@ mscc_status mscc_matcher_look_for_faults(mscc_matcher *matcher, uint32_t gone) {
 /* ---- Matching -------------------------------------------------------------------------------- */
 
 /* Checks a receive against the send that it has been matched with, and tells it the sender. */
-static mscc_status pair_up(mscc_matcher *matcher, mscc_posting *receive, const mscc_transfer *send) {
+static mscc_status pair_up(mscc_matcher *matcher, mscc_posting *receive,
+                           const mscc_transfer *send) {
     const mscc_transfer *ours = &receive->transfer;
     if (ours->block.count != send->block.count || ours->dtype != send->dtype) {
         push(&matcher->receives, receive);
@@ -127,10 +136,12 @@ static mscc_status pair_up(mscc_matcher *matcher, mscc_posting *receive, const m
     return MSCC_OK;
 }
 
-static mscc_status deliver_early(mscc_matcher *matcher, mscc_posting *receive, mscc_posting *message) {
+static mscc_status deliver_early(mscc_matcher *matcher, mscc_posting *receive,
+                                 mscc_posting *message) {
     const mscc_status status = pair_up(matcher, receive, &message->transfer);
     if (status == MSCC_OK) {
-        if (receive->stripe.bytes != 0) memcpy(receive->stripe.data, message->stripe.data, receive->stripe.bytes);
+        if (receive->stripe.bytes != 0)
+            memcpy(receive->stripe.data, message->stripe.data, receive->stripe.bytes);
         push(&matcher->finished, receive);
     }
     free(message);
@@ -139,8 +150,9 @@ static mscc_status deliver_early(mscc_matcher *matcher, mscc_posting *receive, m
 
 mscc_status mscc_matcher_post(mscc_matcher *matcher, mscc_posting *posting) {
     const mscc_transfer *transfer = &posting->transfer;
-    posting->stripe = (mscc_stripe){.data = transfer->block.data,
-                                    .bytes = transfer->block.count * mscc_dtype_of(transfer->dtype)->size};
+    posting->stripe =
+        (mscc_stripe){.data = transfer->block.data,
+                      .bytes = transfer->block.count * mscc_dtype_of(transfer->dtype)->size};
     if (transfer->direction == MSCC_SEND) {
         push(&matcher->sends[transfer->peer], posting);
         return MSCC_OK;
@@ -154,21 +166,28 @@ mscc_status mscc_matcher_post(mscc_matcher *matcher, mscc_posting *posting) {
 /* Finds a place for the message that has begun to arrive: its receive, or else the heap, since the
  * message that is wanted may lie behind it. */
 static mscc_status begin_arrival(mscc_matcher *matcher, int peer, mscc_envelope envelope) {
-    const mscc_transfer send = {.block.count = envelope.count, .dtype = (mscc_dtype)envelope.dtype,
-                                .direction = MSCC_SEND, .peer = peer, .tag = envelope.tag};
+    const mscc_transfer send = {.block.count = envelope.count,
+                                .dtype = (mscc_dtype)envelope.dtype,
+                                .direction = MSCC_SEND,
+                                .peer = peer,
+                                .tag = envelope.tag};
     mscc_posting *place = take_match(&matcher->receives, peer, envelope.tag);
     if (place) {
         MSCC_TRY(pair_up(matcher, place, &send));
     } else {
         size_t bytes = 0;
-        const bool absurd = __builtin_mul_overflow(envelope.count, mscc_dtype_of(envelope.dtype)->size, &bytes) ||
-                            bytes > PTRDIFF_MAX / 2;
+        const bool absurd =
+            __builtin_mul_overflow(envelope.count, mscc_dtype_of(envelope.dtype)->size, &bytes) ||
+            bytes > PTRDIFF_MAX / 2;
         place = absurd ? NULL : malloc(sizeof *place + bytes);
         if (!place) {
-            return mscc_fail(MSCC_ERR_SYSTEM, "rank %d has no memory for a message from rank %d with tag %d that "
-                             "came before its receive", matcher->comm->rank, peer, envelope.tag);
+            return mscc_fail(MSCC_ERR_SYSTEM,
+                             "rank %d has no memory for a message from rank %d with tag %d that "
+                             "came before its receive",
+                             matcher->comm->rank, peer, envelope.tag);
         }
-        *place = (mscc_posting){.transfer = send, .stripe = {.data = (char *)(place + 1), .bytes = bytes}};
+        *place = (mscc_posting){.transfer = send,
+                                .stripe = {.data = (char *)(place + 1), .bytes = bytes}};
     }
     matcher->arriving[peer] = place;
     return MSCC_OK;
@@ -177,7 +196,8 @@ static mscc_status begin_arrival(mscc_matcher *matcher, int peer, mscc_envelope 
 static mscc_status end_arrival(mscc_matcher *matcher, int peer) {
     mscc_posting *place = matcher->arriving[peer];
     matcher->arriving[peer] = NULL;
-    mscc_posting *receive = place->owner ? NULL : take_match(&matcher->receives, peer, place->transfer.tag);
+    mscc_posting *receive =
+        place->owner ? NULL : take_match(&matcher->receives, peer, place->transfer.tag);
     if (receive) return deliver_early(matcher, receive, place);
     push(place->owner ? &matcher->finished : &matcher->early, place);
     return MSCC_OK;
@@ -189,11 +209,13 @@ static bool is_wanted(const mscc_matcher *matcher, int peer) {
     return receive != NULL;
 }
 
-static mscc_status advance_one(mscc_matcher *matcher, mscc_direction direction, int peer, bool *moved) {
+static mscc_status advance_one(mscc_matcher *matcher, mscc_direction direction, int peer,
+                               bool *moved) {
     const bool sends = direction == MSCC_SEND;
     mscc_posting *posting = sends ? matcher->sends[peer].first : matcher->arriving[peer];
     mscc_ring *ring = NULL;
-    if (posting || (!sends && is_wanted(matcher, peer))) MSCC_TRY(find_ring(matcher, direction, peer, &ring));
+    if (posting || (!sends && is_wanted(matcher, peer)))
+        MSCC_TRY(find_ring(matcher, direction, peer, &ring));
     if (!ring) return MSCC_OK;
 
     const uint32_t capacity = mscc_channel_capacity(matcher->comm, MSCC_HOST);
@@ -225,7 +247,8 @@ mscc_status mscc_matcher_advance(mscc_matcher *matcher, bool *moved) {
 
 bool mscc_matcher_has_sends(const mscc_matcher *matcher) {
     bool any = false;
-    for (int peer = 0; peer < matcher->comm->world; peer++) any |= matcher->sends[peer].first != NULL;
+    for (int peer = 0; peer < matcher->comm->world; peer++)
+        any |= matcher->sends[peer].first != NULL;
     return any;
 }
 
@@ -235,7 +258,8 @@ static void abandon(mscc_matcher *matcher, mscc_posting *posting, bool spoil) {
         return;
     }
     const uint8_t nan = mscc_dtype_of(posting->transfer.dtype)->nan;
-    if (spoil && nan != 0 && posting->transfer.direction == MSCC_RECV && posting->stripe.bytes != 0) {
+    if (spoil && nan != 0 && posting->transfer.direction == MSCC_RECV &&
+        posting->stripe.bytes != 0) {
         memset(posting->stripe.data, nan, posting->stripe.bytes);
     }
     push(&matcher->finished, posting);

@@ -22,10 +22,10 @@ typedef struct mscc_matcher {
     mscc_comm *comm;
     mscc_segment segments[2][MSCC_MAX_RANKS]; /* by direction and peer */
     mscc_queue sends[MSCC_MAX_RANKS];
-    mscc_queue receives;                     /* those that no message has begun to arrive for */
-    mscc_queue early;                        /* whole messages that no receive has asked for */
-    mscc_posting *arriving[MSCC_MAX_RANKS];  /* where each peer's current message goes */
-    mscc_queue finished;                     /* for the caller to take */
+    mscc_queue receives;                    /* those that no message has begun to arrive for */
+    mscc_queue early;                       /* whole messages that no receive has asked for */
+    mscc_posting *arriving[MSCC_MAX_RANKS]; /* where each peer's current message goes */
+    mscc_queue finished;                    /* for the caller to take */
 } mscc_matcher;
 
 mscc_posting *mscc_queue_pop(mscc_queue *queue);

@@ -36,7 +36,6 @@ bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
         case MSCC_VERDICT:
             return message->verdict.status != MSCC_OK && message->verdict.status <= UINT8_MAX &&
                    memchr(message->verdict.text, '\0', sizeof message->verdict.text) != NULL;
-        default:
-            return true;
+        default: return true;
     }
 }

@@ -82,7 +82,7 @@ typedef enum mscc_kind {
 #define MSCC_KIND(kind, body, field) MSCC_##kind,
     MSCC_MESSAGES(MSCC_KIND)
 #undef MSCC_KIND
-    MSCC_KINDS
+        MSCC_KINDS
 } mscc_kind;
 
 typedef struct mscc_message {

@@ -18,14 +18,14 @@ mscc_status mscc_comm_stream(mscc_comm *comm, int device, void **stream) {
     return refuse();
 }
 
-mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
-                                       const mscc_call_options *options) {
+mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers,
+                                       size_t count, const mscc_call_options *options) {
     (void)comm, (void)transfers, (void)count, (void)options;
     return refuse();
 }
 
-mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer, mscc_direction direction,
-                                      void **stream) {
+mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
+                                      mscc_direction direction, void **stream) {
     (void)comm, (void)device, (void)peer, (void)direction, (void)stream;
     return refuse();
 }

@@ -72,7 +72,8 @@ static mscc_pattern choose_pattern(const mscc_site *site, mscc_operation operati
 static uint64_t uneven_packet_limit(const mscc_site *site, mscc_pattern pattern) {
     if (pattern != MSCC_MOVE || site->algorithm >= MSCC_USE_DIRECT) return 0;
     if (site->algorithm != MSCC_USE_AUTO) return site->layout.packet_slot;
-    return MSCC_MIN_OF(limits[site->engine].one_shot / (uint64_t)site->world, site->layout.packet_slot);
+    return MSCC_MIN_OF(limits[site->engine].one_shot / (uint64_t)site->world,
+                       site->layout.packet_slot);
 }
 
 /* A broadcast's root has no slice: it has all of the data to serve. */
@@ -87,7 +88,8 @@ mscc_plan mscc_plan_begin(const mscc_site *site, const mscc_request *request) {
     if (site->world == 1 && own_send->at == own_recv->at && request->reduction != MSCC_PREMUL_SUM) {
         plan.bytes = 0;
     }
-    plan.family = request->uneven ? MSCC_BULK : mscc_choose_family(site, request->operation, plan.bytes);
+    plan.family =
+        request->uneven ? MSCC_BULK : mscc_choose_family(site, request->operation, plan.bytes);
     plan.pattern = choose_pattern(site, request->operation, plan.family);
     plan.piece = plan.family == MSCC_BULK ? UINT64_MAX : site->layout.packet_slot;
     if (plan.family == MSCC_TWO_SHOT) plan.piece *= slice_owners(&plan);
@@ -117,8 +119,9 @@ static mscc_route route_of(char *arena, mscc_range send, mscc_range recv) {
 static void route_whole(const mscc_plan *plan, uint64_t bytes, mscc_call *call) {
     const mscc_request *request = plan->request;
     for (int peer = 0; peer < call->world; peer++) {
-        call->route[peer] = route_of(plan->site->arena[peer], part_of(request->send[peer], plan->done, bytes),
-                                     part_of(request->recv[peer], plan->done, bytes));
+        call->route[peer] =
+            route_of(plan->site->arena[peer], part_of(request->send[peer], plan->done, bytes),
+                     part_of(request->recv[peer], plan->done, bytes));
     }
     call->slice = call->route[call->rank].recv_bytes;
 }
@@ -205,8 +208,8 @@ bool mscc_plan_next(mscc_plan *plan, mscc_call *call) {
     call->state = site->state;
     call->control = site->control;
     call->signature.count = request->count;
-    call->signature.kind =
-        mscc_pack_kind(operation, request->dtype, request->reduction, request->root, request->uneven);
+    call->signature.kind = mscc_pack_kind(operation, request->dtype, request->reduction,
+                                          request->root, request->uneven);
     call->layout = site->layout;
     call->rank = (uint8_t)site->rank;
     call->world = (uint8_t)site->world;
@@ -218,7 +221,8 @@ bool mscc_plan_next(mscc_plan *plan, mscc_call *call) {
     call->reduces = mscc_operation_of(operation)->reduces;
     call->same_send = plan->pattern == MSCC_MOVE &&
                       (operation == MSCC_OP_ALL_GATHER || operation == MSCC_OP_BROADCAST);
-    call->may_map = plan->family == MSCC_BULK && site->may_map && site->algorithm != MSCC_USE_STAGED;
+    call->may_map =
+        plan->family == MSCC_BULK && site->may_map && site->algorithm != MSCC_USE_STAGED;
     call->counted = !plan->started && operation != MSCC_OP_BARRIER;
     call->nan = dtype->nan;
     call->per_pair = request->uneven ? (uint8_t)dtype->size : 0;
@@ -234,15 +238,16 @@ bool mscc_plan_next(mscc_plan *plan, mscc_call *call) {
     if (operation == MSCC_OP_BROADCAST && site->rank == request->root) call->nan = 0;
 
     const uint64_t packet_limit = plan->family != MSCC_BULK ? UINT64_MAX
-                                  : request->uneven         ? uneven_packet_limit(site, plan->pattern)
-                                                            : 0;
+                                  : request->uneven ? uneven_packet_limit(site, plan->pattern)
+                                                    : 0;
     const uint64_t packet_bytes = sort_routes(packet_limit, call);
     const uint64_t bulk_teams = plan->family == MSCC_BULK ? cut_bulk(plan, call) : 1;
     /* Packets carry their own flags, so each rank may cut them as it likes. */
     const uint64_t for_one_team = mscc_round_up(2 * PACKET_ROUND / (uint64_t)site->world, GRAIN);
     const uint64_t teams = MSCC_MAX_OF(bulk_teams, teams_for(site, packet_bytes, for_one_team));
     call->teams = (uint8_t)teams;
-    call->packet_tile = (uint32_t)mscc_round_up(mscc_divide_up(packet_bytes + !packet_bytes, teams), GRAIN);
+    call->packet_tile =
+        (uint32_t)mscc_round_up(mscc_divide_up(packet_bytes + !packet_bytes, teams), GRAIN);
 
     plan->started = true;
     plan->done += bytes;

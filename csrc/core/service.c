@@ -62,7 +62,8 @@ void mscc_announce_news(void) {
 
 static mscc_link *add_link(int socket) {
     mscc_link *link = calloc(1, sizeof *link);
-    /* Edge-triggered: the thread reads until nothing is left, and hears when there is room again. */
+    /* Edge-triggered: the thread reads until nothing is left, and hears when there is room again.
+     */
     struct epoll_event event = {.events = EPOLLIN | EPOLLOUT | EPOLLET, .data.ptr = link};
     if (!link || epoll_ctl(service.events, EPOLL_CTL_ADD, socket, &event) != 0) {
         mscc_set_errno_error("watch a connection");
@@ -152,7 +153,8 @@ static void receive_all(mscc_link *link) {
     while (link->socket >= 0) {
         mscc_message message = {0};
         int descriptor = -1;
-        const ssize_t size = mscc_socket_receive(link->socket, &message, sizeof message, &descriptor);
+        const ssize_t size =
+            mscc_socket_receive(link->socket, &message, sizeof message, &descriptor);
         if (size < 0 && errno == EAGAIN) return;
         /* A peer that closed with unread messages resets the link; what it sent is still there. */
         if (size < 0 && (errno == EINTR || errno == ECONNRESET)) continue;
@@ -203,9 +205,9 @@ static void prune(int64_t now) {
             free(link);
             continue;
         }
-        link->broken |= link->trusted
-                            ? link->process != 0 && link->references == 0 && !link->first_unsent
-                            : ++strangers > MOST_STRANGERS || now - link->accepted_at > HELLO_WITHIN;
+        link->broken |=
+            link->trusted ? link->process != 0 && link->references == 0 && !link->first_unsent
+                          : ++strangers > MOST_STRANGERS || now - link->accepted_at > HELLO_WITHIN;
         at = &link->next;
     }
 }
@@ -266,10 +268,10 @@ static mscc_status start(void) {
     service.events = epoll_create1(EPOLL_CLOEXEC);
     struct epoll_event event = {.events = EPOLLIN | EPOLLET};
     pthread_t thread;
-    const mscc_status status =
-        service.events >= 0 && epoll_ctl(service.events, EPOLL_CTL_ADD, service.listener, &event) == 0
-            ? mscc_thread_start(&thread, "mscc-service", serve, NULL)
-            : mscc_fail_errno("watch for peers");
+    const mscc_status status = service.events >= 0 && epoll_ctl(service.events, EPOLL_CTL_ADD,
+                                                                service.listener, &event) == 0
+                                   ? mscc_thread_start(&thread, "mscc-service", serve, NULL)
+                                   : mscc_fail_errno("watch for peers");
     if (status != MSCC_OK) {
         close(service.listener);
         if (service.events >= 0) close(service.events);

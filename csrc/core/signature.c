@@ -6,7 +6,13 @@
 #include "base/dtypes.h"
 #include "base/system.h"
 
-enum { OPERATION_AT = 0, DTYPE_AT = MSCC_KIND_DTYPE_AT, REDUCTION_AT = 16, ROOT_AT = 24, UNEVEN = 0x80 };
+enum {
+    OPERATION_AT = 0,
+    DTYPE_AT = MSCC_KIND_DTYPE_AT,
+    REDUCTION_AT = 16,
+    ROOT_AT = 24,
+    UNEVEN = 0x80
+};
 
 const mscc_operation_info *mscc_operation_of(unsigned operation) {
     static const mscc_operation_info unknown = {.name = "an unknown operation"};
@@ -28,8 +34,9 @@ const mscc_operation_info *mscc_operation_of(unsigned operation) {
 
 uint32_t mscc_pack_kind(mscc_operation operation, mscc_dtype dtype, mscc_reduction reduction,
                         int root, bool uneven) {
-    return (uint32_t)operation << OPERATION_AT | (uneven ? UNEVEN : 0) | (uint32_t)dtype << DTYPE_AT |
-           (uint32_t)reduction << REDUCTION_AT | (uint32_t)root << ROOT_AT;
+    return (uint32_t)operation << OPERATION_AT | (uneven ? UNEVEN : 0) |
+           (uint32_t)dtype << DTYPE_AT | (uint32_t)reduction << REDUCTION_AT |
+           (uint32_t)root << ROOT_AT;
 }
 
 static unsigned operation_in(uint32_t kind) {
@@ -42,7 +49,8 @@ const char *mscc_spell_signature(mscc_signature signature, char text[MSCC_SIGNAT
     if (operation_in(kind) == MSCC_OP_BARRIER) return operation->name;
     char reduction[32] = "", root[32] = "";
     if (operation->reduces) {
-        snprintf(reduction, sizeof reduction, ", op=%s", mscc_reduction_name(kind >> REDUCTION_AT & 0xff));
+        snprintf(reduction, sizeof reduction, ", op=%s",
+                 mscc_reduction_name(kind >> REDUCTION_AT & 0xff));
     }
     if (operation->rooted) snprintf(root, sizeof root, ", root=%u", kind >> ROOT_AT);
     snprintf(text, MSCC_SIGNATURE_TEXT, "%s(count=%" PRIu64 "%s, dtype=%s%s%s)", operation->name,
@@ -55,7 +63,7 @@ const char *mscc_spell_call(uint32_t kind, const char *engine, uint64_t number,
                             char text[MSCC_SIGNATURE_TEXT]) {
     const bool pair = operation_in(kind) >= MSCC_OP_SEND;
     snprintf(text, MSCC_SIGNATURE_TEXT, "%s (%s %s %" PRIu64 " of the %s)",
-             mscc_operation_of(operation_in(kind))->name, engine, pair ? "message" : "call", number + 1,
-             pair ? "pair" : "group");
+             mscc_operation_of(operation_in(kind))->name, engine, pair ? "message" : "call",
+             number + 1, pair ? "pair" : "group");
     return text;
 }

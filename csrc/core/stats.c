@@ -18,16 +18,21 @@ mscc_status mscc_stats_get(mscc_stats *stats) {
     return MSCC_OK;
 }
 
-mscc_status mscc_all_reduce_path(mscc_engine engine, int world_size, size_t bytes, const char **path) {
-    if (!path || (engine != MSCC_HOST && engine != MSCC_CUDA) || world_size < 1 || world_size > MSCC_MAX_RANKS) {
-        return mscc_fail(MSCC_ERR_ARGUMENT, "engine or world_size is out of range, or path is NULL");
+mscc_status mscc_all_reduce_path(mscc_engine engine, int world_size, size_t bytes,
+                                 const char **path) {
+    if (!path || (engine != MSCC_HOST && engine != MSCC_CUDA) || world_size < 1 ||
+        world_size > MSCC_MAX_RANKS) {
+        return mscc_fail(MSCC_ERR_ARGUMENT,
+                         "engine or world_size is out of range, or path is NULL");
     }
     mscc_settings settings;
     MSCC_TRY(mscc_settings_read(&settings));
-    const mscc_site site = {.engine = engine, .algorithm = (mscc_algorithm)settings.algorithm, .world = world_size};
+    const mscc_site site = {
+        .engine = engine, .algorithm = (mscc_algorithm)settings.algorithm, .world = world_size};
     const bool maps = engine == MSCC_CUDA && settings.peer_access && settings.cache_bytes != 0 &&
                       site.algorithm != MSCC_USE_STAGED;
-    const char *const names[] = {[MSCC_ONE_SHOT] = "one_shot", [MSCC_TWO_SHOT] = "two_shot",
+    const char *const names[] = {[MSCC_ONE_SHOT] = "one_shot",
+                                 [MSCC_TWO_SHOT] = "two_shot",
                                  [MSCC_BULK] = maps ? "direct" : "staged"};
     *path = names[mscc_choose_family(&site, MSCC_OP_ALL_REDUCE, bytes)];
     return MSCC_OK;

@@ -2,8 +2,8 @@
 #include "core/arguments.h"
 #include "core/engine.h"
 
-static mscc_status check_transfer(const mscc_comm *comm, const mscc_transfer *transfer, mscc_engine engine,
-                                  mscc_range *range) {
+static mscc_status check_transfer(const mscc_comm *comm, const mscc_transfer *transfer,
+                                  mscc_engine engine, mscc_range *range) {
     MSCC_TRY(mscc_check_transfer_peer(comm, transfer->direction, transfer->peer, engine));
     MSCC_TRY(mscc_check_dtype(transfer->dtype));
     const char *name = transfer->direction == MSCC_SEND ? "input" : "output";
@@ -19,7 +19,8 @@ static mscc_status check_batch(const mscc_comm *comm, const mscc_transfer *trans
             MSCC_TRY(check_transfer(comm, &transfers[j], engine, &earlier));
             if (transfers[j].direction != MSCC_RECV || !mscc_overlap(range, earlier)) continue;
             if (mscc_same_range(range, earlier)) continue; /* torch's pipelining greets peers so */
-            return mscc_fail(MSCC_ERR_ARGUMENT, "the outputs of transfers %zu and %zu overlap", j, i);
+            return mscc_fail(MSCC_ERR_ARGUMENT, "the outputs of transfers %zu and %zu overlap", j,
+                             i);
         }
     }
     return MSCC_OK;
@@ -33,18 +34,21 @@ mscc_status mscc_batch(mscc_comm *comm, const mscc_transfer *transfers, size_t c
     if (!transfers && count != 0) return mscc_fail(MSCC_ERR_ARGUMENT, "transfers is NULL");
     MSCC_TRY(check_batch(comm, transfers, count, options.engine));
     if (options.check_only) return MSCC_OK;
-    if (options.engine == MSCC_CUDA) return mscc_cuda_transfers_submit(comm, transfers, count, &options);
+    if (options.engine == MSCC_CUDA)
+        return mscc_cuda_transfers_submit(comm, transfers, count, &options);
     return mscc_host_transfers_submit(comm, transfers, count, &options);
 }
 
 mscc_status mscc_send(mscc_comm *comm, const void *input, size_t count, mscc_dtype dtype, int peer,
                       const mscc_call_options *options) {
-    const mscc_transfer one = {.block = {(void *)input, count}, .dtype = dtype, .direction = MSCC_SEND, .peer = peer};
+    const mscc_transfer one = {
+        .block = {(void *)input, count}, .dtype = dtype, .direction = MSCC_SEND, .peer = peer};
     return mscc_batch(comm, &one, 1, options);
 }
 
 mscc_status mscc_recv(mscc_comm *comm, void *output, size_t count, mscc_dtype dtype, int peer,
                       const mscc_call_options *options) {
-    const mscc_transfer one = {.block = {output, count}, .dtype = dtype, .direction = MSCC_RECV, .peer = peer};
+    const mscc_transfer one = {
+        .block = {output, count}, .dtype = dtype, .direction = MSCC_RECV, .peer = peer};
     return mscc_batch(comm, &one, 1, options);
 }

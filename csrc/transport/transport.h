@@ -59,6 +59,6 @@ mscc_status mscc_borrow_nothing(int device, const mscc_handle *handle, bool same
                                 uint64_t *address);
 void mscc_give_back_nothing(int device, uint64_t address);
 
-#define MSCC_LENDS_NOTHING                                                                  \
+#define MSCC_LENDS_NOTHING                                                                       \
     .identify = mscc_identify_nothing, .lend = mscc_lend_nothing, .borrow = mscc_borrow_nothing, \
     .give_back = mscc_give_back_nothing

@@ -9,17 +9,27 @@
 template <int kDtype>
 struct Element;
 
-#define MSCC_DTYPE(name, text, class, stored, wide, nan)                                          \
-    template <>                                                                                   \
-    struct Element<MSCC_##name> {                                                                 \
-        using Stored = stored;                                                                    \
-        using Wide = wide;                                                                        \
-        static constexpr uint32_t kMeans = MSCC_MEANS_##class;                                    \
-        MSCC_FN Wide widen(Stored value) { return mscc_widen_##name(value); }                     \
-        MSCC_FN Wide scale(Wide value, double by) { return mscc_scale_##name(value, by); }        \
-        MSCC_FN Wide merge(uint32_t how, Wide a, Wide b) { return mscc_merge_##name(how, a, b); } \
-        MSCC_FN Wide mean(Wide sum, uint32_t ranks) { return mscc_mean_##name(sum, ranks); }      \
-        MSCC_FN Stored narrow(Wide value) { return mscc_narrow_##name(value); }                   \
+#define MSCC_DTYPE(name, text, class, stored, wide, nan)       \
+    template <>                                                \
+    struct Element<MSCC_##name> {                              \
+        using Stored = stored;                                 \
+        using Wide = wide;                                     \
+        static constexpr uint32_t kMeans = MSCC_MEANS_##class; \
+        MSCC_FN Wide widen(Stored value) {                     \
+            return mscc_widen_##name(value);                   \
+        }                                                      \
+        MSCC_FN Wide scale(Wide value, double by) {            \
+            return mscc_scale_##name(value, by);               \
+        }                                                      \
+        MSCC_FN Wide merge(uint32_t how, Wide a, Wide b) {     \
+            return mscc_merge_##name(how, a, b);               \
+        }                                                      \
+        MSCC_FN Wide mean(Wide sum, uint32_t ranks) {          \
+            return mscc_mean_##name(sum, ranks);               \
+        }                                                      \
+        MSCC_FN Stored narrow(Wide value) {                    \
+            return mscc_narrow_##name(value);                  \
+        }                                                      \
     };
 #include "base/dtypes.def"
 #undef MSCC_DTYPE
@@ -47,7 +57,8 @@ struct Total {
 
     __device__ __forceinline__ void merge(uint32_t reduction, const Total &next) {
 #pragma unroll
-        for (uint32_t i = 0; i < kCount; i++) value[i] = E::merge(reduction, value[i], next.value[i]);
+        for (uint32_t i = 0; i < kCount; i++)
+            value[i] = E::merge(reduction, value[i], next.value[i]);
     }
 
     __device__ __forceinline__ void mean(uint32_t ranks) {
@@ -85,8 +96,8 @@ constexpr uint32_t kVector = sizeof(ulonglong2), kRow = MSCC_BLOCK_THREADS * kVe
 
 /* Bytes `start` to `end`, for any reduction and alignment. */
 template <int kDtype>
-static __device__ __noinline__ void reduce_any(uint32_t sources, uint32_t targets, uint32_t reduction,
-                                               uint32_t start, uint32_t end) {
+static __device__ __noinline__ void reduce_any(uint32_t sources, uint32_t targets,
+                                               uint32_t reduction, uint32_t start, uint32_t end) {
     using Sum = Total<kDtype, ulonglong2>;
     __builtin_assume(Element<kDtype>::kMeans >> reduction & 1);
     const Ranges &ranges = my_ranges();
@@ -115,8 +126,8 @@ static __device__ __noinline__ void reduce_any(uint32_t sources, uint32_t target
 /* Sums aligned vectors, `kRows` of them from each of `kBatch` sources at a time. More sources than
  * that take several batches, which only a single row leaves the registers for. */
 template <int kDtype, uint32_t kBatch, uint32_t kRows>
-static __device__ __noinline__ void sum_vectors(uint32_t sources, uint32_t targets, uint32_t reduction,
-                                                uint32_t end) {
+static __device__ __noinline__ void sum_vectors(uint32_t sources, uint32_t targets,
+                                                uint32_t reduction, uint32_t end) {
     using Sum = Total<kDtype, ulonglong2>;
     const Ranges &ranges = my_ranges();
     for (uint32_t at = threadIdx.x * kVector; at < end; at += kRows * kRow) {
@@ -195,7 +206,8 @@ MSCC_FN bool list_ranges(uint32_t own_rank, mscc_spread to, char *also, mscc_spr
     __syncwarp();
     if (threadIdx.x % kWarp < MSCC_MAX_RANKS) {
         if (from.ranks >> rank & 1) {
-            address = ranges.from[__popc(from.ranks & below)] = mscc_spread_at(from, rank, own_rank);
+            address = ranges.from[__popc(from.ranks & below)] =
+                mscc_spread_at(from, rank, own_rank);
         }
     } else if (to.ranks >> rank & 1) {
         address = ranges.to[__popc(to.ranks & below)] = mscc_spread_at(to, rank, own_rank);
@@ -209,8 +221,7 @@ static __device__ __noinline__ void reduce_as(uint32_t dtype, uint32_t sources, 
                                               uint32_t reduction, uint32_t start, uint32_t end) {
     switch (dtype) {
 #define MSCC_DTYPE(name, ...) \
-    case MSCC_##name:         \
-        return reduce_any<MSCC_##name>(sources, targets, reduction, start, end);
+    case MSCC_##name: return reduce_any<MSCC_##name>(sources, targets, reduction, start, end);
 #include "base/dtypes.def"
 #undef MSCC_DTYPE
     }
@@ -226,7 +237,8 @@ MSCC_FN void mscc_combine(const mscc_team *team, mscc_spread to, char *also, msc
     const bool aligned = list_ranges(call->rank, to, also, from);
     if (!call->reduces) return fan_out(targets, bytes);
 
-    const bool sums = reduction == MSCC_SUM || reduction == MSCC_AVG || reduction == MSCC_PREMUL_SUM;
+    const bool sums =
+        reduction == MSCC_SUM || reduction == MSCC_AVG || reduction == MSCC_PREMUL_SUM;
     uint32_t done = aligned && sums ? bytes - bytes % kVector : 0;
     if (dtype == MSCC_BFLOAT16) {
         sum_aligned<MSCC_BFLOAT16>(sources, targets, reduction, done);

@@ -3,9 +3,9 @@
 #include "kernels/transfers.h"
 
 /* Two blocks fit on a multiprocessor. */
-#define KERNEL(name)                                                           \
-    extern "C" __global__ void __launch_bounds__(MSCC_BLOCK_THREADS, 2) name( \
-        const __grid_constant__ mscc_call call)
+#define KERNEL(name)                                                    \
+    extern "C" __global__ void __launch_bounds__(MSCC_BLOCK_THREADS, 2) \
+        name(const __grid_constant__ mscc_call call)
 
 MSCC_FN mscc_team this_block(const mscc_call *call, int summing) {
     return {call, &block_notes, blockIdx.x, 0, 0, summing, false};

@@ -21,52 +21,53 @@ typedef struct job {
 } job;
 
 /* `reduction` is a constant in every use of fold, so its branches fall away. */
-#define MSCC_DTYPE(name, text, class, stored, wide, nan)                                          \
-    MSCC_FN wide read_##name(const job *work, uint32_t reduction, uint32_t source,                \
-                             const char *at, size_t i) {                                          \
-        stored element;                                                                           \
-        memcpy(&element, at + i * sizeof element, sizeof element);                                \
-        const wide value = mscc_widen_##name(element);                                            \
-        if (reduction != MSCC_PREMUL_SUM) return value;                                           \
-        return mscc_scale_##name(value, mscc_double_of(work->factors[source]));                   \
-    }                                                                                             \
-    MSCC_FN void fold_##name(const job *work, uint32_t reduction, size_t at, size_t count,        \
-                             wide total[restrict]) {                                              \
-        const char *first = work->from[0] + at;                                                   \
-        for (size_t i = 0; i < count; i++) total[i] = read_##name(work, reduction, 0, first, i);  \
-        for (uint32_t source = 1; source < work->sources; source++) {                             \
-            const char *next = work->from[source] + at;                                           \
-            for (size_t i = 0; i < count; i++) {                                                  \
-                const wide value = read_##name(work, reduction, source, next, i);                 \
-                total[i] = mscc_merge_##name(reduction, total[i], value);                         \
-            }                                                                                     \
-        }                                                                                         \
-    }                                                                                             \
-    FOR_EACH_SIMD static void strip_##name(const job *work, size_t at, size_t bytes) {            \
-        const uint32_t means = MSCC_MEANS_##class;                                                \
-        const size_t count = bytes / sizeof(stored);                                              \
-        wide total[STRIP_BYTES / sizeof(stored)];                                                 \
-        FOLD_IF(name, MSCC_PRODUCT)                                                               \
-        FOLD_IF(name, MSCC_MIN)                                                                   \
-        FOLD_IF(name, MSCC_MAX)                                                                   \
-        FOLD_IF(name, MSCC_PREMUL_SUM)                                                            \
-        FOLD_IF(name, MSCC_BAND)                                                                  \
-        FOLD_IF(name, MSCC_BOR)                                                                   \
-        FOLD_IF(name, MSCC_BXOR)                                                                  \
-        fold_##name(work, MSCC_SUM, at, count, total);                                            \
-        if (work->reduction == MSCC_AVG) {                                                        \
-            for (size_t i = 0; i < count; i++) total[i] = mscc_mean_##name(total[i], work->sources); \
-        }                                                                                         \
-        char *to = work->to[0] + at;                                                              \
-        for (size_t i = 0; i < count; i++) {                                                      \
-            const stored element = mscc_narrow_##name(total[i]);                                  \
-            memcpy(to + i * sizeof element, &element, sizeof element);                            \
-        }                                                                                         \
+#define MSCC_DTYPE(name, text, class, stored, wide, nan)                                           \
+    MSCC_FN wide read_##name(const job *work, uint32_t reduction, uint32_t source, const char *at, \
+                             size_t i) {                                                           \
+        stored element;                                                                            \
+        memcpy(&element, at + i * sizeof element, sizeof element);                                 \
+        const wide value = mscc_widen_##name(element);                                             \
+        if (reduction != MSCC_PREMUL_SUM) return value;                                            \
+        return mscc_scale_##name(value, mscc_double_of(work->factors[source]));                    \
+    }                                                                                              \
+    MSCC_FN void fold_##name(const job *work, uint32_t reduction, size_t at, size_t count,         \
+                             wide total[restrict]) {                                               \
+        const char *first = work->from[0] + at;                                                    \
+        for (size_t i = 0; i < count; i++) total[i] = read_##name(work, reduction, 0, first, i);   \
+        for (uint32_t source = 1; source < work->sources; source++) {                              \
+            const char *next = work->from[source] + at;                                            \
+            for (size_t i = 0; i < count; i++) {                                                   \
+                const wide value = read_##name(work, reduction, source, next, i);                  \
+                total[i] = mscc_merge_##name(reduction, total[i], value);                          \
+            }                                                                                      \
+        }                                                                                          \
+    }                                                                                              \
+    FOR_EACH_SIMD static void strip_##name(const job *work, size_t at, size_t bytes) {             \
+        const uint32_t means = MSCC_MEANS_##class;                                                 \
+        const size_t count = bytes / sizeof(stored);                                               \
+        wide total[STRIP_BYTES / sizeof(stored)];                                                  \
+        FOLD_IF(name, MSCC_PRODUCT)                                                                \
+        FOLD_IF(name, MSCC_MIN)                                                                    \
+        FOLD_IF(name, MSCC_MAX)                                                                    \
+        FOLD_IF(name, MSCC_PREMUL_SUM)                                                             \
+        FOLD_IF(name, MSCC_BAND)                                                                   \
+        FOLD_IF(name, MSCC_BOR)                                                                    \
+        FOLD_IF(name, MSCC_BXOR)                                                                   \
+        fold_##name(work, MSCC_SUM, at, count, total);                                             \
+        if (work->reduction == MSCC_AVG) {                                                         \
+            for (size_t i = 0; i < count; i++)                                                     \
+                total[i] = mscc_mean_##name(total[i], work->sources);                              \
+        }                                                                                          \
+        char *to = work->to[0] + at;                                                               \
+        for (size_t i = 0; i < count; i++) {                                                       \
+            const stored element = mscc_narrow_##name(total[i]);                                   \
+            memcpy(to + i * sizeof element, &element, sizeof element);                             \
+        }                                                                                          \
     }
 
-#define FOLD_IF(name, which)                                     \
-    if ((means >> (which)&1) && work->reduction == (which)) {    \
-        fold_##name(work, which, at, count, total);              \
+#define FOLD_IF(name, which)                                    \
+    if ((means >> (which) & 1) && work->reduction == (which)) { \
+        fold_##name(work, which, at, count, total);             \
     } else
 
 #include "base/dtypes.def"
@@ -99,6 +100,7 @@ void mscc_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread
         } else {
             memcpy(work.to[0] + at, work.from[0] + at, length);
         }
-        for (uint32_t i = 1; i < work.targets; i++) memcpy(work.to[i] + at, work.to[0] + at, length);
+        for (uint32_t i = 1; i < work.targets; i++)
+            memcpy(work.to[i] + at, work.to[0] + at, length);
     }
 }

@@ -29,7 +29,8 @@ bool mscc_host_pause(uint32_t *doorbell, mscc_patience *patience) {
         return false;
     }
     /* Set the doorbell, let the caller poll once more, then sleep. The sender stores, fences and
-     * then reads the doorbell, so either that poll sees the news or the sender sees the doorbell. */
+     * then reads the doorbell, so either that poll sees the news or the sender sees the doorbell.
+     */
     patience->armed = !patience->armed;
     if (patience->armed) {
         __atomic_store_n(doorbell, 1, __ATOMIC_RELAXED);

@@ -28,7 +28,8 @@ MSCC_FN bool mscc_any(bool mine) {
 
 MSCC_FN mscc_crew mscc_first_crew(uint32_t mask) {
     if (mask == 0) return (mscc_crew){0};
-    return (mscc_crew){.peer = (uint32_t)__builtin_ctz(mask), .lanes = 1, .rest = mask & (mask - 1)};
+    return (mscc_crew){
+        .peer = (uint32_t)__builtin_ctz(mask), .lanes = 1, .rest = mask & (mask - 1)};
 }
 
 MSCC_FN void mscc_next_crew(mscc_crew *crew) {

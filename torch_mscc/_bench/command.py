@@ -16,7 +16,12 @@ from torch_mscc import _binding, _launch, _library, _units
 from torch_mscc._bench import contenders, report, timing
 from torch_mscc._bench.operations import OPERATIONS, Case
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+}
 DTYPE_NAMES = {str(dtype).removeprefix("torch."): short for short, dtype in DTYPES.items()}
 DEFAULT_SIZES = {"cuda": "1K..256M", "cpu": "1K..32M"}
 
@@ -57,20 +62,49 @@ def _output_file(text: str) -> Path:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--ranks", type=int, choices=range(1, 17), metavar="N",
-        help="how many to start (default: one for each GPU, at least 2); not under torchrun")
+    add(
+        "--ranks",
+        type=int,
+        choices=range(1, 17),
+        metavar="N",
+        help="how many to start (default: one for each GPU, at least 2); not under torchrun",
+    )
     add("--device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU")
-    add("--op", type=_names_from(OPERATIONS), default=["all_reduce"], help=f"any of {', '.join(OPERATIONS)}")
-    add("--dtype", type=lambda name: DTYPE_NAMES.get(name, name), choices=DTYPES,
-        help="default: bf16 on cuda, fp32 on cpu")
+    add(
+        "--op",
+        type=_names_from(OPERATIONS),
+        default=["all_reduce"],
+        help=f"any of {', '.join(OPERATIONS)}",
+    )
+    add(
+        "--dtype",
+        type=lambda name: DTYPE_NAMES.get(name, name),
+        choices=DTYPES,
+        help="default: bf16 on cuda, fp32 on cpu",
+    )
     add("--sizes", type=_sizes, help="such as 1K,32M, or 1K..256M for steps of four")
     add("--graph", action="store_true", help="replay CUDA graphs instead of calling eagerly")
-    add("--graph-calls", type=int, default=50, metavar="N", help="most calls in a graph (default: 50)")
-    add("--algorithm", type=_names_from(("auto", *_library.PATHS)), default=[None],
-        help=f"any of auto, {', '.join(_library.PATHS)}, side by side")
+    add(
+        "--graph-calls",
+        type=int,
+        default=50,
+        metavar="N",
+        help="most calls in a graph (default: 50)",
+    )
+    add(
+        "--algorithm",
+        type=_names_from(("auto", *_library.PATHS)),
+        default=[None],
+        help=f"any of auto, {', '.join(_library.PATHS)}, side by side",
+    )
     add("--compare", action="store_true", help="also time the peer that can run here: NCCL or gloo")
     add("--json", type=_output_file, metavar="FILE", help="write the results")
-    add("--plot", type=_output_file, metavar="FILE", help="draw them: .png, .svg or .pdf (needs matplotlib)")
+    add(
+        "--plot",
+        type=_output_file,
+        metavar="FILE",
+        help="draw them: .png, .svg or .pdf (needs matplotlib)",
+    )
 
 
 def _complaint(arguments: argparse.Namespace) -> str | None:
@@ -94,7 +128,9 @@ def _complaint(arguments: argparse.Namespace) -> str | None:
 def _describe(device: torch.device, sharers: int) -> str:
     if device.type == "cpu":
         return f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
-    return torch.cuda.get_device_name(device) + (f", {sharers} ranks to a GPU" if sharers > 1 else "")
+    return torch.cuda.get_device_name(device) + (
+        f", {sharers} ranks to a GPU" if sharers > 1 else ""
+    )
 
 
 def _run_rank(arguments: argparse.Namespace) -> None:
@@ -105,7 +141,9 @@ def _run_rank(arguments: argparse.Namespace) -> None:
     if arguments.device == "cuda":
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        dist.all_gather_object(gpus := [""] * world, str(torch.cuda.get_device_properties(device).uuid))
+        dist.all_gather_object(
+            gpus := [""] * world, str(torch.cuda.get_device_properties(device).uuid)
+        )
         sharers = max(map(gpus.count, gpus))
 
     def say(line: str) -> None:
@@ -131,7 +169,17 @@ def _run_rank(arguments: argparse.Namespace) -> None:
                 measured = timing.measure(case, contender, arguments.graph, arguments.graph_calls)
                 rate = case.size / measured.microseconds / 1000
                 bus_rate = rate * case.operation.bus_share(world)
-                rows.append(report.Row(op, case.size, contender.name, measured.microseconds, rate, bus_rate, measured.path))
+                rows.append(
+                    report.Row(
+                        op,
+                        case.size,
+                        contender.name,
+                        measured.microseconds,
+                        rate,
+                        bus_rate,
+                        measured.path,
+                    )
+                )
                 say(report.table_line(rows[-1], rows[first]))
             del case
             if device.type == "cuda":  # so that no size spends the mapping budget of the next
@@ -140,8 +188,15 @@ def _run_rank(arguments: argparse.Namespace) -> None:
                 _library.trim()
 
     if rank == 0 and arguments.json:
-        setup = {"ranks": world, "device": device.type, "hardware": hardware, "dtype": dtype, "mode": mode,
-                 "torch": str(torch.__version__), "torch_mscc": _library.version()}
+        setup = {
+            "ranks": world,
+            "device": device.type,
+            "hardware": hardware,
+            "dtype": dtype,
+            "mode": mode,
+            "torch": str(torch.__version__),
+            "torch_mscc": _library.version(),
+        }
         report.write_json(arguments.json, setup, rows)
     if rank == 0 and arguments.plot:
         report.write_plot(arguments.plot, title, rows)

@@ -47,7 +47,9 @@ def _nccl(sharers: int) -> Contender:
     options._timeout = TIMEOUT
     group = dist.new_group(backend="nccl", timeout=TIMEOUT, pg_options=options)
     version = _nccl_version()
-    return Contender(f"NCCL {version // 10000}.{version // 100 % 100}.{version % 100}", group, False)
+    return Contender(
+        f"NCCL {version // 10000}.{version // 100 % 100}.{version % 100}", group, False
+    )
 
 
 def peers(device: torch.device, sharers: int, graph: bool) -> tuple[list[Contender], str]:

@@ -74,7 +74,9 @@ OPERATIONS = {
     ),
     "all_to_all": Operation(
         lambda b, group: dist.all_to_all_single(b.output, b.input, group=group),
-        lambda input_of, rank, world: torch.cat([input_of(p).chunk(world)[rank] for p in range(world)]),
+        lambda input_of, rank, world: torch.cat(
+            [input_of(p).chunk(world)[rank] for p in range(world)]
+        ),
         _others,
     ),
     "send_recv": Operation(
@@ -88,7 +90,9 @@ OPERATIONS = {
 class Case:
     """One operation at one size. Every rank can make any rank's input, so it needs no peer to check."""
 
-    def __init__(self, operation: Operation, size: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, operation: Operation, size: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
         self.operation, self.dtype, self.device = operation, dtype, device
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         parts = 1 if operation.in_place else self.world
@@ -98,7 +102,9 @@ class Case:
         self.values = self._input_of(self.rank)
         self.expected = operation.expect(self._input_of, self.rank, self.world)
         source = self.values.clone()
-        self.buffers = Buffers(source, source if operation.in_place else torch.empty_like(self.expected))
+        self.buffers = Buffers(
+            source, source if operation.in_place else torch.empty_like(self.expected)
+        )
 
     def _input_of(self, rank: int) -> Tensor:
         """Small whole numbers, whose sum is exact in every dtype and order."""

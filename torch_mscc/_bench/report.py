@@ -7,8 +7,10 @@ from pathlib import Path
 
 from torch_mscc._units import spell_bytes
 
-HEADER = (f"{'size':>10}  {'contender':<14}{'time (µs)':>11}{'algbw (GB/s)':>14}{'busbw (GB/s)':>14}"
-          f"  {'path':<9} time / ours")
+HEADER = (
+    f"{'size':>10}  {'contender':<14}{'time (µs)':>11}{'algbw (GB/s)':>14}{'busbw (GB/s)':>14}"
+    f"  {'path':<9} time / ours"
+)
 
 
 @dataclass
@@ -42,7 +44,9 @@ def write_plot(path: Path, title: str, rows: list[Row]) -> None:
     operations = list(dict.fromkeys(row.op for row in rows))
     figure = Figure(figsize=(11, 4 * len(operations)), layout="constrained")
     figure.suptitle(title)
-    for op, (times, rates) in zip(operations, figure.subplots(len(operations), 2, squeeze=False), strict=True):
+    for op, (times, rates) in zip(
+        operations, figure.subplots(len(operations), 2, squeeze=False), strict=True
+    ):
         for name in dict.fromkeys(row.contender for row in rows):
             own = [row for row in rows if (row.op, row.contender) == (op, name)]
             sizes = [row.bytes for row in own]

@@ -17,7 +17,8 @@ static void free_engine(mscc_cuda_engine *engine) {
     for (int rank = 0; engine->transport && rank < MSCC_MAX_RANKS; rank++) {
         engine->transport->release(&engine->arenas[rank]);
     }
-    for (mscc_cuda_channel *channel = engine->channels; channel < engine->channels + MSCC_CHANNELS; channel++) {
+    for (mscc_cuda_channel *channel = engine->channels; channel < engine->channels + MSCC_CHANNELS;
+         channel++) {
         if (channel->transport) channel->transport->release(&channel->segment);
         mscc_order_destroy(&channel->order);
         mscc_pool_return(channel->stream);
@@ -39,7 +40,8 @@ static mscc_status create(mscc_comm *comm, const mscc_gpu *gpu) {
     pthread_mutex_init(&engine->lock, NULL);
     pthread_mutex_init(&engine->transfers_lock, NULL);
     mscc_status status = mscc_module_load(gpu, &engine->module);
-    if (status == MSCC_OK) status = mscc_pool_take_stream(gpu, comm->high_priority, &engine->stream);
+    if (status == MSCC_OK)
+        status = mscc_pool_take_stream(gpu, comm->high_priority, &engine->stream);
     if (status == MSCC_OK) status = mscc_order_create(&engine->order, comm->settings.order_graphs);
     if (status != MSCC_OK) {
         free_engine(engine);
@@ -61,7 +63,8 @@ mscc_status mscc_cuda_engine_get(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda
     }
     *engine = comm->cuda;
     if ((*engine)->device == gpu->ordinal) return MSCC_OK;
-    return mscc_fail(MSCC_ERR_ARGUMENT, "the call is on device cuda:%d, but rank %d of this group uses cuda:%d",
+    return mscc_fail(MSCC_ERR_ARGUMENT,
+                     "the call is on device cuda:%d, but rank %d of this group uses cuda:%d",
                      gpu->ordinal, comm->rank, (*engine)->device);
 }
 
@@ -89,7 +92,8 @@ static bool is_idle(const mscc_cuda_engine *engine) {
 
 bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline) {
     const mscc_cuda_engine *engine = comm->cuda;
-    for (int64_t pause = 1000; engine && !is_idle(engine); pause = MSCC_MIN_OF(2 * pause, MSCC_MS)) {
+    for (int64_t pause = 1000; engine && !is_idle(engine);
+         pause = MSCC_MIN_OF(2 * pause, MSCC_MS)) {
         if (mscc_now() >= deadline) return false;
         mscc_sleep(pause);
     }
@@ -101,7 +105,8 @@ static mscc_status add_counts(const mscc_cuda_engine *engine, mscc_path_counts *
     uint64_t calls[MSCC_PATHS];
     mscc_visit visit;
     MSCC_TRY(mscc_gpu_enter(engine->device, &visit));
-    const mscc_status status = mscc_gpu_copy(visit.gpu, calls, engine->site.state->calls, sizeof calls);
+    const mscc_status status =
+        mscc_gpu_copy(visit.gpu, calls, engine->site.state->calls, sizeof calls);
     mscc_gpu_leave(&visit);
     if (status == MSCC_OK) mscc_add_path_counts(total, calls);
     return status;
@@ -121,8 +126,9 @@ static bool release_waits(const mscc_cuda_engine *engine) {
     return waits;
 }
 
-/* Makes whatever a graph replays from now on give up, and be noticed. A collective must do so before
- * it starts, since its peers may have closed their mappings; a transfer does when it has to wait. */
+/* Makes whatever a graph replays from now on give up, and be noticed. A collective must do so
+ * before it starts, since its peers may have closed their mappings; a transfer does when it has to
+ * wait. */
 static void close_to_graphs(const mscc_comm *comm, mscc_cuda_engine *engine) {
     const uint64_t destroyed = MSCC_DESTROYED;
     mscc_visit visit;
@@ -174,7 +180,8 @@ bool mscc_cuda_settle(void) {
     return all_idle;
 }
 
-static void count_scratch(const mscc_transport *transport, const mscc_segment *segment, mscc_stats *stats) {
+static void count_scratch(const mscc_transport *transport, const mscc_segment *segment,
+                          mscc_stats *stats) {
     stats->scratch_bytes[transport == &mscc_cuda_ipc ? MSCC_CUDA : MSCC_HOST] += segment->bytes;
 }
 
@@ -183,10 +190,12 @@ mscc_status mscc_cuda_engine_stats(mscc_stats *stats) {
     mscc_status status = MSCC_OK;
     pthread_mutex_lock(&lock);
     stats->calls[MSCC_CUDA] = counts_of_freed;
-    for (const mscc_cuda_engine *engine = engines; engine && status == MSCC_OK; engine = engine->next) {
+    for (const mscc_cuda_engine *engine = engines; engine && status == MSCC_OK;
+         engine = engine->next) {
         for (int i = 0; i < MSCC_CHANNELS; i++) {
             const mscc_cuda_channel *channel = &engine->channels[i];
-            if (channel->ready && i / MSCC_MAX_RANKS == MSCC_RECV) count_scratch(channel->transport, &channel->segment, stats);
+            if (channel->ready && i / MSCC_MAX_RANKS == MSCC_RECV)
+                count_scratch(channel->transport, &channel->segment, stats);
         }
         if (!engine->ready) continue;
         status = add_counts(engine, &stats->calls[MSCC_CUDA]);

@@ -8,7 +8,8 @@
 __asm__(
     ".pushsection .nv_fatbin, \"a\"\n"
     ".balign 16\n"
-    "mscc_fatbin: .incbin \"" MSCC_FATBIN "\"\n"
+    "mscc_fatbin: .incbin \"" MSCC_FATBIN
+    "\"\n"
     ".popsection");
 extern const unsigned char mscc_fatbin[] __attribute__((visibility("hidden")));
 
@@ -31,8 +32,8 @@ static mscc_status load(const mscc_gpu *gpu, mscc_module *module) {
         int blocks = 0;
         MSCC_TRY(MSCC_CU(ModuleGetFunction, &module->functions[kernel], image, names[kernel]));
         /* Asking also makes a lazy driver load the function. */
-        MSCC_TRY(MSCC_CU(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks, module->functions[kernel],
-                         MSCC_BLOCK_THREADS, 0));
+        MSCC_TRY(MSCC_CU(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks,
+                         module->functions[kernel], MSCC_BLOCK_THREADS, 0));
         fewest = MSCC_MIN_OF(fewest, blocks);
     }
     module->resident_blocks = fewest * multiprocessors;
@@ -58,7 +59,8 @@ mscc_status mscc_module_launch(const mscc_module *module, mscc_kernel kernel, un
 
 mscc_kernel mscc_kernel_for(const mscc_call *call) {
     if (call->family == MSCC_BULK) return MSCC_KERNEL_BULK;
-    if (!call->reduces) return MSCC_KERNEL_SUM_FLOAT32; /* all move bytes alike; this one is small */
+    if (!call->reduces)
+        return MSCC_KERNEL_SUM_FLOAT32; /* all move bytes alike; this one is small */
     if (call->reduction != MSCC_SUM) return MSCC_KERNEL_PACKETS;
     if (call->dtype == MSCC_BFLOAT16) return MSCC_KERNEL_SUM_BFLOAT16;
     if (call->dtype == MSCC_FLOAT16) return MSCC_KERNEL_SUM_FLOAT16;

@@ -15,9 +15,11 @@ static void forget_graph(void *order) {
     ((mscc_order *)order)->graphs--;
 }
 
-static mscc_status enter_graph(mscc_order *order, CUstream stream, cuuint64_t capture, CUgraph graph) {
+static mscc_status enter_graph(mscc_order *order, CUstream stream, cuuint64_t capture,
+                               CUgraph graph) {
     CUuserObject token = NULL;
-    MSCC_TRY(MSCC_CU(UserObjectCreate, &token, order, forget_graph, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+    MSCC_TRY(MSCC_CU(UserObjectCreate, &token, order, forget_graph, 1,
+                     CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
     order->graphs++;
     MSCC_TRY(MSCC_CU(GraphRetainUserObject, graph, token, 1, CU_GRAPH_USER_OBJECT_MOVE));
     order->ever_captured = true;
@@ -37,11 +39,13 @@ mscc_status mscc_order_before(mscc_order *order, CUstream stream, bool *captured
     }
     *captured = status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
     if (!*captured) {
-        const bool follows = !order->used || (stream == order->stream && stream != CU_STREAM_PER_THREAD);
+        const bool follows =
+            !order->used || (stream == order->stream && stream != CU_STREAM_PER_THREAD);
         if (follows && !order->ever_captured) return MSCC_OK;
         return MSCC_CU(StreamWaitEvent, stream, order->done, 0);
     }
-    if (!order->ever_captured || capture != order->capture) return enter_graph(order, stream, capture, graph);
+    if (!order->ever_captured || capture != order->capture)
+        return enter_graph(order, stream, capture, graph);
     if (stream == order->capture_stream) return MSCC_OK;
     return MSCC_CU(StreamWaitEvent, stream, order->capture_done, 0);
 }

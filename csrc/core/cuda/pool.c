@@ -18,7 +18,8 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static entry *entries;
 
 static mscc_status make(size_t sort, void **item) {
-    if (sort > HIGH_PRIORITY_STREAM) return MSCC_CU(MemHostAlloc, item, sort, CU_MEMHOSTALLOC_DEVICEMAP);
+    if (sort > HIGH_PRIORITY_STREAM)
+        return MSCC_CU(MemHostAlloc, item, sort, CU_MEMHOSTALLOC_DEVICEMAP);
     int lowest = 0, highest = 0;
     MSCC_TRY(MSCC_CU(CtxGetStreamPriorityRange, &lowest, &highest));
     return MSCC_CU(StreamCreateWithPriority, (CUstream *)item, CU_STREAM_NON_BLOCKING,

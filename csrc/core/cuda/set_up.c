@@ -33,7 +33,8 @@ static int sharers_of(const gpu_card cards[], int world, int rank) {
         in_group += memcmp(&cards[peer].uuid, &card->uuid, sizeof card->uuid) == 0;
     }
     if (in_group > 1) return (in_group * card->job_size + world - 1) / world;
-    return card->visible_gpus > 1 ? (card->job_size + card->visible_gpus - 1) / card->visible_gpus : 1;
+    return card->visible_gpus > 1 ? (card->job_size + card->visible_gpus - 1) / card->visible_gpus
+                                  : 1;
 }
 
 /* Blocks that wait for each other must all be resident. A kernel takes at most half of its rank's
@@ -48,7 +49,8 @@ static uint32_t agree_on_blocks(const gpu_card cards[], int world, int64_t setti
     return (uint32_t)MSCC_MAX_OF(blocks, 1);
 }
 
-static void warn_if_taking_turns(const mscc_comm *comm, const mscc_gpu *gpu, const gpu_card cards[]) {
+static void warn_if_taking_turns(const mscc_comm *comm, const mscc_gpu *gpu,
+                                 const gpu_card cards[]) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
     int mps = 1;
     mscc_cu.DeviceGetAttribute(&mps, MPS_ENABLED, gpu->device);
@@ -62,7 +64,8 @@ static void warn_if_taking_turns(const mscc_comm *comm, const mscc_gpu *gpu, con
 }
 
 static mscc_status choose_grid(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
-    gpu_card own = {.resident_blocks = engine->module->resident_blocks, .job_size = mscc_job_size()};
+    gpu_card own = {.resident_blocks = engine->module->resident_blocks,
+                    .job_size = mscc_job_size()};
     gpu_card cards[MSCC_MAX_RANKS];
     MSCC_TRY(MSCC_CU(DeviceGetUuid, &own.uuid, gpu->device));
     MSCC_TRY(MSCC_CU(DeviceGetCount, &own.visible_gpus));
@@ -126,7 +129,8 @@ static mscc_status try_transport(mscc_comm *comm, mscc_cuda_engine *engine, cons
     const size_t bytes = mscc_plan_layout(&engine->site, INBOX_BYTES, staging);
     MSCC_TRY(mscc_mail_share_segments(comm, MSCC_TOPIC_CUDA, transport, gpu->ordinal, bytes,
                                       engine->arenas, works));
-    if (!*works) mscc_log(MSCC_LOG_INFO, "%s does not work: %s", transport->name, mscc_last_error());
+    if (!*works)
+        mscc_log(MSCC_LOG_INFO, "%s does not work: %s", transport->name, mscc_last_error());
     return test_access(comm, engine, gpu, works);
 }
 
@@ -138,15 +142,17 @@ static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const
         engine->site.may_map = works;
         if (works) return MSCC_OK;
         if (comm->rank == 0) {
-            mscc_log(MSCC_LOG_WARNING, "the GPUs cannot reach each other's memory, so collectives go "
-                                       "through host memory; see `nvidia-smi topo -p2p rw`");
+            mscc_log(MSCC_LOG_WARNING,
+                     "the GPUs cannot reach each other's memory, so collectives go "
+                     "through host memory; see `nvidia-smi topo -p2p rw`");
         }
     }
     MSCC_TRY(try_transport(comm, engine, gpu, &mscc_pinned_shm,
                            MSCC_MIN_OF(staging, (size_t)MOST_HOST_STAGING), &works));
     if (works) return MSCC_OK;
-    return mscc_fail(MSCC_ERR_UNSUPPORTED, "the GPUs can share neither their own memory nor pinned host "
-                                           "memory; MSCC_LOG_LEVEL=info says more");
+    return mscc_fail(MSCC_ERR_UNSUPPORTED,
+                     "the GPUs can share neither their own memory nor pinned host "
+                     "memory; MSCC_LOG_LEVEL=info says more");
 }
 
 mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {

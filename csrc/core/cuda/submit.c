@@ -37,7 +37,8 @@ mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request
             engine->ready = status == MSCC_OK;
         }
         if (status == MSCC_OK) status = enqueue(comm, engine, request, options->stream);
-        if (status != MSCC_OK && status != MSCC_ERR_ARGUMENT) status = mscc_health_fail_set_up(comm, status);
+        if (status != MSCC_OK && status != MSCC_ERR_ARGUMENT)
+            status = mscc_health_fail_set_up(comm, status);
         pthread_mutex_unlock(&engine->lock);
         mscc_nvtx_pop();
     }
@@ -50,7 +51,8 @@ mscc_status mscc_stream_is_capturing(int device, void *stream, int *capturing) {
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
     mscc_visit visit;
     MSCC_TRY(mscc_gpu_enter(device, &visit));
-    const mscc_status status = MSCC_CU(StreamGetCaptureInfo, stream, &capture, NULL, NULL, NULL, NULL);
+    const mscc_status status =
+        MSCC_CU(StreamGetCaptureInfo, stream, &capture, NULL, NULL, NULL, NULL);
     mscc_gpu_leave(&visit);
     *capturing = capture != CU_STREAM_CAPTURE_STATUS_NONE;
     return status;

@@ -16,7 +16,8 @@ static int number_of(mscc_direction direction, int peer) {
 }
 
 /* Collectives have tested peer access, if there has been one. Otherwise we ask the driver. */
-static bool has_peer_access(const mscc_comm *comm, const mscc_cuda_engine *engine, const mscc_gpu *gpu) {
+static bool has_peer_access(const mscc_comm *comm, const mscc_cuda_engine *engine,
+                            const mscc_gpu *gpu) {
     if (engine->ready) return engine->site.may_map;
     int count = 0, possible = comm->settings.peer_access != 0;
     mscc_cu.DeviceGetCount(&count);
@@ -33,7 +34,8 @@ static uint8_t teams_for(const mscc_comm *comm, const mscc_cuda_engine *engine) 
     int gpus = 1;
     if (!engine->ready) mscc_cu.DeviceGetCount(&gpus);
     const int sharers = engine->ready ? engine->sharers : (mscc_job_size() + gpus - 1) / gpus;
-    const int room = engine->module->resident_blocks / sharers / 2 / MSCC_MAX_OF(comm->world - 1, 1);
+    const int room =
+        engine->module->resident_blocks / sharers / 2 / MSCC_MAX_OF(comm->world - 1, 1);
     uint8_t teams = MSCC_GPU_RINGS;
     while (teams > 1 && teams > room) teams /= 2;
     return teams;
@@ -45,12 +47,15 @@ static mscc_cuda_channel *holder_of(const mscc_comm *comm, mscc_cuda_engine *eng
     return &engine->channels[to_self ? number_of(MSCC_RECV, comm->rank) : number];
 }
 
-static mscc_status open_channel(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu, int number) {
+static mscc_status open_channel(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
+                                int number) {
     static const mscc_transport *const transports[] = {&mscc_pinned_shm, &mscc_cuda_ipc};
-    mscc_cuda_channel *channel = &engine->channels[number], *holder = holder_of(comm, engine, number);
+    mscc_cuda_channel *channel = &engine->channels[number],
+                      *holder = holder_of(comm, engine, number);
     if (channel->ready) return MSCC_OK;
     if (!engine->beacons) {
-        MSCC_TRY(mscc_pool_take_pinned(gpu, MSCC_CHANNELS * sizeof(mscc_beacon), (void **)&engine->beacons));
+        MSCC_TRY(mscc_pool_take_pinned(gpu, MSCC_CHANNELS * sizeof(mscc_beacon),
+                                       (void **)&engine->beacons));
     }
     if (!holder->segment.base) {
         const mscc_channel_spec spec = {.engine = MSCC_CUDA,
@@ -70,7 +75,8 @@ static mscc_status open_channel(mscc_comm *comm, mscc_cuda_engine *engine, const
 
 /* Launches, of each channel's transfers, those numbered from `first` up to `first + most`. */
 static mscc_status launch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_transfer *transfers,
-                          size_t count, size_t first, size_t most, mscc_batch_call *batch, CUstream stream) {
+                          size_t count, size_t first, size_t most, mscc_batch_call *batch,
+                          CUstream stream) {
     uint8_t legs = 0;
     batch->channels = 0;
     for (int number = 0; number < MSCC_CHANNELS; number++) {
@@ -79,10 +85,11 @@ static mscc_status launch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_
         for (const mscc_transfer *transfer = transfers; transfer < transfers + count; transfer++) {
             if (number_of(transfer->direction, transfer->peer) != number) continue;
             if (position++ - first >= most) continue; /* wraps for those before `first` */
-            batch->legs[legs++] = (mscc_leg){.data = transfer->block.data,
-                                             .count = transfer->block.count & MSCC_LARGEST_COUNT,
-                                             .dtype = (uint8_t)transfer->dtype,
-                                             .element_bytes = (uint8_t)mscc_dtype_of(transfer->dtype)->size};
+            batch->legs[legs++] =
+                (mscc_leg){.data = transfer->block.data,
+                           .count = transfer->block.count & MSCC_LARGEST_COUNT,
+                           .dtype = (uint8_t)transfer->dtype,
+                           .element_bytes = (uint8_t)mscc_dtype_of(transfer->dtype)->size};
         }
         if (legs == first_leg) continue;
         batch->channel[batch->channels].rings = holder_of(comm, engine, number)->segment.base;
@@ -90,8 +97,8 @@ static mscc_status launch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_
         batch->channel[batch->channels].first_leg = first_leg;
         batch->channel[batch->channels++].legs = (uint8_t)(legs - first_leg);
     }
-    return mscc_module_launch(engine->module, MSCC_KERNEL_TRANSFERS, batch->teams, MSCC_BLOCK_THREADS,
-                              stream, (void *[]){batch});
+    return mscc_module_launch(engine->module, MSCC_KERNEL_TRANSFERS, batch->teams,
+                              MSCC_BLOCK_THREADS, stream, (void *[]){batch});
 }
 
 static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
@@ -124,8 +131,8 @@ static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc
     return MSCC_OK;
 }
 
-mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
-                                       const mscc_call_options *options) {
+mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers,
+                                       size_t count, const mscc_call_options *options) {
     mscc_visit visit;
     mscc_cuda_engine *engine = NULL;
     MSCC_TRY(mscc_gpu_enter(options->device, &visit));
@@ -134,8 +141,10 @@ mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_transfer *tra
         mscc_nvtx_push(count != 1 ? "batch" : transfers->direction == MSCC_SEND ? "send" : "recv");
         pthread_mutex_lock(&engine->transfers_lock);
         status = mscc_comm_check(comm);
-        if (status == MSCC_OK) status = enqueue(comm, engine, visit.gpu, transfers, count, options->stream);
-        if (status != MSCC_OK && status != MSCC_ERR_ARGUMENT) status = mscc_health_fail_set_up(comm, status);
+        if (status == MSCC_OK)
+            status = enqueue(comm, engine, visit.gpu, transfers, count, options->stream);
+        if (status != MSCC_OK && status != MSCC_ERR_ARGUMENT)
+            status = mscc_health_fail_set_up(comm, status);
         pthread_mutex_unlock(&engine->transfers_lock);
         mscc_nvtx_pop();
     }
@@ -143,8 +152,8 @@ mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_transfer *tra
     return status;
 }
 
-mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer, mscc_direction direction,
-                                      void **stream) {
+mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
+                                      mscc_direction direction, void **stream) {
     if (!comm || !stream) return mscc_fail(MSCC_ERR_ARGUMENT, "comm or stream is NULL");
     MSCC_TRY(mscc_check_transfer_peer(comm, direction, peer, MSCC_CUDA));
     mscc_visit visit;

@@ -28,11 +28,11 @@ static mscc_status load_driver(void) {
     if (loaded) return MSCC_OK;
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
     if (!library) return mscc_fail(MSCC_ERR_UNSUPPORTED, "no CUDA driver: %s", dlerror());
-#define MSCC_DRIVER(field, symbol, ...)                                                      \
-    *(void **)&mscc_cu.field = dlsym(library, #symbol);                                      \
-    if (!mscc_cu.field) {                                                                    \
-        return mscc_fail(MSCC_ERR_UNSUPPORTED, "the CUDA driver lacks %s; it must support CUDA 12", \
-                         #symbol);                                                           \
+#define MSCC_DRIVER(field, symbol, ...)                                                 \
+    *(void **)&mscc_cu.field = dlsym(library, #symbol);                                 \
+    if (!mscc_cu.field) {                                                               \
+        return mscc_fail(MSCC_ERR_UNSUPPORTED,                                          \
+                         "the CUDA driver lacks %s; it must support CUDA 12", #symbol); \
     }
 #include "transport/cuda/driver.def"
 #undef MSCC_DRIVER

@@ -21,7 +21,8 @@ static mscc_status pin(mscc_segment *segment) {
     if (status == MSCC_OK) {
         status = MSCC_CU(MemHostRegister, segment->host_base, segment->bytes,
                          CU_MEMHOSTREGISTER_DEVICEMAP);
-        if (status == MSCC_OK) status = MSCC_CU(MemHostGetDevicePointer, &base, segment->host_base, 0);
+        if (status == MSCC_OK)
+            status = MSCC_CU(MemHostGetDevicePointer, &base, segment->host_base, 0);
         mscc_gpu_leave(&visit);
     }
     segment->base = (char *)base;
