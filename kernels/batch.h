@@ -16,7 +16,8 @@ enum {
 /* Bytes and messages since the channel was made. Each end writes only its own. */
 typedef struct mscc_ring_end {
     uint64_t bytes, messages;
-    uint64_t padding[14];
+    uint64_t broken; /* this end gave up, perhaps in mid-message, and must never move again */
+    uint64_t padding[13];
 } mscc_ring_end;
 
 /* Its data follows. */

@@ -219,6 +219,26 @@ MSCC_FN bool mscc_meet(mscc_team *team, uint32_t peers, uint32_t step) {
     return mscc_sync(team);
 }
 
+/* A peer that is in a direct relay with us writes to our output until its team signals, or gives up
+ * in turn. The memory may be reused once we leave, so we wait for that, but only for so long: the
+ * peer may be dead. */
+MSCC_FN void mscc_outwait_writer(const mscc_team *team, uint32_t peer) {
+    enum { MOST_LOOKS = 1024 };
+    const mscc_call *call = team->call;
+    const mscc_pair kind = mscc_poll_field(team, peer, MSCC_SAYS_KIND);
+    const mscc_pair count = mscc_poll_field(team, peer, MSCC_SAYS_COUNT);
+    if (!mscc_pair_has(kind, team->flag) || !mscc_pair_has(count, team->flag) ||
+        mscc_pair_data(kind) != (call->signature.kind | MSCC_OFFERS) ||
+        mscc_pair_data(count) != call->signature.count) {
+        return;
+    }
+    const mscc_packet *signal = &mscc_half_of(team, call->rank)->signal[team->index][peer];
+    mscc_patience patience = mscc_new_patience();
+    for (uint32_t looks = 0; looks < MOST_LOOKS && mscc_flag_of(mscc_load_acquire(signal)) != team->flag;) {
+        looks += mscc_pause(call->route[call->rank].arena, &patience);
+    }
+}
+
 /* Poisons this rank's greeting and this team's signal first. A late peer then never starts on our
  * buffers, and one that has started cannot take what it reads from now on for a result. */
 MSCC_COLD void mscc_give_up(mscc_team team) {
@@ -233,6 +253,9 @@ MSCC_COLD void mscc_give_up(mscc_team team) {
         mscc_fence();
     }
     mscc_notify(call, mscc_everyone(call));
+    MSCC_FOR_LANES (peer, call->may_map && call->pattern == MSCC_RELAY ? call->world : 0u) {
+        if (peer != call->rank) mscc_outwait_writer(&team, peer);
+    }
     mscc_sync(&team);
     for (uint32_t peer = 0; call->nan != 0 && peer < call->world; peer++) {
         const mscc_route *route = &call->route[peer];

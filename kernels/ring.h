@@ -12,6 +12,7 @@
 /* What lane 0 saw, for all lanes. */
 typedef struct mscc_ring_view {
     uint64_t bytes[2];
+    bool broken;
     mscc_envelope envelope; /* if the receiver is between two messages and another has begun */
 } mscc_ring_view;
 
@@ -38,6 +39,7 @@ MSCC_FN uint64_t mscc_ring_look(mscc_ring *ring, uint32_t capacity, uint32_t dir
                                 bool between_messages, mscc_ring_view *view) {
     mscc_any(false); /* every lane is done with the previous view */
     if (mscc_lane() == 0) {
+        view->broken = mscc_load_relaxed(&ring->end[direction].broken) != 0;
         view->bytes[direction] = mscc_load_relaxed(&ring->end[direction].bytes);
         view->bytes[1 - direction] = mscc_load_acquire(&ring->end[1 - direction].bytes);
         if (direction == MSCC_RECV && between_messages &&

@@ -83,6 +83,10 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_note
     if (cursor.leg == track->leg_count) return MSCC_FINISHED;
     const uint64_t possible = mscc_ring_look(track->ring, batch->capacity, track->direction,
                                              cursor.done == 0, &notes->view);
+    if (notes->view.broken) {
+        if (mscc_lane() == 0) mscc_report_transfer(batch, *track, MSCC_FAULT_ABORTED, notes->view.envelope);
+        return MSCC_REFUSED;
+    }
     if (possible == 0) return MSCC_BLOCKED;
 
     const mscc_envelope ours = {track->legs[cursor.leg].count,
@@ -130,12 +134,16 @@ MSCC_FN uint8_t mscc_nan_of(uint32_t dtype) {
     return 0;
 }
 
-/* Fills this team's stripes of the receives that are not over with NaN. */
+/* Closes the rings whose transfers are not over, and fills this team's stripes of those receives
+ * with NaN. */
 MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_notes *notes,
                                   uint32_t team) {
     enum { PIECE = 1 << 30 };
     MSCC_FOR_TRACKS (i, batch, team) {
         const mscc_track track = mscc_track_of(batch, notes, i);
+        if (mscc_lane() == 0 && track.cursor->leg < track.leg_count) {
+            mscc_store_relaxed(&track.ring->end[track.direction].broken, 1);
+        }
         for (uint32_t leg = track.cursor->leg;
              track.direction == MSCC_RECV && leg < track.leg_count; leg++) {
             const mscc_stripe stripe = mscc_stripe_of(&track, leg, 0);

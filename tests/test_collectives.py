@@ -183,3 +183,30 @@ def test_a_future_callback_may_wait_for_another_collective(device):
         time.sleep(0.1)
     future = dist.all_reduce(data(rank(), 50, device=device), async_op=True).get_future()
     assert_equal(future.then(again).wait(), (total(50, device=device) + 1) * 2)
+
+
+@pytest.mark.ranks(2)
+def test_a_future_callback_may_wait_for_a_later_call_and_for_transfers():
+    first, second, token = (torch.ones(4) for _ in range(3))
+
+    def callback(_):
+        later.wait()
+        third = dist.all_reduce(second, async_op=True)
+        dist.send(token, 1)
+        dist.recv(token, 1)
+        third.wait()
+
+    if rank() == 0:
+        future = dist.all_reduce(first, async_op=True).get_future()
+        later = dist.all_reduce(second, async_op=True)
+        done = future.then(callback)
+    meet("queued")
+    if rank() == 0:
+        done.wait()
+    else:
+        dist.all_reduce(first)
+        dist.all_reduce(second)
+        dist.recv(token, 0)
+        dist.send(token.add_(1), 0)
+        dist.all_reduce(second)
+    assert (first[0], second[0], token[0]) == (2, 4, 2)

@@ -211,7 +211,7 @@ def test_ranks_must_agree_on_settings():
 UNCOLLECTED = """
 import sys, time, torch, torch.distributed as dist
 dist.init_process_group("mscc")
-dist.all_reduce(torch.ones(4 + dist.get_rank(), device=sys.argv[1]), async_op=True)
+dist.all_reduce(torch.ones(4 + dist.get_rank(), device=sys.argv[1]), async_op=True).get_future()
 time.sleep(float(sys.argv[2]))
 """
 
@@ -223,3 +223,38 @@ def test_an_error_that_nobody_collects_ends_the_process(device, seconds, tmp_pat
     done = torchrun(2, program, device, seconds, check=False)
     assert done.returncode != 0
     assert "nobody collected" in done.stdout and "ranks disagree in all_reduce" in done.stdout
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_an_error_that_a_future_raises_is_collected():
+    with group_with() as group, pytest.raises(dist.DistBackendError, match="ranks disagree"):
+        dist.all_reduce(ones("cpu", 4 + rank()), group=group, async_op=True).get_future().wait()
+    assert_sums("cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2, fresh=True)
+def test_a_receive_behind_a_refused_one_does_not_take_its_message(device):
+    rooms = [ones(device, 9), ones(device, 8)]
+    with group_with() as group:
+        with fails(device, "ranks disagree in recv"):
+            works = [dist.irecv(room, 0, group) for room in rooms] if rank() else []
+            meet("posted")
+            if rank() == 0:
+                dist.send(rooms[1], 1, group)
+                dist.recv(rooms[0], 1, group)
+            for work in works:
+                work.wait()
+        assert rank() == 0 or bool(torch.cat(rooms).isnan().all())
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2, fresh=True)
+@pytest.mark.parametrize("order_graphs", ["on", "off"])
+def test_destroying_a_group_lets_its_queued_replays_finish(device, order_graphs):
+    tensor = ones(device)
+    with group_with(order_graphs=order_graphs) as group:
+        graph = capture(lambda: dist.all_reduce(tensor, group=group))
+        torch.cuda._sleep(200_000_000 * rank())
+        graph.replay()
+    assert tensor.tolist() == [2] * 8

@@ -10,8 +10,6 @@
 namespace mscc {
 namespace {
 
-thread_local int callbackDepth = 0;
-
 // The store's own exception says more than libmscc can.
 struct StoreAdapter {
     c10d::Store &store;
@@ -52,12 +50,6 @@ std::exception_ptr makeError(const std::string &message) {
         Error({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, "mscc: " + message));
 }
 
-// Calls that are in progress on other threads hold copies.
-void destroyWhenUnused(std::shared_ptr<mscc_comm> comm) {
-    while (comm.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    comm.reset();
-}
-
 }  // namespace
 
 std::exception_ptr errorFor(mscc_status status) {
@@ -67,14 +59,6 @@ std::exception_ptr errorFor(mscc_status status) {
 
 void raiseUnlessOk(mscc_status status) {
     if (status != MSCC_OK) std::rethrow_exception(errorFor(status));
-}
-
-CallbackScope::CallbackScope() {
-    callbackDepth++;
-}
-
-CallbackScope::~CallbackScope() {
-    callbackDepth--;
 }
 
 Handle::Handle(c10d::Store &store, int rank, int size, std::chrono::milliseconds timeout,
@@ -126,11 +110,12 @@ void Handle::close() {
         comm.swap(comm_);
     }
     if (!comm) return;
-    if (callbackDepth > 0) return std::thread(destroyWhenUnused, std::move(comm)).detach();
-    // The callbacks that we are about to wait for may need the GIL.
+    // The threads that we are about to wait for may need the GIL to let go of tensors.
     std::optional<pybind11::gil_scoped_release> released;
     if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();
-    destroyWhenUnused(std::move(comm));
+    // Calls that are in progress on other threads hold copies.
+    while (comm.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    comm.reset();
 }
 
 void Handle::abort() {

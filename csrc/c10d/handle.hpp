@@ -18,12 +18,6 @@ namespace mscc {
 std::exception_ptr errorFor(mscc_status status);
 void raiseUnlessOk(mscc_status status);
 
-// Marks the threads of libmscc while they run our callbacks, which must not destroy a communicator.
-struct CallbackScope {
-    CallbackScope();
-    ~CallbackScope();
-};
-
 class Handle {
   public:
     Handle(c10d::Store &store, int rank, int size, std::chrono::milliseconds timeout,

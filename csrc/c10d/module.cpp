@@ -30,6 +30,7 @@ void closeAll(bool abort) {
             handle->close();
         }
     }
+    mscc::awaitCallbacks();
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ WorkPtr startOnHost(Operation operation, const std::shared_ptr<Handle> &handle, 
                                               std::move(operation.tensors));
     work->setSender(operation.sender);
     for (const Operation::Step &step : operation.steps) {
-        raiseUnlessOk(work->attach(comm, options,
+        raiseUnlessOk(work->attach(options,
                                    [&](const mscc_call_options *own) { return step(comm, own); }));
     }
     work->seal();

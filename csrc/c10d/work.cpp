@@ -14,6 +14,32 @@ FuturePtr newFuture(std::vector<c10::Device> devices = {}) {
                                                     std::move(devices));
 }
 
+// A failure that waits in a Work or a future. It counts as collected once somebody reads it.
+class Verdict : public c10::DistBackendError {
+  public:
+    explicit Verdict(const std::shared_ptr<Handle> &handle)
+        : DistBackendError({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, c10::str("mscc: ", mscc_last_error())),
+          handle_(handle) {}
+
+    const char *what() const noexcept override {
+        collect();
+        return DistBackendError::what();
+    }
+
+    const char *what_without_backtrace() const noexcept override {
+        collect();
+        return DistBackendError::what_without_backtrace();
+    }
+
+  private:
+    void collect() const {
+        const auto handle = handle_.lock();
+        if (const auto comm = handle ? handle->find() : nullptr) mscc_comm_check(comm.get());
+    }
+
+    std::weak_ptr<Handle> handle_;
+};
+
 }  // namespace
 
 OperationWork::OperationWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t sequence,
@@ -36,9 +62,8 @@ void OperationWork::raiseStillPending(std::chrono::milliseconds timeout) const {
 
 // ---- Host
 
-mscc_status HostWork::attach(mscc_comm *comm, mscc_call_options options,
+mscc_status HostWork::attach(mscc_call_options options,
                              const std::function<mscc_status(const mscc_call_options *)> &call) {
-    comm_ = comm;
     pending_++;
     options.done = onDone;
     options.context = c10::intrusive_ptr<HostWork>::reclaim_copy(this).release();
@@ -48,11 +73,10 @@ mscc_status HostWork::attach(mscc_comm *comm, mscc_call_options options,
 }
 
 void HostWork::onDone(void *context, mscc_status status) {
-    const CallbackScope scope;
     const auto self = c10::intrusive_ptr<HostWork>::reclaim(static_cast<HostWork *>(context));
     if (status != MSCC_OK) {
         const std::lock_guard lock(self->mutex_);
-        self->failure_ = errorFor(status);
+        self->failure_ = std::make_exception_ptr(Verdict(self->handle_));
     }
     self->seal();
 }
@@ -70,9 +94,9 @@ void HostWork::seal() {
         over_ = true;
         future = future_;
     }
-    if (future && failure_) mscc_comm_check(comm_);  // the future's holder collects the error
-    finish(failure_);
-    if (future) complete(future);
+    if (!future) return finish(failure_);
+    runCallback([self = c10::intrusive_ptr<HostWork>::reclaim_copy(this), future] { self->complete(future); },
+                fromCallback_);
 }
 
 void HostWork::complete(const FuturePtr &future) {
@@ -96,9 +120,12 @@ FuturePtr HostWork::getFuture() {
     std::unique_lock lock(mutex_);
     if (future_) return future_;
     FuturePtr future = future_ = newFuture();
-    if (!over_) return future;
+    if (!over_) {
+        // First among its callbacks, so that a Work that is over has a future that is complete.
+        future->addCallback([this](c10::ivalue::Future & /*future*/) { finish(failure_); }, false);
+        return future;
+    }
     lock.unlock();
-    if (const auto comm = failure_ ? handle_->find() : nullptr) mscc_comm_check(comm.get());
     complete(future);
     return future;
 }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "callbacks.hpp"
 #include "handle.hpp"
 #include "tensors.hpp"
 
@@ -42,8 +43,8 @@ class HostWork : public OperationWork {
   public:
     using OperationWork::OperationWork;
 
-    // Makes one more call of `comm` part of this work. The work is over after seal() and all calls.
-    mscc_status attach(mscc_comm *comm, mscc_call_options options,
+    // Makes one more call part of this work. The work is over after seal() and all its calls.
+    mscc_status attach(mscc_call_options options,
                        const std::function<mscc_status(const mscc_call_options *)> &call);
     void seal();
 
@@ -54,7 +55,7 @@ class HostWork : public OperationWork {
     static void onDone(void *context, mscc_status status);
     void complete(const FuturePtr &future);
 
-    mscc_comm *comm_ = nullptr;  // valid during callbacks
+    const bool fromCallback_ = onCallbackThread();  // which may be waiting for us
     std::atomic<int> pending_{1};
     std::exception_ptr failure_;
     bool over_ = false;

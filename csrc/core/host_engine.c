@@ -47,7 +47,6 @@ typedef struct mscc_host_engine {
     pthread_t worker;
 } mscc_host_engine;
 
-static _Thread_local bool in_callback;
 static mscc_path_counts counts_of_destroyed; /* under the service lock */
 
 static bool run(mscc_host_engine *engine, const mscc_request *request) {
@@ -78,11 +77,8 @@ static void run_first(mscc_host_engine *engine) {
     if (current->done) {
         pthread_cond_broadcast(&engine->changed);
         pthread_mutex_unlock(&engine->lock);
-        const bool was_in_callback = in_callback;
-        in_callback = true;
         current->done(current->context,
                       succeeded ? MSCC_OK : mscc_health_explain(engine->comm, false));
-        in_callback = was_in_callback;
         free(current);
         pthread_mutex_lock(&engine->lock);
     }
@@ -110,19 +106,13 @@ static void enqueue(mscc_host_engine *engine, job *added) {
     engine->unfinished++;
 }
 
-/* The worker may be the very thread that is in a callback, so a callback that needs a job to be
- * over runs those before it too. */
-static bool may_run_first(const mscc_host_engine *engine, const job *own) {
-    return engine->first && !engine->running && (engine->first == own || in_callback);
-}
-
 static mscc_status run_now(mscc_host_engine *engine, const mscc_request *request,
                            int64_t timeout_ms) {
     job own = {.request = *request, .timeout_ms = timeout_ms};
     pthread_mutex_lock(&engine->lock);
     enqueue(engine, &own);
     while (!own.over) {
-        if (may_run_first(engine, &own)) {
+        if (engine->first == &own && !engine->running) {
             run_first(engine);
         } else {
             pthread_cond_wait(&engine->changed, &engine->lock);
@@ -158,10 +148,6 @@ static mscc_status run_later(mscc_host_engine *engine, const mscc_request *reque
 mscc_status mscc_host_engine_submit(mscc_comm *comm, const mscc_request *request,
                                     const mscc_call_options *options) {
     if (!options->done) return run_now(comm->host, request, options->timeout_ms);
-    if (in_callback) { /* which may well go on to wait for this call */
-        options->done(options->context, run_now(comm->host, request, options->timeout_ms));
-        return MSCC_OK;
-    }
     const mscc_status status = run_later(comm->host, request, options);
     return status == MSCC_OK ? MSCC_OK : mscc_health_fail_set_up(comm, status);
 }

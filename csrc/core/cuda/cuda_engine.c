@@ -90,8 +90,24 @@ static bool is_idle(const mscc_cuda_engine *engine) {
     return idle;
 }
 
+static bool is_in_graphs(const mscc_cuda_engine *engine) {
+    bool held = engine->order.graphs != 0;
+    for (int i = 0; i < MSCC_CHANNELS; i++) held |= engine->channels[i].order.graphs != 0;
+    return held;
+}
+
+/* Without MSCC_ORDER_GRAPHS no event follows a replay, so only the whole device can be waited for. */
+static void await_unordered_replays(const mscc_cuda_engine *engine) {
+    mscc_visit visit;
+    if (engine->order.across_graphs || !is_in_graphs(engine)) return;
+    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return;
+    mscc_cu.CtxSynchronize();
+    mscc_gpu_leave(&visit);
+}
+
 bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline) {
     const mscc_cuda_engine *engine = comm->cuda;
+    if (engine) await_unordered_replays(engine);
     for (int64_t pause = 1000; engine && !is_idle(engine);
          pause = MSCC_MIN_OF(2 * pause, MSCC_MS)) {
         if (mscc_now() >= deadline) return false;
@@ -112,12 +128,6 @@ static mscc_status add_counts(const mscc_cuda_engine *engine, mscc_path_counts *
     return status;
 }
 
-static bool is_in_graphs(const mscc_cuda_engine *engine) {
-    bool held = engine->order.graphs != 0;
-    for (int i = 0; i < MSCC_CHANNELS; i++) held |= engine->channels[i].order.graphs != 0;
-    return held;
-}
-
 static bool release_waits(const mscc_cuda_engine *engine) {
     bool waits = engine->transport && engine->transport->release_waits;
     for (int i = 0; i < MSCC_CHANNELS; i++) {
@@ -133,7 +143,6 @@ static void close_to_graphs(const mscc_comm *comm, mscc_cuda_engine *engine) {
     const uint64_t destroyed = MSCC_DESTROYED;
     mscc_visit visit;
     if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return;
-    if (!engine->order.across_graphs) mscc_cu.CtxSynchronize(); /* no event follows such replays */
     if (engine->ready && comm->status == MSCC_OK) {
         mscc_gpu_copy(visit.gpu, &engine->site.state->failed, &destroyed, sizeof destroyed);
     }

@@ -47,3 +47,6 @@ mscc_status mscc_cuda_engine_get(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda
 
 /* Makes the scratch for collectives, together with all peers. During a visit. */
 mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
+
+/* Whether a group of all the job's ranks has tested peer access, and found that it works. */
+bool mscc_cuda_job_has_peer_access(void);

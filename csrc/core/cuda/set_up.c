@@ -134,12 +134,19 @@ static mscc_status try_transport(mscc_comm *comm, mscc_cuda_engine *engine, cons
     return test_access(comm, engine, gpu, works);
 }
 
+static atomic_int largest_with_access;
+
+bool mscc_cuda_job_has_peer_access(void) {
+    return largest_with_access >= mscc_job_size();
+}
+
 static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
     const size_t staging = (size_t)comm->settings.staging_bytes;
     bool works = false;
     if (comm->settings.peer_access) {
         MSCC_TRY(try_transport(comm, engine, gpu, &mscc_cuda_ipc, staging, &works));
         engine->site.may_map = works;
+        if (works && comm->world > largest_with_access) largest_with_access = comm->world;
         if (works) return MSCC_OK;
         if (comm->rank == 0) {
             mscc_log(MSCC_LOG_WARNING,

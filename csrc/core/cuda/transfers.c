@@ -1,5 +1,7 @@
 /* Sends and receives on a GPU. A batch is one kernel. Only a channel's first use does more than
  * enqueue, and even that does not wait for the peer to make a call. */
+#include <glob.h>
+
 #include "base/dtypes.h"
 #include "base/system.h"
 #include "core/arguments.h"
@@ -15,12 +17,22 @@ static int number_of(mscc_direction direction, int peer) {
     return (int)direction * MSCC_MAX_RANKS + peer;
 }
 
-/* Collectives have tested peer access, if there has been one. Otherwise we ask the driver. */
-static bool has_peer_access(const mscc_comm *comm, const mscc_cuda_engine *engine,
-                            const mscc_gpu *gpu) {
+static bool sees_all_gpus(int visible) {
+    glob_t found = {0};
+    glob("/dev/nvidia[0-9]*", GLOB_NOSORT, NULL, &found);
+    const bool all = found.gl_pathc <= (size_t)visible;
+    globfree(&found);
+    return all;
+}
+
+/* The peer may not have chosen its GPU yet, so this says yes only if any choice would do. */
+static bool has_peer_access(const mscc_comm *comm, const mscc_cuda_engine *engine, const mscc_gpu *gpu) {
     if (engine->ready) return engine->site.may_map;
-    int count = 0, possible = comm->settings.peer_access != 0;
+    if (!comm->settings.peer_access) return false;
+    if (mscc_cuda_job_has_peer_access()) return true;
+    int count = 0;
     mscc_cu.DeviceGetCount(&count);
+    int possible = sees_all_gpus(count);
     for (int ordinal = 0; ordinal < count && possible; ordinal++) {
         CUdevice other;
         if (ordinal == gpu->ordinal || mscc_cu.DeviceGet(&other, ordinal) != CUDA_SUCCESS) continue;
@@ -120,7 +132,8 @@ static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc
     MSCC_FOR_RANKS (number, used) {
         MSCC_TRY(mscc_order_before(&engine->channels[number].order, stream, &batch.captured));
     }
-    /* A batch that is too long for one kernel goes in rounds, which its peers cut alike. */
+    /* A batch that is too long for one kernel goes in rounds. They cannot hold each other up
+     * as long as every peer has the matching transfers in one batch too. */
     const size_t round = count <= MSCC_BATCH_LEGS ? count : MSCC_BATCH_LEGS / MSCC_CHANNELS;
     for (size_t first = 0; first < longest; first += round) {
         MSCC_TRY(launch(comm, engine, transfers, count, first, round, &batch, stream));

@@ -1,0 +1,48 @@
+"""Runs ruff, mypy, clang-format and clang-tidy. Those of this Python's environment come first."""
+
+import importlib
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from torch_mscc import _binding
+
+description = importlib.import_module("setup")
+files = description.files
+
+
+def commands() -> list[list[object]]:
+    folders = ("csrc", "kernels", "tests")
+    suffixes = ("c", "h", "cpp", "hpp", "cu", "cuh")
+    native = files(*(f"{folder}/**/*.{suffix}" for folder in folders for suffix in suffixes))
+    flags = [*description.C_FLAGS, '-DMSCC_FATBIN=""']
+    sources = description.c_sources(with_cuda=False) + files("tests/native/*.c")
+    if nvcc := description.find_nvcc():
+        flags += ["-isystem", description.cuda_include(nvcc)]
+        sources += files("csrc/*/cuda/*.c")
+    binding = description.ROOT / "csrc/c10d"
+    # The analyser would spend minutes in torch's headers.
+    tidy_binding = ["clang-tidy", "--quiet", "--checks=-clang-analyzer-*", binding / "module.cpp"]
+    return [
+        [*tidy_binding, "--", *_binding.compile_flags(binding)],
+        [sys.executable, "-m", "mypy"],
+        [sys.executable, "-m", "ruff", "check", ".", ".ci"],
+        [sys.executable, "-m", "ruff", "format", "--check", ".", ".ci"],
+        ["clang-format", "--dry-run", "--Werror", *native],
+        *(["clang-tidy", "--quiet", source, "--", *flags] for source in sources),
+    ]
+
+
+def passes(command: list[object]) -> bool:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        print(done.stdout + done.stderr, flush=True)
+    return done.returncode == 0
+
+
+if __name__ == "__main__":
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        sys.exit(not all(list(pool.map(passes, commands()))))

@@ -1,0 +1,45 @@
+# make demo   build, train the DDP example on two ranks, and compare with a peer
+# make test   build and run the tests (TEST_ARGS go to pytest)
+# make lint   run the linters
+#
+# All use PYTHON, or else the active Python if it has torch, and then build in place and install
+# nothing into it. Otherwise they create .venv.
+
+HAS_TORCH = import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))
+ifndef PYTHON
+PYTHON := $(shell for p in python python3; do $$p -c '$(HAS_TORCH)' 2>/dev/null && command -v $$p && break; done)
+endif
+ifeq ($(PYTHON),)
+PYTHON := .venv/bin/python
+ENVIRONMENT := .venv/ready
+endif
+
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+export OMP_NUM_THREADS ?= 1
+
+.PHONY: build demo test lint clean
+
+build: $(ENVIRONMENT)
+	@$(PYTHON) -c '$(HAS_TORCH)' || { echo "$(PYTHON) has no torch; install it, or leave PYTHON unset" >&2; exit 1; }
+	$(PYTHON) setup.py -q egg_info build_ext --inplace $(BUILD_ARGS)
+
+demo: build
+	$(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/ddp_transformer.py
+	$(PYTHON) -m torch_mscc bench --ranks 2 --sizes 1K,256K,32M --compare
+
+# A Python without pytest gets a copy under build/, which alone needs the network.
+test: export PYTHONPATH := $(PYTHONPATH):$(CURDIR)/build/pytest
+test: build
+	@$(PYTHON) -c 'import pytest' 2>/dev/null || $(PYTHON) -m pip install -q --target build/pytest pytest
+	$(PYTHON) -m pytest $(TEST_ARGS)
+
+lint: build
+	$(PYTHON) .ci/lint.py
+
+clean:
+	rm -rf build dist torch_mscc.egg-info torch_mscc/include torch_mscc/lib torch_mscc/src
+
+.venv/ready:
+	python3 -m venv .venv
+	.venv/bin/python -m pip install "torch>=2.11,<2.15" "setuptools>=64" numpy pytest
+	touch $@

@@ -1,0 +1,44 @@
+"""A short run of every kernel for compute-sanitizer, on buffers that end where their allocations do."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from helpers import FAMILIES, assert_equal, data, group_with, rank, total
+
+import torch_mscc
+from torch_mscc import _launch
+
+
+def exercise(group, count, dtype):
+    def mine(blocks=1):
+        return data(rank(), count * blocks + rank(), dtype).cuda()[rank() :]
+
+    tensor = mine()
+    for _ in range(3):
+        dist.all_reduce(tensor.copy_(data(rank(), count, dtype)), group=group)
+        assert_equal(tensor, total(count, dtype))
+    small, large, other = mine(), mine(2), mine(2)
+    for _ in range(3):
+        dist.all_gather_into_tensor(large, small, group)
+        dist.reduce_scatter_tensor(small, large, dist.ReduceOp.MAX, group)
+        dist.all_to_all_single(other, large, group=group)
+        dist.broadcast(small, 1, group)
+    (dist.send if rank() else dist.recv)(small, 1 - rank(), group)
+    torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    if "RANK" not in os.environ:
+        os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+        sys.exit(_launch.run_ranks([sys.executable, __file__], 2))
+    torch.cuda.set_device(rank() % torch.cuda.device_count())
+    dist.init_process_group("mscc")
+    for family in FAMILIES[1:]:
+        with group_with(algorithm=family, max_blocks=4, staging_bytes="1M") as group:
+            for count, dtype in ((1, torch.uint8), (1031, torch.float32), (300_001, torch.bfloat16)):
+                exercise(group, count, dtype)
+    print(paths := torch_mscc.stats()["calls"]["cuda"])
+    assert all(paths.values())
+    dist.destroy_process_group()

@@ -1,0 +1,90 @@
+/* The GPU's batches of transfers, with ranks and teams as threads: random messages between all
+ * pairs, through rings that wrap all the time, with another grid on each rank.
+ *
+ * usage: stress_transfers SEED RANKS BATCHES */
+#include "jitter.h"
+#include "kernels/transfers.h"
+
+enum { CAPACITY = 8 * MSCC_RING_UNIT, MOST_TEAMS = 4, MOST_MESSAGES = 3 };
+
+static uint64_t seed, batches;
+static int world;
+static char *channels[MSCC_MAX_RANKS][MSCC_MAX_RANKS]; /* by sender and receiver */
+
+static struct rank {
+    pthread_barrier_t launch;
+    mscc_batch_call batch;
+    mscc_beacon beacons[MSCC_CHANNELS];
+} ranks[MSCC_MAX_RANKS];
+
+static uint64_t stream_of(uint64_t batch, int sender, int receiver) {
+    return ((seed * 100003 + batch) * 16 + (uint64_t)sender) * 16 + (uint64_t)receiver;
+}
+
+/* Goes through the messages of one channel: before the batch to make them, after it to check. */
+static void visit(struct rank *self, uint64_t batch, int rank, int number, bool before, uint8_t *legs) {
+    const bool sends = number / MSCC_MAX_RANKS == MSCC_SEND;
+    const int peer = number % MSCC_MAX_RANKS, sender = sends ? rank : peer, receiver = sends ? peer : rank;
+    uint64_t random = stream_of(batch, sender, receiver);
+    const uint8_t count = (uint8_t)below(&random, MOST_MESSAGES + 1);
+    if (before && count != 0) {
+        self->batch.channel[self->batch.channels].rings = channels[sender][receiver];
+        self->batch.channel[self->batch.channels].number = (uint8_t)number;
+        self->batch.channel[self->batch.channels].first_leg = *legs;
+        self->batch.channel[self->batch.channels++].legs = count;
+    }
+    for (uint8_t message = 0; message < count; message++) {
+        mscc_leg *leg = &self->batch.legs[(*legs)++];
+        const uint32_t bytes = below(&random, below(&random, 2) ? 70 : 12000), key = below(&random, 256);
+        if (before) *leg = (mscc_leg){calloc(1, bytes + !bytes), bytes, MSCC_UINT8, 1};
+        for (uint32_t i = 0; i < bytes; i++) {
+            const char value = (char)(key + i + i / 251);
+            if (before && sends) leg->data[i] = value;
+            CHECK(before || leg->data[i] == value);
+        }
+        if (!before) free(leg->data);
+    }
+}
+
+static void visit_all(struct rank *self, uint64_t batch, int rank, bool before) {
+    uint8_t legs = 0;
+    for (int number = 0; number < MSCC_CHANNELS; number++) {
+        if (number % MSCC_MAX_RANKS < world) visit(self, batch, rank, number, before, &legs);
+    }
+}
+
+static void *play(void *argument) {
+    const int rank = (int)(intptr_t)argument / MOST_TEAMS;
+    const uint32_t team = (uint32_t)(intptr_t)argument % MOST_TEAMS;
+    struct rank *self = &ranks[rank];
+    mscc_batch_notes notes;
+    jitter_state = seed * 1000 + (uint64_t)argument;
+    for (uint64_t batch = 0; batch < batches; batch++) {
+        if (team == 0) {
+            self->batch = (mscc_batch_call){.beacons = self->beacons, .capacity = CAPACITY,
+                                            .teams = (uint8_t)(1 << below(&jitter_state, 3))};
+            visit_all(self, batch, rank, true);
+        }
+        pthread_barrier_wait(&self->launch);
+        if (team < self->batch.teams && self->batch.channels != 0) mscc_run_batch(&self->batch, &notes, team);
+        pthread_barrier_wait(&self->launch);
+        if (team == 0) visit_all(self, batch, rank, false);
+    }
+    return NULL;
+}
+
+int main(int argc, char **argv) {
+    CHECK(argc == 4);
+    seed = number_argument(argv, 1);
+    world = (int)number_argument(argv, 2);
+    batches = number_argument(argv, 3);
+    for (int rank = 0; rank < world; rank++) {
+        pthread_barrier_init(&ranks[rank].launch, NULL, MOST_TEAMS);
+        for (int peer = 0; peer < world; peer++) {
+            channels[rank][peer] = calloc(MSCC_GPU_RINGS, sizeof(mscc_ring) + CAPACITY);
+        }
+    }
+    on_threads(world * MOST_TEAMS, play);
+    printf("%lu batches\n", batches);
+    return 0;
+}

@@ -1,0 +1,56 @@
+"""Builds the programs of tests/native, with the library's sources, under a sanitizer."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from helpers import ROOT
+
+_spec = importlib.util.spec_from_file_location("build_description", ROOT / "setup.py")
+description = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(description)
+
+SANITIZERS = {
+    "thread": ["-fsanitize=thread"],
+    "address": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+}
+STRESS = ["-DMSCC_TEST_JITTER", "-DMSCC_FLAG_PERIOD=6u"]
+
+
+def build(program, sanitizer, overlay=None):
+    """Headers under `overlay` take the place of the project's, for the algorithms alone."""
+    compiler = os.environ.get("CC", "cc")
+    flags = [*description.C_FLAGS, "-O1", "-g", "-w", *SANITIZERS[sanitizer]]
+    inputs = description.files("kernels/**/*.h", "csrc/**/*.h", "csrc/**/*.def", "tests/native/*.h")
+    folder = ROOT / "build" / sanitizer
+    main = ROOT / "tests" / "native" / f"{program}.c"
+
+    def compile_c(source):
+        name, extra, where = "-".join(source.relative_to(ROOT).parts) + ".o", [], folder
+        if program.startswith("stress") and source in (main, ROOT / "kernels/host/run.c"):
+            name, extra = f"stress-{name}", [*STRESS, *([f"-I{overlay}"] if overlay else [])]
+            where = overlay or folder
+        return description.make(where / name, [source, *inputs], [compiler, *extra, *flags, "-c", source])
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        objects = list(pool.map(compile_c, [main, *description.c_sources(with_cuda=False)]))
+    return description.make((overlay or folder) / program, objects, [compiler, *flags, *objects])
+
+
+def run(program, *arguments):
+    """Without address randomisation, which older sanitizers cannot always cope with."""
+    prefix = ["setarch", "-R"] if shutil.which("setarch") else []
+    if prefix and subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        prefix = []
+    environment = {**os.environ, "TSAN_OPTIONS": "halt_on_error=1"}
+    command = [*prefix, program, *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+
+
+def require(sanitizer, tmp_path):
+    command = [os.environ.get("CC", "cc"), *SANITIZERS[sanitizer], "-xc", "-", "-o", tmp_path / "empty"]
+    if subprocess.run(command, input=b"int main(void) { return 0; }", capture_output=True).returncode:
+        pytest.skip(f"the C compiler has no {sanitizer} sanitizer")

@@ -1,0 +1,42 @@
+import importlib.util
+import json
+
+import pytest
+from helpers import python, torchrun
+
+from torch_mscc._bench.operations import OPERATIONS
+
+
+def test_bench_starts_ranks_times_every_operation_and_writes_its_files(device, tmp_path):
+    results, plot = tmp_path / "results.json", tmp_path / "results.svg"
+    options = ["--ranks=3", f"--device={device}", "--sizes=3K,1.5 MiB", "--op", ",".join(OPERATIONS)]
+    options += ["--graph"] if device == "cuda" else ["--compare"]
+    can_plot = importlib.util.find_spec("matplotlib") is not None
+    python("-m", "torch_mscc", "bench", *options, "--json", results, *["--plot", plot] * can_plot)
+    rows = json.loads(results.read_text())["results"]
+    assert len(rows) == len(OPERATIONS) * 2 * (1 if device == "cuda" else 2)
+    assert all(row["time_us"] > 0 and row["bytes"] in (3072, 1572864) for row in rows)
+    large = next(row for row in rows if row["bytes"] > 3072)
+    assert large["path"] == {"cpu": "staged", "cuda": "direct"}[device]
+    assert large["busbw_gbps"] == pytest.approx(1572864 / large["time_us"] / 1000 * 4 / 3)
+    assert not can_plot or "<svg" in plot.read_text()
+
+
+def test_bench_runs_under_torchrun():
+    output = torchrun(2, "-m", "torch_mscc", "bench", "--device=cpu", "--sizes=64").stdout
+    assert output.count("all_reduce: 2 ranks") == 1 and "one_shot" in output
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--sizes=1X", "'1X' is not a size"), ("--graph", "--graph needs --device cuda")],
+)
+def test_bench_names_a_bad_option(option, message):
+    done = python("-m", "torch_mscc", "bench", "--device=cpu", option, check=False)
+    assert done.returncode == 2 and message in done.stdout
+
+
+def test_info_shows_paths_and_what_is_amiss(device):
+    output = python("-m", "torch_mscc", "info", env={"MSCC_TIMOUT": "5"}).stdout
+    assert "one_shot to 512 B, staged beyond" in output and "did you mean MSCC_TIMEOUT?" in output
+    assert device == "cpu" or ("sm_" in output and "direct (staged until mapped) beyond" in output)
