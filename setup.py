@@ -130,7 +130,7 @@ def build_binding(package: Path, strict: bool) -> None:
     subprocess.run(command, check=True, cwd=package.parent, env=environment)
 
 
-class BuildNative(build_ext):
+class BuildNative(build_ext):  # type: ignore[misc, unused-ignore]
     """Puts libmscc.so, mscc.h, the binding and the binding's source into the package."""
 
     user_options = [*build_ext.user_options, ("strict", None, "treat warnings as errors")]  # noqa: RUF012

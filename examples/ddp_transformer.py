@@ -69,9 +69,7 @@ def main() -> None:
     train(alone, batches)
     torch.testing.assert_close(model.module.state_dict(), alone.state_dict(), rtol=1e-3, atol=1e-4)
     if rank == 0:
-        print(
-            f"{world} ranks on {device.type}: loss {losses[0]:.3f} -> {losses[-1]:.3f} in {STEPS} steps"
-        )
+        print(f"{world} ranks on {device.type}: loss {losses[0]:.3f} -> {losses[-1]:.3f}")
         print("the weights match those of training in one process")
     dist.destroy_process_group()
 

@@ -32,9 +32,7 @@ def main() -> None:
     gathered = {name: shard.full_tensor() for name, shard in model.state_dict().items()}
     torch.testing.assert_close(gathered, dict(alone.state_dict()), rtol=1e-3, atol=1e-4)
     if rank == 0:
-        print(
-            f"{world} ranks on {device.type}: loss {losses[0]:.3f} -> {losses[-1]:.3f} in {STEPS} steps"
-        )
+        print(f"{world} ranks on {device.type}: loss {losses[0]:.3f} -> {losses[-1]:.3f}")
         print("the weights match those of training in one process")
     dist.destroy_process_group()
 

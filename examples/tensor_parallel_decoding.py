@@ -26,7 +26,9 @@ class Decoder:
         generator = torch.Generator("cuda").manual_seed(0)
 
         def weight(rows: int, columns: int, split: int | None) -> Tensor:
-            whole = torch.randn(rows, columns, generator=generator, device="cuda") / rows**0.5
+            whole: Tensor = (
+                torch.randn(rows, columns, generator=generator, device="cuda") / rows**0.5
+            )
             return whole if split is None else whole.chunk(world, split)[rank].contiguous()
 
         shapes = [(WIDTH, WIDTH, 1)] * 3 + [

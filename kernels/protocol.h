@@ -234,7 +234,8 @@ MSCC_FN void mscc_outwait_writer(const mscc_team *team, uint32_t peer) {
     }
     const mscc_packet *signal = &mscc_half_of(team, call->rank)->signal[team->index][peer];
     mscc_patience patience = mscc_new_patience();
-    for (uint32_t looks = 0; looks < MOST_LOOKS && mscc_flag_of(mscc_load_acquire(signal)) != team->flag;) {
+    for (uint32_t looks = 0;
+         looks < MOST_LOOKS && mscc_flag_of(mscc_load_acquire(signal)) != team->flag;) {
         looks += mscc_pause(call->route[call->rank].arena, &patience);
     }
 }

@@ -84,7 +84,8 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_note
     const uint64_t possible = mscc_ring_look(track->ring, batch->capacity, track->direction,
                                              cursor.done == 0, &notes->view);
     if (notes->view.broken) {
-        if (mscc_lane() == 0) mscc_report_transfer(batch, *track, MSCC_FAULT_ABORTED, notes->view.envelope);
+        if (mscc_lane() == 0)
+            mscc_report_transfer(batch, *track, MSCC_FAULT_ABORTED, notes->view.envelope);
         return MSCC_REFUSED;
     }
     if (possible == 0) return MSCC_BLOCKED;

@@ -40,7 +40,9 @@ def with_lightning(backend, model, loader, optimizer):
 
     (module := Module()).model = model
     strategy = lightning.pytorch.strategies.DDPStrategy(process_group_backend=backend)
-    lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, barebones=True).fit(module, loader)
+    lightning.Trainer(
+        accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, barebones=True
+    ).fit(module, loader)
     return losses
 
 

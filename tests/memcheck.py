@@ -1,11 +1,12 @@
-"""A short run of every kernel for compute-sanitizer, on buffers that end where their allocations do."""
+"""Every kernel, briefly, for compute-sanitizer. Buffers end where their allocations do."""
 
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
-from helpers import FAMILIES, assert_equal, data, group_with, rank, total
+from helpers import FAMILIES, assert_equal, capture, data, group_with, rank, total
 
 import torch_mscc
 from torch_mscc import _launch
@@ -15,16 +16,23 @@ def exercise(group, count, dtype):
     def mine(blocks=1):
         return data(rank(), count * blocks + rank(), dtype).cuda()[rank() :]
 
-    tensor = mine()
-    for _ in range(3):
-        dist.all_reduce(tensor.copy_(data(rank(), count, dtype)), group=group)
-        assert_equal(tensor, total(count, dtype))
-    small, large, other = mine(), mine(2), mine(2)
-    for _ in range(3):
+    def collectives():
+        dist.all_reduce(tensor, group=group)
         dist.all_gather_into_tensor(large, small, group)
         dist.reduce_scatter_tensor(small, large, dist.ReduceOp.MAX, group)
         dist.all_to_all_single(other, large, group=group)
         dist.broadcast(small, 1, group)
+
+    # The sanitizer knows only the mappings that a kernel was launched with. A capture asks for them
+    # all and launches nothing.
+    tensor, small, large, other = mine(), mine(), mine(2), mine(2)
+    graph = capture(collectives)
+    time.sleep(0.3)
+    dist.barrier()
+    for run in (collectives, graph.replay):
+        tensor.copy_(data(rank(), count, dtype))
+        run()
+        assert_equal(tensor, total(count, dtype))
     (dist.send if rank() else dist.recv)(small, 1 - rank(), group)
     torch.cuda.synchronize()
 
@@ -37,7 +45,11 @@ if __name__ == "__main__":
     dist.init_process_group("mscc")
     for family in FAMILIES[1:]:
         with group_with(algorithm=family, max_blocks=4, staging_bytes="1M") as group:
-            for count, dtype in ((1, torch.uint8), (1031, torch.float32), (300_001, torch.bfloat16)):
+            for count, dtype in (
+                (1, torch.uint8),
+                (1031, torch.float32),
+                (300_001, torch.bfloat16),
+            ):
                 exercise(group, count, dtype)
     print(paths := torch_mscc.stats()["calls"]["cuda"])
     assert all(paths.values())

@@ -33,7 +33,9 @@ def build(program, sanitizer, overlay=None):
         if program.startswith("stress") and source in (main, ROOT / "kernels/host/run.c"):
             name, extra = f"stress-{name}", [*STRESS, *([f"-I{overlay}"] if overlay else [])]
             where = overlay or folder
-        return description.make(where / name, [source, *inputs], [compiler, *extra, *flags, "-c", source])
+        return description.make(
+            where / name, [source, *inputs], [compiler, *extra, *flags, "-c", source]
+        )
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         objects = list(pool.map(compile_c, [main, *description.c_sources(with_cuda=False)]))
@@ -51,6 +53,15 @@ def run(program, *arguments):
 
 
 def require(sanitizer, tmp_path):
-    command = [os.environ.get("CC", "cc"), *SANITIZERS[sanitizer], "-xc", "-", "-o", tmp_path / "empty"]
-    if subprocess.run(command, input=b"int main(void) { return 0; }", capture_output=True).returncode:
+    command = [
+        os.environ.get("CC", "cc"),
+        *SANITIZERS[sanitizer],
+        "-xc",
+        "-",
+        "-o",
+        tmp_path / "empty",
+    ]
+    if subprocess.run(
+        command, input=b"int main(void) { return 0; }", capture_output=True
+    ).returncode:
         pytest.skip(f"the C compiler has no {sanitizer} sanitizer")

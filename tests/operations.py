@@ -8,7 +8,7 @@ GUARD = 32
 
 
 class Call:
-    """`count` is the size of one rank's block. Every buffer lies `offset` elements off alignment."""
+    """`count` is the size of one rank's block. Buffers lie `offset` elements off alignment."""
 
     def __init__(self, operation, count, dtype, device, group=None, offset=0, root=0):
         self.count, self.dtype, self.device, self.offset, self.root = (
@@ -157,5 +157,6 @@ def all_to_all_uneven(c):
 
 OPERATIONS = (
     all_reduce, reduce, broadcast, reduce_scatter, reduce_scatter_in_place, reduce_scatter_uneven,
-    all_gather, all_gather_in_place, all_gather_uneven, gather, scatter, all_to_all, all_to_all_uneven,
+    all_gather, all_gather_in_place, all_gather_uneven, gather, scatter, all_to_all,
+    all_to_all_uneven,
 )  # fmt: skip

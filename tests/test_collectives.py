@@ -38,7 +38,7 @@ def calls(device, group, shapes=SHAPES):
 
 
 def until_direct(call, device):
-    """Peers map an allocation in their own time. All ranks see the same path, so all stop together."""
+    """Peers map an allocation in their own time. All see the same path, so all stop together."""
 
     def went_direct():
         with paths_taken(device) as taken:
@@ -210,3 +210,21 @@ def test_a_future_callback_may_wait_for_a_later_call_and_for_transfers():
         dist.send(token.add_(1), 0)
         dist.all_reduce(second)
     assert (first[0], second[0], token[0]) == (2, 4, 2)
+
+
+@pytest.mark.ranks(2)
+def test_callbacks_run_in_order_and_before_wait_returns():
+    def follow_up(tensor, pause):
+        time.sleep(pause)
+        dist.all_reduce(tensor)
+
+    tensors, works = [torch.tensor([1.0]), torch.tensor([10.0])], []
+    for tensor, pause in zip(tensors, (0.3, 0), strict=True) if rank() == 0 else ():
+        works.append(dist.all_reduce(torch.ones(1), async_op=True))
+        works[-1].get_future().then(lambda _, t=tensor, p=pause: follow_up(t, p))
+    meet("attached")
+    for tensor in (torch.ones(1), torch.ones(1), *tensors) if rank() == 1 else ():
+        dist.all_reduce(tensor)
+    for work in works:
+        work.wait()
+    assert torch.cat(tensors).tolist() == [2, 20]

@@ -9,7 +9,13 @@ from torch_mscc._bench.operations import OPERATIONS
 
 def test_bench_starts_ranks_times_every_operation_and_writes_its_files(device, tmp_path):
     results, plot = tmp_path / "results.json", tmp_path / "results.svg"
-    options = ["--ranks=3", f"--device={device}", "--sizes=3K,1.5 MiB", "--op", ",".join(OPERATIONS)]
+    options = [
+        "--ranks=3",
+        f"--device={device}",
+        "--sizes=3K,1.5 MiB",
+        "--op",
+        ",".join(OPERATIONS),
+    ]
     options += ["--graph"] if device == "cuda" else ["--compare"]
     can_plot = importlib.util.find_spec("matplotlib") is not None
     python("-m", "torch_mscc", "bench", *options, "--json", results, *["--plot", plot] * can_plot)

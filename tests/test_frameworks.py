@@ -12,7 +12,9 @@ def test_a_transformers_model_has_the_losses_that_it_has_on_gloo(framework):
         pytest.skip(f"needs transformers and {framework}")
 
     def train(backend):
-        done = torchrun(2, "tests/frameworks.py", framework, backend, env={"CUDA_VISIBLE_DEVICES": ""})
+        done = torchrun(
+            2, "tests/frameworks.py", framework, backend, env={"CUDA_VISIBLE_DEVICES": ""}
+        )
         return json.loads(re.findall(r"result: (.*)", done.stdout)[0])
 
     (ours, our_calls), (theirs, calls_under_gloo) = train("mscc"), train("gloo")

@@ -176,7 +176,8 @@ if dist.get_rank() == 0:
 work = dist.all_reduce(tensor, async_op=True)
 if dist.get_rank() == 0:
     work.wait()
-    print("sum", tensor.unique().tolist(), sum(sys.modules["torch_mscc"].stats()["calls"][device].values()))
+    paths = sys.modules["torch_mscc"].stats()["calls"][device]
+    print("sum", tensor.unique().tolist(), sum(paths.values()))
 """
 
 
@@ -194,7 +195,8 @@ def test_a_program_needs_no_import_and_no_destroy(device, env, tmp_path):
 @pytest.mark.parametrize("first", ["torch", "torch_mscc"])
 @pytest.mark.parametrize("autoload", ["0", "1"])
 def test_importing_registers_the_backend_and_loads_nothing_native(first, autoload):
-    check = "assert 'mscc' in torch.distributed.Backend.backend_list; assert 'libmscc' not in pathlib.Path('/proc/self/maps').read_text()"
+    check = "assert 'mscc' in torch.distributed.Backend.backend_list; "
+    check += "assert 'libmscc' not in pathlib.Path('/proc/self/maps').read_text()"
     done = python(
         "-W",
         "error",

@@ -52,9 +52,7 @@ def test_a_group_costs_at_most_64_mib_on_the_gpu_and_32_on_the_host(device):
             key: now - counted[key] for key, now in torch_mscc.stats()["scratch_bytes"].items()
         }
     if rank() == 0:
-        print(
-            f"{size()} ranks, {device}: host {host / MIB:.1f} MiB, GPU {gpu / MIB:.1f} MiB, {scratch}"
-        )
+        print(f"{size()} ranks, {device}: host {host / MIB:.1f} MiB, GPU {gpu / MIB:.1f} MiB")
     assert 0 < scratch["cpu"] <= 32 * MIB and host <= 32 * MIB
     assert device == "cpu" or (0 < scratch["cuda"] <= 64 * MIB and 0 < gpu <= 64 * MIB)
 

@@ -19,7 +19,14 @@ def passes(request, tmp_path):
 
 @pytest.mark.parametrize(
     ("seed", "ranks", "teams", "calls"),
-    [(1, 2, 4, 2000), (2, 3, 3, 1500), (3, 4, 2, 1000), (4, 8, 2, 300), (5, 16, 2, 80), (6, 1, 3, 300)],
+    [
+        (1, 2, 4, 2000),
+        (2, 3, 3, 1500),
+        (3, 4, 2, 1000),
+        (4, 8, 2, 300),
+        (5, 16, 2, 80),
+        (6, 1, 3, 300),
+    ],
 )
 def test_collectives_survive_stress(passes, seed, ranks, teams, calls):
     words = passes("stress_collectives", seed, ranks, teams, calls).split()
@@ -47,7 +54,11 @@ MUTATIONS = {  # the file, what to change in it, and into what
     "acquire of a greeting": (PRIMITIVES, "mscc_load_acquire(at + 1)", "mscc_load_relaxed(at + 1)"),
     "release of a greeting": (PRIMITIVES, "mscc_store_release(at + 1", "mscc_store_relaxed(at + 1"),
     "acquire of a signal": (PROTOCOL, "mscc_load_acquire(&signals", "mscc_load_relaxed(&signals"),
-    "release of a signal": (PROTOCOL, "mscc_store_release(&mscc_half", "mscc_store_relaxed(&mscc_half"),
+    "release of a signal": (
+        PROTOCOL,
+        "mscc_store_release(&mscc_half",
+        "mscc_store_relaxed(&mscc_half",
+    ),
     "acquire of a ring": ("kernels/ring.h", "mscc_load_acquire", "mscc_load_relaxed"),
     "release of a ring": ("kernels/ring.h", "mscc_store_release", "mscc_store_relaxed"),
     "wipe before flags wrap": (PROTOCOL, "team->flag >= MSCC_FLAG_PERIOD - 1", "false"),
@@ -63,6 +74,8 @@ def test_the_stress_tests_notice_a_weakened_protocol(name, tmp_path):
     assert before in source
     (tmp_path / path).parent.mkdir(parents=True)
     (tmp_path / path).write_text(source.replace(before, after))
-    program, *arguments = ("stress_transfers", 1, 2, 200) if "ring" in name else ("stress_collectives", 1, 2, 4, 2000)
+    program, *arguments = (
+        ("stress_transfers", 1, 2, 200) if "ring" in name else ("stress_collectives", 1, 2, 4, 2000)
+    )
     done = native_build.run(native_build.build(program, "thread", tmp_path), *arguments)
     assert "WARNING: ThreadSanitizer" in done.stderr or "does not hold" in done.stderr

@@ -1,4 +1,4 @@
-"""Finds or compiles the c10d binding, which fits only the torch and Python that it was built for."""
+"""Finds or compiles the c10d binding, which fits only the torch and Python it was built for."""
 
 import fcntl
 import functools
@@ -82,9 +82,9 @@ def _compile(target: Path) -> None:
         subprocess.run(command, check=True, capture_output=True, text=True)
     except (OSError, subprocess.CalledProcessError) as error:
         raise RuntimeError(
-            f"{getattr(error, 'stderr', error)}\ntorch_mscc could not compile its binding for torch "
-            f"{torch.__version__}. That takes a C++20 compiler (CXX) and Python's headers; for an "
-            "image without them, run `python -m torch_mscc build` while it still has them."
+            f"{getattr(error, 'stderr', error)}\ntorch_mscc could not compile its binding for "
+            f"torch {torch.__version__}. That takes a C++20 compiler (CXX) and Python's headers; "
+            "for an image without them, run `python -m torch_mscc build` while it has them."
         ) from None
     partial.rename(target)
 

@@ -4,15 +4,17 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <cstdio>
 #include <deque>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 namespace mscc {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-constexpr auto kPresumedBlocked = std::chrono::milliseconds(100);
+constexpr auto kPresumedBlocked = std::chrono::seconds(2);
 constexpr int kSpareThreads = 2;
 
 thread_local bool isCallbackThread = false;
@@ -24,10 +26,12 @@ struct Pool {
     std::deque<std::function<void()>> ordinary, urgent;
     Clock::time_point latestStart;
     int idle = 0, running = 0;
+    bool warned = false;
 
     bool mayStart() const {
         if (!urgent.empty()) return true;
-        return !ordinary.empty() && (running == 0 || Clock::now() - latestStart >= kPresumedBlocked);
+        return !ordinary.empty() &&
+               (running == 0 || Clock::now() - latestStart >= kPresumedBlocked);
     }
 
     void keepOneIdle() {
@@ -47,6 +51,13 @@ struct Pool {
                     changed.wait_until(lock, latestStart + kPresumedBlocked);
                 }
                 continue;
+            }
+            if (urgent.empty() && running != 0 && !std::exchange(warned, true)) {
+                std::fputs(
+                    "[mscc] warning: a future's callback has run for 2 s, so later ones start "
+                    "beside "
+                    "it; collectives that they make may reach the ranks in different orders\n",
+                    stderr);
             }
             auto &queue = urgent.empty() ? ordinary : urgent;
             std::function<void()> task = std::move(queue.front());
@@ -93,7 +104,7 @@ bool onCallbackThread() {
 void awaitCallbacks() {
     Pool &self = pool();
     std::unique_lock lock(self.mutex);
-    self.changed.wait_for(lock, std::chrono::seconds(5), [&self] {
+    self.changed.wait(lock, [&self] {
         return self.running == 0 && self.ordinary.empty() && self.urgent.empty();
     });
 }

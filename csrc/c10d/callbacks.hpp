@@ -1,5 +1,5 @@
-// The threads that complete futures, and so run users' callbacks. Those may wait for any other call,
-// so they cannot run on the threads that make calls progress.
+// The threads that complete futures, and so run users' callbacks. Those may wait for any other
+// call, so they cannot run on the threads that make calls progress.
 #pragma once
 
 #include <functional>
@@ -7,12 +7,12 @@
 namespace mscc {
 
 // Tasks run one at a time and in order, unless one takes so long that it may be waiting for a later
-// one. An `urgent` task starts at once.
+// one, which is warned of. An `urgent` task starts at once.
 void runCallback(std::function<void()> task, bool urgent);
 
 bool onCallbackThread();
 
-// Returns when no task is left, or after some seconds.
+// Returns when no task is left.
 void awaitCallbacks();
 
 }  // namespace mscc

@@ -17,8 +17,8 @@ WorkPtr startOnHost(Operation operation, const std::shared_ptr<Handle> &handle, 
                                               std::move(operation.tensors));
     work->setSender(operation.sender);
     for (const Operation::Step &step : operation.steps) {
-        raiseUnlessOk(work->attach(options,
-                                   [&](const mscc_call_options *own) { return step(comm, own); }));
+        raiseUnlessOk(
+            work->attach(options, [&](const mscc_call_options *own) { return step(comm, own); }));
     }
     work->seal();
     return work;

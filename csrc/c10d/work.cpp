@@ -18,7 +18,8 @@ FuturePtr newFuture(std::vector<c10::Device> devices = {}) {
 class Verdict : public c10::DistBackendError {
   public:
     explicit Verdict(const std::shared_ptr<Handle> &handle)
-        : DistBackendError({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, c10::str("mscc: ", mscc_last_error())),
+        : DistBackendError({__func__, __FILE__, static_cast<uint32_t>(__LINE__)},
+                           c10::str("mscc: ", mscc_last_error())),
           handle_(handle) {}
 
     const char *what() const noexcept override {
@@ -95,8 +96,13 @@ void HostWork::seal() {
         future = future_;
     }
     if (!future) return finish(failure_);
-    runCallback([self = c10::intrusive_ptr<HostWork>::reclaim_copy(this), future] { self->complete(future); },
-                fromCallback_);
+    cv_.notify_all();
+    const auto self = c10::intrusive_ptr<HostWork>::reclaim_copy(this);
+    const auto task = [self, future] {
+        self->complete(future);
+        self->finish(self->failure_);
+    };
+    runCallback(task, fromCallback_);
 }
 
 void HostWork::complete(const FuturePtr &future) {
@@ -104,10 +110,11 @@ void HostWork::complete(const FuturePtr &future) {
     future->markCompleted(c10::IValue(tensors_.outputs()));
 }
 
+// As with gloo, the callbacks of its future have run when this returns, unless a callback asks.
 bool HostWork::wait(std::chrono::milliseconds timeout) {
     {
         std::unique_lock lock(mutex_);
-        const auto isOver = [this] { return completed_; };
+        const auto isOver = [this] { return onCallbackThread() ? over_ : completed_; };
         if (timeout == kNoTimeout) cv_.wait(lock, isOver);
         if (!cv_.wait_for(lock, timeout, isOver)) raiseStillPending(timeout);
     }
@@ -120,11 +127,7 @@ FuturePtr HostWork::getFuture() {
     std::unique_lock lock(mutex_);
     if (future_) return future_;
     FuturePtr future = future_ = newFuture();
-    if (!over_) {
-        // First among its callbacks, so that a Work that is over has a future that is complete.
-        future->addCallback([this](c10::ivalue::Future & /*future*/) { finish(failure_); }, false);
-        return future;
-    }
+    if (!over_) return future;
     lock.unlock();
     complete(future);
     return future;

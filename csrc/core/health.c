@@ -175,9 +175,14 @@ void mscc_health_tick(void) {
     }
 }
 
+static void await_verdict(mscc_comm *comm) {
+    for (judge_faults(comm, mscc_now()); comm->status == MSCC_OK; judge_faults(comm, mscc_now())) {
+        mscc_await_news(mscc_now() + 10 * MSCC_MS);
+    }
+}
+
 void mscc_health_on_destroy(mscc_comm *comm) {
-    comm->suspect_since = mscc_now() - CAUSE_WITHIN;
-    judge_faults(comm, mscc_now());
+    if (struck(comm)) await_verdict(comm);
     if (struck(comm) || comm->transfer_failed)
         end_process(comm, "a call failed and nobody collected the error");
 }
@@ -200,9 +205,7 @@ mscc_status mscc_health_fail_set_up(mscc_comm *comm, mscc_status status) {
 
 mscc_status mscc_health_explain(mscc_comm *comm, bool collect) {
     mscc_lock();
-    for (judge_faults(comm, mscc_now()); comm->status == MSCC_OK; judge_faults(comm, mscc_now())) {
-        mscc_await_news(mscc_now() + 10 * MSCC_MS);
-    }
+    await_verdict(comm);
     return hand_over(comm, collect);
 }
 

@@ -167,9 +167,9 @@ typedef struct mscc_call_options {
     int64_t device;
 
     /* MSCC_HOST: with `done` set, the call returns at once. If it returns MSCC_OK, `done` is called
-     * once, on any thread and perhaps before that, with mscc_last_error set. It must not wait for any
-     * call, or destroy the communicator: it may be holding up the thread that runs them. A failure
-     * counts as collected (MSCC_EXIT_ON_ERROR) only once a function has returned it. */
+     * once, on any thread and perhaps before that, with mscc_last_error set. It must not wait for
+     * any call, or destroy the communicator: it may be holding up the thread that runs them. A
+     * failure counts as collected (MSCC_EXIT_ON_ERROR) only once a function has returned it. */
     void (*done)(void *context, mscc_status status);
     void *context;
     int64_t timeout_ms; /* MSCC_HOST: in place of the communicator's */

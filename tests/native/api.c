@@ -9,8 +9,11 @@ enum { WORLD = 3, COUNT = 100003 };
 static mscc_unique_id id;
 
 static mscc_comm_options options_for(int rank) {
-    return (mscc_comm_options){.struct_size = sizeof(mscc_comm_options), .rank = rank,
-                               .world_size = WORLD, .timeout_ms = 60000, .id = &id};
+    return (mscc_comm_options){.struct_size = sizeof(mscc_comm_options),
+                               .rank = rank,
+                               .world_size = WORLD,
+                               .timeout_ms = 60000,
+                               .id = &id};
 }
 
 static void fill(int32_t *values, int count, int rank) {
@@ -30,7 +33,8 @@ static void out_of_place_collectives(mscc_comm *comm, int rank, int32_t *in, int
     OK(mscc_all_gather(comm, in, out, COUNT, MSCC_INT32, NULL));
     for (int i = 0; i < WORLD * COUNT; i++) CHECK(out[i] == i % COUNT * (i / COUNT + 1));
     OK(mscc_all_to_all(comm, in, out, COUNT, MSCC_INT32, NULL));
-    for (int i = 0; i < WORLD * COUNT; i++) CHECK(out[i] == (rank * COUNT + i % COUNT) * (i / COUNT + 1));
+    for (int i = 0; i < WORLD * COUNT; i++)
+        CHECK(out[i] == (rank * COUNT + i % COUNT) * (i / COUNT + 1));
     OK(mscc_scatter(comm, rank == 0 ? in : NULL, out, COUNT, MSCC_INT32, 0, NULL));
     for (int i = 0; i < COUNT; i++) CHECK(out[i] == rank * COUNT + i);
     OK(mscc_gather(comm, in + 1, rank == 0 ? out : NULL, 1, MSCC_INT32, 0, NULL));
@@ -46,14 +50,16 @@ static void count_done(void *semaphore, mscc_status status) {
 static void calls_that_return_at_once(mscc_comm *comm, int rank, int32_t *in, int32_t *out) {
     sem_t done;
     sem_init(&done, 0, 0);
-    const mscc_call_options later = {.struct_size = sizeof later, .done = count_done, .context = &done};
+    const mscc_call_options later = {
+        .struct_size = sizeof later, .done = count_done, .context = &done};
     int32_t sums[20];
     int sender = -1;
     const mscc_transfer any = {{out, COUNT}, MSCC_INT32, MSCC_RECV, MSCC_ANY_RANK, 0, &sender};
     OK(mscc_batch(comm, &any, 1, &later));
     for (int i = 0; i < 20; i++) {
         sums[i] = i + rank;
-        OK(mscc_all_reduce(comm, &sums[i], &sums[i], 1, MSCC_INT32, MSCC_SUM, i % 2 ? NULL : &later));
+        OK(mscc_all_reduce(comm, &sums[i], &sums[i], 1, MSCC_INT32, MSCC_SUM,
+                           i % 2 ? NULL : &later));
     }
     OK(mscc_send(comm, in, COUNT, MSCC_INT32, (rank + 1) % WORLD, NULL));
     OK(mscc_comm_drain(comm, -1));
@@ -72,7 +78,8 @@ static void bad_input(mscc_comm *comm, int32_t *in) {
     CHECK(refused(mscc_all_reduce(comm, in, in + 1, 4, MSCC_INT32, MSCC_SUM, NULL), "overlaps"));
     CHECK(refused(mscc_all_reduce(comm, in, in, (size_t)-1, MSCC_INT32, MSCC_SUM, NULL), "count"));
     CHECK(refused(mscc_all_reduce(comm, in, in, 4, (mscc_dtype)99, MSCC_SUM, NULL), "dtype is 99"));
-    CHECK(refused(mscc_all_reduce(comm, in, in, 4, MSCC_INT32, (mscc_reduction)99, NULL), "unknown"));
+    CHECK(
+        refused(mscc_all_reduce(comm, in, in, 4, MSCC_INT32, (mscc_reduction)99, NULL), "unknown"));
     CHECK(refused(mscc_barrier(comm, &unsized), "struct_size"));
     CHECK(refused(mscc_barrier(NULL, NULL), "comm is NULL"));
     CHECK(refused(mscc_recv(comm, in, 1, MSCC_INT32, WORLD, NULL), "peer (src) is 3"));
@@ -92,7 +99,8 @@ static void *play(void *argument) {
     out_of_place_collectives(comm, rank, in, out);
     calls_that_return_at_once(comm, rank, in, out);
     OK(mscc_barrier(comm, NULL));
-    CHECK(mscc_all_reduce(comm, in, in, 4 + (rank == 2), MSCC_INT32, MSCC_SUM, NULL) == MSCC_ERR_MISMATCH);
+    CHECK(mscc_all_reduce(comm, in, in, 4 + (rank == 2), MSCC_INT32, MSCC_SUM, NULL) ==
+          MSCC_ERR_MISMATCH);
     CHECK(mscc_comm_check(comm) == MSCC_ERR_MISMATCH && strstr(mscc_last_error(), "count=5"));
     mscc_comm_destroy(comm);
     free(in);

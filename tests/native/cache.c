@@ -30,7 +30,8 @@ static mscc_status lend(int device, const mscc_allocation *allocation, mscc_hand
     return MSCC_OK;
 }
 
-static mscc_status borrow(int device, const mscc_handle *handle, bool same_process, uint64_t *address) {
+static mscc_status borrow(int device, const mscc_handle *handle, bool same_process,
+                          uint64_t *address) {
     CHECK(device == 0 && !same_process);
     while (shared->hold) mscc_sleep(MSCC_MS);
     const bool refuse = shared->refuse;
@@ -46,7 +47,8 @@ static void give_back(int device, uint64_t address) {
     shared->open--;
 }
 
-static const mscc_transport stand_in = {.identify = identify, .lend = lend, .borrow = borrow, .give_back = give_back};
+static const mscc_transport stand_in = {
+    .identify = identify, .lend = lend, .borrow = borrow, .give_back = give_back};
 
 typedef struct group {
     mscc_comm *comm;
@@ -56,14 +58,16 @@ typedef struct group {
 static group groups[2];
 
 static void join(int number, int rank) {
-    const mscc_comm_options options = {.struct_size = sizeof options, .rank = rank, .world_size = 2,
+    const mscc_comm_options options = {.struct_size = sizeof options,
+                                       .rank = rank,
+                                       .world_size = 2,
                                        .id = &shared->groups[number]};
     OK(mscc_comm_create(&options, &groups[number].comm));
     OK(mscc_cache_join(groups[number].comm, &stand_in, 0, BUDGET, &groups[number].control));
     OK(mscc_barrier(groups[number].comm, NULL));
 }
 
-#define EVENTUALLY(condition)                                                       \
+#define EVENTUALLY(condition)                                                                 \
     for (const int64_t deadline = mscc_deadline_in(20000); !(condition); mscc_sleep(MSCC_MS)) \
     CHECK(mscc_now() < deadline)
 
@@ -94,7 +98,8 @@ static uint32_t use(int number, uint64_t n, bool captured) {
 
 static bool is_confirmed(int number, uint32_t ref) {
     const mscc_mapping *mapping = &groups[number].control.mappings[ref % MSCC_CACHE_SLOTS][1];
-    return ref != 0 && __atomic_load_n(&mapping->ref, __ATOMIC_ACQUIRE) == ref && mapping->shift == SHIFT;
+    return ref != 0 && __atomic_load_n(&mapping->ref, __ATOMIC_ACQUIRE) == ref &&
+           mapping->shift == SHIFT;
 }
 
 static mscc_stats stats(void) {
@@ -113,7 +118,8 @@ static void lead(void) {
     shared->hold = true;
     CHECK(use(0, 1, false) == 0 && stats().mapped_bytes == 0);
     const uint32_t first = use(0, 1, false);
-    CHECK(first != 0 && !is_confirmed(0, first) && use(0, 1, false) == first && stats().misses == 3);
+    CHECK(first != 0 && !is_confirmed(0, first) && use(0, 1, false) == first &&
+          stats().misses == 3);
     shared->hold = false;
     EVENTUALLY(is_confirmed(0, first));
     CHECK(use(0, 1, false) == first && stats().hits == 1 && shared->open == 1);

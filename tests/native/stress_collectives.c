@@ -43,7 +43,8 @@ static job draw_job(uint64_t *random, mscc_site *site) {
     drawn.count = drawn.operation == MSCC_OP_BARRIER ? 0 : below(random, most[below(random, 4)]);
     const bool may_be_uneven =
         drawn.operation == MSCC_OP_ALL_GATHER || drawn.operation == MSCC_OP_REDUCE_SCATTER;
-    drawn.uneven = drawn.operation == MSCC_OP_ALL_TO_ALL || (may_be_uneven && below(random, 3) == 0);
+    drawn.uneven =
+        drawn.operation == MSCC_OP_ALL_TO_ALL || (may_be_uneven && below(random, 3) == 0);
     drawn.in_place = below(random, 2);
     site->algorithm = (mscc_algorithm)below(random, MSCC_USE_STAGED + 1);
     site->engine = (mscc_engine)below(random, 2);
@@ -59,15 +60,18 @@ static bool has_one_input(const job *call) {
 static uint32_t count_of(const job *call, int from, int to) {
     const mscc_operation operation = call->operation;
     if ((operation == MSCC_OP_REDUCE || operation == MSCC_OP_GATHER) && to != call->root) return 0;
-    if ((operation == MSCC_OP_BROADCAST || operation == MSCC_OP_SCATTER) && from != call->root) return 0;
+    if ((operation == MSCC_OP_BROADCAST || operation == MSCC_OP_SCATTER) && from != call->root)
+        return 0;
     uint64_t random = call->key + (operation == MSCC_OP_REDUCE_SCATTER ? 0 : (uint64_t)from) * 16 +
                       (operation == MSCC_OP_ALL_GATHER ? 0 : (uint64_t)to);
-    return call->uneven ? call->count / (1 + below(&random, 3) * 9) * below(&random, 3) : call->count;
+    return call->uneven ? call->count / (1 + below(&random, 3) * 9) * below(&random, 3)
+                        : call->count;
 }
 
 static uint32_t value_of(const job *call, int from, int to, uint32_t index) {
     const uint32_t stream = (uint32_t)(from * 16 + (has_one_input(call) ? 0 : to));
-    return (uint32_t)call->key + stream * 0x9e3779b9 + index * (2 * stream + 0x01000193) + (index >> 8);
+    return (uint32_t)call->key + stream * 0x9e3779b9 + index * (2 * stream + 0x01000193) +
+           (index >> 8);
 }
 
 static uint32_t expected_of(const job *call, int from, int to, uint32_t index) {
@@ -93,8 +97,11 @@ static char *allocate(heap *own, uint64_t bytes) {
 
 static mscc_request prepare(const job *call, int rank, heap *own) {
     const mscc_operation_info *info = mscc_operation_of(call->operation);
-    mscc_request request = {.operation = call->operation, .dtype = call->dtype, .uneven = call->uneven,
-                            .root = info->rooted ? call->root : 0, .count = call->uneven ? 0 : call->count};
+    mscc_request request = {.operation = call->operation,
+                            .dtype = call->dtype,
+                            .uneven = call->uneven,
+                            .root = info->rooted ? call->root : 0,
+                            .count = call->uneven ? 0 : call->count};
     char *input = NULL, *output = NULL;
     for (int peer = 0; peer < world; peer++) {
         const uint32_t count = count_of(call, rank, peer);
@@ -124,7 +131,8 @@ static void verify(const job *call, int rank, const mscc_request *request) {
     for (int peer = 0; peer < senders; peer++) {
         for (uint32_t i = 0, count = count_of(call, peer, rank); i < count; i++) {
             const uint32_t expected = expected_of(call, peer, rank, i);
-            CHECK(memcmp(request->recv[peer].at + (size_t)i * call->size, &expected, call->size) == 0);
+            CHECK(memcmp(request->recv[peer].at + (size_t)i * call->size, &expected, call->size) ==
+                  0);
         }
     }
 }
@@ -146,12 +154,14 @@ static void lead(struct rank *self, int rank) {
         heap own = {0};
         const mscc_request request = prepare(&call, rank, &own);
         /* Now and then the buffers are in a new allocation, which takes an old one's slot. */
-        if (below(&jitter_state, 4 * (uint32_t)world) == 0) self->wanted_ref += MSCC_CACHE_SLOTS / 2;
+        if (below(&jitter_state, 4 * (uint32_t)world) == 0)
+            self->wanted_ref += MSCC_CACHE_SLOTS / 2;
         mscc_plan plan = mscc_plan_begin(&self->site, &request);
         if (plan.copy_to.bytes != 0) memmove(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes);
         while (mscc_plan_next(&plan, &self->call)) {
             for (int peer = 0; peer < world; peer++) {
-                self->call.route[peer].send_ref = self->call.route[peer].recv_ref = self->wanted_ref;
+                self->call.route[peer].send_ref = self->call.route[peer].recv_ref =
+                    self->wanted_ref;
             }
             launch(self, 0);
         }
@@ -170,7 +180,8 @@ static void confirm_mappings(void) {
         for (int rank = 0; rank < world; rank++) {
             const uint32_t ref = ranks[rank].wanted_ref;
             MSCC_FOR_RANKS (peer, below(&jitter_state, 1u << world)) {
-                mscc_mapping *mapping = &ranks[rank].site.control->mappings[ref % MSCC_CACHE_SLOTS][peer];
+                mscc_mapping *mapping =
+                    &ranks[rank].site.control->mappings[ref % MSCC_CACHE_SLOTS][peer];
                 __atomic_store_n(&mapping->ref, ref, __ATOMIC_RELEASE);
             }
         }
@@ -198,15 +209,20 @@ int main(int argc, char **argv) {
     calls = number_argument(argv, 4);
     for (int rank = 0; rank < world; rank++) {
         mscc_site *site = &ranks[rank].site;
-        *site = (mscc_site){.rank = rank, .world = world, .max_teams = (uint32_t)teams, .may_map = true,
-                            .state = calloc(1, sizeof(mscc_state)), .control = calloc(1, sizeof(mscc_control))};
+        *site = (mscc_site){.rank = rank,
+                            .world = world,
+                            .max_teams = (uint32_t)teams,
+                            .may_map = true,
+                            .state = calloc(1, sizeof(mscc_state)),
+                            .control = calloc(1, sizeof(mscc_control))};
         const size_t staging = (size_t)teams * 2 * (size_t)world * STAGING_SLOT;
         site->arena[rank] = calloc(1, mscc_plan_layout(site, INBOX_BYTES, staging));
         ranks[rank].wanted_ref = MSCC_CACHE_SLOTS;
         pthread_barrier_init(&ranks[rank].launch, NULL, (unsigned)teams);
     }
     for (int rank = 0; rank < world; rank++) {
-        for (int peer = 0; peer < world; peer++) ranks[rank].site.arena[peer] = ranks[peer].site.arena[peer];
+        for (int peer = 0; peer < world; peer++)
+            ranks[rank].site.arena[peer] = ranks[peer].site.arena[peer];
     }
     on_threads(world * teams + 1, play);
 

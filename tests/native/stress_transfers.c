@@ -22,9 +22,11 @@ static uint64_t stream_of(uint64_t batch, int sender, int receiver) {
 }
 
 /* Goes through the messages of one channel: before the batch to make them, after it to check. */
-static void visit(struct rank *self, uint64_t batch, int rank, int number, bool before, uint8_t *legs) {
+static void visit(struct rank *self, uint64_t batch, int rank, int number, bool before,
+                  uint8_t *legs) {
     const bool sends = number / MSCC_MAX_RANKS == MSCC_SEND;
-    const int peer = number % MSCC_MAX_RANKS, sender = sends ? rank : peer, receiver = sends ? peer : rank;
+    const int peer = number % MSCC_MAX_RANKS, sender = sends ? rank : peer,
+              receiver = sends ? peer : rank;
     uint64_t random = stream_of(batch, sender, receiver);
     const uint8_t count = (uint8_t)below(&random, MOST_MESSAGES + 1);
     if (before && count != 0) {
@@ -35,7 +37,8 @@ static void visit(struct rank *self, uint64_t batch, int rank, int number, bool 
     }
     for (uint8_t message = 0; message < count; message++) {
         mscc_leg *leg = &self->batch.legs[(*legs)++];
-        const uint32_t bytes = below(&random, below(&random, 2) ? 70 : 12000), key = below(&random, 256);
+        const uint32_t bytes = below(&random, below(&random, 2) ? 70 : 12000),
+                       key = below(&random, 256);
         if (before) *leg = (mscc_leg){calloc(1, bytes + !bytes), bytes, MSCC_UINT8, 1};
         for (uint32_t i = 0; i < bytes; i++) {
             const char value = (char)(key + i + i / 251);
@@ -61,12 +64,14 @@ static void *play(void *argument) {
     jitter_state = seed * 1000 + (uint64_t)argument;
     for (uint64_t batch = 0; batch < batches; batch++) {
         if (team == 0) {
-            self->batch = (mscc_batch_call){.beacons = self->beacons, .capacity = CAPACITY,
+            self->batch = (mscc_batch_call){.beacons = self->beacons,
+                                            .capacity = CAPACITY,
                                             .teams = (uint8_t)(1 << below(&jitter_state, 3))};
             visit_all(self, batch, rank, true);
         }
         pthread_barrier_wait(&self->launch);
-        if (team < self->batch.teams && self->batch.channels != 0) mscc_run_batch(&self->batch, &notes, team);
+        if (team < self->batch.teams && self->batch.channels != 0)
+            mscc_run_batch(&self->batch, &notes, team);
         pthread_barrier_wait(&self->launch);
         if (team == 0) visit_all(self, batch, rank, false);
     }

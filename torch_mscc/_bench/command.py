@@ -33,7 +33,7 @@ def _sizes(text: str) -> list[int]:
             first, _, last = item.partition("..")
             size, end = _units.parse_bytes(first), _units.parse_bytes(last or first)
             if not 0 < size <= end:
-                raise ValueError(f"{item!r} holds no size above zero")
+                raise ValueError(f"{item!r} must go upwards, from a size above zero")
             while size < end:
                 sizes.append(size)
                 size *= 4

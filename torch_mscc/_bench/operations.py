@@ -88,7 +88,7 @@ OPERATIONS = {
 
 
 class Case:
-    """One operation at one size. Every rank can make any rank's input, so it needs no peer to check."""
+    """One operation at one size. Any rank can make all inputs, so checking needs no peer."""
 
     def __init__(
         self, operation: Operation, size: int, dtype: torch.dtype, device: torch.device

@@ -96,7 +96,8 @@ static bool is_in_graphs(const mscc_cuda_engine *engine) {
     return held;
 }
 
-/* Without MSCC_ORDER_GRAPHS no event follows a replay, so only the whole device can be waited for. */
+/* Without MSCC_ORDER_GRAPHS no event follows a replay, so only the whole device can be waited for.
+ */
 static void await_unordered_replays(const mscc_cuda_engine *engine) {
     mscc_visit visit;
     if (engine->order.across_graphs || !is_in_graphs(engine)) return;

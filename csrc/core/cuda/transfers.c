@@ -26,7 +26,8 @@ static bool sees_all_gpus(int visible) {
 }
 
 /* The peer may not have chosen its GPU yet, so this says yes only if any choice would do. */
-static bool has_peer_access(const mscc_comm *comm, const mscc_cuda_engine *engine, const mscc_gpu *gpu) {
+static bool has_peer_access(const mscc_comm *comm, const mscc_cuda_engine *engine,
+                            const mscc_gpu *gpu) {
     if (engine->ready) return engine->site.may_map;
     if (!comm->settings.peer_access) return false;
     if (mscc_cuda_job_has_peer_access()) return true;
