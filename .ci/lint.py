@@ -23,8 +23,9 @@ def commands() -> list[list[object]]:
         flags += ["-isystem", description.cuda_include(nvcc)]
         sources += files("csrc/*/cuda/*.c")
     binding = description.ROOT / "csrc/c10d"
-    # The analyser would spend minutes in torch's headers.
-    tidy_binding = ["clang-tidy", "--quiet", "--checks=-clang-analyzer-*", binding / "module.cpp"]
+    # The analyser would spend minutes in torch's headers, and the sources compile as one file.
+    left_out = "-clang-analyzer-*,-bugprone-suspicious-include"
+    tidy_binding = ["clang-tidy", "--quiet", f"--checks={left_out}", binding / "module.cpp"]
     return [
         [*tidy_binding, "--", *_binding.compile_flags(binding)],
         [sys.executable, "-m", "mypy"],

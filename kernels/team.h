@@ -84,7 +84,7 @@ MSCC_FN uint32_t mscc_clip(uint64_t total, uint64_t at, uint32_t most) {
 }
 
 MSCC_FN uint32_t mscc_everyone(const mscc_call *call) {
-    return (1u << call->world) - 1;
+    return (1u << (uint32_t)call->world) - 1;
 }
 
 MSCC_FN uint32_t mscc_self(const mscc_call *call) {

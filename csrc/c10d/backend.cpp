@@ -133,7 +133,7 @@ WorkPtr Backend::submit(Operation operation) {
     if (device.is_cuda()) usedGpu_.store(device.index(), std::memory_order_relaxed);
     if (work) {
         const std::lock_guard lock(bracketMutex_);
-        if (inBracket()) bracket_->bundle->add(work);
+        if (const Bracket *bracket = ownBracket()) bracket->bundle->add(work);
     }
     return work;
 }

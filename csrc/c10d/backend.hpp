@@ -121,7 +121,7 @@ class Backend : public c10d::Backend {
     WorkPtr transfer(const TensorList &tensors, mscc_direction direction, int peer, int tag);
     WorkPtr startTransfers(const std::vector<Transfer> &transfers);
     WorkPtr closeBracket(uint64_t number);
-    bool inBracket() const;  // with bracketMutex_ held
+    Bracket *ownBracket();  // this thread's, if any; with bracketMutex_ held
 
     std::shared_ptr<Handle> handle_;
     Options options_;

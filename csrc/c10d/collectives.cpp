@@ -368,7 +368,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions &opts) {
     Operation op("barrier", c10d::OpType::BARRIER, opts);
     op.steps.emplace_back(mscc_barrier);
     int gpu = usedGpu_;
-    if (gpu < 0 && bound_device_id_) gpu = bound_device_id_->index();
+    if (gpu < 0 && bound_device_id_) gpu = static_cast<uint8_t>(bound_device_id_->index());
     if (gpu < 0 && !opts.device_ids.empty() && at::hasCUDA())
         gpu = static_cast<int>(opts.device_ids[0]);
     if (gpu < 0) return submit(std::move(op));

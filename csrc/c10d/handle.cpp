@@ -103,7 +103,8 @@ void Handle::check() const {
     if (aborted_) std::rethrow_exception(aborted_);
 }
 
-void Handle::close() {
+// NOLINTNEXTLINE(bugprone-exception-escape): the GIL can always be released
+void Handle::close() noexcept {
     std::shared_ptr<mscc_comm> comm;
     {
         const std::lock_guard lock(mutex_);

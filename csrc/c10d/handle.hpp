@@ -33,7 +33,7 @@ class Handle {
     void check() const;
 
     // Destroys the communicator once its calls are over. May be called again.
-    void close();
+    void close() noexcept;
     void abort();
 
     // Making a CUDA event costs more than recording one.

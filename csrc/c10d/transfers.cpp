@@ -31,9 +31,9 @@ WorkPtr Backend::transfer(const TensorList &tensors, mscc_direction direction, i
     const Transfer one{tensors[0], direction, peer, tag};
     {
         const std::lock_guard lock(bracketMutex_);
-        if (inBracket()) {
-            bracket_->transfers.push_back(one);
-            return bracket_->bundle;
+        if (Bracket *bracket = ownBracket()) {
+            bracket->transfers.push_back(one);
+            return bracket->bundle;
         }
     }
     return startTransfers({one});
@@ -62,8 +62,8 @@ WorkPtr Backend::startTransfers(const std::vector<Transfer> &transfers) {
     return submit(std::move(op));
 }
 
-bool Backend::inBracket() const {
-    return bracket_ && bracket_->thread == std::this_thread::get_id();
+Backend::Bracket *Backend::ownBracket() {
+    return bracket_ && bracket_->thread == std::this_thread::get_id() ? &*bracket_ : nullptr;
 }
 
 // An exception in the bracket's block makes torch skip endCoalescing. The next bracket then drops

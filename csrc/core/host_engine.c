@@ -79,7 +79,7 @@ static void run_first(mscc_host_engine *engine) {
         pthread_mutex_unlock(&engine->lock);
         current->done(current->context,
                       succeeded ? MSCC_OK : mscc_health_explain(engine->comm, false));
-        free(current);
+        free(current); /* NOLINT(clang-analyzer-unix.Malloc): only a job without `done` is local */
         pthread_mutex_lock(&engine->lock);
     }
     engine->unfinished--;

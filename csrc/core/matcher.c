@@ -8,13 +8,14 @@
 
 static void push(mscc_queue *queue, mscc_posting *posting) {
     posting->next = NULL;
-    *(queue->first ? &queue->last->next : &queue->first) = posting;
+    *(queue->last ? &queue->last->next : &queue->first) = posting;
     queue->last = posting;
 }
 
 mscc_posting *mscc_queue_pop(mscc_queue *queue) {
     mscc_posting *first = queue->first;
     if (first) queue->first = first->next;
+    if (!queue->first) queue->last = NULL;
     return first;
 }
 

@@ -130,6 +130,7 @@ static void verify(const job *call, int rank, const mscc_request *request) {
     const int senders = mscc_operation_of(call->operation)->reduces ? 1 : world;
     for (int peer = 0; peer < senders; peer++) {
         for (uint32_t i = 0, count = count_of(call, peer, rank); i < count; i++) {
+            CHECK(request->recv[peer].at);
             const uint32_t expected = expected_of(call, peer, rank, i);
             CHECK(memcmp(request->recv[peer].at + (size_t)i * call->size, &expected, call->size) ==
                   0);

@@ -4,6 +4,7 @@ import ctypes
 import os
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 from unittest import mock
 
 import torch
@@ -20,10 +21,16 @@ class Contender:
     ours: bool
 
 
+def _group(backend: str, options: Any = None) -> dist.ProcessGroup:
+    group = dist.new_group(backend=backend, timeout=TIMEOUT, pg_options=options)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
+
+
 def ours(algorithm: str | None) -> Contender:
     """Settings are read when a group is created, so each forced family gets a group of its own."""
     with mock.patch.dict(os.environ, {"MSCC_ALGORITHM": algorithm} if algorithm else {}):
-        group = dist.new_group(backend="mscc", timeout=TIMEOUT)
+        group = _group("mscc")
     return Contender("mscc" if algorithm in (None, "auto") else f"mscc {algorithm}", group, True)
 
 
@@ -45,7 +52,7 @@ def _nccl(sharers: int) -> Contender:
         options.config.max_ctas = min(64, 128 // sharers)
         options.config.cga_cluster_size = 0
     options._timeout = TIMEOUT
-    group = dist.new_group(backend="nccl", timeout=TIMEOUT, pg_options=options)
+    group = _group("nccl", options)
     version = _nccl_version()
     return Contender(
         f"NCCL {version // 10000}.{version // 100 % 100}.{version % 100}", group, False
@@ -64,4 +71,4 @@ def peers(device: torch.device, sharers: int, graph: bool) -> tuple[list[Contend
             return [_nccl(sharers)], ""
     if graph:
         return [], f"{reason}, and gloo cannot be captured"
-    return [Contender("gloo", dist.new_group(backend="gloo", timeout=TIMEOUT), False)], reason
+    return [Contender("gloo", _group("gloo"), False)], reason
