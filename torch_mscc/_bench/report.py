@@ -57,6 +57,7 @@ def write_plot(path: Path, title: str, rows: list[Row]) -> None:
         for axes in (times, rates):
             axes.set_xscale("log", base=2)
             axes.xaxis.set_major_formatter(lambda size, _: spell_bytes(int(size)))
+            axes.tick_params("x", labelrotation=30)
             axes.set_title(op)
             axes.grid(alpha=0.3)
             axes.legend()
