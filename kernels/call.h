@@ -172,6 +172,10 @@ typedef struct mscc_call {
     uint16_t packet_sends, packet_recvs, bulk_sends, bulk_recvs;
     uint16_t targets; /* MSCC_RELAY: the ranks that get the slices */
 
+    /* With `per_pair`: a hash of each size that this rank sends, minus that of each that it
+     * expects. All ranks' add up to 0 if every pair agrees. */
+    uint32_t balance;
+
     uint32_t packet_tile; /* team t takes this many bytes of each packet route, from t times it */
     uint32_t tile;        /* and of each bulk route, and again after every `stride` bytes */
     uint64_t stride;

@@ -27,7 +27,8 @@ MSCC_FN void mscc_run_bulk(mscc_team *team) {
         mscc_one_shot_send(team);
         if (!mscc_any(mscc_hear(team))) path = MSCC_PATH_DIRECT;
     }
-    if (mscc_sync(team)) {
+    if (mscc_sync(team) && call->per_pair) team->failed = !mscc_check_balance(*team);
+    if (!team->failed) {
         mscc_one_shot_collect(team);
         if (call->longest == 0) {
             path = MSCC_PATH_ONE_SHOT;

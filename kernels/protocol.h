@@ -15,6 +15,7 @@
 
 #define MSCC_POISON 0xffffffffu  /* no signature's kind, and no step */
 #define MSCC_OFFERS (1ull << 32) /* beside the kind: all of this rank's ranges are mapped */
+#define MSCC_BALANCE_AT 33       /* and above that, what fits of mscc_call.balance */
 
 MSCC_FN mscc_half *mscc_half_of(const mscc_team *team, uint32_t rank) {
     return (mscc_half *)(team->notes->arena[rank] + team->half_at);
@@ -103,7 +104,10 @@ MSCC_FN uint64_t mscc_count_for(const mscc_call *call, uint64_t route_bytes) {
 MSCC_FN uint64_t mscc_greeting_field(const mscc_team *team, uint32_t peer, uint32_t field,
                                      bool offers) {
     const mscc_call *call = team->call;
-    if (field == MSCC_SAYS_KIND) return call->signature.kind | (offers ? MSCC_OFFERS : 0);
+    if (field == MSCC_SAYS_KIND) {
+        return call->signature.kind | (offers ? MSCC_OFFERS : 0) |
+               (uint64_t)call->balance << MSCC_BALANCE_AT;
+    }
     if (field == MSCC_SAYS_COUNT) return mscc_count_for(call, call->route[peer].send_bytes);
     if (field != MSCC_SAYS_FACTOR) return team->notes->offer[field - MSCC_SAYS_SEND][peer];
     const double factor =
@@ -184,6 +188,23 @@ MSCC_FN bool mscc_hear(mscc_team *team) {
         }
     } while (mscc_keep_waiting(team, &patience, missing));
     return unmapped;
+}
+
+/* Follows mscc_hear and a sync. Only the receiver of a pair sees that their sizes differ. The
+ * others see that the balances do not add up, and wait for its verdict instead of returning a
+ * result. */
+MSCC_COLD bool mscc_check_balance(mscc_team team) {
+    const mscc_call *call = team.call;
+    uint64_t sum = 0;
+    for (uint32_t peer = 0; peer < call->world; peer++) {
+        sum += team.notes->heard[MSCC_SAYS_KIND][peer] >> MSCC_BALANCE_AT << MSCC_BALANCE_AT;
+    }
+    mscc_patience patience = mscc_new_patience();
+    while (sum != 0 && mscc_lane() == 0 &&
+           mscc_keep_waiting(&team, &patience, mscc_everyone(call))) {
+        continue;
+    }
+    return sum == 0;
 }
 
 /* Meets the same team of each rank in `peers`, for the `step`th time in this call, from 1.

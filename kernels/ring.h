@@ -40,8 +40,10 @@ MSCC_FN uint64_t mscc_ring_look(mscc_ring *ring, uint32_t capacity, uint32_t dir
     mscc_any(false); /* every lane is done with the previous view */
     if (mscc_lane() == 0) {
         view->broken = mscc_load_relaxed(&ring->end[direction].broken) != 0;
-        view->bytes[direction] = mscc_load_relaxed(&ring->end[direction].bytes);
-        view->bytes[1 - direction] = mscc_load_acquire(&ring->end[1 - direction].bytes);
+        /* Positions are whole units. Rounding keeps a damaged one from leading out of the ring. */
+        const uint64_t units = ~(uint64_t)(MSCC_RING_UNIT - 1);
+        view->bytes[direction] = mscc_load_relaxed(&ring->end[direction].bytes) & units;
+        view->bytes[1 - direction] = mscc_load_acquire(&ring->end[1 - direction].bytes) & units;
         if (direction == MSCC_RECV && between_messages &&
             view->bytes[MSCC_SEND] != view->bytes[MSCC_RECV]) {
             view->envelope =

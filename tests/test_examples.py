@@ -23,3 +23,12 @@ def test_tensor_parallel_decoding_matches_one_process():
         "32 replayed steps on 3 ranks match"
         in torchrun(3, "examples/tensor_parallel_decoding.py").stdout
     )
+
+
+@pytest.mark.kills
+def test_training_resumes_after_a_rank_is_killed(device, tmp_path):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    command = ("--max-restarts=1", "examples/restart.py", tmp_path / "weights.pt")
+    output = torchrun(2, *command, env=hidden).stdout
+    assert "resuming at step 20" in output
+    assert f"the weights are those of an undisturbed run, on {device}" in output

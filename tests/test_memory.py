@@ -11,6 +11,8 @@ from helpers import MIB, assert_sums, eventually, group_with, meet, rank, size
 
 import torch_mscc
 
+pytestmark = pytest.mark.alone
+
 
 def host_bytes():
     """Shared pages count in full, for every rank that has touched them."""

@@ -56,6 +56,17 @@ def check() -> None:
         backend.check()
 
 
+def dump() -> str:
+    """This process's latest 128 calls, oldest first, and the errors of its failed groups.
+
+    Any thread may call it, also while another is stuck. Graph replays pass the host by: a captured
+    call appears once, when it was captured.
+    """
+    from torch_mscc import _library
+
+    return _library.dump()
+
+
 def take_over() -> None:
     """Serves the groups that are created from now on as "nccl" or "gloo". They keep those names."""
     from torch_mscc import _groups

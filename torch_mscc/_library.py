@@ -43,6 +43,8 @@ def load() -> ctypes.CDLL:
     library.mscc_last_error.restype = library.mscc_version.restype = ctypes.c_char_p
     library.mscc_setting_at.restype = ctypes.POINTER(ctypes.c_char_p * len(Setting._fields))
     library.mscc_setting_at.argtypes = (ctypes.c_size_t,)
+    library.mscc_dump.restype = ctypes.c_size_t
+    library.mscc_dump.argtypes = (ctypes.c_char_p, ctypes.c_size_t)
     return library
 
 
@@ -72,6 +74,13 @@ def stats() -> Stats:
 
 def trim() -> None:
     _raise_unless_ok(load().mscc_trim())
+
+
+def dump() -> str:
+    size = 1 << 15
+    while (length := load().mscc_dump(text := ctypes.create_string_buffer(size), size)) >= size:
+        size = 2 * length
+    return text.value.decode(errors="replace")
 
 
 def settings() -> list[Setting]:

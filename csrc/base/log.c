@@ -14,7 +14,7 @@ void mscc_log_set_level(mscc_log_level level) {
 void mscc_log(mscc_log_level level, const char *format, ...) {
     static const char *const names[] = {"error", "warning", "info", "debug"};
     if (level > atomic_load_explicit(&threshold, memory_order_relaxed)) return;
-    char text[2048];
+    char text[3072];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);

@@ -24,13 +24,24 @@ void mscc_set_error(const char *format, ...) {
     memcpy(message, text, strlen(text) + 1);
 }
 
+static const char *remedy_for(int code) {
+    switch (code) {
+        case EMFILE:
+        case ENFILE: return "; raise the limit on open files (ulimit -n)";
+        case ENOMEM:
+        case ENOBUFS:
+        case ENOSPC: return "; free memory, destroy unused groups, or raise its limit (ulimit -v)";
+        case EAGAIN: return "; free memory, or raise the limit on threads (ulimit -u)";
+        case EFBIG: return "; raise the limit on the size of files (ulimit -f)";
+        default: return "";
+    }
+}
+
 void mscc_set_errno_error(const char *action) {
     const int code = errno;
-    const char *remedy = "";
-    if (code == EMFILE || code == ENFILE) remedy = "; raise the limit on open files (ulimit -n)";
-    if (code == ENOMEM || code == ENOSPC) remedy = "; free memory, or destroy unused groups";
     char text[128];
-    mscc_set_error("cannot %s: %s%s", action, strerror_r(code, text, sizeof text), remedy);
+    mscc_set_error("cannot %s: %s%s", action, strerror_r(code, text, sizeof text),
+                   remedy_for(code));
 }
 
 mscc_status mscc_read_struct(void *known, size_t known_size, const void *given, const char *name) {

@@ -3,7 +3,7 @@
 
 #include "mscc.h"
 
-enum { MSCC_MESSAGE_BYTES = 768 };
+enum { MSCC_MESSAGE_BYTES = 2048 };
 
 /* Sets this thread's message. Its arguments may include mscc_last_error(). */
 void mscc_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -1,10 +1,13 @@
 #include "base/system.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/random.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -25,6 +28,31 @@ static int64_t read_clock(clockid_t clock) {
 
 int64_t mscc_now(void) {
     return read_clock(CLOCK_MONOTONIC);
+}
+
+int64_t mscc_roughly_now(void) {
+    return read_clock(CLOCK_MONOTONIC_COARSE);
+}
+
+static int64_t loaded_at;
+
+__attribute__((constructor)) static void note_loading(void) {
+    loaded_at = mscc_now();
+}
+
+int64_t mscc_process_start(void) {
+    enum { START_FIELD = 22 }; /* see proc_pid_stat(5); the second field ends with a bracket */
+    char line[1024] = "";
+    const int file = open("/proc/self/stat", O_RDONLY | O_CLOEXEC);
+    const bool found = file >= 0 && read(file, line, sizeof line - 1) > 0;
+    if (file >= 0) close(file);
+    const char *at = found ? strrchr(line, ')') : NULL;
+    for (int field = 2; at && field < START_FIELD; field++) at = strchr(at + 1, ' ');
+    const int64_t ticks = at ? strtoll(at, NULL, 10) : 0;
+    if (ticks == 0) return loaded_at; /* some sandboxes do not say */
+    const int64_t age =
+        read_clock(CLOCK_BOOTTIME) - ticks * (1000 * MSCC_MS / sysconf(_SC_CLK_TCK));
+    return mscc_now() - age;
 }
 
 int64_t mscc_deadline_in(int64_t milliseconds) {
@@ -55,6 +83,12 @@ void mscc_futex_wake(uint32_t *word) {
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
+uint64_t mscc_hash(const char *text) {
+    uint64_t hash = 0xcbf29ce484222325;
+    for (; *text; text++) hash = (hash ^ (unsigned char)*text) * 0x100000001b3;
+    return hash;
+}
+
 mscc_status mscc_random(void *bytes, size_t size) {
     while (getrandom(bytes, size, 0) != (ssize_t)size) {
         if (errno != EINTR) return mscc_fail_errno("draw random bytes");
@@ -75,15 +109,4 @@ mscc_status mscc_thread_start(pthread_t *thread, const char *name, void *(*run)(
     if (code != 0) return mscc_fail_errno("start a thread");
     pthread_setname_np(*thread, name);
     return MSCC_OK;
-}
-
-const char *mscc_spell_ranks(uint32_t mask, char text[MSCC_RANKS_TEXT]) {
-    int length = 0;
-    text[0] = '\0';
-    for (; mask && length < MSCC_RANKS_TEXT; mask &= mask - 1) {
-        const char *joint = length == 0 ? "" : mask & (mask - 1) ? ", " : " and ";
-        length += snprintf(text + length, (size_t)(MSCC_RANKS_TEXT - length), "%srank %d", joint,
-                           __builtin_ctz(mask));
-    }
-    return text;
 }

@@ -23,6 +23,12 @@ static inline uint64_t mscc_round_up(uint64_t value, uint64_t unit) {
 /* Nanoseconds on the monotonic clock. */
 int64_t mscc_now(void);
 
+/* The same to within some milliseconds, for a fraction of the cost. */
+int64_t mscc_roughly_now(void);
+
+/* When this process started, on that clock. */
+int64_t mscc_process_start(void);
+
 /* The moment `milliseconds` from now, or some century's if that is out of range. */
 int64_t mscc_deadline_in(int64_t milliseconds);
 
@@ -35,12 +41,11 @@ void mscc_wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, int64_t d
 void mscc_futex_wait(uint32_t *word, uint32_t value, int64_t nanoseconds);
 void mscc_futex_wake(uint32_t *word);
 
+/* FNV-1a. */
+uint64_t mscc_hash(const char *text);
+
 mscc_status mscc_random(void *bytes, size_t size);
 
 /* Starts a thread that takes no signals, so that they keep going to the program's own threads. */
 mscc_status mscc_thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
                               void *argument);
-
-/* Writes "rank 3", or "rank 1, rank 2 and rank 3", and returns `text`. */
-enum { MSCC_RANKS_TEXT = 192 };
-const char *mscc_spell_ranks(uint32_t mask, char text[MSCC_RANKS_TEXT]);

@@ -24,13 +24,25 @@ int64_t elementsOf(const TensorList &tensors) {
     return total;
 }
 
+std::shared_ptr<Handle> connect(c10d::Store &store, int rank, int size,
+                                const Backend::Options &given) {
+    const auto &global = given.global_ranks_in_group;
+    const std::vector<int32_t> jobRanks(global.begin(), global.end());
+    mscc_comm_options options{};
+    options.struct_size = sizeof options;
+    options.rank = rank;
+    options.world_size = size;
+    options.high_priority = given.is_high_priority_stream ? 1 : 0;
+    options.timeout_ms = given.timeout.count();
+    options.name = given.group_name.c_str();
+    options.job_ranks = std::ssize(jobRanks) == size ? jobRanks.data() : nullptr;
+    return std::make_shared<Handle>(store, options);
+}
+
 }  // namespace
 
 Backend::Backend(c10d::Store &store, int rank, int size, const Options &options)
-    : c10d::Backend(rank, size),
-      handle_(std::make_shared<Handle>(store, rank, size, options.timeout,
-                                       options.is_high_priority_stream)),
-      options_(options) {
+    : c10d::Backend(rank, size), handle_(connect(store, rank, size, options)), options_(options) {
     const std::lock_guard lock(registry().mutex);
     std::erase_if(registry().handles, [](const auto &handle) { return handle.expired(); });
     registry().handles.push_back(handle_);
@@ -128,9 +140,11 @@ WorkPtr Backend::submit(Operation operation) {
                           ", but the group is bound to ", *bound_device_id_);
     }
     const uint64_t sequence = operation.leader ? sequence_.load() : ++sequence_;
+    const bool collective = !operation.leader;
     WorkPtr work = at::hasCallbacks() ? runProfiled(std::move(operation), sequence)
                                       : std::move(operation).run(handle_, sequence);
     if (device.is_cuda()) usedGpu_.store(device.index(), std::memory_order_relaxed);
+    if (device.is_cuda() && collective) hasGpuCollectives_.store(true, std::memory_order_relaxed);
     if (work) {
         const std::lock_guard lock(bracketMutex_);
         if (const Bracket *bracket = ownBracket()) bracket->bundle->add(work);

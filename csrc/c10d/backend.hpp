@@ -127,6 +127,7 @@ class Backend : public c10d::Backend {
     Options options_;
     std::atomic<uint64_t> sequence_{0};
     std::atomic<int> usedGpu_{-1};
+    std::atomic<bool> hasGpuCollectives_{false};
 
     std::atomic<uint64_t> brackets_{0};
     std::mutex bracketMutex_;

@@ -55,8 +55,7 @@ struct Pool {
             if (urgent.empty() && running != 0 && !std::exchange(warned, true)) {
                 std::fputs(
                     "[mscc] warning: a future's callback has run for 2 s, so later ones start "
-                    "beside "
-                    "it; collectives that they make may reach the ranks in different orders\n",
+                    "beside it; their collectives may reach the ranks in different orders\n",
                     stderr);
             }
             auto &queue = urgent.empty() ? ordinary : urgent;

@@ -382,12 +382,23 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions &opts) {
         return submit(std::move(op));
     }
     current.synchronize();
-    if (usedGpu_ >= 0) {
-        void *own = nullptr;
-        raiseUnlessOk(mscc_comm_stream(handle_->get().get(), gpu, &own));
-        wrapStream(device, own).synchronize();
+    if (usedGpu_ < 0) return submit(std::move(op));
+
+    mscc_call_options onGpu{};
+    onGpu.struct_size = sizeof onGpu;
+    onGpu.engine = MSCC_CUDA;
+    onGpu.device = gpu;
+    raiseUnlessOk(mscc_comm_stream(handle_->get().get(), gpu, &onGpu.stream));
+    const c10::Stream own = wrapStream(device, onGpu.stream);
+    own.synchronize();
+    // Its twin on the GPU is what a peer meets that makes a CUDA collective instead.
+    if (hasGpuCollectives_) raiseUnlessOk(mscc_barrier(handle_->get().get(), &onGpu));
+    WorkPtr work = submit(std::move(op));
+    if (!opts.asyncOp) {
+        own.synchronize();
+        handle_->check();
     }
-    return submit(std::move(op));
+    return work;
 }
 
 // Any barrier that times out names all the absent ranks, on every rank that came.

@@ -54,6 +54,7 @@ std::exception_ptr makeError(const std::string &message) {
 
 std::exception_ptr errorFor(mscc_status status) {
     if (status == MSCC_ERR_ARGUMENT) return makeError<c10::ValueError>(mscc_last_error());
+    if (status == MSCC_ERR_INTERRUPTED) return makeError<Interrupted>(mscc_last_error());
     return makeError<c10::DistBackendError>(mscc_last_error());
 }
 
@@ -61,20 +62,13 @@ void raiseUnlessOk(mscc_status status) {
     if (status != MSCC_OK) std::rethrow_exception(errorFor(status));
 }
 
-Handle::Handle(c10d::Store &store, int rank, int size, std::chrono::milliseconds timeout,
-               bool highPriority) {
+Handle::Handle(c10d::Store &store, mscc_comm_options options) {
     StoreAdapter adapter{store, {}};
     const mscc_store callbacks{&adapter, StoreAdapter::set, StoreAdapter::get};
-    mscc_comm_options options{};
-    options.struct_size = sizeof options;
-    options.rank = rank;
-    options.world_size = size;
-    options.high_priority = highPriority ? 1 : 0;
-    options.timeout_ms = timeout.count();
     options.store = &callbacks;
     mscc_comm *comm = nullptr;
     const mscc_status status = mscc_comm_create(&options, &comm);
-    if (status != MSCC_OK && !adapter.failure.empty()) {
+    if (status == MSCC_ERR_SYSTEM && !adapter.failure.empty()) {
         std::rethrow_exception(makeError<c10::DistBackendError>(
             c10::str(mscc_last_error(), " (", adapter.failure, ")")));
     }

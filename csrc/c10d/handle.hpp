@@ -13,6 +13,11 @@
 
 namespace mscc {
 
+// A wait that Ctrl-C ended.
+struct Interrupted : c10::DistBackendError {
+    using DistBackendError::DistBackendError;
+};
+
 // The exception for a status and this thread's message: ValueError for bad input, otherwise
 // DistBackendError.
 std::exception_ptr errorFor(mscc_status status);
@@ -20,8 +25,8 @@ void raiseUnlessOk(mscc_status status);
 
 class Handle {
   public:
-    Handle(c10d::Store &store, int rank, int size, std::chrono::milliseconds timeout,
-           bool highPriority);
+    // Fills in the options' store.
+    Handle(c10d::Store &store, mscc_comm_options options);
     ~Handle();
 
     // Both keep the communicator alive for the caller. Once it is closed, find() returns null and

@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend.hpp"
+#include "interrupts.hpp"
 
 namespace py = pybind11;
 
@@ -14,6 +15,8 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 c10::intrusive_ptr<Backend> create(const c10::intrusive_ptr<c10d::Store> &store, int rank, int size,
                                    const Backend::Options &options) {
+    mscc::watchInterrupts();
+    const py::gil_scoped_release released;
     return c10::make_intrusive<Backend>(*store, rank, size, options);
 }
 
@@ -31,12 +34,23 @@ void closeAll(bool abort) {
         }
     }
     mscc::awaitCallbacks();
+    mscc::stopWatchingInterrupts();
+}
+
+// The call that Ctrl-C ended raises KeyboardInterrupt. Later ones find a group that has failed.
+void translateInterrupt(std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
+    try {
+        std::rethrow_exception(error);
+    } catch (const mscc::Interrupted &) {
+        if (PyErr_CheckSignals() == 0) throw;
+    }
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_c10d, module) {
     py::module_::import("torch.distributed");
+    py::register_exception_translator(translateInterrupt);
 
     py::class_<Backend::Options, c10d::Backend::Options, c10::intrusive_ptr<Backend::Options>>(
         module, "Options")
@@ -59,7 +73,7 @@ PYBIND11_MODULE(_c10d, module) {
         .def("register_mem_pool", nothing)
         .def("deregister_mem_pool", nothing);
 
-    module.def("create", create, WithoutGil());
+    module.def("create", create);
     module.def("check_all", checkAll, WithoutGil());
     module.def("close_all", closeAll, WithoutGil());
 }

@@ -36,6 +36,7 @@ void mscc_cache_sweep(void);
 
 /* Unmaps what has been freed or is no longer used, if no call is pending. Waits for the device. */
 void mscc_cache_tidy(void);
+bool mscc_cache_is_untidy(void);
 
 void mscc_cache_stats(mscc_stats *stats);
 

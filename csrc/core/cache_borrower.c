@@ -179,6 +179,13 @@ static mapping **first_unwanted(void) {
     return at;
 }
 
+bool mscc_cache_is_untidy(void) {
+    mscc_lock();
+    const bool untidy = *first_unwanted() != NULL;
+    mscc_unlock();
+    return untidy;
+}
+
 void mscc_cache_tidy(void) {
     while (mscc_cuda_settle()) {
         mscc_lock();

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/dtypes.h"
+#include "base/system.h"
 #include "core/arguments.h"
 #include "core/cache.h"
 #include "core/engine.h"
@@ -134,7 +135,10 @@ mscc_status mscc_barrier(mscc_comm *comm, const mscc_call_options *options) {
         call.options.engine == MSCC_HOST && !call.options.done && !call.options.check_only;
     if (blocks_caller) mscc_cache_sweep();
     MSCC_TRY(submit(&call, 0));
-    if (blocks_caller) mscc_cache_tidy();
+    if (!blocks_caller) return MSCC_OK;
+    /* The caller may have put a barrier on the GPU beside this one, which is about to end too. */
+    if (mscc_cache_is_untidy()) mscc_cuda_engine_drain(comm, mscc_now() + 50 * MSCC_MS);
+    mscc_cache_tidy();
     return MSCC_OK;
 }
 

@@ -2,9 +2,12 @@
 #include "core/comm.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/log.h"
 #include "base/system.h"
+#include "base/text.h"
+#include "core/board.h"
 #include "core/bootstrap.h"
 #include "core/cache.h"
 #include "core/engine.h"
@@ -29,8 +32,30 @@ void mscc_comm_send_to_all(mscc_comm *comm, mscc_message *message, int descripto
     for (int peer = 0; peer < comm->world; peer++) mscc_comm_send(comm, peer, message, descriptor);
 }
 
-int64_t mscc_comm_deadline(const mscc_comm *comm) {
-    return mscc_deadline_in(comm->timeout_ms);
+const mscc_link *mscc_comm_link_to(const mscc_comm *comm, int peer) {
+    if (comm->links[peer] || !comm->is_part) return comm->links[peer];
+    for (const mscc_comm *other = mscc_comms; other; other = other->next) {
+        for (int rank = 0; rank < other->world; rank++) {
+            if (other->links[rank] && other->job_ranks[rank] == comm->job_ranks[peer]) {
+                return other->links[rank];
+            }
+        }
+    }
+    return NULL;
+}
+
+void mscc_comm_note_call(const mscc_comm *comm, mscc_engine engine, mscc_signature signature,
+                         uint64_t number, int peer, bool captured) {
+    mscc_entry entry = {.at = mscc_roughly_now(),
+                        .number = number,
+                        .count = signature.count,
+                        .kind = signature.kind,
+                        .rank = comm->job_ranks[comm->rank],
+                        .peer = peer == MSCC_ANY_RANK ? peer : comm->job_ranks[peer],
+                        .engine = (uint8_t)engine,
+                        .captured = captured};
+    memcpy(entry.group, comm->name, sizeof entry.group);
+    mscc_journal_write(mscc_own_journal(), &entry);
 }
 
 int mscc_job_size(void) {
@@ -62,43 +87,90 @@ static mscc_status check_options(const mscc_comm_options *options) {
     if (options->store && (!options->store->set || !options->store->get)) {
         return mscc_fail(MSCC_ERR_ARGUMENT, "the store lacks its set or its get function");
     }
+    for (int rank = 0; options->job_ranks && rank < options->world_size; rank++) {
+        if (options->job_ranks[rank] >= 0) continue;
+        return mscc_fail(MSCC_ERR_ARGUMENT, "job_ranks[%d] is negative", rank);
+    }
+    return MSCC_OK;
+}
+
+static int job_rank_of(const mscc_comm_options *options, int rank) {
+    return options->job_ranks ? options->job_ranks[rank] : rank;
+}
+
+static mscc_status allocate(const mscc_comm_options *options, mscc_board *board, mscc_comm **out) {
+    mscc_settings settings;
+    uint64_t id = 0;
+    MSCC_TRY(mscc_settings_read(&settings));
+    MSCC_TRY(mscc_random(&id, sizeof id));
+    mscc_comm *comm = calloc(1, sizeof *comm);
+    if (!comm) return mscc_fail_errno("allocate a communicator");
+    comm->id = id;
+    comm->rank = options->rank;
+    comm->world = options->world_size;
+    mscc_copy_name(comm->name, options->name ? options->name : "");
+    for (int rank = 0; rank < comm->world; rank++)
+        comm->job_ranks[rank] = job_rank_of(options, rank);
+    comm->is_part = options->job_ranks != NULL;
+    comm->high_priority = options->high_priority != 0;
+    comm->settings = settings;
+    comm->board = board;
+    mscc_comm_set_timeout(comm, options->timeout_ms);
+    mscc_lock();
+    comm->next = mscc_comms;
+    mscc_comms = comm;
+    mscc_unlock();
+    *out = comm;
+    return MSCC_OK;
+}
+
+/* A rank that has failed may look dead to us, and the board then knows better. */
+static mscc_status fail_to_create(mscc_comm *comm, mscc_status status) {
+    mscc_verdict posted;
+    if (status == MSCC_ERR_PEER && mscc_board_read(comm->board, &posted)) {
+        mscc_lock();
+        mscc_health_on_verdict(comm, &posted);
+        mscc_unlock();
+    }
+    status = mscc_health_fail_set_up(comm, status);
+    mscc_board_post(comm->board, status, mscc_last_error());
+    return status;
+}
+
+static mscc_status create(const mscc_comm_options *options, mscc_board *board, mscc_comm **out) {
+    mscc_comm *comm = NULL;
+    mscc_status status = allocate(options, board, &comm);
+    if (status != MSCC_OK) {
+        const int rank = job_rank_of(options, options->rank);
+        mscc_board_post(
+            board, MSCC_ERR_PEER,
+            mscc_say(MSCC_TEXT(MSCC_MESSAGE_BYTES), "rank %d: %s", rank, mscc_last_error()));
+        return status;
+    }
+    status = mscc_host_transfers_create(comm);
+    if (status == MSCC_OK) status = mscc_bootstrap(comm, options->store, options->id);
+    if (status == MSCC_OK) status = mscc_host_engine_create(comm);
+    if (status != MSCC_OK) {
+        status = fail_to_create(comm, status);
+        mscc_comm_destroy(comm);
+        return status;
+    }
+    comm->board = NULL;
+    mscc_log(MSCC_LOG_INFO, "rank %d has joined group %s, which has %d",
+             comm->job_ranks[comm->rank], comm->name, comm->world);
+    *out = comm;
     return MSCC_OK;
 }
 
 mscc_status mscc_comm_create(const mscc_comm_options *given, mscc_comm **out) {
     if (!given || !out) return mscc_fail(MSCC_ERR_ARGUMENT, "options or out is NULL");
     mscc_comm_options options;
-    mscc_settings settings;
     MSCC_TRY(mscc_read_struct(&options, sizeof options, given, "mscc_comm_options"));
     MSCC_TRY(check_options(&options));
-    MSCC_TRY(mscc_settings_read(&settings));
-    uint64_t id = 0;
-    MSCC_TRY(mscc_random(&id, sizeof id));
-
-    mscc_comm *comm = calloc(1, sizeof *comm);
-    if (!comm) return mscc_fail_errno("allocate a communicator");
-    comm->id = id;
-    comm->rank = options.rank;
-    comm->world = options.world_size;
-    comm->high_priority = options.high_priority != 0;
-    comm->settings = settings;
-    mscc_comm_set_timeout(comm, options.timeout_ms);
-    mscc_lock();
-    comm->next = mscc_comms;
-    mscc_comms = comm;
-    mscc_unlock();
-
-    mscc_status status = mscc_bootstrap(comm, options.store, options.id);
-    if (status == MSCC_OK) status = mscc_host_engine_create(comm);
-    if (status == MSCC_OK) status = mscc_host_transfers_create(comm);
-    if (status != MSCC_OK) {
-        status = mscc_health_fail_set_up(comm, status);
-        mscc_comm_destroy(comm);
-        return status;
-    }
-    mscc_log(MSCC_LOG_INFO, "rank %d of %d has joined", comm->rank, comm->world);
-    *out = comm;
-    return MSCC_OK;
+    mscc_board board = mscc_board_open(options.store, options.name);
+    const mscc_status status = create(&options, &board, out);
+    mscc_board_close(&board);
+    return status;
 }
 
 void mscc_comm_destroy(mscc_comm *comm) {
@@ -137,7 +209,7 @@ mscc_status mscc_comm_drain(mscc_comm *comm, int64_t limit_ms) {
     MSCC_TRY(mscc_comm_check(comm));
     if (idle) return MSCC_OK;
     return mscc_fail(MSCC_ERR_TIMEOUT, "calls are still pending on rank %d after %lld ms",
-                     comm->rank, (long long)limit_ms);
+                     comm->job_ranks[comm->rank], (long long)limit_ms);
 }
 
 int mscc_comm_rank(const mscc_comm *comm) {

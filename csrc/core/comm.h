@@ -19,7 +19,7 @@ typedef enum mscc_presence {
 typedef struct mscc_watch {
     struct mscc_watch *next;
     mscc_beacon *beacon;
-    const char *engine;
+    mscc_engine engine;
     _Atomic int64_t timeout_ms; /* of the call that is running, if it has one of its own */
     uint64_t stalled_call;      /* 1 + its number, or 0 */
     int64_t stalled_since;
@@ -31,6 +31,9 @@ struct mscc_comm {
     uint64_t id; /* random, and another on each rank */
     uint64_t ids[MSCC_MAX_RANKS];
     int rank, world;
+    char name[MSCC_NAME_BYTES];
+    int job_ranks[MSCC_MAX_RANKS]; /* what messages call the ranks */
+    bool is_part;                  /* of a larger job: job_ranks were given */
     bool high_priority;
     bool inherited; /* this process is a fork of the one that made it */
     mscc_settings settings;
@@ -41,6 +44,7 @@ struct mscc_comm {
     _Atomic(struct mscc_cuda_engine *) cuda; /* from the first use of a GPU on */
     _Atomic int64_t timeout_ms;
     _Atomic uint32_t gone;         /* the ranks that are not MSCC_IS_HERE */
+    _Atomic uint32_t lost;         /* those of them that died or aborted */
     _Atomic mscc_status status;    /* set once, after the verdict */
     _Atomic(mscc_watch *) watches; /* only ever grows at its head, under the lock */
 
@@ -52,6 +56,7 @@ struct mscc_comm {
     bool transfer_failed; /* a send or receive on the host was pending when it came */
     bool collected;       /* the program has been told the verdict */
     struct mscc_letter *mailbox;
+    struct mscc_board *board; /* while it is being created */
     struct mscc_cache_view *cache;
 };
 
@@ -63,8 +68,14 @@ mscc_comm *mscc_comm_find(uint64_t id);
 void mscc_comm_send(mscc_comm *comm, int peer, mscc_message *message, int descriptor);
 void mscc_comm_send_to_all(mscc_comm *comm, mscc_message *message, int descriptor);
 
-/* When a wait for a peer that begins now has lasted too long. */
-int64_t mscc_comm_deadline(const mscc_comm *comm);
+/* The link to `peer`. Before there is one, that of another communicator of the job, or NULL. Under
+ * the lock. */
+const mscc_link *mscc_comm_link_to(const mscc_comm *comm, int peer);
+
+/* Writes a call in this process's journal. `number` counts from 1, or is 0; `peer` is the root, or
+ * the other end of a transfer. */
+void mscc_comm_note_call(const mscc_comm *comm, mscc_engine engine, mscc_signature signature,
+                         uint64_t number, int peer, bool captured);
 
 /* The size of the largest communicator of this process: the job's ranks on this node. */
 int mscc_job_size(void);

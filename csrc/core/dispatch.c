@@ -20,7 +20,8 @@ static void on_comm_message(mscc_comm *comm, const mscc_message *message, int *d
 void mscc_on_message(mscc_link *link, const mscc_message *message, int descriptor) {
     mscc_comm *comm = mscc_comm_find(message->to);
     switch (message->kind) {
-        case MSCC_HELLO: break;
+        case MSCC_HELLO:
+        case MSCC_WELCOME: break;
         case MSCC_JOIN: mscc_meeting_on_join(link, message); break;
         case MSCC_MAP:
         case MSCC_SWEEP:

@@ -1,28 +1,21 @@
 #include "core/health.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <unistd.h>
 
+#include "base/interrupt.h"
 #include "base/log.h"
 #include "base/system.h"
+#include "core/mail.h"
 #include "core/signature.h"
+#include "core/wording.h"
 
 #define COLLECT_WITHIN (10000 * MSCC_MS)
 #define CAUSE_WITHIN (300 * MSCC_MS) /* for the verdict of a peer that gave up before us */
 #define STILL_WAITING (250 * MSCC_MS)
+enum { CALLS_PRINTED = 16 };
 
 static mscc_watch *orphans;
-
-const char *mscc_spell_presence(mscc_presence presence) {
-    static const char *const texts[] = {
-        [MSCC_IS_HERE] = "gave up",
-        [MSCC_HAS_LEFT] = "destroyed its group",
-        [MSCC_HAS_ABORTED] = "aborted its group",
-        [MSCC_HAS_DIED] = "died or exited",
-    };
-    return texts[presence];
-}
 
 static mscc_fault_kind fault_of(const mscc_watch *watch) {
     return (mscc_fault_kind)__atomic_load_n(&watch->beacon->fault.kind, __ATOMIC_ACQUIRE);
@@ -36,11 +29,13 @@ static const mscc_watch *struck(const mscc_comm *comm) {
 }
 
 static void inform_teams(mscc_comm *comm) {
-    uint64_t gone = 0;
+    uint32_t gone = 0, lost = 0;
     for (int peer = 0; peer < comm->world; peer++) {
-        gone |= (uint64_t)(comm->presence[peer] != MSCC_IS_HERE) << peer;
+        gone |= (uint32_t)(comm->presence[peer] != MSCC_IS_HERE) << peer;
+        lost |= (uint32_t)(comm->presence[peer] > MSCC_HAS_LEFT) << peer;
     }
-    comm->gone = (uint32_t)gone;
+    comm->gone = gone;
+    comm->lost = lost;
     for (mscc_watch *watch = comm->watches; watch; watch = watch->next) {
         __atomic_store_n(&watch->beacon->abort, comm->status != MSCC_OK, __ATOMIC_RELAXED);
         __atomic_store_n(&watch->beacon->gone, gone, __ATOMIC_RELEASE);
@@ -48,21 +43,34 @@ static void inform_teams(mscc_comm *comm) {
     mscc_announce_news();
 }
 
+static void print_verdict(const mscc_comm *comm) {
+    mscc_text *calls = MSCC_TEXT(CALLS_PRINTED * 180);
+    mscc_say_recent_calls(calls, CALLS_PRINTED);
+    mscc_log(MSCC_LOG_ERROR, "%s", comm->verdict);
+    if (calls->length != 0) mscc_log(MSCC_LOG_ERROR, "recent calls, oldest first:%s", calls->at);
+}
+
 static bool record(mscc_comm *comm, mscc_status status, const char *text) {
     if (comm->status != MSCC_OK) return false;
     snprintf(comm->verdict, sizeof comm->verdict, "%s", text);
     comm->failed_at = mscc_now();
+    comm->collected = status == MSCC_ERR_INTERRUPTED; /* the program asked for it */
     comm->status = status;
     inform_teams(comm);
-    if (status != MSCC_ERR_ABORTED) mscc_log(MSCC_LOG_ERROR, "%s", text);
+    if (status != MSCC_ERR_ABORTED) print_verdict(comm);
     return true;
 }
 
-void mscc_health_fail(mscc_comm *comm, mscc_status status) {
-    if (!record(comm, status, mscc_last_error())) return;
-    mscc_message message = {.kind = MSCC_VERDICT, .verdict.status = status};
-    snprintf(message.verdict.text, sizeof message.verdict.text, "%s", comm->verdict);
+static void spread_verdict(mscc_comm *comm) {
+    mscc_message message = mscc_message_of_failure(MSCC_VERDICT, comm->status, comm->verdict);
     mscc_comm_send_to_all(comm, &message, -1);
+}
+
+void mscc_health_fail(mscc_comm *comm, mscc_status status) {
+    if (status == MSCC_ERR_SYSTEM || status == MSCC_ERR_CUDA) {
+        mscc_set_error("rank %d: %s", comm->job_ranks[comm->rank], mscc_last_error());
+    }
+    if (record(comm, status, mscc_last_error())) spread_verdict(comm);
 }
 
 void mscc_health_on_verdict(mscc_comm *comm, const mscc_verdict *verdict) {
@@ -72,40 +80,6 @@ void mscc_health_on_verdict(mscc_comm *comm, const mscc_verdict *verdict) {
 void mscc_health_on_departure(mscc_comm *comm, int peer, mscc_presence presence) {
     if (comm->presence[peer] == MSCC_IS_HERE) comm->presence[peer] = presence;
     inform_teams(comm);
-}
-
-mscc_status mscc_health_describe(const mscc_comm *comm, const mscc_fault *fault,
-                                 const char *engine) {
-    char call[MSCC_SIGNATURE_TEXT], ours[MSCC_SIGNATURE_TEXT], theirs[MSCC_SIGNATURE_TEXT];
-    mscc_spell_call(fault->ours.kind, engine, fault->number, call);
-    switch (fault->kind) {
-        case MSCC_FAULT_MISMATCH:
-            return mscc_fail(MSCC_ERR_MISMATCH,
-                             "ranks disagree in %s: rank %d has %s, but rank %u has %s", call,
-                             comm->rank, mscc_spell_signature(fault->ours, ours), fault->peer,
-                             mscc_spell_signature(fault->theirs, theirs));
-        case MSCC_FAULT_OVERLAP:
-            return mscc_fail(
-                MSCC_ERR_OVERLAP,
-                "%s started on rank %d while an earlier call of its group was running; "
-                "order a graph's replay after the group's other calls, or leave "
-                "MSCC_ORDER_GRAPHS on",
-                call, comm->rank);
-        default:
-            return mscc_fail(MSCC_ERR_PEER, "rank %u %s while rank %d waited for it in %s",
-                             fault->peer, mscc_spell_presence(comm->presence[fault->peer]),
-                             comm->rank, call);
-    }
-}
-
-mscc_status mscc_health_describe_stall(const mscc_comm *comm, uint32_t absent, const char *call,
-                                       int64_t timeout_ms) {
-    char ranks[MSCC_RANKS_TEXT];
-    return mscc_fail(MSCC_ERR_TIMEOUT,
-                     "rank %d waited %g s for %s in %s; check that every rank makes its call, or "
-                     "raise the time-out",
-                     comm->rank, (double)timeout_ms / 1000,
-                     mscc_spell_ranks(absent ? absent : 1u << comm->rank, ranks), call);
 }
 
 /* Makes a verdict of what our own teams have reported. A peer that gave up knows better why, so its
@@ -118,7 +92,18 @@ static void judge_faults(mscc_comm *comm, int64_t now) {
         if (comm->suspect_since == 0) comm->suspect_since = now;
         if (now - comm->suspect_since < CAUSE_WITHIN) return;
     }
-    mscc_health_fail(comm, mscc_health_describe(comm, &watch->beacon->fault, watch->engine));
+    mscc_health_fail(comm, mscc_describe_fault(comm, &watch->beacon->fault, watch->engine));
+}
+
+/* No greeting can show that a peer is in its first CUDA collective while we are in a host barrier,
+ * but the parcel with which it has begun that call's set-up lies unread in our mailbox. */
+static void judge_barrier(mscc_comm *comm, mscc_wait wait, int64_t now) {
+    if (wait.engine != MSCC_HOST || mscc_unpack_kind(wait.kind).operation != MSCC_OP_BARRIER)
+        return;
+    MSCC_FOR_RANKS (peer, wait.absent) {
+        if (!mscc_mail_has_lain(comm, (int)peer, MSCC_TOPIC_CUDA, now - CAUSE_WITHIN)) continue;
+        mscc_health_fail(comm, mscc_describe_early_gpu_call(comm, wait, (int)peer));
+    }
 }
 
 /* Waiting teams keep setting their marks and we keep clearing them, so a mark is always fresh. */
@@ -137,19 +122,24 @@ static void judge_stall(mscc_comm *comm, mscc_watch *watch, int64_t now) {
         }
         if (now - watch->sighted[peer] < STILL_WAITING && peer != comm->rank) absent |= 1u << peer;
     }
-    const int64_t own_ms = watch->timeout_ms, timeout_ms = own_ms != 0 ? own_ms : comm->timeout_ms;
-    if (!waiting || (now - watch->stalled_since) / MSCC_MS < timeout_ms) return;
-    char call[MSCC_SIGNATURE_TEXT];
+    if (!waiting) return;
     const uint32_t kind = (uint32_t)__atomic_load_n(&watch->beacon->waiting_kind, __ATOMIC_RELAXED);
-    mscc_spell_call(kind, watch->engine, watch->stalled_call - 1, call);
-    mscc_health_fail(comm, mscc_health_describe_stall(comm, absent, call, timeout_ms));
+    const mscc_wait wait = {watch->engine, kind, watch->stalled_call - 1, absent};
+    const int64_t own_ms = watch->timeout_ms, timeout_ms = own_ms != 0 ? own_ms : comm->timeout_ms;
+    if (mscc_is_interrupted(watch->stalled_since)) {
+        mscc_health_fail(comm, mscc_describe_interrupt(comm, wait));
+    } else if ((now - watch->stalled_since) / MSCC_MS >= timeout_ms) {
+        mscc_health_fail(comm, mscc_describe_time_out(comm, wait, timeout_ms));
+    } else if (now - watch->stalled_since >= CAUSE_WITHIN) {
+        judge_barrier(comm, wait, now);
+    }
 }
 
 static void end_process(const mscc_comm *comm, const char *why) {
     if (comm->collected || !comm->settings.exit_on_error) return;
     mscc_log(MSCC_LOG_ERROR,
-             "ending rank %d, because %s (MSCC_EXIT_ON_ERROR=off prevents this): %s", comm->rank,
-             why, comm->verdict);
+             "ending rank %d, because %s (MSCC_EXIT_ON_ERROR=off prevents this): %s",
+             comm->job_ranks[comm->rank], why, comm->verdict);
     _exit(1);
 }
 
@@ -183,6 +173,8 @@ static void await_verdict(mscc_comm *comm) {
 
 void mscc_health_on_destroy(mscc_comm *comm) {
     if (struck(comm)) await_verdict(comm);
+    /* Our leaving may reach a peer before the verdict that made us leave. */
+    if (comm->status != MSCC_OK && comm->status != MSCC_ERR_ABORTED) spread_verdict(comm);
     if (struck(comm) || comm->transfer_failed)
         end_process(comm, "a call failed and nobody collected the error");
 }
@@ -195,9 +187,6 @@ static mscc_status hand_over(mscc_comm *comm, bool collect) {
 }
 
 mscc_status mscc_health_fail_set_up(mscc_comm *comm, mscc_status status) {
-    if (status == MSCC_ERR_SYSTEM || status == MSCC_ERR_CUDA) {
-        mscc_set_error("rank %d: %s", comm->rank, mscc_last_error());
-    }
     mscc_lock();
     mscc_health_fail(comm, status);
     return hand_over(comm, true);
@@ -220,7 +209,7 @@ mscc_status mscc_comm_check(mscc_comm *comm) {
 void mscc_comm_abort(mscc_comm *comm) {
     if (!comm || comm->inherited) return;
     mscc_lock();
-    mscc_set_error("rank %d aborted its group", comm->rank);
+    mscc_set_error("rank %d aborted its group", comm->job_ranks[comm->rank]);
     if (record(comm, MSCC_ERR_ABORTED, mscc_last_error())) {
         mscc_comm_send_to_all(comm, &(mscc_message){.kind = MSCC_LEAVE, .aborted = 1}, -1);
     }
@@ -229,7 +218,7 @@ void mscc_comm_abort(mscc_comm *comm) {
 }
 
 void mscc_health_watch(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon,
-                       const char *engine) {
+                       mscc_engine engine) {
     mscc_lock();
     *watch = (mscc_watch){.next = comm->watches, .beacon = beacon, .engine = engine};
     comm->watches = watch;

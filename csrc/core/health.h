@@ -14,20 +14,12 @@ mscc_status mscc_health_fail_set_up(mscc_comm *comm, mscc_status status);
 mscc_status mscc_health_explain(mscc_comm *comm, bool collect);
 
 /* Starts watching the waits that report to `beacon`. Takes the lock itself. */
-void mscc_health_watch(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon, const char *engine);
+void mscc_health_watch(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon, mscc_engine engine);
 
 /* Watches, or stops watching, the beacon of a destroyed communicator whose kernels a graph
  * still holds. Both take the lock themselves. */
 void mscc_health_adopt(mscc_watch *watch);
 void mscc_health_disown(mscc_watch *watch);
-
-/* Both set this thread's message and return its status. */
-mscc_status mscc_health_describe(const mscc_comm *comm, const mscc_fault *fault,
-                                 const char *engine);
-mscc_status mscc_health_describe_stall(const mscc_comm *comm, uint32_t absent, const char *call,
-                                       int64_t timeout_ms);
-
-const char *mscc_spell_presence(mscc_presence presence);
 
 void mscc_health_on_verdict(mscc_comm *comm, const mscc_verdict *verdict);
 void mscc_health_on_departure(mscc_comm *comm, int peer, mscc_presence presence);

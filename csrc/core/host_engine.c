@@ -51,6 +51,9 @@ static mscc_path_counts counts_of_destroyed; /* under the service lock */
 
 static bool run(mscc_host_engine *engine, const mscc_request *request) {
     if (engine->comm->status != MSCC_OK) return false;
+    const uint64_t number = engine->site.state->entered / MSCC_TICKET + 1;
+    mscc_comm_note_call(engine->comm, MSCC_HOST, mscc_request_signature(request), number,
+                        request->root, false);
     mscc_plan plan = mscc_plan_begin(&engine->site, request);
     if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
         memcpy(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes);
@@ -182,7 +185,7 @@ mscc_status mscc_host_engine_create(mscc_comm *comm) {
     comm->host = engine;
     mscc_unlock();
     MSCC_TRY(status);
-    mscc_health_watch(comm, &engine->watch, &site->control->beacon, "CPU");
+    mscc_health_watch(comm, &engine->watch, &site->control->beacon, MSCC_HOST);
     /* Nobody is done until everybody is, so a rank that fails here fails the others here too. */
     return mscc_mail_exchange(comm, MSCC_TOPIC_HOST, NULL, NULL, 0);
 }

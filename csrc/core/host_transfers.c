@@ -57,7 +57,7 @@ static mscc_status outcome_of(mscc_comm *comm, const batch *ended, bool collect)
     if (ended->status == MSCC_OK) return MSCC_OK;
     if (comm->status != MSCC_OK) return mscc_health_explain(comm, collect);
     return mscc_fail(ended->status, "rank %d destroyed its group while this receive was pending",
-                     comm->rank);
+                     comm->job_ranks[comm->rank]);
 }
 
 /* Lets go of the lock meanwhile. */
@@ -139,12 +139,12 @@ mscc_status mscc_host_transfers_submit(mscc_comm *comm, const mscc_transfer *tra
     if (!added) return mscc_health_fail_set_up(comm, mscc_fail_errno("queue a transfer"));
     *added = (batch){.pending = count, .done = options->done, .context = options->context};
     const int64_t timeout_ms = options->timeout_ms != 0 ? options->timeout_ms : comm->timeout_ms;
-    const int64_t deadline = mscc_deadline_in(timeout_ms);
+    const int64_t now = mscc_now();
     for (size_t i = 0; i < count; i++) {
-        added->postings[i] = (mscc_posting){.transfer = transfers[i],
-                                            .deadline = deadline,
-                                            .timeout_ms = timeout_ms,
-                                            .owner = added};
+        added->postings[i] = (mscc_posting){
+            .transfer = transfers[i], .posted_at = now, .timeout_ms = timeout_ms, .owner = added};
+        mscc_comm_note_call(comm, MSCC_HOST, mscc_transfer_signature(&transfers[i]), 0,
+                            transfers[i].peer, false);
     }
 
     pthread_mutex_lock(&self->lock);
@@ -195,8 +195,10 @@ void mscc_host_transfers_destroy(mscc_comm *comm) {
     self->stopping = true;
     pthread_cond_broadcast(&self->changed);
     pthread_mutex_unlock(&self->lock);
-    mscc_host_ring(doorbell_of(self));
-    if (self->has_worker) pthread_join(self->worker, NULL);
+    if (self->has_worker) {
+        mscc_host_ring(doorbell_of(self));
+        pthread_join(self->worker, NULL);
+    }
 
     mscc_matcher_release(&self->matcher);
     pthread_cond_destroy(&self->changed);

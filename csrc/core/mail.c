@@ -4,12 +4,15 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/interrupt.h"
 #include "base/system.h"
+#include "core/board.h"
 #include "core/health.h"
 
 typedef struct mscc_letter {
     struct mscc_letter *next;
     int descriptor;
+    int64_t came_at;
     mscc_message message;
 } mscc_letter;
 
@@ -19,7 +22,7 @@ void mscc_mail_deliver(mscc_comm *comm, const mscc_message *message, int *descri
         mscc_health_fail(comm, mscc_fail_errno("keep a peer's message"));
         return;
     }
-    *letter = (mscc_letter){.descriptor = *descriptor, .message = *message};
+    *letter = (mscc_letter){.descriptor = *descriptor, .came_at = mscc_now(), .message = *message};
     *descriptor = -1;
     while (*end) end = &(*end)->next;
     *end = letter;
@@ -32,13 +35,16 @@ static void drop(mscc_letter **at) {
     free(letter);
 }
 
+static bool matches(const mscc_message *held, mscc_kind kind, int from, uint64_t topic) {
+    return held->kind == kind && (int)held->from == from &&
+           (kind != MSCC_PARCEL || held->parcel.topic == topic);
+}
+
 bool mscc_mail_take(mscc_comm *comm, mscc_kind kind, int from, uint64_t topic,
                     mscc_message *message, int *descriptor) {
     for (mscc_letter **at = &comm->mailbox; *at; at = &(*at)->next) {
-        const mscc_message *held = &(*at)->message;
-        if (held->kind != kind || (int)held->from != from) continue;
-        if (kind == MSCC_PARCEL && held->parcel.topic != topic) continue;
-        *message = *held;
+        if (!matches(&(*at)->message, kind, from, topic)) continue;
+        *message = (*at)->message;
         if (descriptor) {
             *descriptor = (*at)->descriptor;
             (*at)->descriptor = -1;
@@ -53,9 +59,57 @@ void mscc_mail_discard(mscc_comm *comm) {
     while (comm->mailbox) drop(&comm->mailbox);
 }
 
+bool mscc_mail_has_lain(const mscc_comm *comm, int from, uint64_t topic, int64_t since) {
+    const mscc_letter *letter = comm->mailbox;
+    while (letter && !matches(&letter->message, MSCC_PARCEL, from, topic)) letter = letter->next;
+    return letter && letter->came_at <= since;
+}
+
+static uint32_t peers_of(const mscc_comm *comm) {
+    return ((1u << comm->world) - 1) & ~(1u << comm->rank);
+}
+
+static mscc_presence presence_of(const mscc_comm *comm, int peer) {
+    const mscc_link *link = mscc_comm_link_to(comm, peer);
+    const bool seen_dead = comm->presence[peer] == MSCC_IS_HERE && link && mscc_link_is_lost(link);
+    return seen_dead ? MSCC_HAS_DIED : comm->presence[peer];
+}
+
+static void look_at_board(mscc_comm *comm) {
+    mscc_verdict posted;
+    mscc_unlock();
+    const bool found = mscc_board_read(comm->board, &posted);
+    mscc_lock();
+    if (found) mscc_health_on_verdict(comm, &posted);
+}
+
+mscc_status mscc_mail_await(mscc_comm *comm, mscc_stage stage, uint32_t absent, int64_t since,
+                            int64_t pause) {
+    if (comm->status != MSCC_OK) return mscc_fail(comm->status, "%s", comm->verdict);
+    if (comm->board) MSCC_TRY(mscc_service_check());
+    /* Nobody can have finished before all have joined, so until then any rank's death counts. */
+    MSCC_FOR_RANKS (peer, stage == MSCC_JOINING ? peers_of(comm) : absent) {
+        const mscc_presence presence = presence_of(comm, (int)peer);
+        if (presence != MSCC_IS_HERE)
+            return mscc_describe_set_up_departure(comm, (int)peer, presence);
+    }
+    const int64_t now = mscc_now();
+    if (mscc_is_interrupted(since)) return mscc_describe_set_up_interrupt(comm, absent);
+    if ((now - since) / MSCC_MS >= comm->timeout_ms) {
+        return mscc_describe_set_up_time_out(comm, stage, absent);
+    }
+    if (comm->board && now >= comm->board->next_look) {
+        look_at_board(comm);
+    } else {
+        mscc_await_news(now + MSCC_MIN_OF(pause, MSCC_BOARD_EVERY));
+    }
+    return MSCC_OK;
+}
+
 static mscc_status collect(mscc_comm *comm, uint64_t topic, uint32_t missing, char *all,
                            size_t bytes, int *descriptors) {
-    for (const int64_t deadline = mscc_comm_deadline(comm);; mscc_await_news(deadline)) {
+    const mscc_stage stage = topic == MSCC_TOPIC_CUDA ? MSCC_STARTING_GPU : MSCC_SETTING_UP;
+    for (const int64_t since = mscc_now();;) {
         MSCC_FOR_RANKS (peer, missing) {
             mscc_message message;
             if (!mscc_mail_take(comm, MSCC_PARCEL, (int)peer, topic, &message,
@@ -71,20 +125,7 @@ static mscc_status collect(mscc_comm *comm, uint64_t topic, uint32_t missing, ch
             }
         }
         if (missing == 0) return MSCC_OK;
-        if (comm->status != MSCC_OK) return mscc_fail(comm->status, "%s", comm->verdict);
-        MSCC_FOR_RANKS (peer, missing) {
-            if (comm->presence[peer] == MSCC_IS_HERE) continue;
-            return mscc_fail(MSCC_ERR_PEER, "rank %u %s while rank %d waited for it to set up",
-                             peer, mscc_spell_presence(comm->presence[peer]), comm->rank);
-        }
-        if (mscc_now() >= deadline) {
-            char ranks[MSCC_RANKS_TEXT];
-            return mscc_fail(
-                MSCC_ERR_TIMEOUT, "%s did not %s within %g s", mscc_spell_ranks(missing, ranks),
-                topic == MSCC_TOPIC_CUDA ? "make the group's first collective call on a GPU"
-                                         : "finish setting up",
-                (double)comm->timeout_ms / 1000);
-        }
+        MSCC_TRY(mscc_mail_await(comm, stage, missing, since, INT64_MAX));
     }
 }
 
@@ -94,10 +135,6 @@ mscc_status mscc_mail_collect(mscc_comm *comm, uint64_t topic, uint32_t senders,
     const mscc_status status = collect(comm, topic, senders, all, bytes, descriptors);
     mscc_unlock();
     return status;
-}
-
-static uint32_t peers_of(const mscc_comm *comm) {
-    return ((1u << comm->world) - 1) & ~(1u << comm->rank);
 }
 
 static void post(mscc_comm *comm, uint64_t topic, const void *mine, size_t bytes, int descriptor) {

@@ -1,17 +1,24 @@
 /* Set-up messages wait in their communicator's mailbox until its own thread asks for them. */
 #pragma once
 
-#include "core/comm.h"
+#include "core/wording.h"
 
 /* Whatever may be set up at the same time as something else has a topic of its own. */
 enum { MSCC_TOPIC_HOST = 1, MSCC_TOPIC_CUDA, MSCC_TOPIC_CHANNELS /* and up */ };
 
-/* These three are under the lock. Delivering takes the descriptor and leaves -1. Taking removes the
+/* These four are under the lock. Delivering takes the descriptor and leaves -1. Taking removes the
  * oldest match, if there is one; only parcels have a topic, and a meeting writes as rank 0. */
 void mscc_mail_deliver(mscc_comm *comm, const mscc_message *message, int *descriptor);
 bool mscc_mail_take(mscc_comm *comm, mscc_kind kind, int from, uint64_t topic,
                     mscc_message *message, int *descriptor);
 void mscc_mail_discard(mscc_comm *comm);
+bool mscc_mail_has_lain(const mscc_comm *comm, int from, uint64_t topic, int64_t since);
+
+/* One round of a set-up's wait, begun at `since`, for the ranks of `absent`: fails if it is in
+ * vain, and otherwise waits for news, for at most `pause`. Under the lock, which it lets go of
+ * meanwhile. */
+mscc_status mscc_mail_await(mscc_comm *comm, mscc_stage stage, uint32_t absent, int64_t since,
+                            int64_t pause);
 
 /* Waits for the next parcel on `topic` from each rank in `senders`, until the communicator's
  * time-out. Their contents go to `all` and `descriptors`, by rank; either may be NULL. The caller

@@ -3,8 +3,9 @@
 #include <stdlib.h>
 
 #include "base/dtypes.h"
+#include "base/interrupt.h"
 #include "base/system.h"
-#include "core/health.h"
+#include "core/wording.h"
 
 static void push(mscc_queue *queue, mscc_posting *posting) {
     posting->next = NULL;
@@ -71,12 +72,6 @@ static void wake(const mscc_matcher *matcher, int peer) {
 
 /* ---- Faults ---------------------------------------------------------------------------------- */
 
-static mscc_signature signature_of(const mscc_transfer *transfer) {
-    const mscc_operation operation = transfer->direction == MSCC_SEND ? MSCC_OP_SEND : MSCC_OP_RECV;
-    return (mscc_signature){transfer->block.count,
-                            mscc_pack_kind(operation, transfer->dtype, MSCC_SUM, 0, false)};
-}
-
 static uint64_t messages_so_far(mscc_matcher *matcher, mscc_direction direction, int peer) {
     const mscc_ring *ring = (const mscc_ring *)segment_of(matcher, direction, peer)->base;
     return ring ? mscc_load_relaxed(&ring->end[direction].messages) : 0;
@@ -86,11 +81,11 @@ static mscc_status describe(mscc_matcher *matcher, mscc_fault_kind kind, const m
                             const mscc_transfer *theirs, int peer) {
     const mscc_fault fault = {.kind = kind,
                               .number = messages_so_far(matcher, ours->direction, peer),
-                              .ours = signature_of(ours),
-                              .theirs = signature_of(theirs),
+                              .ours = mscc_transfer_signature(ours),
+                              .theirs = mscc_transfer_signature(theirs),
                               .peer = (uint32_t)peer};
     mscc_lock();
-    const mscc_status status = mscc_health_describe(matcher->comm, &fault, "CPU");
+    const mscc_status status = mscc_describe_fault(matcher->comm, &fault, MSCC_HOST);
     mscc_unlock();
     return status;
 }
@@ -105,11 +100,17 @@ static mscc_status check_progress(mscc_matcher *matcher, const mscc_posting *pos
     const int last = awaited ? 31 - __builtin_clz(awaited) : comm->rank;
     if (awaited != 0 && (awaited & ~gone) == 0)
         return describe(matcher, MSCC_FAULT_GONE, transfer, transfer, last);
-    if (mscc_now() < posting->deadline) return MSCC_OK;
-    char call[MSCC_SIGNATURE_TEXT];
-    mscc_spell_call(signature_of(transfer).kind, "CPU",
-                    messages_so_far(matcher, transfer->direction, last), call);
-    return mscc_health_describe_stall(comm, awaited, call, posting->timeout_ms);
+    const bool interrupted = mscc_is_interrupted(posting->posted_at);
+    const bool overdue = (mscc_now() - posting->posted_at) / MSCC_MS >= posting->timeout_ms;
+    if (!interrupted && !overdue) return MSCC_OK;
+    const mscc_wait wait = {MSCC_HOST, mscc_transfer_signature(transfer).kind,
+                            messages_so_far(matcher, transfer->direction, last), awaited};
+    mscc_lock();
+    const mscc_status status = interrupted
+                                   ? mscc_describe_interrupt(comm, wait)
+                                   : mscc_describe_time_out(comm, wait, posting->timeout_ms);
+    mscc_unlock();
+    return status;
 }
 
 mscc_status mscc_matcher_look_for_faults(mscc_matcher *matcher, uint32_t gone) {
@@ -137,6 +138,32 @@ static mscc_status pair_up(mscc_matcher *matcher, mscc_posting *receive,
     return MSCC_OK;
 }
 
+/* Makes room on the heap for a message that no receive has asked for. */
+static mscc_status keep_early(mscc_matcher *matcher, const mscc_transfer *send,
+                              mscc_posting **place) {
+    const uint64_t room = (uint64_t)matcher->comm->settings.early_bytes - matcher->early_bytes;
+    size_t bytes = 0;
+    if (__builtin_mul_overflow(send->block.count, mscc_dtype_of(send->dtype)->size, &bytes) ||
+        bytes > room || room - bytes < sizeof **place) {
+        return mscc_fail(MSCC_ERR_SYSTEM,
+                         "cannot keep a message of %zu elements with tag %d from rank %d until it "
+                         "is wanted; post its receive earlier, or raise MSCC_EARLY_BYTES",
+                         send->block.count, send->tag, matcher->comm->job_ranks[send->peer]);
+    }
+    mscc_posting *made = malloc(sizeof *made + bytes);
+    if (!made) return mscc_fail_errno("keep a message that came before its receive");
+    *made =
+        (mscc_posting){.transfer = *send, .stripe = {.data = (char *)(made + 1), .bytes = bytes}};
+    matcher->early_bytes += sizeof *made + bytes;
+    *place = made;
+    return MSCC_OK;
+}
+
+static void drop_early(mscc_matcher *matcher, mscc_posting *message) {
+    matcher->early_bytes -= sizeof *message + message->stripe.bytes;
+    free(message);
+}
+
 static mscc_status deliver_early(mscc_matcher *matcher, mscc_posting *receive,
                                  mscc_posting *message) {
     const mscc_status status = pair_up(matcher, receive, &message->transfer);
@@ -145,7 +172,7 @@ static mscc_status deliver_early(mscc_matcher *matcher, mscc_posting *receive,
             memcpy(receive->stripe.data, message->stripe.data, receive->stripe.bytes);
         push(&matcher->finished, receive);
     }
-    free(message);
+    drop_early(matcher, message);
     return status;
 }
 
@@ -173,23 +200,7 @@ static mscc_status begin_arrival(mscc_matcher *matcher, int peer, mscc_envelope 
                                 .peer = peer,
                                 .tag = envelope.tag};
     mscc_posting *place = take_match(&matcher->receives, peer, envelope.tag);
-    if (place) {
-        MSCC_TRY(pair_up(matcher, place, &send));
-    } else {
-        size_t bytes = 0;
-        const bool absurd =
-            __builtin_mul_overflow(envelope.count, mscc_dtype_of(envelope.dtype)->size, &bytes) ||
-            bytes > PTRDIFF_MAX / 2;
-        place = absurd ? NULL : malloc(sizeof *place + bytes);
-        if (!place) {
-            return mscc_fail(MSCC_ERR_SYSTEM,
-                             "rank %d has no memory for a message from rank %d with tag %d that "
-                             "came before its receive",
-                             matcher->comm->rank, peer, envelope.tag);
-        }
-        *place = (mscc_posting){.transfer = send,
-                                .stripe = {.data = (char *)(place + 1), .bytes = bytes}};
-    }
+    MSCC_TRY(place ? pair_up(matcher, place, &send) : keep_early(matcher, &send, &place));
     matcher->arriving[peer] = place;
     return MSCC_OK;
 }
@@ -223,6 +234,10 @@ static mscc_status advance_one(mscc_matcher *matcher, mscc_direction direction, 
     mscc_ring_view view = {0};
     const uint64_t possible = mscc_ring_look(ring, capacity, direction, !posting, &view);
     if (possible == 0) return MSCC_OK;
+    if (possible > capacity) {
+        return mscc_fail(MSCC_ERR_SYSTEM, "the buffer shared with rank %d has been overwritten",
+                         matcher->comm->job_ranks[peer]);
+    }
     if (!posting) {
         MSCC_TRY(begin_arrival(matcher, peer, view.envelope));
         posting = matcher->arriving[peer];
@@ -255,7 +270,7 @@ bool mscc_matcher_has_sends(const mscc_matcher *matcher) {
 
 static void abandon(mscc_matcher *matcher, mscc_posting *posting, bool spoil) {
     if (!posting->owner) {
-        free(posting);
+        drop_early(matcher, posting);
         return;
     }
     const uint8_t nan = mscc_dtype_of(posting->transfer.dtype)->nan;

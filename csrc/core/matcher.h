@@ -10,7 +10,7 @@ typedef struct mscc_posting {
     struct mscc_posting *next;
     mscc_transfer transfer;
     mscc_stripe stripe;
-    int64_t deadline, timeout_ms;
+    int64_t posted_at, timeout_ms;
     void *owner; /* NULL for a message that came before its receive, and waits on the heap */
 } mscc_posting;
 
@@ -25,6 +25,7 @@ typedef struct mscc_matcher {
     mscc_queue receives;                    /* those that no message has begun to arrive for */
     mscc_queue early;                       /* whole messages that no receive has asked for */
     mscc_posting *arriving[MSCC_MAX_RANKS]; /* where each peer's current message goes */
+    uint64_t early_bytes;                   /* of those, and of the ones that are arriving */
     mscc_queue finished;                    /* for the caller to take */
 } mscc_matcher;
 

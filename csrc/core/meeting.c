@@ -1,6 +1,5 @@
 #include "core/meeting.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/system.h"
@@ -39,9 +38,7 @@ static void end(meeting *hosted, mscc_message *outcome) {
 }
 
 static mscc_message cancellation(mscc_status status) {
-    mscc_message message = {.kind = MSCC_CANCEL, .cancel.status = status};
-    snprintf(message.cancel.text, sizeof message.cancel.text, "%s", mscc_last_error());
-    return message;
+    return mscc_message_of_failure(MSCC_CANCEL, status, mscc_last_error());
 }
 
 mscc_status mscc_meeting_open(uint64_t *id) {
@@ -54,17 +51,18 @@ mscc_status mscc_meeting_open(uint64_t *id) {
     return MSCC_OK;
 }
 
-static mscc_status admit(meeting *hosted, int rank, int world) {
+static mscc_status admit(meeting *hosted, int rank, const mscc_join *join) {
+    const int world = (int)join->world, job_rank = (int)join->card.job_rank;
     if (hosted->present == 0) {
         hosted->world = world;
-        hosted->first = rank;
+        hosted->first = job_rank;
     }
     if (world != hosted->world) {
         return mscc_fail(MSCC_ERR_MISMATCH, "the world size is %d on rank %d but %d on rank %d",
-                         hosted->world, hosted->first, world, rank);
+                         hosted->world, hosted->first, world, job_rank);
     }
     if (hosted->present >> rank & 1) {
-        return mscc_fail(MSCC_ERR_MISMATCH, "two processes joined as rank %d", rank);
+        return mscc_fail(MSCC_ERR_MISMATCH, "two processes joined as rank %d", job_rank);
     }
     return MSCC_OK;
 }
@@ -72,7 +70,7 @@ static mscc_status admit(meeting *hosted, int rank, int world) {
 void mscc_meeting_on_join(mscc_link *link, const mscc_message *message) {
     meeting *hosted = find(message->to);
     const int rank = (int)message->from;
-    const mscc_status status = hosted ? admit(hosted, rank, (int)message->join.world) : MSCC_OK;
+    const mscc_status status = hosted ? admit(hosted, rank, &message->join) : MSCC_OK;
     if (!hosted || status != MSCC_OK) {
         mscc_message refusal = hosted ? cancellation(status) : (mscc_message){.kind = MSCC_UNKNOWN};
         refusal.to = message->join.card.comm;
@@ -102,7 +100,8 @@ void mscc_meeting_on_lost_link(const mscc_link *link) {
         for (int rank = 0; rank < MSCC_MAX_RANKS; rank++) {
             if (hosted->links[rank] != link) continue;
             mscc_message outcome = cancellation(
-                mscc_fail(MSCC_ERR_PEER, "rank %d died while the group was being set up", rank));
+                mscc_fail(MSCC_ERR_PEER, "rank %d died or exited while its group was being set up",
+                          (int)hosted->roster.cards[rank].job_rank));
             end(hosted, &outcome);
             break;
         }

@@ -1,8 +1,17 @@
 #include "core/message.h"
 
+#include <stdio.h>
 #include <string.h>
 
 _Static_assert(offsetof(mscc_message, hello) == 16, "a new header needs a new MSCC_WIRE_VERSION");
+_Static_assert(sizeof(mscc_card) == 160, "so does a new card, and so a new setting");
+
+mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text) {
+    mscc_message message = {.kind = (uint16_t)kind};
+    message.verdict.status = status == MSCC_ERR_INTERRUPTED ? MSCC_ERR_PEER : status;
+    snprintf(message.verdict.text, sizeof message.verdict.text, "%s", text);
+    return message;
+}
 
 size_t mscc_message_size(mscc_kind kind) {
     static const size_t bodies[] = {
@@ -15,6 +24,11 @@ size_t mscc_message_size(mscc_kind kind) {
 
 static bool card_is_sound(const mscc_card *card) {
     return memchr(card->version, '\0', sizeof card->version) != NULL;
+}
+
+bool mscc_verdict_is_sound(const mscc_verdict *verdict) {
+    return verdict->status != MSCC_OK && verdict->status <= UINT8_MAX &&
+           memchr(verdict->text, '\0', sizeof verdict->text) != NULL;
 }
 
 bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
@@ -33,9 +47,7 @@ bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
             }
             return true;
         case MSCC_CANCEL:
-        case MSCC_VERDICT:
-            return message->verdict.status != MSCC_OK && message->verdict.status <= UINT8_MAX &&
-                   memchr(message->verdict.text, '\0', sizeof message->verdict.text) != NULL;
+        case MSCC_VERDICT: return mscc_verdict_is_sound(&message->verdict);
         default: return true;
     }
 }

@@ -21,6 +21,7 @@ typedef struct mscc_card {
     mscc_address address;
     uint64_t comm; /* its communicator's id */
     char version[16];
+    int64_t job_rank;
     mscc_settings settings;
 } mscc_card;
 
@@ -63,6 +64,7 @@ typedef struct mscc_receipt {
 /*  kind      body          field */
 #define MSCC_MESSAGES(X)                                                                          \
     X(HELLO, mscc_hello, hello)       /* first on every connection */                             \
+    X(WELCOME, uint64_t, welcome)     /* the answer, with the descriptor of a journal */          \
     X(JOIN, mscc_join, join)          /* to the process that hosts a meeting */                   \
     X(PRESENT, uint64_t, present)     /* from it: a mask of the ranks so far */                   \
     X(ROSTER, mscc_roster, roster)    /* from it: everyone has come */                            \
@@ -96,9 +98,13 @@ typedef struct mscc_message {
     };
 } mscc_message;
 
+/* A VERDICT or a CANCEL as peers should take it: what ended a wait here is a peer's doing there. */
+mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text);
+
 /* How many bytes of a message of this kind travel. */
 size_t mscc_message_size(mscc_kind kind);
 
 /* Whether the `bytes` bytes that arrived are a message that a handler can rely on: a known kind of
  * the right size, ranks in range, and texts that end. */
 bool mscc_message_is_sound(const mscc_message *message, size_t bytes);
+bool mscc_verdict_is_sound(const mscc_verdict *verdict);

@@ -24,6 +24,12 @@ static const struct {
     [MSCC_CUDA] = {.one_shot = 512 << 10, .one_shot_relays = 256 << 10, .two_shot = 256 << 10},
 };
 
+mscc_signature mscc_request_signature(const mscc_request *request) {
+    return (mscc_signature){request->count,
+                            mscc_pack_kind(request->operation, request->dtype, request->reduction,
+                                           request->root, request->uneven)};
+}
+
 size_t mscc_plan_layout(mscc_site *site, size_t inbox_bytes, size_t staging_bytes) {
     const size_t world = (size_t)site->world, slots = (size_t)site->max_teams * 2 * world;
     const size_t packet_slot = inbox_bytes / world / GRAIN * GRAIN;
@@ -150,6 +156,21 @@ static void route_slices(const mscc_plan *plan, uint64_t bytes, mscc_call *call)
     call->longest = MSCC_MIN_OF(slice, bytes);
 }
 
+static uint32_t weight_of(int sender, int receiver, uint64_t bytes) {
+    uint64_t mixed = bytes * 0x9e3779b97f4a7c15 + (uint64_t)(sender * MSCC_MAX_RANKS + receiver);
+    for (int round = 0; round < 2; round++) mixed = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93;
+    return (uint32_t)(mixed >> 32);
+}
+
+static uint32_t balance_of(const mscc_call *call) {
+    uint32_t balance = 0;
+    for (int peer = 0; peer < call->world; peer++) {
+        balance += weight_of(call->rank, peer, call->route[peer].send_bytes) -
+                   weight_of(peer, call->rank, call->route[peer].recv_bytes);
+    }
+    return balance;
+}
+
 /* Sorts the routes into packets and bulk. Returns the bytes of the longest packet route. */
 static uint64_t sort_routes(uint64_t packet_limit, mscc_call *call) {
     uint64_t longest_packets = 0;
@@ -207,9 +228,7 @@ bool mscc_plan_next(mscc_plan *plan, mscc_call *call) {
     memset(call, 0, offsetof(mscc_call, route));
     call->state = site->state;
     call->control = site->control;
-    call->signature.count = request->count;
-    call->signature.kind = mscc_pack_kind(operation, request->dtype, request->reduction,
-                                          request->root, request->uneven);
+    call->signature = mscc_request_signature(request);
     call->layout = site->layout;
     call->rank = (uint8_t)site->rank;
     call->world = (uint8_t)site->world;
@@ -235,6 +254,7 @@ bool mscc_plan_next(mscc_plan *plan, mscc_call *call) {
     } else {
         route_whole(plan, request->uneven ? UINT64_MAX : bytes, call);
     }
+    if (request->uneven) call->balance = balance_of(call);
     if (operation == MSCC_OP_BROADCAST && site->rank == request->root) call->nan = 0;
 
     const uint64_t packet_limit = plan->family != MSCC_BULK ? UINT64_MAX

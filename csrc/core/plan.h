@@ -32,6 +32,8 @@ typedef struct mscc_request {
     mscc_range send[MSCC_MAX_RANKS], recv[MSCC_MAX_RANKS];
 } mscc_request;
 
+mscc_signature mscc_request_signature(const mscc_request *request);
+
 /* One engine of one communicator, as far as planning goes. */
 typedef struct mscc_site {
     mscc_engine engine;

@@ -2,10 +2,10 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "base/system.h"
@@ -13,7 +13,11 @@
 
 #define TICK (20 * MSCC_MS)
 #define HELLO_WITHIN (60000 * MSCC_MS)
-enum { MOST_STRANGERS = 64 };
+#define STOPPED_AFTER (400 * MSCC_MS)
+
+/* A stranger has connected, and not yet proved the secret. Limiting each process's keeps a flood
+ * from pushing out a peer that is about to. */
+enum { MOST_STRANGERS = 64, MOST_FROM_ONE_PROCESS = MSCC_MAX_RANKS };
 
 typedef struct unsent {
     struct unsent *next;
@@ -29,7 +33,11 @@ struct mscc_link {
     int references;
     uint64_t process; /* 0 on a link that we accepted */
     int64_t accepted_at;
+    pid_t accepted_from;
     bool trusted, broken;
+    mscc_segment journal;
+    uint32_t beats;
+    int64_t beat_at;
     unsent *first_unsent, *last_unsent;
 };
 
@@ -37,7 +45,9 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t news = PTHREAD_COND_INITIALIZER;
 static struct {
     bool running;
-    int listener, events;
+    int listener, events, journal_file;
+    int accept_error; /* an errno, or 0 */
+    _Atomic(mscc_journal *) journal;
     mscc_address address;
     mscc_link *links;
 } service;
@@ -109,6 +119,31 @@ bool mscc_link_is_lost(const mscc_link *link) {
     return link->socket < 0;
 }
 
+const mscc_journal *mscc_link_journal(const mscc_link *link) {
+    return (const mscc_journal *)link->journal.base;
+}
+
+bool mscc_link_is_stopped(const mscc_link *link) {
+    return link->journal.base && mscc_now() - link->beat_at > STOPPED_AFTER;
+}
+
+static void take_pulse(mscc_link *link, int64_t now) {
+    const mscc_journal *journal = mscc_link_journal(link);
+    if (!journal) return;
+    const uint32_t beats = __atomic_load_n(&journal->beats, __ATOMIC_RELAXED);
+    if (beats != link->beats) link->beat_at = now;
+    link->beats = beats;
+    link->broken |= mscc_journal_is_orphaned(journal);
+}
+
+/* A link works without it: messages then say less, and a death shows when the socket closes. */
+static void attach_journal(mscc_link *link, int descriptor) {
+    if (descriptor < 0) return;
+    if (!link->journal.base) mscc_shm.attach(0, sizeof(mscc_journal), descriptor, &link->journal);
+    link->beat_at = mscc_now();
+    close(descriptor);
+}
+
 /* False if the socket has no room for it yet. */
 static bool try_send(mscc_link *link, const mscc_message *message, int descriptor) {
     const size_t size = mscc_message_size((mscc_kind)message->kind);
@@ -160,24 +195,62 @@ static void receive_all(mscc_link *link) {
         if (size < 0 && (errno == EINTR || errno == ECONNRESET)) continue;
         const bool sound = size > 0 && mscc_message_is_sound(&message, (size_t)size);
         if (sound && link->trusted) {
-            mscc_on_message(link, &message, descriptor);
+            if (message.kind == MSCC_WELCOME) {
+                attach_journal(link, descriptor);
+            } else {
+                mscc_on_message(link, &message, descriptor);
+            }
             continue;
         }
         if (descriptor >= 0) close(descriptor);
         if (!sound || link->broken || !proves_secret(&message)) break;
         link->trusted = true;
+        mscc_link_send(link, &(mscc_message){.kind = MSCC_WELCOME}, service.journal_file);
     }
     link->broken = true;
 }
 
-static void accept_all(void) {
-    for (int socket; (socket = accept4(service.listener, NULL, NULL, SOCK_CLOEXEC)) >= 0;) {
+static void hang_up(mscc_link *link) {
+    epoll_ctl(service.events, EPOLL_CTL_DEL, link->socket, NULL);
+    close(link->socket);
+    link->socket = -1;
+    link->broken = true;
+    flush(link);
+}
+
+/* Hangs up on strangers who have said something else, and on the oldest if there are too many. */
+static void limit_strangers(pid_t newest) {
+    int all = 0, same = 0;
+    for (mscc_link *link = service.links; link; link = link->next) {
+        if (link->trusted || link->socket < 0) continue;
+        if (link->broken || (link->accepted_from == newest && ++same > MOST_FROM_ONE_PROCESS) ||
+            ++all > MOST_STRANGERS) {
+            hang_up(link);
+        }
+    }
+}
+
+/* True if more may be waiting: a flood must not keep the thread from its other work. */
+static bool accept_some(void) {
+    for (int taken = 0; taken < MOST_STRANGERS; taken++) {
+        pid_t process = 0;
+        const int socket = mscc_socket_accept(service.listener, &process);
+        const bool starved = errno == EMFILE || errno == ENFILE || errno == ENOMEM;
+        service.accept_error = socket < 0 && starved ? errno : 0;
+        if (socket < 0) return false;
         mscc_link *link = add_link(socket);
         if (!link) continue;
         link->accepted_at = mscc_now();
+        link->accepted_from = process;
         receive_all(link);
-        if (link->broken && !link->trusted) return; /* tidy up before taking more of them */
+        if (!link->trusted) limit_strangers(process);
     }
+    return true;
+}
+
+mscc_status mscc_service_check(void) {
+    errno = service.accept_error;
+    return errno == 0 ? MSCC_OK : mscc_fail_errno("accept a peer's connection");
 }
 
 /* A process that has gone may have sent last words on another link, or on one not yet accepted. */
@@ -185,40 +258,51 @@ static void report_losses(void) {
     for (mscc_link *link = service.links; link; link = link->next) {
         if (!link->broken || link->socket < 0) continue;
         if (link->trusted) {
-            accept_all();
+            accept_some();
             for (mscc_link *other = service.links; other; other = other->next) receive_all(other);
         }
-        epoll_ctl(service.events, EPOLL_CTL_DEL, link->socket, NULL);
-        close(link->socket);
-        link->socket = -1;
-        flush(link);
+        hang_up(link);
         if (link->trusted) mscc_on_lost_link(link);
     }
 }
 
-/* Ends the links that nobody uses, and those of strangers who stay silent or come in crowds. */
+/* Ends the links that nobody uses, and those of strangers who stay silent. */
 static void prune(int64_t now) {
-    int strangers = 0;
     for (mscc_link **at = &service.links, *link; (link = *at);) {
         if (link->socket < 0 && link->references == 0) {
             *at = link->next;
+            mscc_shm.release(&link->journal);
             free(link);
             continue;
         }
-        link->broken |=
-            link->trusted ? link->process != 0 && link->references == 0 && !link->first_unsent
-                          : ++strangers > MOST_STRANGERS || now - link->accepted_at > HELLO_WITHIN;
+        link->broken |= link->trusted
+                            ? link->process != 0 && link->references == 0 && !link->first_unsent
+                            : now - link->accepted_at > HELLO_WITHIN;
         at = &link->next;
     }
 }
 
 /* ---- The thread ------------------------------------------------------------------------------ */
 
+static void tick(int64_t now) {
+    __atomic_fetch_add(&mscc_own_journal()->beats, 1, __ATOMIC_RELAXED);
+    for (mscc_link *link = service.links; link; link = link->next) {
+        flush(link);
+        take_pulse(link, now);
+    }
+    report_losses();
+    prune(now);
+    mscc_on_tick();
+}
+
 static void *serve(void *unused) {
     (void)unused;
+    mscc_journal_hold(mscc_own_journal());
+    bool busy = false;
     for (int64_t next_tick = 0;;) {
         struct epoll_event events[32];
-        const int count = epoll_wait(service.events, events, MSCC_COUNT(events), TICK / MSCC_MS);
+        const int count =
+            epoll_wait(service.events, events, MSCC_COUNT(events), busy ? 0 : TICK / MSCC_MS);
         const int64_t now = mscc_now();
         mscc_lock();
         for (int i = 0; i < count; i++) {
@@ -227,13 +311,11 @@ static void *serve(void *unused) {
             flush(link);
             receive_all(link);
         }
-        accept_all();
+        busy = accept_some();
         report_losses();
         if (now >= next_tick) {
             next_tick = now + TICK;
-            for (mscc_link *link = service.links; link; link = link->next) flush(link);
-            prune(now);
-            mscc_on_tick();
+            tick(now);
         }
         if (count > 0) mscc_announce_news();
         mscc_unlock();
@@ -247,6 +329,7 @@ static void forget_in_child(void) {
         close(service.listener);
         close(service.events);
     }
+    if (service.journal) close(service.journal_file);
     for (mscc_link *link = service.links; link; link = link->next) {
         if (link->socket >= 0) close(link->socket);
     }
@@ -260,26 +343,40 @@ static void watch_forks(void) {
     pthread_atfork(mscc_lock, mscc_unlock, forget_in_child);
 }
 
+static mscc_status start_thread(void) {
+    service.events = epoll_create1(EPOLL_CLOEXEC);
+    if (service.events < 0) return mscc_fail_errno("watch for peers");
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET};
+    pthread_t thread;
+    const mscc_status status = epoll_ctl(service.events, EPOLL_CTL_ADD, service.listener, &event)
+                                   ? mscc_fail_errno("watch for peers")
+                                   : mscc_thread_start(&thread, "mscc-service", serve, NULL);
+    if (status == MSCC_OK) {
+        pthread_detach(thread);
+    } else {
+        close(service.events);
+    }
+    return status;
+}
+
 static mscc_status start(void) {
+    if (!service.journal) {
+        mscc_segment page;
+        MSCC_TRY(mscc_shm.create(0, sizeof(mscc_journal), &page, &service.journal_file));
+        service.journal = (mscc_journal *)page.base;
+    }
     MSCC_TRY(mscc_random(&service.address, sizeof service.address));
     service.address.process |= 1;
     service.address.node = mscc_socket_node();
     MSCC_TRY(mscc_socket_listen(service.address.process, &service.listener));
-    service.events = epoll_create1(EPOLL_CLOEXEC);
-    struct epoll_event event = {.events = EPOLLIN | EPOLLET};
-    pthread_t thread;
-    const mscc_status status = service.events >= 0 && epoll_ctl(service.events, EPOLL_CTL_ADD,
-                                                                service.listener, &event) == 0
-                                   ? mscc_thread_start(&thread, "mscc-service", serve, NULL)
-                                   : mscc_fail_errno("watch for peers");
-    if (status != MSCC_OK) {
-        close(service.listener);
-        if (service.events >= 0) close(service.events);
-        return status;
-    }
-    pthread_detach(thread);
-    service.running = true;
-    return MSCC_OK;
+    const mscc_status status = start_thread();
+    service.running = status == MSCC_OK;
+    if (!service.running) close(service.listener);
+    return status;
+}
+
+mscc_journal *mscc_own_journal(void) {
+    return atomic_load_explicit(&service.journal, memory_order_acquire);
 }
 
 mscc_status mscc_service_start(mscc_address *address) {

@@ -4,6 +4,7 @@
  * One lock guards all that it touches. Unless a function says otherwise, its caller holds it. */
 #pragma once
 
+#include "core/journal.h"
 #include "core/message.h"
 
 void mscc_lock(void);
@@ -19,12 +20,23 @@ typedef struct mscc_link mscc_link;
 /* Starts the thread if need be, and says how to reach it. */
 mscc_status mscc_service_start(mscc_address *address);
 
+/* Fails while a connection is waiting that the thread has no descriptor or memory to accept. */
+mscc_status mscc_service_check(void);
+
+/* This process's, or NULL before the thread has started. Needs no lock. */
+mscc_journal *mscc_own_journal(void);
+
 /* A reference to the link to `address`. MSCC_ERR_PEER if nobody is there. */
 mscc_status mscc_link_open(const mscc_address *address, mscc_link **link);
 
 mscc_link *mscc_link_retain(mscc_link *link);
 void mscc_link_release(mscc_link *link); /* accepts NULL */
 bool mscc_link_is_lost(const mscc_link *link);
+
+/* What the process at the other end of a link that we opened shows of itself, once it has answered:
+ * its journal, or else NULL, and whether its service thread has stood still for a while. */
+const mscc_journal *mscc_link_journal(const mscc_link *link);
+bool mscc_link_is_stopped(const mscc_link *link);
 
 /* Never waits, and keeps the order. `descriptor`, or -1, is duplicated. What cannot be delivered
  * loses the link. */

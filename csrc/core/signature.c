@@ -1,9 +1,5 @@
 #include "core/signature.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-
-#include "base/dtypes.h"
 #include "base/system.h"
 
 enum {
@@ -28,6 +24,7 @@ const mscc_operation_info *mscc_operation_of(unsigned operation) {
         [MSCC_OP_ALL_TO_ALL] = {.name = "all_to_all"},
         [MSCC_OP_SEND] = {.name = "send"},
         [MSCC_OP_RECV] = {.name = "recv"},
+        [MSCC_OP_CREATE] = {.name = "set-up"},
     };
     return operation < MSCC_COUNT(table) ? &table[operation] : &unknown;
 }
@@ -39,31 +36,16 @@ uint32_t mscc_pack_kind(mscc_operation operation, mscc_dtype dtype, mscc_reducti
            (uint32_t)root << ROOT_AT;
 }
 
-static unsigned operation_in(uint32_t kind) {
-    return kind >> OPERATION_AT & (UNEVEN - 1);
+mscc_kind_fields mscc_unpack_kind(uint32_t kind) {
+    return (mscc_kind_fields){.operation = kind >> OPERATION_AT & (UNEVEN - 1),
+                              .dtype = kind >> DTYPE_AT & 0xff,
+                              .reduction = kind >> REDUCTION_AT & 0xff,
+                              .root = kind >> ROOT_AT,
+                              .uneven = (kind & UNEVEN) != 0};
 }
 
-const char *mscc_spell_signature(mscc_signature signature, char text[MSCC_SIGNATURE_TEXT]) {
-    const uint32_t kind = signature.kind;
-    const mscc_operation_info *operation = mscc_operation_of(operation_in(kind));
-    if (operation_in(kind) == MSCC_OP_BARRIER) return operation->name;
-    char reduction[32] = "", root[32] = "";
-    if (operation->reduces) {
-        snprintf(reduction, sizeof reduction, ", op=%s",
-                 mscc_reduction_name(kind >> REDUCTION_AT & 0xff));
-    }
-    if (operation->rooted) snprintf(root, sizeof root, ", root=%u", kind >> ROOT_AT);
-    snprintf(text, MSCC_SIGNATURE_TEXT, "%s(count=%" PRIu64 "%s, dtype=%s%s%s)", operation->name,
-             signature.count, kind & UNEVEN ? " for this pair" : "",
-             mscc_dtype_of(kind >> DTYPE_AT & 0xff)->name, reduction, root);
-    return text;
-}
-
-const char *mscc_spell_call(uint32_t kind, const char *engine, uint64_t number,
-                            char text[MSCC_SIGNATURE_TEXT]) {
-    const bool pair = operation_in(kind) >= MSCC_OP_SEND;
-    snprintf(text, MSCC_SIGNATURE_TEXT, "%s (%s %s %" PRIu64 " of the %s)",
-             mscc_operation_of(operation_in(kind))->name, engine, pair ? "message" : "call",
-             number + 1, pair ? "pair" : "group");
-    return text;
+mscc_signature mscc_transfer_signature(const mscc_transfer *transfer) {
+    const mscc_operation operation = transfer->direction == MSCC_SEND ? MSCC_OP_SEND : MSCC_OP_RECV;
+    return (mscc_signature){transfer->block.count,
+                            mscc_pack_kind(operation, transfer->dtype & 0xff, MSCC_SUM, 0, false)};
 }

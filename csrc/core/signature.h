@@ -1,4 +1,4 @@
-/* The operations, and how a call's signature is packed and spelt. */
+/* The operations, and how a call's signature is packed. */
 #pragma once
 
 #include "kernels/call.h"
@@ -15,6 +15,7 @@ typedef enum mscc_operation {
     MSCC_OP_ALL_TO_ALL,
     MSCC_OP_SEND,
     MSCC_OP_RECV,
+    MSCC_OP_CREATE, /* of a communicator; only journals have it */
 } mscc_operation;
 
 typedef struct mscc_operation_info {
@@ -29,10 +30,16 @@ const mscc_operation_info *mscc_operation_of(unsigned operation);
 uint32_t mscc_pack_kind(mscc_operation operation, mscc_dtype dtype, mscc_reduction reduction,
                         int root, bool uneven);
 
-enum { MSCC_SIGNATURE_TEXT = 160 };
+/* The arguments of mscc_pack_kind. A peer's may be out of range. */
+typedef struct mscc_kind_fields {
+    unsigned operation, dtype, reduction, root;
+    bool uneven;
+} mscc_kind_fields;
 
-/* "all_reduce(count=8, dtype=float32, op=SUM)". Both return `text`. */
-const char *mscc_spell_signature(mscc_signature signature, char text[MSCC_SIGNATURE_TEXT]);
-/* "all_reduce (CUDA call 7 of the group)". */
-const char *mscc_spell_call(uint32_t kind, const char *engine, uint64_t number,
-                            char text[MSCC_SIGNATURE_TEXT]);
+mscc_kind_fields mscc_unpack_kind(uint32_t kind);
+
+static inline bool mscc_is_transfer(unsigned operation) {
+    return operation == MSCC_OP_SEND || operation == MSCC_OP_RECV;
+}
+
+mscc_signature mscc_transfer_signature(const mscc_transfer *transfer);

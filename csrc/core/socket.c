@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <poll.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -11,22 +12,28 @@
 #include <unistd.h>
 
 #include "base/status.h"
+#include "base/system.h"
 
 typedef union rights {
     struct cmsghdr header;
     char bytes[CMSG_SPACE(sizeof(int))];
 } rights;
 
-uint64_t mscc_socket_node(void) {
+static uint64_t boot_hash;
+
+/* At load, since it takes a descriptor, and is needed to report that there are none left. */
+__attribute__((constructor)) static void identify_boot(void) {
     char boot[64] = "";
     const int file = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
     if (file < 0 || read(file, boot, sizeof boot - 1) <= 0) gethostname(boot, sizeof boot - 1);
     if (file >= 0) close(file);
+    boot_hash = mscc_hash(boot);
+}
+
+uint64_t mscc_socket_node(void) {
     struct stat network = {0};
     stat("/proc/self/ns/net", &network);
-    uint64_t hash = 0xcbf29ce484222325 ^ network.st_ino; /* FNV-1a */
-    for (const char *at = boot; *at; at++) hash = (hash ^ (unsigned char)*at) * 0x100000001b3;
-    return hash;
+    return boot_hash ^ network.st_ino;
 }
 
 static socklen_t address_of(uint64_t name, struct sockaddr_un *address) {
@@ -52,6 +59,20 @@ mscc_status mscc_socket_listen(uint64_t name, int *listener) {
     }
     *listener = made;
     return MSCC_OK;
+}
+
+int mscc_socket_accept(int listener, pid_t *process) {
+    /* Without a free descriptor accept fails even if nobody is waiting, so ask first. */
+    if (poll(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, 0) <= 0) {
+        errno = EAGAIN;
+        return -1;
+    }
+    const int connection = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
+    struct ucred peer = {0};
+    socklen_t size = sizeof peer;
+    if (connection >= 0) getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    *process = peer.pid;
+    return connection;
 }
 
 mscc_status mscc_socket_connect(uint64_t name, int *connection) {

@@ -11,6 +11,9 @@ uint64_t mscc_socket_node(void);
 
 mscc_status mscc_socket_listen(uint64_t name, int *listener);
 
+/* A connection and who made it, or -1 with errno set: to EAGAIN if nobody is waiting. */
+int mscc_socket_accept(int listener, pid_t *process);
+
 /* MSCC_ERR_PEER if nobody listens under `name`; MSCC_ERR_TIMEOUT if their queue is full. */
 mscc_status mscc_socket_connect(uint64_t name, int *connection);
 

@@ -1,6 +1,8 @@
 /* The point-to-point calls of mscc.h. */
 #include "core/arguments.h"
 #include "core/engine.h"
+#include "core/health.h"
+#include "core/wording.h"
 
 static mscc_status check_transfer(const mscc_comm *comm, const mscc_transfer *transfer,
                                   mscc_engine engine, mscc_range *range) {
@@ -26,6 +28,19 @@ static mscc_status check_batch(const mscc_comm *comm, const mscc_transfer *trans
     return MSCC_OK;
 }
 
+/* A send that fits its buffer waits for nobody, so nothing later would notice. */
+static mscc_status check_receivers(mscc_comm *comm, const mscc_transfer *transfers, size_t count) {
+    const uint32_t lost = comm->lost;
+    for (size_t i = 0; lost != 0 && i < count; i++) {
+        if (transfers[i].direction != MSCC_SEND || !(lost >> transfers[i].peer & 1)) continue;
+        mscc_lock();
+        const mscc_status status = mscc_describe_lost_receiver(comm, transfers[i].peer);
+        mscc_unlock();
+        return mscc_health_fail_set_up(comm, status);
+    }
+    return MSCC_OK;
+}
+
 mscc_status mscc_batch(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
                        const mscc_call_options *given) {
     mscc_call_options options;
@@ -33,6 +48,7 @@ mscc_status mscc_batch(mscc_comm *comm, const mscc_transfer *transfers, size_t c
     MSCC_TRY(mscc_read_call_options(given, &options));
     if (!transfers && count != 0) return mscc_fail(MSCC_ERR_ARGUMENT, "transfers is NULL");
     MSCC_TRY(check_batch(comm, transfers, count, options.engine));
+    MSCC_TRY(check_receivers(comm, transfers, count));
     if (options.check_only) return MSCC_OK;
     if (options.engine == MSCC_CUDA)
         return mscc_cuda_transfers_submit(comm, transfers, count, &options);

@@ -6,6 +6,7 @@
  *
  * Threads. Any thread may call any function, but nothing may overlap mscc_comm_destroy. All ranks
  * must make a communicator's host collectives in one order, and its CUDA collectives in one order.
+ * They must also agree on which host barriers come before its first CUDA collective.
  *
  * Structs that start with `struct_size` can grow. Set it to the struct's sizeof and zero the fields
  * that you do not use: zero is always the default. */
@@ -27,19 +28,28 @@ extern "C" {
 
 typedef enum mscc_status {
     MSCC_OK = 0,
-    MSCC_ERR_ARGUMENT = 1,    /* bad input on this rank */
-    MSCC_ERR_UNSUPPORTED = 2, /* this build or machine cannot do it */
-    MSCC_ERR_SYSTEM = 3,      /* the operating system or the store refused */
-    MSCC_ERR_CUDA = 4,        /* the CUDA driver refused */
-    MSCC_ERR_TIMEOUT = 5,     /* a peer stayed absent */
-    MSCC_ERR_PEER = 6,        /* a peer died, left or gave up */
-    MSCC_ERR_MISMATCH = 7,    /* ranks disagree on a call or a setting */
-    MSCC_ERR_OVERLAP = 8,     /* two collectives of one communicator ran at once */
-    MSCC_ERR_ABORTED = 9,     /* mscc_comm_abort was called */
+    MSCC_ERR_ARGUMENT = 1,     /* bad input on this rank */
+    MSCC_ERR_UNSUPPORTED = 2,  /* this build or machine cannot do it */
+    MSCC_ERR_SYSTEM = 3,       /* the operating system or the store refused */
+    MSCC_ERR_CUDA = 4,         /* the CUDA driver refused */
+    MSCC_ERR_TIMEOUT = 5,      /* a peer stayed absent */
+    MSCC_ERR_PEER = 6,         /* a peer died, left or gave up */
+    MSCC_ERR_MISMATCH = 7,     /* ranks disagree on a call or a setting */
+    MSCC_ERR_OVERLAP = 8,      /* two collectives of one communicator ran at once */
+    MSCC_ERR_ABORTED = 9,      /* mscc_comm_abort was called */
+    MSCC_ERR_INTERRUPTED = 10, /* mscc_interrupt was called */
 } mscc_status;
 
 /* The message of this thread's latest failure. Valid until its next one. */
 MSCC_API const char *mscc_last_error(void);
+
+/* Writes this process's latest calls, oldest first, and the verdicts of its failed communicators.
+ * As with snprintf, the result is the length of the whole text, which is cut to `capacity`. */
+MSCC_API size_t mscc_dump(char *text, size_t capacity);
+
+/* For a SIGINT handler: async-signal-safe. Each wait for a peer that has begun by now, on the host
+ * or on a GPU, fails its communicator unless it ends within 0.1 s. Later waits are left alone. */
+MSCC_API void mscc_interrupt(void);
 
 /* MSCC_VERSION of the library that is loaded. */
 MSCC_API const char *mscc_version(void);
@@ -121,9 +131,16 @@ typedef struct mscc_comm_options {
     int64_t timeout_ms;       /* how long to wait for a peer; default: MSCC_TIMEOUT */
     const mscc_store *store;  /* give either this */
     const mscc_unique_id *id; /* or this */
+
+    /* What messages call the communicator. They show its first 25 characters. */
+    const char *name;
+    /* For a communicator within a larger job: each rank's number in the job, which messages then
+     * use. Creating it fails at once if another communicator has seen one of them die. */
+    const int32_t *job_ranks;
 } mscc_comm_options;
 
-/* Waits until all ranks have joined. Touches no GPU. Sets `*out` only on success. */
+/* Waits until all ranks have joined. Touches no GPU. Sets `*out` only on success. A rank that fails
+ * before it has reached the others can tell them only through a store. */
 MSCC_API mscc_status mscc_comm_create(const mscc_comm_options *options, mscc_comm **out);
 
 /* Finishes this rank's pending calls, or drops them if the communicator has failed, and frees it.
@@ -253,7 +270,7 @@ MSCC_API mscc_status mscc_all_to_all_blocks(mscc_comm *comm, const mscc_block *i
 /* Transfers concern only their two ranks, which may be the same one. They hold up neither
  * collectives nor other pairs, nor the opposite direction. A send is over when its data has left
  * the buffer: with no receiver, as long as it fits in what is free of MSCC_PAIR_BYTES. A send and
- * its receive must agree on count and dtype.
+ * its receive must agree on count and dtype. A send to a rank that is known to have died fails.
  *
  * On the host a receive takes the sender's oldest message with its tag. On a GPU messages are
  * received in the order sent, and tags are ignored. */

@@ -65,7 +65,7 @@ mscc_status mscc_cuda_engine_get(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda
     if ((*engine)->device == gpu->ordinal) return MSCC_OK;
     return mscc_fail(MSCC_ERR_ARGUMENT,
                      "the call is on device cuda:%d, but rank %d of this group uses cuda:%d",
-                     gpu->ordinal, comm->rank, (*engine)->device);
+                     gpu->ordinal, comm->job_ranks[comm->rank], (*engine)->device);
 }
 
 mscc_status mscc_comm_stream(mscc_comm *comm, int device, void **stream) {

@@ -30,6 +30,7 @@ typedef struct mscc_cuda_engine {
     pthread_mutex_t lock;
     atomic_bool ready;
     mscc_order order;
+    uint64_t launches;
     mscc_site site;
     mscc_watch watch;
     const mscc_transport *transport;

@@ -182,9 +182,9 @@ mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const ms
     MSCC_TRY(choose_grid(comm, engine, gpu));
     MSCC_TRY(make_scratch(comm, engine, gpu));
     for (int rank = 0; rank < comm->world; rank++) site->arena[rank] = engine->arenas[rank].base;
-    mscc_health_watch(comm, &engine->watch, &site->control->beacon, "CUDA");
+    mscc_health_watch(comm, &engine->watch, &site->control->beacon, MSCC_CUDA);
     mscc_log(MSCC_LOG_INFO, "rank %d uses GPU %d: at most %u blocks, %zu MiB of scratch over %s",
-             comm->rank, gpu->ordinal, site->max_teams, engine->arenas[comm->rank].bytes >> 20,
-             engine->transport->name);
+             comm->job_ranks[comm->rank], gpu->ordinal, site->max_teams,
+             engine->arenas[comm->rank].bytes >> 20, engine->transport->name);
     return MSCC_OK;
 }

@@ -4,10 +4,19 @@
 #include "core/cuda/nvtx.h"
 #include "core/health.h"
 
-static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_request *request,
-                           CUstream stream) {
+static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
+                           const mscc_request *request, CUstream stream) {
     bool captured = false;
     MSCC_TRY(mscc_order_before(&engine->order, stream, &captured));
+    /* Replays pass the host by, so from the first capture on only the GPU can count calls. */
+    const uint64_t number = engine->order.ever_captured ? 0 : engine->launches + 1;
+    mscc_comm_note_call(comm, MSCC_CUDA, mscc_request_signature(request), number, request->root,
+                        captured);
+    if (!engine->ready) {
+        MSCC_TRY(mscc_comm_check(comm));
+        MSCC_TRY(mscc_cuda_set_up(comm, engine, gpu));
+        engine->ready = true;
+    }
     mscc_plan plan = mscc_plan_begin(&engine->site, request);
     if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
         MSCC_TRY(MSCC_CU(MemcpyAsync, (CUdeviceptr)plan.copy_to.at, (CUdeviceptr)plan.copy_from,
@@ -15,6 +24,7 @@ static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc
     }
     for (mscc_call call; mscc_plan_next(&plan, &call);) {
         call.captured = captured;
+        engine->launches++;
         if (call.may_map) mscc_cache_name_routes(comm, &call);
         MSCC_TRY(mscc_module_launch(engine->module, mscc_kernel_for(&call), call.teams,
                                     MSCC_BLOCK_THREADS, stream, (void *[]){&call}));
@@ -31,12 +41,7 @@ mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request
     if (status == MSCC_OK) {
         mscc_nvtx_push(mscc_operation_of(request->operation)->name);
         pthread_mutex_lock(&engine->lock);
-        if (!engine->ready) {
-            status = mscc_comm_check(comm);
-            if (status == MSCC_OK) status = mscc_cuda_set_up(comm, engine, visit.gpu);
-            engine->ready = status == MSCC_OK;
-        }
-        if (status == MSCC_OK) status = enqueue(comm, engine, request, options->stream);
+        status = enqueue(comm, engine, visit.gpu, request, options->stream);
         if (status != MSCC_OK && status != MSCC_ERR_ARGUMENT)
             status = mscc_health_fail_set_up(comm, status);
         pthread_mutex_unlock(&engine->lock);

@@ -81,7 +81,7 @@ static mscc_status open_channel(mscc_comm *comm, mscc_cuda_engine *engine, const
         MSCC_TRY(mscc_channel_open(comm, &spec, &holder->transport, &holder->segment));
     }
     MSCC_TRY(mscc_order_create(&channel->order, comm->settings.order_graphs));
-    mscc_health_watch(comm, &channel->watch, &engine->beacons[number], "CUDA");
+    mscc_health_watch(comm, &channel->watch, &engine->beacons[number], MSCC_CUDA);
     channel->ready = true;
     return MSCC_OK;
 }
@@ -132,6 +132,10 @@ static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc
                                        mscc_pack_kind(MSCC_OP_RECV, 0, MSCC_SUM, 0, false)}};
     MSCC_FOR_RANKS (number, used) {
         MSCC_TRY(mscc_order_before(&engine->channels[number].order, stream, &batch.captured));
+    }
+    for (size_t i = 0; i < count; i++) {
+        mscc_comm_note_call(comm, MSCC_CUDA, mscc_transfer_signature(&transfers[i]), 0,
+                            transfers[i].peer, batch.captured);
     }
     /* A batch that is too long for one kernel goes in rounds. They cannot hold each other up
      * as long as every peer has the matching transfers in one batch too. */

@@ -1,8 +1,11 @@
 #include "transport/cuda/driver.h"
 
 #include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <unistd.h>
 
 mscc_driver mscc_cu;
 
@@ -11,11 +14,22 @@ static bool loaded;
 static mscc_gpu gpus[MSCC_MAX_GPUS];
 static atomic_bool opened[MSCC_MAX_GPUS];
 
+/* The driver has no code of its own for this, and may even call it a lack of memory. */
+static bool lacks_descriptors(void) {
+    int pair[2];
+    if (pipe2(pair, O_CLOEXEC) != 0) return errno == EMFILE || errno == ENFILE;
+    close(pair[0]);
+    close(pair[1]);
+    return false;
+}
+
 mscc_status mscc_cuda_status(CUresult result, const char *function) {
     if (result == CUDA_SUCCESS) return MSCC_OK;
     const char *text = NULL, *remedy = "";
     mscc_cu.GetErrorString(result, &text);
-    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+    if (result == CUDA_ERROR_OPERATING_SYSTEM || lacks_descriptors()) {
+        remedy = "; raise the limit on open files (ulimit -n)";
+    } else if (result == CUDA_ERROR_OUT_OF_MEMORY) {
         remedy = "; free GPU memory (torch.cuda.empty_cache()), or lower MSCC_STAGING_BYTES";
     } else if (result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
         remedy = "; libmscc needs sm_80 or later, and a build whose CUDAARCHS covers this GPU";

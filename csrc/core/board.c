@@ -1,0 +1,60 @@
+#include "core/board.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/system.h"
+#include "core/socket.h"
+
+/* The key and the notice are the same in every version. */
+#define KEY "mscc/failure"
+
+typedef struct notice {
+    uint64_t node; /* whose clock it is */
+    int64_t at;
+    mscc_verdict verdict; /* up to the end of its text */
+} notice;
+
+/* By the hash of a name. A collision can only hide a notice, and the wait then times out. */
+static _Atomic int64_t attempt_ended_at[251];
+
+static _Atomic int64_t *end_of_previous(const mscc_board *board) {
+    return &attempt_ended_at[board->name % MSCC_COUNT(attempt_ended_at)];
+}
+
+mscc_board mscc_board_open(const mscc_store *store, const char *name) {
+    return (mscc_board){.store = store,
+                        .name = mscc_hash(name ? name : ""),
+                        .next_look = mscc_now() + MSCC_BOARD_EVERY};
+}
+
+void mscc_board_close(mscc_board *board) {
+    *end_of_previous(board) = mscc_now();
+    board->store = NULL;
+}
+
+bool mscc_board_read(mscc_board *board, mscc_verdict *verdict) {
+    notice found = {0};
+    size_t bytes = 0;
+    const mscc_store *store = board->store;
+    if (store && store->get(store->context, KEY, &found, sizeof found - 1, &bytes) != 0) {
+        board->store = NULL;
+    }
+    board->next_look = mscc_now() + MSCC_BOARD_EVERY;
+    *verdict = found.verdict;
+    return board->store && bytes != 0 && mscc_verdict_is_sound(verdict) &&
+           found.at > *end_of_previous(board) && found.node == mscc_socket_node() &&
+           found.at > mscc_process_start();
+}
+
+void mscc_board_post(mscc_board *board, mscc_status status, const char *text) {
+    if (status == MSCC_ERR_TIMEOUT || status == MSCC_ERR_INTERRUPTED) return;
+    /* Dated before the look. If two ranks post at once, both notices then precede both ends. */
+    notice own = {.node = mscc_socket_node(), .at = mscc_now(), .verdict.status = status};
+    snprintf(own.verdict.text, sizeof own.verdict.text, "%s", text);
+    mscc_verdict earlier;
+    if (mscc_board_read(board, &earlier) || !board->store) return;
+    board->store->set(board->store->context, KEY, &own,
+                      offsetof(notice, verdict.text) + strlen(own.verdict.text) + 1);
+}

@@ -1,0 +1,56 @@
+"""What the tests of faults share."""
+
+import contextlib
+import os
+import signal
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import worlds
+from helpers import meet, rank, size, synchronize
+
+import torch_mscc
+from torch_mscc import _binding
+
+
+@contextlib.contextmanager
+def within(seconds):
+    began = time.monotonic()
+    yield
+    assert time.monotonic() - began < seconds, f"it took {time.monotonic() - began:.2f} s"
+
+
+@contextlib.contextmanager
+def fails(device, *patterns, seconds=1):
+    """The block's calls end in an error that matches all patterns, in the promised time."""
+    with within(seconds), pytest.raises(dist.DistBackendError) as caught:
+        yield
+        synchronize(device)
+        torch_mscc.check()
+    for pattern in patterns:
+        caught.match(pattern)
+
+
+def ones(device, count=8, dtype=torch.float32):
+    return torch.ones(count, dtype=dtype, device=device)
+
+
+def shorten_time_out(group, device):
+    """To one second, once the ranks have got through their set-up."""
+    group._get_backend(torch.device(device))._set_default_timeout(timedelta(seconds=1))
+    meet("shortened")
+
+
+def signal_self(number=signal.SIGKILL):
+    os.kill(os.getpid(), number)
+
+
+def backend_maker():
+    """Makes backends of all ranks, all under one name and on one store, with nothing of torch's."""
+    native = _binding.load()
+    options = native.Options()
+    options._timeout = worlds.TIMEOUT
+    return lambda: native.create(worlds.store(), rank(), size(), options)

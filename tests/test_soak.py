@@ -1,0 +1,23 @@
+"""A short run of soak.py."""
+
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from soak import soak
+
+
+@pytest.mark.ranks(3)
+def test_random_calls_are_all_right(device):
+    made = soak(device, 3000, seed=7)
+    assert made["eager"] > 1000 and (device == "cpu" or made["replayed"] > 100)
+
+
+@pytest.mark.ranks(2)
+def test_the_soak_notices_a_call_that_did_nothing(device):
+    with (
+        mock.patch.object(dist, "broadcast", lambda *_, **__: None),
+        mock.patch.object(dist, "all_reduce", lambda *_, **__: None),
+        pytest.raises(AssertionError, match="wrong elements in"),
+    ):
+        soak(device, 50, seed=7)
