@@ -17,13 +17,21 @@ SANITIZERS = {
     "thread": ["-fsanitize=thread"],
     "address": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
 }
+FUZZER = ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
+LINK_FLAGS = {"fuzz_store": ["-Wl,--wrap=mscc_socket_connect"]}
 STRESS = ["-DMSCC_TEST_JITTER", "-DMSCC_FLAG_PERIOD=6u"]
+
+
+def compiler_for(sanitizer):
+    if sanitizer == "fuzzer":
+        return ["clang", *FUZZER]
+    return [os.environ.get("CC", "cc"), *SANITIZERS[sanitizer]]
 
 
 def build(program, sanitizer, overlay=None):
     """Headers under `overlay` take the place of the project's, for the algorithms alone."""
-    compiler = os.environ.get("CC", "cc")
-    flags = [*description.C_FLAGS, "-O1", "-g", "-w", *SANITIZERS[sanitizer]]
+    compiler, *sanitize = compiler_for(sanitizer)
+    flags = [*description.C_FLAGS, "-O1", "-g", "-w", *sanitize]
     inputs = description.files("kernels/**/*.h", "csrc/**/*.h", "csrc/**/*.def", "tests/native/*.h")
     folder = ROOT / "build" / sanitizer
     main = ROOT / "tests" / "native" / f"{program}.c"
@@ -39,29 +47,26 @@ def build(program, sanitizer, overlay=None):
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         objects = list(pool.map(compile_c, [main, *description.c_sources(with_cuda=False)]))
-    return description.make((overlay or folder) / program, objects, [compiler, *flags, *objects])
+    link = [compiler, *flags, *LINK_FLAGS.get(program, []), *objects]
+    return description.make((overlay or folder) / program, objects, link)
 
 
-def run(program, *arguments):
+def run(program, *arguments, seconds=200):
     """Without address randomisation, which older sanitizers cannot always cope with."""
     prefix = ["setarch", "-R"] if shutil.which("setarch") else []
     if prefix and subprocess.run([*prefix, "true"], capture_output=True).returncode:
         prefix = []
     environment = {**os.environ, "TSAN_OPTIONS": "halt_on_error=1"}
     command = [*prefix, program, *map(str, arguments)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=seconds)
 
 
 def require(sanitizer, tmp_path):
-    command = [
-        os.environ.get("CC", "cc"),
-        *SANITIZERS[sanitizer],
-        "-xc",
-        "-",
-        "-o",
-        tmp_path / "empty",
-    ]
-    if subprocess.run(
-        command, input=b"int main(void) { return 0; }", capture_output=True
-    ).returncode:
-        pytest.skip(f"the C compiler has no {sanitizer} sanitizer")
+    entry = "LLVMFuzzerTestOneInput" if sanitizer == "fuzzer" else "main"
+    command = [*compiler_for(sanitizer), "-xc", "-", "-o", tmp_path / "empty"]
+    source = f"int {entry}(void) {{ return 0; }}".encode()
+    if (
+        not shutil.which(command[0])
+        or subprocess.run(command, input=source, capture_output=True).returncode
+    ):
+        pytest.skip(f"needs {command[0]} with its {sanitizer} sanitizer")

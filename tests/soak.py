@@ -15,7 +15,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from helpers import FILLER, rank, size
+from helpers import rank, size
 from torch.distributed import ReduceOp
 
 import torch_mscc
@@ -66,14 +66,15 @@ class Call:
     def block(self, sender, index=0, count=None):
         """`sender` None is the reduction of all."""
         row = self.reduced if sender is None else self.rows[sender]
-        return row[index * self.count :][: self.count if count is None else count]
+        return row.narrow(0, index * self.count, self.count if count is None else count)
 
     def buffer(self, before=None, after=None):
         after = before if after is None else after
         start = GUARD + self.own.randrange(16)
         whole = self.rows.new_empty(start + after.numel() + GUARD)
         view = whole[start:-GUARD]
-        self.buffers.append((whole, view, before, after))
+        shaped = view if after.dim() == 1 else view.view(after.shape)
+        self.buffers.append((whole, shaped, before, after))
         return view
 
     def counts(self, how_many):
@@ -81,7 +82,7 @@ class Call:
 
     def start(self, asynchronous):
         for whole, view, before, _ in self.buffers:
-            whole.fill_(FILLER)
+            whole.zero_()
             if before is not None:
                 view.copy_(before)
         self.work = self.run(async_op=asynchronous)
@@ -93,8 +94,8 @@ class Call:
                 work.wait()
         self.work = None
         for whole, view, _, after in self.buffers:
-            view.view(after.shape).sub_(after).add_(FILLER)
-            wrong += (whole != FILLER).sum()
+            view.sub_(after)
+            wrong += whole.count_nonzero()
 
 
 def bound(function, *arguments):

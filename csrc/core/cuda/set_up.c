@@ -9,48 +9,18 @@
 #include "core/cache.h"
 #include "core/cuda/cuda_engine.h"
 #include "core/cuda/pool.h"
+#include "core/grid.h"
 #include "core/health.h"
 #include "core/mail.h"
 
 enum {
     INBOX_BYTES = 1 << 20,
     MOST_HOST_STAGING = 8 << 20,
-    BLOCKS_ON_OWN_GPU = 32, /* enough to fill NVLink; the rest is for the user's kernels */
-    MPS_ENABLED = 133,      /* CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which CUDA has from 12.3 on */
+    MPS_ENABLED = 133, /* CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which CUDA has from 12.3 on */
 };
 
-typedef struct gpu_card {
-    CUuuid uuid;
-    int32_t resident_blocks, visible_gpus, job_size;
-} gpu_card;
-
-/* How many of the job's ranks use the GPU of `rank`. Ranks outside this group may not have chosen
- * theirs yet, so they are taken to be spread as the group's are, or else evenly. */
-static int sharers_of(const gpu_card cards[], int world, int rank) {
-    const gpu_card *card = &cards[rank];
-    int in_group = 0;
-    for (int peer = 0; peer < world; peer++) {
-        in_group += memcmp(&cards[peer].uuid, &card->uuid, sizeof card->uuid) == 0;
-    }
-    if (in_group > 1) return (in_group * card->job_size + world - 1) / world;
-    return card->visible_gpus > 1 ? (card->job_size + card->visible_gpus - 1) / card->visible_gpus
-                                  : 1;
-}
-
-/* Blocks that wait for each other must all be resident. A kernel takes at most half of its rank's
- * share, so that a second group and a pending receive fit beside it. */
-static uint32_t agree_on_blocks(const gpu_card cards[], int world, int64_t setting) {
-    int64_t blocks = setting != 0 ? setting : MSCC_MAX_TEAMS;
-    for (int rank = 0; rank < world; rank++) {
-        const int sharers = sharers_of(cards, world, rank);
-        blocks = MSCC_MIN_OF(blocks, cards[rank].resident_blocks / sharers / 2);
-        if (sharers == 1 && setting == 0) blocks = MSCC_MIN_OF(blocks, BLOCKS_ON_OWN_GPU);
-    }
-    return (uint32_t)MSCC_MAX_OF(blocks, 1);
-}
-
 static void warn_if_taking_turns(const mscc_comm *comm, const mscc_gpu *gpu,
-                                 const gpu_card cards[]) {
+                                 const mscc_gpu_card cards[]) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
     int mps = 1;
     mscc_cu.DeviceGetAttribute(&mps, MPS_ENABLED, gpu->device);
@@ -64,14 +34,14 @@ static void warn_if_taking_turns(const mscc_comm *comm, const mscc_gpu *gpu,
 }
 
 static mscc_status choose_grid(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
-    gpu_card own = {.resident_blocks = engine->module->resident_blocks,
-                    .job_size = mscc_job_size()};
-    gpu_card cards[MSCC_MAX_RANKS];
-    MSCC_TRY(MSCC_CU(DeviceGetUuid, &own.uuid, gpu->device));
+    mscc_gpu_card own = {.resident_blocks = engine->module->resident_blocks,
+                         .job_size = mscc_job_size()};
+    mscc_gpu_card cards[MSCC_MAX_RANKS];
+    MSCC_TRY(MSCC_CU(DeviceGetUuid, (CUuuid *)own.uuid, gpu->device));
     MSCC_TRY(MSCC_CU(DeviceGetCount, &own.visible_gpus));
     MSCC_TRY(mscc_mail_exchange(comm, MSCC_TOPIC_CUDA, &own, cards, sizeof own));
-    engine->site.max_teams = agree_on_blocks(cards, comm->world, comm->settings.max_blocks);
-    engine->sharers = sharers_of(cards, comm->world, comm->rank);
+    engine->site.max_teams = mscc_agree_on_blocks(cards, comm->world, comm->settings.max_blocks);
+    engine->sharers = mscc_sharers_of(cards, comm->world, comm->rank);
     warn_if_taking_turns(comm, gpu, cards);
     return MSCC_OK;
 }

@@ -1,0 +1,126 @@
+"""What the checks cost: a 1 KiB all-reduce through mscc.h, beside a build that has none.
+
+    python tests/check_cost.py --device cuda --ranks 4
+
+The other build keeps no journal, looks for no fault while it waits, and exchanges no signature. Its
+packet families have no greeting at all; its bulk families keep the one word that frees their slots.
+Both libraries take turns in the same processes. `--build` only builds, for a machine without nvcc.
+"""
+
+import argparse
+import ctypes
+import os
+import shutil
+import statistics
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from helpers import ROOT, capture, rank, size
+
+from torch_mscc import _launch, _library
+
+CUTS = (  # the file, what to change in it, and into what
+    ("kernels/families.h", "mscc_greet(team, offers);\n        mscc_one_shot(", "mscc_one_shot("),
+    ("kernels/one_shot.h", "    mscc_hear(team);\n", ""),
+    ("kernels/protocol.h", "field <= MSCC_SAYS_COUNT ||", "field == MSCC_SAYS_KIND ||"),
+    ("kernels/protocol.h", "if (mscc_agrees(call, peer, field, said))", "if (true)"),
+    ("kernels/protocol.h", "= failed != 0 || left / MSCC_TICKET != number;", "= false;"),
+    ("kernels/wait.h", "gone = mscc_look_for_faults(", "gone = true ? 0 : mscc_look_for_faults("),
+    ("csrc/core/host_engine.c", "    mscc_comm_note_call(", "    if (false) mscc_comm_note_call("),
+    ("csrc/core/collectives.c", "    MSCC_TRY(mscc_comm_check(comm));\n", ""),
+)
+BYTES, ROUNDS = 1024, 41
+
+
+def build(folder):
+    tree = ROOT / "build/unchecked"
+    for part in ("csrc", "kernels"):
+        shutil.copytree(ROOT / part, tree / part, dirs_exist_ok=True)
+    shutil.copy(ROOT / "setup.py", tree)
+    for name, before, after in CUTS:
+        source = (tree / name).read_text()
+        assert before in source, f"{name} no longer has {before}"
+        (tree / name).write_text(source.replace(before, after))
+    command = "import setup as s; s.build_library(s.ROOT / 'out', s.ThreadPoolExecutor(4), False)"
+    subprocess.run([sys.executable, "-c", command], cwd=tree, check=True, capture_output=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(tree / "out/libmscc.so", folder / "unchecked.so")
+    compile_loop = [
+        "cc",
+        "-O2",
+        "-shared",
+        "-fPIC",
+        f"-I{ROOT}/csrc/include",
+        "-o",
+        folder / "repeat.so",
+    ]
+    subprocess.run([*compile_loop, ROOT / "tests/native/repeat.c"], check=True)
+
+
+def contestant(path, folder, store, device):
+    """Returns a function that makes many calls, and gives the microseconds for one."""
+    library, loop = ctypes.CDLL(str(path)), ctypes.CDLL(str(folder / "repeat.so"))
+    unique, comm = ctypes.create_string_buffer(128), ctypes.c_void_p()
+    if rank() == 0:
+        assert library.mscc_unique_id_create(unique) == 0
+        store.set(path.name, unique.raw)
+    unique.raw = store.get(path.name)
+    options = struct.pack("IiiiqPP", 40, rank(), size(), 0, 0, 0, ctypes.addressof(unique))
+    assert library.mscc_comm_create(options, ctypes.byref(comm)) == 0
+
+    on_gpu = device == "cuda"
+    dtype, code, times = (torch.bfloat16, 10, 200) if on_gpu else (torch.float32, 11, 2000)
+    ones = torch.ones(BYTES // dtype.itemsize, dtype=dtype, device=device)
+    sums = torch.zeros_like(ones)
+    buffers = [ctypes.c_void_p(number) for number in (ones.data_ptr(), sums.data_ptr(), len(ones))]
+
+    def calls():
+        stream = torch.cuda.current_stream() if on_gpu else None
+        where = stream and struct.pack("IiPq", 24, 1, stream.cuda_stream, stream.device.index)
+        assert loop.repeat(library.mscc_all_reduce, comm, *buffers, code, where, times) == 0
+
+    run = capture(calls).replay if on_gpu else calls
+
+    def measure():
+        for _ in range(2):  # the first brings the ranks together
+            began = time.perf_counter()
+            for _ in range(5 if on_gpu else 1):
+                run()
+            assert sums[-1].item() == size() and ones[0].item() == 1
+        return (time.perf_counter() - began) / times / (5 if on_gpu else 1) * 1e6
+
+    return measure
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--folder", type=Path, default=ROOT / "build/check_cost")
+    parser.add_argument("--build", action=argparse.BooleanOptionalAction)
+    given = parser.parse_args()
+    if "RANK" not in os.environ:
+        if given.build is not False:
+            build(given.folder)
+        sys.exit(0 if given.build else _launch.run_ranks([sys.executable, *sys.argv], given.ranks))
+    if given.device == "cuda":
+        torch.cuda.set_device(rank() % torch.cuda.device_count())
+    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    paths = (_library.PATH, given.folder.resolve() / "unchecked.so")
+    contestants = [contestant(path, given.folder, store, given.device) for path in paths]
+    rounds = [[measure() for measure in contestants] for _ in range(ROUNDS)]
+    checked, unchecked = map(statistics.median, zip(*rounds, strict=True))
+    if rank() == 0:
+        print(
+            f"{given.device}, {size()} ranks: {checked:.2f} µs with checks, {unchecked:.2f} µs "
+            f"without: {checked / unchecked - 1:+.1%}"
+        )
+
+
+if __name__ == "__main__":
+    main()

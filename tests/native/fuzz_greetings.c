@@ -1,0 +1,67 @@
+/* What peers put in a rank's arena: greetings, signals and packets. The addresses in the greeting
+ * of a direct call are not fuzzed: a peer that maps our memory is trusted. */
+#include "core/plan.h"
+#include "core/wording.h"
+#include "fuzz.h"
+#include "kernels/host/run.h"
+#include "kernels/team.h"
+
+enum { WORLD = 3, MOST = 40 };
+
+static mscc_state state;
+static mscc_control control;
+
+/* All of it has the flag of the first call. Greetings agree, until `from` changes some packets. */
+static void fill(input *from, const mscc_call *call) {
+    mscc_half *half = (mscc_half *)(call->route[0].arena + MSCC_DOORBELL_BYTES);
+    mscc_packet *packets = (mscc_packet *)half;
+    for (size_t i = 0; i < call->layout.half_bytes / sizeof *packets; i++)
+        packets[i] = mscc_pack(9, 1);
+    for (int peer = 1; peer < WORLD; peer++) {
+        const uint64_t said[] = {call->signature.kind, call->route[0].recv_bytes / sizeof(float)};
+        for (int field = 0; field < 2; field++) {
+            const mscc_pair pair = mscc_pair_of(said[field], 1);
+            memcpy(half->greeting[peer][field], &pair, sizeof pair);
+        }
+    }
+    while (from->left != 0) {
+        mscc_packet *packet = &packets[take_below(from, call->layout.half_bytes / sizeof *packets)];
+        take(from, packet, take_below(from, sizeof *packet + 1));
+    }
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    static const mscc_operation operations[] = {MSCC_OP_ALL_REDUCE, MSCC_OP_ALL_TO_ALL};
+    input from = {data, size};
+    state.entered = state.left = state.failed = 0;
+    control.beacon = (mscc_beacon){.abort = 1};
+    mscc_site site = {.algorithm = (mscc_algorithm)take_below(&from, MSCC_USE_STAGED + 1),
+                      .world = WORLD,
+                      .max_teams = 1,
+                      .state = &state,
+                      .control = &control};
+    mscc_request request = {.operation = operations[take_below(&from, 2)], .dtype = MSCC_FLOAT32};
+    const size_t count = take_below(&from, MOST), bytes = count * sizeof(float);
+    request.uneven = request.operation == MSCC_OP_ALL_TO_ALL;
+    request.count = request.uneven ? 0 : count;
+    char *buffers[WORLD];
+    for (int rank = 0; rank < WORLD; rank++) {
+        site.arena[rank] = calloc(1, mscc_plan_layout(&site, 1024, 1024));
+        buffers[rank] = calloc(1, bytes + !bytes);
+        request.send[rank] = request.recv[rank] =
+            (mscc_range){buffers[request.uneven ? rank : 0], bytes};
+    }
+    mscc_plan plan = mscc_plan_begin(&site, &request);
+    mscc_call call;
+    CHECK(mscc_plan_next(&plan, &call));
+    fill(&from, &call);
+    if (!mscc_host_run(&call, 0)) {
+        CHECK(control.beacon.fault.kind != MSCC_FAULT_NONE && control.beacon.fault.peer < WORLD);
+        mscc_describe_fault(&(mscc_comm){.world = WORLD}, &control.beacon.fault, MSCC_HOST);
+    }
+    for (int rank = 0; rank < WORLD; rank++) {
+        free(site.arena[rank]);
+        free(buffers[rank]);
+    }
+    return 0;
+}

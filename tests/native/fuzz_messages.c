@@ -1,0 +1,106 @@
+/* Datagrams, from a stranger at this process's own socket or from a peer, and all their handlers.
+ */
+#include <unistd.h>
+
+#include "core/cache.h"
+#include "core/grid.h"
+#include "core/mail.h"
+#include "core/meeting.h"
+#include "core/socket.h"
+#include "fuzz.h"
+
+enum { WORLD = 4 };
+
+static mscc_address own;
+static mscc_link *link_to_self;
+static mscc_control control;
+
+static bool identify(int device, uint64_t address, mscc_allocation *allocation) {
+    (void)device;
+    *allocation = (mscc_allocation){.id = 1, .base = address, .bytes = 1};
+    return true;
+}
+
+static mscc_status lend(int device, const mscc_allocation *allocation, mscc_handle *handle) {
+    *handle = (mscc_handle){.base = allocation->base, .device = device};
+    return MSCC_OK;
+}
+
+static mscc_status borrow(int device, const mscc_handle *handle, bool same, uint64_t *address) {
+    (void)device, (void)same;
+    *address = handle->base;
+    return MSCC_OK;
+}
+
+static const mscc_transport lender = {
+    .identify = identify, .lend = lend, .borrow = borrow, .give_back = mscc_give_back_nothing};
+
+/* One with peers, which are all this process, and with a loan. Returns the loan's ref. */
+static uint32_t enlarge(mscc_comm *comm) {
+    mscc_lock();
+    OK(mscc_service_start(&own));
+    if (!link_to_self) OK(mscc_link_open(&own, &link_to_self));
+    comm->world = WORLD;
+    for (int peer = 1; peer < WORLD; peer++) comm->links[peer] = mscc_link_retain(link_to_self);
+    mscc_unlock();
+    OK(mscc_cache_join(comm, &lender, 0, 1 << 20, &control));
+    mscc_call call = {.captured = true, .bulk_sends = 2, .route[1] = {.send = "", .send_bytes = 1}};
+    mscc_cache_name_routes(comm, &call);
+    return call.route[1].send_ref;
+}
+
+static void come_as_stranger(input *from) {
+    int connection = -1;
+    if (mscc_socket_connect(own.process, &connection) != MSCC_OK) return;
+    mscc_socket_send(connection, from->at, from->left, take_below(from, 2) ? connection : -1);
+    close(connection);
+}
+
+/* Random bytes would never hit an id or a size, so `hints` may put the right ones in. */
+static void come_as_peer(input *from, const mscc_comm *comm, uint64_t meeting, uint32_t ref) {
+    const uint32_t hints = take_below(from, 32);
+    mscc_message message = {0};
+    size_t bytes = take_below(from, sizeof message);
+    take(from, &message, bytes);
+    if (hints & 1) {
+        message.version = MSCC_WIRE_VERSION;
+        message.kind %= MSCC_KINDS;
+        message.from %= MSCC_MAX_RANKS + 1;
+        bytes = mscc_message_size((mscc_kind)message.kind);
+    }
+    if (hints & 2) message.to = hints & 4 ? comm->id : meeting;
+    if (hints & 8) message.receipt.ref = ref;
+    if (hints & 16) message.join.world %= WORLD;
+    if (mscc_message_is_sound(&message, bytes)) mscc_on_message(link_to_self, &message, -1);
+}
+
+static void read_mail(mscc_comm *comm) {
+    mscc_message message;
+    mscc_gpu_card cards[WORLD] = {0};
+    for (int peer = 0; peer < WORLD; peer++) {
+        if (!mscc_mail_take(comm, MSCC_PARCEL, peer, MSCC_TOPIC_CUDA, &message, NULL)) continue;
+        memcpy(&cards[peer], message.parcel.bytes, sizeof cards[peer]);
+    }
+    const uint32_t blocks = mscc_agree_on_blocks(cards, WORLD, 0);
+    CHECK(blocks >= 1 && blocks <= MSCC_MAX_TEAMS);
+    if (!mscc_mail_take(comm, MSCC_ROSTER, 0, 0, &message, NULL)) return;
+    mscc_settings_compare(&comm->settings, 0, &message.roster.cards[0].settings, 1);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    input from = {data, size};
+    mscc_comm *comm = lone_comm();
+    const uint32_t ref = enlarge(comm);
+    if (take_below(&from, 8) == 0) come_as_stranger(&from);
+
+    uint64_t meeting = 0;
+    mscc_lock();
+    OK(mscc_meeting_open(&meeting));
+    while (from.left != 0) come_as_peer(&from, comm, meeting, ref);
+    read_mail(comm);
+    mscc_on_lost_link(link_to_self);
+    mscc_meeting_on_cancel(&(mscc_message){.to = meeting, .cancel.status = MSCC_ERR_PEER});
+    mscc_unlock();
+    mscc_comm_destroy(comm);
+    return 0;
+}

@@ -1,0 +1,68 @@
+/* The positions and envelopes of a ring, as the host's matcher and a GPU's batch read them. */
+#include "core/matcher.h"
+#include "fuzz.h"
+#include "kernels/transfers.h"
+
+enum { TRANSFERS = 3 };
+
+/* Sets some of its words, which are small numbers more often than chance would have it. */
+static char *make_rings(input *from, size_t count, uint32_t capacity) {
+    const size_t bytes = count * (sizeof(mscc_ring) + capacity);
+    uint64_t *words = calloc(1, bytes);
+    CHECK(words);
+    for (uint32_t left = take_below(from, 64); left > 0; left--) {
+        uint64_t *word = &words[take_below(from, (uint32_t)(bytes / sizeof *words))];
+        take(from, word, take_below(from, sizeof *word + 1));
+    }
+    return (char *)words;
+}
+
+static mscc_transfer make_transfer(input *from) {
+    const size_t count = take_below(from, 300);
+    return (mscc_transfer){.block = {calloc(1, count + !count), count},
+                           .direction = (mscc_direction)take_below(from, 2),
+                           .tag = (int32_t)take_below(from, 2)};
+}
+
+static void on_host(input *from, const mscc_transfer transfers[]) {
+    static mscc_comm *comm;
+    if (!comm) comm = lone_comm();
+    char *ring = make_rings(from, 1, mscc_channel_capacity(comm, MSCC_HOST));
+    mscc_matcher matcher = {.comm = comm, .segments[MSCC_SEND][0].base = ring};
+    mscc_posting postings[TRANSFERS];
+    mscc_status status = MSCC_OK;
+    for (int i = 0; i < TRANSFERS && status == MSCC_OK; i++) {
+        postings[i] = (mscc_posting){.transfer = transfers[i], .owner = postings};
+        status = mscc_matcher_post(&matcher, &postings[i]);
+        for (bool moved = true; moved && status == MSCC_OK;) {
+            moved = false;
+            status = mscc_matcher_advance(&matcher, &moved);
+            CHECK(matcher.early_bytes <= (uint64_t)comm->settings.early_bytes);
+        }
+    }
+    mscc_matcher_abandon(&matcher, true);
+    CHECK(matcher.early_bytes == 0);
+    free(ring);
+}
+
+static void as_on_gpu(input *from, const mscc_transfer *transfer) {
+    mscc_beacon beacons[MSCC_CHANNELS] = {[0].abort = 1, [MSCC_MAX_RANKS].abort = 1};
+    mscc_batch_call batch = {
+        .beacons = beacons, .capacity = 4 * MSCC_RING_UNIT, .teams = 1, .channels = 1};
+    batch.channel[0].rings = make_rings(from, MSCC_GPU_RINGS, batch.capacity);
+    batch.channel[0].number = (uint8_t)(transfer->direction * MSCC_MAX_RANKS);
+    batch.channel[0].legs = 1;
+    batch.legs[0] = (mscc_leg){transfer->block.data, transfer->block.count, MSCC_UINT8, 1};
+    mscc_batch_notes notes = {0};
+    mscc_run_batch(&batch, &notes, 0);
+    free(batch.channel[0].rings);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    input from = {data, size};
+    mscc_transfer transfers[TRANSFERS];
+    for (int i = 0; i < TRANSFERS; i++) transfers[i] = make_transfer(&from);
+    take_below(&from, 4) ? on_host(&from, transfers) : as_on_gpu(&from, transfers);
+    for (int i = 0; i < TRANSFERS; i++) free(transfers[i].block.data);
+    return 0;
+}
