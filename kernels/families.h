@@ -9,7 +9,7 @@ MSCC_FN void mscc_run_packets(mscc_team *team) {
     const bool two_shot = team->call->family == MSCC_TWO_SHOT;
     bool offers;
     if (mscc_enter(team, false, &offers)) {
-        mscc_greet(team, offers);
+        mscc_greet_for_packets(team);
         mscc_one_shot(team);
         if (two_shot) mscc_second_shot(team);
     }

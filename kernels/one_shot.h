@@ -26,7 +26,7 @@ MSCC_FN void mscc_one_shot(mscc_team *team) {
     const mscc_call *call = team->call;
     mscc_one_shot_send(team);
     mscc_sync(team); /* in place, all of the input is read before any of it is overwritten */
-    mscc_hear(team);
+    mscc_hear_for_packets(team);
     if (call->reduces) {
         mscc_packet_reduce(team, call->route[call->rank].recv, call->slice);
     } else if (call->pattern == MSCC_MOVE) {

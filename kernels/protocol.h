@@ -79,7 +79,7 @@ MSCC_FN bool mscc_enter(mscc_team *team, bool offering, bool *offers) {
     bool unmapped = false;
     offering = offering && team->index == 0;
     if (mscc_lane() == mscc_lanes() - 1) mscc_take_ticket(team);
-    MSCC_FOR_LANES (peer, call->world) {
+    MSCC_FOR_PEERS (peer, call) {
         team->notes->arena[peer] = (uint64_t)call->route[peer].arena;
         if (offering) unmapped |= !mscc_prepare_offer(team, peer);
     }
@@ -118,16 +118,16 @@ MSCC_FN uint64_t mscc_greeting_field(const mscc_team *team, uint32_t peer, uint3
 }
 
 /* Greetings are the work of the last lanes, which small messages leave idle. */
-#define MSCC_FOR_GREETINGS(i, call)                                                               \
-    for (uint32_t i = mscc_lanes() - 1 - mscc_lane(); (i) < (call)->world * MSCC_GREETING_FIELDS; \
-         (i) += mscc_lanes())                                                                     \
-        if (mscc_says(call, (i) % MSCC_GREETING_FIELDS))
+#define MSCC_FOR_GREETINGS(i, call, fields)           \
+    for (uint32_t i = mscc_lanes() - 1 - mscc_lane(); \
+         (i) < MSCC_MAX_RANKS * (fields) && (i) < (call)->world * (fields); (i) += mscc_lanes())
 
 MSCC_FN void mscc_greet(mscc_team *team, bool offers) {
     const mscc_call *call = team->call;
     if (team->index != 0) return;
-    MSCC_FOR_GREETINGS (i, call) {
+    MSCC_FOR_GREETINGS (i, call, MSCC_GREETING_FIELDS) {
         const uint32_t peer = i / MSCC_GREETING_FIELDS, field = i % MSCC_GREETING_FIELDS;
+        if (!mscc_says(call, field)) continue;
         mscc_pair_store_on_entry(
             mscc_half_of(team, peer)->greeting[call->rank][field],
             mscc_pair_of(mscc_greeting_field(team, peer, field, offers), team->flag));
@@ -172,8 +172,9 @@ MSCC_FN bool mscc_hear(mscc_team *team) {
     uint32_t missing;
     do {
         missing = 0;
-        MSCC_FOR_GREETINGS (i, call) {
+        MSCC_FOR_GREETINGS (i, call, MSCC_GREETING_FIELDS) {
             const uint32_t peer = i / MSCC_GREETING_FIELDS, field = i % MSCC_GREETING_FIELDS;
+            if (!mscc_says(call, field)) continue;
             const mscc_pair pair = mscc_poll_field(team, peer, field);
             const uint64_t said = mscc_pair_data(pair);
             if (!mscc_pair_has(pair, team->flag)) {
@@ -188,6 +189,50 @@ MSCC_FN bool mscc_hear(mscc_team *team) {
         }
     } while (mscc_keep_waiting(team, &patience, missing));
     return unmapped;
+}
+
+/* In the packet families a greeting without a factor is the bare signature. A small call's time
+ * goes into fetching instructions, so that case has its own few, with no branch by field. */
+MSCC_FN bool mscc_is_brief(const mscc_team *team) {
+    return team->summing >= 0 || team->call->reduction != MSCC_PREMUL_SUM;
+}
+
+MSCC_FN mscc_pair mscc_brief_field(const mscc_team *team, uint32_t field) {
+    const mscc_signature *signature = &team->call->signature;
+    return mscc_pair_of(field == MSCC_SAYS_KIND ? signature->kind : signature->count, team->flag);
+}
+
+MSCC_FN void mscc_greet_for_packets(mscc_team *team) {
+    if (!mscc_is_brief(team)) {
+        mscc_greet(team, false);
+    } else if (team->index == 0) {
+        MSCC_FOR_GREETINGS (i, team->call, 2u) {
+            mscc_pair_store_on_entry(mscc_half_of(team, i / 2)->greeting[team->call->rank][i % 2],
+                                     mscc_brief_field(team, i % 2));
+        }
+    }
+}
+
+MSCC_FN void mscc_hear_for_packets(mscc_team *team) {
+    if (!mscc_is_brief(team)) {
+        mscc_hear(team);
+        return;
+    }
+    mscc_patience patience = mscc_new_patience();
+    uint32_t missing;
+    do {
+        missing = 0;
+        MSCC_FOR_GREETINGS (i, team->call, 2u) {
+            const mscc_pair ours = mscc_brief_field(team, i % 2);
+            const mscc_pair theirs = mscc_poll_field(team, i / 2, i % 2);
+            if (theirs.low == ours.low && theirs.high == ours.high) continue;
+            if (mscc_pair_has(theirs, team->flag)) {
+                mscc_report_mismatch(*team, i / 2);
+                team->failed = true;
+            }
+            missing |= 1u << i / 2;
+        }
+    } while (mscc_keep_waiting(team, &patience, missing));
 }
 
 /* Follows mscc_hear and a sync. Only the receiver of a pair sees that their sizes differ. The
@@ -214,7 +259,7 @@ MSCC_FN bool mscc_meet(mscc_team *team, uint32_t peers, uint32_t step) {
     const mscc_call *call = team->call;
     peers &= ~mscc_self(call);
     if (!mscc_sync(team)) return false;
-    MSCC_FOR_LANES (peer, call->world) {
+    MSCC_FOR_PEERS (peer, call) {
         if (!(peers >> peer & 1)) continue;
         mscc_store_release(&mscc_half_of(team, peer)->signal[team->index][call->rank],
                            mscc_pack(step, team->flag));
@@ -225,7 +270,7 @@ MSCC_FN bool mscc_meet(mscc_team *team, uint32_t peers, uint32_t step) {
     uint32_t missing;
     do {
         missing = 0;
-        MSCC_FOR_LANES (peer, call->world) {
+        MSCC_FOR_PEERS (peer, call) {
             if (!(peers >> peer & 1)) continue;
             const mscc_packet signal = mscc_load_acquire(&signals[peer]);
             if (mscc_flag_of(signal) != team->flag || (uint32_t)signal < step) {
@@ -265,7 +310,7 @@ MSCC_FN void mscc_outwait_writer(const mscc_team *team, uint32_t peer) {
  * buffers, and one that has started cannot take what it reads from now on for a result. */
 MSCC_COLD void mscc_give_up(mscc_team team) {
     const mscc_call *call = team.call;
-    MSCC_FOR_LANES (peer, call->world) {
+    MSCC_FOR_PEERS (peer, call) {
         if (peer == call->rank) continue;
         mscc_half *half = mscc_half_of(&team, peer);
         mscc_pair_store(half->greeting[call->rank][MSCC_SAYS_KIND],

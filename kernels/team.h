@@ -69,6 +69,11 @@ typedef struct mscc_patience {
 
 #define MSCC_FOR_LANES(i, count) for (uint32_t i = mscc_lane(); (i) < (count); (i) += mscc_lanes())
 
+/* A lane for each rank. The constant bound tells a GPU's compiler that this is no loop. */
+#define MSCC_FOR_PEERS(peer, call)                                                       \
+    for (uint32_t peer = mscc_lane(); (peer) < MSCC_MAX_RANKS && (peer) < (call)->world; \
+         (peer) += mscc_lanes())
+
 #define MSCC_FOR_CREWS(crew, mask) \
     for (mscc_crew crew = mscc_first_crew(mask); (crew).lanes != 0; mscc_next_crew(&(crew)))
 

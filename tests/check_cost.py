@@ -25,8 +25,8 @@ from helpers import ROOT, capture, rank, size
 from torch_mscc import _launch, _library
 
 CUTS = (  # the file, what to change in it, and into what
-    ("kernels/families.h", "mscc_greet(team, offers);\n        mscc_one_shot(", "mscc_one_shot("),
-    ("kernels/one_shot.h", "    mscc_hear(team);\n", ""),
+    ("kernels/families.h", "mscc_greet_for_packets(team);", ""),
+    ("kernels/one_shot.h", "mscc_hear_for_packets(team);", ""),
     ("kernels/protocol.h", "field <= MSCC_SAYS_COUNT ||", "field == MSCC_SAYS_KIND ||"),
     ("kernels/protocol.h", "if (mscc_agrees(call, peer, field, said))", "if (true)"),
     ("kernels/protocol.h", "= failed != 0 || left / MSCC_TICKET != number;", "= false;"),

@@ -10,6 +10,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import worlds
 from faults import fails, ones, shorten_time_out, signal_self, within
 from helpers import MIB, assert_sums, capture, group_with, meet, rank, synchronize
 
@@ -74,6 +75,53 @@ def test_a_rank_that_is_killed_in_the_middle_of_a_call_is_named(device):
             dist.all_reduce(tensor)
             synchronize(device)
     start_again(device, [0, 1])
+
+
+@pytest.mark.kills
+@pytest.mark.ranks(3, victims=[2])
+def test_a_rank_that_is_killed_while_all_wait_for_a_late_one_is_named(device):
+    tensor, other = ones(device, MIB), dist.new_group()
+    assert_sums(device)
+    meet("set up")
+    if rank() == 2:
+        threading.Timer(0.1, signal_self).start()
+    time.sleep(1.5 * (rank() == 1))
+    with fails(device, "rank 2 died or exited while rank 0 waited for it in all_re", seconds=1.1):
+        dist.all_reduce(tensor)
+    with fails(device, "rank 2 died or exited"):
+        dist.barrier(other)
+
+
+@pytest.mark.kills
+@pytest.mark.ranks(3, victims=[2])
+def test_the_survivors_can_start_a_new_job_on_the_same_store():
+    """Their groups' names repeat, and only rank 0 knows that an earlier group 1 failed."""
+    meet("set up")
+    if rank() == 2:
+        signal_self()
+    if rank() == 0:
+        with fails("cpu", "rank 2 died or exited"):
+            dist.new_group()
+    time.sleep(0.5)
+    dist.destroy_process_group()
+    dist.init_process_group("mscc", world_size=2)
+    time.sleep(0.3 * (rank() == 0))
+    assert_sums("cpu", group=dist.new_group())
+
+
+@pytest.mark.kills
+@pytest.mark.ranks(2, victims=[0], join=False)
+def test_a_stopped_rank_that_hosts_the_store_is_named():
+    if rank() == 0:
+        hosted = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        worlds.store().set("port", str(hosted.port))
+    store = dist.TCPStore("127.0.0.1", int(worlds.store().get("port")))
+    dist.init_process_group("mscc", store=store, rank=rank(), world_size=2)
+    if rank() == 0:
+        signal_self(signal.SIGSTOP)
+    time.sleep(0.1)
+    with fails("cpu", "rank 0 did not join group 1 within 1 s; rank 0 stopped running", seconds=2):
+        dist.new_group(timeout=timedelta(seconds=1))
 
 
 @pytest.mark.gpu

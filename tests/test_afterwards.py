@@ -212,6 +212,19 @@ def test_an_error_that_a_future_raises_is_collected():
     assert_sums("cpu")
 
 
+@pytest.mark.ranks(2, fresh=True)
+def test_check_collects_the_errors_of_all_groups():
+    """Destroying them would otherwise end the process."""
+    with group_with() as first, group_with() as second:
+        works = [
+            dist.all_reduce(ones("cpu", rank()), group=g, async_op=True) for g in (first, second)
+        ]
+        eventually(lambda: all(work.is_completed() for work in works))
+        with fails("cpu", "ranks disagree"):
+            pass
+    assert_sums("cpu")
+
+
 def work_and_be_left_busy(device):
     tensor = ones(device, 32 * MIB)
     for _ in range(3):

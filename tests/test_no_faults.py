@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import worlds
-from faults import ones, signal_self
+from faults import ones, shorten_time_out, signal_self
 from helpers import MIB, assert_equal, assert_sums, eventually, group_with, rank, synchronize
 
 import torch_mscc
@@ -36,6 +36,18 @@ def test_a_pause_shorter_than_the_time_out(device):
         for key in range(3):
             time.sleep(1.2 * rank())
             assert_sums(device, key=key, group=group)
+
+
+@pytest.mark.ranks(2)
+def test_a_barrier_may_have_a_longer_time_out_than_its_group(device):
+    options = dist.BarrierOptions()
+    options.timeout = timedelta(seconds=20)
+    with group_with() as group:
+        assert_sums(device, group=group)
+        shorten_time_out(group, device)
+        time.sleep(1.4 * rank())
+        group.barrier(options).wait()
+        assert_sums(device, group=group)
 
 
 @pytest.mark.kills

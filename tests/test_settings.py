@@ -56,7 +56,7 @@ for _ in range(2):
 def test_a_misspelt_name_gets_one_warning_if_the_log_level_allows(level, warnings, notes):
     output = python("-c", ONE_RANK, env={"MSCC_ALGORITM": "staged", "MSCC_LOG_LEVEL": level}).stdout
     warning = "MSCC_ALGORITM is not a setting and is ignored; the nearest one is MSCC_ALGORITHM"
-    assert (output.count(warning), output.count("rank 0 of 1 has joined")) == (warnings, notes)
+    assert (output.count(warning), output.count("rank 0 has joined group")) == (warnings, notes)
 
 
 def test_the_reference_page_is_up_to_date():

@@ -2,47 +2,13 @@
 
 #include <pybind11/gil.h>
 
-#include <algorithm>
-#include <cstring>
 #include <optional>
 #include <thread>
 
+#include "store.hpp"
+
 namespace mscc {
 namespace {
-
-// The store's own exception says more than libmscc can.
-struct StoreAdapter {
-    c10d::Store &store;
-    std::string failure;
-
-    template <class Action>
-    static int attempt(void *context, Action action) {
-        auto *self = static_cast<StoreAdapter *>(context);
-        try {
-            action(self->store);
-            return 0;
-        } catch (const std::exception &error) {
-            self->failure = c10::GetExceptionString(error);
-            return 1;
-        }
-    }
-
-    static int set(void *context, const char *key, const void *value, size_t bytes) {
-        const auto *first = static_cast<const uint8_t *>(value);
-        return attempt(context, [&](c10d::Store &store) {
-            store.set(key, std::vector<uint8_t>(first, first + bytes));
-        });
-    }
-
-    static int get(void *context, const char *key, void *value, size_t capacity, size_t *bytes) {
-        return attempt(context, [&](c10d::Store &store) {
-            const auto found = store.check({key}) ? store.get(key) : std::vector<uint8_t>();
-            std::copy_n(found.begin(), std::min(found.size(), capacity),
-                        static_cast<uint8_t *>(value));
-            *bytes = found.size();
-        });
-    }
-};
 
 template <class Error>
 std::exception_ptr makeError(const std::string &message) {
@@ -63,14 +29,14 @@ void raiseUnlessOk(mscc_status status) {
 }
 
 Handle::Handle(c10d::Store &store, mscc_comm_options options) {
-    StoreAdapter adapter{store, {}};
-    const mscc_store callbacks{&adapter, StoreAdapter::set, StoreAdapter::get};
+    StoreAdapter adapter(store);
+    const mscc_store callbacks = adapter.callbacks();
     options.store = &callbacks;
     mscc_comm *comm = nullptr;
     const mscc_status status = mscc_comm_create(&options, &comm);
-    if (status == MSCC_ERR_SYSTEM && !adapter.failure.empty()) {
+    if (status == MSCC_ERR_SYSTEM && !adapter.failure().empty()) {
         std::rethrow_exception(makeError<c10::DistBackendError>(
-            c10::str(mscc_last_error(), " (", adapter.failure, ")")));
+            c10::str(mscc_last_error(), " (", adapter.failure(), ")")));
     }
     raiseUnlessOk(status);
     comm_.reset(comm, mscc_comm_destroy);

@@ -20,8 +20,17 @@ c10::intrusive_ptr<Backend> create(const c10::intrusive_ptr<c10d::Store> &store,
     return c10::make_intrusive<Backend>(*store, rank, size, options);
 }
 
+// Collects every group's error, and raises the first.
 void checkAll() {
-    for (const auto &handle : Backend::openHandles()) handle->check();
+    std::exception_ptr first;
+    for (const auto &handle : Backend::openHandles()) {
+        try {
+            handle->check();
+        } catch (const c10::Error &) {
+            if (!first) first = std::current_exception();
+        }
+    }
+    if (first) std::rethrow_exception(first);
 }
 
 // No thread of ours may call into Python once the interpreter is going down.

@@ -19,6 +19,8 @@ typedef struct notice {
 /* By the hash of a name. A collision can only hide a notice, and the wait then times out. */
 static _Atomic int64_t attempt_ended_at[251];
 
+static _Atomic int64_t forgotten_before;
+
 static _Atomic int64_t *end_of_previous(const mscc_board *board) {
     return &attempt_ended_at[board->name % MSCC_COUNT(attempt_ended_at)];
 }
@@ -34,6 +36,10 @@ void mscc_board_close(mscc_board *board) {
     board->store = NULL;
 }
 
+void mscc_board_forget_before(int64_t moment) {
+    forgotten_before = moment;
+}
+
 bool mscc_board_read(mscc_board *board, mscc_verdict *verdict) {
     notice found = {0};
     size_t bytes = 0;
@@ -44,12 +50,11 @@ bool mscc_board_read(mscc_board *board, mscc_verdict *verdict) {
     board->next_look = mscc_now() + MSCC_BOARD_EVERY;
     *verdict = found.verdict;
     return board->store && bytes != 0 && mscc_verdict_is_sound(verdict) &&
-           found.at > *end_of_previous(board) && found.node == mscc_socket_node() &&
-           found.at > mscc_process_start();
+           found.at > *end_of_previous(board) && found.at > forgotten_before &&
+           found.node == mscc_socket_node() && found.at > mscc_process_start();
 }
 
 void mscc_board_post(mscc_board *board, mscc_status status, const char *text) {
-    if (status == MSCC_ERR_TIMEOUT || status == MSCC_ERR_INTERRUPTED) return;
     /* Dated before the look. If two ranks post at once, both notices then precede both ends. */
     notice own = {.node = mscc_socket_node(), .at = mscc_now(), .verdict.status = status};
     snprintf(own.verdict.text, sizeof own.verdict.text, "%s", text);

@@ -2,7 +2,8 @@
  * have no descriptor for a socket, or speak another version of their protocol.
  *
  * A store outlives attempts and even processes, so a notice counts only if it is younger than the
- * reader's process, and than the end of its previous attempt under the same name.
+ * reader's process, than the end of its previous attempt under the same name, and than the moment
+ * when its whole job last met: a job that starts afresh uses its groups' names again.
  * These functions wait for the store. Call them without the lock. */
 #pragma once
 
@@ -19,10 +20,10 @@ typedef struct mscc_board {
 
 mscc_board mscc_board_open(const mscc_store *store, const char *name);
 void mscc_board_close(mscc_board *board);
+void mscc_board_forget_before(int64_t moment);
 
 /* False if no rank has posted a failure of this attempt. */
 bool mscc_board_read(mscc_board *board, mscc_verdict *verdict);
 
-/* The first notice of an attempt stays. A time-out or an interrupt is not posted: the rank that was
- * missing may come to the next attempt, and must not take it for that one's. */
+/* The first notice of an attempt stays. */
 void mscc_board_post(mscc_board *board, mscc_status status, const char *text);

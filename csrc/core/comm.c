@@ -133,7 +133,10 @@ static mscc_status fail_to_create(mscc_comm *comm, mscc_status status) {
         mscc_unlock();
     }
     status = mscc_health_fail_set_up(comm, status);
-    mscc_board_post(comm->board, status, mscc_last_error());
+    /* A rank that was only late may come to the next attempt, and must not find this one's end. */
+    if (status != MSCC_ERR_TIMEOUT && !comm->interrupted) {
+        mscc_board_post(comm->board, status, mscc_last_error());
+    }
     return status;
 }
 
@@ -149,6 +152,7 @@ static mscc_status create(const mscc_comm_options *options, mscc_board *board, m
     }
     status = mscc_host_transfers_create(comm);
     if (status == MSCC_OK) status = mscc_bootstrap(comm, options->store, options->id);
+    const int64_t met_at = mscc_now(); /* no rank gets through the next step before this */
     if (status == MSCC_OK) status = mscc_host_engine_create(comm);
     if (status != MSCC_OK) {
         status = fail_to_create(comm, status);
@@ -156,6 +160,7 @@ static mscc_status create(const mscc_comm_options *options, mscc_board *board, m
         return status;
     }
     comm->board = NULL;
+    if (!comm->is_part) mscc_board_forget_before(met_at);
     mscc_log(MSCC_LOG_INFO, "rank %d has joined group %s, which has %d",
              comm->job_ranks[comm->rank], comm->name, comm->world);
     *out = comm;

@@ -44,7 +44,6 @@ struct mscc_comm {
     _Atomic(struct mscc_cuda_engine *) cuda; /* from the first use of a GPU on */
     _Atomic int64_t timeout_ms;
     _Atomic uint32_t gone;         /* the ranks that are not MSCC_IS_HERE */
-    _Atomic uint32_t lost;         /* those of them that died or aborted */
     _Atomic mscc_status status;    /* set once, after the verdict */
     _Atomic(mscc_watch *) watches; /* only ever grows at its head, under the lock */
 
@@ -53,6 +52,9 @@ struct mscc_comm {
     mscc_presence presence[MSCC_MAX_RANKS];
     char verdict[MSCC_MESSAGE_BYTES];
     int64_t failed_at, suspect_since;
+    uint32_t lost;        /* the ranks that have died or aborted */
+    int64_t lost_at;      /* when the first did */
+    bool interrupted;     /* the verdict is that this rank or another was */
     bool transfer_failed; /* a send or receive on the host was pending when it came */
     bool collected;       /* the program has been told the verdict */
     struct mscc_letter *mailbox;

@@ -12,6 +12,7 @@
 
 #define COLLECT_WITHIN (10000 * MSCC_MS)
 #define CAUSE_WITHIN (300 * MSCC_MS) /* for the verdict of a peer that gave up before us */
+#define LOSS_COUNTS_AFTER (500 * MSCC_MS)
 #define STILL_WAITING (250 * MSCC_MS)
 enum { CALLS_PRINTED = 16 };
 
@@ -35,6 +36,7 @@ static void inform_teams(mscc_comm *comm) {
         lost |= (uint32_t)(comm->presence[peer] > MSCC_HAS_LEFT) << peer;
     }
     comm->gone = gone;
+    if (comm->lost == 0) comm->lost_at = mscc_now();
     comm->lost = lost;
     for (mscc_watch *watch = comm->watches; watch; watch = watch->next) {
         __atomic_store_n(&watch->beacon->abort, comm->status != MSCC_OK, __ATOMIC_RELAXED);
@@ -54,7 +56,7 @@ static bool record(mscc_comm *comm, mscc_status status, const char *text) {
     if (comm->status != MSCC_OK) return false;
     snprintf(comm->verdict, sizeof comm->verdict, "%s", text);
     comm->failed_at = mscc_now();
-    comm->collected = status == MSCC_ERR_INTERRUPTED; /* the program asked for it */
+    comm->interrupted = comm->collected = status == MSCC_ERR_INTERRUPTED; /* as the program asked */
     comm->status = status;
     inform_teams(comm);
     if (status != MSCC_ERR_ABORTED) print_verdict(comm);
@@ -74,7 +76,10 @@ void mscc_health_fail(mscc_comm *comm, mscc_status status) {
 }
 
 void mscc_health_on_verdict(mscc_comm *comm, const mscc_verdict *verdict) {
-    record(comm, (mscc_status)verdict->status, verdict->text);
+    const bool interrupted = verdict->status == MSCC_ERR_INTERRUPTED;
+    if (record(comm, interrupted ? MSCC_ERR_PEER : (mscc_status)verdict->status, verdict->text)) {
+        comm->interrupted = interrupted;
+    }
 }
 
 void mscc_health_on_departure(mscc_comm *comm, int peer, mscc_presence presence) {
@@ -95,11 +100,38 @@ static void judge_faults(mscc_comm *comm, int64_t now) {
     mscc_health_fail(comm, mscc_describe_fault(comm, &watch->beacon->fault, watch->engine));
 }
 
+static bool is_barrier(mscc_wait wait) {
+    return mscc_unpack_kind(wait.kind).operation == MSCC_OP_BARRIER;
+}
+
+/* A barrier on the GPU may be the twin of one on the host that has a time-out of its own. */
+static int64_t time_out_of(const mscc_comm *comm, const mscc_watch *watch, mscc_wait wait) {
+    int64_t own_ms = watch->timeout_ms;
+    for (const mscc_watch *other = comm->watches; other && is_barrier(wait); other = other->next) {
+        if (other->engine == MSCC_HOST) own_ms = other->timeout_ms;
+    }
+    return own_ms != 0 ? own_ms : comm->timeout_ms;
+}
+
+/* Teams notice only the loss of a rank that they are waiting for. But a rank can have finished a
+ * collective only if all have come to it, and all then finish soon unless one is stopped. So if we
+ * go on waiting for ranks that are running, the lost one did not finish either. */
+static void judge_loss(mscc_comm *comm, mscc_wait wait) {
+    if (mscc_is_transfer(mscc_unpack_kind(wait.kind).operation)) return;
+    MSCC_FOR_RANKS (peer, wait.absent) {
+        if (mscc_link_is_stopped(comm->links[peer])) return;
+    }
+    const mscc_fault fault = {.kind = MSCC_FAULT_GONE,
+                              .number = wait.number,
+                              .ours.kind = wait.kind,
+                              .peer = (uint32_t)__builtin_ctz(comm->lost)};
+    mscc_health_fail(comm, mscc_describe_fault(comm, &fault, wait.engine));
+}
+
 /* No greeting can show that a peer is in its first CUDA collective while we are in a host barrier,
  * but the parcel with which it has begun that call's set-up lies unread in our mailbox. */
 static void judge_barrier(mscc_comm *comm, mscc_wait wait, int64_t now) {
-    if (wait.engine != MSCC_HOST || mscc_unpack_kind(wait.kind).operation != MSCC_OP_BARRIER)
-        return;
+    if (wait.engine != MSCC_HOST || !is_barrier(wait)) return;
     MSCC_FOR_RANKS (peer, wait.absent) {
         if (!mscc_mail_has_lain(comm, (int)peer, MSCC_TOPIC_CUDA, now - CAUSE_WITHIN)) continue;
         mscc_health_fail(comm, mscc_describe_early_gpu_call(comm, wait, (int)peer));
@@ -125,11 +157,14 @@ static void judge_stall(mscc_comm *comm, mscc_watch *watch, int64_t now) {
     if (!waiting) return;
     const uint32_t kind = (uint32_t)__atomic_load_n(&watch->beacon->waiting_kind, __ATOMIC_RELAXED);
     const mscc_wait wait = {watch->engine, kind, watch->stalled_call - 1, absent};
-    const int64_t own_ms = watch->timeout_ms, timeout_ms = own_ms != 0 ? own_ms : comm->timeout_ms;
+    const int64_t timeout_ms = time_out_of(comm, watch, wait);
     if (mscc_is_interrupted(watch->stalled_since)) {
         mscc_health_fail(comm, mscc_describe_interrupt(comm, wait));
     } else if ((now - watch->stalled_since) / MSCC_MS >= timeout_ms) {
         mscc_health_fail(comm, mscc_describe_time_out(comm, wait, timeout_ms));
+    } else if (comm->lost != 0) {
+        if (now - MSCC_MAX_OF(watch->stalled_since, comm->lost_at) >= LOSS_COUNTS_AFTER)
+            judge_loss(comm, wait);
     } else if (now - watch->stalled_since >= CAUSE_WITHIN) {
         judge_barrier(comm, wait, now);
     }

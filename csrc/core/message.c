@@ -8,7 +8,7 @@ _Static_assert(sizeof(mscc_card) == 160, "so does a new card, and so a new setti
 
 mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text) {
     mscc_message message = {.kind = (uint16_t)kind};
-    message.verdict.status = status == MSCC_ERR_INTERRUPTED ? MSCC_ERR_PEER : status;
+    message.verdict.status = status;
     snprintf(message.verdict.text, sizeof message.verdict.text, "%s", text);
     return message;
 }

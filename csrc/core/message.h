@@ -98,7 +98,7 @@ typedef struct mscc_message {
     };
 } mscc_message;
 
-/* A VERDICT or a CANCEL as peers should take it: what ended a wait here is a peer's doing there. */
+/* A VERDICT or a CANCEL. */
 mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text);
 
 /* How many bytes of a message of this kind travel. */

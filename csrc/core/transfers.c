@@ -1,4 +1,5 @@
 /* The point-to-point calls of mscc.h. */
+#include "base/log.h"
 #include "core/arguments.h"
 #include "core/engine.h"
 #include "core/health.h"
@@ -28,15 +29,18 @@ static mscc_status check_batch(const mscc_comm *comm, const mscc_transfer *trans
     return MSCC_OK;
 }
 
-/* A send that fits its buffer waits for nobody, so nothing later would notice. */
+/* A send that fits its buffer waits for nobody, so nothing later would notice. Such a send needs no
+ * receiver, so one that has left in good order is no fault. */
 static mscc_status check_receivers(mscc_comm *comm, const mscc_transfer *transfers, size_t count) {
-    const uint32_t lost = comm->lost;
-    for (size_t i = 0; lost != 0 && i < count; i++) {
-        if (transfers[i].direction != MSCC_SEND || !(lost >> transfers[i].peer & 1)) continue;
+    for (size_t i = 0; comm->gone != 0 && i < count; i++) {
+        const int peer = transfers[i].peer;
+        if (transfers[i].direction != MSCC_SEND || !(comm->gone >> peer & 1)) continue;
         mscc_lock();
-        const mscc_status status = mscc_describe_lost_receiver(comm, transfers[i].peer);
+        const mscc_status status = mscc_describe_gone_receiver(comm, peer);
+        const bool has_left = comm->presence[peer] == MSCC_HAS_LEFT;
         mscc_unlock();
-        return mscc_health_fail_set_up(comm, status);
+        if (!has_left) return mscc_health_fail_set_up(comm, status);
+        mscc_log(MSCC_LOG_WARNING, "%s, so that message is lost", mscc_last_error());
     }
     return MSCC_OK;
 }
@@ -48,8 +52,8 @@ mscc_status mscc_batch(mscc_comm *comm, const mscc_transfer *transfers, size_t c
     MSCC_TRY(mscc_read_call_options(given, &options));
     if (!transfers && count != 0) return mscc_fail(MSCC_ERR_ARGUMENT, "transfers is NULL");
     MSCC_TRY(check_batch(comm, transfers, count, options.engine));
-    MSCC_TRY(check_receivers(comm, transfers, count));
     if (options.check_only) return MSCC_OK;
+    MSCC_TRY(check_receivers(comm, transfers, count));
     if (options.engine == MSCC_CUDA)
         return mscc_cuda_transfers_submit(comm, transfers, count, &options);
     return mscc_host_transfers_submit(comm, transfers, count, &options);

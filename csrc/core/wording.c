@@ -121,14 +121,20 @@ static bool find_last_call(const mscc_comm *comm, int peer, mscc_entry *last) {
     return false;
 }
 
-/* "is stopped and last entered ...", or nothing if we have never met the peer. */
+/* "stopped running, and last entered ...", or nothing if we have never met the peer. */
 static void say_state(mscc_text *text, const mscc_comm *comm, int peer, const mscc_wait *wait) {
     mscc_entry last;
     if (!find_last_call(comm, peer, &last)) return;
-    if (mscc_link_is_stopped(mscc_comm_link_to(comm, peer)))
+    if (comm->presence[peer] != MSCC_IS_HERE) {
+        mscc_say(text, "%s, and ", departure(comm->presence[peer]));
+    } else if (mscc_link_is_stopped(mscc_comm_link_to(comm, peer))) {
         mscc_say(text, "stopped running, and ");
+    }
     mscc_say(text, "last entered ");
     mscc_say_entry(text, &last);
+    if (!wait && !comm->links[peer] && strcmp(last.group, comm->name) == 0) {
+        mscc_say(text, ", and may have given up before this rank came");
+    }
     if (wait && wait->engine == MSCC_CUDA && last.engine == MSCC_CUDA &&
         !mscc_is_transfer(mscc_unpack_kind(wait->kind).operation) && last.number > wait->number &&
         strcmp(last.group, comm->name) == 0) {
@@ -207,7 +213,7 @@ mscc_status mscc_describe_early_gpu_call(const mscc_comm *comm, mscc_wait barrie
                          : "a CUDA collective");
 }
 
-mscc_status mscc_describe_lost_receiver(const mscc_comm *comm, int peer) {
+mscc_status mscc_describe_gone_receiver(const mscc_comm *comm, int peer) {
     return mscc_fail(MSCC_ERR_PEER, "rank %d %s before a send of rank %d to it in group %s",
                      comm->job_ranks[peer], departure(comm->presence[peer]), own_rank(comm),
                      comm->name);

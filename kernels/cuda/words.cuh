@@ -30,6 +30,7 @@ MSCC_FN mscc_crew mscc_first_crew(uint32_t mask) {
     const uint32_t warps = (uint32_t)((kWarps + 0.5F) * per_peer);
     const uint32_t round = (uint32_t)(((float)warp + 0.5F) * per_peer);
     if (round >= warps) return {0, 0, 0, 0};
+#pragma unroll 1
     for (uint32_t skip = warp - round * __popc(mask); skip != 0; skip--) mask &= mask - 1;
     return {(uint32_t)__ffs((int)mask) - 1, round * kWarp + threadIdx.x % kWarp, warps * kWarp, 0};
 }

@@ -1,0 +1,67 @@
+#include "store.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <memory>
+#include <thread>
+
+namespace mscc {
+namespace {
+
+constexpr auto kPatience = std::chrono::milliseconds(200);
+
+// On a thread that nobody has to wait for, if there is one to be had.
+template <class Action>
+auto startDetached(Action action) {
+    const auto task = std::make_shared<std::packaged_task<decltype(action())()>>(std::move(action));
+    auto answer = task->get_future();
+    try {
+        std::thread([task] { (*task)(); }).detach();
+    } catch (const std::system_error &) {
+        (*task)();
+    }
+    return answer;
+}
+
+}  // namespace
+
+StoreAdapter::StoreAdapter(c10d::Store &store)
+    : store_(c10::intrusive_ptr<c10d::Store>::reclaim_copy(&store)) {}
+
+int StoreAdapter::await(std::future<Value> &answer, Value &value) {
+    try {
+        if (answer.wait_for(kPatience) == std::future_status::ready) value = answer.get();
+        return 0;
+    } catch (const std::exception &error) {
+        failure_ = c10::GetExceptionString(error);
+        return 1;
+    }
+}
+
+int StoreAdapter::set(void *context, const char *key, const void *value, size_t bytes) {
+    auto *self = static_cast<StoreAdapter *>(context);
+    const auto *first = static_cast<const uint8_t *>(value);
+    Value copy(first, first + bytes);
+    auto answer = startDetached([store = self->store_, name = std::string(key), copy] {
+        store->set(name, copy);
+        return Value();
+    });
+    return self->await(answer, copy);
+}
+
+int StoreAdapter::get(void *context, const char *key, void *value, size_t capacity, size_t *bytes) {
+    auto *self = static_cast<StoreAdapter *>(context);
+    auto &answer = self->questions_[key];
+    if (!answer.valid()) {
+        answer = startDetached([store = self->store_, name = std::string(key)] {
+            return store->check({name}) ? store->get(name) : Value();
+        });
+    }
+    Value found;
+    const int outcome = self->await(answer, found);
+    std::copy_n(found.begin(), std::min(found.size(), capacity), static_cast<uint8_t *>(value));
+    *bytes = found.size();
+    return outcome;
+}
+
+}  // namespace mscc
