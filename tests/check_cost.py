@@ -34,7 +34,10 @@ CUTS = (  # the file, what to change in it, and into what
     ("csrc/core/host_engine.c", "    mscc_comm_note_call(", "    if (false) mscc_comm_note_call("),
     ("csrc/core/collectives.c", "    MSCC_TRY(mscc_comm_check(comm));\n", ""),
 )
-BYTES, ROUNDS = 1024, 41
+BYTES, ROUNDS = 1024, 15
+GROUPS = (
+    6  # of each library: where a group's scratch happens to lie changes its time by some percent
+)
 
 
 def build(folder):
@@ -62,14 +65,14 @@ def build(folder):
     subprocess.run([*compile_loop, ROOT / "tests/native/repeat.c"], check=True)
 
 
-def contestant(path, folder, store, device):
+def contestant(path, folder, store, device, number):
     """Returns a function that makes many calls, and gives the microseconds for one."""
     library, loop = ctypes.CDLL(str(path)), ctypes.CDLL(str(folder / "repeat.so"))
     unique, comm = ctypes.create_string_buffer(128), ctypes.c_void_p()
     if rank() == 0:
         assert library.mscc_unique_id_create(unique) == 0
-        store.set(path.name, unique.raw)
-    unique.raw = store.get(path.name)
+        store.set(f"{path.name} {number}", unique.raw)
+    unique.raw = store.get(f"{path.name} {number}")
     options = struct.pack("IiiiqPP", 40, rank(), size(), 0, 0, 0, ctypes.addressof(unique))
     assert library.mscc_comm_create(options, ctypes.byref(comm)) == 0
 
@@ -112,9 +115,13 @@ def main():
         torch.cuda.set_device(rank() % torch.cuda.device_count())
     store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
     paths = (_library.PATH, given.folder.resolve() / "unchecked.so")
-    contestants = [contestant(path, given.folder, store, given.device) for path in paths]
+    contestants = [
+        contestant(path, given.folder, store, given.device, number)
+        for number, path in enumerate(paths * GROUPS)
+    ]
     rounds = [[measure() for measure in contestants] for _ in range(ROUNDS)]
-    checked, unchecked = map(statistics.median, zip(*rounds, strict=True))
+    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    checked, unchecked = statistics.mean(medians[::2]), statistics.mean(medians[1::2])
     if rank() == 0:
         print(
             f"{given.device}, {size()} ranks: {checked:.2f} µs with checks, {unchecked:.2f} µs "

@@ -5,7 +5,8 @@
 
 MSCC_FN bool mscc_keep_waiting(mscc_team *team, mscc_patience *patience, uint32_t missing);
 
-/* A thread polls the same pair of `kBatch` senders at once, and adds them when all are there. */
+/* A thread polls the same pair of `kBatch` senders at once, and adds them when all are there. Only
+ * batches of 4 repeat: beside a batch of 8 there are no registers for a running total. */
 template <int kDtype, uint32_t kBatch>
 MSCC_FN void sum_packets(mscc_team *team, char *to, const mscc_packet *from, uint32_t bytes) {
     using Sum = Total<kDtype, uint64_t>;
@@ -13,14 +14,18 @@ MSCC_FN void sum_packets(mscc_team *team, char *to, const mscc_packet *from, uin
     for (uint32_t at = threadIdx.x * 8; at < bytes; at += MSCC_BLOCK_THREADS * 8) {
         Sum total = {};
 #pragma unroll 1
-        for (uint32_t first = 0; first < world; first += kBatch) {
+        for (uint32_t first = 0; first < (kBatch == 4 ? world : 1); first += kBatch) {
             mscc_pair pairs[kBatch];
             mscc_patience patience = {};
             for (;;) {
+                /* Hidden from the compiler, which would hold all addresses in registers, and spill
+                 * what the rest of the kernel needs. */
+                const mscc_packet *next = from + (first * slot + at / 4);
+                asm volatile("" : "+l"(next));
 #pragma unroll
                 for (uint32_t i = 0; i < kBatch; i++) {
-                    const uint32_t sender = min(first + i, world - 1);
-                    pairs[i] = mscc_pair_load(from + (sender * slot + at / 4));
+                    pairs[i] = mscc_pair_load(next);
+                    if (first + i + 1 < world) next += slot;
                 }
                 uint32_t missing = 0;
 #pragma unroll
@@ -48,8 +53,9 @@ MSCC_FN void sum_packets(mscc_team *team, char *to, const mscc_packet *from, uin
 template <int kDtype>
 MSCC_FN void sum_packets(mscc_team *team, char *to, const mscc_packet *from, uint32_t bytes) {
     if (team->call->world <= 2) return sum_packets<kDtype, 2>(team, to, from, bytes);
-    if (team->call->world <= 4) return sum_packets<kDtype, 4>(team, to, from, bytes);
-    sum_packets<kDtype, 8>(team, to, from, bytes);
+    if (team->call->world > 4 && team->call->world <= 8)
+        return sum_packets<kDtype, 8>(team, to, from, bytes);
+    sum_packets<kDtype, 4>(team, to, from, bytes);
 }
 
 /* Sums `bytes` bytes of every sender's packets, the first sender's being at `from`, into `to`.
