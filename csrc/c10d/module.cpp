@@ -47,9 +47,9 @@ void closeAll(bool abort) {
 }
 
 // The call that Ctrl-C ended raises KeyboardInterrupt. Later ones find a group that has failed.
-void translateInterrupt(std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
+void translateInterrupt(std::exception_ptr error) {
     try {
-        std::rethrow_exception(error);
+        std::rethrow_exception(std::move(error));
     } catch (const mscc::Interrupted &) {
         if (PyErr_CheckSignals() == 0) throw;
     }
