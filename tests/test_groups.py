@@ -8,7 +8,17 @@ import pytest
 import torch
 import torch.distributed as dist
 import worlds
-from helpers import assert_equal, assert_sums, data, python, rank, size, torchrun, total
+from helpers import (
+    assert_equal,
+    assert_sums,
+    data,
+    python,
+    rank,
+    size,
+    synchronize,
+    torchrun,
+    total,
+)
 from torch.distributed.device_mesh import init_device_mesh
 
 import torch_mscc
@@ -41,7 +51,7 @@ def test_hundreds_of_groups_may_live_at_once(device):
 @pytest.mark.ranks(2)
 def test_threads_may_use_their_own_groups_at_once(device):
     """Two, since ranks that share a GPU leave room for that many kernels."""
-    groups = [dist.new_group() for _ in range(2)]
+    groups = [dist.new_group(timeout=worlds.TIMEOUT) for _ in range(2)]
     index = torch.cuda.current_device() if device == "cuda" else -1
     tensors = [
         [data(rank(), 100 + 9000 * key, key=key, device=device) for key in range(30)]
@@ -62,6 +72,8 @@ def test_threads_may_use_their_own_groups_at_once(device):
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(use, groups, tensors))
+    synchronize(device)
+    torch_mscc.check()
     for group, own in zip(groups, tensors, strict=True):
         dist.destroy_process_group(group)
         for key, tensor in enumerate(own):

@@ -2,6 +2,8 @@
 
 import native_build
 import pytest
+from check_cost import CUTS
+from helpers import ROOT
 
 
 @pytest.fixture(params=native_build.SANITIZERS)
@@ -48,3 +50,7 @@ def test_the_c_interface_works_without_torch(passes):
 
 def test_the_channel_cache_keeps_its_promises(passes):
     assert passes("cache") == "passed\n"
+
+
+def test_the_benchmark_of_the_checks_still_finds_them():
+    assert [cut for name, cut, _ in CUTS if cut not in (ROOT / name).read_text()] == []
