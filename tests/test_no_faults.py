@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import worlds
 from faults import ones, shorten_time_out, signal_self
-from helpers import MIB, assert_equal, assert_sums, eventually, group_with, rank, synchronize
+from helpers import MIB, assert_equal, assert_sums, eventually, group_with, meet, rank, synchronize
 
 import torch_mscc
 
@@ -80,6 +80,29 @@ def test_exiting_after_the_last_call(device, count):
         assert_equal(message, ones(device) * 5)
     (dist.send if rank() == 1 else dist.recv)(tensor, 3 - rank())
     synchronize(device)
+    torch_mscc.check()
+
+
+@pytest.mark.kills
+@pytest.mark.ranks(3, victims=[2])
+def test_exiting_while_the_others_are_still_in_the_last_call():
+    """Rank 2 has no part in it. Rank 0 stutters, so that rank 1 is often waiting."""
+    sends, receives = [0, 200 * MIB * (rank() == 0), 0], [200 * MIB * (rank() == 1), 0, 0]
+    sent, received = (
+        ones("cpu", sum(sends), torch.uint8),
+        torch.zeros(sum(receives), dtype=torch.uint8),
+    )
+    worlds.store().set(f"pid {rank()}", str(os.getpid()))
+    meet("set up")
+    work = dist.all_to_all_single(received, sent, receives, sends, async_op=True)
+    while rank() == 1 and not work.is_completed():
+        for number, seconds in ((signal.SIGSTOP, 0.1), (signal.SIGCONT, 0.003)):
+            os.kill(int(worlds.store().get("pid 0")), number)
+            time.sleep(seconds)
+    work.wait()
+    if rank() == 2:
+        os._exit(0)
+    assert bool(received.all())
     torch_mscc.check()
 
 

@@ -53,7 +53,6 @@ struct mscc_comm {
     char verdict[MSCC_MESSAGE_BYTES];
     int64_t failed_at, suspect_since;
     uint32_t lost;        /* the ranks that have died or aborted */
-    int64_t lost_at;      /* when the first did */
     bool interrupted;     /* the verdict is that this rank or another was */
     bool transfer_failed; /* a send or receive on the host was pending when it came */
     bool collected;       /* the program has been told the verdict */

@@ -1,6 +1,7 @@
 #include "core/health.h"
 
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/interrupt.h"
@@ -12,7 +13,6 @@
 
 #define COLLECT_WITHIN (10000 * MSCC_MS)
 #define CAUSE_WITHIN (300 * MSCC_MS) /* for the verdict of a peer that gave up before us */
-#define LOSS_COUNTS_AFTER (500 * MSCC_MS)
 #define STILL_WAITING (250 * MSCC_MS)
 enum { CALLS_PRINTED = 16 };
 
@@ -36,7 +36,6 @@ static void inform_teams(mscc_comm *comm) {
         lost |= (uint32_t)(comm->presence[peer] > MSCC_HAS_LEFT) << peer;
     }
     comm->gone = gone;
-    if (comm->lost == 0) comm->lost_at = mscc_now();
     comm->lost = lost;
     for (mscc_watch *watch = comm->watches; watch; watch = watch->next) {
         __atomic_store_n(&watch->beacon->abort, comm->status != MSCC_OK, __ATOMIC_RELAXED);
@@ -113,14 +112,27 @@ static int64_t time_out_of(const mscc_comm *comm, const mscc_watch *watch, mscc_
     return own_ms != 0 ? own_ms : comm->timeout_ms;
 }
 
-/* Teams notice only the loss of a rank that they are waiting for. But a rank can have finished a
- * collective only if all have come to it, and all then finish soon unless one is stopped. So if we
- * go on waiting for ranks that are running, the lost one did not finish either. */
-static void judge_loss(mscc_comm *comm, mscc_wait wait) {
-    if (mscc_is_transfer(mscc_unpack_kind(wait.kind).operation)) return;
-    MSCC_FOR_RANKS (peer, wait.absent) {
-        if (mscc_link_is_stopped(comm->links[peer])) return;
+/* True only if the peer's journal proves it, which it cannot once the group has been captured. */
+static bool has_yet_to_enter(const mscc_comm *comm, int peer, mscc_wait wait) {
+    mscc_entry entries[MSCC_JOURNAL_ENTRIES];
+    const int count =
+        mscc_journal_read(mscc_link_journal(comm->links[peer]), entries, MSCC_JOURNAL_ENTRIES);
+    for (const mscc_entry *entry = entries; entry < entries + count; entry++) {
+        const unsigned operation = mscc_unpack_kind(entry->kind).operation;
+        if (strcmp(entry->group, comm->name) != 0 || entry->rank != comm->job_ranks[peer]) continue;
+        if (operation == MSCC_OP_CREATE) return true;
+        if (entry->engine != wait.engine || mscc_is_transfer(operation)) continue;
+        return entry->number != 0 && entry->number <= wait.number;
     }
+    return false;
+}
+
+/* Teams notice only the loss of a rank that they are waiting for. But no rank can have finished a
+ * collective that another has yet to enter, so then a lost one has not. */
+static void judge_loss(mscc_comm *comm, mscc_wait wait) {
+    bool unfinished = false;
+    MSCC_FOR_RANKS (peer, wait.absent) unfinished |= has_yet_to_enter(comm, (int)peer, wait);
+    if (!unfinished || mscc_is_transfer(mscc_unpack_kind(wait.kind).operation)) return;
     const mscc_fault fault = {.kind = MSCC_FAULT_GONE,
                               .number = wait.number,
                               .ours.kind = wait.kind,
@@ -162,10 +174,8 @@ static void judge_stall(mscc_comm *comm, mscc_watch *watch, int64_t now) {
         mscc_health_fail(comm, mscc_describe_interrupt(comm, wait));
     } else if ((now - watch->stalled_since) / MSCC_MS >= timeout_ms) {
         mscc_health_fail(comm, mscc_describe_time_out(comm, wait, timeout_ms));
-    } else if (comm->lost != 0) {
-        if (now - MSCC_MAX_OF(watch->stalled_since, comm->lost_at) >= LOSS_COUNTS_AFTER)
-            judge_loss(comm, wait);
     } else if (now - watch->stalled_since >= CAUSE_WITHIN) {
+        if (comm->lost != 0) judge_loss(comm, wait);
         judge_barrier(comm, wait, now);
     }
 }
