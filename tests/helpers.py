@@ -117,3 +117,8 @@ def python(*arguments, env=None, check=True, cwd=ROOT, executable=sys.executable
 def torchrun(ranks, *arguments, **options):
     launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
     return python(*launcher, f"--nproc-per-node={ranks}", *arguments, **options)
+
+
+def launch(ranks, *arguments, preload="torch", **options):
+    """As torchrun, where that is not the subject, and with one import of torch for all ranks."""
+    return python(ROOT / "tests/fork_ranks.py", ranks, preload, *arguments, **options)

@@ -22,10 +22,10 @@ from helpers import (
     capture,
     eventually,
     group_with,
+    launch,
     meet,
     rank,
     synchronize,
-    torchrun,
 )
 
 import torch_mscc
@@ -198,7 +198,7 @@ def test_an_error_that_nobody_collects_is_printed_and_ends_the_process(device, t
     if (device, then) == ("cpu", "replay"):
         pytest.skip("graphs need a GPU")
     (program := tmp_path / "program.py").write_text(UNCOLLECTED)
-    done = torchrun(2, program, device, then, check=False)
+    done = launch(2, program, device, then, check=False)
     assert done.returncode != 0
     assert ("a graph replay failed" if then == "replay" else "nobody collected") in done.stdout
     assert "ranks disagree in all_reduce" in done.stdout

@@ -1,13 +1,13 @@
 """The examples check their own results. Three ranks are more than some machines have GPUs."""
 
 import pytest
-from helpers import torchrun
+from helpers import launch, torchrun
 
 
 @pytest.mark.parametrize("example", ["ddp_transformer", "fsdp2"])
 def test_training_matches_one_process(device, example):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    output = torchrun(3, f"examples/{example}.py", env=hidden).stdout
+    output = launch(3, f"examples/{example}.py", preload="torch._dynamo", env=hidden).stdout
     assert f"3 ranks on {device}" in output and "the weights match" in output
 
 

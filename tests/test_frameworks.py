@@ -3,7 +3,7 @@ import json
 import re
 
 import pytest
-from helpers import torchrun
+from helpers import launch
 
 
 @pytest.mark.parametrize("framework", ["accelerate", "lightning"])
@@ -12,9 +12,8 @@ def test_a_transformers_model_has_the_losses_that_it_has_on_gloo(framework):
         pytest.skip(f"needs transformers and {framework}")
 
     def train(backend):
-        done = torchrun(
-            2, "tests/frameworks.py", framework, backend, env={"CUDA_VISIBLE_DEVICES": ""}
-        )
+        program, hidden = ("tests/frameworks.py", framework, backend), {"CUDA_VISIBLE_DEVICES": ""}
+        done = launch(2, *program, preload="transformers.modeling_utils", env=hidden)
         return json.loads(re.findall(r"result: (.*)", done.stdout)[0])
 
     (ours, our_calls), (theirs, calls_under_gloo) = train("mscc"), train("gloo")

@@ -12,6 +12,7 @@ from helpers import (
     assert_equal,
     assert_sums,
     data,
+    launch,
     python,
     rank,
     size,
@@ -200,7 +201,7 @@ def test_a_program_needs_no_import_and_no_destroy(device, env, tmp_path):
     """Rank 1 falls off the end while its call is still pending."""
     (program := tmp_path / "program.py").write_text(PLAIN_PROGRAM)
     backend = {"cpu": "gloo", "cuda": "nccl"}[device] if "MSCC_TAKEOVER" in env else "mscc"
-    output = torchrun(2, program, backend, device, env=env).stdout
+    output = (launch if env else torchrun)(2, program, backend, device, env=env).stdout
     assert "sum [2.0] 1" in output and "error" not in output.lower()
 
 

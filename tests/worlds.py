@@ -61,7 +61,7 @@ class World:
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = CONTEXT.Pipe()
-            variables = {**_launch.rank_environment(self.store, rank, size), **environment}
+            variables = {**_launch.rank_environment(self.store.port, rank, size), **environment}
             self.processes.append(CONTEXT.Process(target=_serve, args=(variables, theirs, join)))
             self.processes[-1].start()
             theirs.close()

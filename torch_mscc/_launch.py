@@ -12,13 +12,13 @@ def host_store() -> dist.TCPStore:
     return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
 
-def rank_environment(store: dist.TCPStore, rank: int, world: int) -> dict[str, str]:
+def rank_environment(store_port: int, rank: int, world: int) -> dict[str, str]:
     defaults = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return {
         **defaults,
         **os.environ,
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(store.port),
+        "MASTER_PORT": str(store_port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",  # rank 0 does not host a store of its own
         "TORCHELASTIC_RESTART_COUNT": "0",
         "RANK": str(rank),
@@ -31,7 +31,9 @@ def rank_environment(store: dist.TCPStore, rank: int, world: int) -> dict[str, s
 def run_ranks(command: Sequence[str], world: int) -> int:
     """Returns 0, or 1 if a rank failed. The others then get a moment to end by themselves."""
     store = host_store()
-    ranks = [subprocess.Popen(command, env=rank_environment(store, r, world)) for r in range(world)]
+    ranks = [
+        subprocess.Popen(command, env=rank_environment(store.port, r, world)) for r in range(world)
+    ]
     try:
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
             time.sleep(0.05)

@@ -1,0 +1,31 @@
+"""usage: fork_ranks.py RANKS MODULE,... PROGRAM [ARGUMENT...]
+
+Imports the modules, then runs the program in forked ranks, with torchrun's environment. Each ends
+as a program does, with its exit handlers.
+"""
+
+import importlib
+import os
+import runpy
+import sys
+from pathlib import Path
+
+from torch_mscc import _launch
+
+if __name__ == "__main__":
+    _, ranks, modules, *sys.argv = sys.argv
+    for module in modules.split(","):
+        importlib.import_module(module)
+    reader, writer = os.pipe()
+    children = []
+    for rank in range(int(ranks)):
+        if (child := os.fork()) == 0:
+            port = int.from_bytes(os.read(reader, 2), "big")
+            os.environ.update(_launch.rank_environment(port, rank, int(ranks)))
+            sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+            runpy.run_path(sys.argv[0], run_name="__main__")
+            sys.exit()
+        children.append(child)
+    store = _launch.host_store()  # it has a thread, so it must follow the forks
+    os.write(writer, store.port.to_bytes(2, "big") * len(children))
+    sys.exit(sum(os.waitpid(child, 0)[1] != 0 for child in children))
