@@ -20,7 +20,9 @@ def test_bench_starts_ranks_times_every_operation_and_writes_its_files(device, t
     can_plot = importlib.util.find_spec("matplotlib") is not None
     python("-m", "torch_mscc", "bench", *options, "--json", results, *["--plot", plot] * can_plot)
     rows = json.loads(results.read_text())["results"]
-    assert len(rows) == len(OPERATIONS) * 2 * (1 if device == "cuda" else 2)
+    names = {row["contender"] for row in rows}
+    assert names - {"Open MPI"} == ({"mscc"} if device == "cuda" else {"mscc", "gloo"})
+    assert len(rows) == len(OPERATIONS) * 2 * len(names)
     assert all(row["time_us"] > 0 and row["bytes"] in (3072, 1572864) for row in rows)
     large = next(row for row in rows if row["bytes"] > 3072)
     assert large["path"] == {"cpu": "staged", "cuda": "direct"}[device]

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
+MPIRUN_PORT = "TORCH_MSCC_MPIRUN_PORT"  # of the store, for ranks that run_under_mpirun starts
+
 
 def host_store() -> dist.TCPStore:
     return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
@@ -46,3 +48,28 @@ def run_ranks(command: Sequence[str], world: int) -> int:
                 rank.kill()
                 rank.wait()
     return int(any(codes))
+
+
+def mpirun(world: int) -> list[str]:
+    """Open MPI's launcher. It leaves the choice of cores to the ranks."""
+    crowded = world > len(os.sched_getaffinity(0))
+    options = f"--allow-run-as-root --oversubscribe --bind-to none -np {world}"
+    return ["mpirun", *options.split(), "--mca", "mpi_yield_when_idle", str(int(crowded))]
+
+
+def run_under_mpirun(command: Sequence[str], world: int) -> int:
+    """Like `run_ranks`, for a command that calls `adopt_mpi_rank`."""
+    store = host_store()
+    environment = {"OMP_NUM_THREADS": "1", **os.environ, MPIRUN_PORT: str(store.port)}
+    done = subprocess.run([*mpirun(world), *command], env=environment, stdin=subprocess.DEVNULL)
+    return int(done.returncode != 0)
+
+
+def under_mpirun() -> bool:
+    return MPIRUN_PORT in os.environ
+
+
+def adopt_mpi_rank() -> None:
+    if under_mpirun():
+        names = (MPIRUN_PORT, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+        os.environ.update(rank_environment(*(int(os.environ[name]) for name in names)))

@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 
 from torch_mscc import _binding, _launch, _library, _units
-from torch_mscc._bench import contenders, report, timing
+from torch_mscc._bench import contenders, cores, gpu, mpi, peers, report, timing
 from torch_mscc._bench.operations import OPERATIONS, Case
+from torch_mscc._bench.watchdog import Watchdog
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -24,9 +25,10 @@ DTYPES = {
 }
 DTYPE_NAMES = {str(dtype).removeprefix("torch."): short for short, dtype in DTYPES.items()}
 DEFAULT_SIZES = {"cuda": "1K..256M", "cpu": "1K..32M"}
+PATIENCE_SECONDS = 2 * contenders.TIMEOUT.total_seconds()  # a group's own time-out says more
 
 
-def _sizes(text: str) -> list[int]:
+def parse_sizes(text: str) -> list[int]:
     sizes: list[int] = []
     try:
         for item in text.split(","):
@@ -43,7 +45,7 @@ def _sizes(text: str) -> list[int]:
     return sizes
 
 
-def _names_from(choices: Collection[str]) -> Callable[[str], list[str]]:
+def names_from(choices: Collection[str]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
         names = [name.strip().lower().replace("-", "_") for name in text.split(",")]
         if unknown := [name for name in names if name not in choices]:
@@ -72,7 +74,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU")
     add(
         "--op",
-        type=_names_from(OPERATIONS),
+        type=names_from(OPERATIONS),
         default=["all_reduce"],
         help=f"any of {', '.join(OPERATIONS)}",
     )
@@ -82,7 +84,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=DTYPES,
         help="default: bf16 on cuda, fp32 on cpu",
     )
-    add("--sizes", type=_sizes, help="such as 1K,32M, or 1K..256M for steps of four")
+    add("--sizes", type=parse_sizes, help="such as 1K,32M, or 1K..256M for steps of four")
     add("--graph", action="store_true", help="replay CUDA graphs instead of calling eagerly")
     add(
         "--graph-calls",
@@ -93,11 +95,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--algorithm",
-        type=_names_from(("auto", *_library.PATHS)),
+        type=names_from(("auto", *_library.PATHS)),
         default=[None],
         help=f"any of auto, {', '.join(_library.PATHS)}, side by side",
     )
-    add("--compare", action="store_true", help="also time the peer that can run here: NCCL or gloo")
+    add(
+        "--compare",
+        action="store_true",
+        help="also time the peers that can run here: NCCL, NCCL with windows and torch's "
+        "symmetric memory, or on the CPU gloo and Open MPI, with a core for each rank",
+    )
     add("--json", type=_output_file, metavar="FILE", help="write the results")
     add(
         "--plot",
@@ -125,7 +132,7 @@ def _complaint(arguments: argparse.Namespace) -> str | None:
     return None
 
 
-def _describe(device: torch.device, sharers: int) -> str:
+def describe(device: torch.device, sharers: int) -> str:
     if device.type == "cpu":
         return f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
     return torch.cuda.get_device_name(device) + (
@@ -133,89 +140,118 @@ def _describe(device: torch.device, sharers: int) -> str:
     )
 
 
+def _say(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
+def _note(text: str) -> None:
+    _say(f"note: {text}")
+
+
+def _join(arguments: argparse.Namespace) -> tuple[torch.device, int, str]:
+    """This rank's device, the most ranks that share one, and the hardware in words."""
+    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if arguments.device == "cpu":
+        hardware = describe(device := torch.device("cpu"), 1)
+        if arguments.compare:
+            cores.take_one(rank, world)
+        dist.init_process_group("mscc", timeout=contenders.TIMEOUT)
+        return device, 1, hardware
+    dist.init_process_group("mscc", timeout=contenders.TIMEOUT)
+    torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
+    dist.all_gather_object(gpus := [""] * world, str(torch.cuda.get_device_properties(device).uuid))
+    sharers = max(map(gpus.count, gpus))
+    return device, sharers, describe(device, sharers)
+
+
+def _rivals(
+    available: peers.Peers, device: torch.device, graph: bool
+) -> list[contenders.Contender]:
+    if device.type == "cpu":
+        return available.get(peers.KINDS["cpu"] if _launch.under_mpirun() else ["gloo"])
+    stand_in = [] if graph or available.get(["NCCL"]) else ["gloo"]  # it cannot be captured
+    return available.get([*peers.KINDS["cuda"], *stand_in])
+
+
+def _row(case: Case, measured: timing.Timing) -> report.Row:
+    name, microseconds = measured.contender.name, measured.microseconds
+    rate = case.size / microseconds / 1000
+    bus_rate = rate * case.operation.bus_share(case.world)
+    return report.Row(case.op, case.size, name, microseconds, rate, bus_rate, measured.path)
+
+
 def _run_rank(arguments: argparse.Namespace) -> None:
     warnings.filterwarnings("ignore", category=FutureWarning)  # later torches rename some calls
-    device, sharers = torch.device("cpu"), 1
-    dist.init_process_group("mscc", timeout=contenders.TIMEOUT)
+    device, sharers, hardware = _join(arguments)
     rank, world = dist.get_rank(), dist.get_world_size()
-    if arguments.device == "cuda":
-        device = torch.device("cuda", rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
-        dist.all_gather_object(
-            gpus := [""] * world, str(torch.cuda.get_device_properties(device).uuid)
-        )
-        sharers = max(map(gpus.count, gpus))
-
-    def say(line: str) -> None:
-        if rank == 0:
-            print(line, flush=True)
-
-    field = [contenders.ours(algorithm) for algorithm in arguments.algorithm]
-    if arguments.compare:
-        others, reason = contenders.peers(device, sharers, arguments.graph)
-        field += others
-        if reason:
-            say(f"note: {reason}")
+    sizes = arguments.sizes or parse_sizes(DEFAULT_SIZES[device.type])
     dtype = arguments.dtype or ("bf16" if device.type == "cuda" else "fp32")
-    mode, hardware = "graph" if arguments.graph else "eager", _describe(device, sharers)
+    mode = "graph" if arguments.graph else "eager"
     title = f"{world} ranks, {dtype}, {mode}; {hardware}"
+    setup: dict[str, object] = {
+        "ranks": world,
+        "device": device.type,
+        "hardware": hardware,
+        "dtype": dtype,
+        "mode": mode,
+        "torch": str(torch.__version__),
+        "torch_mscc": _library.version(),
+    }
+    watchdog = Watchdog(PATIENCE_SECONDS)
+    timer = timing.Timer(device, watchdog, _note, graph_calls=arguments.graph_calls)
+    largest = max(*sizes, world * DTYPES[dtype].itemsize)
+    available = peers.Peers(device, sharers, largest, watchdog, _note)
+    field: list[contenders.Contender] = [contenders.ours(each) for each in arguments.algorithm]
+    if arguments.compare:
+        if device.type == "cuda":
+            setup["copy_gbps"] = rate = gpu.copy_rate()
+            _say(f"a copy within the GPU reads and writes {rate:.0f} GB/s in all")
+        field += _rivals(available, device, arguments.graph)
 
     rows: list[report.Row] = []
     for op in arguments.op:
-        say(f"\n{op}: {title}\n{report.HEADER}")
-        for size in arguments.sizes or _sizes(DEFAULT_SIZES[device.type]):
-            case, first = Case(OPERATIONS[op], size, DTYPES[dtype], device), len(rows)
-            for contender in field:
-                measured = timing.measure(case, contender, arguments.graph, arguments.graph_calls)
-                rate = case.size / measured.microseconds / 1000
-                bus_rate = rate * case.operation.bus_share(world)
-                rows.append(
-                    report.Row(
-                        op,
-                        case.size,
-                        contender.name,
-                        measured.microseconds,
-                        rate,
-                        bus_rate,
-                        measured.path,
-                    )
-                )
-                say(report.table_line(rows[-1], rows[first]))
+        _say(f"\n{op}: {title}\n{report.HEADER}")
+        for size in sizes:
+            case, first = Case(op, size, DTYPES[dtype], device), len(rows)
+            for measured in timer.measure(case, field, arguments.graph):
+                rows.append(_row(case, measured))
+                _say(report.table_line(rows[-1], rows[first]))
+            if rank == 0 and arguments.json:  # now, in case a later size fails
+                report.write_json(arguments.json, setup, rows)
             del case
-            if device.type == "cuda":  # so that no size spends the mapping budget of the next
-                torch.cuda.empty_cache()
-                dist.barrier()
-                _library.trim()
+            if device.type == "cuda":
+                gpu.release_memory()
 
-    if rank == 0 and arguments.json:
-        setup = {
-            "ranks": world,
-            "device": device.type,
-            "hardware": hardware,
-            "dtype": dtype,
-            "mode": mode,
-            "torch": str(torch.__version__),
-            "torch_mscc": _library.version(),
-        }
-        report.write_json(arguments.json, setup, rows)
     if rank == 0 and arguments.plot:
         report.write_plot(arguments.plot, title, rows)
+    available.close()
     dist.destroy_process_group()
 
 
+def _start_ranks(arguments: argparse.Namespace) -> int:
+    _binding.load()
+    gpus = torch.cuda.device_count() if arguments.device == "cuda" else 0
+    command = [sys.executable, "-m", "torch_mscc", *sys.argv[1:]]
+    world = arguments.ranks or max(gpus, 2)
+    if arguments.compare and arguments.device == "cpu":
+        if not (obstacle := mpi.obstacle()):
+            return _launch.run_under_mpirun(command, world)
+        print(f"note: Open MPI is left out: {obstacle}", flush=True)
+    return _launch.run_ranks(command, world)
+
+
 def run(arguments: argparse.Namespace) -> int:
+    _launch.adopt_mpi_rank()
     arguments.device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if complaint := _complaint(arguments):
         print(f"bench: {complaint}", file=sys.stderr)
         return 2
     if "RANK" not in os.environ:
-        _binding.load()
-        gpus = torch.cuda.device_count() if arguments.device == "cuda" else 0
-        command = [sys.executable, "-m", "torch_mscc", *sys.argv[1:]]
-        return _launch.run_ranks(command, arguments.ranks or max(gpus, 2))
+        return _start_ranks(arguments)
     try:
         _run_rank(arguments)
-    except timing.WrongResult as error:
+    except timing.Failure as error:
         print(f"bench: {error}", file=sys.stderr)
         return 1
     return 0

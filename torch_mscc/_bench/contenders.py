@@ -1,7 +1,9 @@
-"""The groups that take part in a run."""
+"""What takes part in a run, and the contenders that are torch process groups."""
 
-import ctypes
+import functools
 import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -10,65 +12,64 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from torch_mscc._bench.agreement import Unable
+from torch_mscc._bench.operations import Buffers, Case
+
 TIMEOUT = timedelta(seconds=60)
-NCCL_SHARES_GPUS_FROM = 23000
+OURS = "mscc"
 
 
 @dataclass
-class Contender:
-    name: str
-    group: dist.ProcessGroup
-    ours: bool
+class Method:
+    """One way to run a case."""
+
+    buffers: Buffers
+    call: Callable[[], object]
+    name: str = ""
 
 
-def _group(backend: str, options: Any = None) -> dist.ProcessGroup:
-    group = dist.new_group(backend=backend, timeout=TIMEOUT, pg_options=options)
-    assert isinstance(group, dist.ProcessGroup)
-    return group
+@dataclass
+class Contender(ABC):
+    kind: str
+    name: str  # the kind, perhaps with a version or a setting
+
+    @abstractmethod
+    def methods(self, case: Case) -> list[Method]:
+        """All are timed, and the fastest counts. Raises `Unable` if there is none."""
+
+    def close(self) -> None:  # noqa: B027
+        """For what `destroy_process_group` does not end."""
 
 
-def ours(algorithm: str | None) -> Contender:
+class Group(Contender):
+    """Is called through torch.distributed, on ordinary tensors."""
+
+    def __init__(self, kind: str, name: str, group: object) -> None:
+        super().__init__(kind, name)
+        assert isinstance(group, dist.ProcessGroup)
+        self.group = group
+
+    def methods(self, case: Case) -> list[Method]:
+        call = functools.partial(case.operation.call, case.buffers, self.group)
+        return [Method(case.buffers, call)]
+
+    def greet(self, device: torch.device) -> None:
+        """A first small all-reduce, up to its result on the host."""
+        dist.all_reduce(ones := torch.ones(256).to(device), group=self.group)
+        if ones.cpu().ne(self.group.size()).any():
+            raise Unable("its first result is wrong")
+
+
+def new_group(backend: str, options: Any = None) -> object:
+    return dist.new_group(backend=backend, timeout=TIMEOUT, pg_options=options)
+
+
+def ours(algorithm: str | None) -> Group:
     """Settings are read when a group is created, so each forced family gets a group of its own."""
     with mock.patch.dict(os.environ, {"MSCC_ALGORITHM": algorithm} if algorithm else {}):
-        group = _group("mscc")
-    return Contender("mscc" if algorithm in (None, "auto") else f"mscc {algorithm}", group, True)
+        group = new_group("mscc")
+    return Group(OURS, OURS if algorithm in (None, "auto") else f"{OURS} {algorithm}", group)
 
 
-def _nccl_version() -> int:
-    """That of the library in use, which may be a preloaded one and not the one torch came with."""
-    version = ctypes.c_int()
-    try:
-        ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
-    except OSError:
-        major, minor, *_ = torch.cuda.nccl.version()
-        return int(major * 10000 + minor * 100)
-    return version.value
-
-
-def _nccl(sharers: int) -> Contender:
-    options = dist.ProcessGroupNCCL.Options()
-    if sharers > 1:  # all ranks' blocks must fit on the GPU together
-        os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
-        options.config.max_ctas = min(64, 128 // sharers)
-        options.config.cga_cluster_size = 0
-    options._timeout = TIMEOUT
-    group = _group("nccl", options)
-    version = _nccl_version()
-    return Contender(
-        f"NCCL {version // 10000}.{version // 100 % 100}.{version % 100}", group, False
-    )
-
-
-def peers(device: torch.device, sharers: int, graph: bool) -> tuple[list[Contender], str]:
-    """The peers that can run here, and why the obvious one cannot, if so."""
-    reason = ""
-    if device.type == "cuda":
-        if not dist.is_nccl_available():
-            reason = "this torch has no NCCL"
-        elif sharers > 1 and _nccl_version() < NCCL_SHARES_GPUS_FROM:
-            reason = "NCCL before 2.30 cannot run ranks that share a GPU; LD_PRELOAD a later one"
-        else:
-            return [_nccl(sharers)], ""
-    if graph:
-        return [], f"{reason}, and gloo cannot be captured"
-    return [Contender("gloo", _group("gloo"), False)], reason
+def gloo() -> Group:
+    return Group("gloo", "gloo", new_group("gloo"))

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+PERIOD = 65521  # of the inputs; a prime, so that no misplaced piece looks right
+
 
 @dataclass
 class Buffers:
@@ -90,10 +92,9 @@ OPERATIONS = {
 class Case:
     """One operation at one size. Any rank can make all inputs, so checking needs no peer."""
 
-    def __init__(
-        self, operation: Operation, size: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self.operation, self.dtype, self.device = operation, dtype, device
+    def __init__(self, op: str, size: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.op, self.dtype, self.device = op, dtype, device
+        self.operation = operation = OPERATIONS[op]
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         parts = 1 if operation.in_place else self.world
         part = max(size // dtype.itemsize // parts, 1)
@@ -109,15 +110,25 @@ class Case:
     def _input_of(self, rank: int) -> Tensor:
         """Small whole numbers, whose sum is exact in every dtype and order."""
         generator = torch.Generator(self.device).manual_seed(rank)
-        shape = (self.input_count,)
-        return torch.randint(1, 8, shape, generator=generator, dtype=self.dtype, device=self.device)
+        shape = (min(self.input_count, PERIOD),)
+        period = torch.randint(
+            1, 8, shape, generator=generator, dtype=self.dtype, device=self.device
+        )
+        return period.repeat(-(-self.input_count // PERIOD))[: self.input_count]
 
-    def reset(self) -> None:
-        self.buffers.output.zero_()
-        self.buffers.input.copy_(self.values)
+    def buffers_in(self, inputs: Tensor, outputs: Tensor | None = None) -> Buffers:
+        """Views of a peer's special memory, which is given as bytes."""
+        source = inputs[: self.values.nbytes].view(self.dtype)
+        if self.operation.in_place:
+            return Buffers(source, source)
+        if outputs is None:
+            return Buffers(source, self.buffers.output)
+        return Buffers(source, outputs[: self.expected.nbytes].view(self.dtype))
 
-    def call(self, group: dist.ProcessGroup) -> None:
-        self.operation.call(self.buffers, group)
+    def reset(self, buffers: Buffers) -> None:
+        if buffers.output is not buffers.input:
+            buffers.output.zero_()
+        buffers.input.copy_(self.values)
 
-    def is_right(self) -> bool:
-        return torch.equal(self.buffers.output, self.expected)
+    def is_right(self, buffers: Buffers) -> bool:
+        return torch.equal(buffers.output, self.expected)

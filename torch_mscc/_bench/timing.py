@@ -1,94 +1,150 @@
-"""Checks one contender on one case, then times it."""
+"""Checks contenders, then times them in rounds in which they take turns."""
 
+import contextlib
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
 import torch_mscc
-from torch_mscc._bench.contenders import Contender
+from torch_mscc._bench import gpu
+from torch_mscc._bench.agreement import Unable, everywhere, largest
+from torch_mscc._bench.contenders import OURS, Contender, Method
 from torch_mscc._bench.operations import Case
+from torch_mscc._bench.watchdog import Watchdog
+from torch_mscc._units import spell_bytes
 
 ROUNDS = 7
-ROUND_SECONDS = 0.01  # what a round aims at
+SLOW_ROUNDS = 3  # when a single call outlasts what a round aims at
 MOST_CALLS = 200  # in a round
+
+
+class Failure(Exception):
+    """Our own library failed, or gave a wrong result."""
+
+
+@dataclass
+class Entry:
+    """A contender that is ready to be timed. A round is `times` runs of `calls` calls each."""
+
+    contender: Contender
+    run: Callable[[], object]
+    times: int
+    calls: int = 1
+    rounds: int = ROUNDS
+    reset: Callable[[], object] = lambda: None
+    paths: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Timing:
-    microseconds: float
+    contender: Contender
+    rounds_us: list[float]  # the slowest rank's time for a call
     path: str
 
-
-class WrongResult(Exception):
-    pass
-
-
-def _slowest(values: list[float]) -> list[float]:
-    dist.all_reduce(tensor := torch.tensor(values, dtype=torch.float64), dist.ReduceOp.MAX)
-    return [float(value) for value in tensor]
+    @property
+    def microseconds(self) -> float:
+        return statistics.median(self.rounds_us)
 
 
-def _repeater(case: Case, contender: Contender, calls: int, graph: bool) -> Callable[[], None]:
+def _repeater(call: Callable[[], object], calls: int, graph: bool) -> Callable[[], None]:
     def repeat() -> None:
         for _ in range(calls):
-            case.call(contender.group)
+            call()
 
-    if not graph:
-        return repeat
-    with torch.cuda.graph(captured := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-        repeat()
-    return captured.replay
+    return everywhere(lambda: gpu.captured(repeat)) if graph else repeat
 
 
-def _seconds(case: Case, run: Callable[[], None], times: int) -> float:
-    """One run goes first, untimed, so that the ranks start the others together."""
-    case.reset()
-    dist.barrier()
+def _check(case: Case, method: Method, run: Callable[[], object]) -> None:
+    case.reset(method.buffers)
     run()
-    if case.device.type == "cpu":
-        began = time.perf_counter()
-        for _ in range(times):
-            run()
-        return time.perf_counter() - began
-    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    start.record()
-    for _ in range(times):
-        run()
-    stop.record()
-    stop.synchronize()
-    return float(start.elapsed_time(stop)) / 1000
+    if not case.is_right(method.buffers):
+        raise Unable("its result is wrong")
 
 
-def _check(case: Case, contender: Contender, run: Callable[[], None]) -> None:
-    case.reset()
-    run()
-    if _slowest([not case.is_right()])[0]:
-        raise WrongResult(f"{contender.name} gave a wrong result at {case.size} bytes")
+@dataclass
+class Timer:
+    device: torch.device
+    watchdog: Watchdog
+    note: Callable[[str], None]
+    round_seconds: float = 0.01  # what a round aims at
+    graph_calls: int = 50  # most calls in a graph
 
+    @contextlib.contextmanager
+    def attempt(self, contender: Contender, what: str) -> Iterator[None]:
+        """A peer that proves unable is left out with a note."""
+        self.watchdog.turn(contender.kind)
+        try:
+            yield
+        except Unable as reason:
+            if contender.kind == OURS:
+                raise Failure(f"{contender.name} failed at {what}: {reason}") from None
+            self.note(f"{contender.name} is left out of {what}: {reason}")
+            if self.device.type == "cuda":
+                torch.cuda.synchronize()  # if it has ruined the context, let that show in its turn
 
-def _path_counts(case: Case) -> dict[str, int]:
-    counts = torch_mscc.stats()["calls"][case.device.type]
-    return {path: count for path, count in counts.items() if isinstance(count, int)}
+    def measure(self, case: Case, contenders: Sequence[Contender], graph: bool) -> list[Timing]:
+        """The fastest method of each contender that can run the case."""
+        entries, what = [], f"{case.op} at {spell_bytes(case.size)}"
+        for contender in contenders:
+            methods = []
+            with self.attempt(contender, what):
+                methods = everywhere(partial(contender.methods, case))
+            for method in methods:
+                with self.attempt(contender, f"{what} {method.name}".strip()):
+                    entries.append(self._entry(case, contender, method, graph))
+        timings = self.race(entries)
+        by_contender = ([t for t in timings if t.contender is each] for each in contenders)
+        return [min(own, key=lambda timing: timing.microseconds) for own in by_contender if own]
 
+    def race(self, entries: Sequence[Entry]) -> list[Timing]:
+        rounds: list[list[float]] = [[] for _ in entries]
+        for number in range(max(entry.rounds for entry in entries)):
+            for entry, own in zip(entries, rounds, strict=True):
+                if number < entry.rounds:
+                    own.append(self._round(entry) * 1e6)
+        return [
+            Timing(entry.contender, largest(own), "+".join(entry.paths))
+            for entry, own in zip(entries, rounds, strict=True)
+        ]
 
-def measure(case: Case, contender: Contender, graph: bool, graph_calls: int) -> Timing:
-    """The median over rounds of the slowest rank's time for a call."""
-    eager = _repeater(case, contender, 1, graph=False)
-    _check(case, contender, eager)
-    once = _repeater(case, contender, 1, graph)
-    estimate = _slowest([_seconds(case, once, 2) / 2])[0]
-    _check(case, contender, once)
+    def _entry(self, case: Case, contender: Contender, method: Method, graph: bool) -> Entry:
+        reset = partial(case.reset, method.buffers)
+        everywhere(lambda: _check(case, method, method.call))
+        once = _repeater(method.call, 1, graph)
+        estimate = largest([self._round(Entry(contender, once, 2, reset=reset))])[0]
+        everywhere(lambda: _check(case, method, once))
 
-    calls = max(1, min(MOST_CALLS, int(ROUND_SECONDS / estimate)))
-    each = min(calls, graph_calls) if graph else calls
-    run, times = _repeater(case, contender, each, graph), calls // each
-    _seconds(case, run, 1)
-    before = _path_counts(case)
-    rounds = [_seconds(case, run, times) for _ in range(ROUNDS)]
-    taken = [path for path, count in _path_counts(case).items() if count > before[path]]
-    seconds = statistics.median(_slowest(rounds)) / (each * times)
-    return Timing(seconds * 1e6, "+".join(taken) if contender.ours else "")
+        calls = max(1, min(MOST_CALLS, int(self.round_seconds / estimate)))
+        each = min(calls, self.graph_calls) if graph else calls
+        run = once if each == 1 else _repeater(method.call, each, graph)
+        rounds = ROUNDS if estimate < self.round_seconds else SLOW_ROUNDS
+        paths = [method.name] if method.name else []
+        return Entry(contender, run, calls // each, each, rounds, reset, paths)
+
+    def _round(self, entry: Entry) -> float:
+        """Seconds for a call. One run goes first, untimed, so that the ranks start together."""
+        entry.reset()
+        before = self._path_counts()
+        dist.barrier()
+        self.watchdog.turn(entry.contender.kind)
+        entry.run()
+        if self.device.type == "cuda":
+            seconds = gpu.seconds(entry.run, entry.times)
+        else:
+            began = time.perf_counter()
+            for _ in range(entry.times):
+                entry.run()
+            seconds = time.perf_counter() - began
+        if entry.contender.kind == OURS:
+            taken = [path for path, count in self._path_counts().items() if count > before[path]]
+            entry.paths += [path for path in taken if path not in entry.paths]
+        return seconds / (entry.times * entry.calls)
+
+    def _path_counts(self) -> dict[str, int]:
+        counts = torch_mscc.stats()["calls"][self.device.type]
+        return {path: count for path, count in counts.items() if isinstance(count, int)}

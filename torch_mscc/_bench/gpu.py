@@ -1,0 +1,64 @@
+"""What timing on a GPU needs besides the contenders."""
+
+import functools
+import statistics
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from torch_mscc import _library
+from torch_mscc._bench.agreement import largest
+
+COPY_BYTES = 1 << 30
+
+
+def seconds(run: Callable[[], object], times: int) -> float:
+    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    for _ in range(times):
+        run()
+    stop.record()
+    stop.synchronize()
+    return float(start.elapsed_time(stop)) / 1000
+
+
+@functools.cache
+def capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def captured(run: Callable[[], object]) -> Callable[[], None]:
+    """Unlike `torch.cuda.graph`, leaves the allocator's cache, and so peers' mappings, alone."""
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(capture_stream()):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            run()
+        finally:
+            graph.capture_end()
+    return graph.replay
+
+
+def release_memory() -> None:
+    """So that one case does not spend the mapping budget of the next."""
+    torch.cuda.empty_cache()
+    dist.barrier()
+    _library.trim()
+
+
+def _own_copy_rate() -> float:
+    size = min(COPY_BYTES, torch.cuda.mem_get_info()[0] // 4 // 4096 * 4096)
+    source = torch.randint(256, (size,), dtype=torch.uint8, device="cuda")
+    copy = functools.partial(torch.empty_like(source).copy_, source)
+    return 2 * size / statistics.median(seconds(copy, 4) / 4 for _ in range(7)) / 1e9
+
+
+def copy_rate() -> float:
+    """GB/s, read plus written, of a large copy that rank 0 makes while the others are idle."""
+    torch.cuda.synchronize()
+    largest([0])
+    rate = largest([_own_copy_rate() if dist.get_rank() == 0 else 0])[0]
+    torch.cuda.empty_cache()
+    return rate

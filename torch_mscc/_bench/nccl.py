@@ -1,0 +1,109 @@
+"""NCCL as torch uses it, and NCCL on buffers that are registered as a symmetric window."""
+
+import ctypes
+import functools
+import os
+from ctypes import byref, c_int, c_size_t, c_void_p
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+
+from torch_mscc._bench.agreement import Unable, everywhere
+from torch_mscc._bench.contenders import TIMEOUT, Contender, Group, Method, new_group
+from torch_mscc._bench.operations import Case
+
+SHARES_GPUS_FROM = 23000
+# From nccl.h.
+SUM, WIN_COLL_SYMMETRIC, WIN_REQUIRED_ALIGNMENT = 0, 1, 4096
+DTYPES = {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """The one in use, which may be a preloaded one and not the one torch came with."""
+    library = ctypes.CDLL("libnccl.so.2")
+    library.ncclGetErrorString.restype = ctypes.c_char_p
+    return library
+
+
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(_library(), function)(*arguments):
+        raise Unable(f"{function}: {_library().ncclGetErrorString(status).decode()}")
+
+
+def _version() -> int:
+    try:
+        _call("ncclGetVersion", byref(version := c_int()))
+    except OSError:
+        major, minor, *_ = torch.cuda.nccl.version()
+        return int(major * 10000 + minor * 100)
+    return version.value
+
+
+def group(device: torch.device, sharers: int) -> Group:
+    """Has given its first result, since torch connects at the first call."""
+    if not dist.is_nccl_available():
+        raise Unable("this torch has no NCCL")
+    version, options = _version(), dist.ProcessGroupNCCL.Options()
+    if sharers > 1:  # all ranks' blocks must fit on the GPU together
+        if version < SHARES_GPUS_FROM:
+            raise Unable(
+                "NCCL before 2.30 cannot run ranks that share a GPU; LD_PRELOAD a later one"
+            )
+        os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+        options.config.max_ctas = min(64, 128 // sharers)
+        options.config.cga_cluster_size = 0
+    options._timeout = TIMEOUT
+    name = f"NCCL {version // 10000}.{version // 100 % 100}.{version % 100}"
+    contender = Group("NCCL", name, new_group("nccl", options))
+    contender.greet(device)
+    return contender
+
+
+class Window(Contender):
+    """Calls NCCL directly, since torch registers windows only where there is multicast.
+
+    It borrows the communicator of `plain`, and with it the limits on blocks.
+    """
+
+    def __init__(self, plain: Group, device: torch.device, largest: int) -> None:
+        super().__init__("NCCL window", "NCCL window")
+        self.comm = c_void_p(plain.group._get_backend(device)._comm_ptr())  # type: ignore[attr-defined]
+        half = largest + -largest % WIN_REQUIRED_ALIGNMENT
+        base, size, window = c_void_p(), c_size_t(2 * half), c_void_p()
+        everywhere(lambda: _call("ncclMemAlloc", byref(base), size))
+        _call("ncclCommWindowRegister", self.comm, base, size, byref(window), WIN_COLL_SYMMETRIC)
+        if not window:
+            raise Unable("NCCL offers no symmetric windows on these GPUs")
+        array = {"data": (base.value, False), "shape": (2 * half,), "typestr": "|u1", "version": 2}
+        memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=device)
+        self.halves = memory.chunk(2)
+
+    def methods(self, case: Case) -> list[Method]:
+        buffers = case.buffers_in(*self.halves)
+        source, target = c_void_p(buffers.input.data_ptr()), c_void_p(buffers.output.data_ptr())
+        count = case.size // case.dtype.itemsize
+        whole, part, dtype = c_size_t(count), c_size_t(count // case.world), DTYPES[case.dtype]
+        steps: dict[str, dict[str, tuple[object, ...]]] = {
+            "all_reduce": {"ncclAllReduce": (source, target, whole, dtype, SUM)},
+            "reduce_scatter": {"ncclReduceScatter": (source, target, part, dtype, SUM)},
+            "all_gather": {"ncclAllGather": (source, target, part, dtype)},
+            "broadcast": {"ncclBroadcast": (source, target, whole, dtype, 0)},
+            "all_to_all": {"ncclAlltoAll": (source, target, part, dtype)},
+            "send_recv": {
+                "ncclSend": (source, whole, dtype, (case.rank + 1) % case.world),
+                "ncclRecv": (target, whole, dtype, (case.rank - 1) % case.world),
+            },
+        }
+
+        def call() -> None:
+            stream = c_void_p(torch.cuda.current_stream().cuda_stream)
+            _call("ncclGroupStart")
+            try:
+                for function, arguments in steps[case.op].items():
+                    _call(function, *arguments, self.comm, stream)
+            finally:
+                _call("ncclGroupEnd")
+
+        return [Method(buffers, call)]
