@@ -14,7 +14,7 @@ files = description.files
 
 
 def commands() -> list[list[object]]:
-    folders = ("csrc", "kernels", "tests")
+    folders = ("benchmarks", "csrc", "kernels", "tests")
     suffixes = ("c", "h", "cpp", "hpp", "cu", "cuh")
     native = files(*(f"{folder}/**/*.{suffix}" for folder in folders for suffix in suffixes))
     flags = [*description.C_FLAGS, '-DMSCC_FATBIN=""']

@@ -1,0 +1,81 @@
+"""Runs a job in a set of processes, and what is left of it in new ones after a failure."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import time
+from multiprocessing.queues import SimpleQueue
+from pathlib import Path
+
+from benchmarks import plan, rank
+from benchmarks.mps import Daemon
+from benchmarks.results import Log
+from torch_mscc import _launch
+
+ATTEMPTS = 4
+GRACE_SECONDS = 3  # for ranks to end by themselves once one has failed
+FORK = multiprocessing.get_context("fork")
+
+
+def _forked_rank(orders: rank.Orders, number: int, ports: "SimpleQueue[int]") -> None:
+    if number == 0:  # not in the parent, which must have no threads when it forks again
+        store = _launch.host_store()
+        for _ in range(orders.job.ranks):
+            ports.put(store.port)
+    os.environ.update(_launch.rank_environment(ports.get(), number, orders.job.ranks))
+    rank.serve(orders)
+
+
+def _fork(orders: rank.Orders) -> None:
+    """Forking spares each rank the import of torch. Each has a watchdog, so each ends."""
+    ports: SimpleQueue[int] = FORK.SimpleQueue()
+    ranks = [
+        FORK.Process(target=_forked_rank, args=(orders, number, ports), daemon=True)
+        for number in range(orders.job.ranks)
+    ]
+    for process in ranks:
+        process.start()
+    while None in (codes := [process.exitcode for process in ranks]) and not any(codes):
+        time.sleep(0.02)
+    deadline = time.monotonic() + GRACE_SECONDS
+    for process in ranks:
+        process.join(max(deadline - time.monotonic(), 0))
+        process.kill()
+
+
+def _attempt(job: plan.Job, log: Log, patience: float, deadline: float) -> tuple[int, str]:
+    """The task at which the ranks stopped, and in whose turn."""
+    with tempfile.TemporaryDirectory() as scratch:
+        orders = rank.Orders(job, log, Path(scratch, "trail"), patience, deadline)
+        orders.trail.write_text("0 ")
+        if any("Open MPI" in task.peers for task in job.tasks):
+            (file := Path(scratch, "orders")).write_bytes(pickle.dumps(orders))
+            _launch.run_under_mpirun(
+                [sys.executable, "-m", "benchmarks.rank", str(file)], job.ranks
+            )
+        else:
+            _fork(orders)
+        index, _, kind = orders.trail.read_text().partition(" ")
+    return int(index), kind.strip()
+
+
+def run(job: plan.Job, log: Log, mps: Daemon, patience: float, deadline: float) -> None:
+    for _ in range(ATTEMPTS):
+        if not job.tasks or time.monotonic() > deadline:
+            return
+        if job.setting == "mps":
+            mps.start()
+        index, culprit = _attempt(job, log, patience, deadline)
+        if index == len(job.tasks):
+            return
+        task = job.tasks[index]
+        log.note(
+            f"{job.ranks} ranks: {culprit or 'the set-up'} failed or timed out "
+            f"in {task.part} ({task.op}, {task.size})"
+        )
+        mps.stop()  # a client that dies with kernels in flight leaves its server in doubt
+        if not culprit:
+            return
+        job = plan.remainder(job, index, culprit)

@@ -1,0 +1,100 @@
+"""What is measured, and which of it shares a set of processes."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from torch_mscc._bench.peers import KINDS
+
+KIB, MIB = 1 << 10, 1 << 20
+GPU_SIZES = (KIB, 16 * KIB, 256 * KIB, MIB, 4 * MIB, 32 * MIB, 256 * MIB)
+CPU_SIZES, SMALL_SIZES = GPU_SIZES[:-1], GPU_SIZES[:2]
+BATCHES = (1, 8, 64)
+RANKS, CPU_RANKS = (2, 4, 8), (2, 8)
+CROWDED_RANKS, CROWDED_CORES = 4, 2
+OTHERS = ("all_gather", "reduce_scatter", "all_to_all", "broadcast")
+NCCL, GLOO = ("NCCL",), ("gloo",)
+
+
+@dataclass(frozen=True)
+class Task:
+    part: str
+    op: str
+    size: int  # bytes; for decoding the batch, and for training 0
+    peers: tuple[str, ...]
+    graph: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    setting: str  # mps, no_mps, cpu, crowded or c_abi
+    ranks: int
+    tasks: tuple[Task, ...]
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.setting in ("mps", "no_mps")
+
+
+def _sweep(
+    part: str, ops: Collection[str], sizes: Collection[int], peers: tuple[str, ...], graph: bool
+) -> list[Task]:
+    return [Task(part, op, size, peers, graph) for op in ops for size in sizes]
+
+
+def _end_to_end(peers: tuple[str, ...], graph: bool) -> list[Task]:
+    return [
+        *_sweep("decode", ["decode"], BATCHES, peers, graph),
+        *_sweep("train", ["DDP", "FSDP2"], [0], peers, False),
+    ]
+
+
+# Start-up needs fresh processes, so it is first. Staging changes the allocator, so it is last.
+UNDER_MPS = (
+    Task("startup", "all_reduce", KIB, NCCL),
+    *_sweep("all_reduce", ["all_reduce"], GPU_SIZES, KINDS["cuda"], True),
+    *_sweep("eager", ["all_reduce"], SMALL_SIZES, NCCL, False),
+    *_sweep("collectives", OTHERS[:2], GPU_SIZES, KINDS["cuda"], True),
+    *_sweep("collectives", OTHERS[2:], GPU_SIZES, ("NCCL", "NCCL window"), True),
+    *_sweep("send_recv", ["send_recv"], GPU_SIZES, NCCL, True),
+    *_end_to_end(NCCL, True),
+    *_sweep("staged", ["all_reduce"], GPU_SIZES, NCCL, True),
+    *_sweep("staged_collectives", OTHERS, GPU_SIZES, NCCL, True),
+)
+WITHOUT_MPS = (
+    Task("no_mps", "all_reduce", KIB, (), graph=True),
+    Task("no_mps_eager", "all_reduce", KIB, ()),
+)
+CROWDED = tuple(_sweep("crowded", ["all_reduce"], CPU_SIZES, GLOO, False))
+ON_CPU = tuple(_sweep("cpu", ["all_reduce"], CPU_SIZES, KINDS["cpu"], False))
+C_ABI = tuple(_sweep("c_abi", ["all_reduce"], SMALL_SIZES, ("Open MPI",), False))
+PARTS = tuple(dict.fromkeys(t.part for t in UNDER_MPS + WITHOUT_MPS + CROWDED + ON_CPU + C_ABI))
+
+
+def jobs(gpu: bool) -> list[Job]:
+    """With no GPU, the end-to-end steps run on the CPU. Jobs that fork precede those of mpirun."""
+    on_gpu = [Job("no_mps", 2, WITHOUT_MPS), *(Job("mps", ranks, UNDER_MPS) for ranks in RANKS)]
+    return [
+        *(on_gpu if gpu else [Job("cpu", 2, tuple(_end_to_end(GLOO, False)))]),
+        Job("crowded", CROWDED_RANKS, CROWDED),
+        *(Job("cpu", ranks, ON_CPU) for ranks in CPU_RANKS),
+        *(Job("c_abi", ranks, C_ABI) for ranks in CPU_RANKS),
+    ]
+
+
+def without(task: Task, kinds: Collection[str]) -> Task:
+    return replace(task, peers=tuple(kind for kind in task.peers if kind not in kinds))
+
+
+def remainder(job: Job, index: int, culprit: str) -> Job:
+    """What to try in new processes, after task `index` failed in the turn of `culprit`.
+
+    A peer loses its place in the rest of that sweep, or in all if it failed its first task.
+    A failure of our own ends the sweep.
+    """
+    failed, rest = job.tasks[index], job.tasks[index:]
+    sweep = [task for task in rest if (task.part, task.op) == (failed.part, failed.op)]
+    if culprit not in failed.peers:
+        return replace(job, tasks=tuple(task for task in rest if task not in sweep))
+    barred = sweep if any(culprit in task.peers for task in job.tasks[:index]) else rest
+    kinds = [culprit, "NCCL window"] if culprit == "NCCL" else [culprit]  # one communicator
+    return replace(job, tasks=tuple(without(t, kinds) if t in barred else t for t in rest))

@@ -1,0 +1,191 @@
+"""One rank's run of a job."""
+
+import gc
+import itertools
+import os
+import pickle
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import plan
+from benchmarks.results import Log
+from torch_mscc import _launch
+from torch_mscc._bench import command, contenders, cores, gpu
+from torch_mscc._bench.agreement import largest
+from torch_mscc._bench.contenders import OURS, Group
+from torch_mscc._bench.operations import Case
+from torch_mscc._bench.peers import Peers
+from torch_mscc._bench.timing import Timer, Timing
+from torch_mscc._bench.watchdog import Watchdog
+
+ROUND_SECONDS = {"cuda": 0.004, "cpu": 0.01}
+RELEASE_FROM = 64 * plan.MIB  # smaller cases cannot add up to the mapping budget
+
+
+@dataclass
+class Orders:
+    job: plan.Job
+    log: Log
+    trail: Path  # where rank 0 keeps the number of the task, and whose turn it is
+    patience: float
+    deadline: float  # of time.monotonic, after which no task begins
+
+
+def _use_expandable_segments() -> None:
+    """PYTORCH_CUDA_ALLOC_CONF from now on. A new stream is served from new segments only."""
+    gpu.release_memory()
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    torch.cuda.set_stream(torch.cuda.Stream())
+
+
+def _is_expandable(tensor: torch.Tensor) -> bool:
+    return any(
+        segment["is_expandable"]
+        and 0 <= tensor.data_ptr() - segment["address"] < segment["total_size"]
+        for segment in torch.cuda.memory_snapshot()
+    )
+
+
+class Rank:
+    def __init__(self, orders: Orders) -> None:
+        self.orders, self.job, self.number = orders, orders.job, int(os.environ["RANK"])
+        self.log = orders.log if self.number == 0 else None
+        self.trail, self.index, self.staged = os.open(orders.trail, os.O_WRONLY), 0, False
+        self.watchdog = Watchdog(orders.patience, self._mark)
+        self.watchdog.turn("")
+        self.device = torch.device("cuda:0" if self.job.on_gpu else "cpu")
+        self._take_hardware()
+        self.startup = self._join()
+        self.ours = contenders.ours(None)
+        sizes = [task.size for task in self.job.tasks]
+        self.peers = Peers(self.device, self.job.ranks, max(sizes), self.watchdog, self._note)
+        self.timer = Timer(self.device, self.watchdog, self._note, ROUND_SECONDS[self.device.type])
+
+    def _mark(self, kind: str) -> None:
+        if self.number == 0:
+            os.pwrite(self.trail, f"{self.index} {kind}".ljust(40).encode(), 0)
+
+    def _note(self, text: str) -> None:
+        if self.log:
+            self.log.note(f"{self.job.ranks} ranks: {text}")
+
+    def _take_hardware(self) -> None:
+        if self.job.on_gpu:
+            torch.cuda.set_device(self.device)
+            torch.ones(256).to(self.device).cpu()  # makes the context
+        if self.log:
+            self.log.add("setup", **{self.device.type: command.describe(self.device, 1)})
+        if self.job.setting == "crowded":
+            cores.confine(cores.spread()[: plan.CROWDED_CORES])
+        elif self.job.setting == "cpu":
+            cores.take_one(self.number, self.job.ranks)
+
+    def _join(self) -> Timing:
+        """Lines the ranks up, then times the world group up to its first result."""
+        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        if store.add("arrived", 1) == self.job.ranks:
+            store.set("go", "")
+        store.wait(["go"])
+        began, timeout = time.perf_counter(), timedelta(seconds=2 * self.orders.patience)
+        dist.init_process_group(
+            "mscc", store=store, rank=self.number, world_size=self.job.ranks, timeout=timeout
+        )
+        (world := Group(OURS, OURS, dist.group.WORLD)).greet(self.device)
+        return Timing(world, largest([(time.perf_counter() - began) * 1e6]), "")
+
+    def _start_up(self, task: plan.Task) -> list[Timing]:
+        """The peer comes second, so whatever the two share is paid for by us."""
+        dist.barrier()
+        began = time.perf_counter()
+        made = self.peers.get(task.peers)
+        elapsed = largest([(time.perf_counter() - began) * 1e6])
+        return [self.startup, *(Timing(peer, elapsed, "") for peer in made)]
+
+    def _collective(self, task: plan.Task) -> list[Timing]:
+        field = [self.ours, *self.peers.get(task.peers)]
+        self.watchdog.turn(OURS)
+        if task.part.startswith("staged") and not self.staged:
+            _use_expandable_segments()
+            self.staged = True
+        dtype = torch.bfloat16 if self.job.on_gpu else torch.float32
+        case = Case(task.op, task.size, dtype, self.device)
+        assert not self.staged or _is_expandable(case.buffers.input)
+        return self.timer.measure(case, field, task.graph)
+
+    def _end_to_end(self, task: plan.Task) -> list[Timing]:
+        from benchmarks import decoding, training  # seconds of imports that others do not need
+
+        groups = [self.ours, *(p for p in self.peers.get(task.peers) if isinstance(p, Group))]
+        self.watchdog.turn(OURS)
+        make = decoding.Workload if task.part == "decode" else training.Workload
+        workload, entries = make(task, self.device), []
+        for group in groups:
+            with self.timer.attempt(group, task.op):
+                entries.append(workload.entry(group))
+        return self.timer.race(entries)
+
+    def _run(self, task: plan.Task) -> None:
+        self.watchdog.turn(OURS)
+        end_to_end = task.part in ("decode", "train")
+        measure: Callable[[plan.Task], list[Timing]] = (
+            self._start_up
+            if task.part == "startup"
+            else self._end_to_end
+            if end_to_end
+            else self._collective
+        )
+        for timing in measure(task):
+            if self.log:
+                kind, name = timing.contender.kind, timing.contender.name
+                self.log.add_time(task, self.job.ranks, kind, name, timing.rounds_us, timing.path)
+        gc.collect()  # never by itself: within a capture, it could destroy another graph
+        if self.job.on_gpu and (end_to_end or task.size >= RELEASE_FROM):
+            gpu.release_memory()
+        if task.part == "all_reduce" and task.size == plan.GPU_SIZES[-1]:
+            rate = gpu.copy_rate()
+            if self.log:
+                self.log.add("setup", copy_gbps=round(rate))
+
+    def run(self) -> None:
+        for part, tasks in itertools.groupby(self.job.tasks, lambda task: task.part):
+            began = time.monotonic()
+            for task in tasks:
+                if largest([time.monotonic()])[0] < self.orders.deadline:
+                    self._run(task)
+                self.index += 1
+            if self.log:
+                self.log.took(f"  {part}, {self.job.ranks} ranks", began)
+        self.watchdog.turn("")
+        if self.job.on_gpu:
+            torch.cuda.synchronize()
+        self.peers.close()
+        largest([0])
+
+
+def serve(orders: Orders) -> NoReturn:
+    """Ends without taking its groups apart, which would cost seconds."""
+    warnings.filterwarnings("ignore", category=FutureWarning)
+    torch.set_num_threads(1)
+    gc.disable()
+    gc.freeze()
+    try:
+        Rank(orders).run()
+    except BaseException:
+        traceback.print_exc(limit=-4)
+        os._exit(1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _launch.adopt_mpi_rank()
+    serve(pickle.loads(Path(sys.argv[1]).read_bytes()))
