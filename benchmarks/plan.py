@@ -48,11 +48,12 @@ def _end_to_end(peers: tuple[str, ...], graph: bool) -> list[Task]:
     ]
 
 
-# Start-up needs fresh processes, so it is first. Staging changes the allocator, so it is last.
+# Start-up needs fresh processes, so it is first. Eager calls precede captures, after which NCCL
+# orders its streams with more events. Staging changes the allocator, so it is last.
 UNDER_MPS = (
     Task("startup", "all_reduce", KIB, NCCL),
-    *_sweep("all_reduce", ["all_reduce"], GPU_SIZES, KINDS["cuda"], True),
     *_sweep("eager", ["all_reduce"], SMALL_SIZES, NCCL, False),
+    *_sweep("all_reduce", ["all_reduce"], GPU_SIZES, KINDS["cuda"], True),
     *_sweep("collectives", OTHERS[:2], GPU_SIZES, KINDS["cuda"], True),
     *_sweep("collectives", OTHERS[2:], GPU_SIZES, ("NCCL", "NCCL window"), True),
     *_sweep("send_recv", ["send_recv"], GPU_SIZES, NCCL, True),

@@ -5,6 +5,7 @@ import functools
 import os
 from ctypes import byref, c_int, c_size_t, c_void_p
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -69,7 +70,8 @@ class Window(Contender):
 
     def __init__(self, plain: Group, device: torch.device, largest: int) -> None:
         super().__init__("NCCL window", "NCCL window")
-        self.comm = c_void_p(plain.group._get_backend(device)._comm_ptr())  # type: ignore[attr-defined]
+        backend: Any = plain.group._get_backend(device)
+        self.comm = c_void_p(backend._comm_ptr())
         half = largest + -largest % WIN_REQUIRED_ALIGNMENT
         base, size, window = c_void_p(), c_size_t(2 * half), c_void_p()
         everywhere(lambda: _call("ncclMemAlloc", byref(base), size))
