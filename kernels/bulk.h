@@ -3,22 +3,25 @@
 
 #include "kernels/protocol.h"
 
-/* The ranks that this one sends byte `at` to in bulk. */
-MSCC_FN uint32_t mscc_sends_at(const mscc_call *call, uint64_t at) {
-    uint32_t mask = 0;
+/* Those of `ranks` whose routes, this rank's sends or else its receives, reach `at`. In an even
+ * call all count as long as the longest, and a relay's shorter slices have empty tiles. */
+MSCC_FN uint32_t mscc_bulk_at(const mscc_call *call, uint32_t ranks, bool sends, uint64_t at) {
+    if (!call->per_pair) return at < call->longest ? ranks : 0;
+    uint32_t reaching = 0;
+    MSCC_ROLLED
     for (uint32_t peer = 0; peer < call->world; peer++) {
-        mask |= (uint32_t)(at < call->route[peer].send_bytes) << peer;
+        const mscc_route *route = &call->route[peer];
+        reaching |= (uint32_t)(at < (sends ? route->send_bytes : route->recv_bytes)) << peer;
     }
-    return mask & call->bulk_sends;
+    return ranks & reaching;
 }
 
-/* The ranks that this one receives byte `at` from in bulk. */
+MSCC_FN uint32_t mscc_sends_at(const mscc_call *call, uint64_t at) {
+    return mscc_bulk_at(call, call->bulk_sends, true, at);
+}
+
 MSCC_FN uint32_t mscc_recvs_at(const mscc_call *call, uint64_t at) {
-    uint32_t mask = 0;
-    for (uint32_t peer = 0; peer < call->world; peer++) {
-        mask |= (uint32_t)(at < call->route[peer].recv_bytes) << peer;
-    }
-    return mask & call->bulk_recvs;
+    return mscc_bulk_at(call, call->bulk_recvs, false, at);
 }
 
 /* The ranks to meet over the tile at `at`. Each of them counts us among its own. */
@@ -28,6 +31,6 @@ MSCC_FN uint32_t mscc_partners_at(const mscc_call *call, uint64_t at) {
 }
 
 /* The ranks whose ranges make this rank's slice. */
-MSCC_FN uint32_t mscc_sources(const mscc_call *call) {
-    return call->reduces ? mscc_everyone(call) : 1u << call->root;
+MSCC_FN uint32_t mscc_sources(const mscc_team *team) {
+    return mscc_reduces(team) ? mscc_everyone(team->call) : 1u << team->call->root;
 }

@@ -10,12 +10,19 @@
 #ifdef __CUDACC__
 #define MSCC_FN static __device__ __forceinline__
 #define MSCC_COLD static __device__ __noinline__
+#define MSCC_UNROLLED _Pragma("unroll")
+#define MSCC_ROLLED _Pragma("unroll 1")
 #else
 #define MSCC_FN static inline __attribute__((always_inline, unused))
 #define MSCC_COLD static __attribute__((noinline, cold, unused))
+#define MSCC_UNROLLED
+#define MSCC_ROLLED
 #endif
 
-#define MSCC_FOR_RANKS(rank, mask)                                                               \
+#define MSCC_RARELY(condition) __builtin_expect(!!(condition), 0)
+
+#define MSCC_FOR_RANKS(rank, mask) \
+    MSCC_ROLLED \
     for (uint32_t rank##_rest = (mask), rank = 0; rank##_rest != 0; rank##_rest >>= 1, (rank)++) \
         if (rank##_rest & 1)
 
@@ -44,7 +51,8 @@ typedef uint64_t mscc_packet;
 #define MSCC_FLAG_PERIOD 0x80000000u
 #endif
 
-/* The start of a half. Its two inboxes follow, each with a slot for every sender. */
+/* The start of a half. An inbox for each sender follows. One shot may fill all of it, and each of
+ * two shots half. */
 typedef struct mscc_half {
     mscc_packet greeting[MSCC_MAX_RANKS][MSCC_GREETING_FIELDS][2]; /* by sender */
     mscc_packet signal[MSCC_MAX_TEAMS][MSCC_MAX_RANKS];            /* by team and sender */
@@ -54,9 +62,9 @@ enum { MSCC_DOORBELL_BYTES = 512 }; /* its first word is set while a team of the
 
 typedef struct mscc_layout {
     uint32_t half_bytes;
-    uint32_t packet_slot;  /* data bytes that one sender may put in an inbox */
-    uint32_t unpacked_at;  /* private room for one inbox's data */
-    uint32_t staging_at;   /* slots by team, parity of the step, and receiver */
+    uint32_t packet_slot;  /* the data bytes of half an inbox */
+    uint32_t unpacked_at;  /* private room for the data of all inboxes */
+    uint32_t staging_at;   /* slots by team, set (see staged.h) and receiver */
     uint32_t staging_slot; /* bytes */
 } mscc_layout;
 
@@ -132,6 +140,16 @@ typedef struct mscc_control {
     mscc_mappings mappings; /* from the service thread */
 } mscc_control;
 
+/* In host memory that all ranks map, where they take turns on a GPU: see gate.h. */
+typedef struct mscc_gate {
+    uint64_t open;    /* the stream waits for its low half to be 1 */
+    uint64_t arrived; /* 1 + the latest call that this rank has come to */
+} mscc_gate;
+
+typedef struct mscc_gates {
+    mscc_gate *of[MSCC_MAX_RANKS];
+} mscc_gates;
+
 /* ---- One call -------------------------------------------------------------------------------- */
 
 /* Every collective is one of three patterns over its routes. */
@@ -159,14 +177,18 @@ typedef struct mscc_call {
     mscc_layout layout;
     uint8_t rank, world, teams;
     uint8_t family, pattern, dtype, reduction;
-    uint8_t root;     /* MSCC_RELAY: the only source, unless `reduces` */
-    bool reduces;     /* all ranks are sources */
-    bool same_send;   /* MSCC_MOVE: every peer gets the same range */
-    bool may_map;     /* the direct family is allowed */
-    bool captured;    /* this is a graph's node */
-    bool counted;     /* false for the later pieces of a call that was cut up */
-    uint8_t nan;      /* what to fill the outputs with on giving up; 0 leaves them */
-    uint8_t per_pair; /* if not 0, the element size: signatures hold each pair's own count */
+    uint8_t root;   /* MSCC_RELAY: the only source, unless `reduces` */
+    bool reduces;   /* all ranks are sources */
+    bool same_send; /* all ranks get the range that this one sends to itself */
+    bool may_map;   /* the direct family is allowed */
+    bool captured;  /* this is a graph's node */
+    bool counted;   /* false for the later pieces of a call that was cut up */
+    bool posted;    /* mscc_run_arrival enters, greets and sends for this call */
+    bool early;     /* the greeting follows the first staged tile, and is its meeting */
+    bool per_pair;  /* signatures hold each pair's own count */
+    bool regular;   /* all packet routes are as long, and are aligned, whole words */
+    uint8_t element_shift; /* from a count to bytes */
+    uint8_t nan;           /* what to fill the outputs with on giving up; 0 leaves them */
 
     /* Masks of the routes that go as packets and of those that go in bulk. */
     uint16_t packet_sends, packet_recvs, bulk_sends, bulk_recvs;
@@ -176,12 +198,15 @@ typedef struct mscc_call {
      * expects. All ranks' add up to 0 if every pair agrees. */
     uint32_t balance;
 
+    uint32_t packet_bytes; /* of the longest packet route */
     uint32_t packet_tile; /* team t takes this many bytes of each packet route, from t times it */
     uint32_t tile;        /* and of each bulk route, and again after every `stride` bytes */
     uint64_t stride;
     uint64_t longest; /* the bytes of the longest bulk route; of the longest slice in a relay */
     uint64_t slice;   /* the bytes that this rank reduces or relays */
 
+    /* If not 0, the result is exactly the sum times this: a sum, or a mean of 2, 4, 8 or 16. */
+    float scale;
     double factor; /* MSCC_PREMUL_SUM */
     const void *factor_at;
 

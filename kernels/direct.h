@@ -28,14 +28,14 @@ MSCC_FN void mscc_direct_combine(mscc_team *team) {
         const mscc_spread outputs = {team->notes->heard[MSCC_SAYS_RECV], at, own->recv + at,
                                      targets};
         const mscc_spread inputs = {team->notes->heard[MSCC_SAYS_SEND], at, own->send + at,
-                                    mscc_sources(call)};
+                                    mscc_sources(team)};
         mscc_combine(team, outputs, NULL, inputs, mscc_clip(call->slice, at, call->tile));
     }
 }
 
 MSCC_FN void mscc_direct(mscc_team *team) {
     const mscc_call *call = team->call;
-    if (call->pattern == MSCC_MOVE) {
+    if (mscc_only_moves(team)) {
         mscc_direct_move(team);
     } else {
         mscc_direct_combine(team);

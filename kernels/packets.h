@@ -1,86 +1,133 @@
 /* Ranges as packets. The data carries its own flags, so it needs no fence and no signal, at the
- * price of twice the bytes. `shot` picks one of a half's two inboxes. */
+ * price of twice the bytes.
+ *
+ * A lane has the same words of every route, and deals with a batch of ranks at a time, with all
+ * their accesses in flight together. So a lane has read its words of all inputs before it writes
+ * them in any output, and working in place takes no barrier. */
 #pragma once
 
 #include "kernels/protocol.h"
 
-/* Where byte `at` of what `sender` puts to `receiver` goes. */
-MSCC_FN mscc_packet *mscc_inbox(const mscc_team *team, uint32_t receiver, uint32_t shot,
-                                uint32_t sender, uint32_t at) {
-    const mscc_call *call = team->call;
-    const uint32_t data_offset = (shot * call->world + sender) * call->layout.packet_slot + at;
-    return (mscc_packet *)(mscc_half_of(team, receiver) + 1) + data_offset / 4;
+MSCC_FN uint32_t mscc_batch_width(const mscc_team *team) {
+    return team->shape.ranks <= MSCC_WIDEST_BATCH ? team->shape.ranks : 4;
 }
+
+/* The first rank of each batch. A kernel for few ranks has a single one, and no loop. */
+#define MSCC_FOR_BATCHES(first, team)                                                         \
+    MSCC_ROLLED                                                                               \
+    for (uint32_t first = 0;                                                                  \
+         (first) < ((team)->shape.ranks <= MSCC_WIDEST_BATCH ? 1u : (team)->call->world);     \
+         (first) += mscc_batch_width(team))
+
+#define MSCC_FOR_BATCH(i, team) \
+    MSCC_UNROLLED               \
+    for (uint32_t i = 0; (i) < mscc_batch_width(team); (i)++)
 
 /* The offset of this team's share of every packet route. */
 MSCC_FN uint32_t mscc_packet_share(const mscc_team *team) {
     return team->index * team->call->packet_tile;
 }
 
-/* Puts this team's share of the `total` bytes at `from` to the crew's peer. */
-MSCC_FN void mscc_packet_put(mscc_team *team, mscc_crew crew, uint32_t shot, const char *from,
-                             uint64_t total) {
-    const uint32_t start = mscc_packet_share(team), hop = crew.lanes * 8;
-    const uint32_t bytes = mscc_clip(total, start, team->call->packet_tile);
-    mscc_packet *to = mscc_inbox(team, crew.peer, shot, team->call->rank, start);
-    for (uint32_t first = crew.lane * 8; first < bytes; first += MSCC_PAIRS_IN_FLIGHT * hop) {
-        uint64_t words[MSCC_PAIRS_IN_FLIGHT];
-        for (uint32_t i = 0, at = first; i < MSCC_PAIRS_IN_FLIGHT; i++, at += hop) {
-            words[i] = at < bytes ? mscc_read_word(from + start + at, bytes - at) : 0;
-        }
-        for (uint32_t i = 0, at = first; i < MSCC_PAIRS_IN_FLIGHT; i++, at += hop) {
-            if (at < bytes) mscc_pair_store(to + at / 4, mscc_pair_of(words[i], team->flag));
-        }
-    }
+MSCC_FN uint32_t mscc_first_word(const mscc_team *team) {
+    return mscc_packet_share(team) + mscc_lane() * 8;
 }
 
-/* Gets this team's share of the `total` bytes that the crew's peer puts, into `to`. */
-MSCC_FN void mscc_packet_get(mscc_team *team, mscc_crew crew, uint32_t shot, char *to,
-                             uint64_t total) {
-    const uint32_t start = mscc_packet_share(team), hop = crew.lanes * 8;
-    const uint32_t bytes = mscc_clip(total, start, team->call->packet_tile);
-    const mscc_packet *from = mscc_inbox(team, team->call->rank, shot, crew.peer, start);
-    for (uint32_t first = crew.lane * 8; first < bytes; first += MSCC_PAIRS_IN_FLIGHT * hop) {
-        mscc_pair pairs[MSCC_PAIRS_IN_FLIGHT];
-        mscc_patience patience = mscc_new_patience();
-        bool complete;
-        do {
-            complete = true;
-            for (uint32_t i = 0, at = first; i < MSCC_PAIRS_IN_FLIGHT; i++, at += hop) {
-                pairs[i] = at < bytes ? mscc_pair_load(from + at / 4) : mscc_pair_of(0, team->flag);
-            }
-            for (uint32_t i = 0; i < MSCC_PAIRS_IN_FLIGHT; i++) {
-                complete &= mscc_pair_has(pairs[i], team->flag);
-            }
-        } while (!complete && mscc_keep_waiting(team, &patience, 1u << crew.peer));
-        if (!complete) return;
-        for (uint32_t i = 0, at = first; i < MSCC_PAIRS_IN_FLIGHT; i++, at += hop) {
-            if (at < bytes) mscc_write_word(to + start + at, mscc_pair_data(pairs[i]), bytes - at);
-        }
-    }
+/* Where this team's share of a route of `bytes` ends. */
+MSCC_FN uint32_t mscc_share_end(const mscc_team *team, uint32_t bytes) {
+    const uint32_t end = mscc_packet_share(team) + team->call->packet_tile;
+    return end < bytes ? end : bytes;
 }
 
-/* Reduces this team's share of the `total` bytes that every rank puts in the first shot into `to`.
- * The common sums go straight from the packets. The rest is unpacked first, and so shares its typed
- * loops with the bulk families. */
-MSCC_FN void mscc_packet_reduce(mscc_team *team, char *to, uint64_t total) {
+/* The offsets of this lane's words within the first `bytes` bytes of a packet route. */
+#define MSCC_FOR_WORDS(at, team, bytes)                                         \
+    MSCC_ROLLED                                                                 \
+    for (uint32_t at = mscc_first_word(team); (at) < mscc_share_end(team, bytes); \
+         (at) += mscc_lanes() * 8)
+
+/* Where byte `at` of what `sender` puts to `receiver` in `shot`, 0 or 1, goes. */
+MSCC_FN mscc_packet *mscc_inbox(const mscc_team *team, uint32_t receiver, uint32_t shot,
+                                uint32_t sender, uint32_t at) {
+    const uint32_t data_offset = (sender * 2 + shot) * team->call->layout.packet_slot + at;
+    const uint32_t offset = team->half_at + (uint32_t)sizeof(mscc_half) + data_offset * 2;
+    return (mscc_packet *)((uint64_t)team->call->route[receiver].arena + offset);
+}
+
+/* Those of `ranks` in the batch whose routes, this rank's sends or else its receives, reach `at`. */
+MSCC_FN uint32_t mscc_reaching(const mscc_team *team, uint32_t first, uint32_t ranks, bool sends,
+                               uint32_t at) {
     const mscc_call *call = team->call;
-    const uint32_t start = mscc_packet_share(team);
-    const uint32_t bytes = mscc_clip(total, start, call->packet_tile);
-    if (bytes == 0) return;
-    if (mscc_sum_packets(team, to + start, mscc_inbox(team, call->rank, 0, 0, start), bytes))
-        return;
-
-    uint64_t *unpacked = team->notes->unpacked;
-    MSCC_FOR_CREWS (crew, mscc_everyone(call)) {
-        const uint64_t room = team->notes->arena[call->rank] + call->layout.unpacked_at +
-                              (uint64_t)crew.peer * call->layout.packet_slot;
-        if (crew.lane == 0) unpacked[crew.peer] = room;
-        mscc_packet_get(team, crew, 0, (char *)room, total);
+    if (team->shape.regular) return ranks;
+    uint32_t reaching = 0;
+    MSCC_FOR_BATCH (i, team) {
+        const mscc_route *route = &call->route[first + i];
+        if (!(ranks >> (first + i) & 1)) continue;
+        if (at < (sends ? route->send_bytes : route->recv_bytes)) reaching |= 1u << (first + i);
     }
-    if (!mscc_sync(team)) return;
-    const mscc_spread output = {unpacked, 0, to + start, mscc_self(call)};
-    const mscc_spread inputs = {unpacked, start, (char *)unpacked[call->rank] + start,
-                                mscc_everyone(call)};
-    mscc_combine(team, output, NULL, inputs, bytes);
+    return reaching;
+}
+
+MSCC_FN mscc_words mscc_repeat(uint64_t word) {
+    const mscc_words words = {{word, word, word, word, word, word, word, word}};
+    return words;
+}
+
+/* The word at `at` of a range of `bytes`. */
+MSCC_FN uint64_t mscc_word_at(const mscc_team *team, const char *range, uint64_t bytes,
+                              uint32_t at) {
+    return mscc_read_word(range + at, (uint32_t)bytes - at, team->shape.regular);
+}
+
+MSCC_FN void mscc_set_word(const mscc_team *team, char *range, uint64_t bytes, uint32_t at,
+                           uint64_t word) {
+    mscc_write_word(range + at, word, (uint32_t)bytes - at, team->shape.regular);
+}
+
+/* Puts a word to each rank of the batch that is among `receivers`. */
+MSCC_FN void mscc_put_words(const mscc_team *team, uint32_t shot, uint32_t first,
+                            uint32_t receivers, uint32_t at, mscc_words words) {
+    MSCC_FOR_BATCH (i, team) {
+        mscc_pair_store_if(receivers >> (first + i) & 1, mscc_inbox(team, first + i, shot, team->call->rank, at),
+                        mscc_pair_of(words.of[i], team->flag));
+    }
+}
+
+/* Waits for a word from each rank of the batch that is among `senders`. The other words are 0, and
+ * all are worthless if the lane has given up. */
+MSCC_FN mscc_words mscc_get_words(mscc_team *team, uint32_t shot, uint32_t first, uint32_t senders,
+                                  uint32_t at) {
+    mscc_pair pairs[MSCC_WIDEST_BATCH];
+    MSCC_FOR_BATCH (i, team) pairs[i] = mscc_pair_of(0, team->flag);
+    mscc_patience patience = mscc_new_patience();
+    uint32_t missing;
+    do {
+        MSCC_FOR_BATCH (i, team) {
+            mscc_pair_load_if(senders >> (first + i) & 1,
+                              mscc_inbox(team, team->call->rank, shot, first + i, at), &pairs[i]);
+        }
+        missing = 0;
+        MSCC_FOR_BATCH (i, team) {
+            missing |= (uint32_t)!mscc_pair_has(pairs[i], team->flag) << (first + i);
+        }
+    } while (mscc_keep_waiting(team, &patience, missing));
+    mscc_words words = mscc_repeat(0);
+    MSCC_FOR_BATCH (i, team) words.of[i] = mscc_pair_data(pairs[i]);
+    return words;
+}
+
+/* Writes what the peers put in `shot` to their ranges. */
+MSCC_FN void mscc_collect_packets(mscc_team *team, uint32_t shot) {
+    const mscc_call *call = team->call;
+    MSCC_FOR_WORDS (at, team, call->packet_bytes) {
+        MSCC_FOR_BATCHES (first, team) {
+            const uint32_t senders =
+                mscc_reaching(team, first, call->packet_recvs & ~mscc_self(call), false, at);
+            const mscc_words words = mscc_get_words(team, shot, first, senders, at);
+            if (team->failed) return;
+            MSCC_FOR_BATCH (i, team) {
+                const mscc_route *route = &call->route[first + i];
+                if (!(senders >> (first + i) & 1)) continue;
+                mscc_set_word(team, route->recv, route->recv_bytes, at, words.of[i]);
+            }
+        }
+    }
 }

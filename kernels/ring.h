@@ -12,6 +12,7 @@
 /* What lane 0 saw, for all lanes. */
 typedef struct mscc_ring_view {
     uint64_t bytes[2];
+    uint32_t offset; /* of this end's position in the ring's data */
     bool broken;
     mscc_envelope envelope; /* if the receiver is between two messages and another has begun */
 } mscc_ring_view;
@@ -30,8 +31,8 @@ MSCC_FN bool mscc_stripe_is_done(const mscc_stripe *stripe) {
     return stripe->done == mscc_stripe_length(stripe->bytes);
 }
 
-MSCC_FN char *mscc_ring_data(mscc_ring *ring, uint32_t capacity, uint64_t position) {
-    return (char *)(ring + 1) + position % capacity;
+MSCC_FN char *mscc_ring_data(mscc_ring *ring, uint32_t offset) {
+    return (char *)(ring + 1) + offset;
 }
 
 /* Returns how many bytes this end could move now. */
@@ -39,15 +40,17 @@ MSCC_FN uint64_t mscc_ring_look(mscc_ring *ring, uint32_t capacity, uint32_t dir
                                 bool between_messages, mscc_ring_view *view) {
     mscc_any(false); /* every lane is done with the previous view */
     if (mscc_lane() == 0) {
-        view->broken = mscc_load_relaxed(&ring->end[direction].broken) != 0;
+        const uint64_t broken = mscc_load_relaxed(&ring->end[direction].broken);
         /* Positions are whole units. Rounding keeps a damaged one from leading out of the ring. */
         const uint64_t units = ~(uint64_t)(MSCC_RING_UNIT - 1);
-        view->bytes[direction] = mscc_load_relaxed(&ring->end[direction].bytes) & units;
-        view->bytes[1 - direction] = mscc_load_acquire(&ring->end[1 - direction].bytes) & units;
-        if (direction == MSCC_RECV && between_messages &&
-            view->bytes[MSCC_SEND] != view->bytes[MSCC_RECV]) {
-            view->envelope =
-                *(const mscc_envelope *)mscc_ring_data(ring, capacity, view->bytes[MSCC_RECV]);
+        const uint64_t ours = mscc_load_relaxed(&ring->end[direction].bytes) & units;
+        const uint64_t theirs = mscc_load_acquire(&ring->end[1 - direction].bytes) & units;
+        view->broken = broken != 0;
+        view->bytes[direction] = ours;
+        view->bytes[1 - direction] = theirs;
+        view->offset = (uint32_t)(ours % capacity);
+        if (direction == MSCC_RECV && between_messages && ours != theirs) {
+            view->envelope = *(const mscc_envelope *)mscc_ring_data(ring, view->offset);
         }
     }
     mscc_any(false);
@@ -62,19 +65,21 @@ MSCC_FN void mscc_ring_move(mscc_ring *ring, uint32_t capacity, uint32_t directi
                             mscc_stripe *stripe) {
     enum { LONGEST_STEP = 256 << 10 };
     uint64_t position = view->bytes[direction];
+    uint32_t offset = view->offset;
     if (stripe->done == 0) {
         if (direction == MSCC_SEND && mscc_lane() == 0) {
-            *(mscc_envelope *)mscc_ring_data(ring, capacity, position) = envelope;
+            *(mscc_envelope *)mscc_ring_data(ring, offset) = envelope;
         }
         position += MSCC_RING_UNIT;
+        offset = offset + MSCC_RING_UNIT < capacity ? offset + MSCC_RING_UNIT : 0;
         possible -= MSCC_RING_UNIT;
         stripe->done = MSCC_RING_UNIT;
     }
     uint32_t step = mscc_clip(capacity / 2, 0, LONGEST_STEP);
-    step = mscc_clip(capacity, position % capacity, mscc_clip(possible, 0, step));
+    step = mscc_clip(capacity, offset, mscc_clip(possible, 0, step));
     step = mscc_clip(mscc_stripe_length(stripe->bytes), stripe->done, step);
     const uint64_t at = stripe->done - MSCC_RING_UNIT;
-    char *slot = mscc_ring_data(ring, capacity, position), *data = stripe->data + at;
+    char *slot = mscc_ring_data(ring, offset), *data = stripe->data + at;
     const mscc_crew all = {0, mscc_lane(), mscc_lanes(), 0};
     mscc_copy(all, direction == MSCC_SEND ? slot : data, direction == MSCC_SEND ? data : slot,
               mscc_clip(stripe->bytes, at, step));

@@ -6,16 +6,25 @@
  * is written again only after a meeting that its readers came to when they were done with it. The
  * greetings play that part between calls.
  *
+ * A rank that has a single team, and knows that it will be staged, saves a trip: it posts the first
+ * tile early, before it greets. That takes two more sets, which calls use in turn like the halves.
+ *
  * Cost: the link carries what it does in the direct family, plus a trip for each step. Every byte
  * that is sent is also copied once within the rank. */
 #pragma once
 
 #include "kernels/bulk.h"
 
+/* On a GPU the greeting has no fence, so it cannot stand for a meeting. */
+MSCC_FN bool mscc_is_early(const mscc_team *team) {
+    return mscc_lanes() == 1 && team->call->early;
+}
+
 /* The offset, in any rank's arena, of what this team posts there for `receiver` in `step`. */
 MSCC_FN uint64_t mscc_slot(const mscc_team *team, uint32_t step, uint32_t receiver) {
     const mscc_call *call = team->call;
-    const uint32_t slot = (team->index * 2 + step % 2) * call->world + receiver;
+    const uint32_t set = mscc_is_early(team) && step == 0 ? 2 + team->flag % 2 : step % 2;
+    const uint32_t slot = (team->index * 2 + set) * call->world + receiver;
     return call->layout.staging_at + (uint64_t)slot * call->layout.staging_slot;
 }
 
@@ -23,27 +32,31 @@ MSCC_FN char *mscc_slot_of(const mscc_team *team, uint32_t rank, uint32_t step, 
     return (char *)(team->notes->arena[rank] + mscc_slot(team, step, receiver));
 }
 
-/* A range that all peers get is posted once, in the slot named after its sender. */
+/* The slot in which any rank posts for `receiver`. A range that all get is posted once. */
+MSCC_FN uint32_t mscc_slot_for(const mscc_call *call, uint32_t receiver) {
+    return call->same_send ? 0 : receiver;
+}
+
 MSCC_FN void mscc_staged_post(mscc_team *team, uint32_t step, uint64_t at) {
     const mscc_call *call = team->call;
     uint32_t receivers = mscc_sends_at(call, at) & ~mscc_self(call);
     if (call->same_send) receivers &= 0u - receivers;
     MSCC_FOR_CREWS (crew, receivers) {
         const mscc_route *route = &call->route[crew.peer];
-        char *slot = mscc_slot_of(team, call->rank, step, call->same_send ? call->rank : crew.peer);
+        char *slot = mscc_slot_of(team, call->rank, step, mscc_slot_for(call, crew.peer));
         mscc_copy(crew, slot, route->send + at, mscc_clip(route->send_bytes, at, call->tile));
     }
 }
 
-/* Copies out what each of `senders` posted: for all, if `for_all`, or else for this rank. */
+/* Copies out what each of `senders` posted for this rank, or else its tile of its `slice`. */
 MSCC_FN void mscc_staged_collect(mscc_team *team, uint32_t step, uint64_t at, uint32_t senders,
-                                 bool for_all) {
+                                 bool slice) {
     const mscc_call *call = team->call;
     MSCC_FOR_CREWS (crew, mscc_recvs_at(call, at) & senders) {
         const mscc_route *route = &call->route[crew.peer];
-        const char *from = crew.peer == call->rank ? route->send + at
-                                                   : mscc_slot_of(team, crew.peer, step,
-                                                                  for_all ? crew.peer : call->rank);
+        const uint32_t slot = slice ? crew.peer : mscc_slot_for(call, call->rank);
+        const char *from =
+            crew.peer == call->rank ? route->send + at : mscc_slot_of(team, crew.peer, step, slot);
         mscc_copy(crew, route->recv + at, from, mscc_clip(route->recv_bytes, at, call->tile));
     }
 }
@@ -53,8 +66,8 @@ MSCC_FN void mscc_staged_combine(mscc_team *team, uint32_t step, uint64_t at) {
     const mscc_route *own = &call->route[call->rank];
     const uint32_t targets = call->pattern == MSCC_RELAY ? call->targets : mscc_self(call);
     const mscc_spread output = {team->notes->arena, 0, own->recv + at, targets & mscc_self(call)};
-    const mscc_spread inputs = {team->notes->arena, mscc_slot(team, step, call->rank),
-                                own->send + at, mscc_sources(call)};
+    const mscc_spread inputs = {team->notes->arena, mscc_slot(team, step, mscc_slot_for(call, call->rank)),
+                                own->send + at, mscc_sources(team)};
     char *for_peers =
         targets & ~mscc_self(call) ? mscc_slot_of(team, call->rank, step, call->rank) : NULL;
     if (at >= call->slice) return;
@@ -69,10 +82,12 @@ MSCC_FN void mscc_staged(mscc_team *team) {
     uint32_t step = 0;
     /* A relay takes one more step, to collect the last tile. */
     MSCC_FOR_TILES (at, team, call->longest + (relay ? call->stride : 0)) {
-        mscc_staged_post(team, step, at);
-        if (!mscc_meet(team, mscc_partners_at(call, relay ? first : at), step + 1)) return;
-        if (call->pattern == MSCC_MOVE) {
-            mscc_staged_collect(team, step, at, mscc_everyone(call), call->same_send);
+        if (step != 0 || !mscc_is_early(team)) {
+            mscc_staged_post(team, step, at);
+            if (!mscc_meet(team, mscc_partners_at(call, relay ? first : at), step + 1)) return;
+        }
+        if (mscc_only_moves(team)) {
+            mscc_staged_collect(team, step, at, mscc_everyone(call), false);
         } else {
             mscc_staged_combine(team, step, at);
         }

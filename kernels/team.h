@@ -3,11 +3,12 @@
  *
  * An engine's primitives.h then supplies, under the same names:
  *
- *   lanes       mscc_lane, mscc_lanes, mscc_any, mscc_first_crew, mscc_next_crew
+ *   lanes       mscc_lane, mscc_lanes, mscc_any, mscc_sum_over_peers, mscc_first_crew,
+ *               mscc_next_crew
  *   words       mscc_load_relaxed and _acquire, mscc_store_relaxed and _release, mscc_add,
  *               mscc_add_ordered, mscc_swap, mscc_fence
- *   packets     mscc_pair_store and _on_entry, mscc_pair_load and _acquire, mscc_read_word,
- *               mscc_write_word, mscc_sum_packets
+ *   packets     mscc_pair_store, _if and _on_entry, mscc_pair_load, _if and _acquire,
+ *               mscc_read_word, mscc_write_word, mscc_sum_words
  *   waiting     mscc_pause, mscc_notify
  *   ranges      mscc_copy, mscc_fill, mscc_combine */
 #pragma once
@@ -33,16 +34,31 @@ typedef struct mscc_notes {
     uint64_t heard[MSCC_SAYS][MSCC_MAX_RANKS]; /* the greetings */
 } mscc_notes;
 
+/* What a kernel is built for. These are constants on a GPU, where a small call's time goes into its
+ * instructions, and the compiler drops those that the kernel cannot need. */
+enum { MSCC_ANY_WORK = -1, MSCC_MOVES = -2 };
+typedef struct mscc_shape {
+    int work;       /* one of the above, or the dtype of the sums that are all it does */
+    uint32_t ranks; /* at most */
+    bool regular;   /* as in mscc_call */
+} mscc_shape;
+
 /* Each lane has its own copy. */
 typedef struct mscc_team {
     const mscc_call *call;
     mscc_notes *notes;
+    mscc_shape shape;
     uint32_t index;
     uint32_t flag;    /* of this call's packets */
     uint32_t half_at; /* this call's half of every arena */
-    int summing;      /* the dtype, in a kernel that is built for one sum alone; otherwise -1 */
     bool failed;      /* this lane has given up; mscc_sync tells the others */
 } mscc_team;
+
+/* Eight bytes for each rank of a batch: the ranks that a lane deals with at once. */
+enum { MSCC_WIDEST_BATCH = 8 };
+typedef struct mscc_words {
+    uint64_t of[MSCC_WIDEST_BATCH];
+} mscc_words;
 
 /* The lanes of a team that deal with one peer. A GPU serves all peers at once, with a crew of warps
  * for each. The host serves them in turn. */
@@ -69,10 +85,11 @@ typedef struct mscc_patience {
 
 #define MSCC_FOR_LANES(i, count) for (uint32_t i = mscc_lane(); (i) < (count); (i) += mscc_lanes())
 
-/* A lane for each rank. The constant bound tells a GPU's compiler that this is no loop. */
-#define MSCC_FOR_PEERS(peer, call)                                                       \
-    for (uint32_t peer = mscc_lane(); (peer) < MSCC_MAX_RANKS && (peer) < (call)->world; \
-         (peer) += mscc_lanes())
+/* A lane for each rank: the last ones, which small messages leave idle. On a GPU this is no loop. */
+#define MSCC_FOR_PEERS(peer, call)                       \
+    for (uint32_t peer = mscc_lanes() - 1 - mscc_lane(); \
+         (peer) < MSCC_MAX_RANKS && (peer) < (call)->world; \
+         (peer) = mscc_lanes() == 1 ? (peer) + 1 : (uint32_t)MSCC_MAX_RANKS)
 
 #define MSCC_FOR_CREWS(crew, mask) \
     for (mscc_crew crew = mscc_first_crew(mask); (crew).lanes != 0; mscc_next_crew(&(crew)))
@@ -94,6 +111,14 @@ MSCC_FN uint32_t mscc_everyone(const mscc_call *call) {
 
 MSCC_FN uint32_t mscc_self(const mscc_call *call) {
     return 1u << call->rank;
+}
+
+MSCC_FN bool mscc_reduces(const mscc_team *team) {
+    return team->shape.work == MSCC_ANY_WORK ? team->call->reduces : team->shape.work != MSCC_MOVES;
+}
+
+MSCC_FN bool mscc_only_moves(const mscc_team *team) {
+    return !mscc_reduces(team) && team->call->pattern == MSCC_MOVE;
 }
 
 MSCC_FN char *mscc_spread_at(mscc_spread spread, uint32_t rank, uint32_t own_rank) {

@@ -14,7 +14,7 @@ typedef struct mscc_cursor {
 
 typedef struct mscc_batch_notes {
     mscc_ring_view view;
-    mscc_cursor cursors[MSCC_CHANNELS * MSCC_GPU_RINGS];
+    mscc_cursor cursors[MSCC_CHANNELS * MSCC_MOST_RINGS];
 } mscc_batch_notes;
 
 /* One ring of one of the batch's channels. */
@@ -23,19 +23,23 @@ typedef struct mscc_track {
     mscc_cursor *cursor;
     mscc_beacon *beacon;
     const mscc_leg *legs;
-    uint32_t leg_count, stripe, direction, peer;
+    uint32_t leg_count; /* 0 if the channel has no such ring */
+    uint32_t capacity, ring_shift, stripe, direction, peer;
 } mscc_track;
 
 MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_notes *notes,
                                  uint32_t index) {
-    const uint32_t channel = index / MSCC_GPU_RINGS, stripe = index % MSCC_GPU_RINGS;
+    const uint32_t channel = index % batch->channels, stripe = index / batch->channels;
     const uint32_t number = batch->channel[channel].number;
-    char *ring = batch->channel[channel].rings + stripe * (sizeof(mscc_ring) + batch->capacity);
+    const uint32_t capacity = batch->channel[channel].capacity;
+    const uint32_t ring_shift = batch->channel[channel].ring_shift;
+    const uint64_t ring =
+        (uint64_t)batch->channel[channel].rings + stripe * (sizeof(mscc_ring) + capacity);
     const mscc_track track = {(mscc_ring *)ring,
                               &notes->cursors[index],
                               &batch->beacons[number],
                               &batch->legs[batch->channel[channel].first_leg],
-                              batch->channel[channel].legs,
+                              stripe >> ring_shift ? 0u : batch->channel[channel].legs, capacity, ring_shift,
                               stripe,
                               number / MSCC_MAX_RANKS,
                               number % MSCC_MAX_RANKS};
@@ -43,12 +47,13 @@ MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_notes 
 }
 
 #define MSCC_FOR_TRACKS(i, batch, team) \
-    for (uint32_t i = (team); (i) < (batch)->channels * MSCC_GPU_RINGS; (i) += (batch)->teams)
+    MSCC_ROLLED \
+    for (uint32_t i = (team); (i) < (uint32_t)(batch)->channels * (batch)->most_rings; (i) += (batch)->teams)
 
 MSCC_FN mscc_stripe mscc_stripe_of(const mscc_track *track, uint32_t leg, uint64_t done) {
     const uint64_t total = (uint64_t)track->legs[leg].count * track->legs[leg].element_bytes;
-    const uint64_t round = (uint64_t)MSCC_GPU_RINGS * MSCC_RING_UNIT;
-    const uint64_t each = (total + round - 1) / round * MSCC_RING_UNIT;
+    const uint64_t round = (uint64_t)MSCC_RING_UNIT << track->ring_shift;
+    const uint64_t each = ((total + round - 1) / MSCC_RING_UNIT >> track->ring_shift) * MSCC_RING_UNIT;
     const uint64_t start = track->stripe * each < total ? track->stripe * each : total;
     const mscc_stripe stripe = {track->legs[leg].data + start,
                                 total - start < each ? total - start : each, done};
@@ -81,7 +86,7 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_note
                                    const mscc_track *track) {
     const mscc_cursor cursor = *track->cursor;
     if (cursor.leg == track->leg_count) return MSCC_FINISHED;
-    const uint64_t possible = mscc_ring_look(track->ring, batch->capacity, track->direction,
+    const uint64_t possible = mscc_ring_look(track->ring, track->capacity, track->direction,
                                              cursor.done == 0, &notes->view);
     if (notes->view.broken) {
         if (mscc_lane() == 0)
@@ -100,7 +105,7 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_note
         }
     }
     mscc_stripe stripe = mscc_stripe_of(track, cursor.leg, cursor.done);
-    mscc_ring_move(track->ring, batch->capacity, track->direction, &notes->view, possible, ours,
+    mscc_ring_move(track->ring, track->capacity, track->direction, &notes->view, possible, ours,
                    &stripe);
     if (mscc_lane() == 0) {
         track->cursor->leg += mscc_stripe_is_done(&stripe);
@@ -158,7 +163,7 @@ MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_notes
 
 MSCC_FN void mscc_run_batch(const mscc_batch_call *batch, mscc_batch_notes *notes, uint32_t team) {
     const mscc_cursor start = {0, 0, 0};
-    MSCC_FOR_LANES (i, (uint32_t)batch->channels * MSCC_GPU_RINGS) {
+    MSCC_FOR_LANES (i, (uint32_t)batch->channels * batch->most_rings) {
         notes->cursors[i] = start;
     }
     mscc_patience patience = mscc_new_patience();

@@ -1,22 +1,28 @@
 /* Two shots, for relays: one shot leaves each rank with its slice of the result, and a second one
- * passes the slices on.
+ * passes the slices on, each word as soon as it is known.
  *
  * Cost: two trips over the link. An all-reduce of B bytes on N ranks sends 4B / N to each peer. */
 #pragma once
 
 #include "kernels/one_shot.h"
 
-/* Follows mscc_one_shot. */
-MSCC_FN void mscc_second_shot(mscc_team *team) {
+/* Follows mscc_one_shot_send. A reduction in one shot is the same, with no rank to pass it to. */
+MSCC_FN void mscc_finish_slices(mscc_team *team) {
     const mscc_call *call = team->call;
-    const uint32_t peers = ~mscc_self(call);
-    if (!mscc_sync(team)) return;
-    MSCC_FOR_CREWS (crew, call->targets & peers) {
-        mscc_packet_put(team, crew, 1, call->route[call->rank].recv, call->slice);
+    const uint32_t targets = call->targets & ~mscc_self(call);
+    if (team->shape.work == MSCC_ANY_WORK && call->reduces) {
+        mscc_unpack_and_combine(team);
+        if (targets == 0 || team->failed) return;
     }
-    mscc_notify(call, call->targets & peers);
-    MSCC_FOR_CREWS (crew, call->packet_recvs & peers) {
-        const mscc_route *route = &call->route[crew.peer];
-        mscc_packet_get(team, crew, 1, route->recv, route->recv_bytes);
+    MSCC_FOR_WORDS (at, team, (uint32_t)call->slice) {
+        const uint64_t word = mscc_finish_word(team, at);
+        if (team->failed) return;
+        if (targets == 0) continue;
+        MSCC_FOR_BATCHES (first, team) {
+            mscc_put_words(team, 1, first, targets, at, mscc_repeat(word));
+        }
     }
+    if (targets == 0) return;
+    mscc_notify(call, targets);
+    mscc_collect_packets(team, 1);
 }

@@ -14,12 +14,17 @@ MSCC_FN void mscc_write_fault(mscc_beacon *beacon, mscc_fault fault) {
     mscc_store_release(&beacon->fault.kind, fault.kind);
 }
 
-/* Records a collective's fault for the host, if it is this rank's first. */
-MSCC_COLD void mscc_report(const mscc_call *call, uint64_t number, uint32_t kind, uint32_t peer,
-                           mscc_signature ours, mscc_signature theirs) {
+/* Records a collective's fault for the host, if it is this rank's first. Only a mismatch has a
+ * `count` of its own and `theirs`. */
+MSCC_FN void mscc_report_with(const mscc_call *call, uint64_t number, uint32_t kind, uint32_t peer,
+                              uint64_t count, mscc_signature theirs) {
     if (mscc_swap(&call->state->failed, MSCC_FAILED) == MSCC_FAILED) return;
-    const mscc_fault fault = {kind, number, ours, theirs, peer, call->captured};
+    const mscc_fault fault = {kind, number, {count, call->signature.kind}, theirs, peer, call->captured};
     mscc_write_fault(&call->control->beacon, fault);
+}
+
+MSCC_COLD void mscc_report(const mscc_call *call, uint64_t number, uint32_t kind, uint32_t peer) {
+    mscc_report_with(call, number, kind, peer, call->signature.count, call->signature);
 }
 
 /* Says that call `number` is waiting for the ranks of `missing`, and returns why it should give up,
@@ -49,7 +54,7 @@ MSCC_COLD uint32_t mscc_look_for_faults(const mscc_call *call, uint64_t number, 
     if (fault == MSCC_FAULT_NONE) return gone;
     uint32_t culprit = 0;
     MSCC_FOR_RANKS (peer, missing & gone) culprit = peer;
-    mscc_report(call, number, fault, culprit, call->signature, call->signature);
+    mscc_report(call, number, fault, culprit);
     return MSCC_GIVE_UP;
 }
 
@@ -57,7 +62,7 @@ MSCC_COLD uint32_t mscc_look_for_faults(const mscc_call *call, uint64_t number, 
  * this lane has given up. */
 MSCC_FN bool mscc_keep_waiting(mscc_team *team, mscc_patience *patience, uint32_t missing) {
     if (missing == 0 || team->failed) return false;
-    if (!mscc_pause(team->call->route[team->call->rank].arena, patience)) return true;
+    if (!MSCC_RARELY(mscc_pause(team->call->route[team->call->rank].arena, patience))) return true;
     patience->gone = mscc_look_for_faults(team->call, team->notes->number, missing, patience->gone);
     team->failed = patience->gone == MSCC_GIVE_UP;
     return !team->failed;

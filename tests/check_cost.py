@@ -25,10 +25,11 @@ from helpers import ROOT, capture, rank, size
 from torch_mscc import _launch, _library
 
 CUTS = (  # the file, what to change in it, and into what
-    ("kernels/families.h", "mscc_greet_for_packets(team);", ""),
-    ("kernels/one_shot.h", "mscc_hear_for_packets(team);", ""),
-    ("kernels/protocol.h", "field <= MSCC_SAYS_COUNT ||", "field == MSCC_SAYS_KIND ||"),
-    ("kernels/protocol.h", "if (mscc_agrees(call, peer, field, said))", "if (true)"),
+    ("kernels/families.h", "    mscc_greet(team, form, true);", ""),
+    ("kernels/families.h", "        mscc_hear(team, form);", ""),
+    ("kernels/protocol.h", "mscc_pair_store(fields[MSCC_SAYS_COUNT]", "(void)(fields[0]"),
+    ("kernels/protocol.h", "bool whole = mscc_pair_has(count, team->flag);", "bool whole = true;"),
+    ("kernels/protocol.h", "if (MSCC_RARELY(((uint32_t)kind.low", "if (0 && (((uint32_t)kind.low"),
     ("kernels/protocol.h", "= failed != 0 || left / MSCC_TICKET != number;", "= false;"),
     ("kernels/wait.h", "gone = mscc_look_for_faults(", "gone = true ? 0 : mscc_look_for_faults("),
     ("csrc/core/host_engine.c", "    mscc_comm_note_call(", "    if (false) mscc_comm_note_call("),

@@ -27,6 +27,7 @@ def passes(request, tmp_path):
         (4, 8, 2, 300),
         (5, 16, 2, 80),
         (6, 1, 3, 300),
+        (7, 3, 1, 1500),
     ],
 )
 def test_collectives_survive_stress(passes, seed, ranks, teams, calls):

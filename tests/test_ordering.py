@@ -53,6 +53,8 @@ PROMISES = {  # a use of each CUDA primitive, and the instruction that the PTX m
     "mscc_store_relaxed(at, 1)": r"st\.relaxed\.sys",
     "mscc_store_release(at, 1)": r"st\.release\.sys",
     "mscc_pair_store(at, {1, 2})": r"st\.relaxed\.sys",
+    "mscc_pair_store_if(*out, at, {1, 2})": r"@p st\.relaxed\.sys",
+    "mscc_pair_load_if(*out, at, (mscc_pair *)out)": r"@p ld\.relaxed\.sys",
     "mscc_pair_store_on_entry(at, {1, 2})": r"st\.relaxed\.sys",
     "*out = mscc_add_ordered(at, 1)": r"atom\.acq_rel\.gpu",
     "mscc_fence()": r"(membar|fence\.sc)\.sys",

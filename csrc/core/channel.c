@@ -7,19 +7,17 @@
 #include "core/mail.h"
 #include "kernels/batch.h"
 
-enum { SPARE_UNITS = 512 }; /* for envelopes and padding, beside MSCC_PAIR_BYTES of data */
+/* For envelopes and padding, beside MSCC_PAIR_BYTES of data. With the ring's header that is 32 KiB, so
+ * that a channel of the default size fits two of a GPU's pages. */
+enum { SPARE_BYTES = (32 << 10) - sizeof(mscc_ring) };
 
-static uint32_t rings_of(mscc_engine engine) {
-    return engine == MSCC_CUDA ? MSCC_GPU_RINGS : 1;
+uint32_t mscc_channel_capacity(const mscc_comm *comm, uint32_t ring_shift) {
+    const uint64_t share = mscc_divide_up((uint64_t)comm->settings.pair_bytes, 1u << ring_shift);
+    return (uint32_t)(mscc_round_up(share, 4 * MSCC_RING_UNIT) + SPARE_BYTES);
 }
 
-uint32_t mscc_channel_capacity(const mscc_comm *comm, mscc_engine engine) {
-    const uint64_t share = mscc_divide_up((uint64_t)comm->settings.pair_bytes, rings_of(engine));
-    return (uint32_t)(mscc_round_up(share, 4 * MSCC_RING_UNIT) + SPARE_UNITS * MSCC_RING_UNIT);
-}
-
-size_t mscc_channel_bytes(const mscc_comm *comm, mscc_engine engine) {
-    return rings_of(engine) * (sizeof(mscc_ring) + mscc_channel_capacity(comm, engine));
+static size_t bytes_of(const mscc_comm *comm, mscc_channel_form form) {
+    return (sizeof(mscc_ring) + mscc_channel_capacity(comm, form.ring_shift)) << form.ring_shift;
 }
 
 static atomic_bool *claim_of(const mscc_comm *comm, const mscc_channel_spec *spec) {
@@ -38,8 +36,8 @@ bool mscc_channel_exists(const mscc_comm *comm, const mscc_channel_spec *spec) {
 
 static mscc_status make(mscc_comm *comm, const mscc_channel_spec *spec, mscc_segment *segment) {
     int descriptor = -1;
-    MSCC_TRY(spec->transports[spec->preferred]->create(
-        spec->device, mscc_channel_bytes(comm, spec->engine), segment, &descriptor));
+    MSCC_TRY(spec->transports[spec->preferred.transport]->create(
+        spec->device, bytes_of(comm, spec->preferred), segment, &descriptor));
     mscc_message message = {.kind = MSCC_PARCEL,
                             .parcel.topic = topic_of(spec, spec->direction == MSCC_SEND)};
     memcpy(message.parcel.bytes, &spec->preferred, sizeof spec->preferred);
@@ -51,20 +49,19 @@ static mscc_status make(mscc_comm *comm, const mscc_channel_spec *spec, mscc_seg
 }
 
 mscc_status mscc_channel_open(mscc_comm *comm, const mscc_channel_spec *spec,
-                              const mscc_transport **transport, mscc_segment *segment) {
-    if (!atomic_exchange(claim_of(comm, spec), true)) {
-        *transport = spec->transports[spec->preferred];
-        return make(comm, spec, segment);
-    }
-    uint32_t choices[MSCC_MAX_RANKS] = {0};
+                              mscc_channel_form *form, mscc_segment *segment) {
+    *form = spec->preferred;
+    if (!atomic_exchange(claim_of(comm, spec), true)) return make(comm, spec, segment);
+    mscc_channel_form forms[MSCC_MAX_RANKS] = {0};
     int descriptors[MSCC_MAX_RANKS];
     descriptors[spec->peer] = -1;
     MSCC_TRY(mscc_mail_collect(comm, topic_of(spec, spec->direction != MSCC_SEND), 1u << spec->peer,
-                               choices, sizeof choices[0], descriptors));
-    *transport = spec->transports[choices[spec->peer] % spec->transport_count];
-    const mscc_status status = (*transport)
-                                   ->attach(spec->device, mscc_channel_bytes(comm, spec->engine),
-                                            descriptors[spec->peer], segment);
+                               forms, sizeof forms[0], descriptors));
+    const uint32_t most = spec->engine == MSCC_HOST ? 0 : __builtin_ctz(MSCC_MOST_RINGS);
+    form->transport = forms[spec->peer].transport % spec->transport_count;
+    form->ring_shift = MSCC_MIN_OF(forms[spec->peer].ring_shift, most);
+    const mscc_status status = spec->transports[form->transport]->attach(
+        spec->device, bytes_of(comm, *form), descriptors[spec->peer], segment);
     close(descriptors[spec->peer]);
     return status;
 }

@@ -19,6 +19,7 @@ typedef enum mscc_presence {
 typedef struct mscc_watch {
     struct mscc_watch *next;
     mscc_beacon *beacon;
+    mscc_gate *gate; /* if the stream waits at one */
     mscc_engine engine;
     _Atomic int64_t timeout_ms; /* of the call that is running, if it has one of its own */
     uint64_t stalled_call;      /* 1 + its number, or 0 */

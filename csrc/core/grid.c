@@ -3,9 +3,10 @@
 #include <string.h>
 
 #include "base/system.h"
-#include "kernels/call.h"
 
-enum { BLOCKS_ON_OWN_GPU = 32 }; /* enough to fill NVLink; the rest is for the user's kernels */
+static bool is_same_gpu(const mscc_gpu_card *one, const mscc_gpu_card *other) {
+    return memcmp(one->uuid, other->uuid, sizeof one->uuid) == 0;
+}
 
 /* Ranks outside this group may not have chosen their GPUs yet, so they are taken to be spread as
  * the group's are, or else evenly. */
@@ -14,20 +15,34 @@ int mscc_sharers_of(const mscc_gpu_card cards[], int world, int rank) {
     const uint64_t job = (uint64_t)MSCC_MAX_OF(card->job_size, world);
     uint64_t in_group = 0;
     for (int peer = 0; peer < world; peer++) {
-        in_group += memcmp(cards[peer].uuid, card->uuid, sizeof card->uuid) == 0;
+        in_group += is_same_gpu(&cards[peer], card);
     }
     if (in_group > 1) return (int)mscc_divide_up(in_group * job, (uint64_t)world);
     return card->visible_gpus > 1 ? (int)mscc_divide_up(job, (uint64_t)card->visible_gpus) : 1;
 }
 
+mscc_topology mscc_topology_of(const mscc_gpu_card cards[], int world) {
+    mscc_topology topology = {.fabric = MSCC_ONE_GPU, .world = world};
+    for (int rank = 0; rank < world; rank++) {
+        topology.sharers = MSCC_MAX_OF(topology.sharers, mscc_sharers_of(cards, world, rank));
+        for (int peer = 0; peer < rank; peer++) {
+            const bool same = is_same_gpu(&cards[rank], &cards[peer]);
+            if (!same) topology.fabric = MSCC_NVLINK;
+            topology.in_turns |= same && cards[rank].process != cards[peer].process;
+        }
+    }
+    return topology;
+}
+
 /* Blocks that wait for each other must all be resident. A kernel takes at most half of its rank's
  * share, so that a second group and a pending receive fit beside it. */
-uint32_t mscc_agree_on_blocks(const mscc_gpu_card cards[], int world, int64_t setting) {
-    int64_t blocks = setting != 0 ? setting : MSCC_MAX_TEAMS;
-    for (int rank = 0; rank < world; rank++) {
-        const int sharers = mscc_sharers_of(cards, world, rank);
+uint32_t mscc_agree_on_blocks(const mscc_gpu_card cards[], const mscc_topology *topology,
+                              int64_t setting) {
+    const bool alone = topology->world == 1 && topology->sharers == 1;
+    int64_t blocks = setting != 0 ? setting : mscc_model_blocks(alone ? MSCC_NVLINK : topology->fabric);
+    for (int rank = 0; rank < topology->world; rank++) {
+        const int sharers = mscc_sharers_of(cards, topology->world, rank);
         blocks = MSCC_MIN_OF(blocks, cards[rank].resident_blocks / sharers / 2);
-        if (sharers == 1 && setting == 0) blocks = MSCC_MIN_OF(blocks, BLOCKS_ON_OWN_GPU);
     }
     return (uint32_t)MSCC_MAX_OF(blocks, 1);
 }

@@ -1,13 +1,21 @@
-/* How many blocks a group's kernels may have, from what each rank says of its GPU. */
+/* A group's topology, and how many blocks its kernels may have, from what each rank says of its
+ * GPU. */
 #pragma once
 
-#include <stdint.h>
+#include "core/model.h"
 
 typedef struct mscc_gpu_card {
     char uuid[16];
     int32_t resident_blocks, visible_gpus, job_size;
+    int32_t process; /* its id; 0 under MPS, where all processes' kernels run side by side */
 } mscc_gpu_card;
 
-/* How many of the job's ranks use the GPU of `rank`. Both results are at least 1. */
+/* How many of the job's ranks use the GPU of `rank`: at least 1. */
 int mscc_sharers_of(const mscc_gpu_card cards[], int world, int rank);
-uint32_t mscc_agree_on_blocks(const mscc_gpu_card cards[], int world, int64_t setting);
+
+/* Cards cannot tell what joins different GPUs, so this says NVLink for them. */
+mscc_topology mscc_topology_of(const mscc_gpu_card cards[], int world);
+
+/* At least 1. */
+uint32_t mscc_agree_on_blocks(const mscc_gpu_card cards[], const mscc_topology *topology,
+                              int64_t setting);

@@ -188,13 +188,19 @@ static void end_process(const mscc_comm *comm, const char *why) {
     _exit(1);
 }
 
+void mscc_health_open_gate(const mscc_watch *watch) {
+    if (!watch->gate) return;
+    atomic_thread_fence(memory_order_seq_cst); /* after the abort word: see mscc_knock */
+    __atomic_store_n(&watch->gate->open, 1, __ATOMIC_RELAXED);
+}
+
 void mscc_health_tick(void) {
     const int64_t now = mscc_now();
     for (mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         judge_faults(comm, now);
-        for (mscc_watch *watch = comm->watches; watch && comm->status == MSCC_OK;
-             watch = watch->next) {
-            judge_stall(comm, watch, now);
+        for (mscc_watch *watch = comm->watches; watch; watch = watch->next) {
+            mscc_health_open_gate(watch);
+            if (comm->status == MSCC_OK) judge_stall(comm, watch, now);
         }
         if (comm->status == MSCC_OK) continue;
         const mscc_watch *watch = struck(comm);
@@ -262,10 +268,10 @@ void mscc_comm_abort(mscc_comm *comm) {
     mscc_unlock();
 }
 
-void mscc_health_watch(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon,
+void mscc_health_watch(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon, mscc_gate *gate,
                        mscc_engine engine) {
     mscc_lock();
-    *watch = (mscc_watch){.next = comm->watches, .beacon = beacon, .engine = engine};
+    *watch = (mscc_watch){.next = comm->watches, .beacon = beacon, .gate = gate, .engine = engine};
     comm->watches = watch;
     inform_teams(comm);
     mscc_unlock();

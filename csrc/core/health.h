@@ -13,8 +13,12 @@ void mscc_health_fail(mscc_comm *comm, mscc_status status);
 mscc_status mscc_health_fail_set_up(mscc_comm *comm, mscc_status status);
 mscc_status mscc_health_explain(mscc_comm *comm, bool collect);
 
-/* Starts watching the waits that report to `beacon`. Takes the lock itself. */
-void mscc_health_watch(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon, mscc_engine engine);
+/* Starts watching the waits that report to `beacon`. `gate` may be NULL. Takes the lock itself. */
+void mscc_health_watch(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon, mscc_gate *gate,
+                       mscc_engine engine);
+
+/* Lets a stream go on that waits at the watch's gate, if it has one. Needs no lock. */
+void mscc_health_open_gate(const mscc_watch *watch);
 
 /* Watches, or stops watching, the beacon of a destroyed communicator whose kernels a graph
  * still holds. Both take the lock themselves. */

@@ -12,8 +12,8 @@
 #include "kernels/host/run.h"
 
 enum {
-    INBOX_BYTES = 64 << 10,
-    STAGING_SLOT = 128 << 10, /* a step's slots stay in the second-level cache */
+    STAGING_BYTES = 2 << 20, /* the half of it that a long call uses stays in a core's cache */
+    LARGEST_SLOT = 128 << 10,
 };
 
 typedef struct job {
@@ -169,15 +169,14 @@ mscc_status mscc_host_engine_create(mscc_comm *comm) {
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->changed, NULL);
     mscc_site *site = &engine->site;
-    *site = (mscc_site){.engine = MSCC_HOST,
+    *site = (mscc_site){.topology = {.fabric = MSCC_CPU_CACHES, .world = comm->world},
                         .algorithm = (mscc_algorithm)comm->settings.algorithm,
                         .rank = comm->rank,
-                        .world = comm->world,
                         .max_teams = 1,
                         .state = &engine->memory->state,
                         .control = &engine->memory->control};
-    const size_t bytes =
-        mscc_plan_layout(site, INBOX_BYTES, 2 * (size_t)comm->world * STAGING_SLOT);
+    const size_t staging = MSCC_MIN_OF((size_t)STAGING_BYTES, 4 * (size_t)comm->world * LARGEST_SLOT);
+    const size_t bytes = mscc_site_lay_out(site, MSCC_HOST_INBOX_BYTES, staging);
     const mscc_status status =
         mscc_mail_share_segments(comm, MSCC_TOPIC_HOST, &mscc_shm, 0, bytes, engine->arenas, NULL);
     for (int rank = 0; rank < comm->world; rank++) site->arena[rank] = engine->arenas[rank].base;
@@ -185,7 +184,7 @@ mscc_status mscc_host_engine_create(mscc_comm *comm) {
     comm->host = engine;
     mscc_unlock();
     MSCC_TRY(status);
-    mscc_health_watch(comm, &engine->watch, &site->control->beacon, MSCC_HOST);
+    mscc_health_watch(comm, &engine->watch, &site->control->beacon, NULL, MSCC_HOST);
     /* Nobody is done until everybody is, so a rank that fails here fails the others here too. */
     return mscc_mail_exchange(comm, MSCC_TOPIC_HOST, NULL, NULL, 0);
 }

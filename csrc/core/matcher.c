@@ -58,8 +58,8 @@ static mscc_status find_ring(mscc_matcher *matcher, mscc_direction direction, in
     mscc_segment *segment = segment_of(matcher, direction, peer);
     const mscc_channel_spec spec = spec_of(direction, peer);
     if (!segment->base && (direction == MSCC_SEND || mscc_channel_exists(matcher->comm, &spec))) {
-        const mscc_transport *transport = NULL;
-        MSCC_TRY(mscc_channel_open(matcher->comm, &spec, &transport, segment));
+        mscc_channel_form form;
+        MSCC_TRY(mscc_channel_open(matcher->comm, &spec, &form, segment));
     }
     *ring = (mscc_ring *)segment->base;
     return MSCC_OK;
@@ -230,7 +230,7 @@ static mscc_status advance_one(mscc_matcher *matcher, mscc_direction direction, 
         MSCC_TRY(find_ring(matcher, direction, peer, &ring));
     if (!ring) return MSCC_OK;
 
-    const uint32_t capacity = mscc_channel_capacity(matcher->comm, MSCC_HOST);
+    const uint32_t capacity = mscc_channel_capacity(matcher->comm, 0);
     mscc_ring_view view = {0};
     const uint64_t possible = mscc_ring_look(ring, capacity, direction, !posting, &view);
     if (possible == 0) return MSCC_OK;

@@ -7,7 +7,7 @@
 #include "kernels/call.h"
 #include "transport/transport.h"
 
-enum { MSCC_WIRE_VERSION = 1, MSCC_SECRET_BYTES = 16, MSCC_PARCEL_BYTES = 64 };
+enum { MSCC_WIRE_VERSION = 2, MSCC_SECRET_BYTES = 16, MSCC_PARCEL_BYTES = 64 };
 
 /* How to reach a process's service thread, and be let in. */
 typedef struct mscc_address {

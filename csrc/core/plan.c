@@ -5,23 +5,14 @@
 
 #include "base/dtypes.h"
 #include "base/system.h"
+#include "core/selection.h"
 #include "kernels/team.h"
 
 enum {
-    GRAIN = 128,            /* slices and tiles are whole cache lines, and so whole elements */
-    LEAST_TILE = 4 << 10,   /* less is not worth another team's meetings */
-    UNEVEN_TILE = 32 << 10, /* with no agreed size, the tile cannot depend on one */
-    PACKET_ROUND = MSCC_BLOCK_THREADS * 8, /* what a block's threads put with one store each */
-};
-
-/* Where each family stops being the fastest, in bytes that one rank sends in all. */
-static const struct {
-    uint64_t one_shot;        /* for operations whose only packet form it is */
-    uint64_t one_shot_relays; /* for those that two shots make cheaper */
-    uint64_t two_shot;
-} limits[] = {
-    [MSCC_HOST] = {.one_shot = 512, .one_shot_relays = 1 << 10, .two_shot = 0},
-    [MSCC_CUDA] = {.one_shot = 512 << 10, .one_shot_relays = 256 << 10, .two_shot = 256 << 10},
+    LEAST_TILE = 4 << 10,                /* less is not worth another team's meetings */
+    ROW = MSCC_BLOCK_THREADS * 16,       /* what a block's threads move with one access each */
+    UNEVEN_STEP = 128 << 10,             /* with no agreed size, tiles cannot depend on one */
+    PACKET_ROUND = (MSCC_BLOCK_THREADS - 32) * 8, /* a word for each thread but those that greet */
 };
 
 mscc_signature mscc_request_signature(const mscc_request *request) {
@@ -30,76 +21,16 @@ mscc_signature mscc_request_signature(const mscc_request *request) {
                                            request->root, request->uneven)};
 }
 
-size_t mscc_plan_layout(mscc_site *site, size_t inbox_bytes, size_t staging_bytes) {
-    const size_t world = (size_t)site->world, slots = (size_t)site->max_teams * 2 * world;
-    const size_t packet_slot = inbox_bytes / world / GRAIN * GRAIN;
-    const size_t half = sizeof(mscc_half) + 2 * world * packet_slot * 2;
-    const size_t unpacked_at = MSCC_DOORBELL_BYTES + 2 * half;
-    const size_t staging_at = mscc_round_up(unpacked_at + world * packet_slot, 4096);
-    /* Whole rounds of the copy loops, if there is room for them. */
-    const size_t room = staging_bytes / slots, unit = room >= 32 << 10 ? 16 << 10 : GRAIN;
-    const size_t staging_slot = MSCC_MAX_OF(room / unit * unit, (size_t)GRAIN);
-    site->layout = (mscc_layout){.half_bytes = (uint32_t)half,
-                                 .packet_slot = (uint32_t)packet_slot,
-                                 .unpacked_at = (uint32_t)unpacked_at,
-                                 .staging_at = (uint32_t)staging_at,
-                                 .staging_slot = (uint32_t)staging_slot};
-    return staging_at + slots * staging_slot;
-}
-
-/* ---- Selection ------------------------------------------------------------------------------- */
-
-static bool has_two_shots(const mscc_site *site, mscc_operation operation) {
-    return site->world > 1 && (operation == MSCC_OP_ALL_REDUCE || operation == MSCC_OP_BROADCAST);
-}
-
-mscc_family mscc_choose_family(const mscc_site *site, mscc_operation operation, uint64_t bytes) {
-    const bool two_shots = has_two_shots(site, operation);
-    if (bytes == 0 || site->algorithm == MSCC_USE_ONE_SHOT) return MSCC_ONE_SHOT;
-    if (site->algorithm == MSCC_USE_TWO_SHOT) return two_shots ? MSCC_TWO_SHOT : MSCC_ONE_SHOT;
-    if (site->algorithm != MSCC_USE_AUTO) return MSCC_BULK;
-    const uint64_t one_shot =
-        two_shots ? limits[site->engine].one_shot_relays : limits[site->engine].one_shot;
-    if (bytes <= one_shot / (uint64_t)site->world) return MSCC_ONE_SHOT;
-    return two_shots && bytes <= limits[site->engine].two_shot ? MSCC_TWO_SHOT : MSCC_BULK;
-}
-
-static mscc_pattern choose_pattern(const mscc_site *site, mscc_operation operation,
-                                   mscc_family family) {
-    const mscc_pattern plain = mscc_operation_of(operation)->reduces ? MSCC_REDUCE : MSCC_MOVE;
-    if (family != MSCC_BULK) return family == MSCC_TWO_SHOT ? MSCC_RELAY : plain;
-    if (operation == MSCC_OP_ALL_REDUCE || operation == MSCC_OP_REDUCE) return MSCC_RELAY;
-    /* A relay spares the root's link from carrying a copy for every peer. Hosts have no links. */
-    const bool spares_root = site->engine == MSCC_CUDA && site->world > 2;
-    return operation == MSCC_OP_BROADCAST && spares_root ? MSCC_RELAY : plain;
-}
-
-/* The longest route of an uneven call that goes as packets. */
-static uint64_t uneven_packet_limit(const mscc_site *site, mscc_pattern pattern) {
-    if (pattern != MSCC_MOVE || site->algorithm >= MSCC_USE_DIRECT) return 0;
-    if (site->algorithm != MSCC_USE_AUTO) return site->layout.packet_slot;
-    return MSCC_MIN_OF(limits[site->engine].one_shot / (uint64_t)site->world,
-                       site->layout.packet_slot);
-}
-
-/* A broadcast's root has no slice: it has all of the data to serve. */
-static uint64_t slice_owners(const mscc_plan *plan) {
-    return (uint64_t)plan->site->world - (plan->request->operation == MSCC_OP_BROADCAST);
-}
-
 mscc_plan mscc_plan_begin(const mscc_site *site, const mscc_request *request) {
     mscc_plan plan = {.site = site, .request = request};
     const mscc_range *own_send = &request->send[site->rank], *own_recv = &request->recv[site->rank];
     plan.bytes = request->count * mscc_dtype_of(request->dtype)->size;
-    if (site->world == 1 && own_send->at == own_recv->at && request->reduction != MSCC_PREMUL_SUM) {
-        plan.bytes = 0;
-    }
-    plan.family =
-        request->uneven ? MSCC_BULK : mscc_choose_family(site, request->operation, plan.bytes);
-    plan.pattern = choose_pattern(site, request->operation, plan.family);
-    plan.piece = plan.family == MSCC_BULK ? UINT64_MAX : site->layout.packet_slot;
-    if (plan.family == MSCC_TWO_SHOT) plan.piece *= slice_owners(&plan);
-    if (plan.pattern == MSCC_RELAY && request->operation == MSCC_OP_BROADCAST) {
+    const bool alone = site->topology.world == 1;
+    if (alone && own_send->at == own_recv->at && request->reduction != MSCC_PREMUL_SUM) plan.bytes = 0;
+    plan.method = request->uneven ? mscc_select_uneven(request->operation)
+                                  : mscc_select(site, request->operation, plan.bytes);
+    plan.piece = mscc_capacity_of(site, request->operation, plan.method);
+    if (plan.method.pattern == MSCC_RELAY && request->operation == MSCC_OP_BROADCAST) {
         plan.copy_to = *own_recv;
         plan.copy_from = own_send->at;
     }
@@ -136,7 +67,8 @@ static void route_slices(const mscc_plan *plan, uint64_t bytes, mscc_call *call)
     const mscc_request *request = plan->request;
     const bool broadcast = request->operation == MSCC_OP_BROADCAST;
     const bool is_root = call->rank == call->root;
-    const uint64_t slice = mscc_round_up(mscc_divide_up(bytes, slice_owners(plan)), GRAIN);
+    const uint64_t owners = mscc_slice_owners(plan->site, request->operation);
+    const uint64_t slice = mscc_round_up(mscc_divide_up(bytes, owners), MSCC_GRAIN);
     const mscc_range none = {0};
     const mscc_range input = part_of(request->send[call->root], plan->done, bytes);
     const mscc_range output =
@@ -171,27 +103,29 @@ static uint32_t balance_of(const mscc_call *call) {
     return balance;
 }
 
-/* Sorts the routes into packets and bulk. Returns the bytes of the longest packet route. */
-static uint64_t sort_routes(uint64_t packet_limit, mscc_call *call) {
-    uint64_t longest_packets = 0;
+/* Sorts the routes into packets and bulk. */
+static void sort_routes(uint64_t packet_limit, mscc_call *call) {
     const bool moves_in_place =
         call->pattern == MSCC_MOVE && call->route[call->rank].send == call->route[call->rank].recv;
+    call->regular = true;
     for (int peer = 0; peer < call->world; peer++) {
         const mscc_route *route = &call->route[peer];
         if (moves_in_place && peer == call->rank) continue;
         for (int side = 0; side < 2; side++) {
             const uint64_t bytes = side == 0 ? route->send_bytes : route->recv_bytes;
-            const uint16_t bit = (uint16_t)((bytes != 0) << peer);
-            if (bytes <= packet_limit) {
-                *(side == 0 ? &call->packet_sends : &call->packet_recvs) |= bit;
-                longest_packets = MSCC_MAX_OF(longest_packets, bytes);
-            } else {
+            const uint64_t address = side == 0 ? (uint64_t)route->send : (uint64_t)route->recv;
+            const uint16_t bit = (uint16_t)(1 << peer);
+            if (bytes > packet_limit) {
                 *(side == 0 ? &call->bulk_sends : &call->bulk_recvs) |= bit;
                 call->longest = MSCC_MAX_OF(call->longest, bytes);
+            } else if (bytes != 0) {
+                *(side == 0 ? &call->packet_sends : &call->packet_recvs) |= bit;
+                call->regular &= (address | bytes) % sizeof(uint64_t) == 0 &&
+                                 (call->packet_bytes == 0 || call->packet_bytes == bytes);
+                call->packet_bytes = MSCC_MAX_OF(call->packet_bytes, (uint32_t)bytes);
             }
         }
     }
-    return longest_packets;
 }
 
 /* ---- Teams and tiles ------------------------------------------------------------------------- */
@@ -204,26 +138,49 @@ static uint64_t teams_for(const mscc_site *site, uint64_t bytes, uint64_t each) 
 /* Both ends of a bulk route must cut it alike. Returns how many teams this rank needs. */
 static uint64_t cut_bulk(const mscc_plan *plan, mscc_call *call) {
     const mscc_site *site = plan->site;
-    const uint64_t slot = site->layout.staging_slot;
-    uint64_t teams = site->max_teams, tile = MSCC_MIN_OF(slot, (uint64_t)UNEVEN_TILE);
-    if (site->max_teams == 1) {
-        tile = slot;
-    } else if (!plan->request->uneven && call->longest != 0) {
+    uint64_t teams = site->max_teams, tile = site->layout.staging_slot;
+    if (teams > 1 && plan->request->uneven) {
+        tile = MSCC_MIN_OF(tile, mscc_round_up(UNEVEN_STEP / call->world, LEAST_TILE));
+    } else if (teams > 1 && call->longest != 0) {
         teams = teams_for(site, call->longest, LEAST_TILE);
-        const uint64_t rounds = mscc_divide_up(call->longest, teams * slot);
-        tile = mscc_round_up(mscc_divide_up(call->longest, teams * rounds), GRAIN);
+        const uint64_t rounds = mscc_divide_up(call->longest, teams * tile);
+        const uint64_t even = mscc_divide_up(call->longest, teams * rounds);
+        tile = MSCC_MIN_OF(tile, mscc_round_up(even, even > ROW ? ROW : MSCC_GRAIN));
     }
     call->tile = (uint32_t)tile;
     call->stride = teams * tile;
     return MSCC_MIN_OF(teams, teams_for(site, call->longest, tile));
 }
 
-bool mscc_plan_next(mscc_plan *plan, mscc_call *call) {
+/* Packets carry their own flags, so each rank may cut them as it likes. A thread has more to do for
+ * each word when there are more ranks, so then a team gets fewer words. */
+static void cut_routes(const mscc_plan *plan, mscc_call *call) {
+    uint64_t teams = call->family == MSCC_BULK ? cut_bulk(plan, call) : 1;
+    uint64_t tile = MSCC_MAX_OF(call->packet_bytes, 1u);
+    if (plan->site->max_teams > 1) {
+        const uint64_t for_one_team = PACKET_ROUND / (call->world > 4 ? 4u : call->world > 2 ? 2u : 1u);
+        teams = MSCC_MAX_OF(teams, teams_for(plan->site, tile, for_one_team));
+        tile = mscc_divide_up(tile, teams);
+    }
+    call->teams = (uint8_t)teams;
+    call->packet_tile = (uint32_t)mscc_round_up(tile, MSCC_GRAIN);
+}
+
+/* ---- Calls ----------------------------------------------------------------------------------- */
+
+static float scale_of(mscc_reduction reduction, int world) {
+    if (reduction == MSCC_SUM) return 1;
+    return reduction == MSCC_AVG && (world & (world - 1)) == 0 ? 1 / (float)world : 0;
+}
+
+/* All of a call that does not depend on its routes. */
+static void describe(const mscc_plan *plan, mscc_call *call) {
     const mscc_site *site = plan->site;
     const mscc_request *request = plan->request;
-    if (plan->started && plan->done >= plan->bytes) return false;
     const mscc_dtype_info *dtype = mscc_dtype_of(request->dtype);
     const mscc_operation operation = request->operation;
+    const mscc_method method = plan->method;
+    const bool whole_sum = operation == MSCC_OP_ALL_REDUCE && method.pattern == MSCC_REDUCE;
 
     memset(call, 0, offsetof(mscc_call, route));
     call->state = site->state;
@@ -231,44 +188,45 @@ bool mscc_plan_next(mscc_plan *plan, mscc_call *call) {
     call->signature = mscc_request_signature(request);
     call->layout = site->layout;
     call->rank = (uint8_t)site->rank;
-    call->world = (uint8_t)site->world;
-    call->family = (uint8_t)plan->family;
-    call->pattern = (uint8_t)plan->pattern;
+    call->world = (uint8_t)site->topology.world;
+    call->family = (uint8_t)method.family;
+    call->pattern = (uint8_t)method.pattern;
     call->dtype = (uint8_t)request->dtype;
     call->reduction = (uint8_t)request->reduction;
     call->root = (uint8_t)request->root;
     call->reduces = mscc_operation_of(operation)->reduces;
-    call->same_send = plan->pattern == MSCC_MOVE &&
-                      (operation == MSCC_OP_ALL_GATHER || operation == MSCC_OP_BROADCAST);
-    call->may_map =
-        plan->family == MSCC_BULK && site->may_map && site->algorithm != MSCC_USE_STAGED;
+    call->same_send = whole_sum || (method.pattern == MSCC_MOVE && (operation == MSCC_OP_ALL_GATHER ||
+                                                                    operation == MSCC_OP_BROADCAST));
+    call->may_map = method.family == MSCC_BULK && site->may_map &&
+                    site->algorithm != MSCC_USE_STAGED && !whole_sum;
+    call->early = site->max_teams == 1 && !call->may_map;
     call->counted = !plan->started && operation != MSCC_OP_BARRIER;
-    call->nan = dtype->nan;
-    call->per_pair = request->uneven ? (uint8_t)dtype->size : 0;
+    call->per_pair = request->uneven;
+    call->element_shift = (uint8_t)__builtin_ctz(dtype->size);
+    call->nan = operation == MSCC_OP_BROADCAST && site->rank == request->root ? 0 : dtype->nan;
+    call->scale = scale_of(request->reduction, call->world);
     call->factor = request->factor;
     call->factor_at = request->factor_at;
+}
 
+bool mscc_plan_next(mscc_plan *plan, mscc_call *call) {
+    const mscc_request *request = plan->request;
+    if (plan->started && plan->done >= plan->bytes) return false;
+    describe(plan, call);
     const uint64_t bytes = MSCC_MIN_OF(plan->bytes - plan->done, plan->piece);
-    if (plan->pattern == MSCC_RELAY) {
+    if (call->pattern == MSCC_RELAY) {
         route_slices(plan, bytes, call);
     } else {
         route_whole(plan, request->uneven ? UINT64_MAX : bytes, call);
     }
-    if (request->uneven) call->balance = balance_of(call);
-    if (operation == MSCC_OP_BROADCAST && site->rank == request->root) call->nan = 0;
-
-    const uint64_t packet_limit = plan->family != MSCC_BULK ? UINT64_MAX
-                                  : request->uneven ? uneven_packet_limit(site, plan->pattern)
-                                                    : 0;
-    const uint64_t packet_bytes = sort_routes(packet_limit, call);
-    const uint64_t bulk_teams = plan->family == MSCC_BULK ? cut_bulk(plan, call) : 1;
-    /* Packets carry their own flags, so each rank may cut them as it likes. */
-    const uint64_t for_one_team = mscc_round_up(2 * PACKET_ROUND / (uint64_t)site->world, GRAIN);
-    const uint64_t teams = MSCC_MAX_OF(bulk_teams, teams_for(site, packet_bytes, for_one_team));
-    call->teams = (uint8_t)teams;
-    call->packet_tile =
-        (uint32_t)mscc_round_up(mscc_divide_up(packet_bytes + !packet_bytes, teams), GRAIN);
-
+    if (request->uneven) {
+        call->balance = balance_of(call);
+        sort_routes(mscc_uneven_packet_limit(plan->site, request->operation), call);
+        if (call->longest == 0) call->family = MSCC_ONE_SHOT;
+    } else {
+        sort_routes(call->family == MSCC_BULK ? 0 : UINT64_MAX, call);
+    }
+    cut_routes(plan, call);
     plan->started = true;
     plan->done += bytes;
     return true;

@@ -4,6 +4,7 @@
 #include "base/system.h"
 #include "core/cache.h"
 #include "core/engine.h"
+#include "core/selection.h"
 
 mscc_status mscc_stats_get(mscc_stats *stats) {
     if (!stats) return mscc_fail(MSCC_ERR_ARGUMENT, "stats is NULL");
@@ -27,13 +28,18 @@ mscc_status mscc_all_reduce_path(mscc_engine engine, int world_size, size_t byte
     }
     mscc_settings settings;
     MSCC_TRY(mscc_settings_read(&settings));
-    const mscc_site site = {
-        .engine = engine, .algorithm = (mscc_algorithm)settings.algorithm, .world = world_size};
+    const mscc_fabric fabric = engine == MSCC_HOST     ? MSCC_CPU_CACHES
+                               : settings.peer_access ? MSCC_NVLINK
+                                                      : MSCC_PCIE;
+    mscc_site site = {.topology = {.fabric = fabric, .world = world_size},
+                      .algorithm = (mscc_algorithm)settings.algorithm,
+                      .max_teams = 1};
+    mscc_site_lay_out(&site, engine == MSCC_HOST ? MSCC_HOST_INBOX_BYTES : MSCC_GPU_INBOX_BYTES, 0);
     const bool maps = engine == MSCC_CUDA && settings.peer_access && settings.cache_bytes != 0 &&
                       site.algorithm != MSCC_USE_STAGED;
     const char *const names[] = {[MSCC_ONE_SHOT] = "one_shot",
                                  [MSCC_TWO_SHOT] = "two_shot",
                                  [MSCC_BULK] = maps ? "direct" : "staged"};
-    *path = names[mscc_choose_family(&site, MSCC_OP_ALL_REDUCE, bytes)];
+    *path = names[mscc_select(&site, MSCC_OP_ALL_REDUCE, bytes).family];
     return MSCC_OK;
 }

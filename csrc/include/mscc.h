@@ -323,7 +323,8 @@ typedef struct mscc_stats {
 MSCC_API mscc_status mscc_stats_get(mscc_stats *stats);
 
 /* Sets `*path` to the name of the path that an all-reduce of `bytes` would take under the present
- * settings, once its buffers are mapped. Needs no communicator and no GPU. */
+ * settings, once its buffers are mapped, if each rank had a GPU and NVLink joined them. Needs no
+ * communicator and no GPU. */
 MSCC_API mscc_status mscc_all_reduce_path(mscc_engine engine, int world_size, size_t bytes,
                                           const char **path);
 

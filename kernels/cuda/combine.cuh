@@ -1,6 +1,5 @@
-/* The GPU's typed loops. mscc_combine picks one for each range, and none is inlined, which keeps
- * the kernels small. Every dtype has a general loop; the sums that training spends its time in also
- * have loops with eight loads in flight for each thread. */
+/* The GPU's typed loops. Every dtype has a general one, which is not inlined. The sums that training
+ * spends its time in have kernels of their own, whose threads keep eight loads in flight. */
 #pragma once
 
 #include "kernels/arithmetic.h"
@@ -59,6 +58,17 @@ struct Total {
 #pragma unroll
         for (uint32_t i = 0; i < kCount; i++)
             value[i] = E::merge(reduction, value[i], next.value[i]);
+    }
+
+    /* These two are for the dtypes that widen to float. */
+    __device__ __forceinline__ void add_if(bool wanted, const Total &next) {
+#pragma unroll
+        for (uint32_t i = 0; i < kCount; i++) value[i] = wanted ? value[i] + next.value[i] : value[i];
+    }
+
+    __device__ __forceinline__ void times(float scale) {
+#pragma unroll
+        for (uint32_t i = 0; i < kCount; i++) value[i] *= scale;
     }
 
     __device__ __forceinline__ void mean(uint32_t ranks) {
@@ -123,78 +133,123 @@ static __device__ __noinline__ void reduce_any(uint32_t sources, uint32_t target
     }
 }
 
-/* Sums aligned vectors, `kRows` of them from each of `kBatch` sources at a time. More sources than
- * that take several batches, which only a single row leaves the registers for. */
-template <int kDtype, uint32_t kBatch, uint32_t kRows>
-static __device__ __noinline__ void sum_vectors(uint32_t sources, uint32_t targets,
-                                                uint32_t reduction, uint32_t end) {
+/* Sums aligned vectors, `kRows` of them from each of at most `kSources` sources at a time. */
+template <int kDtype, uint32_t kSources, uint32_t kRows>
+MSCC_FN void sum_vectors(uint32_t sources, uint32_t targets, float scale, uint32_t end) {
     using Sum = Total<kDtype, ulonglong2>;
-    const Ranges &ranges = my_ranges();
+    const volatile Ranges &ranges = my_ranges(); /* or its addresses would crowd the loads out */
+#pragma unroll 1
     for (uint32_t at = threadIdx.x * kVector; at < end; at += kRows * kRow) {
-        Sum total = {};
-        uint32_t first = 0;
-        do {
-            ulonglong2 loaded[kRows][kBatch] = {};
+        ulonglong2 loaded[kRows][kSources];
 #pragma unroll
-            for (uint32_t i = 0; i < kBatch; i++) {
-                const char *from = ranges.from[first + i] + at;
-#pragma unroll
-                for (uint32_t row = 0; row < kRows; row++) {
-                    if (first + i >= sources || at + row * kRow >= end) continue;
-                    loaded[row][i] = load_global<ulonglong2>(from + row * kRow);
-                }
-            }
+        for (uint32_t i = 0; i < kSources; i++) {
+            const char *from = ranges.from[i] + at;
 #pragma unroll
             for (uint32_t row = 0; row < kRows; row++) {
+                loaded[row][i] = load_if(i < sources && row * kRow < end - at, from + row * kRow);
+            }
+        }
 #pragma unroll
-                for (uint32_t i = 0; i < kBatch; i++) {
-                    if (first + i >= sources) continue;
-                    Sum next = Sum::of(loaded[row][i]);
-                    if (reduction == MSCC_PREMUL_SUM) next.scale(factor_of(first + i));
-                    if (i == 0 && first == 0) {
-                        total = next;
-                    } else {
-                        total.merge(MSCC_SUM, next);
-                    }
-                }
-                if (first + kBatch < sources || at + row * kRow >= end) continue;
-                if (reduction == MSCC_AVG) total.mean(sources);
-                const ulonglong2 bits = total.bits();
+        for (uint32_t row = 0; row < kRows; row++) {
+            if (row * kRow >= end - at) break;
+            Sum total = Sum::of(loaded[row][0]);
+#pragma unroll
+            for (uint32_t i = 1; i < kSources; i++) {
+                total.add_if(i < sources, Sum::of(loaded[row][i]));
+            }
+            total.times(scale);
+            const ulonglong2 bits = total.bits();
+#pragma unroll
+            for (uint32_t i = 0; i < kSources; i++) { /* there is one target a rank at most */
+                char *to = ranges.to[i] + at;
+                if (i < targets) store_global(to + row * kRow, bits);
+            }
+        }
+    }
+}
+
+/* The same for any number of sources, four at a time, and any mean or pre-multiplied sum. */
+template <int kDtype>
+static __device__ __noinline__ void sum_in_batches(uint32_t sources, uint32_t targets,
+                                                   uint32_t reduction, uint32_t end) {
+    using Sum = Total<kDtype, ulonglong2>;
+    constexpr uint32_t kBatch = 4;
+    const Ranges &ranges = my_ranges();
+    for (uint32_t at = threadIdx.x * kVector; at < end; at += kRow) {
+        Sum total = {};
 #pragma unroll 1
-                for (uint32_t i = 0; i < targets; i++) {
-                    store_global(ranges.to[i] + (at + row * kRow), bits);
+        for (uint32_t first = 0; first < sources; first += kBatch) {
+            ulonglong2 loaded[kBatch];
+#pragma unroll
+            for (uint32_t i = 0; i < kBatch; i++) {
+                loaded[i] = load_if(first + i < sources, ranges.from[first + i] + at);
+            }
+#pragma unroll
+            for (uint32_t i = 0; i < kBatch; i++) {
+                Sum next = Sum::of(loaded[i]);
+                if (reduction == MSCC_PREMUL_SUM) next.scale(factor_of(first + i));
+                if (first + i == 0) {
+                    total = next;
+                } else {
+                    total.add_if(first + i < sources, next);
                 }
             }
-            first += kBatch;
-        } while (kRows == 1 && first < sources);
+        }
+        if (reduction == MSCC_AVG) total.mean(sources);
+        const ulonglong2 bits = total.bits();
+#pragma unroll 1
+        for (uint32_t i = 0; i < targets; i++) store_global(ranges.to[i] + at, bits);
     }
 }
 
 template <int kDtype>
-MSCC_FN void sum_aligned(uint32_t sources, uint32_t targets, uint32_t reduction, uint32_t end) {
-    if (sources <= 2) return sum_vectors<kDtype, 2, 4>(sources, targets, reduction, end);
-    if (sources <= 4) return sum_vectors<kDtype, 4, 2>(sources, targets, reduction, end);
-    sum_vectors<kDtype, 8, 1>(sources, targets, reduction, end);
+MSCC_FN void sum_ranges(const mscc_team *team, uint32_t targets, bool aligned, uint32_t bytes) {
+    const uint32_t sources = team->call->world, reduction = team->call->reduction;
+    const uint32_t end = aligned ? bytes - bytes % kVector : 0;
+    const float scale = team->call->scale;
+    if (MSCC_RARELY(scale == 0 || sources > 8)) {
+        sum_in_batches<kDtype>(sources, targets, reduction, end);
+    } else if (team->shape.ranks <= 2) {
+        sum_vectors<kDtype, 2, 4>(sources, targets, scale, end);
+    } else if (team->shape.ranks <= 4) {
+        sum_vectors<kDtype, 4, 2>(sources, targets, scale, end);
+    } else {
+        sum_vectors<kDtype, 8, 1>(sources, targets, scale, end);
+    }
+    if (MSCC_RARELY(end < bytes)) reduce_any<kDtype>(sources, targets, reduction, end, bytes);
 }
 
-/* Copies the only source to every target. */
-static __device__ __noinline__ void fan_out(uint32_t targets, uint32_t end) {
+/* Copies the only source to every target, from byte `start` on, at any alignment. */
+static __device__ __noinline__ void fan_out_any(uint32_t targets, uint32_t start, uint32_t end) {
+    const Ranges &ranges = my_ranges();
+    for (uint32_t at = start + threadIdx.x * kVector; at < end; at += kRow) {
+        const ulonglong2 loaded = read_vector(ranges.from[0] + at, end - at);
+#pragma unroll 1
+        for (uint32_t i = 0; i < targets; i++) write_vector(ranges.to[i] + at, loaded, end - at);
+    }
+}
+
+MSCC_FN void fan_out(uint32_t targets, bool aligned, uint32_t bytes) {
     constexpr uint32_t kRows = 4;
     const Ranges &ranges = my_ranges();
-    for (uint32_t first = threadIdx.x * kVector; first < end; first += kRows * kRow) {
-        ulonglong2 loaded[kRows] = {};
+    const uint32_t end = aligned ? bytes - bytes % kVector : 0;
+#pragma unroll 1
+    for (uint32_t at = threadIdx.x * kVector; at < end; at += kRows * kRow) {
+        ulonglong2 loaded[kRows];
 #pragma unroll
-        for (uint32_t row = 0, at = first; row < kRows; row++, at += kRow) {
-            if (at < end) loaded[row] = read_vector(ranges.from[0] + at, end - at);
+        for (uint32_t row = 0; row < kRows; row++) {
+            loaded[row] = load_if(at + row * kRow < end, ranges.from[0] + at + row * kRow);
         }
 #pragma unroll 1
         for (uint32_t i = 0; i < targets; i++) {
+            char *to = ranges.to[i] + at;
 #pragma unroll
-            for (uint32_t row = 0, at = first; row < kRows; row++, at += kRow) {
-                if (at < end) write_vector(ranges.to[i] + at, loaded[row], end - at);
+            for (uint32_t row = 0; row < kRows; row++) {
+                if (at + row * kRow < end) store_global(to + row * kRow, loaded[row]);
             }
         }
     }
+    if (MSCC_RARELY(end < bytes)) fan_out_any(targets, end, bytes);
 }
 
 /* Fills in this warp's list. True if all its ranges are aligned for vectors. */
@@ -218,10 +273,10 @@ MSCC_FN bool list_ranges(uint32_t own_rank, mscc_spread to, char *also, mscc_spr
 }
 
 static __device__ __noinline__ void reduce_as(uint32_t dtype, uint32_t sources, uint32_t targets,
-                                              uint32_t reduction, uint32_t start, uint32_t end) {
+                                              uint32_t reduction, uint32_t bytes) {
     switch (dtype) {
 #define MSCC_DTYPE(name, ...) \
-    case MSCC_##name: return reduce_any<MSCC_##name>(sources, targets, reduction, start, end);
+    case MSCC_##name: return reduce_any<MSCC_##name>(sources, targets, reduction, 0, bytes);
 #include "base/dtypes.def"
 #undef MSCC_DTYPE
     }
@@ -232,22 +287,13 @@ static __device__ __noinline__ void reduce_as(uint32_t dtype, uint32_t sources, 
 MSCC_FN void mscc_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
                           uint32_t bytes) {
     const mscc_call *call = team->call;
-    const uint32_t sources = __popc(from.ranks), targets = __popc(to.ranks) + (also != nullptr);
-    const uint32_t dtype = call->dtype, reduction = call->reduction;
+    const uint32_t targets = __popc(to.ranks) + (also != nullptr);
     const bool aligned = list_ranges(call->rank, to, also, from);
-    if (!call->reduces) return fan_out(targets, bytes);
-
-    const bool sums =
-        reduction == MSCC_SUM || reduction == MSCC_AVG || reduction == MSCC_PREMUL_SUM;
-    uint32_t done = aligned && sums ? bytes - bytes % kVector : 0;
-    if (dtype == MSCC_BFLOAT16) {
-        sum_aligned<MSCC_BFLOAT16>(sources, targets, reduction, done);
-    } else if (dtype == MSCC_FLOAT16) {
-        sum_aligned<MSCC_FLOAT16>(sources, targets, reduction, done);
-    } else if (dtype == MSCC_FLOAT32) {
-        sum_aligned<MSCC_FLOAT32>(sources, targets, reduction, done);
-    } else {
-        done = 0;
+    if (!mscc_reduces(team)) return fan_out(targets, aligned, bytes);
+    switch (team->shape.work) {
+        case MSCC_BFLOAT16: return sum_ranges<MSCC_BFLOAT16>(team, targets, aligned, bytes);
+        case MSCC_FLOAT16: return sum_ranges<MSCC_FLOAT16>(team, targets, aligned, bytes);
+        case MSCC_FLOAT32: return sum_ranges<MSCC_FLOAT32>(team, targets, aligned, bytes);
+        default: return reduce_as(call->dtype, call->world, targets, call->reduction, bytes);
     }
-    if (done < bytes) reduce_as(dtype, sources, targets, reduction, done, bytes);
 }

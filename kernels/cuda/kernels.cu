@@ -3,33 +3,33 @@
 #include "kernels/transfers.h"
 
 /* Two blocks fit on a multiprocessor. */
-#define KERNEL(name)                                                    \
-    extern "C" __global__ void __launch_bounds__(MSCC_BLOCK_THREADS, 2) \
-        name(const __grid_constant__ mscc_call call)
+#define KERNEL extern "C" __global__ void __launch_bounds__(MSCC_BLOCK_THREADS, 2)
 
-MSCC_FN mscc_team this_block(const mscc_call *call, int summing) {
-    return {call, &block_notes, blockIdx.x, 0, 0, summing, false};
+MSCC_FN mscc_team this_block(const mscc_call *call, mscc_shape shape) {
+    await_stream();
+    return {call, &block_notes, shape, blockIdx.x, 0, 0, false};
 }
 
-#define PACKET_KERNEL(name, summing)                 \
-    KERNEL(name) {                                   \
-        mscc_team team = this_block(&call, summing); \
-        mscc_run_packets(&team);                     \
+#define RUN_PACKETS(team) mscc_run_packets(team)
+#define RUN_BULK(team) mscc_run_bulk(team)
+#define RUN_ALL(team) call.family == MSCC_BULK ? mscc_run_bulk(team) : mscc_run_packets(team)
+
+#define MSCC_KERNEL(name, families, ...)         \
+    KERNEL name(const __grid_constant__ mscc_call call) { \
+        mscc_team team = this_block(&call, {__VA_ARGS__}); \
+        RUN_##families(&team);                           \
     }
+#include "kernels/cuda/kernels.def"
 
-PACKET_KERNEL(mscc_packets, -1)
-PACKET_KERNEL(mscc_packets_sum_bfloat16, MSCC_BFLOAT16)
-PACKET_KERNEL(mscc_packets_sum_float16, MSCC_FLOAT16)
-PACKET_KERNEL(mscc_packets_sum_float32, MSCC_FLOAT32)
-
-KERNEL(mscc_bulk) {
-    mscc_team team = this_block(&call, -1);
-    mscc_run_bulk(&team);
+KERNEL mscc_arrival(const __grid_constant__ mscc_call call,
+                    const __grid_constant__ mscc_gates gates) {
+    mscc_team team = this_block(&call, {MSCC_ANY_WORK, MSCC_MAX_RANKS, false});
+    mscc_run_arrival(&team, &gates);
 }
 
-extern "C" __global__ void __launch_bounds__(MSCC_BLOCK_THREADS, 2)
-    mscc_transfers(const __grid_constant__ mscc_batch_call batch) {
+KERNEL mscc_transfers(const __grid_constant__ mscc_batch_call batch) {
     __shared__ mscc_batch_notes notes;
+    await_stream();
     mscc_run_batch(&batch, &notes, blockIdx.x);
 }
 

@@ -15,6 +15,10 @@ MSCC_FN void store_global(char *at, T value) {
     *reinterpret_cast<T *>(at) = value;
 }
 
+MSCC_FN ulonglong2 load_if(bool wanted, const char *at) {
+    return wanted ? load_global<ulonglong2>(at) : ulonglong2{};
+}
+
 template <class T>
 MSCC_FN bool is_aligned(const char *at) {
     return reinterpret_cast<uintptr_t>(at) % sizeof(T) == 0;
@@ -52,13 +56,13 @@ MSCC_COLD void write_ragged_word(char *at, uint64_t word, uint32_t bytes) {
 }
 
 /* The first `bytes` bytes at `at`, or the first eight. */
-MSCC_FN uint64_t mscc_read_word(const char *at, uint32_t bytes) {
-    if (bytes >= 8 && is_aligned<uint64_t>(at)) return load_global<uint64_t>(at);
+MSCC_FN uint64_t mscc_read_word(const char *at, uint32_t bytes, bool whole) {
+    if (whole || (bytes >= 8 && is_aligned<uint64_t>(at))) return load_global<uint64_t>(at);
     return read_ragged_word(at, bytes);
 }
 
-MSCC_FN void mscc_write_word(char *at, uint64_t word, uint32_t bytes) {
-    if (bytes >= 8 && is_aligned<uint64_t>(at)) return store_global(at, word);
+MSCC_FN void mscc_write_word(char *at, uint64_t word, uint32_t bytes, bool whole) {
+    if (whole || (bytes >= 8 && is_aligned<uint64_t>(at))) return store_global(at, word);
     write_ragged_word(at, word, bytes);
 }
 
@@ -74,26 +78,29 @@ MSCC_FN void write_vector(char *at, ulonglong2 vector, uint32_t bytes) {
     if (bytes > 8) write_ragged_word(at + 8, vector.y, bytes - 8);
 }
 
-/* Copies in units of T, with all of a lane's loads in flight before its first store. The two
+/* Copies in units of T, with all of a lane's loads in flight before its first store. A warp takes
+ * them from one run of memory, so that one address and constant offsets serve for all. The two
  * addresses leave the same remainder by sizeof(T). */
 template <class T>
 MSCC_FN void copy_as(uint32_t lane, uint32_t lanes, char *to, const char *from, uint32_t bytes) {
-    constexpr uint32_t kInFlight = 8, kSize = sizeof(T);
+    constexpr uint32_t kInFlight = 8, kSize = sizeof(T), kHop = kWarp * kSize;
     const uint32_t head = min(bytes, (uint32_t)(0 - reinterpret_cast<uintptr_t>(to)) % kSize);
-    const uint32_t end = bytes - (bytes - head) % kSize, hop = lanes * kSize;
-    for (uint32_t at = head + lane * kSize; at < end; at += kInFlight * hop) {
+    const uint32_t end = bytes - (bytes - head) % kSize;
+    if (MSCC_RARELY(lane < head)) to[lane] = from[lane];
+    if (MSCC_RARELY(lane < bytes - end)) to[end + lane] = from[end + lane];
+    const uint32_t first = head + lane / kWarp * kInFlight * kHop + lane % kWarp * kSize;
+#pragma unroll 1
+    for (uint32_t at = first; at < end; at += lanes * kInFlight * kSize) {
         T units[kInFlight] = {};
 #pragma unroll
         for (uint32_t i = 0; i < kInFlight; i++) {
-            if (at + i * hop < end) units[i] = load_global<T>(from + (at + i * hop));
+            if (i * kHop < end - at) units[i] = load_global<T>(from + at + i * kHop);
         }
 #pragma unroll
         for (uint32_t i = 0; i < kInFlight; i++) {
-            if (at + i * hop < end) store_global(to + (at + i * hop), units[i]);
+            if (i * kHop < end - at) store_global(to + at + i * kHop, units[i]);
         }
     }
-    if (lane < head) to[lane] = from[lane];
-    if (lane < bytes - end) to[end + lane] = from[end + lane];
 }
 
 static __device__ __noinline__ void copy_range(uint32_t lane, uint32_t lanes, char *to,

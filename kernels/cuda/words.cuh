@@ -22,6 +22,11 @@ MSCC_FN bool mscc_any(bool mine) {
     return __syncthreads_or(mine) != 0;
 }
 
+/* The lanes of MSCC_FOR_PEERS are all in one warp. */
+MSCC_FN uint32_t mscc_sum_over_peers(uint32_t mine) {
+    return __reduce_add_sync(~0U, mine);
+}
+
 /* Deals the warps out to the peers of `mask`. Warps that are left over get no crew. */
 MSCC_FN mscc_crew mscc_first_crew(uint32_t mask) {
     if (mask == 0) return {0, 0, 0, 0};
@@ -86,8 +91,6 @@ MSCC_FN void mscc_fence() {
 
 /* ---- Packets: a 16-byte access is two atomic 8-byte ones ------------------------------------- */
 
-constexpr uint32_t MSCC_PAIRS_IN_FLIGHT = 4;
-
 MSCC_FN void mscc_pair_store(mscc_packet *at, mscc_pair pair) {
     asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(at), "l"(pair.low),
                  "l"(pair.high)
@@ -103,8 +106,24 @@ MSCC_FN mscc_pair mscc_pair_load(const mscc_packet *at) {
     return pair;
 }
 
-/* Publishes whatever this rank did before the call. That takes no fence: the stream starts a kernel
- * only when the accesses of the work before it have been performed in this GPU's memory, which is
+/* These two are predicated by hand: the compiler would put a branch round each access. */
+MSCC_FN void mscc_pair_store_if(bool wanted, mscc_packet *at, mscc_pair pair) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.relaxed.sys.global.v2.b64 [%1], {%2, %3}; }" ::
+            "r"((uint32_t)wanted), "l"(at), "l"(pair.low), "l"(pair.high)
+        : "memory");
+}
+
+MSCC_FN void mscc_pair_load_if(bool wanted, const mscc_packet *at, mscc_pair *pair) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.sys.global.v2.b64 {%0, %1}, [%3]; }"
+        : "+l"(pair->low), "+l"(pair->high)
+        : "r"((uint32_t)wanted), "l"(at)
+        : "memory");
+}
+
+/* Publishes whatever this rank did before the call. That takes no fence: a kernel gets past
+ * await_stream only when the accesses of the work before it have been performed in this GPU's memory, which is
  * where a peer's accesses are served. */
 MSCC_FN void mscc_pair_store_on_entry(mscc_packet *at, mscc_pair pair) {
     mscc_pair_store(at, pair);
@@ -120,6 +139,15 @@ MSCC_FN mscc_pair mscc_pair_load_acquire(const mscc_packet *at) {
 }
 
 /* ---- Waiting --------------------------------------------------------------------------------- */
+
+/* Every kernel's first step. From sm_90 on a kernel may be launched while the work before it in the
+ * stream drains, and this waits for the end of that. Ours never let their own successors start
+ * early: those could fill the GPU while a peer's kernel, which we wait for, still needs room. */
+MSCC_FN void await_stream() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 /* True when it is time to look for faults: after some hundreds of microseconds, since that look
  * crosses the bus to host memory. */

@@ -79,7 +79,7 @@ static void (*const strips[])(const job *, size_t, size_t) = {
 #undef MSCC_DTYPE
 };
 
-void mscc_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
+void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
                   uint32_t bytes) {
     const mscc_call *call = team->call;
     job work = {.factors = team->notes->heard[MSCC_SAYS_FACTOR], .reduction = call->reduction};
@@ -92,7 +92,6 @@ void mscc_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread
     if (also) work.to[work.targets++] = also;
     if (work.sources == 0 || work.targets == 0) return;
 
-    mscc_test_jitter();
     for (size_t at = 0; at < bytes; at += STRIP_BYTES) {
         const size_t length = mscc_clip(bytes, at, STRIP_BYTES);
         if (call->reduces) {

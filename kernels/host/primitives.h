@@ -12,6 +12,13 @@ void mscc_test_jitter(void);
 #define mscc_test_jitter() ((void)0)
 #endif
 
+/* Another calls this for every access that may be to a peer's memory, to count bytes. */
+#ifdef MSCC_TEST_TRAFFIC
+void mscc_test_traffic(const void *at, uint64_t bytes, bool writes);
+#else
+#define mscc_test_traffic(at, bytes, writes) ((void)0)
+#endif
+
 /* ---- Lanes ----------------------------------------------------------------------------------- */
 
 MSCC_FN uint32_t mscc_lane(void) {
@@ -23,6 +30,11 @@ MSCC_FN uint32_t mscc_lanes(void) {
 }
 
 MSCC_FN bool mscc_any(bool mine) {
+    return mine;
+}
+
+/* Adds up what the lanes of MSCC_FOR_PEERS have, for those lanes. All lanes call it. */
+MSCC_FN uint32_t mscc_sum_over_peers(uint32_t mine) {
     return mine;
 }
 
@@ -39,20 +51,24 @@ MSCC_FN void mscc_next_crew(mscc_crew *crew) {
 /* ---- Words ----------------------------------------------------------------------------------- */
 
 MSCC_FN uint64_t mscc_load_relaxed(const uint64_t *at) {
+    mscc_test_traffic(at, sizeof *at, false);
     return __atomic_load_n(at, __ATOMIC_RELAXED);
 }
 
 MSCC_FN uint64_t mscc_load_acquire(const uint64_t *at) {
     mscc_test_jitter();
+    mscc_test_traffic(at, sizeof *at, false);
     return __atomic_load_n(at, __ATOMIC_ACQUIRE);
 }
 
 MSCC_FN void mscc_store_relaxed(uint64_t *at, uint64_t value) {
+    mscc_test_traffic(at, sizeof value, true);
     __atomic_store_n(at, value, __ATOMIC_RELAXED);
 }
 
 MSCC_FN void mscc_store_release(uint64_t *at, uint64_t value) {
     mscc_test_jitter();
+    mscc_test_traffic(at, sizeof value, true);
     __atomic_store_n(at, value, __ATOMIC_RELEASE);
 }
 
@@ -77,8 +93,6 @@ MSCC_FN void mscc_fence(void) {
 
 /* ---- Packets --------------------------------------------------------------------------------- */
 
-enum { MSCC_PAIRS_IN_FLIGHT = 1 }; /* the processor overlaps the loads of a loop by itself */
-
 MSCC_FN void mscc_pair_store(mscc_packet *at, mscc_pair pair) {
     mscc_store_relaxed(at, pair.low);
     mscc_store_relaxed(at + 1, pair.high);
@@ -86,6 +100,14 @@ MSCC_FN void mscc_pair_store(mscc_packet *at, mscc_pair pair) {
 
 MSCC_FN mscc_pair mscc_pair_load(const mscc_packet *at) {
     return (mscc_pair){mscc_load_relaxed(at), mscc_load_relaxed(at + 1)};
+}
+
+MSCC_FN void mscc_pair_store_if(bool wanted, mscc_packet *at, mscc_pair pair) {
+    if (wanted) mscc_pair_store(at, pair);
+}
+
+MSCC_FN void mscc_pair_load_if(bool wanted, const mscc_packet *at, mscc_pair *pair) {
+    if (wanted) *pair = mscc_pair_load(at);
 }
 
 /* Publishes whatever this rank did before the call. */
@@ -98,10 +120,11 @@ MSCC_FN mscc_pair mscc_pair_load_acquire(const mscc_packet *at) {
     return (mscc_pair){mscc_load_relaxed(at), mscc_load_acquire(at + 1)};
 }
 
-/* The first `bytes` bytes at `at`, or the first eight, at any alignment. */
-MSCC_FN uint64_t mscc_read_word(const char *at, uint32_t bytes) {
+/* The first `bytes` bytes at `at`, or the first eight, at any alignment. `whole` promises an aligned
+ * word. */
+MSCC_FN uint64_t mscc_read_word(const char *at, uint32_t bytes, bool whole) {
     uint64_t word = 0;
-    if (bytes >= sizeof word) {
+    if (whole || bytes >= sizeof word) {
         memcpy(&word, at, sizeof word);
     } else {
         memcpy(&word, at, bytes);
@@ -109,18 +132,18 @@ MSCC_FN uint64_t mscc_read_word(const char *at, uint32_t bytes) {
     return word;
 }
 
-MSCC_FN void mscc_write_word(char *at, uint64_t word, uint32_t bytes) {
-    if (bytes >= sizeof word) {
+MSCC_FN void mscc_write_word(char *at, uint64_t word, uint32_t bytes, bool whole) {
+    if (whole || bytes >= sizeof word) {
         memcpy(at, &word, sizeof word);
     } else {
         memcpy(at, &word, bytes);
     }
 }
 
-/* The host has no loop that sums straight from packets. */
-MSCC_FN bool mscc_sum_packets(mscc_team *team, char *to, const mscc_packet *from, uint32_t bytes) {
-    (void)team, (void)to, (void)from, (void)bytes;
-    return false;
+/* For a team whose shape names a dtype, which none on the host does. */
+MSCC_FN uint64_t mscc_sum_words(const mscc_team *team, mscc_words words) {
+    (void)team, (void)words;
+    __builtin_trap();
 }
 
 /* ---- Waiting --------------------------------------------------------------------------------- */
@@ -149,6 +172,8 @@ MSCC_FN void mscc_notify(const mscc_call *call, uint32_t mask) {
 MSCC_FN void mscc_copy(mscc_crew crew, char *to, const char *from, uint32_t bytes) {
     (void)crew;
     mscc_test_jitter();
+    mscc_test_traffic(from, bytes, false);
+    mscc_test_traffic(to, bytes, true);
     if (to != from && bytes != 0) memcpy(to, from, bytes);
 }
 
@@ -156,7 +181,20 @@ MSCC_FN void mscc_fill(char *to, uint8_t byte, uint32_t bytes) {
     memset(to, byte, bytes);
 }
 
+void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
+                       uint32_t bytes);
+
 /* Reduces the ranges of `from` in rank order, or takes its only one, and writes the result to each
  * range of `to`, and to `also` if that is set. A target may be one of the sources. */
-void mscc_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
-                  uint32_t bytes);
+MSCC_FN void mscc_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
+                          uint32_t bytes) {
+    mscc_test_jitter();
+    MSCC_FOR_RANKS (rank, from.ranks) {
+        mscc_test_traffic(mscc_spread_at(from, rank, team->call->rank), bytes, false);
+    }
+    MSCC_FOR_RANKS (rank, to.ranks) {
+        mscc_test_traffic(mscc_spread_at(to, rank, team->call->rank), bytes, true);
+    }
+    mscc_test_traffic(also, also ? bytes : 0, true);
+    mscc_host_combine(team, to, also, from, bytes);
+}

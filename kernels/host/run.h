@@ -6,3 +6,6 @@
 /* Runs team number `index` of `call` on this thread. False if it gave up. All teams of one call
  * must be over before any team of the rank's next call starts. */
 bool mscc_host_run(const mscc_call *call, uint32_t index);
+
+/* The same for the kernel before a gate, which only a GPU needs: this form is for tests. */
+void mscc_host_arrive(const mscc_call *call, const mscc_gates *gates, uint32_t index);

@@ -36,7 +36,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     state.entered = state.left = state.failed = 0;
     control.beacon = (mscc_beacon){.abort = 1};
     mscc_site site = {.algorithm = (mscc_algorithm)take_below(&from, MSCC_USE_STAGED + 1),
-                      .world = WORLD,
+                      .topology = {.fabric = MSCC_CPU_CACHES, .world = WORLD},
                       .max_teams = 1,
                       .state = &state,
                       .control = &control};
@@ -46,7 +46,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     request.count = request.uneven ? 0 : count;
     char *buffers[WORLD];
     for (int rank = 0; rank < WORLD; rank++) {
-        site.arena[rank] = calloc(1, mscc_plan_layout(&site, 1024, 1024));
+        site.arena[rank] = calloc(1, mscc_site_lay_out(&site, 1024, 1024));
         buffers[rank] = calloc(1, bytes + !bytes);
         request.send[rank] = request.recv[rank] =
             (mscc_range){buffers[request.uneven ? rank : 0], bytes};

@@ -81,7 +81,8 @@ static void read_mail(mscc_comm *comm) {
         if (!mscc_mail_take(comm, MSCC_PARCEL, peer, MSCC_TOPIC_CUDA, &message, NULL)) continue;
         memcpy(&cards[peer], message.parcel.bytes, sizeof cards[peer]);
     }
-    const uint32_t blocks = mscc_agree_on_blocks(cards, WORLD, 0);
+    const mscc_topology topology = mscc_topology_of(cards, WORLD);
+    const uint32_t blocks = mscc_agree_on_blocks(cards, &topology, 0);
     CHECK(blocks >= 1 && blocks <= MSCC_MAX_TEAMS);
     if (!mscc_mail_take(comm, MSCC_ROSTER, 0, 0, &message, NULL)) return;
     mscc_settings_compare(&comm->settings, 0, &message.roster.cards[0].settings, 1);

@@ -27,7 +27,7 @@ static mscc_transfer make_transfer(input *from) {
 static void on_host(input *from, const mscc_transfer transfers[]) {
     static mscc_comm *comm;
     if (!comm) comm = lone_comm();
-    char *ring = make_rings(from, 1, mscc_channel_capacity(comm, MSCC_HOST));
+    char *ring = make_rings(from, 1, mscc_channel_capacity(comm, 0));
     mscc_matcher matcher = {.comm = comm, .segments[MSCC_SEND][0].base = ring};
     mscc_posting postings[TRANSFERS];
     mscc_status status = MSCC_OK;
@@ -47,9 +47,10 @@ static void on_host(input *from, const mscc_transfer transfers[]) {
 
 static void as_on_gpu(input *from, const mscc_transfer *transfer) {
     mscc_beacon beacons[MSCC_CHANNELS] = {[0].abort = 1, [MSCC_MAX_RANKS].abort = 1};
-    mscc_batch_call batch = {
-        .beacons = beacons, .capacity = 4 * MSCC_RING_UNIT, .teams = 1, .channels = 1};
-    batch.channel[0].rings = make_rings(from, MSCC_GPU_RINGS, batch.capacity);
+    mscc_batch_call batch = {.beacons = beacons, .teams = 1, .most_rings = 8, .channels = 1};
+    batch.channel[0].capacity = 4 * MSCC_RING_UNIT;
+    batch.channel[0].ring_shift = 3;
+    batch.channel[0].rings = make_rings(from, batch.most_rings, batch.channel[0].capacity);
     batch.channel[0].number = (uint8_t)(transfer->direction * MSCC_MAX_RANKS);
     batch.channel[0].legs = 1;
     batch.legs[0] = (mscc_leg){transfer->block.data, transfer->block.count, MSCC_UINT8, 1};

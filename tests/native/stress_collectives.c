@@ -1,6 +1,6 @@
 /* The algorithms and the planner as a GPU runs them, but with ranks and teams as threads: random
  * operations, families, sizes and offsets, random delays, and mappings that are confirmed at random
- * moments. Arenas are tiny, and so are the flags.
+ * moments, and now and then a gate. Arenas are tiny, and so are the flags.
  *
  * usage: stress_collectives SEED RANKS TEAMS CALLS */
 #include <stdatomic.h>
@@ -20,9 +20,12 @@ static struct rank {
     mscc_site site;
     pthread_barrier_t launch; /* plays the boundary between two kernels */
     mscc_call call;
-    bool stop;
+    mscc_gate gate;
+    bool gated, stop;
     _Atomic uint32_t wanted_ref;
 } ranks[MSCC_MAX_RANKS];
+
+static mscc_gates gates;
 
 /* What all ranks agree on. */
 typedef struct job {
@@ -47,7 +50,9 @@ static job draw_job(uint64_t *random, mscc_site *site) {
         drawn.operation == MSCC_OP_ALL_TO_ALL || (may_be_uneven && below(random, 3) == 0);
     drawn.in_place = below(random, 2);
     site->algorithm = (mscc_algorithm)below(random, MSCC_USE_STAGED + 1);
-    site->engine = (mscc_engine)below(random, 2);
+    site->topology.fabric = (mscc_fabric)below(random, MSCC_PCIE + 1);
+    site->topology.in_turns = below(random, 4) == 0;
+    site->may_map = below(random, 4) != 0;
     return drawn;
 }
 
@@ -142,6 +147,13 @@ static void verify(const job *call, int rank, const mscc_request *request) {
 static bool launch(struct rank *self, uint32_t team) {
     pthread_barrier_wait(&self->launch);
     if (self->stop) return false;
+    if (self->gated) { /* No service thread opens the gate here, so the last to arrive must. */
+        if (team < (self->call.posted ? self->call.teams : 1u))
+            mscc_host_arrive(&self->call, &gates, team);
+        pthread_barrier_wait(&self->launch);
+        while (team == 0 && __atomic_load_n(&self->gate.open, __ATOMIC_RELAXED) != 1) sched_yield();
+        pthread_barrier_wait(&self->launch);
+    }
     if (team < self->call.teams) CHECK(mscc_host_run(&self->call, team));
     pthread_barrier_wait(&self->launch);
     return true;
@@ -164,6 +176,8 @@ static void lead(struct rank *self, int rank) {
                 self->call.route[peer].send_ref = self->call.route[peer].recv_ref =
                     self->wanted_ref;
             }
+            self->gated = self->site.topology.in_turns;
+            self->call.posted = self->gated && self->call.family != MSCC_BULK;
             launch(self, 0);
         }
         verify(&call, rank, &request);
@@ -211,14 +225,14 @@ int main(int argc, char **argv) {
     for (int rank = 0; rank < world; rank++) {
         mscc_site *site = &ranks[rank].site;
         *site = (mscc_site){.rank = rank,
-                            .world = world,
+                            .topology = {.world = world, .sharers = world},
                             .max_teams = (uint32_t)teams,
-                            .may_map = true,
                             .state = calloc(1, sizeof(mscc_state)),
                             .control = calloc(1, sizeof(mscc_control))};
-        const size_t staging = (size_t)teams * 2 * (size_t)world * STAGING_SLOT;
-        site->arena[rank] = calloc(1, mscc_plan_layout(site, INBOX_BYTES, staging));
+        const size_t staging = (size_t)(teams + 1) * 2 * (size_t)world * STAGING_SLOT;
+        site->arena[rank] = calloc(1, mscc_site_lay_out(site, INBOX_BYTES, staging));
         ranks[rank].wanted_ref = MSCC_CACHE_SLOTS;
+        gates.of[rank] = &ranks[rank].gate;
         pthread_barrier_init(&ranks[rank].launch, NULL, (unsigned)teams);
     }
     for (int rank = 0; rank < world; rank++) {

@@ -31,6 +31,8 @@ static void visit(struct rank *self, uint64_t batch, int rank, int number, bool 
     const uint8_t count = (uint8_t)below(&random, MOST_MESSAGES + 1);
     if (before && count != 0) {
         self->batch.channel[self->batch.channels].rings = channels[sender][receiver];
+        self->batch.channel[self->batch.channels].capacity = CAPACITY;
+        self->batch.channel[self->batch.channels].ring_shift = (uint8_t)((sender + 3 * receiver) % 5);
         self->batch.channel[self->batch.channels].number = (uint8_t)number;
         self->batch.channel[self->batch.channels].first_leg = *legs;
         self->batch.channel[self->batch.channels++].legs = count;
@@ -65,8 +67,8 @@ static void *play(void *argument) {
     for (uint64_t batch = 0; batch < batches; batch++) {
         if (team == 0) {
             self->batch = (mscc_batch_call){.beacons = self->beacons,
-                                            .capacity = CAPACITY,
-                                            .teams = (uint8_t)(1 << below(&jitter_state, 3))};
+                                            .most_rings = MSCC_MOST_RINGS,
+                                            .teams = (uint8_t)(1 + below(&jitter_state, MOST_TEAMS))};
             visit_all(self, batch, rank, true);
         }
         pthread_barrier_wait(&self->launch);
@@ -86,7 +88,7 @@ int main(int argc, char **argv) {
     for (int rank = 0; rank < world; rank++) {
         pthread_barrier_init(&ranks[rank].launch, NULL, MOST_TEAMS);
         for (int peer = 0; peer < world; peer++) {
-            channels[rank][peer] = calloc(MSCC_GPU_RINGS, sizeof(mscc_ring) + CAPACITY);
+            channels[rank][peer] = calloc(MSCC_MOST_RINGS, sizeof(mscc_ring) + CAPACITY);
         }
     }
     on_threads(world * MOST_TEAMS, play);

@@ -16,6 +16,7 @@ static _Atomic pid_t owner; /* the child of a fork must keep away from CUDA, and
 static void free_engine(mscc_cuda_engine *engine) {
     for (int rank = 0; engine->transport && rank < MSCC_MAX_RANKS; rank++) {
         engine->transport->release(&engine->arenas[rank]);
+        mscc_pinned_shm.release(&engine->gates[rank]);
     }
     for (mscc_cuda_channel *channel = engine->channels; channel < engine->channels + MSCC_CHANNELS;
          channel++) {
@@ -130,7 +131,7 @@ static mscc_status add_counts(const mscc_cuda_engine *engine, mscc_path_counts *
 }
 
 static bool release_waits(const mscc_cuda_engine *engine) {
-    bool waits = engine->transport && engine->transport->release_waits;
+    bool waits = engine->site.topology.in_turns || (engine->transport && engine->transport->release_waits);
     for (int i = 0; i < MSCC_CHANNELS; i++) {
         waits |= engine->channels[i].transport && engine->channels[i].transport->release_waits;
     }
@@ -153,6 +154,7 @@ static void close_to_graphs(const mscc_comm *comm, mscc_cuda_engine *engine) {
 static void abandon(const mscc_comm *comm, mscc_watch *watch) {
     if (!watch->beacon) return;
     __atomic_store_n(&watch->beacon->abort, 1, __ATOMIC_RELAXED);
+    mscc_health_open_gate(watch);
     if (comm->status == MSCC_OK && comm->settings.exit_on_error) mscc_health_adopt(watch);
 }
 

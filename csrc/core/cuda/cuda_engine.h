@@ -13,6 +13,7 @@ typedef struct mscc_cuda_channel {
     CUstream stream;
     const mscc_transport *transport;
     mscc_segment segment;
+    uint32_t ring_shift;
     mscc_order order;
     mscc_watch watch;
     atomic_bool ready;
@@ -35,6 +36,7 @@ typedef struct mscc_cuda_engine {
     mscc_watch watch;
     const mscc_transport *transport;
     mscc_segment state, arenas[MSCC_MAX_RANKS];
+    mscc_segment gates[MSCC_MAX_RANKS]; /* in pinned host memory, where ranks take turns */
     int sharers; /* how many of the job's ranks use this GPU */
 
     /* Each is made by its first transfer. This lock is held for each batch. */

@@ -13,16 +13,33 @@ __asm__(
     ".popsection");
 extern const unsigned char mscc_fatbin[] __attribute__((visibility("hidden")));
 
+enum { PACKETS = 1, BULK = 2, ALL = PACKETS | BULK };
+
+static const struct {
+    const char *name;
+    int families;
+    mscc_shape shape;
+} kernels[MSCC_KERNELS] = {
+#define MSCC_KERNEL(name, families, ...) {#name, families, {__VA_ARGS__}},
+#include "kernels/cuda/kernels.def"
+#undef MSCC_KERNEL
+    {.name = "mscc_arrival"},
+    {.name = "mscc_transfers"},
+    {.name = "mscc_copy_word"},
+};
+
+/* Programmatic dependent launch came with sm_90, and to graphs with CUDA 12.3. The code must have
+ * been compiled for it too, and not translated from an older architecture's. */
+static mscc_status learn_overlap(mscc_module *module) {
+    int driver = 0, architecture = 0;
+    MSCC_TRY(MSCC_CU(DriverGetVersion, &driver));
+    MSCC_TRY(MSCC_CU(FuncGetAttribute, &architecture, CU_FUNC_ATTRIBUTE_PTX_VERSION,
+                     module->functions[0]));
+    module->can_overlap = driver >= 12030 && architecture >= 90;
+    return MSCC_OK;
+}
+
 static mscc_status load(const mscc_gpu *gpu, mscc_module *module) {
-    static const char *const names[MSCC_KERNELS] = {
-        [MSCC_KERNEL_PACKETS] = "mscc_packets",
-        [MSCC_KERNEL_SUM_BFLOAT16] = "mscc_packets_sum_bfloat16",
-        [MSCC_KERNEL_SUM_FLOAT16] = "mscc_packets_sum_float16",
-        [MSCC_KERNEL_SUM_FLOAT32] = "mscc_packets_sum_float32",
-        [MSCC_KERNEL_BULK] = "mscc_bulk",
-        [MSCC_KERNEL_TRANSFERS] = "mscc_transfers",
-        [MSCC_KERNEL_COPY_WORD] = "mscc_copy_word",
-    };
     CUmodule image = NULL;
     int multiprocessors = 0, fewest = INT_MAX;
     MSCC_TRY(MSCC_CU(DeviceGetAttribute, &multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
@@ -30,12 +47,13 @@ static mscc_status load(const mscc_gpu *gpu, mscc_module *module) {
     MSCC_TRY(MSCC_CU(ModuleLoadData, &image, mscc_fatbin));
     for (int kernel = 0; kernel < MSCC_KERNELS; kernel++) {
         int blocks = 0;
-        MSCC_TRY(MSCC_CU(ModuleGetFunction, &module->functions[kernel], image, names[kernel]));
+        MSCC_TRY(MSCC_CU(ModuleGetFunction, &module->functions[kernel], image, kernels[kernel].name));
         /* Asking also makes a lazy driver load the function. */
         MSCC_TRY(MSCC_CU(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks,
                          module->functions[kernel], MSCC_BLOCK_THREADS, 0));
         fewest = MSCC_MIN_OF(fewest, blocks);
     }
+    MSCC_TRY(learn_overlap(module));
     module->resident_blocks = fewest * multiprocessors;
     return MSCC_OK;
 }
@@ -51,20 +69,42 @@ mscc_status mscc_module_load(const mscc_gpu *gpu, const mscc_module **module) {
     return status;
 }
 
-mscc_status mscc_module_launch(const mscc_module *module, mscc_kernel kernel, unsigned blocks,
-                               unsigned threads, CUstream stream, void **arguments) {
-    return MSCC_CU(LaunchKernel, module->functions[kernel], blocks, 1, 1, threads, 1, 1, 0, stream,
-                   arguments, NULL);
+mscc_status mscc_module_launch(const mscc_module *module, mscc_launch launch, void **arguments) {
+    CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                 .value.programmaticStreamSerializationAllowed = 1};
+    const CUlaunchConfig config = {.gridDimX = launch.blocks,
+                                   .gridDimY = 1,
+                                   .gridDimZ = 1,
+                                   .blockDimX = launch.threads,
+                                   .blockDimY = 1,
+                                   .blockDimZ = 1,
+                                   .hStream = launch.stream,
+                                   .attrs = &overlap,
+                                   .numAttrs = launch.overlap && module->can_overlap};
+    return MSCC_CU(LaunchKernelEx, &config, module->functions[launch.kernel], arguments, NULL);
+}
+
+/* What a kernel must be built for to serve `call`, unless it is for any work. */
+static int work_of(const mscc_call *call) {
+    if (call->posted) return MSCC_ANY_WORK;
+    if (!call->reduces) return MSCC_MOVES;
+    const bool sums = call->family != MSCC_BULK
+                          ? call->scale != 0 && !call->per_pair
+                          : call->scale != 0 || call->reduction == MSCC_AVG ||
+                                call->reduction == MSCC_PREMUL_SUM;
+    return sums ? call->dtype : MSCC_ANY_WORK;
 }
 
 mscc_kernel mscc_kernel_for(const mscc_call *call) {
-    if (call->family == MSCC_BULK) return MSCC_KERNEL_BULK;
-    if (!call->reduces)
-        return MSCC_KERNEL_SUM_FLOAT32; /* all move bytes alike; this one is small */
-    if (call->reduction != MSCC_SUM) return MSCC_KERNEL_PACKETS;
-    if (call->dtype == MSCC_BFLOAT16) return MSCC_KERNEL_SUM_BFLOAT16;
-    if (call->dtype == MSCC_FLOAT16) return MSCC_KERNEL_SUM_FLOAT16;
-    return call->dtype == MSCC_FLOAT32 ? MSCC_KERNEL_SUM_FLOAT32 : MSCC_KERNEL_PACKETS;
+    const int family = call->family == MSCC_BULK ? BULK : PACKETS, work = work_of(call);
+    for (mscc_kernel kernel = 0; kernel < mscc_any_collective; kernel++) {
+        const mscc_shape shape = kernels[kernel].shape;
+        if ((kernels[kernel].families & family) && shape.work == work &&
+            call->world <= shape.ranks && (call->regular || !shape.regular)) {
+            return kernel;
+        }
+    }
+    return mscc_any_collective;
 }
 
 int mscc_has_cuda(void) {

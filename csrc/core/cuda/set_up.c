@@ -14,37 +14,9 @@
 #include "core/mail.h"
 
 enum {
-    INBOX_BYTES = 1 << 20,
     MOST_HOST_STAGING = 8 << 20,
     MPS_ENABLED = 133, /* CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which CUDA has from 12.3 on */
 };
-
-static void warn_if_taking_turns(const mscc_comm *comm, const mscc_gpu *gpu,
-                                 const mscc_gpu_card cards[]) {
-    static atomic_flag warned = ATOMIC_FLAG_INIT;
-    int mps = 1;
-    mscc_cu.DeviceGetAttribute(&mps, MPS_ENABLED, gpu->device);
-    for (int peer = 1; comm->rank == 0 && !mps && peer < comm->world; peer++) {
-        if (memcmp(&cards[peer].uuid, &cards[0].uuid, sizeof cards->uuid) != 0) continue;
-        if (atomic_flag_test_and_set(&warned)) return;
-        mscc_log(MSCC_LOG_WARNING,
-                 "ranks share a GPU without MPS, so they take turns on it and a collective costs "
-                 "milliseconds instead of microseconds; run `nvidia-cuda-mps-control -d` first");
-    }
-}
-
-static mscc_status choose_grid(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
-    mscc_gpu_card own = {.resident_blocks = engine->module->resident_blocks,
-                         .job_size = mscc_job_size()};
-    mscc_gpu_card cards[MSCC_MAX_RANKS];
-    MSCC_TRY(MSCC_CU(DeviceGetUuid, (CUuuid *)own.uuid, gpu->device));
-    MSCC_TRY(MSCC_CU(DeviceGetCount, &own.visible_gpus));
-    MSCC_TRY(mscc_mail_exchange(comm, MSCC_TOPIC_CUDA, &own, cards, sizeof own));
-    engine->site.max_teams = mscc_agree_on_blocks(cards, comm->world, comm->settings.max_blocks);
-    engine->sharers = mscc_sharers_of(cards, comm->world, comm->rank);
-    warn_if_taking_turns(comm, gpu, cards);
-    return MSCC_OK;
-}
 
 /* Sets `*yes` to whether it was true on all ranks. */
 static mscc_status all_say(mscc_comm *comm, bool *yes) {
@@ -53,6 +25,58 @@ static mscc_status all_say(mscc_comm *comm, bool *yes) {
     MSCC_TRY(mscc_mail_exchange(comm, MSCC_TOPIC_CUDA, &own, votes, sizeof own));
     *yes = memchr(votes, 0, (size_t)comm->world) == NULL;
     return MSCC_OK;
+}
+
+/* Only NVLink carries atomics between GPUs. A peer's GPU that this process cannot see counts as
+ * having it. */
+static bool has_nvlink_to_all(const mscc_gpu *gpu, const mscc_gpu_card cards[], int world,
+                              int visible) {
+    int atomics = 1;
+    for (int ordinal = 0; ordinal < visible && atomics; ordinal++) {
+        CUdevice other;
+        CUuuid uuid;
+        if (ordinal == gpu->ordinal || mscc_cu.DeviceGet(&other, ordinal) != CUDA_SUCCESS ||
+            mscc_cu.DeviceGetUuid(&uuid, other) != CUDA_SUCCESS) {
+            continue;
+        }
+        for (int peer = 0; peer < world; peer++) {
+            if (memcmp(cards[peer].uuid, &uuid, sizeof uuid) != 0) continue;
+            mscc_cu.DeviceGetP2PAttribute(&atomics, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
+                                          gpu->device, other);
+        }
+    }
+    return atomics;
+}
+
+static mscc_status learn_topology(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
+                                  mscc_gpu_card cards[]) {
+    int mps = 1;
+    mscc_cu.DeviceGetAttribute(&mps, MPS_ENABLED, gpu->device);
+    mscc_gpu_card own = {.resident_blocks = engine->module->resident_blocks,
+                         .job_size = mscc_job_size(),
+                         .process = mps ? 0 : getpid()};
+    MSCC_TRY(MSCC_CU(DeviceGetUuid, (CUuuid *)own.uuid, gpu->device));
+    MSCC_TRY(MSCC_CU(DeviceGetCount, &own.visible_gpus));
+    MSCC_TRY(mscc_mail_exchange(comm, MSCC_TOPIC_CUDA, &own, cards, sizeof own));
+    engine->sharers = mscc_sharers_of(cards, comm->world, comm->rank);
+    mscc_topology *topology = &engine->site.topology;
+    *topology = mscc_topology_of(cards, comm->world);
+    if (topology->fabric == MSCC_ONE_GPU) return MSCC_OK;
+    bool nvlink = has_nvlink_to_all(gpu, cards, comm->world, own.visible_gpus);
+    MSCC_TRY(all_say(comm, &nvlink));
+    if (!nvlink) topology->fabric = MSCC_PCIE;
+    return MSCC_OK;
+}
+
+static mscc_status make_gates(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    if (comm->rank == 0 && !atomic_flag_test_and_set(&warned)) {
+        mscc_log(MSCC_LOG_WARNING,
+                 "ranks share a GPU without MPS, so they take turns on it and a collective costs "
+                 "up to milliseconds instead of microseconds; run `nvidia-cuda-mps-control -d` first");
+    }
+    return mscc_mail_share_segments(comm, MSCC_TOPIC_CUDA, &mscc_pinned_shm, gpu->ordinal,
+                                    sizeof(mscc_gate), engine->gates, NULL);
 }
 
 /* The test of peer access borrows the doorbell's bytes, which GPUs do not use. */
@@ -64,8 +88,8 @@ _Static_assert(sizeof(probe) <= MSCC_DOORBELL_BYTES, "the probe lies before the 
 
 static mscc_status copy_word(const mscc_cuda_engine *engine, const mscc_gpu *gpu, uint64_t *to,
                              const uint64_t *from) {
-    return mscc_module_launch(engine->module, MSCC_KERNEL_COPY_WORD, 1, 1, gpu->stream,
-                              (void *[]){&to, &from});
+    const mscc_launch launch = {mscc_copy_word, 1, 1, gpu->stream, false};
+    return mscc_module_launch(engine->module, launch, (void *[]){&to, &from});
 }
 
 static mscc_status test_access(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
@@ -91,12 +115,15 @@ static mscc_status test_access(mscc_comm *comm, mscc_cuda_engine *engine, const 
 }
 
 static mscc_status try_transport(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                 const mscc_transport *transport, size_t staging, bool *works) {
+                                 const mscc_gpu_card cards[], const mscc_transport *transport,
+                                 size_t staging, bool *works) {
     for (int rank = 0; engine->transport && rank < comm->world; rank++) {
         engine->transport->release(&engine->arenas[rank]);
     }
     engine->transport = transport;
-    const size_t bytes = mscc_plan_layout(&engine->site, INBOX_BYTES, staging);
+    mscc_site *site = &engine->site;
+    site->max_teams = mscc_agree_on_blocks(cards, &site->topology, comm->settings.max_blocks);
+    const size_t bytes = mscc_site_lay_out(site, MSCC_GPU_INBOX_BYTES, staging);
     MSCC_TRY(mscc_mail_share_segments(comm, MSCC_TOPIC_CUDA, transport, gpu->ordinal, bytes,
                                       engine->arenas, works));
     if (!*works)
@@ -110,11 +137,11 @@ bool mscc_cuda_job_has_peer_access(void) {
     return largest_with_access >= mscc_job_size();
 }
 
-static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
+static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu, const mscc_gpu_card cards[]) {
     const size_t staging = (size_t)comm->settings.staging_bytes;
     bool works = false;
     if (comm->settings.peer_access) {
-        MSCC_TRY(try_transport(comm, engine, gpu, &mscc_cuda_ipc, staging, &works));
+        MSCC_TRY(try_transport(comm, engine, gpu, cards, &mscc_cuda_ipc, staging, &works));
         engine->site.may_map = works;
         if (works && comm->world > largest_with_access) largest_with_access = comm->world;
         if (works) return MSCC_OK;
@@ -124,7 +151,8 @@ static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const
                      "through host memory; see `nvidia-smi topo -p2p rw`");
         }
     }
-    MSCC_TRY(try_transport(comm, engine, gpu, &mscc_pinned_shm,
+    engine->site.topology.fabric = MSCC_PCIE;
+    MSCC_TRY(try_transport(comm, engine, gpu, cards, &mscc_pinned_shm,
                            MSCC_MIN_OF(staging, (size_t)MOST_HOST_STAGING), &works));
     if (works) return MSCC_OK;
     return mscc_fail(MSCC_ERR_UNSUPPORTED,
@@ -134,10 +162,7 @@ static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const
 
 mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
     mscc_site *site = &engine->site;
-    *site = (mscc_site){.engine = MSCC_CUDA,
-                        .algorithm = (mscc_algorithm)comm->settings.algorithm,
-                        .rank = comm->rank,
-                        .world = comm->world};
+    *site = (mscc_site){.algorithm = (mscc_algorithm)comm->settings.algorithm, .rank = comm->rank};
     size_t gpu_bytes = 0;
     int descriptor = -1;
     MSCC_TRY(MSCC_CU(DeviceTotalMem, &gpu_bytes, gpu->device));
@@ -149,12 +174,18 @@ mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const ms
     MSCC_TRY(mscc_cache_join(comm, &mscc_cuda_ipc, gpu->ordinal,
                              mscc_bytes_of(comm->settings.cache_bytes, gpu_bytes), site->control));
 
-    MSCC_TRY(choose_grid(comm, engine, gpu));
-    MSCC_TRY(make_scratch(comm, engine, gpu));
+    mscc_gpu_card cards[MSCC_MAX_RANKS];
+    MSCC_TRY(learn_topology(comm, engine, gpu, cards));
+    MSCC_TRY(make_scratch(comm, engine, gpu, cards));
+    if (site->topology.in_turns) MSCC_TRY(make_gates(comm, engine, gpu));
     for (int rank = 0; rank < comm->world; rank++) site->arena[rank] = engine->arenas[rank].base;
-    mscc_health_watch(comm, &engine->watch, &site->control->beacon, MSCC_CUDA);
-    mscc_log(MSCC_LOG_INFO, "rank %d uses GPU %d: at most %u blocks, %zu MiB of scratch over %s",
-             comm->job_ranks[comm->rank], gpu->ordinal, site->max_teams,
-             engine->arenas[comm->rank].bytes >> 20, engine->transport->name);
+    mscc_health_watch(comm, &engine->watch, &site->control->beacon,
+                      (mscc_gate *)engine->gates[comm->rank].host_base, MSCC_CUDA);
+    static const char *const fabrics[] = {
+        [MSCC_ONE_GPU] = "one GPU", [MSCC_NVLINK] = "NVLink", [MSCC_PCIE] = "PCIe"};
+    mscc_log(MSCC_LOG_INFO,
+             "rank %d uses GPU %d and plans for %s: at most %u blocks, %zu MiB of scratch over %s",
+             comm->job_ranks[comm->rank], gpu->ordinal, fabrics[site->topology.fabric],
+             site->max_teams, engine->arenas[comm->rank].bytes >> 20, engine->transport->name);
     return MSCC_OK;
 }

@@ -4,6 +4,20 @@
 #include "core/cuda/nvtx.h"
 #include "core/health.h"
 
+/* Where ranks take turns on a GPU: see kernels/gate.h. */
+static mscc_status wait_at_gate(mscc_cuda_engine *engine, mscc_call *call, CUstream stream) {
+    mscc_gates gates = {0};
+    for (int rank = 0; rank < call->world; rank++) {
+        gates.of[rank] = (mscc_gate *)engine->gates[rank].base;
+    }
+    call->posted = call->family != MSCC_BULK;
+    const mscc_launch launch = {mscc_arrival, call->posted ? call->teams : 1u, MSCC_BLOCK_THREADS,
+                                stream, false};
+    MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call, &gates}));
+    return MSCC_CU(StreamWaitValue32, stream, (CUdeviceptr)&gates.of[call->rank]->open, 1,
+                   CU_STREAM_WAIT_VALUE_EQ);
+}
+
 static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
                            const mscc_request *request, CUstream stream) {
     bool captured = false;
@@ -26,8 +40,11 @@ static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc
         call.captured = captured;
         engine->launches++;
         if (call.may_map) mscc_cache_name_routes(comm, &call);
-        MSCC_TRY(mscc_module_launch(engine->module, mscc_kernel_for(&call), call.teams,
-                                    MSCC_BLOCK_THREADS, stream, (void *[]){&call}));
+        const bool gated = engine->site.topology.in_turns;
+        if (gated) MSCC_TRY(wait_at_gate(engine, &call, stream));
+        const mscc_launch launch = {mscc_kernel_for(&call), call.teams, MSCC_BLOCK_THREADS, stream,
+                                    comm->settings.overlap_launches && !gated};
+        MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){&call}));
     }
     return mscc_order_after(&engine->order, stream, captured);
 }

@@ -42,15 +42,16 @@ static bool has_peer_access(const mscc_comm *comm, const mscc_cuda_engine *engin
     return possible;
 }
 
-/* A receive from every peer at once should fit in half of this rank's share of the GPU. */
-static uint8_t teams_for(const mscc_comm *comm, const mscc_cuda_engine *engine) {
+/* How many teams one channel may have. A receive from every peer at once should fit in half of this
+ * rank's share of the GPU, and so should a send to each. */
+static uint32_t teams_of_channel(const mscc_comm *comm, const mscc_cuda_engine *engine) {
     int gpus = 1;
     if (!engine->ready) mscc_cu.DeviceGetCount(&gpus);
     const int sharers = engine->ready ? engine->sharers : (mscc_job_size() + gpus - 1) / gpus;
-    const int room =
-        engine->module->resident_blocks / sharers / 2 / MSCC_MAX_OF(comm->world - 1, 1);
-    uint8_t teams = MSCC_GPU_RINGS;
-    while (teams > 1 && teams > room) teams /= 2;
+    int room = engine->module->resident_blocks / sharers / 2 / MSCC_MAX_OF(comm->world - 1, 1);
+    if (comm->settings.max_blocks != 0) room = MSCC_MIN_OF(room, (int)comm->settings.max_blocks);
+    uint32_t teams = MSCC_MOST_RINGS;
+    while (teams > 1 && (int)teams > room) teams /= 2;
     return teams;
 }
 
@@ -71,17 +72,22 @@ static mscc_status open_channel(mscc_comm *comm, mscc_cuda_engine *engine, const
                                        (void **)&engine->beacons));
     }
     if (!holder->segment.base) {
+        const mscc_channel_form preferred = {has_peer_access(comm, engine, gpu),
+                                             (uint32_t)__builtin_ctz(teams_of_channel(comm, engine))};
         const mscc_channel_spec spec = {.engine = MSCC_CUDA,
                                         .device = gpu->ordinal,
                                         .peer = number % MSCC_MAX_RANKS,
                                         .direction = (mscc_direction)(number / MSCC_MAX_RANKS),
                                         .transports = transports,
                                         .transport_count = MSCC_COUNT(transports),
-                                        .preferred = has_peer_access(comm, engine, gpu)};
-        MSCC_TRY(mscc_channel_open(comm, &spec, &holder->transport, &holder->segment));
+                                        .preferred = preferred};
+        mscc_channel_form form;
+        MSCC_TRY(mscc_channel_open(comm, &spec, &form, &holder->segment));
+        holder->transport = transports[form.transport];
+        holder->ring_shift = form.ring_shift;
     }
     MSCC_TRY(mscc_order_create(&channel->order, comm->settings.order_graphs));
-    mscc_health_watch(comm, &channel->watch, &engine->beacons[number], MSCC_CUDA);
+    mscc_health_watch(comm, &channel->watch, &engine->beacons[number], NULL, MSCC_CUDA);
     channel->ready = true;
     return MSCC_OK;
 }
@@ -91,7 +97,7 @@ static mscc_status launch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_
                           size_t count, size_t first, size_t most, mscc_batch_call *batch,
                           CUstream stream) {
     uint8_t legs = 0;
-    batch->channels = 0;
+    batch->channels = batch->most_rings = 0;
     for (int number = 0; number < MSCC_CHANNELS; number++) {
         const uint8_t first_leg = legs;
         size_t position = 0;
@@ -105,13 +111,20 @@ static mscc_status launch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_
                            .element_bytes = (uint8_t)mscc_dtype_of(transfer->dtype)->size};
         }
         if (legs == first_leg) continue;
-        batch->channel[batch->channels].rings = holder_of(comm, engine, number)->segment.base;
+        const mscc_cuda_channel *holder = holder_of(comm, engine, number);
+        batch->most_rings = (uint8_t)MSCC_MAX_OF((int)batch->most_rings, 1 << holder->ring_shift);
+        batch->channel[batch->channels].rings = holder->segment.base;
+        batch->channel[batch->channels].capacity = mscc_channel_capacity(comm, holder->ring_shift);
+        batch->channel[batch->channels].ring_shift = (uint8_t)holder->ring_shift;
         batch->channel[batch->channels].number = (uint8_t)number;
         batch->channel[batch->channels].first_leg = first_leg;
         batch->channel[batch->channels++].legs = (uint8_t)(legs - first_leg);
     }
-    return mscc_module_launch(engine->module, MSCC_KERNEL_TRANSFERS, batch->teams,
-                              MSCC_BLOCK_THREADS, stream, (void *[]){batch});
+    const uint32_t each = MSCC_MIN_OF(teams_of_channel(comm, engine), (uint32_t)batch->most_rings);
+    batch->teams = (uint8_t)MSCC_MIN_OF(each * batch->channels, mscc_model_blocks(MSCC_NVLINK));
+    const mscc_launch kernel = {mscc_transfers, batch->teams, MSCC_BLOCK_THREADS, stream,
+                                comm->settings.overlap_launches};
+    return mscc_module_launch(engine->module, kernel, (void *[]){batch});
 }
 
 static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
@@ -126,8 +139,6 @@ static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc
         MSCC_TRY(open_channel(comm, engine, gpu, number));
     }
     mscc_batch_call batch = {.beacons = engine->beacons,
-                             .capacity = mscc_channel_capacity(comm, MSCC_CUDA),
-                             .teams = teams_for(comm, engine),
                              .kinds = {mscc_pack_kind(MSCC_OP_SEND, 0, MSCC_SUM, 0, false),
                                        mscc_pack_kind(MSCC_OP_RECV, 0, MSCC_SUM, 0, false)}};
     MSCC_FOR_RANKS (number, used) {

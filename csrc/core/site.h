@@ -1,0 +1,35 @@
+/* One engine of one communicator, as far as selection and planning go. */
+#pragma once
+
+#include "core/model.h"
+
+/* MSCC_ALGORITHM, in the order of settings.def. */
+typedef enum mscc_algorithm {
+    MSCC_USE_AUTO,
+    MSCC_USE_ONE_SHOT,
+    MSCC_USE_TWO_SHOT,
+    MSCC_USE_DIRECT,
+    MSCC_USE_STAGED,
+} mscc_algorithm;
+
+enum {
+    MSCC_GRAIN = 128, /* slots, slices and tiles are whole cache lines, and so whole elements */
+    MSCC_HOST_INBOX_BYTES = 32 << 10,
+    MSCC_GPU_INBOX_BYTES = 1 << 20,
+};
+
+typedef struct mscc_site {
+    mscc_topology topology;
+    mscc_algorithm algorithm;
+    int rank;
+    uint32_t max_teams;
+    bool may_map;
+    mscc_layout layout;
+    mscc_state *state;
+    mscc_control *control;
+    char *arena[MSCC_MAX_RANKS];
+} mscc_site;
+
+/* Fills in the layout, given the world and max_teams, and returns the size of an arena. The
+ * arguments are what one rank may receive in one of two shots, and what its staging may hold. */
+size_t mscc_site_lay_out(mscc_site *site, size_t inbox_bytes, size_t staging_bytes);
