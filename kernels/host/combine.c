@@ -1,5 +1,5 @@
-/* The host's typed loops. Each works on a strip that stays in the first-level cache, one source at
- * a time, in loops that the compiler turns into SIMD code. */
+/* The host's typed loops. The compiler turns them into SIMD code, for whatever it compiles for.
+ * The general ones work on a strip that stays in the first-level cache, one source at a time. */
 #include "kernels/arithmetic.h"
 #include "kernels/host/primitives.h"
 
@@ -9,8 +9,10 @@ enum { STRIP_BYTES = 2048 };
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
     !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
 #define FOR_EACH_SIMD __attribute__((target_clones("avx2", "default")))
+#define FOR_EACH_WIDE_SIMD __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define FOR_EACH_SIMD
+#define FOR_EACH_WIDE_SIMD
 #endif
 
 typedef struct job {
@@ -79,6 +81,41 @@ static void (*const strips[])(const job *, size_t, size_t) = {
 #undef MSCC_DTYPE
 };
 
+/* The common sums keep a few cache lines of all sources in registers, and so go once over memory,
+ * with all sources' misses in flight together. They return how many bytes they have done. */
+enum { LINE = 64, RUN = 4 * LINE, AHEAD = 8 * RUN };
+
+#define SUM_OF(name, stored, wide)                                                         \
+    FOR_EACH_WIDE_SIMD static size_t sum_##name(const job *restrict work, size_t bytes) {  \
+        enum { COUNT = RUN / sizeof(stored) };                                             \
+        size_t at = 0;                                                                     \
+        for (; at + RUN <= bytes; at += RUN) {                                             \
+            wide total[COUNT];                                                             \
+            stored result[COUNT];                                                          \
+            for (uint32_t source = 0; source < work->sources && at + AHEAD < bytes; source++) { \
+                for (size_t line = 0; line < RUN; line += LINE)                            \
+                    __builtin_prefetch(work->from[source] + at + AHEAD + line);            \
+            }                                                                              \
+            fold_##name(work, MSCC_SUM, at, COUNT, total);                                 \
+            for (size_t i = 0; i < COUNT; i++) result[i] = mscc_narrow_##name(total[i]);   \
+            for (uint32_t i = 0; i < work->targets; i++) memcpy(work->to[i] + at, result, RUN); \
+        }                                                                                  \
+        return at;                                                                         \
+    }
+
+SUM_OF(BFLOAT16, uint16_t, float)
+SUM_OF(FLOAT32, float, float)
+SUM_OF(FLOAT64, double, double)
+
+static size_t sum_quickly(const job *work, uint32_t dtype, size_t bytes) {
+    switch (dtype) {
+        case MSCC_BFLOAT16: return sum_BFLOAT16(work, bytes);
+        case MSCC_FLOAT32: return sum_FLOAT32(work, bytes);
+        case MSCC_FLOAT64: return sum_FLOAT64(work, bytes);
+        default: return 0;
+    }
+}
+
 void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
                   uint32_t bytes) {
     const mscc_call *call = team->call;
@@ -92,7 +129,8 @@ void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_s
     if (also) work.to[work.targets++] = also;
     if (work.sources == 0 || work.targets == 0) return;
 
-    for (size_t at = 0; at < bytes; at += STRIP_BYTES) {
+    const bool sums = call->reduces && call->reduction == MSCC_SUM;
+    for (size_t at = sums ? sum_quickly(&work, call->dtype, bytes) : 0; at < bytes; at += STRIP_BYTES) {
         const size_t length = mscc_clip(bytes, at, STRIP_BYTES);
         if (call->reduces) {
             strips[call->dtype](&work, at, length);
