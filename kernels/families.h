@@ -76,7 +76,6 @@ MSCC_FN void mscc_run_bulk(mscc_team *team) {
         if (mscc_is_early(team)) mscc_staged_post(team, 0, 0);
         mscc_greet(team, form, !unmapped);
         if (has_packets) mscc_one_shot_send(team, mscc_read_ahead(team));
-        mscc_notify(call, mscc_everyone(call));
         unmapped = mscc_any(mscc_hear(team, form));
     }
     if (mscc_sync(team)) {

@@ -40,7 +40,6 @@ MSCC_FN void mscc_one_shot_send(mscc_team *team, mscc_words ahead) {
         }
         ahead = mscc_read_sends(team, 0, at + mscc_lanes() * 8);
     }
-    mscc_notify(call, mscc_everyone(call)); /* for the greeting too */
 }
 
 MSCC_FN void mscc_one_shot_move(mscc_team *team) {

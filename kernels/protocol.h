@@ -28,6 +28,15 @@ MSCC_FN uint64_t mscc_ticket_share(const mscc_team *team) {
     return team->index == 0 ? MSCC_TICKET + 1u - team->call->teams : 1;
 }
 
+/* Adds to one of the state's counters, and returns its earlier value. An atomic addition costs the
+ * host as much as a short sum, and a lone team there needs none. */
+MSCC_FN uint64_t mscc_count(const mscc_team *team, uint64_t *counter, uint64_t value) {
+    if (mscc_lanes() > 1 || team->call->teams > 1) return mscc_add(counter, value);
+    const uint64_t earlier = mscc_load_relaxed(counter);
+    mscc_store_relaxed(counter, earlier + value);
+    return earlier;
+}
+
 /* Copies a mapping that the service thread has confirmed since we last looked. */
 MSCC_COLD bool mscc_learn_mapping(const mscc_call *call, uint32_t ref, uint32_t peer) {
     const mscc_mapping *confirmed = &call->control->mappings[ref % MSCC_CACHE_SLOTS][peer];
@@ -76,7 +85,7 @@ MSCC_FN void mscc_take_ticket(mscc_team *team) {
     if (!mscc_is_doorkeeper()) return;
     const uint64_t left = mscc_load_relaxed(&call->state->left),
                    failed = mscc_load_relaxed(&call->state->failed);
-    const uint64_t number = mscc_add(&call->state->entered, mscc_ticket_share(team)) / MSCC_TICKET;
+    const uint64_t number = mscc_count(team, &call->state->entered, mscc_ticket_share(team)) / MSCC_TICKET;
     team->notes->number = number;
     team->failed = failed != 0 || left / MSCC_TICKET != number;
     if (!MSCC_RARELY(team->failed)) return;
@@ -217,6 +226,9 @@ MSCC_FN bool mscc_hear(mscc_team *team, mscc_form form) {
             unmapped |= !(kind & MSCC_OFFERS);
         }
     } while (mscc_keep_waiting(team, &patience, missing));
+    /* For our own greeting and first packets. No rank can go on before all have greeted, and by now
+     * those stores have drained, which a notice has to wait for. */
+    mscc_notify(team->call, mscc_everyone(team->call));
     if (form.per_pair && MSCC_RARELY(mscc_sum_over_peers(balances) != 0)) {
         mscc_await_verdict(*team);
         team->failed = true;
@@ -326,11 +338,11 @@ MSCC_FN void mscc_leave(mscc_team *team, mscc_path path) {
     if (MSCC_RARELY(!mscc_sync(team))) {
         mscc_give_up(*team);
     } else if (mscc_lane() == 0 && team->index == 0 && call->counted) {
-        mscc_add(&call->state->calls[path], 1);
+        mscc_count(team, &call->state->calls[path], 1);
     }
     if (MSCC_RARELY(team->flag >= MSCC_FLAG_PERIOD - 1) && !team->failed) {
         mscc_leave_and_wipe(*team);
     } else if (mscc_lane() == 0) {
-        mscc_add(&call->state->left, mscc_ticket_share(team));
+        mscc_count(team, &call->state->left, mscc_ticket_share(team));
     }
 }

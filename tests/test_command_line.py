@@ -33,7 +33,7 @@ def test_bench_starts_ranks_times_every_operation_and_writes_its_files(device, t
 
 
 def test_bench_runs_under_torchrun():
-    output = torchrun(2, "-m", "torch_mscc", "bench", "--device=cpu", "--sizes=64").stdout
+    output = torchrun(2, "-m", "torch_mscc", "bench", "--device=cpu", "--sizes=16").stdout
     assert output.count("all_reduce: 2 ranks") == 1 and "one_shot" in output
 
 
@@ -99,5 +99,5 @@ def test_the_grids_of_torchs_symmetric_kernels_are_known():
 
 def test_info_shows_paths_and_what_is_amiss(device):
     output = python("-m", "torch_mscc", "info", env={"MSCC_TIMOUT": "5"}).stdout
-    assert "one_shot to 512 B, staged beyond" in output and "did you mean MSCC_TIMEOUT?" in output
+    assert "one_shot to 32 B, staged beyond" in output and "did you mean MSCC_TIMEOUT?" in output
     assert device == "cpu" or ("sm_" in output and "direct (staged until mapped) beyond" in output)

@@ -24,12 +24,18 @@ static mscc_status begin(draft *call, mscc_comm *comm, const mscc_call_options *
     MSCC_TRY(mscc_check_reduction(dtype, reduction));
     MSCC_TRY(mscc_check_rank(comm, root, "root"));
     call->comm = comm;
-    call->request = (mscc_request){.operation = operation,
-                                   .dtype = dtype,
-                                   .reduction = reduction,
-                                   .root = root,
-                                   .factor = call->options.factor,
-                                   .factor_at = call->options.factor_at};
+    /* Clearing the ranges of all possible ranks would be a tenth of a small call on the host. */
+    mscc_request *request = &call->request;
+    request->operation = operation;
+    request->dtype = dtype;
+    request->reduction = reduction;
+    request->root = root;
+    request->uneven = false;
+    request->factor = call->options.factor;
+    request->factor_at = call->options.factor_at;
+    for (int rank = 0; rank < comm->world; rank++) {
+        request->send[rank] = request->recv[rank] = (mscc_range){0};
+    }
     return MSCC_OK;
 }
 

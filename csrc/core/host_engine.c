@@ -18,12 +18,18 @@ enum {
 
 typedef struct job {
     struct job *next;
-    mscc_request request;
+    const mscc_request *request;
     int64_t timeout_ms;
     void (*done)(void *context, mscc_status status); /* NULL: its caller waits, and owns it */
     void *context;
     bool over, succeeded;
 } job;
+
+/* One whose caller does not wait. */
+typedef struct queued_job {
+    job job;
+    mscc_request request;
+} queued_job;
 
 /* Most of it is for mappings, which the host never touches. */
 typedef struct private_memory {
@@ -72,7 +78,7 @@ static void run_first(mscc_host_engine *engine) {
     engine->running = true;
     pthread_mutex_unlock(&engine->lock);
     atomic_store_explicit(&engine->watch.timeout_ms, current->timeout_ms, memory_order_relaxed);
-    const bool succeeded = run(engine, &current->request);
+    const bool succeeded = run(engine, current->request);
     pthread_mutex_lock(&engine->lock);
     engine->running = false;
     current->over = true;
@@ -111,7 +117,7 @@ static void enqueue(mscc_host_engine *engine, job *added) {
 
 static mscc_status run_now(mscc_host_engine *engine, const mscc_request *request,
                            int64_t timeout_ms) {
-    job own = {.request = *request, .timeout_ms = timeout_ms};
+    job own = {.request = request, .timeout_ms = timeout_ms};
     pthread_mutex_lock(&engine->lock);
     enqueue(engine, &own);
     while (!own.over) {
@@ -127,19 +133,20 @@ static mscc_status run_now(mscc_host_engine *engine, const mscc_request *request
 
 static mscc_status run_later(mscc_host_engine *engine, const mscc_request *request,
                              const mscc_call_options *options) {
-    job *added = malloc(sizeof *added);
+    queued_job *added = malloc(sizeof *added);
     if (!added) return mscc_fail_errno("queue a call");
-    *added = (job){.request = *request,
-                   .timeout_ms = options->timeout_ms,
-                   .done = options->done,
-                   .context = options->context};
+    added->request = *request;
+    added->job = (job){.request = &added->request,
+                       .timeout_ms = options->timeout_ms,
+                       .done = options->done,
+                       .context = options->context};
     pthread_mutex_lock(&engine->lock);
     const mscc_status status = engine->has_worker
                                    ? MSCC_OK
                                    : mscc_thread_start(&engine->worker, "mscc-host", work, engine);
     if (status == MSCC_OK) {
         engine->has_worker = true;
-        enqueue(engine, added);
+        enqueue(engine, &added->job);
         pthread_cond_broadcast(&engine->changed);
     } else {
         free(added);

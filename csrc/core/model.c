@@ -49,8 +49,11 @@ double mscc_model_nanoseconds(const mscc_topology *topology, mscc_operation oper
     double waits = trips * (fabric->trip + (topology->world - 1) * fabric->per_peer);
     if (topology->in_turns) waits = (sharers - 1) * (short_turn + (trips - 1) * whole_turn);
     const mscc_traffic traffic = mscc_model_traffic(topology->world, operation, method, bytes);
-    const double crossing =
-        topology->fabric == MSCC_ONE_GPU ? traffic.total : traffic.busiest * sharers;
+    double crossing = topology->fabric == MSCC_ONE_GPU ? traffic.total : traffic.busiest * sharers;
+    /* A core's own bytes cost it half as much as a peer's, and a relay leaves it a slice of them. */
+    if (topology->fabric == MSCC_CPU_CACHES) {
+        crossing += bytes / 2 / (method.pattern == MSCC_RELAY ? topology->world : 1);
+    }
     return kernels * (fabric->launch + waits) +
            crossing / (method.family == MSCC_BULK ? fabric->bulk : fabric->packets);
 }

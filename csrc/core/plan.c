@@ -21,14 +21,24 @@ mscc_signature mscc_request_signature(const mscc_request *request) {
                                            request->root, request->uneven)};
 }
 
-mscc_plan mscc_plan_begin(const mscc_site *site, const mscc_request *request) {
+/* Programs repeat their calls, and the model costs as much as a short sum on the host. */
+static mscc_method method_for(mscc_site *site, mscc_operation operation, uint64_t bytes) {
+    if (bytes == 0 || site->latest.bytes != bytes || site->latest.operation != operation) {
+        site->latest.operation = operation;
+        site->latest.bytes = bytes;
+        site->latest.method = mscc_select(site, operation, bytes);
+    }
+    return site->latest.method;
+}
+
+mscc_plan mscc_plan_begin(mscc_site *site, const mscc_request *request) {
     mscc_plan plan = {.site = site, .request = request};
     const mscc_range *own_send = &request->send[site->rank], *own_recv = &request->recv[site->rank];
     plan.bytes = request->count * mscc_dtype_of(request->dtype)->size;
     const bool alone = site->topology.world == 1;
     if (alone && own_send->at == own_recv->at && request->reduction != MSCC_PREMUL_SUM) plan.bytes = 0;
     plan.method = request->uneven ? mscc_select_uneven(request->operation)
-                                  : mscc_select(site, request->operation, plan.bytes);
+                                  : method_for(site, request->operation, plan.bytes);
     plan.piece = mscc_capacity_of(site, request->operation, plan.method);
     if (plan.method.pattern == MSCC_RELAY && request->operation == MSCC_OP_BROADCAST) {
         plan.copy_to = *own_recv;
@@ -182,7 +192,8 @@ static void describe(const mscc_plan *plan, mscc_call *call) {
     const mscc_method method = plan->method;
     const bool whole_sum = operation == MSCC_OP_ALL_REDUCE && method.pattern == MSCC_REDUCE;
 
-    memset(call, 0, offsetof(mscc_call, route));
+    static const mscc_call blank;
+    memcpy(call, &blank, offsetof(mscc_call, route));
     call->state = site->state;
     call->control = site->control;
     call->signature = mscc_request_signature(request);

@@ -38,7 +38,7 @@ typedef struct mscc_plan {
     const char *copy_from;
 } mscc_plan;
 
-mscc_plan mscc_plan_begin(const mscc_site *site, const mscc_request *request);
+mscc_plan mscc_plan_begin(mscc_site *site, const mscc_request *request);
 
 /* Fills in the next call, apart from its refs. False if there is none. */
 bool mscc_plan_next(mscc_plan *plan, mscc_call *call);

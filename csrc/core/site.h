@@ -28,6 +28,11 @@ typedef struct mscc_site {
     mscc_state *state;
     mscc_control *control;
     char *arena[MSCC_MAX_RANKS];
+    struct {
+        mscc_operation operation;
+        uint64_t bytes; /* 0: none yet */
+        mscc_method method;
+    } latest; /* selection */
 } mscc_site;
 
 /* Fills in the layout, given the world and max_teams, and returns the size of an arena. The

@@ -52,6 +52,7 @@ static job draw_job(uint64_t *random, mscc_site *site) {
     site->algorithm = (mscc_algorithm)below(random, MSCC_USE_STAGED + 1);
     site->topology.fabric = (mscc_fabric)below(random, MSCC_PCIE + 1);
     site->topology.in_turns = below(random, 4) == 0;
+    site->latest.bytes = 0;
     site->may_map = below(random, 4) != 0;
     return drawn;
 }
