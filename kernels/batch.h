@@ -8,9 +8,9 @@
 
 enum {
     MSCC_CHANNELS = 2 * MSCC_MAX_RANKS, /* of one rank: direction * MSCC_MAX_RANKS + peer */
-    MSCC_MOST_RINGS = 16, /* of a channel, which has a power of two */
-    MSCC_RING_UNIT = 64,   /* an envelope takes one, and a stripe a whole number */
-    MSCC_BATCH_LEGS = 192, /* what fits in a kernel's arguments */
+    MSCC_MOST_RINGS = 16,               /* of a channel, which has a power of two */
+    MSCC_RING_UNIT = 64,                /* an envelope takes one, and a stripe a whole number */
+    MSCC_BATCH_LEGS = 192,              /* what fits in a kernel's arguments */
 };
 
 /* Bytes and messages since the channel was made. Each end writes only its own. */
@@ -41,13 +41,13 @@ typedef struct mscc_leg {
 typedef struct mscc_batch_call {
     mscc_beacon *beacons; /* by channel */
     uint8_t teams;
-    uint8_t most_rings;   /* of any of its channels */
-    uint8_t channels;     /* how many of the following are in use */
+    uint8_t most_rings; /* of any of its channels */
+    uint8_t channels;   /* how many of the following are in use */
     bool captured;
     uint32_t kinds[2]; /* by direction: a signature's kind, but for the dtype */
     struct {
         char *rings;
-        uint32_t capacity; /* of a ring's data */
+        uint32_t capacity;  /* of a ring's data */
         uint8_t ring_shift; /* it has 1 << ring_shift rings */
         uint8_t number, first_leg, legs;
     } channel[MSCC_CHANNELS];

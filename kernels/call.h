@@ -21,8 +21,8 @@
 
 #define MSCC_RARELY(condition) __builtin_expect(!!(condition), 0)
 
-#define MSCC_FOR_RANKS(rank, mask) \
-    MSCC_ROLLED \
+#define MSCC_FOR_RANKS(rank, mask)                                                               \
+    MSCC_ROLLED                                                                                  \
     for (uint32_t rank##_rest = (mask), rank = 0; rank##_rest != 0; rank##_rest >>= 1, (rank)++) \
         if (rank##_rest & 1)
 
@@ -177,16 +177,16 @@ typedef struct mscc_call {
     mscc_layout layout;
     uint8_t rank, world, teams;
     uint8_t family, pattern, dtype, reduction;
-    uint8_t root;   /* MSCC_RELAY: the only source, unless `reduces` */
-    bool reduces;   /* all ranks are sources */
-    bool same_send; /* all ranks get the range that this one sends to itself */
-    bool may_map;   /* the direct family is allowed */
-    bool captured;  /* this is a graph's node */
-    bool counted;   /* false for the later pieces of a call that was cut up */
-    bool posted;    /* mscc_run_arrival enters, greets and sends for this call */
-    bool early;     /* the greeting follows the first staged tile, and is its meeting */
-    bool per_pair;  /* signatures hold each pair's own count */
-    bool regular;   /* all packet routes are as long, and are aligned, whole words */
+    uint8_t root;          /* MSCC_RELAY: the only source, unless `reduces` */
+    bool reduces;          /* all ranks are sources */
+    bool same_send;        /* all ranks get the range that this one sends to itself */
+    bool may_map;          /* the direct family is allowed */
+    bool captured;         /* this is a graph's node */
+    bool counted;          /* false for the later pieces of a call that was cut up */
+    bool posted;           /* mscc_run_arrival enters, greets and sends for this call */
+    bool early;            /* the greeting follows the first staged tile, and is its meeting */
+    bool per_pair;         /* signatures hold each pair's own count */
+    bool regular;          /* all packet routes are as long, and are aligned, whole words */
     uint8_t element_shift; /* from a count to bytes */
     uint8_t nan;           /* what to fill the outputs with on giving up; 0 leaves them */
 
@@ -199,8 +199,8 @@ typedef struct mscc_call {
     uint32_t balance;
 
     uint32_t packet_bytes; /* of the longest packet route */
-    uint32_t packet_tile; /* team t takes this many bytes of each packet route, from t times it */
-    uint32_t tile;        /* and of each bulk route, and again after every `stride` bytes */
+    uint32_t packet_tile;  /* team t takes this many bytes of each packet route, from t times it */
+    uint32_t tile;         /* and of each bulk route, and again after every `stride` bytes */
     uint64_t stride;
     uint64_t longest; /* the bytes of the longest bulk route; of the longest slice in a relay */
     uint64_t slice;   /* the bytes that this rank reduces or relays */

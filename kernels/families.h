@@ -11,8 +11,9 @@
 MSCC_FN mscc_form mscc_packet_form(const mscc_team *team) {
     const mscc_call *call = team->call;
     const bool plain_sum = team->shape.work >= 0;
-    const mscc_form form = {!plain_sum && call->per_pair, !plain_sum && call->may_map,
-                            team->shape.work == MSCC_ANY_WORK && call->reduction == MSCC_PREMUL_SUM};
+    const mscc_form form = {
+        !plain_sum && call->per_pair, !plain_sum && call->may_map,
+        team->shape.work == MSCC_ANY_WORK && call->reduction == MSCC_PREMUL_SUM};
     return form;
 }
 

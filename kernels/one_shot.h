@@ -20,7 +20,7 @@ MSCC_FN mscc_words mscc_read_sends(const mscc_team *team, uint32_t first, uint32
     mscc_words words = mscc_repeat(0);
     if (at >= mscc_share_end(team, team->call->packet_bytes)) return words;
     const uint32_t receivers = mscc_receivers_at(team, first, at);
-    MSCC_FOR_BATCH (i, team) {
+    MSCC_FOR_BATCH(i, team) {
         if (receivers >> (first + i) & 1) words.of[i] = mscc_read_send(team, first + i, at);
     }
     return words;
@@ -33,8 +33,8 @@ MSCC_FN mscc_words mscc_read_ahead(const mscc_team *team) {
 
 MSCC_FN void mscc_one_shot_send(mscc_team *team, mscc_words ahead) {
     const mscc_call *call = team->call;
-    MSCC_FOR_WORDS (at, team, call->packet_bytes) {
-        MSCC_FOR_BATCHES (first, team) {
+    MSCC_FOR_WORDS(at, team, call->packet_bytes) {
+        MSCC_FOR_BATCHES(first, team) {
             if (first != 0) ahead = mscc_read_sends(team, first, at);
             mscc_put_words(team, 0, first, mscc_receivers_at(team, first, at), at, ahead);
         }
@@ -46,7 +46,7 @@ MSCC_FN void mscc_one_shot_move(mscc_team *team) {
     const mscc_call *call = team->call;
     const mscc_route *own = &call->route[call->rank];
     const uint32_t bytes = call->packet_recvs & mscc_self(call) ? (uint32_t)own->recv_bytes : 0;
-    MSCC_FOR_WORDS (at, team, bytes) {
+    MSCC_FOR_WORDS(at, team, bytes) {
         mscc_set_word(team, own->recv, bytes, at, mscc_read_send(team, call->rank, at));
     }
     mscc_collect_packets(team, 0);
@@ -64,10 +64,10 @@ MSCC_FN void mscc_unpack_and_combine(mscc_team *team) {
     uint64_t *unpacked = team->notes->unpacked;
     if (start >= slice) return;
     MSCC_FOR_PEERS (peer, call) unpacked[peer] = (uint64_t)(rooms + peer * each);
-    MSCC_FOR_WORDS (at, team, slice) {
-        MSCC_FOR_BATCHES (first, team) {
+    MSCC_FOR_WORDS(at, team, slice) {
+        MSCC_FOR_BATCHES(first, team) {
             const mscc_words words = mscc_get_words(team, 0, first, peers, at);
-            MSCC_FOR_BATCH (i, team) {
+            MSCC_FOR_BATCH(i, team) {
                 if (!(peers >> (first + i) & 1)) continue;
                 mscc_write_word(rooms + (first + i) * each + at, words.of[i], 8, true);
             }
@@ -87,9 +87,9 @@ MSCC_FN uint64_t mscc_finish_word(mscc_team *team, uint32_t at) {
     char *slice = call->route[call->rank].recv;
     uint64_t word = 0;
     if (!mscc_reduces(team)) {
-        MSCC_FOR_BATCHES (first, team) {
+        MSCC_FOR_BATCHES(first, team) {
             const mscc_words words = mscc_get_words(team, 0, first, 1u << call->root, at);
-            MSCC_FOR_BATCH (i, team) word |= words.of[i];
+            MSCC_FOR_BATCH(i, team) word |= words.of[i];
         }
     } else if (team->shape.work == MSCC_ANY_WORK) {
         return mscc_word_at(team, slice, call->slice, at); /* from mscc_unpack_and_combine */
@@ -97,7 +97,7 @@ MSCC_FN uint64_t mscc_finish_word(mscc_team *team, uint32_t at) {
         const uint32_t peers = mscc_everyone(call) & ~mscc_self(call);
         const uint64_t own = mscc_read_send(team, call->rank, at);
         mscc_words words = mscc_get_words(team, 0, 0, peers, at);
-        MSCC_FOR_BATCH (i, team) words.of[i] = peers >> i & 1 ? words.of[i] : own;
+        MSCC_FOR_BATCH(i, team) words.of[i] = peers >> i & 1 ? words.of[i] : own;
         word = mscc_sum_words(team, words);
     }
     if (!team->failed) mscc_set_word(team, slice, call->slice, at, word);

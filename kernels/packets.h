@@ -13,10 +13,10 @@ MSCC_FN uint32_t mscc_batch_width(const mscc_team *team) {
 }
 
 /* The first rank of each batch. A kernel for few ranks has a single one, and no loop. */
-#define MSCC_FOR_BATCHES(first, team)                                                         \
-    MSCC_ROLLED                                                                               \
-    for (uint32_t first = 0;                                                                  \
-         (first) < ((team)->shape.ranks <= MSCC_WIDEST_BATCH ? 1u : (team)->call->world);     \
+#define MSCC_FOR_BATCHES(first, team)                                                     \
+    MSCC_ROLLED                                                                           \
+    for (uint32_t first = 0;                                                              \
+         (first) < ((team)->shape.ranks <= MSCC_WIDEST_BATCH ? 1u : (team)->call->world); \
          (first) += mscc_batch_width(team))
 
 #define MSCC_FOR_BATCH(i, team) \
@@ -39,8 +39,8 @@ MSCC_FN uint32_t mscc_share_end(const mscc_team *team, uint32_t bytes) {
 }
 
 /* The offsets of this lane's words within the first `bytes` bytes of a packet route. */
-#define MSCC_FOR_WORDS(at, team, bytes)                                         \
-    MSCC_ROLLED                                                                 \
+#define MSCC_FOR_WORDS(at, team, bytes)                                           \
+    MSCC_ROLLED                                                                   \
     for (uint32_t at = mscc_first_word(team); (at) < mscc_share_end(team, bytes); \
          (at) += mscc_lanes() * 8)
 
@@ -52,13 +52,14 @@ MSCC_FN mscc_packet *mscc_inbox(const mscc_team *team, uint32_t receiver, uint32
     return (mscc_packet *)((uint64_t)team->call->route[receiver].arena + offset);
 }
 
-/* Those of `ranks` in the batch whose routes, this rank's sends or else its receives, reach `at`. */
+/* Those of `ranks` in the batch whose routes, this rank's sends or else its receives, reach `at`.
+ */
 MSCC_FN uint32_t mscc_reaching(const mscc_team *team, uint32_t first, uint32_t ranks, bool sends,
                                uint32_t at) {
     const mscc_call *call = team->call;
     if (team->shape.regular) return ranks;
     uint32_t reaching = 0;
-    MSCC_FOR_BATCH (i, team) {
+    MSCC_FOR_BATCH(i, team) {
         const mscc_route *route = &call->route[first + i];
         if (!(ranks >> (first + i) & 1)) continue;
         if (at < (sends ? route->send_bytes : route->recv_bytes)) reaching |= 1u << (first + i);
@@ -85,9 +86,10 @@ MSCC_FN void mscc_set_word(const mscc_team *team, char *range, uint64_t bytes, u
 /* Puts a word to each rank of the batch that is among `receivers`. */
 MSCC_FN void mscc_put_words(const mscc_team *team, uint32_t shot, uint32_t first,
                             uint32_t receivers, uint32_t at, mscc_words words) {
-    MSCC_FOR_BATCH (i, team) {
-        mscc_pair_store_if(receivers >> (first + i) & 1, mscc_inbox(team, first + i, shot, team->call->rank, at),
-                        mscc_pair_of(words.of[i], team->flag));
+    MSCC_FOR_BATCH(i, team) {
+        mscc_pair_store_if(receivers >> (first + i) & 1,
+                           mscc_inbox(team, first + i, shot, team->call->rank, at),
+                           mscc_pair_of(words.of[i], team->flag));
     }
 }
 
@@ -96,34 +98,34 @@ MSCC_FN void mscc_put_words(const mscc_team *team, uint32_t shot, uint32_t first
 MSCC_FN mscc_words mscc_get_words(mscc_team *team, uint32_t shot, uint32_t first, uint32_t senders,
                                   uint32_t at) {
     mscc_pair pairs[MSCC_WIDEST_BATCH];
-    MSCC_FOR_BATCH (i, team) pairs[i] = mscc_pair_of(0, team->flag);
+    MSCC_FOR_BATCH(i, team) pairs[i] = mscc_pair_of(0, team->flag);
     mscc_patience patience = mscc_new_patience();
     uint32_t missing;
     do {
-        MSCC_FOR_BATCH (i, team) {
+        MSCC_FOR_BATCH(i, team) {
             mscc_pair_load_if(senders >> (first + i) & 1,
                               mscc_inbox(team, team->call->rank, shot, first + i, at), &pairs[i]);
         }
         missing = 0;
-        MSCC_FOR_BATCH (i, team) {
+        MSCC_FOR_BATCH(i, team) {
             missing |= (uint32_t)!mscc_pair_has(pairs[i], team->flag) << (first + i);
         }
     } while (mscc_keep_waiting(team, &patience, missing));
     mscc_words words = mscc_repeat(0);
-    MSCC_FOR_BATCH (i, team) words.of[i] = mscc_pair_data(pairs[i]);
+    MSCC_FOR_BATCH(i, team) words.of[i] = mscc_pair_data(pairs[i]);
     return words;
 }
 
 /* Writes what the peers put in `shot` to their ranges. */
 MSCC_FN void mscc_collect_packets(mscc_team *team, uint32_t shot) {
     const mscc_call *call = team->call;
-    MSCC_FOR_WORDS (at, team, call->packet_bytes) {
-        MSCC_FOR_BATCHES (first, team) {
+    MSCC_FOR_WORDS(at, team, call->packet_bytes) {
+        MSCC_FOR_BATCHES(first, team) {
             const uint32_t senders =
                 mscc_reaching(team, first, call->packet_recvs & ~mscc_self(call), false, at);
             const mscc_words words = mscc_get_words(team, shot, first, senders, at);
             if (team->failed) return;
-            MSCC_FOR_BATCH (i, team) {
+            MSCC_FOR_BATCH(i, team) {
                 const mscc_route *route = &call->route[first + i];
                 if (!(senders >> (first + i) & 1)) continue;
                 mscc_set_word(team, route->recv, route->recv_bytes, at, words.of[i]);

@@ -85,7 +85,8 @@ MSCC_FN void mscc_take_ticket(mscc_team *team) {
     if (!mscc_is_doorkeeper()) return;
     const uint64_t left = mscc_load_relaxed(&call->state->left),
                    failed = mscc_load_relaxed(&call->state->failed);
-    const uint64_t number = mscc_count(team, &call->state->entered, mscc_ticket_share(team)) / MSCC_TICKET;
+    const uint64_t number =
+        mscc_count(team, &call->state->entered, mscc_ticket_share(team)) / MSCC_TICKET;
     team->notes->number = number;
     team->failed = failed != 0 || left / MSCC_TICKET != number;
     if (!MSCC_RARELY(team->failed)) return;

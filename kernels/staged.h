@@ -66,7 +66,8 @@ MSCC_FN void mscc_staged_combine(mscc_team *team, uint32_t step, uint64_t at) {
     const mscc_route *own = &call->route[call->rank];
     const uint32_t targets = call->pattern == MSCC_RELAY ? call->targets : mscc_self(call);
     const mscc_spread output = {team->notes->arena, 0, own->recv + at, targets & mscc_self(call)};
-    const mscc_spread inputs = {team->notes->arena, mscc_slot(team, step, mscc_slot_for(call, call->rank)),
+    const mscc_spread inputs = {team->notes->arena,
+                                mscc_slot(team, step, mscc_slot_for(call, call->rank)),
                                 own->send + at, mscc_sources(team)};
     char *for_peers =
         targets & ~mscc_self(call) ? mscc_slot_of(team, call->rank, step, call->rank) : NULL;

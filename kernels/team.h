@@ -85,9 +85,10 @@ typedef struct mscc_patience {
 
 #define MSCC_FOR_LANES(i, count) for (uint32_t i = mscc_lane(); (i) < (count); (i) += mscc_lanes())
 
-/* A lane for each rank: the last ones, which small messages leave idle. On a GPU this is no loop. */
-#define MSCC_FOR_PEERS(peer, call)                       \
-    for (uint32_t peer = mscc_lanes() - 1 - mscc_lane(); \
+/* A lane for each rank: the last ones, which small messages leave idle. On a GPU this is no loop.
+ */
+#define MSCC_FOR_PEERS(peer, call)                          \
+    for (uint32_t peer = mscc_lanes() - 1 - mscc_lane();    \
          (peer) < MSCC_MAX_RANKS && (peer) < (call)->world; \
          (peer) = mscc_lanes() == 1 ? (peer) + 1 : (uint32_t)MSCC_MAX_RANKS)
 

@@ -39,21 +39,25 @@ MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_notes 
                               &notes->cursors[index],
                               &batch->beacons[number],
                               &batch->legs[batch->channel[channel].first_leg],
-                              stripe >> ring_shift ? 0u : batch->channel[channel].legs, capacity, ring_shift,
+                              stripe >> ring_shift ? 0u : batch->channel[channel].legs,
+                              capacity,
+                              ring_shift,
                               stripe,
                               number / MSCC_MAX_RANKS,
                               number % MSCC_MAX_RANKS};
     return track;
 }
 
-#define MSCC_FOR_TRACKS(i, batch, team) \
-    MSCC_ROLLED \
-    for (uint32_t i = (team); (i) < (uint32_t)(batch)->channels * (batch)->most_rings; (i) += (batch)->teams)
+#define MSCC_FOR_TRACKS(i, batch, team)                                                \
+    MSCC_ROLLED                                                                        \
+    for (uint32_t i = (team); (i) < (uint32_t)(batch)->channels * (batch)->most_rings; \
+         (i) += (batch)->teams)
 
 MSCC_FN mscc_stripe mscc_stripe_of(const mscc_track *track, uint32_t leg, uint64_t done) {
     const uint64_t total = (uint64_t)track->legs[leg].count * track->legs[leg].element_bytes;
     const uint64_t round = (uint64_t)MSCC_RING_UNIT << track->ring_shift;
-    const uint64_t each = ((total + round - 1) / MSCC_RING_UNIT >> track->ring_shift) * MSCC_RING_UNIT;
+    const uint64_t each =
+        ((total + round - 1) / MSCC_RING_UNIT >> track->ring_shift) * MSCC_RING_UNIT;
     const uint64_t start = track->stripe * each < total ? track->stripe * each : total;
     const mscc_stripe stripe = {track->legs[leg].data + start,
                                 total - start < each ? total - start : each, done};

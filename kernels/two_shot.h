@@ -14,11 +14,11 @@ MSCC_FN void mscc_finish_slices(mscc_team *team) {
         mscc_unpack_and_combine(team);
         if (targets == 0 || team->failed) return;
     }
-    MSCC_FOR_WORDS (at, team, (uint32_t)call->slice) {
+    MSCC_FOR_WORDS(at, team, (uint32_t)call->slice) {
         const uint64_t word = mscc_finish_word(team, at);
         if (team->failed) return;
         if (targets == 0) continue;
-        MSCC_FOR_BATCHES (first, team) {
+        MSCC_FOR_BATCHES(first, team) {
             mscc_put_words(team, 1, first, targets, at, mscc_repeat(word));
         }
     }

@@ -19,7 +19,8 @@ MSCC_FN void mscc_write_fault(mscc_beacon *beacon, mscc_fault fault) {
 MSCC_FN void mscc_report_with(const mscc_call *call, uint64_t number, uint32_t kind, uint32_t peer,
                               uint64_t count, mscc_signature theirs) {
     if (mscc_swap(&call->state->failed, MSCC_FAILED) == MSCC_FAILED) return;
-    const mscc_fault fault = {kind, number, {count, call->signature.kind}, theirs, peer, call->captured};
+    const mscc_fault fault = {kind,   number, {count, call->signature.kind},
+                              theirs, peer,   call->captured};
     mscc_write_fault(&call->control->beacon, fault);
 }
 

@@ -7,8 +7,8 @@
 #include "core/mail.h"
 #include "kernels/batch.h"
 
-/* For envelopes and padding, beside MSCC_PAIR_BYTES of data. With the ring's header that is 32 KiB, so
- * that a channel of the default size fits two of a GPU's pages. */
+/* For envelopes and padding, beside MSCC_PAIR_BYTES of data. With the ring's header that is 32 KiB,
+ * so that a channel of the default size fits two of a GPU's pages. */
 enum { SPARE_BYTES = (32 << 10) - sizeof(mscc_ring) };
 
 uint32_t mscc_channel_capacity(const mscc_comm *comm, uint32_t ring_shift) {

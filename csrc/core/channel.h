@@ -13,7 +13,7 @@ typedef struct mscc_channel_form {
 typedef struct mscc_channel_spec {
     mscc_engine engine;
     int device, peer;
-    mscc_direction direction; /* of this end */
+    mscc_direction direction;                /* of this end */
     const mscc_transport *const *transports; /* in an order that both ends share */
     uint32_t transport_count;
     mscc_channel_form preferred;

@@ -39,7 +39,8 @@ mscc_topology mscc_topology_of(const mscc_gpu_card cards[], int world) {
 uint32_t mscc_agree_on_blocks(const mscc_gpu_card cards[], const mscc_topology *topology,
                               int64_t setting) {
     const bool alone = topology->world == 1 && topology->sharers == 1;
-    int64_t blocks = setting != 0 ? setting : mscc_model_blocks(alone ? MSCC_NVLINK : topology->fabric);
+    int64_t blocks =
+        setting != 0 ? setting : mscc_model_blocks(alone ? MSCC_NVLINK : topology->fabric);
     for (int rank = 0; rank < topology->world; rank++) {
         const int sharers = mscc_sharers_of(cards, topology->world, rank);
         blocks = MSCC_MIN_OF(blocks, cards[rank].resident_blocks / sharers / 2);

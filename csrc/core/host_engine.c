@@ -182,7 +182,8 @@ mscc_status mscc_host_engine_create(mscc_comm *comm) {
                         .max_teams = 1,
                         .state = &engine->memory->state,
                         .control = &engine->memory->control};
-    const size_t staging = MSCC_MIN_OF((size_t)STAGING_BYTES, 4 * (size_t)comm->world * LARGEST_SLOT);
+    const size_t staging =
+        MSCC_MIN_OF((size_t)STAGING_BYTES, 4 * (size_t)comm->world * LARGEST_SLOT);
     const size_t bytes = mscc_site_lay_out(site, MSCC_HOST_INBOX_BYTES, staging);
     const mscc_status status =
         mscc_mail_share_segments(comm, MSCC_TOPIC_HOST, &mscc_shm, 0, bytes, engine->arenas, NULL);

@@ -6,10 +6,10 @@
  * others are estimates: about four fifths of the nominal rate of fourth-generation NVLink (450 each
  * way) and of sixteen lanes of PCIe 4 (32), and less for packets, which are small writes. */
 static const struct {
-    double launch;          /* what a call costs before it deals with any peer */
-    double trip, per_peer;  /* from a store to the last peer's seeing it */
-    double packets, bulk;   /* of one link, or of the whole GPU */
-    double block;           /* what one block can keep moving over a link */
+    double launch;         /* what a call costs before it deals with any peer */
+    double trip, per_peer; /* from a store to the last peer's seeing it */
+    double packets, bulk;  /* of one link, or of the whole GPU */
+    double block;          /* what one block can keep moving over a link */
 } fabrics[] = {
     [MSCC_CPU_CACHES] = {200, 150, 50, 1, 8, 0},
     [MSCC_ONE_GPU] = {1000, 900, 170, 2200, 4000, 0},
@@ -50,7 +50,8 @@ double mscc_model_nanoseconds(const mscc_topology *topology, mscc_operation oper
     if (topology->in_turns) waits = (sharers - 1) * (short_turn + (trips - 1) * whole_turn);
     const mscc_traffic traffic = mscc_model_traffic(topology->world, operation, method, bytes);
     double crossing = topology->fabric == MSCC_ONE_GPU ? traffic.total : traffic.busiest * sharers;
-    /* A core's own bytes cost it half as much as a peer's, and a relay leaves it a slice of them. */
+    /* A core's own bytes cost it half as much as a peer's, and a relay leaves it a slice of them.
+     */
     if (topology->fabric == MSCC_CPU_CACHES) {
         crossing += bytes / 2 / (method.pattern == MSCC_RELAY ? topology->world : 1);
     }

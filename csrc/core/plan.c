@@ -9,9 +9,9 @@
 #include "kernels/team.h"
 
 enum {
-    LEAST_TILE = 4 << 10,                /* less is not worth another team's meetings */
-    ROW = MSCC_BLOCK_THREADS * 16,       /* what a block's threads move with one access each */
-    UNEVEN_STEP = 128 << 10,             /* with no agreed size, tiles cannot depend on one */
+    LEAST_TILE = 4 << 10,          /* less is not worth another team's meetings */
+    ROW = MSCC_BLOCK_THREADS * 16, /* what a block's threads move with one access each */
+    UNEVEN_STEP = 128 << 10,       /* with no agreed size, tiles cannot depend on one */
     PACKET_ROUND = (MSCC_BLOCK_THREADS - 32) * 8, /* a word for each thread but those that greet */
 };
 
@@ -36,7 +36,8 @@ mscc_plan mscc_plan_begin(mscc_site *site, const mscc_request *request) {
     const mscc_range *own_send = &request->send[site->rank], *own_recv = &request->recv[site->rank];
     plan.bytes = request->count * mscc_dtype_of(request->dtype)->size;
     const bool alone = site->topology.world == 1;
-    if (alone && own_send->at == own_recv->at && request->reduction != MSCC_PREMUL_SUM) plan.bytes = 0;
+    if (alone && own_send->at == own_recv->at && request->reduction != MSCC_PREMUL_SUM)
+        plan.bytes = 0;
     plan.method = request->uneven ? mscc_select_uneven(request->operation)
                                   : method_for(site, request->operation, plan.bytes);
     plan.piece = mscc_capacity_of(site, request->operation, plan.method);
@@ -168,7 +169,9 @@ static void cut_routes(const mscc_plan *plan, mscc_call *call) {
     uint64_t teams = call->family == MSCC_BULK ? cut_bulk(plan, call) : 1;
     uint64_t tile = MSCC_MAX_OF(call->packet_bytes, 1u);
     if (plan->site->max_teams > 1) {
-        const uint64_t for_one_team = PACKET_ROUND / (call->world > 4 ? 4u : call->world > 2 ? 2u : 1u);
+        const uint64_t for_one_team = PACKET_ROUND / (call->world > 4   ? 4u
+                                                      : call->world > 2 ? 2u
+                                                                        : 1u);
         teams = MSCC_MAX_OF(teams, teams_for(plan->site, tile, for_one_team));
         tile = mscc_divide_up(tile, teams);
     }
@@ -206,8 +209,9 @@ static void describe(const mscc_plan *plan, mscc_call *call) {
     call->reduction = (uint8_t)request->reduction;
     call->root = (uint8_t)request->root;
     call->reduces = mscc_operation_of(operation)->reduces;
-    call->same_send = whole_sum || (method.pattern == MSCC_MOVE && (operation == MSCC_OP_ALL_GATHER ||
-                                                                    operation == MSCC_OP_BROADCAST));
+    call->same_send =
+        whole_sum || (method.pattern == MSCC_MOVE &&
+                      (operation == MSCC_OP_ALL_GATHER || operation == MSCC_OP_BROADCAST));
     call->may_map = method.family == MSCC_BULK && site->may_map &&
                     site->algorithm != MSCC_USE_STAGED && !whole_sum;
     call->early = site->max_teams == 1 && !call->may_map;

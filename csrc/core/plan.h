@@ -1,5 +1,5 @@
-/* From what the user asked for to what the teams run. The tiles of bulk routes, like the method, are
- * a pure function of what all ranks agree on, and never of an address. */
+/* From what the user asked for to what the teams run. The tiles of bulk routes, like the method,
+ * are a pure function of what all ranks agree on, and never of an address. */
 #pragma once
 
 #include "core/site.h"

@@ -36,7 +36,8 @@ static bool is_allowed(const mscc_site *site, mscc_operation operation, mscc_fam
         case MSCC_USE_AUTO: return true;
         case MSCC_USE_ONE_SHOT: return family == MSCC_ONE_SHOT;
         case MSCC_USE_TWO_SHOT:
-            return family == (can_serve(site, operation, two_shots) ? MSCC_TWO_SHOT : MSCC_ONE_SHOT);
+            return family ==
+                   (can_serve(site, operation, two_shots) ? MSCC_TWO_SHOT : MSCC_ONE_SHOT);
         default: return family == MSCC_BULK;
     }
 }
@@ -79,7 +80,8 @@ uint64_t mscc_uneven_packet_limit(const mscc_site *site, mscc_operation operatio
     const mscc_method packets = {MSCC_ONE_SHOT, MSCC_MOVE}, bulk = {MSCC_BULK, MSCC_MOVE};
     const uint64_t most = mscc_capacity_of(site, operation, packets);
     const double lead = time_of(site, operation, bulk, 0) - time_of(site, operation, packets, 0);
-    const double lag = time_of(site, operation, packets, most) - time_of(site, operation, bulk, most);
+    const double lag =
+        time_of(site, operation, packets, most) - time_of(site, operation, bulk, most);
     if (site->algorithm != MSCC_USE_AUTO || lag <= 0) return most;
     return (uint64_t)((double)most * lead / (lead + lag));
 }

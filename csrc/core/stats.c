@@ -28,7 +28,7 @@ mscc_status mscc_all_reduce_path(mscc_engine engine, int world_size, size_t byte
     }
     mscc_settings settings;
     MSCC_TRY(mscc_settings_read(&settings));
-    const mscc_fabric fabric = engine == MSCC_HOST     ? MSCC_CPU_CACHES
+    const mscc_fabric fabric = engine == MSCC_HOST    ? MSCC_CPU_CACHES
                                : settings.peer_access ? MSCC_NVLINK
                                                       : MSCC_PCIE;
     mscc_site site = {.topology = {.fabric = fabric, .world = world_size},

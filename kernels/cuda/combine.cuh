@@ -1,5 +1,6 @@
-/* The GPU's typed loops. Every dtype has a general one, which is not inlined. The sums that training
- * spends its time in have kernels of their own, whose threads keep eight loads in flight. */
+/* The GPU's typed loops. Every dtype has a general one, which is not inlined. The sums that
+ * training spends its time in have kernels of their own, whose threads keep eight loads in flight.
+ */
 #pragma once
 
 #include "kernels/arithmetic.h"
@@ -63,7 +64,8 @@ struct Total {
     /* These two are for the dtypes that widen to float. */
     __device__ __forceinline__ void add_if(bool wanted, const Total &next) {
 #pragma unroll
-        for (uint32_t i = 0; i < kCount; i++) value[i] = wanted ? value[i] + next.value[i] : value[i];
+        for (uint32_t i = 0; i < kCount; i++)
+            value[i] = wanted ? value[i] + next.value[i] : value[i];
     }
 
     __device__ __forceinline__ void times(float scale) {

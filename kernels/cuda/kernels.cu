@@ -14,10 +14,10 @@ MSCC_FN mscc_team this_block(const mscc_call *call, mscc_shape shape) {
 #define RUN_BULK(team) mscc_run_bulk(team)
 #define RUN_ALL(team) call.family == MSCC_BULK ? mscc_run_bulk(team) : mscc_run_packets(team)
 
-#define MSCC_KERNEL(name, families, ...)         \
-    KERNEL name(const __grid_constant__ mscc_call call) { \
+#define MSCC_KERNEL(name, families, ...)                   \
+    KERNEL name(const __grid_constant__ mscc_call call) {  \
         mscc_team team = this_block(&call, {__VA_ARGS__}); \
-        RUN_##families(&team);                           \
+        RUN_##families(&team);                             \
     }
 #include "kernels/cuda/kernels.def"
 

@@ -110,7 +110,8 @@ MSCC_FN mscc_pair mscc_pair_load(const mscc_packet *at) {
 MSCC_FN void mscc_pair_store_if(bool wanted, mscc_packet *at, mscc_pair pair) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.relaxed.sys.global.v2.b64 [%1], {%2, %3}; }" ::
-            "r"((uint32_t)wanted), "l"(at), "l"(pair.low), "l"(pair.high)
+            "r"((uint32_t)wanted),
+        "l"(at), "l"(pair.low), "l"(pair.high)
         : "memory");
 }
 
@@ -123,8 +124,8 @@ MSCC_FN void mscc_pair_load_if(bool wanted, const mscc_packet *at, mscc_pair *pa
 }
 
 /* Publishes whatever this rank did before the call. That takes no fence: a kernel gets past
- * await_stream only when the accesses of the work before it have been performed in this GPU's memory, which is
- * where a peer's accesses are served. */
+ * await_stream only when the accesses of the work before it have been performed in this GPU's
+ * memory, which is where a peer's accesses are served. */
 MSCC_FN void mscc_pair_store_on_entry(mscc_packet *at, mscc_pair pair) {
     mscc_pair_store(at, pair);
 }

@@ -85,22 +85,22 @@ static void (*const strips[])(const job *, size_t, size_t) = {
  * with all sources' misses in flight together. They return how many bytes they have done. */
 enum { LINE = 64, RUN = 4 * LINE, AHEAD = 8 * RUN };
 
-#define SUM_OF(name, stored, wide)                                                         \
-    FOR_EACH_WIDE_SIMD static size_t sum_##name(const job *restrict work, size_t bytes) {  \
-        enum { COUNT = RUN / sizeof(stored) };                                             \
-        size_t at = 0;                                                                     \
-        for (; at + RUN <= bytes; at += RUN) {                                             \
-            wide total[COUNT];                                                             \
-            stored result[COUNT];                                                          \
+#define SUM_OF(name, stored, wide)                                                              \
+    FOR_EACH_WIDE_SIMD static size_t sum_##name(const job *restrict work, size_t bytes) {       \
+        enum { COUNT = RUN / sizeof(stored) };                                                  \
+        size_t at = 0;                                                                          \
+        for (; at + RUN <= bytes; at += RUN) {                                                  \
+            wide total[COUNT];                                                                  \
+            stored result[COUNT];                                                               \
             for (uint32_t source = 0; source < work->sources && at + AHEAD < bytes; source++) { \
-                for (size_t line = 0; line < RUN; line += LINE)                            \
-                    __builtin_prefetch(work->from[source] + at + AHEAD + line);            \
-            }                                                                              \
-            fold_##name(work, MSCC_SUM, at, COUNT, total);                                 \
-            for (size_t i = 0; i < COUNT; i++) result[i] = mscc_narrow_##name(total[i]);   \
+                for (size_t line = 0; line < RUN; line += LINE)                                 \
+                    __builtin_prefetch(work->from[source] + at + AHEAD + line);                 \
+            }                                                                                   \
+            fold_##name(work, MSCC_SUM, at, COUNT, total);                                      \
+            for (size_t i = 0; i < COUNT; i++) result[i] = mscc_narrow_##name(total[i]);        \
             for (uint32_t i = 0; i < work->targets; i++) memcpy(work->to[i] + at, result, RUN); \
-        }                                                                                  \
-        return at;                                                                         \
+        }                                                                                       \
+        return at;                                                                              \
     }
 
 SUM_OF(BFLOAT16, uint16_t, float)
@@ -117,7 +117,7 @@ static size_t sum_quickly(const job *work, uint32_t dtype, size_t bytes) {
 }
 
 void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
-                  uint32_t bytes) {
+                       uint32_t bytes) {
     const mscc_call *call = team->call;
     job work = {.factors = team->notes->heard[MSCC_SAYS_FACTOR], .reduction = call->reduction};
     MSCC_FOR_RANKS (rank, from.ranks) {
@@ -130,7 +130,8 @@ void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_s
     if (work.sources == 0 || work.targets == 0) return;
 
     const bool sums = call->reduces && call->reduction == MSCC_SUM;
-    for (size_t at = sums ? sum_quickly(&work, call->dtype, bytes) : 0; at < bytes; at += STRIP_BYTES) {
+    for (size_t at = sums ? sum_quickly(&work, call->dtype, bytes) : 0; at < bytes;
+         at += STRIP_BYTES) {
         const size_t length = mscc_clip(bytes, at, STRIP_BYTES);
         if (call->reduces) {
             strips[call->dtype](&work, at, length);

@@ -120,8 +120,8 @@ MSCC_FN mscc_pair mscc_pair_load_acquire(const mscc_packet *at) {
     return (mscc_pair){mscc_load_relaxed(at), mscc_load_acquire(at + 1)};
 }
 
-/* The first `bytes` bytes at `at`, or the first eight, at any alignment. `whole` promises an aligned
- * word. */
+/* The first `bytes` bytes at `at`, or the first eight, at any alignment. `whole` promises an
+ * aligned word. */
 MSCC_FN uint64_t mscc_read_word(const char *at, uint32_t bytes, bool whole) {
     uint64_t word = 0;
     if (whole || bytes >= sizeof word) {

@@ -3,8 +3,10 @@
 #include "kernels/families.h"
 
 MSCC_FN mscc_team team_of(const mscc_call *call, mscc_notes *notes, uint32_t index) {
-    return (mscc_team){
-        .call = call, .notes = notes, .shape = {MSCC_ANY_WORK, MSCC_MAX_RANKS, false}, .index = index};
+    return (mscc_team){.call = call,
+                       .notes = notes,
+                       .shape = {MSCC_ANY_WORK, MSCC_MAX_RANKS, false},
+                       .index = index};
 }
 
 bool mscc_host_run(const mscc_call *call, uint32_t index) {

@@ -32,7 +32,8 @@ static void visit(struct rank *self, uint64_t batch, int rank, int number, bool 
     if (before && count != 0) {
         self->batch.channel[self->batch.channels].rings = channels[sender][receiver];
         self->batch.channel[self->batch.channels].capacity = CAPACITY;
-        self->batch.channel[self->batch.channels].ring_shift = (uint8_t)((sender + 3 * receiver) % 5);
+        self->batch.channel[self->batch.channels].ring_shift =
+            (uint8_t)((sender + 3 * receiver) % 5);
         self->batch.channel[self->batch.channels].number = (uint8_t)number;
         self->batch.channel[self->batch.channels].first_leg = *legs;
         self->batch.channel[self->batch.channels++].legs = count;
@@ -66,9 +67,10 @@ static void *play(void *argument) {
     jitter_state = seed * 1000 + (uint64_t)argument;
     for (uint64_t batch = 0; batch < batches; batch++) {
         if (team == 0) {
-            self->batch = (mscc_batch_call){.beacons = self->beacons,
-                                            .most_rings = MSCC_MOST_RINGS,
-                                            .teams = (uint8_t)(1 + below(&jitter_state, MOST_TEAMS))};
+            self->batch =
+                (mscc_batch_call){.beacons = self->beacons,
+                                  .most_rings = MSCC_MOST_RINGS,
+                                  .teams = (uint8_t)(1 + below(&jitter_state, MOST_TEAMS))};
             visit_all(self, batch, rank, true);
         }
         pthread_barrier_wait(&self->launch);

@@ -131,7 +131,8 @@ static mscc_status add_counts(const mscc_cuda_engine *engine, mscc_path_counts *
 }
 
 static bool release_waits(const mscc_cuda_engine *engine) {
-    bool waits = engine->site.topology.in_turns || (engine->transport && engine->transport->release_waits);
+    bool waits =
+        engine->site.topology.in_turns || (engine->transport && engine->transport->release_waits);
     for (int i = 0; i < MSCC_CHANNELS; i++) {
         waits |= engine->channels[i].transport && engine->channels[i].transport->release_waits;
     }

@@ -37,7 +37,7 @@ typedef struct mscc_cuda_engine {
     const mscc_transport *transport;
     mscc_segment state, arenas[MSCC_MAX_RANKS];
     mscc_segment gates[MSCC_MAX_RANKS]; /* in pinned host memory, where ranks take turns */
-    int sharers; /* how many of the job's ranks use this GPU */
+    int sharers;                        /* how many of the job's ranks use this GPU */
 
     /* Each is made by its first transfer. This lock is held for each batch. */
     pthread_mutex_t transfers_lock;

@@ -47,7 +47,8 @@ static mscc_status load(const mscc_gpu *gpu, mscc_module *module) {
     MSCC_TRY(MSCC_CU(ModuleLoadData, &image, mscc_fatbin));
     for (int kernel = 0; kernel < MSCC_KERNELS; kernel++) {
         int blocks = 0;
-        MSCC_TRY(MSCC_CU(ModuleGetFunction, &module->functions[kernel], image, kernels[kernel].name));
+        MSCC_TRY(
+            MSCC_CU(ModuleGetFunction, &module->functions[kernel], image, kernels[kernel].name));
         /* Asking also makes a lazy driver load the function. */
         MSCC_TRY(MSCC_CU(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks,
                          module->functions[kernel], MSCC_BLOCK_THREADS, 0));
@@ -88,10 +89,9 @@ mscc_status mscc_module_launch(const mscc_module *module, mscc_launch launch, vo
 static int work_of(const mscc_call *call) {
     if (call->posted) return MSCC_ANY_WORK;
     if (!call->reduces) return MSCC_MOVES;
-    const bool sums = call->family != MSCC_BULK
-                          ? call->scale != 0 && !call->per_pair
-                          : call->scale != 0 || call->reduction == MSCC_AVG ||
-                                call->reduction == MSCC_PREMUL_SUM;
+    const bool sums = call->family != MSCC_BULK ? call->scale != 0 && !call->per_pair
+                                                : call->scale != 0 || call->reduction == MSCC_AVG ||
+                                                      call->reduction == MSCC_PREMUL_SUM;
     return sums ? call->dtype : MSCC_ANY_WORK;
 }
 

@@ -71,9 +71,10 @@ static mscc_status learn_topology(mscc_comm *comm, mscc_cuda_engine *engine, con
 static mscc_status make_gates(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
     if (comm->rank == 0 && !atomic_flag_test_and_set(&warned)) {
-        mscc_log(MSCC_LOG_WARNING,
-                 "ranks share a GPU without MPS, so they take turns on it and a collective costs "
-                 "up to milliseconds instead of microseconds; run `nvidia-cuda-mps-control -d` first");
+        mscc_log(
+            MSCC_LOG_WARNING,
+            "ranks share a GPU without MPS, so they take turns on it and a collective costs "
+            "up to milliseconds instead of microseconds; run `nvidia-cuda-mps-control -d` first");
     }
     return mscc_mail_share_segments(comm, MSCC_TOPIC_CUDA, &mscc_pinned_shm, gpu->ordinal,
                                     sizeof(mscc_gate), engine->gates, NULL);
@@ -137,7 +138,8 @@ bool mscc_cuda_job_has_peer_access(void) {
     return largest_with_access >= mscc_job_size();
 }
 
-static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu, const mscc_gpu_card cards[]) {
+static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
+                                const mscc_gpu_card cards[]) {
     const size_t staging = (size_t)comm->settings.staging_bytes;
     bool works = false;
     if (comm->settings.peer_access) {

@@ -72,8 +72,9 @@ static mscc_status open_channel(mscc_comm *comm, mscc_cuda_engine *engine, const
                                        (void **)&engine->beacons));
     }
     if (!holder->segment.base) {
-        const mscc_channel_form preferred = {has_peer_access(comm, engine, gpu),
-                                             (uint32_t)__builtin_ctz(teams_of_channel(comm, engine))};
+        const mscc_channel_form preferred = {
+            has_peer_access(comm, engine, gpu),
+            (uint32_t)__builtin_ctz(teams_of_channel(comm, engine))};
         const mscc_channel_spec spec = {.engine = MSCC_CUDA,
                                         .device = gpu->ordinal,
                                         .peer = number % MSCC_MAX_RANKS,
