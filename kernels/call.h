@@ -20,6 +20,7 @@
 #endif
 
 #define MSCC_RARELY(condition) __builtin_expect(!!(condition), 0)
+#define MSCC_USUALLY(condition) __builtin_expect(!!(condition), 1)
 
 #define MSCC_FOR_RANKS(rank, mask)                                                               \
     MSCC_ROLLED                                                                                  \
@@ -183,7 +184,7 @@ typedef struct mscc_call {
     bool may_map;          /* the direct family is allowed */
     bool captured;         /* this is a graph's node */
     bool counted;          /* false for the later pieces of a call that was cut up */
-    bool posted;           /* mscc_run_arrival enters, greets and sends for this call */
+    bool posted;           /* an earlier kernel has entered and greeted, and sent any one shot */
     bool early;            /* the greeting follows the first staged tile, and is its meeting */
     bool per_pair;         /* signatures hold each pair's own count */
     bool regular;          /* all packet routes are as long, and are aligned, whole words */
@@ -210,5 +211,22 @@ typedef struct mscc_call {
     double factor; /* MSCC_PREMUL_SUM */
     const void *factor_at;
 
+    mscc_route own; /* route[rank] again, but for its refs: a GPU is slow to index its arguments */
     mscc_route route[MSCC_MAX_RANKS];
 } mscc_call;
+
+/* What a kernel is built for. These are constants on a GPU, where a small call's time goes into its
+ * instructions, and the compiler drops those that the kernel cannot need. */
+enum { MSCC_ANY_WORK = -1, MSCC_MOVES = -2 };
+
+typedef enum mscc_fit {
+    MSCC_RAGGED,
+    MSCC_REGULAR, /* as in mscc_call */
+    MSCC_FULL,    /* also: exactly that many ranks, all with a `scale`, and equal, non-empty routes */
+} mscc_fit;
+
+typedef struct mscc_shape {
+    int work;       /* MSCC_ANY_WORK, MSCC_MOVES, or the dtype of the sums that are all it does */
+    uint32_t ranks; /* at most */
+    mscc_fit fit;
+} mscc_shape;

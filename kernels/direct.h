@@ -11,7 +11,7 @@
 MSCC_FN void mscc_direct_move(mscc_team *team) {
     const mscc_call *call = team->call;
     MSCC_FOR_TILES (at, team, call->longest) {
-        MSCC_FOR_CREWS (crew, mscc_recvs_at(call, at)) {
+        MSCC_FOR_CREWS (crew, mscc_recvs_at(team, at)) {
             const mscc_route *route = &call->route[crew.peer];
             const char *from = (const char *)team->notes->heard[MSCC_SAYS_SEND][crew.peer];
             mscc_copy(crew, route->recv + at, from + at,
@@ -20,25 +20,25 @@ MSCC_FN void mscc_direct_move(mscc_team *team) {
     }
 }
 
-MSCC_FN void mscc_direct_combine(mscc_team *team) {
+/* A rank greets itself too, so the notes have its own ranges like any other's. */
+MSCC_FN void mscc_direct_combine(mscc_team *team, bool aligned) {
     const mscc_call *call = team->call;
-    const mscc_route *own = &call->route[call->rank];
-    const uint32_t targets = call->pattern == MSCC_RELAY ? call->targets : mscc_self(call);
+    const uint64_t *sends = team->notes->heard[MSCC_SAYS_SEND];
+    const uint64_t *recvs = team->notes->heard[MSCC_SAYS_RECV];
     MSCC_FOR_TILES (at, team, call->slice) {
-        const mscc_spread outputs = {team->notes->heard[MSCC_SAYS_RECV], at, own->recv + at,
-                                     targets};
-        const mscc_spread inputs = {team->notes->heard[MSCC_SAYS_SEND], at, own->send + at,
-                                    mscc_sources(team)};
+        const mscc_spread outputs = {recvs, at, NULL, mscc_targets(team), aligned};
+        const mscc_spread inputs = {sends, at, NULL, mscc_sources(team), aligned};
         mscc_combine(team, outputs, NULL, inputs, mscc_clip(call->slice, at, call->tile));
     }
 }
 
-MSCC_FN void mscc_direct(mscc_team *team) {
+MSCC_FN void mscc_direct(mscc_team *team, bool aligned) {
     const mscc_call *call = team->call;
     if (mscc_only_moves(team)) {
         mscc_direct_move(team);
     } else {
-        mscc_direct_combine(team);
+        mscc_direct_combine(team, aligned);
     }
-    mscc_meet(team, mscc_partners_at(call, (uint64_t)team->index * call->tile), 1);
+    const uint32_t partners = mscc_partners_at(team, (uint64_t)team->index * call->tile);
+    mscc_meet(team, partners, 1, call->pattern == MSCC_RELAY);
 }

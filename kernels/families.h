@@ -3,6 +3,7 @@
 
 #include "kernels/direct.h"
 #include "kernels/gate.h"
+#include "kernels/offers.h"
 #include "kernels/staged.h"
 #include "kernels/two_shot.h"
 
@@ -20,11 +21,11 @@ MSCC_FN mscc_form mscc_packet_form(const mscc_team *team) {
 /* All of a call in packets that waits for no peer. */
 MSCC_FN bool mscc_post_packets(mscc_team *team) {
     const mscc_form form = mscc_packet_form(team);
-    mscc_take_ticket(team);
+    const mscc_ticket ticket = mscc_take_ticket(team, false);
     const mscc_words ahead = mscc_read_ahead(team);
-    if (!mscc_enter(team)) return false;
+    if (!mscc_enter(team, ticket)) return false;
     if (form.addresses) {
-        MSCC_FOR_PEERS (peer, team->call) {
+        MSCC_FOR_PEERS (peer, team) {
             team->notes->offer[0][peer] = team->notes->offer[1][peer] = 0;
         }
     }
@@ -33,18 +34,10 @@ MSCC_FN bool mscc_post_packets(mscc_team *team) {
     return true;
 }
 
-/* Goes before a gate. */
-MSCC_FN void mscc_run_arrival(mscc_team *team, const mscc_gates *gates) {
-    if (team->call->posted) mscc_post_packets(team);
-    mscc_sync(team);
-    if (team->index == 0 && mscc_lane() == 0) mscc_knock(team->call, gates);
-}
-
 MSCC_FN void mscc_run_packets(mscc_team *team) {
     const mscc_call *call = team->call;
     const bool posted = team->shape.work == MSCC_ANY_WORK && call->posted;
-    if (posted) mscc_recall_ticket(team);
-    if (posted ? mscc_enter(team) : mscc_post_packets(team)) {
+    if (posted ? mscc_enter(team, mscc_take_ticket(team, true)) : mscc_post_packets(team)) {
         mscc_form form = mscc_packet_form(team);
         form.addresses = false;
         mscc_hear(team, form);
@@ -57,35 +50,60 @@ MSCC_FN void mscc_run_packets(mscc_team *team) {
     mscc_leave(team, call->family == MSCC_TWO_SHOT ? MSCC_PATH_TWO_SHOT : MSCC_PATH_ONE_SHOT);
 }
 
-/* Team 0 alone looks whether all peers map this call's buffers, so a mapping that is confirmed in
- * mid-launch cannot split the teams: all teams of all ranks hear the same greetings, and all go
- * direct or all go staged. Where sizes differ from pair to pair, the short routes go as packets
- * beside that. */
+MSCC_FN mscc_form mscc_bulk_form(const mscc_team *team) {
+    const mscc_call *call = team->call;
+    const bool full = mscc_is_full(team);
+    const mscc_form form = {!full && call->per_pair, call->may_map,
+                            !full && mscc_reduces(team) && call->reduction == MSCC_PREMUL_SUM};
+    return form;
+}
+
+/* Enters a call in bulk, and greets unless that has been done. Team 0 alone looks whether all peers
+ * map this call's buffers, so a mapping that is confirmed in mid-launch cannot split the teams: all
+ * teams of all ranks hear the same greetings, and all go direct or all go staged. */
+MSCC_FN bool mscc_open_bulk(mscc_team *team, bool posted) {
+    const mscc_call *call = team->call;
+    const mscc_ticket ticket = mscc_take_ticket(team, posted);
+    const bool offers = mscc_is_greeter() && team->index == 0 && call->may_map && !posted &&
+                        mscc_prepare_offers(team);
+    MSCC_FOR_LANES (peer, mscc_world(team)) team->notes->arena[peer] = (uint64_t)call->route[peer].arena;
+    if (!mscc_enter(team, ticket)) return false;
+    if (mscc_is_early(team)) mscc_staged_post(team, 0, 0);
+    if (!posted) mscc_greet(team, mscc_bulk_form(team), offers);
+    return true;
+}
+
+/* Where sizes differ from pair to pair, the short routes go as packets beside the others. */
 MSCC_FN void mscc_run_bulk(mscc_team *team) {
     const mscc_call *call = team->call;
-    const mscc_form form = {call->per_pair, call->may_map,
-                            mscc_reduces(team) && call->reduction == MSCC_PREMUL_SUM};
     const bool has_packets = !mscc_reduces(team) && call->packet_bytes != 0;
-    bool unmapped = !call->may_map;
-    MSCC_FOR_PEERS (peer, call) {
-        team->notes->arena[peer] = (uint64_t)call->route[peer].arena;
-        if (call->may_map && team->index == 0) unmapped |= !mscc_prepare_offer(team, peer);
-    }
-    mscc_take_ticket(team);
-    unmapped = mscc_any(unmapped);
-    if (mscc_enter(team)) {
-        if (mscc_is_early(team)) mscc_staged_post(team, 0, 0);
-        mscc_greet(team, form, !unmapped);
+    if (mscc_open_bulk(team, call->posted)) {
         if (has_packets) mscc_one_shot_send(team, mscc_read_ahead(team));
-        unmapped = mscc_any(mscc_hear(team, form));
+        mscc_hear(team, mscc_bulk_form(team));
     }
+    bool direct = false;
     if (mscc_sync(team)) {
+        const uint32_t obstacles = call->may_map ? team->notes->obstacles : (uint32_t)MSCC_UNMAPPED;
+        direct = obstacles % MSCC_UNALIGNED == 0;
         if (has_packets) mscc_one_shot_move(team);
-        if (unmapped) {
-            mscc_staged(team);
+        if (MSCC_USUALLY(direct)) {
+            mscc_direct(team, obstacles == 0);
         } else {
-            mscc_direct(team);
+            mscc_staged(team);
         }
     }
-    mscc_leave(team, unmapped ? MSCC_PATH_STAGED : MSCC_PATH_DIRECT);
+    mscc_leave(team, direct ? MSCC_PATH_DIRECT : MSCC_PATH_STAGED);
+}
+
+/* Goes before a gate. */
+MSCC_FN void mscc_run_arrival(mscc_team *team, const mscc_gates *gates) {
+    if (team->call->posted) mscc_post_packets(team);
+    mscc_sync(team);
+    if (team->index == 0 && mscc_lane() == 0) mscc_knock(team->call, gates);
+}
+
+/* Goes before a call in bulk that has more teams than may wait for a late peer (see core/grid.h),
+ * and waits in their place. It gets a copy of the call that has one team. */
+MSCC_FN void mscc_run_scout(mscc_team *team) {
+    if (mscc_open_bulk(team, false)) mscc_hear(team, mscc_bulk_form(team));
 }

@@ -1,5 +1,4 @@
-/* One shot: every rank puts each range to its receiver as packets, and takes what arrives. What a
- * rank sends to itself stays out of the inbox.
+/* One shot: every rank puts each range to its receiver as packets, and takes what arrives.
  *
  * Cost: one trip over the link. An all-reduce of B bytes sends 2B to each peer. */
 #pragma once
@@ -7,11 +6,10 @@
 #include "kernels/packets.h"
 
 MSCC_FN uint32_t mscc_receivers_at(const mscc_team *team, uint32_t first, uint32_t at) {
-    return mscc_reaching(team, first, team->call->packet_sends & ~mscc_self(team->call), true, at);
+    return mscc_reaching(team, first, mscc_by_inbox(team, team->call->packet_sends), true, at);
 }
 
-MSCC_FN uint64_t mscc_read_send(const mscc_team *team, uint32_t peer, uint32_t at) {
-    const mscc_route *route = &team->call->route[peer];
+MSCC_FN uint64_t mscc_read_send(const mscc_team *team, const mscc_route *route, uint32_t at) {
     return mscc_word_at(team, route->send, route->send_bytes, at);
 }
 
@@ -21,7 +19,7 @@ MSCC_FN mscc_words mscc_read_sends(const mscc_team *team, uint32_t first, uint32
     if (at >= mscc_share_end(team, team->call->packet_bytes)) return words;
     const uint32_t receivers = mscc_receivers_at(team, first, at);
     MSCC_FOR_BATCH(i, team) {
-        if (receivers >> (first + i) & 1) words.of[i] = mscc_read_send(team, first + i, at);
+        if (receivers >> (first + i) & 1) words.of[i] = mscc_read_send(team, &team->call->route[first + i], at);
     }
     return words;
 }
@@ -44,10 +42,10 @@ MSCC_FN void mscc_one_shot_send(mscc_team *team, mscc_words ahead) {
 
 MSCC_FN void mscc_one_shot_move(mscc_team *team) {
     const mscc_call *call = team->call;
-    const mscc_route *own = &call->route[call->rank];
+    const mscc_route *own = &call->own;
     const uint32_t bytes = call->packet_recvs & mscc_self(call) ? (uint32_t)own->recv_bytes : 0;
     MSCC_FOR_WORDS(at, team, bytes) {
-        mscc_set_word(team, own->recv, bytes, at, mscc_read_send(team, call->rank, at));
+        mscc_set_word(team, own->recv, bytes, at, mscc_read_send(team, own, at));
     }
     mscc_collect_packets(team, 0);
 }
@@ -56,17 +54,17 @@ MSCC_FN void mscc_one_shot_move(mscc_team *team) {
  * loops with the bulk families. */
 MSCC_FN void mscc_unpack_and_combine(mscc_team *team) {
     const mscc_call *call = team->call;
-    const mscc_route *own = &call->route[call->rank];
+    const mscc_route *own = &call->own;
     const uint32_t start = mscc_packet_share(team), slice = (uint32_t)call->slice;
     const uint32_t peers = mscc_everyone(call) & ~mscc_self(call);
     const uint64_t each = 2 * (uint64_t)call->layout.packet_slot;
     char *rooms = own->arena + call->layout.unpacked_at;
     uint64_t *unpacked = team->notes->unpacked;
     if (start >= slice) return;
-    MSCC_FOR_PEERS (peer, call) unpacked[peer] = (uint64_t)(rooms + peer * each);
+    MSCC_FOR_PEERS (peer, team) unpacked[peer] = (uint64_t)(rooms + peer * each);
     MSCC_FOR_WORDS(at, team, slice) {
         MSCC_FOR_BATCHES(first, team) {
-            const mscc_words words = mscc_get_words(team, 0, first, peers, at);
+            const mscc_words words = mscc_get_words(team, 0, first, peers, at, 0);
             MSCC_FOR_BATCH(i, team) {
                 if (!(peers >> (first + i) & 1)) continue;
                 mscc_write_word(rooms + (first + i) * each + at, words.of[i], 8, true);
@@ -75,31 +73,26 @@ MSCC_FN void mscc_unpack_and_combine(mscc_team *team) {
         if (team->failed) break;
     }
     if (!mscc_sync(team)) return;
-    const mscc_spread output = {unpacked, 0, own->recv + start, mscc_self(call)};
-    const mscc_spread inputs = {unpacked, start, own->send + start, mscc_everyone(call)};
+    const mscc_spread output = {unpacked, 0, own->recv + start, mscc_self(call), true};
+    const mscc_spread inputs = {unpacked, start, own->send + start, mscc_everyone(call), true};
     mscc_combine(team, output, NULL, inputs, mscc_clip(slice, start, call->packet_tile));
     mscc_sync(team);
 }
 
-/* Leaves the word at `at` of this rank's slice in its place, and returns it. */
-MSCC_FN uint64_t mscc_finish_word(mscc_team *team, uint32_t at) {
+/* The word at `at` of this rank's slice. */
+MSCC_FN uint64_t mscc_word_of_slice(mscc_team *team, uint32_t at) {
     const mscc_call *call = team->call;
-    char *slice = call->route[call->rank].recv;
-    uint64_t word = 0;
     if (!mscc_reduces(team)) {
-        MSCC_FOR_BATCHES(first, team) {
-            const mscc_words words = mscc_get_words(team, 0, first, 1u << call->root, at);
-            MSCC_FOR_BATCH(i, team) word |= words.of[i];
+        uint64_t word = 0;
+        MSCC_FOR_BATCHES (first, team) {
+            const mscc_words words = mscc_get_words(team, 0, first, 1u << call->root, at, 0);
+            MSCC_FOR_BATCH (i, team) word |= words.of[i];
         }
-    } else if (team->shape.work == MSCC_ANY_WORK) {
-        return mscc_word_at(team, slice, call->slice, at); /* from mscc_unpack_and_combine */
-    } else {
-        const uint32_t peers = mscc_everyone(call) & ~mscc_self(call);
-        const uint64_t own = mscc_read_send(team, call->rank, at);
-        mscc_words words = mscc_get_words(team, 0, 0, peers, at);
-        MSCC_FOR_BATCH(i, team) words.of[i] = peers >> i & 1 ? words.of[i] : own;
-        word = mscc_sum_words(team, words);
+        return word;
     }
-    if (!team->failed) mscc_set_word(team, slice, call->slice, at, word);
-    return word;
+    if (team->shape.work == MSCC_ANY_WORK) /* mscc_unpack_and_combine has left it in its place */
+        return mscc_word_at(team, call->own.recv, call->slice, at);
+    const uint64_t own = mscc_loops_back(team) ? 0 : mscc_read_send(team, &call->own, at);
+    return mscc_sum_words(
+        team, mscc_get_words(team, 0, 0, mscc_by_inbox(team, mscc_everyone(call)), at, own));
 }

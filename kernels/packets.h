@@ -44,12 +44,23 @@ MSCC_FN uint32_t mscc_share_end(const mscc_team *team, uint32_t bytes) {
     for (uint32_t at = mscc_first_word(team); (at) < mscc_share_end(team, bytes); \
          (at) += mscc_lanes() * 8)
 
-/* Where byte `at` of what `sender` puts to `receiver` in `shot`, 0 or 1, goes. */
-MSCC_FN mscc_packet *mscc_inbox(const mscc_team *team, uint32_t receiver, uint32_t shot,
+/* Where byte `at` of what `sender` puts to the owner of `arena` in `shot`, 0 or 1, goes. */
+MSCC_FN mscc_packet *mscc_inbox(const mscc_team *team, const char *arena, uint32_t shot,
                                 uint32_t sender, uint32_t at) {
-    const uint32_t data_offset = (sender * 2 + shot) * team->call->layout.packet_slot + at;
-    const uint32_t offset = team->half_at + (uint32_t)sizeof(mscc_half) + data_offset * 2;
-    return (mscc_packet *)((uint64_t)team->call->route[receiver].arena + offset);
+    const uint32_t slot = 2 * team->call->layout.packet_slot;
+    const uint32_t offset = team->half_at + (uint32_t)sizeof(mscc_half) + shot * slot + 2 * at;
+    return (mscc_packet *)((uint64_t)arena + offset + (uint64_t)sender * (2 * slot));
+}
+
+/* Whether a rank sends to itself through its inbox too. That spares the instructions that would
+ * tell its own words from the others, but of two ranks' packets it would be half. */
+MSCC_FN bool mscc_loops_back(const mscc_team *team) {
+    return mscc_is_full(team) && team->shape.ranks > 2;
+}
+
+/* Those of `ranks`, one of the call's masks of routes, whose words go through an inbox. */
+MSCC_FN uint32_t mscc_by_inbox(const mscc_team *team, uint32_t ranks) {
+    return mscc_routes(team, ranks) & ~(mscc_loops_back(team) ? 0 : mscc_self(team->call));
 }
 
 /* Those of `ranks` in the batch whose routes, this rank's sends or else its receives, reach `at`.
@@ -57,7 +68,7 @@ MSCC_FN mscc_packet *mscc_inbox(const mscc_team *team, uint32_t receiver, uint32
 MSCC_FN uint32_t mscc_reaching(const mscc_team *team, uint32_t first, uint32_t ranks, bool sends,
                                uint32_t at) {
     const mscc_call *call = team->call;
-    if (team->shape.regular) return ranks;
+    if (team->shape.fit != MSCC_RAGGED) return ranks;
     uint32_t reaching = 0;
     MSCC_FOR_BATCH(i, team) {
         const mscc_route *route = &call->route[first + i];
@@ -75,44 +86,49 @@ MSCC_FN mscc_words mscc_repeat(uint64_t word) {
 /* The word at `at` of a range of `bytes`. */
 MSCC_FN uint64_t mscc_word_at(const mscc_team *team, const char *range, uint64_t bytes,
                               uint32_t at) {
-    return mscc_read_word(range + at, (uint32_t)bytes - at, team->shape.regular);
+    return mscc_read_word(range + at, (uint32_t)bytes - at, team->shape.fit != MSCC_RAGGED);
 }
 
 MSCC_FN void mscc_set_word(const mscc_team *team, char *range, uint64_t bytes, uint32_t at,
                            uint64_t word) {
-    mscc_write_word(range + at, word, (uint32_t)bytes - at, team->shape.regular);
+    mscc_write_word(range + at, word, (uint32_t)bytes - at, team->shape.fit != MSCC_RAGGED);
 }
 
 /* Puts a word to each rank of the batch that is among `receivers`. */
 MSCC_FN void mscc_put_words(const mscc_team *team, uint32_t shot, uint32_t first,
                             uint32_t receivers, uint32_t at, mscc_words words) {
-    MSCC_FOR_BATCH(i, team) {
+    const mscc_call *call = team->call;
+    MSCC_FOR_BATCH (i, team) {
         mscc_pair_store_if(receivers >> (first + i) & 1,
-                           mscc_inbox(team, first + i, shot, team->call->rank, at),
+                           mscc_inbox(team, call->route[first + i].arena, shot, call->rank, at),
                            mscc_pair_of(words.of[i], team->flag));
     }
 }
 
-/* Waits for a word from each rank of the batch that is among `senders`. The other words are 0, and
- * all are worthless if the lane has given up. */
+/* Waits for a word from each rank of the batch that is among `senders`. The other words are
+ * `filler`, and all are worthless if the lane has given up. */
 MSCC_FN mscc_words mscc_get_words(mscc_team *team, uint32_t shot, uint32_t first, uint32_t senders,
-                                  uint32_t at) {
+                                  uint32_t at, uint64_t filler) {
     mscc_pair pairs[MSCC_WIDEST_BATCH];
-    MSCC_FOR_BATCH(i, team) pairs[i] = mscc_pair_of(0, team->flag);
+    MSCC_FOR_BATCH (i, team) pairs[i] = mscc_pair_of(filler, team->flag);
     mscc_patience patience = mscc_new_patience();
-    uint32_t missing;
-    do {
-        MSCC_FOR_BATCH(i, team) {
+    for (;;) {
+        uint32_t lacks = 0, missing = 0;
+        MSCC_FOR_BATCH (i, team) {
             mscc_pair_load_if(senders >> (first + i) & 1,
-                              mscc_inbox(team, team->call->rank, shot, first + i, at), &pairs[i]);
+                              mscc_inbox(team, team->call->own.arena, shot, first + i, at),
+                              &pairs[i]);
         }
-        missing = 0;
-        MSCC_FOR_BATCH(i, team) {
+        MSCC_FOR_BATCH (i, team) lacks |= mscc_pair_lacks(pairs[i], team->flag);
+        if (lacks == 0) break;
+        if (!MSCC_RARELY(mscc_pause(team->call->own.arena, &patience))) continue;
+        MSCC_FOR_BATCH (i, team) {
             missing |= (uint32_t)!mscc_pair_has(pairs[i], team->flag) << (first + i);
         }
-    } while (mscc_keep_waiting(team, &patience, missing));
+        if (!mscc_may_wait_on(team, &patience, missing)) break;
+    }
     mscc_words words = mscc_repeat(0);
-    MSCC_FOR_BATCH(i, team) words.of[i] = mscc_pair_data(pairs[i]);
+    MSCC_FOR_BATCH (i, team) words.of[i] = mscc_pair_data(pairs[i]);
     return words;
 }
 
@@ -122,8 +138,8 @@ MSCC_FN void mscc_collect_packets(mscc_team *team, uint32_t shot) {
     MSCC_FOR_WORDS(at, team, call->packet_bytes) {
         MSCC_FOR_BATCHES(first, team) {
             const uint32_t senders =
-                mscc_reaching(team, first, call->packet_recvs & ~mscc_self(call), false, at);
-            const mscc_words words = mscc_get_words(team, shot, first, senders, at);
+                mscc_reaching(team, first, mscc_by_inbox(team, call->packet_recvs), false, at);
+            const mscc_words words = mscc_get_words(team, shot, first, senders, at, 0);
             if (team->failed) return;
             MSCC_FOR_BATCH(i, team) {
                 const mscc_route *route = &call->route[first + i];

@@ -22,6 +22,10 @@ MSCC_FN mscc_half *mscc_half_of(const mscc_team *team, uint32_t rank) {
     return (mscc_half *)(team->call->route[rank].arena + team->half_at);
 }
 
+MSCC_FN mscc_half *mscc_own_half(const mscc_team *team) {
+    return (mscc_half *)(team->call->own.arena + team->half_at);
+}
+
 /* The teams' shares add up to MSCC_TICKET, so a counter's quotient changes with the last of them,
  * and all teams of a call read the same number whatever the size of the grid. */
 MSCC_FN uint64_t mscc_ticket_share(const mscc_team *team) {
@@ -37,71 +41,35 @@ MSCC_FN uint64_t mscc_count(const mscc_team *team, uint64_t *counter, uint64_t v
     return earlier;
 }
 
-/* Copies a mapping that the service thread has confirmed since we last looked. */
-MSCC_COLD bool mscc_learn_mapping(const mscc_call *call, uint32_t ref, uint32_t peer) {
-    const mscc_mapping *confirmed = &call->control->mappings[ref % MSCC_CACHE_SLOTS][peer];
-    mscc_mapping *known = &call->state->mappings[ref % MSCC_CACHE_SLOTS][peer];
-    if (mscc_load_acquire(&confirmed->ref) != ref) return false;
-    known->shift = mscc_load_relaxed(&confirmed->shift);
-    known->ref = ref;
-    return true;
-}
-
-/* Notes the addresses at which `peer` finds the ranges that it needs of us. False if it has not
- * mapped one of them. */
-MSCC_FN bool mscc_prepare_offer(mscc_team *team, uint32_t peer) {
-    const mscc_call *call = team->call;
-    const mscc_route *route = &call->route[peer];
-    const uint32_t refs[2] = {route->send_ref, route->recv_ref};
-    const uint64_t addresses[2] = {(uint64_t)route->send, (uint64_t)route->recv};
-    const uint32_t needed[2] = {call->bulk_sends,
-                                call->pattern == MSCC_RELAY ? call->bulk_recvs : 0u};
-    const mscc_mapping *const at[2] = {&call->state->mappings[refs[0] % MSCC_CACHE_SLOTS][peer],
-                                       &call->state->mappings[refs[1] % MSCC_CACHE_SLOTS][peer]};
-    mscc_mapping known[2] = {*at[0], *at[1]};
-    bool mapped = true;
-    MSCC_UNROLLED
-    for (uint32_t side = 0; side < 2; side++) {
-        if (!((needed[side] & ~mscc_self(call)) >> peer & 1)) {
-            known[side].shift = 0;
-        } else if (refs[side] == 0) {
-            mapped = false;
-        } else if (MSCC_RARELY(known[side].ref != refs[side])) {
-            mapped &= mscc_learn_mapping(call, refs[side], peer);
-            known[side] = *at[side];
-        }
-        team->notes->offer[side][peer] = addresses[side] + known[side].shift;
-    }
-    return mapped;
-}
-
 /* On a GPU it is in the last warp but one, so that its loads overlap those of the peers' lanes. */
 MSCC_FN bool mscc_is_doorkeeper(void) {
     return mscc_lane() == (mscc_lanes() > 64 ? mscc_lanes() - 64 : 0);
 }
 
-MSCC_FN void mscc_take_ticket(mscc_team *team) {
-    const mscc_call *call = team->call;
-    if (!mscc_is_doorkeeper()) return;
-    const uint64_t left = mscc_load_relaxed(&call->state->left),
-                   failed = mscc_load_relaxed(&call->state->failed);
-    const uint64_t number =
-        mscc_count(team, &call->state->entered, mscc_ticket_share(team)) / MSCC_TICKET;
-    team->notes->number = number;
-    team->failed = failed != 0 || left / MSCC_TICKET != number;
-    if (!MSCC_RARELY(team->failed)) return;
-    mscc_report(call, number, failed ? MSCC_FAULT_ABORTED : MSCC_FAULT_OVERLAP, call->rank);
-}
+/* The state's words, as the doorkeeper found them. */
+typedef struct mscc_ticket {
+    uint64_t entered, left, failed;
+} mscc_ticket;
 
-/* In its place, for a call whose ticket an earlier kernel has taken. */
-MSCC_FN void mscc_recall_ticket(mscc_team *team) {
-    if (!mscc_is_doorkeeper()) return;
-    team->notes->number = mscc_load_relaxed(&team->call->state->left) / MSCC_TICKET;
-    team->failed = mscc_load_relaxed(&team->call->state->failed) != 0;
+/* For a call that has been `posted`, this only recalls the ticket that an earlier kernel took. */
+MSCC_FN mscc_ticket mscc_take_ticket(const mscc_team *team, bool posted) {
+    mscc_state *state = team->call->state;
+    mscc_ticket ticket = {0, 0, 0};
+    if (!mscc_is_doorkeeper()) return ticket;
+    ticket.left = mscc_load_relaxed(&state->left);
+    ticket.failed = mscc_load_relaxed(&state->failed);
+    ticket.entered = posted ? ticket.left : mscc_count(team, &state->entered, mscc_ticket_share(team));
+    return ticket;
 }
 
 /* False if the communicator has already failed. */
-MSCC_FN bool mscc_enter(mscc_team *team) {
+MSCC_FN bool mscc_enter(mscc_team *team, mscc_ticket ticket) {
+    if (mscc_is_doorkeeper()) team->notes->number = ticket.entered / MSCC_TICKET;
+    if (MSCC_RARELY((ticket.failed | (ticket.entered ^ ticket.left) / MSCC_TICKET) != 0)) {
+        mscc_report(team->call, ticket.entered / MSCC_TICKET,
+                    ticket.failed ? MSCC_FAULT_ABORTED : MSCC_FAULT_OVERLAP, team->call->rank);
+        team->failed = true;
+    }
     const bool healthy = mscc_sync(team);
     const uint64_t number = team->notes->number;
     team->flag = (uint32_t)(number % MSCC_FLAG_PERIOD) + 1;
@@ -129,7 +97,7 @@ MSCC_FN uint64_t mscc_factor_bits(const mscc_call *call) {
 MSCC_FN void mscc_greet(mscc_team *team, mscc_form form, bool offers) {
     const mscc_call *call = team->call;
     if (team->index != 0) return;
-    MSCC_FOR_PEERS (peer, call) {
+    MSCC_FOR_PEERS (peer, team) {
         mscc_packet(*fields)[2] = mscc_half_of(team, peer)->greeting[call->rank];
         const uint64_t count = mscc_count_for(call, form.per_pair, call->route[peer].send_bytes);
         const uint64_t balance = form.per_pair ? call->balance : 0;
@@ -149,7 +117,7 @@ MSCC_FN void mscc_greet(mscc_team *team, mscc_form form, bool offers) {
 }
 
 MSCC_FN const mscc_packet *mscc_field(const mscc_team *team, uint32_t peer, uint32_t field) {
-    return mscc_half_of(team, team->call->rank)->greeting[peer][field];
+    return mscc_own_half(team)->greeting[peer][field];
 }
 
 /* Waits for the peer's whole signature, so that the message can show both sides. */
@@ -175,17 +143,22 @@ MSCC_COLD void mscc_report_mismatch(mscc_team team, uint32_t peer) {
  * add up, and wait for its verdict instead of returning a result. */
 MSCC_COLD void mscc_await_verdict(mscc_team team) {
     mscc_patience patience = mscc_new_patience();
-    while (mscc_keep_waiting(&team, &patience, mscc_everyone(team.call))) continue;
+    while (!team.failed && mscc_keep_waiting(&team, &patience, mscc_everyone(team.call))) continue;
 }
 
-/* Notes one field of a peer's greeting. False if it has not come. */
-MSCC_FN bool mscc_note(mscc_team *team, uint32_t peer, uint32_t field, mscc_pair said) {
+/* Notes one field of a peer's greeting. 0 if it has come. */
+MSCC_FN uint32_t mscc_note(mscc_team *team, uint32_t peer, uint32_t field, mscc_pair said) {
     team->notes->heard[field][peer] = mscc_pair_data(said);
-    return mscc_pair_has(said, team->flag);
+    return mscc_pair_lacks(said, team->flag);
 }
 
-/* Looks once for a peer's greeting, and checks it. False if some of it is still to come. */
-MSCC_FN bool mscc_listen(mscc_team *team, mscc_form form, uint32_t peer, uint64_t *kind_said) {
+typedef struct mscc_greeting {
+    bool whole; /* or else some of it is still to come, and the rest means nothing */
+    uint32_t balance, obstacles;
+} mscc_greeting;
+
+/* Looks once for a peer's greeting, and checks it. */
+MSCC_FN mscc_greeting mscc_listen(mscc_team *team, mscc_form form, uint32_t peer) {
     const mscc_call *call = team->call;
     const mscc_pair none = {0, 0};
     const mscc_pair count = mscc_pair_load(mscc_field(team, peer, MSCC_SAYS_COUNT));
@@ -196,37 +169,43 @@ MSCC_FN bool mscc_listen(mscc_team *team, mscc_form form, uint32_t peer, uint64_
     const mscc_pair factor =
         form.factor ? mscc_pair_load(mscc_field(team, peer, MSCC_SAYS_FACTOR)) : none;
     const mscc_pair kind = mscc_pair_load_acquire(mscc_field(team, peer, MSCC_SAYS_KIND));
-    if (!mscc_pair_has(kind, team->flag)) return false;
-    bool whole = mscc_pair_has(count, team->flag);
     const uint64_t expected = mscc_count_for(call, form.per_pair, call->route[peer].recv_bytes);
-    const bool counts_differ = whole & (mscc_pair_data(count) != expected);
-    if (MSCC_RARELY(((uint32_t)kind.low != call->signature.kind) | counts_differ)) {
+    const bool counts_differ =
+        mscc_pair_has(count, team->flag) & (mscc_pair_data(count) != expected);
+    const bool kinds_differ = (uint32_t)kind.low != call->signature.kind;
+    if (MSCC_RARELY(mscc_pair_has(kind, team->flag) & (kinds_differ | counts_differ))) {
         mscc_report_mismatch(*team, peer);
         team->failed = true;
     }
+    uint32_t lacks = mscc_pair_lacks(kind, team->flag) | mscc_pair_lacks(count, team->flag);
     if (form.addresses) {
-        whole &= mscc_note(team, peer, MSCC_SAYS_SEND, send);
-        whole &= mscc_note(team, peer, MSCC_SAYS_RECV, recv);
+        lacks |= mscc_note(team, peer, MSCC_SAYS_SEND, send);
+        lacks |= mscc_note(team, peer, MSCC_SAYS_RECV, recv);
     }
-    if (form.factor) whole &= mscc_note(team, peer, MSCC_SAYS_FACTOR, factor);
-    *kind_said = mscc_pair_data(kind);
-    return whole;
+    if (form.factor) lacks |= mscc_note(team, peer, MSCC_SAYS_FACTOR, factor);
+    const uint64_t said = mscc_pair_data(kind);
+    const mscc_greeting greeting = {
+        lacks == 0, (uint32_t)(said >> MSCC_BALANCE_AT << 1),
+        (said & MSCC_OFFERS ? 0u : MSCC_UNMAPPED) +
+            ((send.low | recv.low) % MSCC_VECTOR == 0 ? 0u : MSCC_UNALIGNED)};
+    return greeting;
 }
 
 /* Waits for all greetings. The verdict and the notes reach the other lanes with the next mscc_sync.
- * True, on some lane, if a rank's buffers are not all mapped. */
-MSCC_FN bool mscc_hear(mscc_team *team, mscc_form form) {
+ */
+MSCC_FN void mscc_hear(mscc_team *team, mscc_form form) {
+    if (!mscc_is_greeter()) return;
     mscc_patience patience = mscc_new_patience();
-    uint32_t missing, balances, unmapped;
+    uint32_t missing, balances, obstacles;
     do {
-        missing = balances = unmapped = 0;
-        MSCC_FOR_PEERS (peer, team->call) {
-            uint64_t kind = 0;
-            missing |= (uint32_t)!mscc_listen(team, form, peer, &kind) << peer;
-            balances += (uint32_t)(kind >> MSCC_BALANCE_AT << 1);
-            unmapped |= !(kind & MSCC_OFFERS);
+        missing = balances = obstacles = 0;
+        MSCC_FOR_PEERS (peer, team) {
+            const mscc_greeting greeting = mscc_listen(team, form, peer);
+            missing |= (uint32_t)!greeting.whole << peer;
+            balances += greeting.balance;
+            obstacles += greeting.obstacles;
         }
-    } while (mscc_keep_waiting(team, &patience, missing));
+    } while (missing != 0 && !team->failed && mscc_keep_waiting(team, &patience, missing));
     /* For our own greeting and first packets. No rank can go on before all have greeted, and by now
      * those stores have drained, which a notice has to wait for. */
     mscc_notify(team->call, mscc_everyone(team->call));
@@ -234,39 +213,50 @@ MSCC_FN bool mscc_hear(mscc_team *team, mscc_form form) {
         mscc_await_verdict(*team);
         team->failed = true;
     }
-    return unmapped != 0;
+    if (!form.addresses) return;
+    obstacles = mscc_sum_over_peers(obstacles);
+    if (mscc_lane() == mscc_lanes() - 1) team->notes->obstacles = obstacles;
 }
 
-/* Meets the same team of each rank in `peers`, for the `step`th time in this call, from 1.
- * Afterwards each sees what the other did before: the first sync orders all lanes before the
- * releases, each release pairs with a peer's acquire, and the last sync extends those to all. */
-MSCC_FN bool mscc_meet(mscc_team *team, uint32_t peers, uint32_t step) {
+/* For the greeters. */
+MSCC_FN void mscc_exchange_signals(mscc_team *team, uint32_t peers, uint32_t step, bool wrote) {
     const mscc_call *call = team->call;
-    peers &= ~mscc_self(call);
-    if (!mscc_sync(team)) return false;
-    MSCC_FOR_PEERS (peer, call) {
+    MSCC_FOR_PEERS (peer, team) {
         if (!(peers >> peer & 1)) continue;
-        mscc_store_release(&mscc_half_of(team, peer)->signal[team->index][call->rank],
-                           mscc_pack(step, team->flag));
+        mscc_packet *signal = &mscc_half_of(team, peer)->signal[team->index][call->rank];
+        if (wrote) {
+            mscc_store_release(signal, mscc_pack(step, team->flag));
+        } else {
+            mscc_store_after_reads(signal, mscc_pack(step, team->flag));
+        }
     }
     mscc_notify(call, peers);
-    const mscc_packet *signals = mscc_half_of(team, call->rank)->signal[team->index];
+    const mscc_packet *signals = mscc_own_half(team)->signal[team->index];
     mscc_patience patience = mscc_new_patience();
     uint32_t missing;
     do {
         missing = 0;
-        MSCC_FOR_PEERS (peer, call) {
+        MSCC_FOR_PEERS (peer, team) {
             if (!(peers >> peer & 1)) continue;
             const mscc_packet signal = mscc_load_acquire(&signals[peer]);
             if (mscc_flag_of(signal) != team->flag || (uint32_t)signal < step) {
                 missing |= 1u << peer;
-            } else if ((uint32_t)signal == MSCC_POISON) {
+            } else if (MSCC_RARELY((uint32_t)signal == MSCC_POISON)) {
                 mscc_report(call, team->notes->number, MSCC_FAULT_POISONED, peer);
                 team->failed = true;
+                return;
             }
         }
-    } while (mscc_keep_waiting(team, &patience, missing));
-    return mscc_sync(team);
+    } while (missing != 0 && mscc_keep_waiting(team, &patience, missing));
+}
+
+/* Meets the same team of each rank in `peers`, for the `step`th time in this call, from 1. After
+ * the next mscc_sync each knows that the other has finished its reads, and sees what it `wrote`, if
+ * that is for peers: this sync orders all lanes before the signals, each signal pairs with a peer's
+ * acquire, and the next sync extends those to all lanes. */
+MSCC_FN void mscc_meet(mscc_team *team, uint32_t peers, uint32_t step, bool wrote) {
+    if (mscc_sync(team) && mscc_is_greeter())
+        mscc_exchange_signals(team, peers & ~mscc_self(team->call), step, wrote);
 }
 
 /* A peer that is in a direct relay with us writes to our output until its team signals, or gives up
@@ -282,11 +272,11 @@ MSCC_FN void mscc_outwait_writer(const mscc_team *team, uint32_t peer) {
         mscc_pair_data(count) != call->signature.count) {
         return;
     }
-    const mscc_packet *signal = &mscc_half_of(team, call->rank)->signal[team->index][peer];
+    const mscc_packet *signal = &mscc_own_half(team)->signal[team->index][peer];
     mscc_patience patience = mscc_new_patience();
     for (uint32_t looks = 0;
          looks < MOST_LOOKS && mscc_flag_of(mscc_load_acquire(signal)) != team->flag;) {
-        looks += mscc_pause(call->route[call->rank].arena, &patience);
+        looks += mscc_pause(call->own.arena, &patience);
     }
 }
 
@@ -294,7 +284,7 @@ MSCC_FN void mscc_outwait_writer(const mscc_team *team, uint32_t peer) {
  * buffers, and one that has started cannot take what it reads from now on for a result. */
 MSCC_COLD void mscc_give_up(mscc_team team) {
     const mscc_call *call = team.call;
-    MSCC_FOR_PEERS (peer, call) {
+    MSCC_FOR_PEERS (peer, &team) {
         if (peer == call->rank) continue;
         mscc_half *half = mscc_half_of(&team, peer);
         mscc_pair_store(half->greeting[call->rank][MSCC_SAYS_KIND],
@@ -327,7 +317,7 @@ MSCC_COLD void mscc_leave_and_wipe(mscc_team team) {
     const bool last = mscc_lane() == 0 &&
                       (mscc_add_ordered(&call->state->left, share) + share) % MSCC_TICKET == 0;
     if (!mscc_any(last)) return;
-    mscc_packet *packets = (mscc_packet *)mscc_half_of(&team, call->rank);
+    mscc_packet *packets = (mscc_packet *)mscc_own_half(&team);
     MSCC_FOR_LANES (i, call->layout.half_bytes / sizeof(mscc_packet)) {
         mscc_store_relaxed(&packets[i], 0);
     }
@@ -336,14 +326,11 @@ MSCC_COLD void mscc_leave_and_wipe(mscc_team team) {
 
 MSCC_FN void mscc_leave(mscc_team *team, mscc_path path) {
     const mscc_call *call = team->call;
-    if (MSCC_RARELY(!mscc_sync(team))) {
-        mscc_give_up(*team);
-    } else if (mscc_lane() == 0 && team->index == 0 && call->counted) {
+    if (MSCC_RARELY(!mscc_sync(team))) mscc_give_up(*team);
+    const bool wipes = team->flag >= MSCC_FLAG_PERIOD - 1 && !team->failed;
+    if (MSCC_RARELY(wipes)) mscc_leave_and_wipe(*team);
+    if (mscc_lane() != 0) return;
+    if (!wipes) mscc_count(team, &call->state->left, mscc_ticket_share(team));
+    if (team->index == 0 && call->counted && !team->failed)
         mscc_count(team, &call->state->calls[path], 1);
-    }
-    if (MSCC_RARELY(team->flag >= MSCC_FLAG_PERIOD - 1) && !team->failed) {
-        mscc_leave_and_wipe(*team);
-    } else if (mscc_lane() == 0) {
-        mscc_count(team, &call->state->left, mscc_ticket_share(team));
-    }
 }

@@ -39,7 +39,7 @@ MSCC_FN uint32_t mscc_slot_for(const mscc_call *call, uint32_t receiver) {
 
 MSCC_FN void mscc_staged_post(mscc_team *team, uint32_t step, uint64_t at) {
     const mscc_call *call = team->call;
-    uint32_t receivers = mscc_sends_at(call, at) & ~mscc_self(call);
+    uint32_t receivers = mscc_sends_at(team, at) & ~mscc_self(call);
     if (call->same_send) receivers &= 0u - receivers;
     MSCC_FOR_CREWS (crew, receivers) {
         const mscc_route *route = &call->route[crew.peer];
@@ -52,7 +52,7 @@ MSCC_FN void mscc_staged_post(mscc_team *team, uint32_t step, uint64_t at) {
 MSCC_FN void mscc_staged_collect(mscc_team *team, uint32_t step, uint64_t at, uint32_t senders,
                                  bool slice) {
     const mscc_call *call = team->call;
-    MSCC_FOR_CREWS (crew, mscc_recvs_at(call, at) & senders) {
+    MSCC_FOR_CREWS (crew, mscc_recvs_at(team, at) & senders) {
         const mscc_route *route = &call->route[crew.peer];
         const uint32_t slot = slice ? crew.peer : mscc_slot_for(call, call->rank);
         const char *from =
@@ -63,12 +63,11 @@ MSCC_FN void mscc_staged_collect(mscc_team *team, uint32_t step, uint64_t at, ui
 
 MSCC_FN void mscc_staged_combine(mscc_team *team, uint32_t step, uint64_t at) {
     const mscc_call *call = team->call;
-    const mscc_route *own = &call->route[call->rank];
-    const uint32_t targets = call->pattern == MSCC_RELAY ? call->targets : mscc_self(call);
-    const mscc_spread output = {team->notes->arena, 0, own->recv + at, targets & mscc_self(call)};
-    const mscc_spread inputs = {team->notes->arena,
-                                mscc_slot(team, step, mscc_slot_for(call, call->rank)),
-                                own->send + at, mscc_sources(team)};
+    const uint32_t targets = mscc_targets(team);
+    const uint64_t *arenas = team->notes->arena;
+    const mscc_spread output = {arenas, 0, call->own.recv + at, targets & mscc_self(call), true};
+    const mscc_spread inputs = {arenas, mscc_slot(team, step, mscc_slot_for(call, call->rank)),
+                                call->own.send + at, mscc_sources(team), true};
     char *for_peers =
         targets & ~mscc_self(call) ? mscc_slot_of(team, call->rank, step, call->rank) : NULL;
     if (at >= call->slice) return;
@@ -85,7 +84,8 @@ MSCC_FN void mscc_staged(mscc_team *team) {
     MSCC_FOR_TILES (at, team, call->longest + (relay ? call->stride : 0)) {
         if (step != 0 || !mscc_is_early(team)) {
             mscc_staged_post(team, step, at);
-            if (!mscc_meet(team, mscc_partners_at(call, relay ? first : at), step + 1)) return;
+            mscc_meet(team, mscc_partners_at(team, relay ? first : at), step + 1, true);
+            if (!mscc_sync(team)) return;
         }
         if (mscc_only_moves(team)) {
             mscc_staged_collect(team, step, at, mscc_everyone(call), false);

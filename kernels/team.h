@@ -3,10 +3,10 @@
  *
  * An engine's primitives.h then supplies, under the same names:
  *
- *   lanes       mscc_lane, mscc_lanes, mscc_any, mscc_sum_over_peers, mscc_first_crew,
- *               mscc_next_crew
- *   words       mscc_load_relaxed and _acquire, mscc_store_relaxed and _release, mscc_add,
- *               mscc_add_ordered, mscc_swap, mscc_fence
+ *   lanes       mscc_lane, mscc_lanes, mscc_any, mscc_is_greeter, mscc_sum_over_peers,
+ *               mscc_first_crew, mscc_next_crew
+ *   words       mscc_load_relaxed and _acquire, mscc_store_relaxed, _release and _after_reads,
+ *               mscc_add, mscc_add_ordered, mscc_swap, mscc_fence
  *   packets     mscc_pair_store, _if and _on_entry, mscc_pair_load, _if and _acquire,
  *               mscc_read_word, mscc_write_word, mscc_sum_words
  *   waiting     mscc_pause, mscc_notify
@@ -25,23 +25,20 @@ enum {
     MSCC_SAYS
 };
 
+/* What stands in the way of a direct call, and of its fastest loop. Each counts ranks. */
+enum { MSCC_UNMAPPED = 1, MSCC_UNALIGNED = 1 << 8 };
+
+enum { MSCC_VECTOR = 16 }; /* the bytes of a GPU's widest access */
+
 /* What all lanes of a team share. */
 typedef struct mscc_notes {
     uint64_t number;
+    uint32_t obstacles; /* what mscc_hear found */
     uint64_t arena[MSCC_MAX_RANKS];
     uint64_t unpacked[MSCC_MAX_RANKS];
     uint64_t offer[2][MSCC_MAX_RANKS];         /* our send and recv ranges, as a peer maps them */
     uint64_t heard[MSCC_SAYS][MSCC_MAX_RANKS]; /* the greetings */
 } mscc_notes;
-
-/* What a kernel is built for. These are constants on a GPU, where a small call's time goes into its
- * instructions, and the compiler drops those that the kernel cannot need. */
-enum { MSCC_ANY_WORK = -1, MSCC_MOVES = -2 };
-typedef struct mscc_shape {
-    int work;       /* one of the above, or the dtype of the sums that are all it does */
-    uint32_t ranks; /* at most */
-    bool regular;   /* as in mscc_call */
-} mscc_shape;
 
 /* Each lane has its own copy. */
 typedef struct mscc_team {
@@ -51,7 +48,7 @@ typedef struct mscc_team {
     uint32_t index;
     uint32_t flag;    /* of this call's packets */
     uint32_t half_at; /* this call's half of every arena */
-    bool failed;      /* this lane has given up; mscc_sync tells the others */
+    uint32_t failed;  /* 1: this lane has given up; mscc_sync tells the others */
 } mscc_team;
 
 /* Eight bytes for each rank of a batch: the ranks that a lane deals with at once. */
@@ -67,12 +64,14 @@ typedef struct mscc_crew {
     uint32_t rest; /* the peers that are still to come */
 } mscc_crew;
 
-/* One range on each of several ranks: `offset` past the rank's `base`, but `own` on this rank. */
+/* One range on each of several ranks: `offset` past the rank's `base`, but `own`, if that is set,
+ * on this rank. */
 typedef struct mscc_spread {
     const uint64_t *base;
     uint64_t offset;
     const char *own;
     uint32_t ranks;
+    bool aligned; /* all but `own` are known to start at a multiple of MSCC_VECTOR */
 } mscc_spread;
 
 /* How long one wait has lasted. */
@@ -85,11 +84,9 @@ typedef struct mscc_patience {
 
 #define MSCC_FOR_LANES(i, count) for (uint32_t i = mscc_lane(); (i) < (count); (i) += mscc_lanes())
 
-/* A lane for each rank: the last ones, which small messages leave idle. On a GPU this is no loop.
- */
-#define MSCC_FOR_PEERS(peer, call)                          \
-    for (uint32_t peer = mscc_lanes() - 1 - mscc_lane();    \
-         (peer) < MSCC_MAX_RANKS && (peer) < (call)->world; \
+/* A lane for each rank, from among the greeters. On a GPU this is no loop. */
+#define MSCC_FOR_PEERS(peer, team)                                                   \
+    for (uint32_t peer = mscc_lanes() - 1 - mscc_lane(); (peer) < mscc_world(team) && (peer) < MSCC_MAX_RANKS; \
          (peer) = mscc_lanes() == 1 ? (peer) + 1 : (uint32_t)MSCC_MAX_RANKS)
 
 #define MSCC_FOR_CREWS(crew, mask) \
@@ -114,6 +111,19 @@ MSCC_FN uint32_t mscc_self(const mscc_call *call) {
     return 1u << call->rank;
 }
 
+MSCC_FN bool mscc_is_full(const mscc_team *team) {
+    return team->shape.fit == MSCC_FULL;
+}
+
+MSCC_FN uint32_t mscc_world(const mscc_team *team) {
+    return mscc_is_full(team) ? team->shape.ranks : team->call->world;
+}
+
+/* `ranks`, one of the call's masks of routes. */
+MSCC_FN uint32_t mscc_routes(const mscc_team *team, uint32_t ranks) {
+    return mscc_is_full(team) ? (1u << team->shape.ranks) - 1 : ranks;
+}
+
 MSCC_FN bool mscc_reduces(const mscc_team *team) {
     return team->shape.work == MSCC_ANY_WORK ? team->call->reduces : team->shape.work != MSCC_MOVES;
 }
@@ -123,7 +133,8 @@ MSCC_FN bool mscc_only_moves(const mscc_team *team) {
 }
 
 MSCC_FN char *mscc_spread_at(mscc_spread spread, uint32_t rank, uint32_t own_rank) {
-    return rank == own_rank ? (char *)spread.own : (char *)(spread.base[rank] + spread.offset);
+    const bool own = spread.own && rank == own_rank;
+    return own ? (char *)spread.own : (char *)(spread.base[rank] + spread.offset);
 }
 
 MSCC_FN mscc_packet mscc_pack(uint32_t data, uint32_t flag) {
@@ -145,8 +156,13 @@ MSCC_FN mscc_pair mscc_pair_of(uint64_t data, uint32_t flag) {
     return pair;
 }
 
+/* 0 if both have the flag. */
+MSCC_FN uint32_t mscc_pair_lacks(mscc_pair pair, uint32_t flag) {
+    return (mscc_flag_of(pair.low) ^ flag) | (mscc_flag_of(pair.high) ^ flag);
+}
+
 MSCC_FN bool mscc_pair_has(mscc_pair pair, uint32_t flag) {
-    return mscc_flag_of(pair.low) == flag && mscc_flag_of(pair.high) == flag;
+    return mscc_pair_lacks(pair, flag) == 0;
 }
 
 MSCC_FN uint64_t mscc_pair_data(mscc_pair pair) {

@@ -1,4 +1,4 @@
-/* No wait is endless. Every polling loop goes through mscc_keep_waiting, whose slow path tells the
+/* No wait is endless. Every polling loop now and then calls mscc_look_out, which tells the
  * service thread what it awaits and obeys the abort word. The clock is the service thread's: a
  * deadline in the arguments would be frozen into a graph. */
 #pragma once
@@ -59,14 +59,17 @@ MSCC_COLD uint32_t mscc_look_for_faults(const mscc_call *call, uint64_t number, 
     return MSCC_GIVE_UP;
 }
 
-/* Follows a poll that found nothing from the ranks of `missing`. False if there are none, or once
- * this lane has given up. */
-MSCC_FN bool mscc_keep_waiting(mscc_team *team, mscc_patience *patience, uint32_t missing) {
-    if (missing == 0 || team->failed) return false;
-    if (!MSCC_RARELY(mscc_pause(team->call->route[team->call->rank].arena, patience))) return true;
+/* Follows an mscc_pause that says to look for faults. False once this lane has given up. */
+MSCC_FN bool mscc_may_wait_on(mscc_team *team, mscc_patience *patience, uint32_t missing) {
     patience->gone = mscc_look_for_faults(team->call, team->notes->number, missing, patience->gone);
-    team->failed = patience->gone == MSCC_GIVE_UP;
+    team->failed |= patience->gone == MSCC_GIVE_UP;
     return !team->failed;
+}
+
+/* Both of those, after a poll that found nothing from the ranks of `missing`. */
+MSCC_FN bool mscc_keep_waiting(mscc_team *team, mscc_patience *patience, uint32_t missing) {
+    return !MSCC_RARELY(mscc_pause(team->call->own.arena, patience)) ||
+           mscc_may_wait_on(team, patience, missing);
 }
 
 MSCC_FN mscc_patience mscc_new_patience(void) {

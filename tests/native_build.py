@@ -19,7 +19,7 @@ SANITIZERS = {
 }
 FUZZER = ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 LINK_FLAGS = {"fuzz_store": ["-Wl,--wrap=mscc_socket_connect"]}
-STRESS = ["-DMSCC_TEST_JITTER", "-DMSCC_FLAG_PERIOD=6u"]
+STRESS = ["-DMSCC_TEST_JITTER", "-DMSCC_TEST_SHAPES", "-DMSCC_FLAG_PERIOD=6u"]
 
 
 def compiler_for(sanitizer):

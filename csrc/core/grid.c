@@ -34,16 +34,23 @@ mscc_topology mscc_topology_of(const mscc_gpu_card cards[], int world) {
     return topology;
 }
 
+uint32_t mscc_waiting_blocks(int multiprocessors, int sharers) {
+    return sharers > 1 ? (uint32_t)MSCC_MAX_OF(multiprocessors / 2 / (sharers - 1), 1) : MSCC_MAX_TEAMS;
+}
+
 /* Blocks that wait for each other must all be resident. A kernel takes at most half of its rank's
  * share, so that a second group and a pending receive fit beside it. */
-uint32_t mscc_agree_on_blocks(const mscc_gpu_card cards[], const mscc_topology *topology,
-                              int64_t setting) {
+mscc_grid mscc_agree_on_grid(const mscc_gpu_card cards[], const mscc_topology *topology,
+                             int64_t setting) {
     const bool alone = topology->world == 1 && topology->sharers == 1;
-    int64_t blocks =
-        setting != 0 ? setting : mscc_model_blocks(alone ? MSCC_NVLINK : topology->fabric);
+    int64_t most = setting != 0 ? setting : mscc_model_blocks(alone ? MSCC_NVLINK : topology->fabric);
+    uint32_t waiting = MSCC_MAX_TEAMS;
     for (int rank = 0; rank < topology->world; rank++) {
         const int sharers = mscc_sharers_of(cards, topology->world, rank);
-        blocks = MSCC_MIN_OF(blocks, cards[rank].resident_blocks / sharers / 2);
+        most = MSCC_MIN_OF(most, cards[rank].resident_blocks / sharers / 2);
+        if (topology->in_turns) continue; /* a rank has the whole GPU in its turn */
+        waiting = MSCC_MIN_OF(waiting, mscc_waiting_blocks(cards[rank].multiprocessors, sharers));
     }
-    return (uint32_t)MSCC_MAX_OF(blocks, 1);
+    most = MSCC_MAX_OF(most, 1);
+    return (mscc_grid){(uint32_t)most, MSCC_MIN_OF((uint32_t)most, waiting)};
 }

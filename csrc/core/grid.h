@@ -2,11 +2,11 @@
  * GPU. */
 #pragma once
 
-#include "core/model.h"
+#include "core/site.h"
 
 typedef struct mscc_gpu_card {
     char uuid[16];
-    int32_t resident_blocks, visible_gpus, job_size;
+    int32_t multiprocessors, resident_blocks, visible_gpus, job_size;
     int32_t process; /* its id; 0 under MPS, where all processes' kernels run side by side */
 } mscc_gpu_card;
 
@@ -16,6 +16,10 @@ int mscc_sharers_of(const mscc_gpu_card cards[], int world, int rank);
 /* Cards cannot tell what joins different GPUs, so this says NVLink for them. */
 mscc_topology mscc_topology_of(const mscc_gpu_card cards[], int world);
 
-/* At least 1. */
-uint32_t mscc_agree_on_blocks(const mscc_gpu_card cards[], const mscc_topology *topology,
-                              int64_t setting);
+/* How many blocks a rank may keep waiting for a late one. Blocks take a multiprocessor each while
+ * there are free ones, and the late rank may first have to run a kernel whose clusters need eight
+ * whole neighbouring ones, as cuBLAS's do. Half of a GPU always has such a place. */
+uint32_t mscc_waiting_blocks(int multiprocessors, int sharers);
+
+mscc_grid mscc_agree_on_grid(const mscc_gpu_card cards[], const mscc_topology *topology,
+                             int64_t setting);

@@ -179,7 +179,7 @@ mscc_status mscc_host_engine_create(mscc_comm *comm) {
     *site = (mscc_site){.topology = {.fabric = MSCC_CPU_CACHES, .world = comm->world},
                         .algorithm = (mscc_algorithm)comm->settings.algorithm,
                         .rank = comm->rank,
-                        .max_teams = 1,
+                        .grid = {1, 1},
                         .state = &engine->memory->state,
                         .control = &engine->memory->control};
     const size_t staging =

@@ -141,26 +141,27 @@ static void sort_routes(uint64_t packet_limit, mscc_call *call) {
 
 /* ---- Teams and tiles ------------------------------------------------------------------------- */
 
-static uint64_t teams_for(const mscc_site *site, uint64_t bytes, uint64_t each) {
+static uint64_t teams_for(uint64_t bytes, uint64_t each, uint64_t most) {
     const uint64_t teams = mscc_divide_up(bytes, each);
-    return teams < 1 ? 1 : MSCC_MIN_OF(teams, site->max_teams);
+    return teams < 1 ? 1 : MSCC_MIN_OF(teams, most);
 }
 
 /* Both ends of a bulk route must cut it alike. Returns how many teams this rank needs. */
 static uint64_t cut_bulk(const mscc_plan *plan, mscc_call *call) {
     const mscc_site *site = plan->site;
-    uint64_t teams = site->max_teams, tile = site->layout.staging_slot;
+    uint64_t teams = site->grid.most, tile = site->layout.staging_slot;
     if (teams > 1 && plan->request->uneven) {
         tile = MSCC_MIN_OF(tile, mscc_round_up(UNEVEN_STEP / call->world, LEAST_TILE));
     } else if (teams > 1 && call->longest != 0) {
-        teams = teams_for(site, call->longest, LEAST_TILE);
+        teams = teams_for(call->longest, LEAST_TILE,
+                          mscc_bulk_teams(site, plan->request->operation, plan->method, plan->bytes));
         const uint64_t rounds = mscc_divide_up(call->longest, teams * tile);
         const uint64_t even = mscc_divide_up(call->longest, teams * rounds);
         tile = MSCC_MIN_OF(tile, mscc_round_up(even, even > ROW ? ROW : MSCC_GRAIN));
     }
     call->tile = (uint32_t)tile;
     call->stride = teams * tile;
-    return MSCC_MIN_OF(teams, teams_for(site, call->longest, tile));
+    return teams_for(call->longest, tile, teams);
 }
 
 /* Packets carry their own flags, so each rank may cut them as it likes. A thread has more to do for
@@ -168,14 +169,15 @@ static uint64_t cut_bulk(const mscc_plan *plan, mscc_call *call) {
 static void cut_routes(const mscc_plan *plan, mscc_call *call) {
     uint64_t teams = call->family == MSCC_BULK ? cut_bulk(plan, call) : 1;
     uint64_t tile = MSCC_MAX_OF(call->packet_bytes, 1u);
-    if (plan->site->max_teams > 1) {
+    if (plan->site->grid.most > 1) {
         const uint64_t for_one_team = PACKET_ROUND / (call->world > 4   ? 4u
                                                       : call->world > 2 ? 2u
                                                                         : 1u);
-        teams = MSCC_MAX_OF(teams, teams_for(plan->site, tile, for_one_team));
+        teams = MSCC_MAX_OF(teams, teams_for(tile, for_one_team, plan->site->grid.waiting));
         tile = mscc_divide_up(tile, teams);
     }
     call->teams = (uint8_t)teams;
+    call->posted = teams > plan->site->grid.waiting;
     call->packet_tile = (uint32_t)mscc_round_up(tile, MSCC_GRAIN);
 }
 
@@ -196,7 +198,7 @@ static void describe(const mscc_plan *plan, mscc_call *call) {
     const bool whole_sum = operation == MSCC_OP_ALL_REDUCE && method.pattern == MSCC_REDUCE;
 
     static const mscc_call blank;
-    memcpy(call, &blank, offsetof(mscc_call, route));
+    memcpy(call, &blank, offsetof(mscc_call, own));
     call->state = site->state;
     call->control = site->control;
     call->signature = mscc_request_signature(request);
@@ -214,7 +216,7 @@ static void describe(const mscc_plan *plan, mscc_call *call) {
                       (operation == MSCC_OP_ALL_GATHER || operation == MSCC_OP_BROADCAST));
     call->may_map = method.family == MSCC_BULK && site->may_map &&
                     site->algorithm != MSCC_USE_STAGED && !whole_sum;
-    call->early = site->max_teams == 1 && !call->may_map;
+    call->early = site->grid.most == 1 && !call->may_map;
     call->counted = !plan->started && operation != MSCC_OP_BARRIER;
     call->per_pair = request->uneven;
     call->element_shift = (uint8_t)__builtin_ctz(dtype->size);
@@ -242,6 +244,7 @@ bool mscc_plan_next(mscc_plan *plan, mscc_call *call) {
         sort_routes(call->family == MSCC_BULK ? 0 : UINT64_MAX, call);
     }
     cut_routes(plan, call);
+    call->own = call->route[call->rank];
     plan->started = true;
     plan->done += bytes;
     return true;

@@ -85,3 +85,11 @@ uint64_t mscc_uneven_packet_limit(const mscc_site *site, mscc_operation operatio
     if (site->algorithm != MSCC_USE_AUTO || lag <= 0) return most;
     return (uint64_t)((double)most * lead / (lead + lag));
 }
+
+/* A wider grid saves about a tenth of a call's time, and needs a scout: a kernel and a trip more. */
+uint32_t mscc_bulk_teams(const mscc_site *site, mscc_operation operation, mscc_method method,
+                         uint64_t bytes) {
+    if (site->grid.waiting == site->grid.most) return site->grid.most;
+    const double scout = time_of(site, operation, (mscc_method){MSCC_ONE_SHOT, MSCC_MOVE}, 0);
+    return time_of(site, operation, method, bytes) / 10 > scout ? site->grid.most : site->grid.waiting;
+}

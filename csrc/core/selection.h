@@ -16,3 +16,7 @@ uint64_t mscc_uneven_packet_limit(const mscc_site *site, mscc_operation operatio
 
 /* How many ranks have a slice in a relay. A broadcast's root has none: it has all to serve. */
 uint64_t mscc_slice_owners(const mscc_site *site, mscc_operation operation);
+
+/* The most teams that an even operation in bulk should have. */
+uint32_t mscc_bulk_teams(const mscc_site *site, mscc_operation operation, mscc_method method,
+                         uint64_t bytes);

@@ -5,7 +5,7 @@
 size_t mscc_site_lay_out(mscc_site *site, size_t inbox_bytes, size_t staging_bytes) {
     enum { ROUND = 32 << 10 }; /* of a block's copy and sum loops */
     const size_t world = (size_t)site->topology.world;
-    const size_t sets = site->max_teams == 1 ? 4 : 2 * (size_t)site->max_teams; /* see staged.h */
+    const size_t sets = site->grid.most == 1 ? 4 : 2 * (size_t)site->grid.most; /* see staged.h */
     const size_t packet_slot = inbox_bytes / world / MSCC_GRAIN * MSCC_GRAIN;
     const size_t inboxes = world * 2 * packet_slot, half = sizeof(mscc_half) + 2 * inboxes;
     const size_t unpacked_at = MSCC_DOORBELL_BYTES + 2 * half;

@@ -18,11 +18,16 @@ enum {
     MSCC_GPU_INBOX_BYTES = 1 << 20,
 };
 
+/* The most teams of a call, and the most that may wait for a late peer. Both are at least 1. */
+typedef struct mscc_grid {
+    uint32_t most, waiting;
+} mscc_grid;
+
 typedef struct mscc_site {
     mscc_topology topology;
     mscc_algorithm algorithm;
     int rank;
-    uint32_t max_teams;
+    mscc_grid grid;
     bool may_map;
     mscc_layout layout;
     mscc_state *state;
@@ -35,6 +40,6 @@ typedef struct mscc_site {
     } latest; /* selection */
 } mscc_site;
 
-/* Fills in the layout, given the world and max_teams, and returns the size of an arena. The
+/* Fills in the layout, given the world and the grid, and returns the size of an arena. The
  * arguments are what one rank may receive in one of two shots, and what its staging may hold. */
 size_t mscc_site_lay_out(mscc_site *site, size_t inbox_bytes, size_t staging_bytes);

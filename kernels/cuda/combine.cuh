@@ -34,6 +34,18 @@ struct Element;
 #include "base/dtypes.def"
 #undef MSCC_DTYPE
 
+/* The same bits as two of Element::narrow, in one instruction. */
+template <int kDtype>
+MSCC_FN uint32_t narrow_two(float low, float high) {
+    uint32_t both;
+    if constexpr (kDtype == MSCC_BFLOAT16) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    }
+    return both;
+}
+
 /* The elements of one `Bits`, widened. */
 template <int kDtype, class Bits>
 struct Total {
@@ -80,8 +92,16 @@ struct Total {
 
     __device__ __forceinline__ Bits bits() const {
         typename E::Stored stored[kCount];
+        if constexpr (kDtype == MSCC_BFLOAT16 || kDtype == MSCC_FLOAT16) {
 #pragma unroll
-        for (uint32_t i = 0; i < kCount; i++) stored[i] = E::narrow(value[i]);
+            for (uint32_t i = 0; i < kCount; i += 2) {
+                const uint32_t both = narrow_two<kDtype>(value[i], value[i + 1]);
+                memcpy(&stored[i], &both, sizeof both);
+            }
+        } else {
+#pragma unroll
+            for (uint32_t i = 0; i < kCount; i++) stored[i] = E::narrow(value[i]);
+        }
         Bits bits;
         memcpy(&bits, stored, sizeof bits);
         return bits;
@@ -104,7 +124,7 @@ MSCC_FN double factor_of(uint32_t source) {
     return mscc_double_of(block_notes.heard[MSCC_SAYS_FACTOR][source]);
 }
 
-constexpr uint32_t kVector = sizeof(ulonglong2), kRow = MSCC_BLOCK_THREADS * kVector;
+constexpr uint32_t kVector = MSCC_VECTOR, kRow = MSCC_BLOCK_THREADS * kVector;
 
 /* Bytes `start` to `end`, for any reduction and alignment. */
 template <int kDtype>
@@ -135,36 +155,50 @@ static __device__ __noinline__ void reduce_any(uint32_t sources, uint32_t target
     }
 }
 
-/* Sums aligned vectors, `kRows` of them from each of at most `kSources` sources at a time. */
-template <int kDtype, uint32_t kSources, uint32_t kRows>
-MSCC_FN void sum_vectors(uint32_t sources, uint32_t targets, float scale, uint32_t end) {
+/* Reads a shared address anew each time, or those of all ranks would crowd the loads out of the
+ * registers. */
+MSCC_FN char *address_of(mscc_spread spread, uint32_t rank, uint32_t own_rank) {
+    const uint64_t base = static_cast<const volatile uint64_t *>(spread.base)[rank];
+    return spread.own != nullptr && rank == own_rank ? const_cast<char *>(spread.own)
+                                                     : reinterpret_cast<char *>(base + spread.offset);
+}
+
+/* Sums aligned vectors from at most `kRanks` ranks, as many rows at a time as make eight loads. A
+ * target that has an `own` range has no other. */
+template <int kDtype, uint32_t kRanks>
+MSCC_FN void sum_vectors(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
+                         uint32_t end) {
     using Sum = Total<kDtype, ulonglong2>;
-    const volatile Ranges &ranges = my_ranges(); /* or its addresses would crowd the loads out */
+    constexpr uint32_t kRows = 8 / kRanks;
+    const uint32_t world = mscc_world(team), own_rank = team->call->rank;
 #pragma unroll 1
     for (uint32_t at = threadIdx.x * kVector; at < end; at += kRows * kRow) {
-        ulonglong2 loaded[kRows][kSources];
+        ulonglong2 loaded[kRows][kRanks];
 #pragma unroll
-        for (uint32_t i = 0; i < kSources; i++) {
-            const char *from = ranges.from[i] + at;
+        for (uint32_t i = 0; i < kRanks; i++) {
+            const char *source = address_of(from, i, own_rank) + at;
 #pragma unroll
             for (uint32_t row = 0; row < kRows; row++) {
-                loaded[row][i] = load_if(i < sources && row * kRow < end - at, from + row * kRow);
+                loaded[row][i] = load_if(i < world && (row == 0 || row * kRow < end - at), source + row * kRow);
             }
         }
 #pragma unroll
         for (uint32_t row = 0; row < kRows; row++) {
-            if (row * kRow >= end - at) break;
+            if (row != 0 && row * kRow >= end - at) break;
             Sum total = Sum::of(loaded[row][0]);
 #pragma unroll
-            for (uint32_t i = 1; i < kSources; i++) {
-                total.add_if(i < sources, Sum::of(loaded[row][i]));
-            }
-            total.times(scale);
+            for (uint32_t i = 1; i < kRanks; i++) total.add_if(i < world, Sum::of(loaded[row][i]));
+            total.times(team->call->scale);
             const ulonglong2 bits = total.bits();
+            if (also != nullptr) store_global(also + at + row * kRow, bits);
+            if (to.own != nullptr) {
+                if (to.ranks != 0) store_global(const_cast<char *>(to.own) + at + row * kRow, bits);
+                continue;
+            }
 #pragma unroll
-            for (uint32_t i = 0; i < kSources; i++) { /* there is one target a rank at most */
-                char *to = ranges.to[i] + at;
-                if (i < targets) store_global(to + row * kRow, bits);
+            for (uint32_t i = 0; i < kRanks; i++) {
+                char *target = address_of(to, i, own_rank) + at;
+                if (to.ranks >> i & 1) store_global(target + row * kRow, bits);
             }
         }
     }
@@ -202,23 +236,6 @@ static __device__ __noinline__ void sum_in_batches(uint32_t sources, uint32_t ta
 #pragma unroll 1
         for (uint32_t i = 0; i < targets; i++) store_global(ranges.to[i] + at, bits);
     }
-}
-
-template <int kDtype>
-MSCC_FN void sum_ranges(const mscc_team *team, uint32_t targets, bool aligned, uint32_t bytes) {
-    const uint32_t sources = team->call->world, reduction = team->call->reduction;
-    const uint32_t end = aligned ? bytes - bytes % kVector : 0;
-    const float scale = team->call->scale;
-    if (MSCC_RARELY(scale == 0 || sources > 8)) {
-        sum_in_batches<kDtype>(sources, targets, reduction, end);
-    } else if (team->shape.ranks <= 2) {
-        sum_vectors<kDtype, 2, 4>(sources, targets, scale, end);
-    } else if (team->shape.ranks <= 4) {
-        sum_vectors<kDtype, 4, 2>(sources, targets, scale, end);
-    } else {
-        sum_vectors<kDtype, 8, 1>(sources, targets, scale, end);
-    }
-    if (MSCC_RARELY(end < bytes)) reduce_any<kDtype>(sources, targets, reduction, end, bytes);
 }
 
 /* Copies the only source to every target, from byte `start` on, at any alignment. */
@@ -284,18 +301,49 @@ static __device__ __noinline__ void reduce_as(uint32_t dtype, uint32_t sources, 
     }
 }
 
+/* What the fastest loop leaves: bytes `start` to `end`. */
+template <int kDtype>
+static __device__ __noinline__ void sum_rest(const mscc_call *call, mscc_spread to, char *also,
+                                             mscc_spread from, uint32_t start, uint32_t end) {
+    const uint32_t targets = __popc(to.ranks) + (also != nullptr);
+    if (list_ranges(call->rank, to, also, from) && start == 0) {
+        start = end - end % kVector;
+        sum_in_batches<kDtype>(call->world, targets, call->reduction, start);
+    }
+    if (start < end) reduce_any<kDtype>(call->world, targets, call->reduction, start, end);
+}
+
+template <int kDtype>
+MSCC_FN void sum_ranges(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
+                        uint32_t bytes) {
+    const uint32_t world = mscc_world(team);
+    const bool aligned = to.aligned && from.aligned && is_aligned<ulonglong2>(to.own) &&
+                         is_aligned<ulonglong2>(from.own) && is_aligned<ulonglong2>(also);
+    const bool plain = mscc_is_full(team) || (team->call->scale != 0 && world <= 8);
+    const uint32_t end = aligned && plain ? bytes - bytes % kVector : 0;
+    if (mscc_is_full(team) && world == 2) {
+        sum_vectors<kDtype, 2>(team, to, also, from, end);
+    } else if (world <= 4) {
+        sum_vectors<kDtype, 4>(team, to, also, from, end);
+    } else {
+        sum_vectors<kDtype, 8>(team, to, also, from, end);
+    }
+    if (MSCC_RARELY(end < bytes)) sum_rest<kDtype>(team->call, to, also, from, end, bytes);
+}
+
 /* Reduces the ranges of `from` in rank order, or takes its only one, and writes the result to each
  * range of `to`, and to `also` if that is set. A target may be one of the sources. */
 MSCC_FN void mscc_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
                           uint32_t bytes) {
+    switch (team->shape.work) {
+        case MSCC_BFLOAT16: return sum_ranges<MSCC_BFLOAT16>(team, to, also, from, bytes);
+        case MSCC_FLOAT16: return sum_ranges<MSCC_FLOAT16>(team, to, also, from, bytes);
+        case MSCC_FLOAT32: return sum_ranges<MSCC_FLOAT32>(team, to, also, from, bytes);
+        default: break;
+    }
     const mscc_call *call = team->call;
     const uint32_t targets = __popc(to.ranks) + (also != nullptr);
     const bool aligned = list_ranges(call->rank, to, also, from);
     if (!mscc_reduces(team)) return fan_out(targets, aligned, bytes);
-    switch (team->shape.work) {
-        case MSCC_BFLOAT16: return sum_ranges<MSCC_BFLOAT16>(team, targets, aligned, bytes);
-        case MSCC_FLOAT16: return sum_ranges<MSCC_FLOAT16>(team, targets, aligned, bytes);
-        case MSCC_FLOAT32: return sum_ranges<MSCC_FLOAT32>(team, targets, aligned, bytes);
-        default: return reduce_as(call->dtype, call->world, targets, call->reduction, bytes);
-    }
+    reduce_as(call->dtype, call->world, targets, call->reduction, bytes);
 }

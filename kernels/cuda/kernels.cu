@@ -23,8 +23,13 @@ MSCC_FN mscc_team this_block(const mscc_call *call, mscc_shape shape) {
 
 KERNEL mscc_arrival(const __grid_constant__ mscc_call call,
                     const __grid_constant__ mscc_gates gates) {
-    mscc_team team = this_block(&call, {MSCC_ANY_WORK, MSCC_MAX_RANKS, false});
+    mscc_team team = this_block(&call, {MSCC_ANY_WORK, MSCC_MAX_RANKS, MSCC_RAGGED});
     mscc_run_arrival(&team, &gates);
+}
+
+KERNEL mscc_scout(const __grid_constant__ mscc_call call) {
+    mscc_team team = this_block(&call, {MSCC_ANY_WORK, MSCC_MAX_RANKS, MSCC_RAGGED});
+    mscc_run_scout(&team);
 }
 
 KERNEL mscc_transfers(const __grid_constant__ mscc_batch_call batch) {

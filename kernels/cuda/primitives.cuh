@@ -6,7 +6,7 @@
 template <int kDtype>
 MSCC_FN uint64_t sum_words(const mscc_team *team, const mscc_words &words) {
     using Sum = Total<kDtype, uint64_t>;
-    const uint32_t world = team->call->world;
+    const uint32_t world = mscc_world(team);
     Sum total = Sum::of(words.of[0]);
 #pragma unroll
     for (uint32_t i = 1; i < MSCC_WIDEST_BATCH; i++) {

@@ -22,7 +22,11 @@ MSCC_FN bool mscc_any(bool mine) {
     return __syncthreads_or(mine) != 0;
 }
 
-/* The lanes of MSCC_FOR_PEERS are all in one warp. */
+/* The last warp, which small messages leave idle. */
+MSCC_FN bool mscc_is_greeter() {
+    return threadIdx.x >= MSCC_BLOCK_THREADS - kWarp;
+}
+
 MSCC_FN uint32_t mscc_sum_over_peers(uint32_t mine) {
     return __reduce_add_sync(~0U, mine);
 }
@@ -66,10 +70,17 @@ MSCC_FN void mscc_store_release(uint64_t *at, uint64_t value) {
     asm volatile("st.release.sys.global.b64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
 }
 
+/* Says that the block has finished reading, after a barrier. That takes no fence: each lane has
+ * used what it loaded in a store before the barrier, so the loads have been performed. */
+MSCC_FN void mscc_store_after_reads(uint64_t *at, uint64_t value) {
+    mscc_store_relaxed(at, value);
+}
+
 /* These return the earlier value, and work only on mscc_state: no link needs to support atomics. */
 MSCC_FN uint64_t mscc_add(uint64_t *at, uint64_t value) {
-    __builtin_assume(__isGlobal(at));
-    return atomicAdd(reinterpret_cast<unsigned long long *>(at), value);
+    uint64_t earlier; /* for atomicAdd the compiler would first gather the warp's additions */
+    asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;" : "=l"(earlier) : "l"(at), "l"(value) : "memory");
+    return earlier;
 }
 
 MSCC_FN uint64_t mscc_swap(uint64_t *at, uint64_t value) {

@@ -33,7 +33,12 @@ MSCC_FN bool mscc_any(bool mine) {
     return mine;
 }
 
-/* Adds up what the lanes of MSCC_FOR_PEERS have, for those lanes. All lanes call it. */
+/* The greeters are a group of lanes that includes those of MSCC_FOR_PEERS. */
+MSCC_FN bool mscc_is_greeter(void) {
+    return true;
+}
+
+/* Adds up what the greeters have. All of them call it. */
 MSCC_FN uint32_t mscc_sum_over_peers(uint32_t mine) {
     return mine;
 }
@@ -70,6 +75,11 @@ MSCC_FN void mscc_store_release(uint64_t *at, uint64_t value) {
     mscc_test_jitter();
     mscc_test_traffic(at, sizeof value, true);
     __atomic_store_n(at, value, __ATOMIC_RELEASE);
+}
+
+/* Says that the team has finished reading, and nothing about what it wrote. */
+MSCC_FN void mscc_store_after_reads(uint64_t *at, uint64_t value) {
+    mscc_store_release(at, value);
 }
 
 /* These two return the earlier value, and work only on mscc_state. */
@@ -140,12 +150,6 @@ MSCC_FN void mscc_write_word(char *at, uint64_t word, uint32_t bytes, bool whole
     }
 }
 
-/* For a team whose shape names a dtype, which none on the host does. */
-MSCC_FN uint64_t mscc_sum_words(const mscc_team *team, mscc_words words) {
-    (void)team, (void)words;
-    __builtin_trap();
-}
-
 /* ---- Waiting --------------------------------------------------------------------------------- */
 
 /* Lets a little time pass: spins, then yields the core, then sleeps on `doorbell`. True when it is
@@ -197,4 +201,14 @@ MSCC_FN void mscc_combine(const mscc_team *team, mscc_spread to, char *also, msc
     }
     mscc_test_traffic(also, also ? bytes : 0, true);
     mscc_host_combine(team, to, also, from, bytes);
+}
+
+/* The sum of all ranks' words, or their mean. */
+MSCC_FN uint64_t mscc_sum_words(const mscc_team *team, mscc_words words) {
+    uint64_t sum = 0, addresses[MSCC_WIDEST_BATCH];
+    for (uint32_t i = 0; i < MSCC_WIDEST_BATCH; i++) addresses[i] = (uint64_t)&words.of[i];
+    const mscc_spread to = {.own = (char *)&sum, .ranks = mscc_self(team->call)};
+    const mscc_spread from = {.base = addresses, .ranks = mscc_everyone(team->call)};
+    mscc_host_combine(team, to, NULL, from, sizeof sum);
+    return sum;
 }

@@ -2,16 +2,18 @@
 
 #include "kernels/families.h"
 
-MSCC_FN mscc_team team_of(const mscc_call *call, mscc_notes *notes, uint32_t index) {
-    return (mscc_team){.call = call,
-                       .notes = notes,
-                       .shape = {MSCC_ANY_WORK, MSCC_MAX_RANKS, false},
-                       .index = index};
-}
+static const mscc_shape any_shape = {MSCC_ANY_WORK, MSCC_MAX_RANKS, MSCC_RAGGED};
+
+/* A test build runs the forms that a GPU's special kernels have, too. */
+#ifdef MSCC_TEST_SHAPES
+mscc_shape mscc_test_shape(const mscc_call *call);
+#else
+#define mscc_test_shape(call) any_shape
+#endif
 
 bool mscc_host_run(const mscc_call *call, uint32_t index) {
     mscc_notes notes;
-    mscc_team team = team_of(call, &notes, index);
+    mscc_team team = {.call = call, .notes = &notes, .shape = mscc_test_shape(call), .index = index};
     if (call->family == MSCC_BULK) {
         mscc_run_bulk(&team);
     } else {
@@ -20,8 +22,14 @@ bool mscc_host_run(const mscc_call *call, uint32_t index) {
     return !team.failed;
 }
 
-void mscc_host_arrive(const mscc_call *call, const mscc_gates *gates, uint32_t index) {
+#ifdef MSCC_TEST_SHAPES
+void mscc_host_precede(const mscc_call *call, const mscc_gates *gates, uint32_t index) {
     mscc_notes notes;
-    mscc_team team = team_of(call, &notes, index);
-    mscc_run_arrival(&team, gates);
+    mscc_team team = {.call = call, .notes = &notes, .shape = any_shape, .index = index};
+    if (gates) {
+        mscc_run_arrival(&team, gates);
+    } else {
+        mscc_run_scout(&team);
+    }
 }
+#endif

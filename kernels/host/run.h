@@ -7,5 +7,6 @@
  * must be over before any team of the rank's next call starts. */
 bool mscc_host_run(const mscc_call *call, uint32_t index);
 
-/* The same for the kernel before a gate, which only a GPU needs: this form is for tests. */
-void mscc_host_arrive(const mscc_call *call, const mscc_gates *gates, uint32_t index);
+/* The same for the kernel before a gate or, without `gates`, for a scout. Only a GPU needs those:
+ * this form is in builds with MSCC_TEST_SHAPES. */
+void mscc_host_precede(const mscc_call *call, const mscc_gates *gates, uint32_t index);

@@ -37,7 +37,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     control.beacon = (mscc_beacon){.abort = 1};
     mscc_site site = {.algorithm = (mscc_algorithm)take_below(&from, MSCC_USE_STAGED + 1),
                       .topology = {.fabric = MSCC_CPU_CACHES, .world = WORLD},
-                      .max_teams = 1,
+                      .grid = {1, 1},
                       .state = &state,
                       .control = &control};
     mscc_request request = {.operation = operations[take_below(&from, 2)], .dtype = MSCC_FLOAT32};

@@ -82,8 +82,8 @@ static void read_mail(mscc_comm *comm) {
         memcpy(&cards[peer], message.parcel.bytes, sizeof cards[peer]);
     }
     const mscc_topology topology = mscc_topology_of(cards, WORLD);
-    const uint32_t blocks = mscc_agree_on_blocks(cards, &topology, 0);
-    CHECK(blocks >= 1 && blocks <= MSCC_MAX_TEAMS);
+    const mscc_grid grid = mscc_agree_on_grid(cards, &topology, 0);
+    CHECK(grid.waiting >= 1 && grid.waiting <= grid.most && grid.most <= MSCC_MAX_TEAMS);
     if (!mscc_mail_take(comm, MSCC_ROSTER, 0, 0, &message, NULL)) return;
     mscc_settings_compare(&comm->settings, 0, &message.roster.cards[0].settings, 1);
 }

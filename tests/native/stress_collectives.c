@@ -1,20 +1,23 @@
 /* The algorithms and the planner as a GPU runs them, but with ranks and teams as threads: random
  * operations, families, sizes and offsets, random delays, and mappings that are confirmed at random
- * moments, and now and then a gate. Arenas are tiny, and so are the flags.
+ * moments, and now and then a gate or a scout. Arenas are tiny, and so are the flags.
  *
  * usage: stress_collectives SEED RANKS TEAMS CALLS */
 #include <stdatomic.h>
 #include <string.h>
 
 #include "core/plan.h"
+#include "core/shape.h"
 #include "jitter.h"
 #include "kernels/host/run.h"
+#include "kernels/team.h"
 
 enum { INBOX_BYTES = 24 << 10, STAGING_SLOT = 2 << 10 };
 
 static uint64_t seed, calls;
 static int world, teams;
 static atomic_bool finished;
+static atomic_ulong scouts, fits[MSCC_FULL + 1];
 
 static struct rank {
     mscc_site site;
@@ -35,6 +38,7 @@ typedef struct job {
     uint32_t size, count;
     int root;
     bool uneven, in_place;
+    bool tidy; /* equal slices, and mostly aligned buffers, as the special kernels need */
 } job;
 
 static job draw_job(uint64_t *random, mscc_site *site) {
@@ -44,6 +48,8 @@ static job draw_job(uint64_t *random, mscc_site *site) {
     drawn.dtype = below(random, 2) ? MSCC_UINT32 : MSCC_UINT8;
     drawn.size = drawn.dtype == MSCC_UINT32 ? 4 : 1;
     drawn.count = drawn.operation == MSCC_OP_BARRIER ? 0 : below(random, most[below(random, 4)]);
+    drawn.tidy = below(random, 2);
+    if (drawn.tidy) drawn.count = (uint32_t)mscc_round_up(drawn.count, (uint64_t)world * MSCC_GRAIN / drawn.size);
     const bool may_be_uneven =
         drawn.operation == MSCC_OP_ALL_GATHER || drawn.operation == MSCC_OP_REDUCE_SCATTER;
     drawn.uneven =
@@ -52,6 +58,7 @@ static job draw_job(uint64_t *random, mscc_site *site) {
     site->algorithm = (mscc_algorithm)below(random, MSCC_USE_STAGED + 1);
     site->topology.fabric = (mscc_fabric)below(random, MSCC_PCIE + 1);
     site->topology.in_turns = below(random, 4) == 0;
+    site->grid.waiting = site->topology.in_turns ? site->grid.most : 1 + below(random, site->grid.most);
     site->latest.bytes = 0;
     site->may_map = below(random, 4) != 0;
     return drawn;
@@ -91,10 +98,11 @@ static uint32_t expected_of(const job *call, int from, int to, uint32_t index) {
 typedef struct heap {
     char *blocks[2 * MSCC_MAX_RANKS];
     int count;
+    bool aligned;
 } heap;
 
 static char *allocate(heap *own, uint64_t bytes) {
-    const uint32_t offset = 1 + below(&jitter_state, 16);
+    const uint32_t offset = own->aligned ? 16 : 1 + below(&jitter_state, 16);
     char *block = own->blocks[own->count++] = malloc(offset + bytes);
     CHECK(block);
     memset(block, 0xee, offset + bytes);
@@ -144,15 +152,38 @@ static void verify(const job *call, int rank, const mscc_request *request) {
     }
 }
 
+/* The most special shape that a GPU could have for the call. The counts are relaxed, since an
+ * ordered one would hide races. */
+mscc_shape mscc_test_shape(const mscc_call *call) {
+    const int work = mscc_work_of(call);
+    const bool bulk = call->family == MSCC_BULK;
+    const mscc_shape shapes[] = {{work, world <= MSCC_WIDEST_BATCH ? (uint32_t)world : 0, MSCC_FULL},
+                                 {MSCC_MOVES, bulk ? 0 : MSCC_WIDEST_BATCH, MSCC_REGULAR},
+                                 {work, bulk ? MSCC_MAX_RANKS : MSCC_WIDEST_BATCH, MSCC_RAGGED}};
+    for (size_t i = 0; work != MSCC_ANY_WORK && i < MSCC_COUNT(shapes); i++) {
+        if (!mscc_shape_serves(shapes[i], call)) continue;
+        atomic_fetch_add_explicit(&fits[shapes[i].fit], 1, memory_order_relaxed);
+        return shapes[i];
+    }
+    return (mscc_shape){MSCC_ANY_WORK, MSCC_MAX_RANKS, MSCC_RAGGED};
+}
+
 /* Runs this team's part of the rank's next kernel. False when there are no more. */
 static bool launch(struct rank *self, uint32_t team) {
     pthread_barrier_wait(&self->launch);
     if (self->stop) return false;
     if (self->gated) { /* No service thread opens the gate here, so the last to arrive must. */
         if (team < (self->call.posted ? self->call.teams : 1u))
-            mscc_host_arrive(&self->call, &gates, team);
+            mscc_host_precede(&self->call, &gates, team);
         pthread_barrier_wait(&self->launch);
         while (team == 0 && __atomic_load_n(&self->gate.open, __ATOMIC_RELAXED) != 1) sched_yield();
+        pthread_barrier_wait(&self->launch);
+    }
+    if (!self->gated && self->call.posted) {
+        mscc_call scout = self->call;
+        scout.teams = 1;
+        if (team == 0) mscc_host_precede(&scout, NULL, 0);
+        atomic_fetch_add_explicit(&scouts, 1, memory_order_relaxed);
         pthread_barrier_wait(&self->launch);
     }
     if (team < self->call.teams) CHECK(mscc_host_run(&self->call, team));
@@ -165,7 +196,7 @@ static void lead(struct rank *self, int rank) {
     uint64_t random = seed;
     for (uint64_t made = 0; made < calls; made++) {
         const job call = draw_job(&random, &self->site);
-        heap own = {0};
+        heap own = {.aligned = call.tidy && below(&jitter_state, 8) != 0};
         const mscc_request request = prepare(&call, rank, &own);
         /* Now and then the buffers are in a new allocation, which takes an old one's slot. */
         if (below(&jitter_state, 4 * (uint32_t)world) == 0)
@@ -178,7 +209,7 @@ static void lead(struct rank *self, int rank) {
                     self->wanted_ref;
             }
             self->gated = self->site.topology.in_turns;
-            self->call.posted = self->gated && self->call.family != MSCC_BULK;
+            if (self->gated) self->call.posted = self->call.family != MSCC_BULK;
             launch(self, 0);
         }
         verify(&call, rank, &request);
@@ -227,7 +258,7 @@ int main(int argc, char **argv) {
         mscc_site *site = &ranks[rank].site;
         *site = (mscc_site){.rank = rank,
                             .topology = {.world = world, .sharers = world},
-                            .max_teams = (uint32_t)teams,
+                            .grid = {(uint32_t)teams, (uint32_t)teams},
                             .state = calloc(1, sizeof(mscc_state)),
                             .control = calloc(1, sizeof(mscc_control))};
         const size_t staging = (size_t)(teams + 1) * 2 * (size_t)world * STAGING_SLOT;
@@ -245,5 +276,6 @@ int main(int argc, char **argv) {
     const uint64_t *paths = ranks[0].site.state->calls;
     printf("one_shot %lu two_shot %lu direct %lu staged %lu\n", paths[MSCC_PATH_ONE_SHOT],
            paths[MSCC_PATH_TWO_SHOT], paths[MSCC_PATH_DIRECT], paths[MSCC_PATH_STAGED]);
+    printf("scout %lu ragged %lu regular %lu full %lu\n", scouts, fits[MSCC_RAGGED], fits[MSCC_REGULAR], fits[MSCC_FULL]);
     return 0;
 }

@@ -3,6 +3,7 @@
 #include <limits.h>
 
 #include "base/system.h"
+#include "core/shape.h"
 
 /* The build compiles kernels/cuda/kernels.cu into the file that MSCC_FATBIN names. */
 __asm__(
@@ -24,6 +25,7 @@ static const struct {
 #include "kernels/cuda/kernels.def"
 #undef MSCC_KERNEL
     {.name = "mscc_arrival"},
+    {.name = "mscc_scout"},
     {.name = "mscc_transfers"},
     {.name = "mscc_copy_word"},
 };
@@ -35,14 +37,14 @@ static mscc_status learn_overlap(mscc_module *module) {
     MSCC_TRY(MSCC_CU(DriverGetVersion, &driver));
     MSCC_TRY(MSCC_CU(FuncGetAttribute, &architecture, CU_FUNC_ATTRIBUTE_PTX_VERSION,
                      module->functions[0]));
-    module->can_overlap = driver >= 12030 && architecture >= 90;
+    module->can_overlap = driver >= 12030 && mscc_cu.GraphAddEdges && architecture >= 90;
     return MSCC_OK;
 }
 
 static mscc_status load(const mscc_gpu *gpu, mscc_module *module) {
     CUmodule image = NULL;
-    int multiprocessors = 0, fewest = INT_MAX;
-    MSCC_TRY(MSCC_CU(DeviceGetAttribute, &multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+    int fewest = INT_MAX;
+    MSCC_TRY(MSCC_CU(DeviceGetAttribute, &module->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
                      gpu->device));
     MSCC_TRY(MSCC_CU(ModuleLoadData, &image, mscc_fatbin));
     for (int kernel = 0; kernel < MSCC_KERNELS; kernel++) {
@@ -55,7 +57,7 @@ static mscc_status load(const mscc_gpu *gpu, mscc_module *module) {
         fewest = MSCC_MIN_OF(fewest, blocks);
     }
     MSCC_TRY(learn_overlap(module));
-    module->resident_blocks = fewest * multiprocessors;
+    module->resident_blocks = fewest * module->multiprocessors;
     return MSCC_OK;
 }
 
@@ -85,26 +87,12 @@ mscc_status mscc_module_launch(const mscc_module *module, mscc_launch launch, vo
     return MSCC_CU(LaunchKernelEx, &config, module->functions[launch.kernel], arguments, NULL);
 }
 
-/* What a kernel must be built for to serve `call`, unless it is for any work. */
-static int work_of(const mscc_call *call) {
-    if (call->posted) return MSCC_ANY_WORK;
-    if (!call->reduces) return MSCC_MOVES;
-    const bool sums = call->family != MSCC_BULK ? call->scale != 0 && !call->per_pair
-                                                : call->scale != 0 || call->reduction == MSCC_AVG ||
-                                                      call->reduction == MSCC_PREMUL_SUM;
-    return sums ? call->dtype : MSCC_ANY_WORK;
-}
-
 mscc_kernel mscc_kernel_for(const mscc_call *call) {
-    const int family = call->family == MSCC_BULK ? BULK : PACKETS, work = work_of(call);
-    for (mscc_kernel kernel = 0; kernel < mscc_any_collective; kernel++) {
-        const mscc_shape shape = kernels[kernel].shape;
-        if ((kernels[kernel].families & family) && shape.work == work &&
-            call->world <= shape.ranks && (call->regular || !shape.regular)) {
-            return kernel;
-        }
-    }
-    return mscc_any_collective;
+    const int family = call->family == MSCC_BULK ? BULK : PACKETS;
+    mscc_kernel kernel = 0;
+    while (!(kernels[kernel].families & family) || !mscc_shape_serves(kernels[kernel].shape, call))
+        kernel++;
+    return kernel;
 }
 
 int mscc_has_cuda(void) {

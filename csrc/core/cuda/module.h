@@ -9,6 +9,7 @@ typedef enum mscc_kernel {
 #include "kernels/cuda/kernels.def"
 #undef MSCC_KERNEL
     mscc_arrival,
+    mscc_scout,
     mscc_transfers,
     mscc_copy_word,
     MSCC_KERNELS,
@@ -16,6 +17,7 @@ typedef enum mscc_kernel {
 
 typedef struct mscc_module {
     CUfunction functions[MSCC_KERNELS];
+    int multiprocessors;
     int resident_blocks; /* of any of them, on the whole GPU */
     bool can_overlap;    /* a launch with the end of the kernel before it, in graphs too */
 } mscc_module;

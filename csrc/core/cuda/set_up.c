@@ -52,7 +52,8 @@ static mscc_status learn_topology(mscc_comm *comm, mscc_cuda_engine *engine, con
                                   mscc_gpu_card cards[]) {
     int mps = 1;
     mscc_cu.DeviceGetAttribute(&mps, MPS_ENABLED, gpu->device);
-    mscc_gpu_card own = {.resident_blocks = engine->module->resident_blocks,
+    mscc_gpu_card own = {.multiprocessors = engine->module->multiprocessors,
+.resident_blocks = engine->module->resident_blocks,
                          .job_size = mscc_job_size(),
                          .process = mps ? 0 : getpid()};
     MSCC_TRY(MSCC_CU(DeviceGetUuid, (CUuuid *)own.uuid, gpu->device));
@@ -123,7 +124,7 @@ static mscc_status try_transport(mscc_comm *comm, mscc_cuda_engine *engine, cons
     }
     engine->transport = transport;
     mscc_site *site = &engine->site;
-    site->max_teams = mscc_agree_on_blocks(cards, &site->topology, comm->settings.max_blocks);
+    site->grid = mscc_agree_on_grid(cards, &site->topology, comm->settings.max_blocks);
     const size_t bytes = mscc_site_lay_out(site, MSCC_GPU_INBOX_BYTES, staging);
     MSCC_TRY(mscc_mail_share_segments(comm, MSCC_TOPIC_CUDA, transport, gpu->ordinal, bytes,
                                       engine->arenas, works));
@@ -188,6 +189,6 @@ mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const ms
     mscc_log(MSCC_LOG_INFO,
              "rank %d uses GPU %d and plans for %s: at most %u blocks, %zu MiB of scratch over %s",
              comm->job_ranks[comm->rank], gpu->ordinal, fabrics[site->topology.fabric],
-             site->max_teams, engine->arenas[comm->rank].bytes >> 20, engine->transport->name);
+             site->grid.most, engine->arenas[comm->rank].bytes >> 20, engine->transport->name);
     return MSCC_OK;
 }

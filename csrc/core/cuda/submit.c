@@ -1,6 +1,7 @@
 /* A collective on a GPU. After set-up it only enqueues. */
 #include "core/cache.h"
 #include "core/cuda/cuda_engine.h"
+#include "core/cuda/head_start.h"
 #include "core/cuda/nvtx.h"
 #include "core/health.h"
 
@@ -16,6 +17,25 @@ static mscc_status wait_at_gate(mscc_cuda_engine *engine, mscc_call *call, CUstr
     MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call, &gates}));
     return MSCC_CU(StreamWaitValue32, stream, (CUdeviceptr)&gates.of[call->rank]->open, 1,
                    CU_STREAM_WAIT_VALUE_EQ);
+}
+
+static mscc_status send_scout(const mscc_cuda_engine *engine, mscc_call call, mscc_launch launch) {
+    launch.kernel = mscc_scout;
+    launch.blocks = call.teams = 1;
+    return mscc_module_launch(engine->module, launch, (void *[]){&call});
+}
+
+static mscc_status launch_call(const mscc_comm *comm, mscc_cuda_engine *engine, mscc_call *call,
+                               CUstream stream) {
+    const bool gated = engine->site.topology.in_turns, bulk = call->family == MSCC_BULK;
+    if (gated) MSCC_TRY(wait_at_gate(engine, call, stream));
+    const mscc_launch launch = {mscc_kernel_for(call), call->teams, MSCC_BLOCK_THREADS, stream,
+                                comm->settings.overlap_launches && !gated};
+    if (bulk && call->posted) MSCC_TRY(send_scout(engine, *call, launch));
+    MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));
+    /* Blocks that come early take places that a call in bulk would have spread over. */
+    if (bulk || !call->captured || !launch.overlap) return MSCC_OK;
+    return mscc_give_head_start(engine->module, stream, engine->site.grid.waiting);
 }
 
 static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
@@ -40,11 +60,7 @@ static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc
         call.captured = captured;
         engine->launches++;
         if (call.may_map) mscc_cache_name_routes(comm, &call);
-        const bool gated = engine->site.topology.in_turns;
-        if (gated) MSCC_TRY(wait_at_gate(engine, &call, stream));
-        const mscc_launch launch = {mscc_kernel_for(&call), call.teams, MSCC_BLOCK_THREADS, stream,
-                                    comm->settings.overlap_launches && !gated};
-        MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){&call}));
+        MSCC_TRY(launch_call(comm, engine, &call, stream));
     }
     return mscc_order_after(&engine->order, stream, captured);
 }

@@ -9,6 +9,7 @@
 #include "core/cuda/cuda_engine.h"
 #include "core/cuda/nvtx.h"
 #include "core/cuda/pool.h"
+#include "core/grid.h"
 #include "core/health.h"
 
 _Static_assert(sizeof(mscc_batch_call) <= 4096, "a kernel's arguments are limited");
@@ -42,13 +43,17 @@ static bool has_peer_access(const mscc_comm *comm, const mscc_cuda_engine *engin
     return possible;
 }
 
+static int sharers_of(const mscc_cuda_engine *engine) {
+    int gpus = 1;
+    if (engine->ready) return engine->sharers;
+    mscc_cu.DeviceGetCount(&gpus);
+    return (mscc_job_size() + gpus - 1) / gpus;
+}
+
 /* How many teams one channel may have. A receive from every peer at once should fit in half of this
  * rank's share of the GPU, and so should a send to each. */
 static uint32_t teams_of_channel(const mscc_comm *comm, const mscc_cuda_engine *engine) {
-    int gpus = 1;
-    if (!engine->ready) mscc_cu.DeviceGetCount(&gpus);
-    const int sharers = engine->ready ? engine->sharers : (mscc_job_size() + gpus - 1) / gpus;
-    int room = engine->module->resident_blocks / sharers / 2 / MSCC_MAX_OF(comm->world - 1, 1);
+    int room = engine->module->resident_blocks / sharers_of(engine) / 2 / MSCC_MAX_OF(comm->world - 1, 1);
     if (comm->settings.max_blocks != 0) room = MSCC_MIN_OF(room, (int)comm->settings.max_blocks);
     uint32_t teams = MSCC_MOST_RINGS;
     while (teams > 1 && (int)teams > room) teams /= 2;
@@ -122,7 +127,8 @@ static mscc_status launch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_
         batch->channel[batch->channels++].legs = (uint8_t)(legs - first_leg);
     }
     const uint32_t each = MSCC_MIN_OF(teams_of_channel(comm, engine), (uint32_t)batch->most_rings);
-    batch->teams = (uint8_t)MSCC_MIN_OF(each * batch->channels, mscc_model_blocks(MSCC_NVLINK));
+    const uint32_t room = MSCC_MIN_OF(mscc_model_blocks(MSCC_NVLINK), mscc_waiting_blocks(engine->module->multiprocessors, sharers_of(engine)));
+    batch->teams = (uint8_t)MSCC_MIN_OF(each * batch->channels, room);
     const mscc_launch kernel = {mscc_transfers, batch->teams, MSCC_BLOCK_THREADS, stream,
                                 comm->settings.overlap_launches};
     return mscc_module_launch(engine->module, kernel, (void *[]){batch});

@@ -48,8 +48,10 @@ static mscc_status load_driver(void) {
         return mscc_fail(MSCC_ERR_UNSUPPORTED,                                          \
                          "the CUDA driver lacks %s; it must support CUDA 12", #symbol); \
     }
+#define MSCC_NEWER_DRIVER(field, symbol, ...) *(void **)&mscc_cu.field = dlsym(library, #symbol);
 #include "transport/cuda/driver.def"
 #undef MSCC_DRIVER
+#undef MSCC_NEWER_DRIVER
     MSCC_TRY(MSCC_CU(Init, 0));
     loaded = true;
     return MSCC_OK;

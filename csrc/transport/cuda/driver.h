@@ -6,10 +6,17 @@
 
 #include "base/status.h"
 
+/* CUgraphEdgeData, which headers before 12.3 lack. */
+typedef struct mscc_graph_edge {
+    unsigned char from_port, to_port, type, reserved[5];
+} mscc_graph_edge;
+
 typedef struct mscc_driver {
+#define MSCC_NEWER_DRIVER MSCC_DRIVER
 #define MSCC_DRIVER(field, symbol, ...) CUresult (*field)(__VA_ARGS__);
 #include "transport/cuda/driver.def"
 #undef MSCC_DRIVER
+#undef MSCC_NEWER_DRIVER
 } mscc_driver;
 
 /* Filled once any mscc_gpu_enter has succeeded. */
