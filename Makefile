@@ -1,8 +1,9 @@
 # make demo   build, train the DDP example on two ranks, and compare with a peer
 # make test   build and run the tests (TEST_ARGS go to pytest)
 # make lint   run the linters
+# make prediction   print what the cost model expects of eight GPUs on NVLink
 #
-# All use PYTHON, or else the active Python if it has torch, and then build in place and install
+# The first three use PYTHON, or else the active Python if it has torch, and then build in place and install
 # nothing into it. Otherwise they create .venv.
 
 HAS_TORCH = import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))
@@ -17,7 +18,7 @@ endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: build demo test lint clean
+.PHONY: build demo test lint prediction clean
 
 build: $(ENVIRONMENT)
 	@$(PYTHON) -c '$(HAS_TORCH)' || { echo "$(PYTHON) has no torch; install it, or leave PYTHON unset" >&2; exit 1; }
@@ -35,6 +36,12 @@ test: build
 
 lint: build
 	$(PYTHON) .ci/lint.py
+
+prediction:
+	@mkdir -p build
+	@$(CC) -I. -Icsrc -Icsrc/include -D_GNU_SOURCE -o build/prediction benchmarks/prediction.c \
+		$(addprefix csrc/core/,model.c selection.c signature.c site.c)
+	@build/prediction
 
 clean:
 	rm -rf build dist torch_mscc.egg-info torch_mscc/include torch_mscc/lib torch_mscc/src

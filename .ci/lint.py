@@ -18,7 +18,9 @@ def commands() -> list[list[object]]:
     suffixes = ("c", "h", "cpp", "hpp", "cu", "cuh")
     native = files(*(f"{folder}/**/*.{suffix}" for folder in folders for suffix in suffixes))
     flags = [*description.C_FLAGS, '-DMSCC_FATBIN=""']
-    sources = description.c_sources(with_cuda=False) + files("tests/native/*.c")
+    sources = description.c_sources(with_cuda=False) + files(
+        "tests/native/*.c", "benchmarks/prediction.c"
+    )
     if nvcc := description.find_nvcc():
         flags += ["-isystem", description.cuda_include(nvcc)]
         sources += files("csrc/*/cuda/*.c")

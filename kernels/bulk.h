@@ -7,7 +7,8 @@
  * call all count as long as the longest, and a relay's shorter slices have empty tiles. */
 MSCC_FN uint32_t mscc_bulk_at(const mscc_team *team, uint32_t ranks, bool sends, uint64_t at) {
     const mscc_call *call = team->call;
-    if (mscc_is_full(team) || !call->per_pair) return at < call->longest ? mscc_routes(team, ranks) : 0;
+    if (mscc_is_full(team) || !call->per_pair)
+        return at < call->longest ? mscc_routes(team, ranks) : 0;
     uint32_t reaching = 0;
     MSCC_ROLLED
     for (uint32_t peer = 0; peer < call->world; peer++) {
@@ -35,7 +36,8 @@ MSCC_FN uint32_t mscc_partners_at(const mscc_team *team, uint64_t at) {
 
 /* The ranks whose ranges make this rank's slice, and those that get it. */
 MSCC_FN uint32_t mscc_sources(const mscc_team *team) {
-    return mscc_reduces(team) ? mscc_routes(team, mscc_everyone(team->call)) : 1u << team->call->root;
+    return mscc_reduces(team) ? mscc_routes(team, mscc_everyone(team->call))
+                              : 1u << team->call->root;
 }
 
 MSCC_FN uint32_t mscc_targets(const mscc_team *team) {

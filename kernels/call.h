@@ -219,10 +219,16 @@ typedef struct mscc_call {
  * instructions, and the compiler drops those that the kernel cannot need. */
 enum { MSCC_ANY_WORK = -1, MSCC_MOVES = -2 };
 
+typedef enum mscc_families {
+    MSCC_SERVES_PACKETS = 1,
+    MSCC_SERVES_BULK = 2,
+    MSCC_SERVES_ALL = 3,
+} mscc_families;
+
 typedef enum mscc_fit {
     MSCC_RAGGED,
     MSCC_REGULAR, /* as in mscc_call */
-    MSCC_FULL,    /* also: exactly that many ranks, all with a `scale`, and equal, non-empty routes */
+    MSCC_FULL, /* also: exactly that many ranks, all with a `scale`, and equal, non-empty routes */
 } mscc_fit;
 
 typedef struct mscc_shape {

@@ -15,7 +15,7 @@ MSCC_FN void mscc_direct_move(mscc_team *team) {
             const mscc_route *route = &call->route[crew.peer];
             const char *from = (const char *)team->notes->heard[MSCC_SAYS_SEND][crew.peer];
             mscc_copy(crew, route->recv + at, from + at,
-                      mscc_clip(route->recv_bytes, at, call->tile));
+                      mscc_clip(route->recv_bytes, at, call->tile), MSCC_UNSTAGED);
         }
     }
 }
@@ -26,8 +26,8 @@ MSCC_FN void mscc_direct_combine(mscc_team *team, bool aligned) {
     const uint64_t *sends = team->notes->heard[MSCC_SAYS_SEND];
     const uint64_t *recvs = team->notes->heard[MSCC_SAYS_RECV];
     MSCC_FOR_TILES (at, team, call->slice) {
-        const mscc_spread outputs = {recvs, at, NULL, mscc_targets(team), aligned};
-        const mscc_spread inputs = {sends, at, NULL, mscc_sources(team), aligned};
+        const mscc_spread outputs = {recvs, at, NULL, mscc_targets(team), aligned, false};
+        const mscc_spread inputs = {sends, at, NULL, mscc_sources(team), aligned, false};
         mscc_combine(team, outputs, NULL, inputs, mscc_clip(call->slice, at, call->tile));
     }
 }

@@ -66,7 +66,6 @@ MSCC_FN bool mscc_open_bulk(mscc_team *team, bool posted) {
     const mscc_ticket ticket = mscc_take_ticket(team, posted);
     const bool offers = mscc_is_greeter() && team->index == 0 && call->may_map && !posted &&
                         mscc_prepare_offers(team);
-    MSCC_FOR_LANES (peer, mscc_world(team)) team->notes->arena[peer] = (uint64_t)call->route[peer].arena;
     if (!mscc_enter(team, ticket)) return false;
     if (mscc_is_early(team)) mscc_staged_post(team, 0, 0);
     if (!posted) mscc_greet(team, mscc_bulk_form(team), offers);

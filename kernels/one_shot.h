@@ -19,7 +19,8 @@ MSCC_FN mscc_words mscc_read_sends(const mscc_team *team, uint32_t first, uint32
     if (at >= mscc_share_end(team, team->call->packet_bytes)) return words;
     const uint32_t receivers = mscc_receivers_at(team, first, at);
     MSCC_FOR_BATCH(i, team) {
-        if (receivers >> (first + i) & 1) words.of[i] = mscc_read_send(team, &team->call->route[first + i], at);
+        if (receivers >> (first + i) & 1)
+            words.of[i] = mscc_read_send(team, &team->call->route[first + i], at);
     }
     return words;
 }
@@ -73,8 +74,9 @@ MSCC_FN void mscc_unpack_and_combine(mscc_team *team) {
         if (team->failed) break;
     }
     if (!mscc_sync(team)) return;
-    const mscc_spread output = {unpacked, 0, own->recv + start, mscc_self(call), true};
-    const mscc_spread inputs = {unpacked, start, own->send + start, mscc_everyone(call), true};
+    const mscc_spread output = {unpacked, 0, own->recv + start, mscc_self(call), true, false};
+    const mscc_spread inputs = {unpacked, start, own->send + start, mscc_everyone(call),
+                                true,     false};
     mscc_combine(team, output, NULL, inputs, mscc_clip(slice, start, call->packet_tile));
     mscc_sync(team);
 }
@@ -84,9 +86,9 @@ MSCC_FN uint64_t mscc_word_of_slice(mscc_team *team, uint32_t at) {
     const mscc_call *call = team->call;
     if (!mscc_reduces(team)) {
         uint64_t word = 0;
-        MSCC_FOR_BATCHES (first, team) {
+        MSCC_FOR_BATCHES(first, team) {
             const mscc_words words = mscc_get_words(team, 0, first, 1u << call->root, at, 0);
-            MSCC_FOR_BATCH (i, team) word |= words.of[i];
+            MSCC_FOR_BATCH(i, team) word |= words.of[i];
         }
         return word;
     }

@@ -98,7 +98,7 @@ MSCC_FN void mscc_set_word(const mscc_team *team, char *range, uint64_t bytes, u
 MSCC_FN void mscc_put_words(const mscc_team *team, uint32_t shot, uint32_t first,
                             uint32_t receivers, uint32_t at, mscc_words words) {
     const mscc_call *call = team->call;
-    MSCC_FOR_BATCH (i, team) {
+    MSCC_FOR_BATCH(i, team) {
         mscc_pair_store_if(receivers >> (first + i) & 1,
                            mscc_inbox(team, call->route[first + i].arena, shot, call->rank, at),
                            mscc_pair_of(words.of[i], team->flag));
@@ -110,25 +110,25 @@ MSCC_FN void mscc_put_words(const mscc_team *team, uint32_t shot, uint32_t first
 MSCC_FN mscc_words mscc_get_words(mscc_team *team, uint32_t shot, uint32_t first, uint32_t senders,
                                   uint32_t at, uint64_t filler) {
     mscc_pair pairs[MSCC_WIDEST_BATCH];
-    MSCC_FOR_BATCH (i, team) pairs[i] = mscc_pair_of(filler, team->flag);
+    MSCC_FOR_BATCH(i, team) pairs[i] = mscc_pair_of(filler, team->flag);
     mscc_patience patience = mscc_new_patience();
     for (;;) {
         uint32_t lacks = 0, missing = 0;
-        MSCC_FOR_BATCH (i, team) {
+        MSCC_FOR_BATCH(i, team) {
             mscc_pair_load_if(senders >> (first + i) & 1,
                               mscc_inbox(team, team->call->own.arena, shot, first + i, at),
                               &pairs[i]);
         }
-        MSCC_FOR_BATCH (i, team) lacks |= mscc_pair_lacks(pairs[i], team->flag);
+        MSCC_FOR_BATCH(i, team) lacks |= mscc_pair_lacks(pairs[i], team->flag);
         if (lacks == 0) break;
         if (!MSCC_RARELY(mscc_pause(team->call->own.arena, &patience))) continue;
-        MSCC_FOR_BATCH (i, team) {
+        MSCC_FOR_BATCH(i, team) {
             missing |= (uint32_t)!mscc_pair_has(pairs[i], team->flag) << (first + i);
         }
         if (!mscc_may_wait_on(team, &patience, missing)) break;
     }
     mscc_words words = mscc_repeat(0);
-    MSCC_FOR_BATCH (i, team) words.of[i] = mscc_pair_data(pairs[i]);
+    MSCC_FOR_BATCH(i, team) words.of[i] = mscc_pair_data(pairs[i]);
     return words;
 }
 

@@ -58,7 +58,8 @@ MSCC_FN mscc_ticket mscc_take_ticket(const mscc_team *team, bool posted) {
     if (!mscc_is_doorkeeper()) return ticket;
     ticket.left = mscc_load_relaxed(&state->left);
     ticket.failed = mscc_load_relaxed(&state->failed);
-    ticket.entered = posted ? ticket.left : mscc_count(team, &state->entered, mscc_ticket_share(team));
+    ticket.entered = posted ? mscc_load_relaxed(&state->left)
+                            : mscc_count(team, &state->entered, mscc_ticket_share(team));
     return ticket;
 }
 

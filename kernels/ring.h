@@ -63,7 +63,7 @@ MSCC_FN uint64_t mscc_ring_look(mscc_ring *ring, uint32_t capacity, uint32_t dir
 MSCC_FN void mscc_ring_move(mscc_ring *ring, uint32_t capacity, uint32_t direction,
                             const mscc_ring_view *view, uint64_t possible, mscc_envelope envelope,
                             mscc_stripe *stripe) {
-    enum { LONGEST_STEP = 256 << 10 };
+    enum { LONGEST_STEP = 512 << 10 };
     uint64_t position = view->bytes[direction];
     uint32_t offset = view->offset;
     if (stripe->done == 0) {
@@ -82,7 +82,7 @@ MSCC_FN void mscc_ring_move(mscc_ring *ring, uint32_t capacity, uint32_t directi
     char *slot = mscc_ring_data(ring, offset), *data = stripe->data + at;
     const mscc_crew all = {0, mscc_lane(), mscc_lanes(), 0};
     mscc_copy(all, direction == MSCC_SEND ? slot : data, direction == MSCC_SEND ? data : slot,
-              mscc_clip(stripe->bytes, at, step));
+              mscc_clip(stripe->bytes, at, step), MSCC_UNSTAGED);
     stripe->done += step;
     mscc_any(false);
     if (mscc_lane() != 0) return;

@@ -28,8 +28,8 @@ MSCC_FN uint64_t mscc_slot(const mscc_team *team, uint32_t step, uint32_t receiv
     return call->layout.staging_at + (uint64_t)slot * call->layout.staging_slot;
 }
 
-MSCC_FN char *mscc_slot_of(const mscc_team *team, uint32_t rank, uint32_t step, uint32_t receiver) {
-    return (char *)(team->notes->arena[rank] + mscc_slot(team, step, receiver));
+MSCC_FN char *mscc_own_slot(const mscc_team *team, uint32_t step, uint32_t receiver) {
+    return team->call->own.arena + mscc_slot(team, step, receiver);
 }
 
 /* The slot in which any rank posts for `receiver`. A range that all get is posted once. */
@@ -43,8 +43,9 @@ MSCC_FN void mscc_staged_post(mscc_team *team, uint32_t step, uint64_t at) {
     if (call->same_send) receivers &= 0u - receivers;
     MSCC_FOR_CREWS (crew, receivers) {
         const mscc_route *route = &call->route[crew.peer];
-        char *slot = mscc_slot_of(team, call->rank, step, mscc_slot_for(call, crew.peer));
-        mscc_copy(crew, slot, route->send + at, mscc_clip(route->send_bytes, at, call->tile));
+        char *slot = mscc_own_slot(team, step, mscc_slot_for(call, crew.peer));
+        mscc_copy(crew, slot, route->send + at, mscc_clip(route->send_bytes, at, call->tile),
+                  MSCC_INTO_STAGING);
     }
 }
 
@@ -56,8 +57,9 @@ MSCC_FN void mscc_staged_collect(mscc_team *team, uint32_t step, uint64_t at, ui
         const mscc_route *route = &call->route[crew.peer];
         const uint32_t slot = slice ? crew.peer : mscc_slot_for(call, call->rank);
         const char *from =
-            crew.peer == call->rank ? route->send + at : mscc_slot_of(team, crew.peer, step, slot);
-        mscc_copy(crew, route->recv + at, from, mscc_clip(route->recv_bytes, at, call->tile));
+            crew.peer == call->rank ? route->send + at : route->arena + mscc_slot(team, step, slot);
+        mscc_copy(crew, route->recv + at, from, mscc_clip(route->recv_bytes, at, call->tile),
+                  MSCC_OUT_OF_STAGING);
     }
 }
 
@@ -65,11 +67,15 @@ MSCC_FN void mscc_staged_combine(mscc_team *team, uint32_t step, uint64_t at) {
     const mscc_call *call = team->call;
     const uint32_t targets = mscc_targets(team);
     const uint64_t *arenas = team->notes->arena;
-    const mscc_spread output = {arenas, 0, call->own.recv + at, targets & mscc_self(call), true};
-    const mscc_spread inputs = {arenas, mscc_slot(team, step, mscc_slot_for(call, call->rank)),
-                                call->own.send + at, mscc_sources(team), true};
-    char *for_peers =
-        targets & ~mscc_self(call) ? mscc_slot_of(team, call->rank, step, call->rank) : NULL;
+    const mscc_spread output = {arenas, 0,   call->own.recv + at, targets & mscc_self(call),
+                                true,   true};
+    const mscc_spread inputs = {arenas,
+                                mscc_slot(team, step, mscc_slot_for(call, call->rank)),
+                                call->own.send + at,
+                                mscc_sources(team),
+                                true,
+                                true};
+    char *for_peers = targets & ~mscc_self(call) ? mscc_own_slot(team, step, call->rank) : NULL;
     if (at >= call->slice) return;
     mscc_combine(team, output, for_peers, inputs, mscc_clip(call->slice, at, call->tile));
 }
@@ -79,6 +85,7 @@ MSCC_FN void mscc_staged(mscc_team *team) {
     const bool relay = call->pattern == MSCC_RELAY;
     const uint64_t first = (uint64_t)team->index * call->tile;
     if (first >= call->longest) return;
+    MSCC_FOR_PEERS (peer, team) team->notes->arena[peer] = (uint64_t)call->route[peer].arena;
     uint32_t step = 0;
     /* A relay takes one more step, to collect the last tile. */
     MSCC_FOR_TILES (at, team, call->longest + (relay ? call->stride : 0)) {

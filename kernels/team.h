@@ -72,7 +72,13 @@ typedef struct mscc_spread {
     const char *own;
     uint32_t ranks;
     bool aligned; /* all but `own` are known to start at a multiple of MSCC_VECTOR */
+    bool staged;  /* all but `own` are in scratch: see mscc_passage */
 } mscc_spread;
+
+/* Staging scratch is used again and again, and should stay in a GPU's cache. So what a copy has
+ * read on its way into or out of scratch, and what it writes elsewhere, is marked to leave the
+ * cache first. */
+typedef enum mscc_passage { MSCC_UNSTAGED, MSCC_INTO_STAGING, MSCC_OUT_OF_STAGING } mscc_passage;
 
 /* How long one wait has lasted. */
 typedef struct mscc_patience {
@@ -85,8 +91,9 @@ typedef struct mscc_patience {
 #define MSCC_FOR_LANES(i, count) for (uint32_t i = mscc_lane(); (i) < (count); (i) += mscc_lanes())
 
 /* A lane for each rank, from among the greeters. On a GPU this is no loop. */
-#define MSCC_FOR_PEERS(peer, team)                                                   \
-    for (uint32_t peer = mscc_lanes() - 1 - mscc_lane(); (peer) < mscc_world(team) && (peer) < MSCC_MAX_RANKS; \
+#define MSCC_FOR_PEERS(peer, team)                             \
+    for (uint32_t peer = mscc_lanes() - 1 - mscc_lane();       \
+         (peer) < mscc_world(team) && (peer) < MSCC_MAX_RANKS; \
          (peer) = mscc_lanes() == 1 ? (peer) + 1 : (uint32_t)MSCC_MAX_RANKS)
 
 #define MSCC_FOR_CREWS(crew, mask) \

@@ -28,17 +28,16 @@ CUTS = (  # the file, what to change in it, and into what
     ("kernels/families.h", "    mscc_greet(team, form, true);", ""),
     ("kernels/families.h", "        mscc_hear(team, form);", ""),
     ("kernels/protocol.h", "mscc_pair_store(fields[MSCC_SAYS_COUNT]", "(void)(fields[0]"),
-    ("kernels/protocol.h", "bool whole = mscc_pair_has(count, team->flag);", "bool whole = true;"),
-    ("kernels/protocol.h", "if (MSCC_RARELY(((uint32_t)kind.low", "if (0 && (((uint32_t)kind.low"),
-    ("kernels/protocol.h", "= failed != 0 || left / MSCC_TICKET != number;", "= false;"),
+    ("kernels/protocol.h", " | mscc_pair_lacks(count, team->flag);", ";"),
+    ("kernels/protocol.h", "if (MSCC_RARELY(mscc_pair_has(kind, team->flag) &", "if (0 && (0 &"),
+    ("kernels/protocol.h", "if (MSCC_RARELY((ticket.failed |", "if (0 && ((ticket.failed |"),
     ("kernels/wait.h", "gone = mscc_look_for_faults(", "gone = true ? 0 : mscc_look_for_faults("),
     ("csrc/core/host_engine.c", "    mscc_comm_note_call(", "    if (false) mscc_comm_note_call("),
     ("csrc/core/collectives.c", "    MSCC_TRY(mscc_comm_check(comm));\n", ""),
 )
 BYTES, ROUNDS = 1024, 15
-GROUPS = (
-    6  # of each library: where a group's scratch happens to lie changes its time by some percent
-)
+# Of each library: where a group's scratch happens to lie changes its time by some percent.
+GROUPS = 6
 
 
 def build(folder):

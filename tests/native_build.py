@@ -19,7 +19,10 @@ SANITIZERS = {
 }
 FUZZER = ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 LINK_FLAGS = {"fuzz_store": ["-Wl,--wrap=mscc_socket_connect"]}
-STRESS = ["-DMSCC_TEST_JITTER", "-DMSCC_TEST_SHAPES", "-DMSCC_FLAG_PERIOD=6u"]
+HOOKS = {  # for the algorithms, by the first word of a program's name
+    "stress": ["-DMSCC_TEST_JITTER", "-DMSCC_TEST_SHAPES", "-DMSCC_FLAG_PERIOD=6u"],
+    "traffic": ["-DMSCC_TEST_TRAFFIC"],
+}
 
 
 def compiler_for(sanitizer):
@@ -34,12 +37,12 @@ def build(program, sanitizer, overlay=None):
     flags = [*description.C_FLAGS, "-O1", "-g", "-w", *sanitize]
     inputs = description.files("kernels/**/*.h", "csrc/**/*.h", "csrc/**/*.def", "tests/native/*.h")
     folder = ROOT / "build" / sanitizer
-    main = ROOT / "tests" / "native" / f"{program}.c"
+    main, kind = ROOT / "tests" / "native" / f"{program}.c", program.split("_")[0]
 
     def compile_c(source):
         name, extra, where = "-".join(source.relative_to(ROOT).parts) + ".o", [], folder
-        if program.startswith("stress") and source in (main, ROOT / "kernels/host/run.c"):
-            name, extra = f"stress-{name}", [*STRESS, *([f"-I{overlay}"] if overlay else [])]
+        if kind in HOOKS and source in (main, ROOT / "kernels/host/run.c"):
+            name, extra = f"{kind}-{name}", [*HOOKS[kind], *([f"-I{overlay}"] if overlay else [])]
             where = overlay or folder
         return description.make(
             where / name, [source, *inputs], [compiler, *extra, *flags, "-c", source]

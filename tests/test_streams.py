@@ -1,9 +1,23 @@
 """A group's calls keep their order across streams and graphs."""
 
+import functools
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import MIB, assert_equal, assert_sums, capture, data, group_with, meet, rank, total
+from helpers import (
+    MIB,
+    assert_equal,
+    assert_sums,
+    capture,
+    data,
+    group_with,
+    meet,
+    rank,
+    size,
+    total,
+)
 
 import torch_mscc
 
@@ -116,3 +130,44 @@ def test_a_barrier_waits_for_the_current_stream_of_every_rank(device):
     torch.cuda._sleep(BUSY)
     dist.barrier()
     assert torch.cuda.current_stream().query()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("overlap", ["on", "off"])
+def test_a_captured_call_waits_for_the_kernel_that_it_overlaps(device, overlap):
+    """Each sum may start beside the slow product that makes its input, or beside another sum."""
+    weight, depth = torch.ones(64, 1 << 16, device=device), 1 << 16
+    rows = [torch.empty(count, depth, device=device) for count in (4, 2048)]
+    sums = [row @ weight.T for row in rows]
+    with group_with(overlap_launches=overlap) as group:
+
+        def body():
+            for row, result in zip(rows, sums, strict=True):
+                torch.mm(row, weight.T, out=result)
+                for _ in range(3):
+                    dist.all_reduce(result, group=group)
+
+        graph = capture(body)
+        for value in range(1, 6):
+            for row in rows:
+                row.fill_(value + rank())
+            graph.replay()
+            for result in sums:
+                assert_equal(result, torch.full_like(result, 4 * depth * (2 * value + 1)))
+
+
+@pytest.mark.ranks(4, 8)
+@pytest.mark.parametrize("count", [MIB // 4, 32 * MIB])
+def test_waiting_ranks_leave_room_for_a_late_ranks_matrix_product(device, count):
+    """cuBLAS runs some of these shapes in clusters of eight whole multiprocessors."""
+    ones = functools.partial(torch.ones, dtype=torch.bfloat16, device=device)
+    shapes = [(4096, 512), (4096, 1024), (4096, 1792), (4096, 3584), (1536, 4096), (3072, 4096)]
+    pairs = [(ones(64, inner), ones(outer, inner)) for outer, inner in shapes]
+    for late in (None, 0):  # the first round loads the kernels
+        tensor = ones(count)
+        dist.barrier()
+        time.sleep(0.1 * (rank() == late))
+        products = [torch.nn.functional.linear(*pair) for pair in pairs if late in (None, rank())]
+        dist.all_reduce(tensor)
+        assert_equal(tensor, ones(count) * size())
+        assert all(p[0, 0] == inner for p, (_, inner) in zip(products, shapes, strict=False))

@@ -35,7 +35,8 @@ mscc_topology mscc_topology_of(const mscc_gpu_card cards[], int world) {
 }
 
 uint32_t mscc_waiting_blocks(int multiprocessors, int sharers) {
-    return sharers > 1 ? (uint32_t)MSCC_MAX_OF(multiprocessors / 2 / (sharers - 1), 1) : MSCC_MAX_TEAMS;
+    return sharers > 1 ? (uint32_t)MSCC_MAX_OF(multiprocessors / 2 / (sharers - 1), 1)
+                       : MSCC_MAX_TEAMS;
 }
 
 /* Blocks that wait for each other must all be resident. A kernel takes at most half of its rank's
@@ -43,7 +44,8 @@ uint32_t mscc_waiting_blocks(int multiprocessors, int sharers) {
 mscc_grid mscc_agree_on_grid(const mscc_gpu_card cards[], const mscc_topology *topology,
                              int64_t setting) {
     const bool alone = topology->world == 1 && topology->sharers == 1;
-    int64_t most = setting != 0 ? setting : mscc_model_blocks(alone ? MSCC_NVLINK : topology->fabric);
+    int64_t most =
+        setting != 0 ? setting : mscc_model_blocks(alone ? MSCC_NVLINK : topology->fabric);
     uint32_t waiting = MSCC_MAX_TEAMS;
     for (int rank = 0; rank < topology->world; rank++) {
         const int sharers = mscc_sharers_of(cards, topology->world, rank);
@@ -53,4 +55,17 @@ mscc_grid mscc_agree_on_grid(const mscc_gpu_card cards[], const mscc_topology *t
     }
     most = MSCC_MAX_OF(most, 1);
     return (mscc_grid){(uint32_t)most, MSCC_MIN_OF((uint32_t)most, waiting)};
+}
+
+/* A third of the cache is left to the tensors that pass through it. Slots of less than a round
+ * would lose more in meetings than they gain. */
+size_t mscc_agree_on_staging(const mscc_gpu_card cards[], int world, mscc_grid grid,
+                             size_t setting) {
+    const size_t least = 2 * (size_t)grid.most * (size_t)world * MSCC_ROUND;
+    for (int rank = 0; rank < world; rank++) {
+        const int share =
+            MSCC_MAX_OF(cards[rank].cache_bytes, 0) / mscc_sharers_of(cards, world, rank);
+        setting = MSCC_MIN_OF(setting, MSCC_MAX_OF((size_t)share * 2 / 3, least));
+    }
+    return setting;
 }

@@ -6,6 +6,7 @@
 
 typedef struct mscc_gpu_card {
     char uuid[16];
+    int32_t cache_bytes; /* of its second level */
     int32_t multiprocessors, resident_blocks, visible_gpus, job_size;
     int32_t process; /* its id; 0 under MPS, where all processes' kernels run side by side */
 } mscc_gpu_card;
@@ -23,3 +24,7 @@ uint32_t mscc_waiting_blocks(int multiprocessors, int sharers);
 
 mscc_grid mscc_agree_on_grid(const mscc_gpu_card cards[], const mscc_topology *topology,
                              int64_t setting);
+
+/* How much of `setting` a rank should stage in: what stays in its share of the GPU's cache. */
+size_t mscc_agree_on_staging(const mscc_gpu_card cards[], int world, mscc_grid grid,
+                             size_t setting);

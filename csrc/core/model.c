@@ -12,7 +12,7 @@ static const struct {
     double block;          /* what one block can keep moving over a link */
 } fabrics[] = {
     [MSCC_CPU_CACHES] = {200, 150, 50, 1, 8, 0},
-    [MSCC_ONE_GPU] = {1000, 900, 170, 2200, 4000, 0},
+    [MSCC_ONE_GPU] = {1100, 750, 200, 1800, 4000, 0},
     [MSCC_NVLINK] = {1500, 1500, 100, 300, 368, 23},
     [MSCC_PCIE] = {1500, 2500, 200, 12, 24, 6},
 };
@@ -33,12 +33,15 @@ mscc_traffic mscc_model_traffic(int world, mscc_operation operation, mscc_method
     return (mscc_traffic){2 * peers * each, 2 * slices};
 }
 
-/* A GPU's bulk call greets, reads, and meets. The host's first tile goes with the greeting, but is
- * fetched only after it, and a relay does that twice. */
+/* A GPU's bulk call greets, reads, and meets, and a relay first waits for its writes. Within one
+ * GPU most of a trip is the instructions before it, which a second shot does not repeat. The host's
+ * first tile goes with the greeting, but is fetched only after it, and a relay does that twice. */
 static double trips_of(mscc_fabric fabric, mscc_method method) {
-    if (method.family != MSCC_BULK) return method.family == MSCC_TWO_SHOT ? 2 : 1;
-    if (fabric != MSCC_CPU_CACHES) return 3;
-    return method.pattern == MSCC_RELAY ? 3 : 1.5;
+    const bool relay = method.pattern == MSCC_RELAY;
+    if (method.family == MSCC_ONE_SHOT) return 1;
+    if (method.family == MSCC_TWO_SHOT) return fabric == MSCC_ONE_GPU ? 1.4 : 2;
+    if (fabric == MSCC_CPU_CACHES) return relay ? 3 : 1.5;
+    return relay ? 3.5 : 3;
 }
 
 double mscc_model_nanoseconds(const mscc_topology *topology, mscc_operation operation,

@@ -12,7 +12,7 @@ enum {
     LEAST_TILE = 4 << 10,          /* less is not worth another team's meetings */
     ROW = MSCC_BLOCK_THREADS * 16, /* what a block's threads move with one access each */
     UNEVEN_STEP = 128 << 10,       /* with no agreed size, tiles cannot depend on one */
-    PACKET_ROUND = (MSCC_BLOCK_THREADS - 32) * 8, /* a word for each thread but those that greet */
+    PACKET_ROUND = (MSCC_BLOCK_THREADS - 64) * 8, /* a word a thread, but for two busy warps */
 };
 
 mscc_signature mscc_request_signature(const mscc_request *request) {
@@ -153,8 +153,9 @@ static uint64_t cut_bulk(const mscc_plan *plan, mscc_call *call) {
     if (teams > 1 && plan->request->uneven) {
         tile = MSCC_MIN_OF(tile, mscc_round_up(UNEVEN_STEP / call->world, LEAST_TILE));
     } else if (teams > 1 && call->longest != 0) {
-        teams = teams_for(call->longest, LEAST_TILE,
-                          mscc_bulk_teams(site, plan->request->operation, plan->method, plan->bytes));
+        teams =
+            teams_for(call->longest, LEAST_TILE,
+                      mscc_bulk_teams(site, plan->request->operation, plan->method, plan->bytes));
         const uint64_t rounds = mscc_divide_up(call->longest, teams * tile);
         const uint64_t even = mscc_divide_up(call->longest, teams * rounds);
         tile = MSCC_MIN_OF(tile, mscc_round_up(even, even > ROW ? ROW : MSCC_GRAIN));
@@ -170,9 +171,7 @@ static void cut_routes(const mscc_plan *plan, mscc_call *call) {
     uint64_t teams = call->family == MSCC_BULK ? cut_bulk(plan, call) : 1;
     uint64_t tile = MSCC_MAX_OF(call->packet_bytes, 1u);
     if (plan->site->grid.most > 1) {
-        const uint64_t for_one_team = PACKET_ROUND / (call->world > 4   ? 4u
-                                                      : call->world > 2 ? 2u
-                                                                        : 1u);
+        const uint64_t for_one_team = PACKET_ROUND / (call->world > 4 ? 2u : 1u);
         teams = MSCC_MAX_OF(teams, teams_for(tile, for_one_team, plan->site->grid.waiting));
         tile = mscc_divide_up(tile, teams);
     }

@@ -42,8 +42,8 @@ static bool is_allowed(const mscc_site *site, mscc_operation operation, mscc_fam
     }
 }
 
-static double time_of(const mscc_site *site, mscc_operation operation, mscc_method method,
-                      uint64_t bytes) {
+double mscc_time_of(const mscc_site *site, mscc_operation operation, mscc_method method,
+                    uint64_t bytes) {
     const uint64_t capacity = mscc_capacity_of(site, operation, method);
     const uint64_t kernels = bytes <= capacity ? 1 : mscc_divide_up(bytes, capacity);
     return mscc_model_nanoseconds(&site->topology, operation, method, (double)bytes,
@@ -62,7 +62,7 @@ mscc_method mscc_select(const mscc_site *site, mscc_operation operation, uint64_
          method++) {
         if (!can_serve(site, operation, *method) || !is_allowed(site, operation, method->family))
             continue;
-        const double time = time_of(site, operation, *method, bytes);
+        const double time = mscc_time_of(site, operation, *method, bytes);
         if (time >= least) continue;
         least = time;
         best = *method;
@@ -79,17 +79,20 @@ uint64_t mscc_uneven_packet_limit(const mscc_site *site, mscc_operation operatio
     if (plain_pattern(operation) != MSCC_MOVE || site->algorithm >= MSCC_USE_DIRECT) return 0;
     const mscc_method packets = {MSCC_ONE_SHOT, MSCC_MOVE}, bulk = {MSCC_BULK, MSCC_MOVE};
     const uint64_t most = mscc_capacity_of(site, operation, packets);
-    const double lead = time_of(site, operation, bulk, 0) - time_of(site, operation, packets, 0);
+    const double lead =
+        mscc_time_of(site, operation, bulk, 0) - mscc_time_of(site, operation, packets, 0);
     const double lag =
-        time_of(site, operation, packets, most) - time_of(site, operation, bulk, most);
+        mscc_time_of(site, operation, packets, most) - mscc_time_of(site, operation, bulk, most);
     if (site->algorithm != MSCC_USE_AUTO || lag <= 0) return most;
     return (uint64_t)((double)most * lead / (lead + lag));
 }
 
-/* A wider grid saves about a tenth of a call's time, and needs a scout: a kernel and a trip more. */
+/* A wider grid saves about a tenth of a call's time, and needs a scout: a kernel and a trip more.
+ */
 uint32_t mscc_bulk_teams(const mscc_site *site, mscc_operation operation, mscc_method method,
                          uint64_t bytes) {
     if (site->grid.waiting == site->grid.most) return site->grid.most;
-    const double scout = time_of(site, operation, (mscc_method){MSCC_ONE_SHOT, MSCC_MOVE}, 0);
-    return time_of(site, operation, method, bytes) / 10 > scout ? site->grid.most : site->grid.waiting;
+    const double scout = mscc_time_of(site, operation, (mscc_method){MSCC_ONE_SHOT, MSCC_MOVE}, 0);
+    return mscc_time_of(site, operation, method, bytes) / 10 > scout ? site->grid.most
+                                                                     : site->grid.waiting;
 }

@@ -20,3 +20,7 @@ uint64_t mscc_slice_owners(const mscc_site *site, mscc_operation operation);
 /* The most teams that an even operation in bulk should have. */
 uint32_t mscc_bulk_teams(const mscc_site *site, mscc_operation operation, mscc_method method,
                          uint64_t bytes);
+
+/* The nanoseconds that the model expects, with as many kernels as the inboxes' capacity takes. */
+double mscc_time_of(const mscc_site *site, mscc_operation operation, mscc_method method,
+                    uint64_t bytes);

@@ -14,6 +14,7 @@ typedef enum mscc_algorithm {
 
 enum {
     MSCC_GRAIN = 128, /* slots, slices and tiles are whole cache lines, and so whole elements */
+    MSCC_ROUND = 32 << 10, /* of a block's copy and sum loops */
     MSCC_HOST_INBOX_BYTES = 32 << 10,
     MSCC_GPU_INBOX_BYTES = 1 << 20,
 };

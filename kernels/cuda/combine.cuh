@@ -157,49 +157,69 @@ static __device__ __noinline__ void reduce_any(uint32_t sources, uint32_t target
 
 /* Reads a shared address anew each time, or those of all ranks would crowd the loads out of the
  * registers. */
-MSCC_FN char *address_of(mscc_spread spread, uint32_t rank, uint32_t own_rank) {
+MSCC_FN char *address_of(const mscc_team *team, mscc_spread spread, uint32_t rank) {
     const uint64_t base = static_cast<const volatile uint64_t *>(spread.base)[rank];
-    return spread.own != nullptr && rank == own_rank ? const_cast<char *>(spread.own)
-                                                     : reinterpret_cast<char *>(base + spread.offset);
+    return spread.staged && rank == team->call->rank
+               ? const_cast<char *>(spread.own)
+               : reinterpret_cast<char *>(base + spread.offset);
 }
 
-/* Sums aligned vectors from at most `kRanks` ranks, as many rows at a time as make eight loads. A
- * target that has an `own` range has no other. */
+/* A vector from each of `kRanks` ranks, in as many rows as make eight. */
+template <uint32_t kRanks>
+struct Vectors {
+    static constexpr uint32_t kRows = 8 / kRanks;
+    ulonglong2 of[kRows][kRanks];
+
+    __device__ __forceinline__ void load(const mscc_team *team, mscc_spread from, uint32_t at,
+                                         uint32_t end) {
+#pragma unroll
+        for (uint32_t i = 0; i < kRanks; i++) {
+            const char *source = address_of(team, from, i) + at;
+#pragma unroll
+            for (uint32_t row = 0; row < kRows; row++) {
+                const bool wanted = i < mscc_world(team) && at + row * kRow < end;
+                of[row][i] = load_if(wanted, source + row * kRow, from.staged);
+            }
+        }
+    }
+};
+
+/* A staged spread has no target but its own range. */
+template <uint32_t kRanks>
+MSCC_FN void store_result(const mscc_team *team, mscc_spread to, char *also, uint32_t at,
+                          ulonglong2 bits) {
+    if (also != nullptr) store_global(also + at, bits);
+    if (to.staged) {
+        if (to.ranks != 0) store_global(const_cast<char *>(to.own) + at, bits, true);
+        return;
+    }
+#pragma unroll
+    for (uint32_t i = 0; i < kRanks; i++) {
+        char *target = address_of(team, to, i) + at;
+        if (to.ranks >> i & 1) store_global(target, bits);
+    }
+}
+
+/* Sums aligned vectors from at most `kRanks` ranks. The loop's test stands between the loads and
+ * the sums, which the compiler would otherwise mix to save registers, and so wait for loads one by
+ * one. */
 template <int kDtype, uint32_t kRanks>
 MSCC_FN void sum_vectors(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
                          uint32_t end) {
     using Sum = Total<kDtype, ulonglong2>;
-    constexpr uint32_t kRows = 8 / kRanks;
-    const uint32_t world = mscc_world(team), own_rank = team->call->rank;
+    Vectors<kRanks> loaded;
 #pragma unroll 1
-    for (uint32_t at = threadIdx.x * kVector; at < end; at += kRows * kRow) {
-        ulonglong2 loaded[kRows][kRanks];
+    for (uint32_t at = threadIdx.x * kVector;;) {
+        loaded.load(team, from, at, end);
 #pragma unroll
-        for (uint32_t i = 0; i < kRanks; i++) {
-            const char *source = address_of(from, i, own_rank) + at;
+        for (uint32_t row = 0; row < loaded.kRows; row++, at += kRow) {
+            if (at >= end) return;
+            Sum total = Sum::of(loaded.of[row][0]);
 #pragma unroll
-            for (uint32_t row = 0; row < kRows; row++) {
-                loaded[row][i] = load_if(i < world && (row == 0 || row * kRow < end - at), source + row * kRow);
-            }
-        }
-#pragma unroll
-        for (uint32_t row = 0; row < kRows; row++) {
-            if (row != 0 && row * kRow >= end - at) break;
-            Sum total = Sum::of(loaded[row][0]);
-#pragma unroll
-            for (uint32_t i = 1; i < kRanks; i++) total.add_if(i < world, Sum::of(loaded[row][i]));
+            for (uint32_t i = 1; i < kRanks; i++)
+                total.add_if(i < mscc_world(team), Sum::of(loaded.of[row][i]));
             total.times(team->call->scale);
-            const ulonglong2 bits = total.bits();
-            if (also != nullptr) store_global(also + at + row * kRow, bits);
-            if (to.own != nullptr) {
-                if (to.ranks != 0) store_global(const_cast<char *>(to.own) + at + row * kRow, bits);
-                continue;
-            }
-#pragma unroll
-            for (uint32_t i = 0; i < kRanks; i++) {
-                char *target = address_of(to, i, own_rank) + at;
-                if (to.ranks >> i & 1) store_global(target + row * kRow, bits);
-            }
+            store_result<kRanks>(team, to, also, at, total.bits());
         }
     }
 }

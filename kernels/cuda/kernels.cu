@@ -5,19 +5,33 @@
 /* Two blocks fit on a multiprocessor. */
 #define KERNEL extern "C" __global__ void __launch_bounds__(MSCC_BLOCK_THREADS, 2)
 
+/* A kernel that has a head start fetches its arguments meanwhile, a line in each of the warps that
+ * small calls leave idle. The comparison only keeps the load alive. */
+MSCC_FN void fetch_arguments(const mscc_call *call, uint32_t ranks) {
+    constexpr uint32_t kLine = 64, kLastIdleWarp = kWarps - 3;
+    const uint32_t at = (kLastIdleWarp - threadIdx.x / kWarp) * kLine;
+    if (at >= offsetof(mscc_call, route) + ranks * sizeof(mscc_route)) return;
+    if (reinterpret_cast<const uint32_t *>(call)[at / sizeof(uint32_t)] == MSCC_POISON)
+        block_notes.obstacles = 0;
+}
+
 MSCC_FN mscc_team this_block(const mscc_call *call, mscc_shape shape) {
     await_stream();
     return {call, &block_notes, shape, blockIdx.x, 0, 0, false};
 }
 
-#define RUN_PACKETS(team) mscc_run_packets(team)
-#define RUN_BULK(team) mscc_run_bulk(team)
-#define RUN_ALL(team) call.family == MSCC_BULK ? mscc_run_bulk(team) : mscc_run_packets(team)
+MSCC_FN void run(mscc_team *team, mscc_families families) {
+    const bool bulk = families == MSCC_SERVES_ALL ? team->call->family == MSCC_BULK
+                                                  : families == MSCC_SERVES_BULK;
+    if (bulk) return mscc_run_bulk(team);
+    mscc_run_packets(team);
+}
 
-#define MSCC_KERNEL(name, families, ...)                   \
-    KERNEL name(const __grid_constant__ mscc_call call) {  \
-        mscc_team team = this_block(&call, {__VA_ARGS__}); \
-        RUN_##families(&team);                             \
+#define MSCC_KERNEL(name, families, work, ranks, fit)                                     \
+    KERNEL name(const __grid_constant__ mscc_call call) {                                 \
+        if (MSCC_SERVES_##families == MSCC_SERVES_PACKETS) fetch_arguments(&call, ranks); \
+        mscc_team team = this_block(&call, {work, ranks, fit});                           \
+        run(&team, MSCC_SERVES_##families);                                               \
     }
 #include "kernels/cuda/kernels.def"
 

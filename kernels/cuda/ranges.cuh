@@ -3,20 +3,36 @@
 
 #include "kernels/cuda/words.cuh"
 
+/* `once`: the line may be the first to leave the cache. */
 template <class T>
-MSCC_FN T load_global(const char *at) {
+MSCC_FN T load_global(const char *at, bool once = false) {
     __builtin_assume(__isGlobal(at));
-    return *reinterpret_cast<const T *>(at);
+    return once ? __ldcs(reinterpret_cast<const T *>(at)) : *reinterpret_cast<const T *>(at);
 }
 
 template <class T>
-MSCC_FN void store_global(char *at, T value) {
+MSCC_FN void store_global(char *at, T value, bool once = false) {
     __builtin_assume(__isGlobal(at));
+    if (once) return __stcs(reinterpret_cast<T *>(at), value);
     *reinterpret_cast<T *>(at) = value;
 }
 
-MSCC_FN ulonglong2 load_if(bool wanted, const char *at) {
-    return wanted ? load_global<ulonglong2>(at) : ulonglong2{};
+/* A relaxed load, predicated by hand, since the compiler would move a plain one down to its use. */
+MSCC_FN ulonglong2 load_if(bool wanted, const char *at, bool once = false) {
+    ulonglong2 vector = {};
+#define MSCC_LOAD_IF(hint)                                                             \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.sys.global" hint \
+                 ".v2.b64 {%0, %1}, [%3]; }"                                           \
+                 : "+l"(vector.x), "+l"(vector.y)                                      \
+                 : "r"((uint32_t)wanted), "l"(at)                                      \
+                 : "memory")
+    if (once) {
+        MSCC_LOAD_IF(".L1::evict_first");
+    } else {
+        MSCC_LOAD_IF("");
+    }
+#undef MSCC_LOAD_IF
+    return vector;
 }
 
 template <class T>
@@ -81,7 +97,7 @@ MSCC_FN void write_vector(char *at, ulonglong2 vector, uint32_t bytes) {
 /* Copies in units of T, with all of a lane's loads in flight before its first store. A warp takes
  * them from one run of memory, so that one address and constant offsets serve for all. The two
  * addresses leave the same remainder by sizeof(T). */
-template <class T>
+template <class T, mscc_passage kPassage = MSCC_UNSTAGED>
 MSCC_FN void copy_as(uint32_t lane, uint32_t lanes, char *to, const char *from, uint32_t bytes) {
     constexpr uint32_t kInFlight = 8, kSize = sizeof(T), kHop = kWarp * kSize;
     const uint32_t head = min(bytes, (uint32_t)(0 - reinterpret_cast<uintptr_t>(to)) % kSize);
@@ -94,26 +110,37 @@ MSCC_FN void copy_as(uint32_t lane, uint32_t lanes, char *to, const char *from, 
         T units[kInFlight] = {};
 #pragma unroll
         for (uint32_t i = 0; i < kInFlight; i++) {
-            if (i * kHop < end - at) units[i] = load_global<T>(from + at + i * kHop);
+            if (i * kHop < end - at)
+                units[i] = load_global<T>(from + at + i * kHop, kPassage != MSCC_UNSTAGED);
         }
 #pragma unroll
         for (uint32_t i = 0; i < kInFlight; i++) {
-            if (i * kHop < end - at) store_global(to + at + i * kHop, units[i]);
+            if (i * kHop < end - at)
+                store_global(to + at + i * kHop, units[i], kPassage == MSCC_OUT_OF_STAGING);
         }
     }
 }
 
+template <mscc_passage kPassage>
 static __device__ __noinline__ void copy_range(uint32_t lane, uint32_t lanes, char *to,
                                                const char *from, uint32_t bytes) {
     const uintptr_t skew = reinterpret_cast<uintptr_t>(to) ^ reinterpret_cast<uintptr_t>(from);
-    if (skew % 16 == 0) return copy_as<ulonglong2>(lane, lanes, to, from, bytes);
+    if (skew % 16 == 0) return copy_as<ulonglong2, kPassage>(lane, lanes, to, from, bytes);
     if (skew % 4 == 0) return copy_as<uint32_t>(lane, lanes, to, from, bytes);
     if (skew % 2 == 0) return copy_as<uint16_t>(lane, lanes, to, from, bytes);
     copy_as<uint8_t>(lane, lanes, to, from, bytes);
 }
 
-MSCC_FN void mscc_copy(mscc_crew crew, char *to, const char *from, uint32_t bytes) {
-    if (to != from) copy_range(crew.lane, crew.lanes, to, from, bytes);
+MSCC_FN void mscc_copy(mscc_crew crew, char *to, const char *from, uint32_t bytes,
+                       mscc_passage passage) {
+    if (to == from) return;
+    switch (passage) {
+        case MSCC_UNSTAGED:
+            return copy_range<MSCC_UNSTAGED>(crew.lane, crew.lanes, to, from, bytes);
+        case MSCC_INTO_STAGING:
+            return copy_range<MSCC_INTO_STAGING>(crew.lane, crew.lanes, to, from, bytes);
+        default: return copy_range<MSCC_OUT_OF_STAGING>(crew.lane, crew.lanes, to, from, bytes);
+    }
 }
 
 MSCC_FN void mscc_fill(char *to, uint8_t byte, uint32_t bytes) {

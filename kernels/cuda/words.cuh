@@ -79,7 +79,10 @@ MSCC_FN void mscc_store_after_reads(uint64_t *at, uint64_t value) {
 /* These return the earlier value, and work only on mscc_state: no link needs to support atomics. */
 MSCC_FN uint64_t mscc_add(uint64_t *at, uint64_t value) {
     uint64_t earlier; /* for atomicAdd the compiler would first gather the warp's additions */
-    asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;" : "=l"(earlier) : "l"(at), "l"(value) : "memory");
+    asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
+                 : "=l"(earlier)
+                 : "l"(at), "l"(value)
+                 : "memory");
     return earlier;
 }
 

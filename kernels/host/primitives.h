@@ -173,8 +173,9 @@ MSCC_FN void mscc_notify(const mscc_call *call, uint32_t mask) {
 
 /* ---- Ranges ---------------------------------------------------------------------------------- */
 
-MSCC_FN void mscc_copy(mscc_crew crew, char *to, const char *from, uint32_t bytes) {
-    (void)crew;
+MSCC_FN void mscc_copy(mscc_crew crew, char *to, const char *from, uint32_t bytes,
+                       mscc_passage passage) {
+    (void)crew, (void)passage;
     mscc_test_jitter();
     mscc_test_traffic(from, bytes, false);
     mscc_test_traffic(to, bytes, true);

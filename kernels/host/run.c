@@ -13,7 +13,8 @@ mscc_shape mscc_test_shape(const mscc_call *call);
 
 bool mscc_host_run(const mscc_call *call, uint32_t index) {
     mscc_notes notes;
-    mscc_team team = {.call = call, .notes = &notes, .shape = mscc_test_shape(call), .index = index};
+    mscc_team team = {
+        .call = call, .notes = &notes, .shape = mscc_test_shape(call), .index = index};
     if (call->family == MSCC_BULK) {
         mscc_run_bulk(&team);
     } else {

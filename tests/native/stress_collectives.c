@@ -49,7 +49,9 @@ static job draw_job(uint64_t *random, mscc_site *site) {
     drawn.size = drawn.dtype == MSCC_UINT32 ? 4 : 1;
     drawn.count = drawn.operation == MSCC_OP_BARRIER ? 0 : below(random, most[below(random, 4)]);
     drawn.tidy = below(random, 2);
-    if (drawn.tidy) drawn.count = (uint32_t)mscc_round_up(drawn.count, (uint64_t)world * MSCC_GRAIN / drawn.size);
+    if (drawn.tidy)
+        drawn.count =
+            (uint32_t)mscc_round_up(drawn.count, (uint64_t)world * MSCC_GRAIN / drawn.size);
     const bool may_be_uneven =
         drawn.operation == MSCC_OP_ALL_GATHER || drawn.operation == MSCC_OP_REDUCE_SCATTER;
     drawn.uneven =
@@ -58,7 +60,8 @@ static job draw_job(uint64_t *random, mscc_site *site) {
     site->algorithm = (mscc_algorithm)below(random, MSCC_USE_STAGED + 1);
     site->topology.fabric = (mscc_fabric)below(random, MSCC_PCIE + 1);
     site->topology.in_turns = below(random, 4) == 0;
-    site->grid.waiting = site->topology.in_turns ? site->grid.most : 1 + below(random, site->grid.most);
+    site->grid.waiting =
+        site->topology.in_turns ? site->grid.most : 1 + below(random, site->grid.most);
     site->latest.bytes = 0;
     site->may_map = below(random, 4) != 0;
     return drawn;
@@ -157,9 +160,10 @@ static void verify(const job *call, int rank, const mscc_request *request) {
 mscc_shape mscc_test_shape(const mscc_call *call) {
     const int work = mscc_work_of(call);
     const bool bulk = call->family == MSCC_BULK;
-    const mscc_shape shapes[] = {{work, world <= MSCC_WIDEST_BATCH ? (uint32_t)world : 0, MSCC_FULL},
-                                 {MSCC_MOVES, bulk ? 0 : MSCC_WIDEST_BATCH, MSCC_REGULAR},
-                                 {work, bulk ? MSCC_MAX_RANKS : MSCC_WIDEST_BATCH, MSCC_RAGGED}};
+    const mscc_shape shapes[] = {
+        {work, world <= MSCC_WIDEST_BATCH ? (uint32_t)world : 0, MSCC_FULL},
+        {MSCC_MOVES, bulk ? 0 : MSCC_WIDEST_BATCH, MSCC_REGULAR},
+        {work, bulk ? MSCC_MAX_RANKS : MSCC_WIDEST_BATCH, MSCC_RAGGED}};
     for (size_t i = 0; work != MSCC_ANY_WORK && i < MSCC_COUNT(shapes); i++) {
         if (!mscc_shape_serves(shapes[i], call)) continue;
         atomic_fetch_add_explicit(&fits[shapes[i].fit], 1, memory_order_relaxed);
@@ -276,6 +280,7 @@ int main(int argc, char **argv) {
     const uint64_t *paths = ranks[0].site.state->calls;
     printf("one_shot %lu two_shot %lu direct %lu staged %lu\n", paths[MSCC_PATH_ONE_SHOT],
            paths[MSCC_PATH_TWO_SHOT], paths[MSCC_PATH_DIRECT], paths[MSCC_PATH_STAGED]);
-    printf("scout %lu ragged %lu regular %lu full %lu\n", scouts, fits[MSCC_RAGGED], fits[MSCC_REGULAR], fits[MSCC_FULL]);
+    printf("scout %lu ragged %lu regular %lu full %lu\n", scouts, fits[MSCC_RAGGED],
+           fits[MSCC_REGULAR], fits[MSCC_FULL]);
     return 0;
 }

@@ -48,7 +48,8 @@ mscc_status mscc_give_head_start(const mscc_module *module, CUstream stream, uin
     mscc_graph_edge edge = {0};
     CUgraphNode node = newest[0], before = kernel_before(node, &edge);
     const uint32_t blocks = blocks_of(module, node);
-    if (!before || blocks == 0 || blocks + blocks_up_to(module, before) > most_blocks) return MSCC_OK;
+    if (!before || blocks == 0 || blocks + blocks_up_to(module, before) > most_blocks)
+        return MSCC_OK;
     MSCC_TRY(MSCC_CU(GraphRemoveEdges, graph, &before, &node, &edge, 1));
     edge.from_port = LAUNCH_ORDER;
     return MSCC_CU(GraphAddEdges, graph, &before, &node, &edge, 1);

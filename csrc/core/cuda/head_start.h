@@ -1,4 +1,4 @@
-/* In a graph, a short kernel may start as soon as the kernel before it has started, whoever's that
+/* In a graph, a kernel may start as soon as the kernel before it has started, whoever's that
  * is, and wait on the GPU for its end. That hides most of its launch. */
 #pragma once
 

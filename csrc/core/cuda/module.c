@@ -14,14 +14,12 @@ __asm__(
     ".popsection");
 extern const unsigned char mscc_fatbin[] __attribute__((visibility("hidden")));
 
-enum { PACKETS = 1, BULK = 2, ALL = PACKETS | BULK };
-
 static const struct {
     const char *name;
-    int families;
+    mscc_families families;
     mscc_shape shape;
 } kernels[MSCC_KERNELS] = {
-#define MSCC_KERNEL(name, families, ...) {#name, families, {__VA_ARGS__}},
+#define MSCC_KERNEL(name, families, ...) {#name, MSCC_SERVES_##families, {__VA_ARGS__}},
 #include "kernels/cuda/kernels.def"
 #undef MSCC_KERNEL
     {.name = "mscc_arrival"},
@@ -44,8 +42,8 @@ static mscc_status learn_overlap(mscc_module *module) {
 static mscc_status load(const mscc_gpu *gpu, mscc_module *module) {
     CUmodule image = NULL;
     int fewest = INT_MAX;
-    MSCC_TRY(MSCC_CU(DeviceGetAttribute, &module->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-                     gpu->device));
+    MSCC_TRY(MSCC_CU(DeviceGetAttribute, &module->multiprocessors,
+                     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu->device));
     MSCC_TRY(MSCC_CU(ModuleLoadData, &image, mscc_fatbin));
     for (int kernel = 0; kernel < MSCC_KERNELS; kernel++) {
         int blocks = 0;
@@ -88,7 +86,7 @@ mscc_status mscc_module_launch(const mscc_module *module, mscc_launch launch, vo
 }
 
 mscc_kernel mscc_kernel_for(const mscc_call *call) {
-    const int family = call->family == MSCC_BULK ? BULK : PACKETS;
+    const mscc_families family = call->family == MSCC_BULK ? MSCC_SERVES_BULK : MSCC_SERVES_PACKETS;
     mscc_kernel kernel = 0;
     while (!(kernels[kernel].families & family) || !mscc_shape_serves(kernels[kernel].shape, call))
         kernel++;

@@ -53,10 +53,12 @@ static mscc_status learn_topology(mscc_comm *comm, mscc_cuda_engine *engine, con
     int mps = 1;
     mscc_cu.DeviceGetAttribute(&mps, MPS_ENABLED, gpu->device);
     mscc_gpu_card own = {.multiprocessors = engine->module->multiprocessors,
-.resident_blocks = engine->module->resident_blocks,
+                         .resident_blocks = engine->module->resident_blocks,
                          .job_size = mscc_job_size(),
                          .process = mps ? 0 : getpid()};
     MSCC_TRY(MSCC_CU(DeviceGetUuid, (CUuuid *)own.uuid, gpu->device));
+    MSCC_TRY(MSCC_CU(DeviceGetAttribute, &own.cache_bytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
+                     gpu->device));
     MSCC_TRY(MSCC_CU(DeviceGetCount, &own.visible_gpus));
     MSCC_TRY(mscc_mail_exchange(comm, MSCC_TOPIC_CUDA, &own, cards, sizeof own));
     engine->sharers = mscc_sharers_of(cards, comm->world, comm->rank);
@@ -125,6 +127,7 @@ static mscc_status try_transport(mscc_comm *comm, mscc_cuda_engine *engine, cons
     engine->transport = transport;
     mscc_site *site = &engine->site;
     site->grid = mscc_agree_on_grid(cards, &site->topology, comm->settings.max_blocks);
+    staging = mscc_agree_on_staging(cards, comm->world, site->grid, staging);
     const size_t bytes = mscc_site_lay_out(site, MSCC_GPU_INBOX_BYTES, staging);
     MSCC_TRY(mscc_mail_share_segments(comm, MSCC_TOPIC_CUDA, transport, gpu->ordinal, bytes,
                                       engine->arenas, works));

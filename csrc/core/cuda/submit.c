@@ -27,14 +27,13 @@ static mscc_status send_scout(const mscc_cuda_engine *engine, mscc_call call, ms
 
 static mscc_status launch_call(const mscc_comm *comm, mscc_cuda_engine *engine, mscc_call *call,
                                CUstream stream) {
-    const bool gated = engine->site.topology.in_turns, bulk = call->family == MSCC_BULK;
+    const bool gated = engine->site.topology.in_turns;
     if (gated) MSCC_TRY(wait_at_gate(engine, call, stream));
     const mscc_launch launch = {mscc_kernel_for(call), call->teams, MSCC_BLOCK_THREADS, stream,
                                 comm->settings.overlap_launches && !gated};
-    if (bulk && call->posted) MSCC_TRY(send_scout(engine, *call, launch));
+    if (call->posted && !gated) MSCC_TRY(send_scout(engine, *call, launch));
     MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));
-    /* Blocks that come early take places that a call in bulk would have spread over. */
-    if (bulk || !call->captured || !launch.overlap) return MSCC_OK;
+    if (!call->captured || !launch.overlap) return MSCC_OK;
     return mscc_give_head_start(engine->module, stream, engine->site.grid.waiting);
 }
 

@@ -53,7 +53,8 @@ static int sharers_of(const mscc_cuda_engine *engine) {
 /* How many teams one channel may have. A receive from every peer at once should fit in half of this
  * rank's share of the GPU, and so should a send to each. */
 static uint32_t teams_of_channel(const mscc_comm *comm, const mscc_cuda_engine *engine) {
-    int room = engine->module->resident_blocks / sharers_of(engine) / 2 / MSCC_MAX_OF(comm->world - 1, 1);
+    int room =
+        engine->module->resident_blocks / sharers_of(engine) / 2 / MSCC_MAX_OF(comm->world - 1, 1);
     if (comm->settings.max_blocks != 0) room = MSCC_MIN_OF(room, (int)comm->settings.max_blocks);
     uint32_t teams = MSCC_MOST_RINGS;
     while (teams > 1 && (int)teams > room) teams /= 2;
@@ -127,7 +128,9 @@ static mscc_status launch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_
         batch->channel[batch->channels++].legs = (uint8_t)(legs - first_leg);
     }
     const uint32_t each = MSCC_MIN_OF(teams_of_channel(comm, engine), (uint32_t)batch->most_rings);
-    const uint32_t room = MSCC_MIN_OF(mscc_model_blocks(MSCC_NVLINK), mscc_waiting_blocks(engine->module->multiprocessors, sharers_of(engine)));
+    const uint32_t room =
+        MSCC_MIN_OF(mscc_model_blocks(MSCC_NVLINK),
+                    mscc_waiting_blocks(engine->module->multiprocessors, sharers_of(engine)));
     batch->teams = (uint8_t)MSCC_MIN_OF(each * batch->channels, room);
     const mscc_launch kernel = {mscc_transfers, batch->teams, MSCC_BLOCK_THREADS, stream,
                                 comm->settings.overlap_launches};

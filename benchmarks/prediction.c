@@ -1,0 +1,38 @@
+/* Prints what the cost model expects of eight GPUs on NVLink, as the table of docs/performance.md.
+ */
+#include <stdio.h>
+
+#include "base/system.h"
+#include "core/selection.h"
+
+enum { WORLD = 8 };
+
+static void print_cell(const mscc_site *site, mscc_operation operation, uint64_t whole_bytes) {
+    static const char *const families[] = {"one shot", "two shot", "direct"};
+    const bool in_blocks = operation != MSCC_OP_ALL_REDUCE && operation != MSCC_OP_BROADCAST;
+    const uint64_t bytes = in_blocks ? whole_bytes / WORLD : whole_bytes;
+    const mscc_method method = mscc_select(site, operation, bytes);
+    const double microseconds = mscc_time_of(site, operation, method, bytes) / 1000;
+    printf(" %.*f, %s |", microseconds < 10, microseconds, families[method.family]);
+}
+
+int main(void) {
+    static const mscc_operation operations[] = {MSCC_OP_ALL_REDUCE, MSCC_OP_ALL_GATHER,
+                                                MSCC_OP_REDUCE_SCATTER, MSCC_OP_BROADCAST};
+    static const unsigned kibibytes[] = {1, 16, 256, 1 << 10, 4 << 10, 32 << 10, 256 << 10};
+    const uint32_t blocks = mscc_model_blocks(MSCC_NVLINK);
+    mscc_site site = {.topology = {.fabric = MSCC_NVLINK, .world = WORLD},
+                      .grid = {blocks, blocks}};
+    mscc_site_lay_out(&site, MSCC_GPU_INBOX_BYTES, 0);
+    printf("| Size |");
+    for (size_t i = 0; i < MSCC_COUNT(operations); i++)
+        printf(" %s (µs) |", mscc_operation_of(operations[i])->name);
+    printf("\n|---|---|---|---|---|\n");
+    for (const unsigned *size = kibibytes; size < kibibytes + MSCC_COUNT(kibibytes); size++) {
+        printf("| %u %s |", *size < 1024 ? *size : *size / 1024, *size < 1024 ? "KiB" : "MiB");
+        for (size_t i = 0; i < MSCC_COUNT(operations); i++)
+            print_cell(&site, operations[i], (uint64_t)*size << 10);
+        printf("\n");
+    }
+    return 0;
+}

@@ -1,0 +1,123 @@
+/* Grids, staging and the choice of family, for machines that need not be here. */
+#include "base/system.h"
+#include "check.h"
+#include "core/grid.h"
+#include "core/plan.h"
+#include "core/selection.h"
+
+enum { MULTIPROCESSORS = 132, CACHE_BYTES = 50 << 20, STAGING_BYTES = 32 << 20 };
+
+static mscc_gpu_card cards[MSCC_MAX_RANKS];
+
+static mscc_site site_for(int world, int gpus, bool mps, int64_t max_blocks) {
+    for (int rank = 0; rank < world; rank++) {
+        cards[rank] = (mscc_gpu_card){.uuid = {(char)(rank % gpus)},
+                                      .cache_bytes = CACHE_BYTES,
+                                      .multiprocessors = MULTIPROCESSORS,
+                                      .resident_blocks = 2 * MULTIPROCESSORS,
+                                      .visible_gpus = gpus,
+                                      .job_size = world,
+                                      .process = mps ? 0 : 100 + rank};
+    }
+    mscc_site site = {.topology = mscc_topology_of(cards, world), .may_map = true};
+    site.grid = mscc_agree_on_grid(cards, &site.topology, max_blocks);
+    mscc_site_lay_out(&site, MSCC_GPU_INBOX_BYTES,
+                      mscc_agree_on_staging(cards, world, site.grid, STAGING_BYTES));
+    return site;
+}
+
+static mscc_call call_for(mscc_site *site, mscc_operation operation, uint64_t bytes) {
+    mscc_request request = {
+        .operation = operation, .dtype = MSCC_UINT8, .uneven = operation == MSCC_OP_ALL_TO_ALL};
+    request.count = request.uneven ? 0 : bytes;
+    for (int peer = 0; peer < site->topology.world; peer++) {
+        request.send[peer] = (mscc_range){(char *)(1ull << 40), bytes};
+        request.recv[peer] = (mscc_range){(char *)(2ull << 40), bytes};
+    }
+    mscc_plan plan = mscc_plan_begin(site, &request);
+    mscc_call call;
+    CHECK(mscc_plan_next(&plan, &call));
+    return call;
+}
+
+/* The most teams of any call, and the most of one that has no scout. */
+static mscc_grid widest(mscc_site site) {
+    static const mscc_operation operations[] = {MSCC_OP_ALL_REDUCE, MSCC_OP_REDUCE_SCATTER,
+                                                MSCC_OP_ALL_GATHER, MSCC_OP_ALL_TO_ALL};
+    mscc_grid grid = {0, 0};
+    for (size_t i = 0; i < MSCC_COUNT(operations); i++) {
+        for (uint64_t bytes = 1; bytes < 1ull << 33; bytes += bytes / 2 + 1) {
+            const mscc_call call = call_for(&site, operations[i], bytes);
+            CHECK(!call.posted || call.family == MSCC_BULK);
+            grid.most = MSCC_MAX_OF(grid.most, call.teams);
+            if (!call.posted) grid.waiting = MSCC_MAX_OF(grid.waiting, call.teams);
+        }
+    }
+    return grid;
+}
+
+static void a_rank_with_its_own_gpu_takes_32_blocks_unless_told(int world) {
+    const mscc_site site = site_for(world, world, false, 0);
+    CHECK(site.topology.fabric == MSCC_NVLINK && !site.topology.in_turns);
+    CHECK(widest(site).most == 32 && widest(site).waiting == 32);
+    CHECK(widest(site_for(world, world, false, 64)).waiting == 64);
+    CHECK(widest(site_for(world, world, false, 3)).most == 3);
+    CHECK(mscc_model_blocks(MSCC_PCIE) == 8);
+}
+
+static void ranks_that_wait_leave_half_of_a_shared_gpu_free(int world, int gpus) {
+    const mscc_site site = site_for(world, gpus, true, 0);
+    const uint32_t sharers = (uint32_t)site.topology.sharers;
+    CHECK((int)sharers == (world + gpus - 1) / gpus && !site.topology.in_turns);
+    CHECK(widest(site).waiting * (sharers - 1) <= MULTIPROCESSORS / 2);
+    CHECK(widest(site).most * sharers <= MULTIPROCESSORS && widest(site).most == site.grid.most);
+}
+
+static void ranks_that_take_turns_need_no_scout_and_few_trips(int world) {
+    mscc_site site = site_for(world, 1, false, 0);
+    CHECK(site.topology.in_turns && widest(site).waiting == widest(site).most);
+    CHECK(call_for(&site, MSCC_OP_ALL_REDUCE, 64 << 10).family == MSCC_ONE_SHOT);
+}
+
+static void families_follow_each_other_as_messages_grow(int world, mscc_fabric fabric) {
+    mscc_site site = site_for(world, world, false, 0);
+    site.topology.fabric = fabric;
+    mscc_family last = MSCC_ONE_SHOT;
+    CHECK(mscc_select(&site, MSCC_OP_ALL_REDUCE, 4).family == last);
+    for (uint64_t bytes = 4; bytes < 1 << 30; bytes += bytes / 4) {
+        const mscc_family family = mscc_select(&site, MSCC_OP_ALL_REDUCE, bytes).family;
+        CHECK(family >= last);
+        last = family;
+    }
+    CHECK(last == MSCC_BULK);
+}
+
+static void a_slower_link_gives_packets_up_sooner(void) {
+    mscc_site site = site_for(8, 8, false, 0);
+    CHECK(mscc_select(&site, MSCC_OP_ALL_REDUCE, 256 << 10).family == MSCC_TWO_SHOT);
+    site.topology.fabric = MSCC_PCIE;
+    CHECK(mscc_select(&site, MSCC_OP_ALL_REDUCE, 256 << 10).family == MSCC_BULK);
+}
+
+static void staging_fits_the_cache_and_the_setting(void) {
+    const mscc_site shared = site_for(2, 1, true, 0);
+    CHECK(mscc_agree_on_staging(cards, 2, shared.grid, STAGING_BYTES) == CACHE_BYTES / 3);
+    CHECK(mscc_agree_on_staging(cards, 2, shared.grid, 1 << 20) == 1 << 20);
+    CHECK(site_for(8, 1, true, 0).layout.staging_slot == MSCC_ROUND);
+    CHECK(site_for(8, 8, false, 0).layout.staging_slot == 2 * MSCC_ROUND);
+}
+
+int main(void) {
+    for (int world = 2; world <= MSCC_MAX_RANKS; world++) {
+        a_rank_with_its_own_gpu_takes_32_blocks_unless_told(world);
+        ranks_that_wait_leave_half_of_a_shared_gpu_free(world, 1);
+        if (world > 3) ranks_that_wait_leave_half_of_a_shared_gpu_free(world, 2);
+        ranks_that_take_turns_need_no_scout_and_few_trips(world);
+        for (mscc_fabric fabric = MSCC_ONE_GPU; fabric <= MSCC_PCIE; fabric++)
+            families_follow_each_other_as_messages_grow(world, fabric);
+    }
+    a_slower_link_gives_packets_up_sooner();
+    staging_fits_the_cache_and_the_setting();
+    puts("passed");
+    return 0;
+}

@@ -1,0 +1,57 @@
+"""The cost model: its formulas against the bytes that really cross, and what follows from it."""
+
+import subprocess
+
+import native_build
+import pytest
+from helpers import ROOT
+
+
+def output_of(program, tmp_path, *arguments):
+    native_build.require("address", tmp_path)
+    done = native_build.run(native_build.build(program, "address"), *arguments)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def formula(operation, family, ranks, block):
+    """The bytes that cross in all, and one way on the busiest link. Flags double a packet."""
+    peers, each = ranks - 1, block * (2 if family.endswith("shot") else 1)
+    sliced = family != "one_shot"
+    match operation:
+        case "all_reduce" if sliced:
+            return 2 * peers * each, 2 * peers * each // ranks
+        case "reduce" if sliced:
+            return peers * each + peers * each // ranks, 2 * peers * each // ranks
+        case "broadcast" if sliced:
+            return peers * each, each
+        case "reduce" | "broadcast" | "gather" | "scatter":
+            return peers * each, peers * each
+    return ranks * peers * each, peers * each
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+def test_each_family_sends_the_bytes_of_its_formula(ranks, tmp_path):
+    block = (
+        128 * 8 * 7 * 3
+    )  # cuts into equal slices for all these worlds, and for their peers alone
+    seen = set()
+    for line in output_of("traffic", tmp_path, ranks, block).splitlines():
+        operation, family, *numbers = line.split()
+        total, busiest, model_total, model_busiest, control = map(int, numbers)
+        assert (total, busiest) == formula(operation, family, ranks, block), line
+        assert (total, busiest) == (model_total, model_busiest), line
+        assert 0 < control <= 128 * ranks * (ranks - 1), line
+        seen.add((operation, family))
+    assert len(seen) == 8 * 3 + 2  # only all_reduce and broadcast have two shots
+
+
+def test_grids_and_families_follow_the_topology(tmp_path):
+    assert output_of("planning", tmp_path) == "passed\n"
+
+
+def test_the_published_prediction_is_the_models():
+    table = subprocess.check_output(
+        ["make", "-s", "--no-print-directory", "prediction"], cwd=ROOT, text=True
+    )
+    assert "256 MiB" in table and table in (ROOT / "docs/performance.md").read_text()
