@@ -1,38 +1,22 @@
 /* The host's typed loops. The compiler turns them into SIMD code, for whatever it compiles for.
- * The general ones work on a strip that stays in the first-level cache, one source at a time. */
+ * They work on a strip that stays in the first-level cache, one source at a time. */
 #include "kernels/arithmetic.h"
+#include "kernels/host/lines.h"
 #include "kernels/host/primitives.h"
 
 enum { STRIP_BYTES = 2048 };
 
-/* The loader picks the version that the processor has. Sanitizers start too late for that. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
-    !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
-#define FOR_EACH_SIMD __attribute__((target_clones("avx2", "default")))
-#define FOR_EACH_WIDE_SIMD __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define FOR_EACH_SIMD
-#define FOR_EACH_WIDE_SIMD
-#endif
-
-typedef struct job {
-    const char *from[MSCC_MAX_RANKS];
-    char *to[MSCC_MAX_RANKS + 1];
-    const uint64_t *factors;
-    uint32_t sources, targets, reduction;
-} job;
-
 /* `reduction` is a constant in every use of fold, so its branches fall away. */
 #define MSCC_DTYPE(name, text, class, stored, wide, nan)                                           \
-    MSCC_FN wide read_##name(const job *work, uint32_t reduction, uint32_t source, const char *at, \
-                             size_t i) {                                                           \
+    MSCC_FN wide read_##name(const mscc_ranges *work, uint32_t reduction, uint32_t source,         \
+                             const char *at, size_t i) {                                           \
         stored element;                                                                            \
         memcpy(&element, at + i * sizeof element, sizeof element);                                 \
         const wide value = mscc_widen_##name(element);                                             \
         if (reduction != MSCC_PREMUL_SUM) return value;                                            \
         return mscc_scale_##name(value, mscc_double_of(work->factors[source]));                    \
     }                                                                                              \
-    MSCC_FN void fold_##name(const job *work, uint32_t reduction, size_t at, size_t count,         \
+    MSCC_FN void fold_##name(const mscc_ranges *work, uint32_t reduction, size_t at, size_t count, \
                              wide total[restrict]) {                                               \
         const char *first = work->from[0] + at;                                                    \
         for (size_t i = 0; i < count; i++) total[i] = read_##name(work, reduction, 0, first, i);   \
@@ -44,7 +28,8 @@ typedef struct job {
             }                                                                                      \
         }                                                                                          \
     }                                                                                              \
-    FOR_EACH_SIMD static void strip_##name(const job *work, size_t at, size_t bytes) {             \
+    MSCC_FOR_EACH_SIMD static void strip_##name(const mscc_ranges *work, size_t at,                \
+                                                size_t bytes) {                                    \
         const uint32_t means = MSCC_MEANS_##class;                                                 \
         const size_t count = bytes / sizeof(stored);                                               \
         wide total[STRIP_BYTES / sizeof(stored)];                                                  \
@@ -75,51 +60,18 @@ typedef struct job {
 #include "base/dtypes.def"
 #undef MSCC_DTYPE
 
-static void (*const strips[])(const job *, size_t, size_t) = {
+static void (*const strips[])(const mscc_ranges *, size_t, size_t) = {
 #define MSCC_DTYPE(name, ...) [MSCC_##name] = strip_##name,
 #include "base/dtypes.def"
 #undef MSCC_DTYPE
 };
 
-/* The common sums keep a few cache lines of all sources in registers, and so go once over memory,
- * with all sources' misses in flight together. They return how many bytes they have done. */
-enum { LINE = 64, RUN = 4 * LINE, AHEAD = 8 * RUN };
-
-#define SUM_OF(name, stored, wide)                                                              \
-    FOR_EACH_WIDE_SIMD static size_t sum_##name(const job *restrict work, size_t bytes) {       \
-        enum { COUNT = RUN / sizeof(stored) };                                                  \
-        size_t at = 0;                                                                          \
-        for (; at + RUN <= bytes; at += RUN) {                                                  \
-            wide total[COUNT];                                                                  \
-            stored result[COUNT];                                                               \
-            for (uint32_t source = 0; source < work->sources && at + AHEAD < bytes; source++) { \
-                for (size_t line = 0; line < RUN; line += LINE)                                 \
-                    __builtin_prefetch(work->from[source] + at + AHEAD + line);                 \
-            }                                                                                   \
-            fold_##name(work, MSCC_SUM, at, COUNT, total);                                      \
-            for (size_t i = 0; i < COUNT; i++) result[i] = mscc_narrow_##name(total[i]);        \
-            for (uint32_t i = 0; i < work->targets; i++) memcpy(work->to[i] + at, result, RUN); \
-        }                                                                                       \
-        return at;                                                                              \
-    }
-
-SUM_OF(BFLOAT16, uint16_t, float)
-SUM_OF(FLOAT32, float, float)
-SUM_OF(FLOAT64, double, double)
-
-static size_t sum_quickly(const job *work, uint32_t dtype, size_t bytes) {
-    switch (dtype) {
-        case MSCC_BFLOAT16: return sum_BFLOAT16(work, bytes);
-        case MSCC_FLOAT32: return sum_FLOAT32(work, bytes);
-        case MSCC_FLOAT64: return sum_FLOAT64(work, bytes);
-        default: return 0;
-    }
-}
-
 void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
                        uint32_t bytes) {
     const mscc_call *call = team->call;
-    job work = {.factors = team->notes->heard[MSCC_SAYS_FACTOR], .reduction = call->reduction};
+    mscc_ranges work = {.staged = also,
+                        .factors = team->notes->heard[MSCC_SAYS_FACTOR],
+                        .reduction = call->reduction};
     MSCC_FOR_RANKS (rank, from.ranks) {
         work.from[work.sources++] = mscc_spread_at(from, rank, call->rank);
     }
@@ -130,7 +82,7 @@ void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_s
     if (work.sources == 0 || work.targets == 0) return;
 
     const bool sums = call->reduces && call->reduction == MSCC_SUM;
-    for (size_t at = sums ? sum_quickly(&work, call->dtype, bytes) : 0; at < bytes;
+    for (size_t at = sums ? mscc_sum_lines(&work, call->dtype, bytes) : 0; at < bytes;
          at += STRIP_BYTES) {
         const size_t length = mscc_clip(bytes, at, STRIP_BYTES);
         if (call->reduces) {

@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "kernels/host/lines.h"
 #include "kernels/team.h"
 
 /* A test build calls this before every access that another thread may see, to add delays. */
@@ -175,11 +176,16 @@ MSCC_FN void mscc_notify(const mscc_call *call, uint32_t mask) {
 
 MSCC_FN void mscc_copy(mscc_crew crew, char *to, const char *from, uint32_t bytes,
                        mscc_passage passage) {
-    (void)crew, (void)passage;
+    (void)crew;
     mscc_test_jitter();
     mscc_test_traffic(from, bytes, false);
     mscc_test_traffic(to, bytes, true);
-    if (to != from && bytes != 0) memcpy(to, from, bytes);
+    if (to == from || bytes == 0) return;
+    if (passage == MSCC_UNSTAGED) {
+        memcpy(to, from, bytes);
+    } else {
+        mscc_copy_lines(to, from, bytes, passage == MSCC_INTO_STAGING);
+    }
 }
 
 MSCC_FN void mscc_fill(char *to, uint8_t byte, uint32_t bytes) {
