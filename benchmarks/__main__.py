@@ -26,6 +26,12 @@ from torch_mscc._bench.peers import KINDS
 DEFAULT_PARTS = [part for part in plan.PARTS if part != "staged_collectives"]
 
 
+def _seconds(text: str) -> float:
+    if not 0 < (seconds := float(text)) < 1e6:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
+    return seconds
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
@@ -42,14 +48,14 @@ def _arguments() -> argparse.Namespace:
     add("--alone", action="store_true", help="leave the peers out")
     add(
         "--patience",
-        type=float,
+        type=_seconds,
         default=25,
         metavar="SECONDS",
         help="after which a step counts as stuck (default: %(default)s)",
     )
     add(
         "--limit",
-        type=float,
+        type=_seconds,
         default=400,
         metavar="SECONDS",
         help="after which no further case begins (default: %(default)s)",
@@ -80,10 +86,7 @@ def _without(job: plan.Job, kinds: list[str]) -> plan.Job:
     return replace(job, tasks=tuple(plan.without(task, kinds) for task in job.tasks))
 
 
-def _jobs(arguments: argparse.Namespace, log: results.Log) -> list[plan.Job]:
-    gpu = shutil.which(mps.CONTROL) is not None  # asking CUDA would rule out forking
-    if not gpu:
-        log.note(f"the GPU is left out: there is no {mps.CONTROL}")
+def _jobs(arguments: argparse.Namespace, gpu: bool) -> list[plan.Job]:
     jobs = [
         replace(job, tasks=tuple(task for task in job.tasks if _is_wanted(task, arguments)))
         for job in plan.jobs(gpu)
@@ -111,11 +114,17 @@ def _run_job(
 def _measure(arguments: argparse.Namespace) -> None:
     began = time.monotonic()
     deadline = began + arguments.limit
+    gpu = shutil.which(mps.CONTROL) is not None  # asking CUDA would rule out forking
+    lacks_gpu = not gpu and any(job.on_gpu for job in _jobs(arguments, gpu=True))
+    no_gpu = f"the GPU is left out: there is no {mps.CONTROL}"
+    if not (jobs := _jobs(arguments, gpu)):
+        raise ValueError(no_gpu if lacks_gpu else "no case has those parts, ranks and sizes")
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / results.FILE).write_text("")
     log = results.Log(arguments.out.resolve())
     log.add("setup", torch=str(torch.__version__), torch_mscc=_library.version())
-    jobs = _jobs(arguments, log)
+    if lacks_gpu:
+        log.note(no_gpu)
     for job in jobs:
         for task in job.tasks:
             log.add_case("planned", task, job.ranks)
@@ -142,11 +151,15 @@ def _measure(arguments: argparse.Namespace) -> None:
 
 def main() -> int:
     arguments = _arguments()
-    if not arguments.report:
-        _measure(arguments)
-    figures = results.read(arguments.report or [arguments.out])
+    try:
+        if not arguments.report:
+            _measure(arguments)
+        figures = results.read(arguments.report or [arguments.out])
+        arguments.out.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        print(f"python -m benchmarks: error: {error}", file=sys.stderr)
+        return 2
     print(f"\n{(text := report.markdown(figures))}", flush=True)
-    arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "report.md").write_text(text + "\n")
     if importlib.util.find_spec("matplotlib"):
         report.plot(figures, arguments.out / "all_reduce.svg")

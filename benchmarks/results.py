@@ -3,7 +3,7 @@
 import json
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,11 +54,19 @@ class Results:
     notes: list[str] = field(default_factory=list)
 
 
+def _records(file: Path) -> Iterator[dict[str, Any]]:
+    for number, text in enumerate(file.read_text().splitlines(), 1):
+        try:
+            yield json.loads(text)
+        except json.JSONDecodeError:
+            raise ValueError(f"line {number} of {file} is damaged") from None
+
+
 def read(folders: Iterable[Path]) -> Results:
     """A later folder's figure replaces an earlier one's. A case that never ran has no times."""
     results = Results()
     for folder in folders:
-        for line in map(json.loads, (folder / FILE).read_text().splitlines()):
+        for line in _records(folder / FILE):
             record = line.pop("record")
             if record == "setup":
                 results.setup |= line

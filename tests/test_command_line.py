@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import runpy
 
 import pytest
 from helpers import python, torchrun
@@ -101,3 +102,23 @@ def test_info_shows_paths_and_what_is_amiss(device):
     output = python("-m", "torch_mscc", "info", env={"MSCC_TIMOUT": "5"}).stdout
     assert "one_shot to 32 B, staged beyond" in output and "did you mean MSCC_TIMEOUT?" in output
     assert device == "cpu" or ("sm_" in output and "direct (staged until mapped) beyond" in output)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("--only c_abi --sizes 3K --out FOLDER", "no case has those parts, ranks and sizes"),
+        ("--only c_abi --out FOLDER/results.jsonl", "File exists"),
+        ("--report FOLDER", "line 2 of"),
+        ("--patience -1", "not a positive number of seconds"),
+    ],
+)
+def test_the_benchmarks_refuse_bad_input_and_keep_earlier_results(
+    arguments, complaint, tmp_path, capsys, monkeypatch
+):
+    (tmp_path / results.FILE).write_text(earlier := '{"record": "setup"}\n{"record": "ti')
+    monkeypatch.setattr("sys.argv", ["", *arguments.replace("FOLDER", str(tmp_path)).split()])
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_module("benchmarks", run_name="__main__")
+    assert ending.value.code == 2 and complaint in capsys.readouterr().err
+    assert (tmp_path / results.FILE).read_text() == earlier

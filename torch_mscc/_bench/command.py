@@ -236,6 +236,9 @@ def _start_ranks(arguments: argparse.Namespace) -> int:
     world = arguments.ranks or max(gpus, 2)
     if arguments.compare and arguments.device == "cpu":
         if not (obstacle := mpi.obstacle()):
+            print(
+                "note: Open MPI is called through mpi4py, without torch's cost a call", flush=True
+            )
             return _launch.run_under_mpirun(command, world)
         print(f"note: Open MPI is left out: {obstacle}", flush=True)
     return _launch.run_ranks(command, world)

@@ -20,7 +20,7 @@ from torch_mscc._units import spell_bytes
 
 ROUNDS = 7
 SLOW_ROUNDS = 3  # when a single call outlasts what a round aims at
-MOST_CALLS = 200  # in a round
+MOST_CALLS = 1000  # in a round
 
 
 class Failure(Exception):
