@@ -95,8 +95,9 @@ enum { MSCC_FAILED = 1, MSCC_DESTROYED = 2 /* while a graph still has its kernel
 
 /* In the engine's own memory. Whatever changes from one replay to the next is here. */
 typedef struct mscc_state {
-    uint64_t entered, left;
-    uint64_t failed; /* 0, MSCC_FAILED or MSCC_DESTROYED */
+    uint64_t left;
+    uint64_t failed; /* 0, MSCC_FAILED or MSCC_DESTROYED; one load gets it and `left` */
+    uint64_t entered;
     uint64_t calls[MSCC_PATHS];
     mscc_mappings mappings; /* what the teams have seen of mscc_control.mappings */
 } mscc_state;
@@ -225,11 +226,16 @@ typedef enum mscc_families {
     MSCC_SERVES_ALL = 3,
 } mscc_families;
 
+/* Each promises what those before it do. */
 typedef enum mscc_fit {
     MSCC_RAGGED,
     MSCC_REGULAR, /* as in mscc_call */
-    MSCC_FULL, /* also: exactly that many ranks, all with a `scale`, and equal, non-empty routes */
+    MSCC_FULL,    /* exactly that many ranks, a sum with a `scale`, and no empty route */
+    MSCC_BRIEF,   /* a packet tile has at most MSCC_BRIEF_TILE bytes */
 } mscc_fit;
+
+/* A word for each of a block's threads, but for the warp that greets and the doorkeeper's. */
+enum { MSCC_BRIEF_TILE = (MSCC_BLOCK_THREADS - 64) * 8 };
 
 typedef struct mscc_shape {
     int work;       /* MSCC_ANY_WORK, MSCC_MOVES, or the dtype of the sums that are all it does */

@@ -20,32 +20,49 @@ MSCC_FN mscc_form mscc_packet_form(const mscc_team *team) {
 
 /* All of a call in packets that waits for no peer. */
 MSCC_FN bool mscc_post_packets(mscc_team *team) {
-    const mscc_form form = mscc_packet_form(team);
     const mscc_ticket ticket = mscc_take_ticket(team, false);
     const mscc_words ahead = mscc_read_ahead(team);
     if (!mscc_enter(team, ticket)) return false;
-    if (form.addresses) {
+    if (mscc_packet_form(team).addresses) {
         MSCC_FOR_PEERS (peer, team) {
             team->notes->offer[0][peer] = team->notes->offer[1][peer] = 0;
         }
     }
-    mscc_greet(team, form, true);
+    if (mscc_greets(team)) mscc_greet(team, mscc_packet_form(team), true);
     mscc_one_shot_send(team, ahead);
     return true;
+}
+
+MSCC_FN void mscc_receive_packets(mscc_team *team) {
+    mscc_hear(team, mscc_packet_form(team));
+    if (mscc_only_moves(team)) {
+        mscc_one_shot_move(team);
+    } else {
+        mscc_finish_slices(team);
+    }
+}
+
+/* The same steps, side by side: the checks then put no instruction in the way of the data. */
+MSCC_FN void mscc_run_briefly(mscc_team *team) {
+    const mscc_ticket ticket = mscc_take_ticket(team, false);
+    const mscc_words ahead = mscc_read_ahead(team);
+    if (!mscc_enter(team, ticket)) return;
+    if (MSCC_USUALLY(!mscc_is_greeter())) {
+        mscc_one_shot_send(team, ahead);
+        mscc_finish_slices(team);
+    } else {
+        if (mscc_greets(team)) mscc_greet(team, mscc_packet_form(team), true);
+        mscc_hear(team, mscc_packet_form(team));
+    }
 }
 
 MSCC_FN void mscc_run_packets(mscc_team *team) {
     const mscc_call *call = team->call;
     const bool posted = team->shape.work == MSCC_ANY_WORK && call->posted;
-    if (posted ? mscc_enter(team, mscc_take_ticket(team, true)) : mscc_post_packets(team)) {
-        mscc_form form = mscc_packet_form(team);
-        form.addresses = false;
-        mscc_hear(team, form);
-        if (mscc_only_moves(team)) {
-            mscc_one_shot_move(team);
-        } else {
-            mscc_finish_slices(team);
-        }
+    if (mscc_is_brief(team)) {
+        mscc_run_briefly(team);
+    } else if (posted ? mscc_enter(team, mscc_take_ticket(team, true)) : mscc_post_packets(team)) {
+        mscc_receive_packets(team);
     }
     mscc_leave(team, call->family == MSCC_TWO_SHOT ? MSCC_PATH_TWO_SHOT : MSCC_PATH_ONE_SHOT);
 }
@@ -64,11 +81,10 @@ MSCC_FN mscc_form mscc_bulk_form(const mscc_team *team) {
 MSCC_FN bool mscc_open_bulk(mscc_team *team, bool posted) {
     const mscc_call *call = team->call;
     const mscc_ticket ticket = mscc_take_ticket(team, posted);
-    const bool offers = mscc_is_greeter() && team->index == 0 && call->may_map && !posted &&
-                        mscc_prepare_offers(team);
+    const bool offers = mscc_greets(team) && call->may_map && !posted && mscc_prepare_offers(team);
     if (!mscc_enter(team, ticket)) return false;
     if (mscc_is_early(team)) mscc_staged_post(team, 0, 0);
-    if (!posted) mscc_greet(team, mscc_bulk_form(team), offers);
+    if (mscc_greets(team) && !posted) mscc_greet(team, mscc_bulk_form(team), offers);
     return true;
 }
 

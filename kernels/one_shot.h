@@ -18,7 +18,7 @@ MSCC_FN mscc_words mscc_read_sends(const mscc_team *team, uint32_t first, uint32
     mscc_words words = mscc_repeat(0);
     if (at >= mscc_share_end(team, team->call->packet_bytes)) return words;
     const uint32_t receivers = mscc_receivers_at(team, first, at);
-    MSCC_FOR_BATCH(i, team) {
+    MSCC_FOR_BATCH (i, team) {
         if (receivers >> (first + i) & 1)
             words.of[i] = mscc_read_send(team, &team->call->route[first + i], at);
     }
@@ -32,12 +32,12 @@ MSCC_FN mscc_words mscc_read_ahead(const mscc_team *team) {
 
 MSCC_FN void mscc_one_shot_send(mscc_team *team, mscc_words ahead) {
     const mscc_call *call = team->call;
-    MSCC_FOR_WORDS(at, team, call->packet_bytes) {
-        MSCC_FOR_BATCHES(first, team) {
+    MSCC_FOR_WORDS (at, team, call->packet_bytes) {
+        MSCC_FOR_BATCHES (first, team) {
             if (first != 0) ahead = mscc_read_sends(team, first, at);
             mscc_put_words(team, 0, first, mscc_receivers_at(team, first, at), at, ahead);
         }
-        ahead = mscc_read_sends(team, 0, at + mscc_lanes() * 8);
+        ahead = mscc_read_sends(team, 0, mscc_next_word(team, at));
     }
 }
 
@@ -45,7 +45,7 @@ MSCC_FN void mscc_one_shot_move(mscc_team *team) {
     const mscc_call *call = team->call;
     const mscc_route *own = &call->own;
     const uint32_t bytes = call->packet_recvs & mscc_self(call) ? (uint32_t)own->recv_bytes : 0;
-    MSCC_FOR_WORDS(at, team, bytes) {
+    MSCC_FOR_WORDS (at, team, bytes) {
         mscc_set_word(team, own->recv, bytes, at, mscc_read_send(team, own, at));
     }
     mscc_collect_packets(team, 0);
@@ -63,10 +63,10 @@ MSCC_FN void mscc_unpack_and_combine(mscc_team *team) {
     uint64_t *unpacked = team->notes->unpacked;
     if (start >= slice) return;
     MSCC_FOR_PEERS (peer, team) unpacked[peer] = (uint64_t)(rooms + peer * each);
-    MSCC_FOR_WORDS(at, team, slice) {
-        MSCC_FOR_BATCHES(first, team) {
+    MSCC_FOR_WORDS (at, team, slice) {
+        MSCC_FOR_BATCHES (first, team) {
             const mscc_words words = mscc_get_words(team, 0, first, peers, at, 0);
-            MSCC_FOR_BATCH(i, team) {
+            MSCC_FOR_BATCH (i, team) {
                 if (!(peers >> (first + i) & 1)) continue;
                 mscc_write_word(rooms + (first + i) * each + at, words.of[i], 8, true);
             }
@@ -86,9 +86,9 @@ MSCC_FN uint64_t mscc_word_of_slice(mscc_team *team, uint32_t at) {
     const mscc_call *call = team->call;
     if (!mscc_reduces(team)) {
         uint64_t word = 0;
-        MSCC_FOR_BATCHES(first, team) {
+        MSCC_FOR_BATCHES (first, team) {
             const mscc_words words = mscc_get_words(team, 0, first, 1u << call->root, at, 0);
-            MSCC_FOR_BATCH(i, team) word |= words.of[i];
+            MSCC_FOR_BATCH (i, team) word |= words.of[i];
         }
         return word;
     }

@@ -38,11 +38,20 @@ MSCC_FN uint32_t mscc_share_end(const mscc_team *team, uint32_t bytes) {
     return end < bytes ? end : bytes;
 }
 
+/* Whether each lane has one word at most, and the greeters none. */
+MSCC_FN bool mscc_is_brief(const mscc_team *team) {
+    return team->shape.fit == MSCC_BRIEF && mscc_lanes() > 1;
+}
+
+MSCC_FN uint32_t mscc_next_word(const mscc_team *team, uint32_t at) {
+    return mscc_is_brief(team) ? UINT32_MAX : at + mscc_lanes() * 8;
+}
+
 /* The offsets of this lane's words within the first `bytes` bytes of a packet route. */
 #define MSCC_FOR_WORDS(at, team, bytes)                                           \
     MSCC_ROLLED                                                                   \
     for (uint32_t at = mscc_first_word(team); (at) < mscc_share_end(team, bytes); \
-         (at) += mscc_lanes() * 8)
+         (at) = mscc_next_word(team, at))
 
 /* Where byte `at` of what `sender` puts to the owner of `arena` in `shot`, 0 or 1, goes. */
 MSCC_FN mscc_packet *mscc_inbox(const mscc_team *team, const char *arena, uint32_t shot,
@@ -70,7 +79,7 @@ MSCC_FN uint32_t mscc_reaching(const mscc_team *team, uint32_t first, uint32_t r
     const mscc_call *call = team->call;
     if (team->shape.fit != MSCC_RAGGED) return ranks;
     uint32_t reaching = 0;
-    MSCC_FOR_BATCH(i, team) {
+    MSCC_FOR_BATCH (i, team) {
         const mscc_route *route = &call->route[first + i];
         if (!(ranks >> (first + i) & 1)) continue;
         if (at < (sends ? route->send_bytes : route->recv_bytes)) reaching |= 1u << (first + i);
@@ -98,7 +107,7 @@ MSCC_FN void mscc_set_word(const mscc_team *team, char *range, uint64_t bytes, u
 MSCC_FN void mscc_put_words(const mscc_team *team, uint32_t shot, uint32_t first,
                             uint32_t receivers, uint32_t at, mscc_words words) {
     const mscc_call *call = team->call;
-    MSCC_FOR_BATCH(i, team) {
+    MSCC_FOR_BATCH (i, team) {
         mscc_pair_store_if(receivers >> (first + i) & 1,
                            mscc_inbox(team, call->route[first + i].arena, shot, call->rank, at),
                            mscc_pair_of(words.of[i], team->flag));
@@ -110,38 +119,38 @@ MSCC_FN void mscc_put_words(const mscc_team *team, uint32_t shot, uint32_t first
 MSCC_FN mscc_words mscc_get_words(mscc_team *team, uint32_t shot, uint32_t first, uint32_t senders,
                                   uint32_t at, uint64_t filler) {
     mscc_pair pairs[MSCC_WIDEST_BATCH];
-    MSCC_FOR_BATCH(i, team) pairs[i] = mscc_pair_of(filler, team->flag);
+    MSCC_FOR_BATCH (i, team) pairs[i] = mscc_pair_of(filler, team->flag);
     mscc_patience patience = mscc_new_patience();
     for (;;) {
         uint32_t lacks = 0, missing = 0;
-        MSCC_FOR_BATCH(i, team) {
+        MSCC_FOR_BATCH (i, team) {
             mscc_pair_load_if(senders >> (first + i) & 1,
                               mscc_inbox(team, team->call->own.arena, shot, first + i, at),
                               &pairs[i]);
         }
-        MSCC_FOR_BATCH(i, team) lacks |= mscc_pair_lacks(pairs[i], team->flag);
+        MSCC_FOR_BATCH (i, team) lacks |= mscc_pair_lacks(pairs[i], team->flag);
         if (lacks == 0) break;
         if (!MSCC_RARELY(mscc_pause(team->call->own.arena, &patience))) continue;
-        MSCC_FOR_BATCH(i, team) {
+        MSCC_FOR_BATCH (i, team) {
             missing |= (uint32_t)!mscc_pair_has(pairs[i], team->flag) << (first + i);
         }
         if (!mscc_may_wait_on(team, &patience, missing)) break;
     }
     mscc_words words = mscc_repeat(0);
-    MSCC_FOR_BATCH(i, team) words.of[i] = mscc_pair_data(pairs[i]);
+    MSCC_FOR_BATCH (i, team) words.of[i] = mscc_pair_data(pairs[i]);
     return words;
 }
 
 /* Writes what the peers put in `shot` to their ranges. */
 MSCC_FN void mscc_collect_packets(mscc_team *team, uint32_t shot) {
     const mscc_call *call = team->call;
-    MSCC_FOR_WORDS(at, team, call->packet_bytes) {
-        MSCC_FOR_BATCHES(first, team) {
+    MSCC_FOR_WORDS (at, team, call->packet_bytes) {
+        MSCC_FOR_BATCHES (first, team) {
             const uint32_t senders =
                 mscc_reaching(team, first, mscc_by_inbox(team, call->packet_recvs), false, at);
             const mscc_words words = mscc_get_words(team, shot, first, senders, at, 0);
             if (team->failed) return;
-            MSCC_FOR_BATCH(i, team) {
+            MSCC_FOR_BATCH (i, team) {
                 const mscc_route *route = &call->route[first + i];
                 if (!(senders >> (first + i) & 1)) continue;
                 mscc_set_word(team, route->recv, route->recv_bytes, at, words.of[i]);

@@ -56,26 +56,27 @@ MSCC_FN mscc_ticket mscc_take_ticket(const mscc_team *team, bool posted) {
     mscc_state *state = team->call->state;
     mscc_ticket ticket = {0, 0, 0};
     if (!mscc_is_doorkeeper()) return ticket;
-    ticket.left = mscc_load_relaxed(&state->left);
-    ticket.failed = mscc_load_relaxed(&state->failed);
     ticket.entered = posted ? mscc_load_relaxed(&state->left)
                             : mscc_count(team, &state->entered, mscc_ticket_share(team));
+    const mscc_pair both = mscc_pair_load(&state->left);
+    ticket.left = both.low;
+    ticket.failed = both.high;
     return ticket;
 }
 
 /* False if the communicator has already failed. */
 MSCC_FN bool mscc_enter(mscc_team *team, mscc_ticket ticket) {
     if (mscc_is_doorkeeper()) team->notes->number = ticket.entered / MSCC_TICKET;
-    if (MSCC_RARELY((ticket.failed | (ticket.entered ^ ticket.left) / MSCC_TICKET) != 0)) {
-        mscc_report(team->call, ticket.entered / MSCC_TICKET,
-                    ticket.failed ? MSCC_FAULT_ABORTED : MSCC_FAULT_OVERLAP, team->call->rank);
-        team->failed = true;
-    }
-    const bool healthy = mscc_sync(team);
+    const bool refused = (ticket.failed | (ticket.entered ^ ticket.left) / MSCC_TICKET) != 0;
+    team->failed = mscc_any(refused);
     const uint64_t number = team->notes->number;
     team->flag = (uint32_t)(number % MSCC_FLAG_PERIOD) + 1;
     team->half_at = MSCC_DOORBELL_BYTES + (uint32_t)(number % 2) * team->call->layout.half_bytes;
-    return healthy;
+    if (MSCC_USUALLY(!team->failed)) return true;
+    if (refused)
+        mscc_report(team->call, number, ticket.failed ? MSCC_FAULT_ABORTED : MSCC_FAULT_OVERLAP,
+                    team->call->rank);
+    return false;
 }
 
 /* What a greeting has beside a signature. */
@@ -95,9 +96,13 @@ MSCC_FN uint64_t mscc_factor_bits(const mscc_call *call) {
     return bits;
 }
 
+MSCC_FN bool mscc_greets(const mscc_team *team) {
+    return mscc_is_greeter() & (team->index == 0);
+}
+
+/* For the lanes of mscc_greets. */
 MSCC_FN void mscc_greet(mscc_team *team, mscc_form form, bool offers) {
     const mscc_call *call = team->call;
-    if (team->index != 0) return;
     MSCC_FOR_PEERS (peer, team) {
         mscc_packet(*fields)[2] = mscc_half_of(team, peer)->greeting[call->rank];
         const uint64_t count = mscc_count_for(call, form.per_pair, call->route[peer].send_bytes);
@@ -170,15 +175,17 @@ MSCC_FN mscc_greeting mscc_listen(mscc_team *team, mscc_form form, uint32_t peer
     const mscc_pair factor =
         form.factor ? mscc_pair_load(mscc_field(team, peer, MSCC_SAYS_FACTOR)) : none;
     const mscc_pair kind = mscc_pair_load_acquire(mscc_field(team, peer, MSCC_SAYS_KIND));
+    const mscc_greeting nothing = {false, 0, 0};
+    if (!mscc_pair_has(kind, team->flag)) return nothing;
     const uint64_t expected = mscc_count_for(call, form.per_pair, call->route[peer].recv_bytes);
     const bool counts_differ =
         mscc_pair_has(count, team->flag) & (mscc_pair_data(count) != expected);
     const bool kinds_differ = (uint32_t)kind.low != call->signature.kind;
-    if (MSCC_RARELY(mscc_pair_has(kind, team->flag) & (kinds_differ | counts_differ))) {
+    if (MSCC_RARELY(kinds_differ | counts_differ)) {
         mscc_report_mismatch(*team, peer);
         team->failed = true;
     }
-    uint32_t lacks = mscc_pair_lacks(kind, team->flag) | mscc_pair_lacks(count, team->flag);
+    uint32_t lacks = mscc_pair_lacks(count, team->flag);
     if (form.addresses) {
         lacks |= mscc_note(team, peer, MSCC_SAYS_SEND, send);
         lacks |= mscc_note(team, peer, MSCC_SAYS_RECV, recv);
@@ -327,11 +334,13 @@ MSCC_COLD void mscc_leave_and_wipe(mscc_team team) {
 
 MSCC_FN void mscc_leave(mscc_team *team, mscc_path path) {
     const mscc_call *call = team->call;
-    if (MSCC_RARELY(!mscc_sync(team))) mscc_give_up(*team);
-    const bool wipes = team->flag >= MSCC_FLAG_PERIOD - 1 && !team->failed;
-    if (MSCC_RARELY(wipes)) mscc_leave_and_wipe(*team);
-    if (mscc_lane() != 0) return;
-    if (!wipes) mscc_count(team, &call->state->left, mscc_ticket_share(team));
-    if (team->index == 0 && call->counted && !team->failed)
-        mscc_count(team, &call->state->calls[path], 1);
+    const bool healthy = mscc_sync(team), wipes = team->flag >= MSCC_FLAG_PERIOD - 1;
+    if (mscc_lane() == 0 && healthy) {
+        if (!wipes) mscc_count(team, &call->state->left, mscc_ticket_share(team));
+        if (team->index == 0 && call->counted) mscc_count(team, &call->state->calls[path], 1);
+    }
+    if (MSCC_USUALLY(healthy & !wipes)) return;
+    if (healthy) return mscc_leave_and_wipe(*team);
+    mscc_give_up(*team);
+    if (mscc_lane() == 0) mscc_count(team, &call->state->left, mscc_ticket_share(team));
 }

@@ -119,7 +119,7 @@ MSCC_FN uint32_t mscc_self(const mscc_call *call) {
 }
 
 MSCC_FN bool mscc_is_full(const mscc_team *team) {
-    return team->shape.fit == MSCC_FULL;
+    return team->shape.fit >= MSCC_FULL;
 }
 
 MSCC_FN uint32_t mscc_world(const mscc_team *team) {

@@ -15,13 +15,13 @@ MSCC_FN void mscc_finish_slices(mscc_team *team) {
         mscc_unpack_and_combine(team);
         if (!passes_on || team->failed) return;
     }
-    MSCC_FOR_WORDS(at, team, (uint32_t)call->slice) {
+    MSCC_FOR_WORDS (at, team, (uint32_t)call->slice) {
         const uint64_t word = mscc_word_of_slice(team, at);
         if (team->failed) return;
         if (!passes_on || !mscc_loops_back(team))
             mscc_set_word(team, call->own.recv, call->slice, at, word);
         if (!passes_on) continue;
-        MSCC_FOR_BATCHES(first, team) {
+        MSCC_FOR_BATCHES (first, team) {
             mscc_put_words(team, 1, first, targets, at, mscc_repeat(word));
         }
     }

@@ -34,7 +34,7 @@ def test_collectives_survive_stress(passes, seed, ranks, teams, calls):
     words = passes("stress_collectives", seed, ranks, teams, calls).split()
     taken = {path for path, count in zip(words[::2], words[1::2], strict=True) if int(count)}
     assert taken >= ({"one_shot", "two_shot", "direct", "staged"} if ranks > 1 else {"one_shot"})
-    assert taken >= ({"ragged", "regular", "full"} if 1 < ranks <= 8 else {"ragged"})
+    assert taken >= ({"ragged", "regular", "full"} if ranks in (2, 4, 8) else {"ragged"})
     assert "scout" in taken or 1 in (ranks, teams)
 
 

@@ -1,8 +1,5 @@
 """A group's calls keep their order across streams and graphs."""
 
-import functools
-import time
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,10 +9,10 @@ from helpers import (
     assert_sums,
     capture,
     data,
+    eventually,
     group_with,
     meet,
     rank,
-    size,
     total,
 )
 
@@ -106,9 +103,9 @@ def test_unordered_graphs_that_overlap_are_an_error(device):
             with torch.cuda.stream(torch.cuda.Stream()):
                 graph.replay()
         torch.cuda.synchronize()
-        meet("overlapped")
         with pytest.raises(dist.DistBackendError, match="on rank 0 while an earlier call"):
-            assert_sums(device, group=group) if rank() else torch_mscc.check()
+            eventually(torch_mscc.check)
+        meet("overlapped")
 
 
 @pytest.mark.ranks(2)
@@ -135,7 +132,7 @@ def test_a_barrier_waits_for_the_current_stream_of_every_rank(device):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("overlap", ["on", "off"])
 def test_a_captured_call_waits_for_the_kernel_that_it_overlaps(device, overlap):
-    """Each sum may start beside the slow product that makes its input, or beside another sum."""
+    """Each sum may start before the end of the slow product that makes its input, or of a sum."""
     weight, depth = torch.ones(64, 1 << 16, device=device), 1 << 16
     rows = [torch.empty(count, depth, device=device) for count in (4, 2048)]
     sums = [row @ weight.T for row in rows]
@@ -154,20 +151,3 @@ def test_a_captured_call_waits_for_the_kernel_that_it_overlaps(device, overlap):
             graph.replay()
             for result in sums:
                 assert_equal(result, torch.full_like(result, 4 * depth * (2 * value + 1)))
-
-
-@pytest.mark.ranks(4, 8)
-@pytest.mark.parametrize("count", [MIB // 4, 32 * MIB])
-def test_waiting_ranks_leave_room_for_a_late_ranks_matrix_product(device, count):
-    """cuBLAS runs some of these shapes in clusters of eight whole multiprocessors."""
-    ones = functools.partial(torch.ones, dtype=torch.bfloat16, device=device)
-    shapes = [(4096, 512), (4096, 1024), (4096, 1792), (4096, 3584), (1536, 4096), (3072, 4096)]
-    pairs = [(ones(64, inner), ones(outer, inner)) for outer, inner in shapes]
-    for late in (None, 0):  # the first round loads the kernels
-        tensor = ones(count)
-        dist.barrier()
-        time.sleep(0.1 * (rank() == late))
-        products = [torch.nn.functional.linear(*pair) for pair in pairs if late in (None, rank())]
-        dist.all_reduce(tensor)
-        assert_equal(tensor, ones(count) * size())
-        assert all(p[0, 0] == inner for p, (_, inner) in zip(products, shapes, strict=False))

@@ -12,7 +12,6 @@ enum {
     LEAST_TILE = 4 << 10,          /* less is not worth another team's meetings */
     ROW = MSCC_BLOCK_THREADS * 16, /* what a block's threads move with one access each */
     UNEVEN_STEP = 128 << 10,       /* with no agreed size, tiles cannot depend on one */
-    PACKET_ROUND = (MSCC_BLOCK_THREADS - 64) * 8, /* a word a thread, but for two busy warps */
 };
 
 mscc_signature mscc_request_signature(const mscc_request *request) {
@@ -171,7 +170,7 @@ static void cut_routes(const mscc_plan *plan, mscc_call *call) {
     uint64_t teams = call->family == MSCC_BULK ? cut_bulk(plan, call) : 1;
     uint64_t tile = MSCC_MAX_OF(call->packet_bytes, 1u);
     if (plan->site->grid.most > 1) {
-        const uint64_t for_one_team = PACKET_ROUND / (call->world > 4 ? 2u : 1u);
+        const uint64_t for_one_team = MSCC_BRIEF_TILE / (call->world > 4 ? 2u : 1u);
         teams = MSCC_MAX_OF(teams, teams_for(tile, for_one_team, plan->site->grid.waiting));
         tile = mscc_divide_up(tile, teams);
     }

@@ -2,7 +2,18 @@
 
 #include "kernels/team.h"
 
-int mscc_work_of(const mscc_call *call) {
+const mscc_kernel_info mscc_kernels[MSCC_KERNELS] = {
+#define MSCC_KERNEL(name, families, ...) {#name, MSCC_SERVES_##families, {__VA_ARGS__}},
+#include "kernels/cuda/kernels.def"
+#undef MSCC_KERNEL
+    {.name = "mscc_arrival"},
+    {.name = "mscc_scout"},
+    {.name = "mscc_transfers"},
+    {.name = "mscc_copy_word"},
+};
+
+/* What a kernel must be built for to serve `call`, unless it is for any work. */
+static int work_of(const mscc_call *call) {
     const bool bulk = call->family == MSCC_BULK;
     if (call->posted && !bulk) return MSCC_ANY_WORK;
     if (!call->reduces) return MSCC_MOVES;
@@ -17,9 +28,22 @@ static bool is_full(const mscc_call *call) {
     return call->reduces && call->scale != 0 && !call->per_pair && both_ways == mscc_everyone(call);
 }
 
-bool mscc_shape_serves(mscc_shape shape, const mscc_call *call) {
-    if (shape.work != MSCC_ANY_WORK && shape.work != mscc_work_of(call)) return false;
-    if (shape.fit != MSCC_RAGGED && !call->regular) return false;
-    return shape.fit == MSCC_FULL ? call->world == shape.ranks && is_full(call)
-                                  : call->world <= shape.ranks;
+static mscc_fit fit_of(const mscc_call *call) {
+    if (!call->regular) return MSCC_RAGGED;
+    if (!is_full(call)) return MSCC_REGULAR;
+    return call->packet_tile <= MSCC_BRIEF_TILE ? MSCC_BRIEF : MSCC_FULL;
+}
+
+mscc_kernel mscc_kernel_for(const mscc_call *call) {
+    const mscc_families family = call->family == MSCC_BULK ? MSCC_SERVES_BULK : MSCC_SERVES_PACKETS;
+    const int work = work_of(call);
+    const mscc_fit fit = fit_of(call);
+    for (mscc_kernel kernel = 0; kernel < mscc_any_collective; kernel++) {
+        const mscc_shape shape = mscc_kernels[kernel].shape;
+        if (shape.work != work || !(mscc_kernels[kernel].families & family) || shape.fit > fit)
+            continue;
+        if (shape.fit >= MSCC_FULL ? call->world == shape.ranks : call->world <= shape.ranks)
+            return kernel;
+    }
+    return mscc_any_collective;
 }

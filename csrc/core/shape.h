@@ -1,10 +1,25 @@
-/* Which of the special kernels can serve a call. */
+/* The kernels of the collectives, and which of them serves a call. */
 #pragma once
 
 #include "kernels/call.h"
 
-/* Whether a kernel that is built for `shape`, and has the call's family, can. */
-bool mscc_shape_serves(mscc_shape shape, const mscc_call *call);
+typedef enum mscc_kernel {
+#define MSCC_KERNEL(name, ...) name,
+#include "kernels/cuda/kernels.def"
+#undef MSCC_KERNEL
+    mscc_arrival,
+    mscc_scout,
+    mscc_transfers,
+    mscc_copy_word,
+    MSCC_KERNELS,
+} mscc_kernel;
 
-/* The work that a special kernel for `call` would be built for; MSCC_ANY_WORK if there is none. */
-int mscc_work_of(const mscc_call *call);
+typedef struct mscc_kernel_info {
+    const char *name;
+    mscc_families families;
+    mscc_shape shape;
+} mscc_kernel_info;
+
+extern const mscc_kernel_info mscc_kernels[MSCC_KERNELS];
+
+mscc_kernel mscc_kernel_for(const mscc_call *call);

@@ -155,9 +155,11 @@ MSCC_FN mscc_pair mscc_pair_load_acquire(const mscc_packet *at) {
 
 /* ---- Waiting --------------------------------------------------------------------------------- */
 
-/* Every kernel's first step. From sm_90 on a kernel may be launched while the work before it in the
- * stream drains, and this waits for the end of that. Ours never let their own successors start
- * early: those could fill the GPU while a peer's kernel, which we wait for, still needs room. */
+/* Comes before a kernel's first access to global memory. From sm_90 on a kernel may start while the
+ * one before it in the stream runs, and this waits for the end of that. Ours never invite their own
+ * successors in: a stranger could fill the GPU while a peer's kernel, which we wait for, still
+ * needs room. Only our own, whose blocks can be counted, start beside them
+ * (core/cuda/head_start.h). */
 MSCC_FN void await_stream() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

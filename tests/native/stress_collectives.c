@@ -10,7 +10,6 @@
 #include "core/shape.h"
 #include "jitter.h"
 #include "kernels/host/run.h"
-#include "kernels/team.h"
 
 enum { INBOX_BYTES = 24 << 10, STAGING_SLOT = 2 << 10 };
 
@@ -155,21 +154,14 @@ static void verify(const job *call, int rank, const mscc_request *request) {
     }
 }
 
-/* The most special shape that a GPU could have for the call. The counts are relaxed, since an
- * ordered one would hide races. */
+/* The shape of the kernel that a GPU would take if uint32 were float32. The counts are relaxed,
+ * since an ordered one would hide races. */
 mscc_shape mscc_test_shape(const mscc_call *call) {
-    const int work = mscc_work_of(call);
-    const bool bulk = call->family == MSCC_BULK;
-    const mscc_shape shapes[] = {
-        {work, world <= MSCC_WIDEST_BATCH ? (uint32_t)world : 0, MSCC_FULL},
-        {MSCC_MOVES, bulk ? 0 : MSCC_WIDEST_BATCH, MSCC_REGULAR},
-        {work, bulk ? MSCC_MAX_RANKS : MSCC_WIDEST_BATCH, MSCC_RAGGED}};
-    for (size_t i = 0; work != MSCC_ANY_WORK && i < MSCC_COUNT(shapes); i++) {
-        if (!mscc_shape_serves(shapes[i], call)) continue;
-        atomic_fetch_add_explicit(&fits[shapes[i].fit], 1, memory_order_relaxed);
-        return shapes[i];
-    }
-    return (mscc_shape){MSCC_ANY_WORK, MSCC_MAX_RANKS, MSCC_RAGGED};
+    mscc_call like = *call;
+    if (like.dtype == MSCC_UINT32) like.dtype = MSCC_FLOAT32;
+    const mscc_shape shape = mscc_kernels[mscc_kernel_for(&like)].shape;
+    atomic_fetch_add_explicit(&fits[MSCC_MIN_OF(shape.fit, MSCC_FULL)], 1, memory_order_relaxed);
+    return shape;
 }
 
 /* Runs this team's part of the rank's next kernel. False when there are no more. */

@@ -25,7 +25,8 @@ static CUgraphNode kernel_before(CUgraphNode node, mscc_graph_edge *edge) {
     return count == 1 && edge->type == PROGRAMMATIC ? before[0] : NULL;
 }
 
-/* Of `node`, and of the run of our kernels that may be unfinished when it starts. */
+/* Of `node`, and of the run of kernels that may be unfinished when it starts. 0 unless it is ours.
+ */
 static uint32_t blocks_up_to(const mscc_module *module, CUgraphNode node) {
     uint32_t total = 0;
     for (uint32_t blocks; node && (blocks = blocks_of(module, node)) != 0;) {
@@ -47,9 +48,8 @@ mscc_status mscc_give_head_start(const mscc_module *module, CUstream stream, uin
     if (count != 1) return MSCC_OK;
     mscc_graph_edge edge = {0};
     CUgraphNode node = newest[0], before = kernel_before(node, &edge);
-    const uint32_t blocks = blocks_of(module, node);
-    if (!before || blocks == 0 || blocks + blocks_up_to(module, before) > most_blocks)
-        return MSCC_OK;
+    const uint32_t blocks = blocks_of(module, node), ahead = blocks_up_to(module, before);
+    if (blocks == 0 || ahead == 0 || blocks + ahead > most_blocks) return MSCC_OK;
     MSCC_TRY(MSCC_CU(GraphRemoveEdges, graph, &before, &node, &edge, 1));
     edge.from_port = LAUNCH_ORDER;
     return MSCC_CU(GraphAddEdges, graph, &before, &node, &edge, 1);

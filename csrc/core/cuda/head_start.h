@@ -1,5 +1,8 @@
-/* In a graph, a kernel may start as soon as the kernel before it has started, whoever's that
- * is, and wait on the GPU for its end. That hides most of its launch. */
+/* In a graph, a kernel of ours that follows another may start as soon as that has started, and wait
+ * on the GPU for its end. That hides most of its launch.
+ *
+ * CUDA does not promise that all of the earlier kernel's blocks are then resident. Ours are sure to
+ * fit together; a stranger might need the places that we have taken, so we never pass one. */
 #pragma once
 
 #include "core/cuda/module.h"

@@ -3,7 +3,6 @@
 #include <limits.h>
 
 #include "base/system.h"
-#include "core/shape.h"
 
 /* The build compiles kernels/cuda/kernels.cu into the file that MSCC_FATBIN names. */
 __asm__(
@@ -13,20 +12,6 @@ __asm__(
     "\"\n"
     ".popsection");
 extern const unsigned char mscc_fatbin[] __attribute__((visibility("hidden")));
-
-static const struct {
-    const char *name;
-    mscc_families families;
-    mscc_shape shape;
-} kernels[MSCC_KERNELS] = {
-#define MSCC_KERNEL(name, families, ...) {#name, MSCC_SERVES_##families, {__VA_ARGS__}},
-#include "kernels/cuda/kernels.def"
-#undef MSCC_KERNEL
-    {.name = "mscc_arrival"},
-    {.name = "mscc_scout"},
-    {.name = "mscc_transfers"},
-    {.name = "mscc_copy_word"},
-};
 
 /* Programmatic dependent launch came with sm_90, and to graphs with CUDA 12.3. The code must have
  * been compiled for it too, and not translated from an older architecture's. */
@@ -47,8 +32,8 @@ static mscc_status load(const mscc_gpu *gpu, mscc_module *module) {
     MSCC_TRY(MSCC_CU(ModuleLoadData, &image, mscc_fatbin));
     for (int kernel = 0; kernel < MSCC_KERNELS; kernel++) {
         int blocks = 0;
-        MSCC_TRY(
-            MSCC_CU(ModuleGetFunction, &module->functions[kernel], image, kernels[kernel].name));
+        MSCC_TRY(MSCC_CU(ModuleGetFunction, &module->functions[kernel], image,
+                         mscc_kernels[kernel].name));
         /* Asking also makes a lazy driver load the function. */
         MSCC_TRY(MSCC_CU(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks,
                          module->functions[kernel], MSCC_BLOCK_THREADS, 0));
@@ -83,14 +68,6 @@ mscc_status mscc_module_launch(const mscc_module *module, mscc_launch launch, vo
                                    .attrs = &overlap,
                                    .numAttrs = launch.overlap && module->can_overlap};
     return MSCC_CU(LaunchKernelEx, &config, module->functions[launch.kernel], arguments, NULL);
-}
-
-mscc_kernel mscc_kernel_for(const mscc_call *call) {
-    const mscc_families family = call->family == MSCC_BULK ? MSCC_SERVES_BULK : MSCC_SERVES_PACKETS;
-    mscc_kernel kernel = 0;
-    while (!(kernels[kernel].families & family) || !mscc_shape_serves(kernels[kernel].shape, call))
-        kernel++;
-    return kernel;
 }
 
 int mscc_has_cuda(void) {

@@ -1,19 +1,9 @@
 /* Our kernels, on one GPU. */
 #pragma once
 
+#include "core/shape.h"
 #include "kernels/team.h"
 #include "transport/cuda/driver.h"
-
-typedef enum mscc_kernel {
-#define MSCC_KERNEL(name, ...) name,
-#include "kernels/cuda/kernels.def"
-#undef MSCC_KERNEL
-    mscc_arrival,
-    mscc_scout,
-    mscc_transfers,
-    mscc_copy_word,
-    MSCC_KERNELS,
-} mscc_kernel;
 
 typedef struct mscc_module {
     CUfunction functions[MSCC_KERNELS];
@@ -34,5 +24,3 @@ typedef struct mscc_launch {
 } mscc_launch;
 
 mscc_status mscc_module_launch(const mscc_module *module, mscc_launch launch, void **arguments);
-
-mscc_kernel mscc_kernel_for(const mscc_call *call);

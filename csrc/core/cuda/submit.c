@@ -27,7 +27,9 @@ static mscc_status send_scout(const mscc_cuda_engine *engine, mscc_call call, ms
 
 static mscc_status launch_call(const mscc_comm *comm, mscc_cuda_engine *engine, mscc_call *call,
                                CUstream stream) {
-    const bool gated = engine->site.topology.in_turns;
+    /* A graph that may hold no event nodes may hold no waits for a word either. */
+    const bool gated =
+        engine->site.topology.in_turns && (!call->captured || comm->settings.order_graphs);
     if (gated) MSCC_TRY(wait_at_gate(engine, call, stream));
     const mscc_launch launch = {mscc_kernel_for(call), call->teams, MSCC_BLOCK_THREADS, stream,
                                 comm->settings.overlap_launches && !gated};

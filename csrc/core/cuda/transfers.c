@@ -50,15 +50,34 @@ static int sharers_of(const mscc_cuda_engine *engine) {
     return (mscc_job_size() + gpus - 1) / gpus;
 }
 
-/* How many teams one channel may have. A receive from every peer at once should fit in half of this
- * rank's share of the GPU, and so should a send to each. */
-static uint32_t teams_of_channel(const mscc_comm *comm, const mscc_cuda_engine *engine) {
-    int room =
-        engine->module->resident_blocks / sharers_of(engine) / 2 / MSCC_MAX_OF(comm->world - 1, 1);
-    if (comm->settings.max_blocks != 0) room = MSCC_MIN_OF(room, (int)comm->settings.max_blocks);
-    uint32_t teams = MSCC_MOST_RINGS;
-    while (teams > 1 && (int)teams > room) teams /= 2;
-    return teams;
+/* How many blocks of this rank's transfers may be waiting at once: see mscc_waiting_blocks. */
+static uint32_t waiting_room(const mscc_cuda_engine *engine) {
+    return mscc_waiting_blocks(engine->module->multiprocessors, MSCC_MAX_OF(sharers_of(engine), 2));
+}
+
+/* Each peer's part of `blocks`, as a number of rings or of teams for them. */
+static uint32_t for_each_peer(const mscc_comm *comm, uint32_t blocks) {
+    uint32_t room = blocks / (uint32_t)MSCC_MAX_OF(comm->world - 1, 1), part = MSCC_MOST_RINGS;
+    if (comm->settings.max_blocks != 0)
+        room = MSCC_MIN_OF(room, (uint32_t)comm->settings.max_blocks);
+    while (part > 1 && part > room) part /= 2;
+    return part;
+}
+
+/* A ring for each block that a channel gets when all peers' divide the rank's part of the GPU. */
+static uint32_t rings_of_channel(const mscc_comm *comm, const mscc_cuda_engine *engine) {
+    return for_each_peer(
+        comm, (uint32_t)(engine->module->multiprocessors / MSCC_MAX_OF(sharers_of(engine), 2)));
+}
+
+/* A batch has the waiting room to itself, but a lone receive may be pending for every peer. */
+static uint32_t teams_of_batch(const mscc_comm *comm, const mscc_cuda_engine *engine,
+                               const mscc_batch_call *batch) {
+    const uint32_t room = waiting_room(engine);
+    const uint32_t each =
+        batch->channels == 1 ? for_each_peer(comm, room) : rings_of_channel(comm, engine);
+    const uint32_t useful = MSCC_MIN_OF(each, (uint32_t)batch->most_rings) * batch->channels;
+    return MSCC_MIN_OF(useful, MSCC_MIN_OF(room, mscc_model_blocks(MSCC_NVLINK)));
 }
 
 /* The two ends of a rank's channel to itself have the same memory. */
@@ -80,7 +99,7 @@ static mscc_status open_channel(mscc_comm *comm, mscc_cuda_engine *engine, const
     if (!holder->segment.base) {
         const mscc_channel_form preferred = {
             has_peer_access(comm, engine, gpu),
-            (uint32_t)__builtin_ctz(teams_of_channel(comm, engine))};
+            (uint32_t)__builtin_ctz(rings_of_channel(comm, engine))};
         const mscc_channel_spec spec = {.engine = MSCC_CUDA,
                                         .device = gpu->ordinal,
                                         .peer = number % MSCC_MAX_RANKS,
@@ -127,11 +146,7 @@ static mscc_status launch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_
         batch->channel[batch->channels].first_leg = first_leg;
         batch->channel[batch->channels++].legs = (uint8_t)(legs - first_leg);
     }
-    const uint32_t each = MSCC_MIN_OF(teams_of_channel(comm, engine), (uint32_t)batch->most_rings);
-    const uint32_t room =
-        MSCC_MIN_OF(mscc_model_blocks(MSCC_NVLINK),
-                    mscc_waiting_blocks(engine->module->multiprocessors, sharers_of(engine)));
-    batch->teams = (uint8_t)MSCC_MIN_OF(each * batch->channels, room);
+    batch->teams = (uint8_t)teams_of_batch(comm, engine, batch);
     const mscc_launch kernel = {mscc_transfers, batch->teams, MSCC_BLOCK_THREADS, stream,
                                 comm->settings.overlap_launches};
     return mscc_module_launch(engine->module, kernel, (void *[]){batch});

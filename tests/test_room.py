@@ -1,0 +1,65 @@
+"""Ranks that wait on a shared GPU leave room for what a late rank has to run first."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import MIB, assert_equal, rank, size
+
+pytestmark = pytest.mark.gpu
+SHAPES = [(4096, 512), (4096, 1024), (4096, 1792), (4096, 3584), (1536, 4096), (3072, 4096)]
+
+
+def ones(*shape):
+    return torch.ones(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def matrix_products():
+    """cuBLAS runs some of these in clusters of eight whole multiprocessors."""
+    pairs = [(ones(64, inner), ones(outer, inner)) for outer, inner in SHAPES]
+
+    def multiply():
+        return [torch.nn.functional.linear(*pair) for pair in pairs]
+
+    assert [product[0, 0].item() for product in multiply()] == [inner for _, inner in SHAPES]
+    assert_equal(ones(8) * 2, ones(8) + 1)  # with that, all kernels are loaded
+    return multiply
+
+
+@pytest.mark.ranks(4, 8)
+@pytest.mark.parametrize("count", [MIB // 4, 32 * MIB])
+def test_a_collective_leaves_room_for_a_late_ranks_matrix_products(device, count):
+    multiply, tensor = matrix_products(), ones(count)
+    dist.all_reduce(ones(8))
+    dist.barrier()
+    if rank() == 0:
+        time.sleep(0.1)
+        multiply()
+    dist.all_reduce(tensor)
+    assert_equal(tensor, ones(count) * size())
+
+
+@pytest.mark.ranks(4, 8)
+def test_wide_collectives_run_beside_matrix_products(device):
+    multiply, tensor = matrix_products(), ones(32 * MIB)
+    for number in range(20):
+        work = dist.all_reduce(tensor.fill_(1), async_op=True)
+        for _ in range(10 * (number % size() == rank() or number % 3 == 0)):
+            multiply()
+        work.wait()
+    assert_equal(tensor, ones(32 * MIB) * size())
+
+
+@pytest.mark.ranks(4)
+def test_receives_from_all_peers_leave_room_for_matrix_products(device):
+    multiply, tensors = matrix_products(), [ones(MIB) * rank() for _ in range(size())]
+    peers = [peer for peer in range(size()) if peer != rank()]
+    dist.barrier()
+    works = [dist.irecv(tensors[peer], peer) for peer in peers]
+    time.sleep(0.1)
+    multiply()
+    for work in [dist.isend(tensors[rank()], peer) for peer in peers] + works:
+        work.wait()
+    for peer, tensor in enumerate(tensors):
+        assert_equal(tensor, ones(MIB) * peer)
