@@ -100,8 +100,8 @@ def _gpus(problems: list[str], ranks: int) -> Rows:
         )
     if ranks > count and not _uses_mps(0):
         problems.append(
-            f"{ranks} ranks would take turns on {count} GPU(s), at milliseconds a collective: "
-            "run `nvidia-cuda-mps-control -d` first"
+            f"{ranks} ranks would take turns on {count} GPU(s), at up to milliseconds a "
+            "collective: run `nvidia-cuda-mps-control -d` first"
         )
     allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get(
         "PYTORCH_ALLOC_CONF", ""

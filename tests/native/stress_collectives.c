@@ -7,8 +7,7 @@
 #include <string.h>
 
 #include "core/plan.h"
-#include "core/shape.h"
-#include "jitter.h"
+#include "hooks.h"
 #include "kernels/host/run.h"
 
 enum { INBOX_BYTES = 24 << 10, STAGING_SLOT = 2 << 10 };
@@ -16,7 +15,7 @@ enum { INBOX_BYTES = 24 << 10, STAGING_SLOT = 2 << 10 };
 static uint64_t seed, calls;
 static int world, teams;
 static atomic_bool finished;
-static atomic_ulong scouts, fits[MSCC_FULL + 1];
+static atomic_ulong scouts;
 
 static struct rank {
     mscc_site site;
@@ -152,16 +151,6 @@ static void verify(const job *call, int rank, const mscc_request *request) {
                   0);
         }
     }
-}
-
-/* The shape of the kernel that a GPU would take if uint32 were float32. The counts are relaxed,
- * since an ordered one would hide races. */
-mscc_shape mscc_test_shape(const mscc_call *call) {
-    mscc_call like = *call;
-    if (like.dtype == MSCC_UINT32) like.dtype = MSCC_FLOAT32;
-    const mscc_shape shape = mscc_kernels[mscc_kernel_for(&like)].shape;
-    atomic_fetch_add_explicit(&fits[MSCC_MIN_OF(shape.fit, MSCC_FULL)], 1, memory_order_relaxed);
-    return shape;
 }
 
 /* Runs this team's part of the rank's next kernel. False when there are no more. */

@@ -1,6 +1,6 @@
 /* Hands plain data from one thread to another through each pair of ordering primitives. If either
  * half of a pair is weakened, ThreadSanitizer sees a race. */
-#include "jitter.h"
+#include "hooks.h"
 #include "kernels/primitives.h"
 
 static int data[3];

@@ -2,7 +2,7 @@
  * pairs, through rings that wrap all the time, with another grid on each rank.
  *
  * usage: stress_transfers SEED RANKS BATCHES */
-#include "jitter.h"
+#include "hooks.h"
 #include "kernels/transfers.h"
 
 enum { CAPACITY = 8 * MSCC_RING_UNIT, MOST_TEAMS = 4, MOST_MESSAGES = 3 };
