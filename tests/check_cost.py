@@ -23,6 +23,7 @@ import torch.distributed as dist
 from helpers import ROOT, capture, rank, size
 
 from torch_mscc import _launch, _library
+from torch_mscc._bench import gpu
 
 CUTS = (  # the file, what to change in it, and into what
     ("kernels/families.h", "mscc_greet(team, mscc_packet_form(team), true)", "(void)0"),
@@ -90,12 +91,15 @@ def contestant(path, folder, store, device, number):
     run = capture(calls).replay if on_gpu else calls
 
     def measure():
-        for _ in range(2):  # the first brings the ranks together
+        run()  # brings the ranks together
+        if on_gpu:
+            seconds = gpu.seconds(run, 5) / 5
+        else:
             began = time.perf_counter()
-            for _ in range(5 if on_gpu else 1):
-                run()
-            assert sums[-1].item() == size() and ones[0].item() == 1
-        return (time.perf_counter() - began) / times / (5 if on_gpu else 1) * 1e6
+            run()
+            seconds = time.perf_counter() - began
+        assert sums[-1].item() == size() and ones[0].item() == 1
+        return seconds / times * 1e6
 
     return measure
 

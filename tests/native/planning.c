@@ -107,12 +107,20 @@ static void staging_fits_the_cache_and_the_setting(void) {
     CHECK(site_for(8, 8, false, 0).layout.staging_slot == 2 * MSCC_ROUND);
 }
 
+static void long_calls_go_in_whole_rows_and_short_ones_use_all_teams(int world) {
+    mscc_site site = site_for(world, 1, true, 0);
+    CHECK(call_for(&site, MSCC_OP_ALL_REDUCE, 256 << 20).tile % (MSCC_BLOCK_THREADS * 16) == 0);
+    site.algorithm = MSCC_USE_DIRECT;
+    CHECK(call_for(&site, MSCC_OP_ALL_REDUCE, 1 << 20).teams + 1u >= site.grid.waiting);
+}
+
 int main(void) {
     for (int world = 2; world <= MSCC_MAX_RANKS; world++) {
         a_rank_with_its_own_gpu_takes_32_blocks_unless_told(world);
         ranks_that_wait_leave_half_of_a_shared_gpu_free(world, 1);
         if (world > 3) ranks_that_wait_leave_half_of_a_shared_gpu_free(world, 2);
         ranks_that_take_turns_need_no_scout_and_few_trips(world);
+        if (world <= 8) long_calls_go_in_whole_rows_and_short_ones_use_all_teams(world);
         for (mscc_fabric fabric = MSCC_ONE_GPU; fabric <= MSCC_PCIE; fabric++)
             families_follow_each_other_as_messages_grow(world, fabric);
     }
