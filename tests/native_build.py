@@ -73,3 +73,10 @@ def require(sanitizer, tmp_path):
         or subprocess.run(command, input=source, capture_output=True).returncode
     ):
         pytest.skip(f"needs {command[0]} with its {sanitizer} sanitizer")
+
+
+def output_of(program, sanitizer, *arguments):
+    """Builds and runs a program, which must succeed."""
+    done = run(build(program, sanitizer), *arguments)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

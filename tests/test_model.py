@@ -7,13 +7,6 @@ import pytest
 from helpers import ROOT
 
 
-def output_of(program, tmp_path, *arguments):
-    native_build.require("address", tmp_path)
-    done = native_build.run(native_build.build(program, "address"), *arguments)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 def formula(operation, family, ranks, block):
     """The bytes that cross in all, and one way on the busiest link. Flags double a packet."""
     peers, each = ranks - 1, block * (2 if family.endswith("shot") else 1)
@@ -32,11 +25,10 @@ def formula(operation, family, ranks, block):
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
 def test_each_family_sends_the_bytes_of_its_formula(ranks, tmp_path):
-    block = (
-        128 * 8 * 7 * 3
-    )  # cuts into equal slices for all these worlds, and for their peers alone
+    native_build.require("address", tmp_path)
+    block = 128 * 8 * 7 * 3  # cuts into equal slices for all these worlds, and for their peers
     seen = set()
-    for line in output_of("traffic", tmp_path, ranks, block).splitlines():
+    for line in native_build.output_of("traffic", "address", ranks, block).splitlines():
         operation, family, *numbers = line.split()
         total, busiest, model_total, model_busiest, control = map(int, numbers)
         assert (total, busiest) == formula(operation, family, ranks, block), line
@@ -47,7 +39,8 @@ def test_each_family_sends_the_bytes_of_its_formula(ranks, tmp_path):
 
 
 def test_grids_and_families_follow_the_topology(tmp_path):
-    assert output_of("planning", tmp_path) == "passed\n"
+    native_build.require("address", tmp_path)
+    assert native_build.output_of("planning", "address") == "passed\n"
 
 
 def test_the_published_prediction_is_the_models():

@@ -9,13 +9,7 @@ from helpers import ROOT
 @pytest.fixture(params=native_build.SANITIZERS)
 def passes(request, tmp_path):
     native_build.require(request.param, tmp_path)
-
-    def run(program, *arguments):
-        done = native_build.run(native_build.build(program, request.param), *arguments)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    return run
+    return lambda program, *arguments: native_build.output_of(program, request.param, *arguments)
 
 
 @pytest.mark.parametrize(

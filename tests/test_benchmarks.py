@@ -1,0 +1,79 @@
+"""The plan, the verdicts and the options of `python -m benchmarks`."""
+
+import runpy
+
+import pytest
+
+from benchmarks import plan, report, results, targets
+from torch_mscc._bench import symmetric
+
+
+def saved(folder, part, size, times):
+    folder.mkdir(exist_ok=True)
+    log, task = results.Log(folder), plan.Task(part, "all_reduce", size, ())
+    log.add("setup", copy_gbps=2**31 / 1e6)  # 4 ranks read and write 256 MiB each in 1,000 µs
+    log.add_case("planned", task, 4)
+    for kind, microseconds in times.items():
+        log.add_time(task, 4, kind, kind, [0, microseconds, 1e9], "")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("size", "times", "cells"),
+    [
+        (16 << 10, {"mscc": 5, "NCCL": 30, "torch symmetric": 10}, ["5.00 / 10.0 S = 0.50 met"]),
+        (16 << 10, {"mscc": 6, "NCCL": 10}, ["(≤ 0.5)", "0.60 **NOT met**"]),
+        (4 << 20, {"mscc": 6, "NCCL": 10}, ["(≤ 0.7)", "0.60 met"]),
+        (256 << 20, {"mscc": 1100, "NCCL window": 1200}, ["W = 0.92 met", "90.9% **NOT met**"]),
+        (1024, {"mscc": 5}, ["| 5.00 |", "0 met, 0 NOT met, 1 not judged"]),
+        (1024, {}, ["**no figure**"]),
+    ],
+)
+def test_the_report_holds_our_time_to_the_fastest_peer(tmp_path, size, times, cells):
+    text = report.markdown(results.read([saved(tmp_path, "all_reduce", size, times)]))
+    assert all(cell in text for cell in cells), text
+
+
+def test_a_later_run_alone_is_judged_against_the_peers_of_an_earlier_one(tmp_path):
+    first = saved(tmp_path / "first", "eager", 1024, {"mscc": 20, "NCCL": 50})
+    second = saved(tmp_path / "second", "eager", 1024, {"mscc": 10})
+    assert [v.ratio for v in targets.verdicts(results.read([first, second]))] == [0.2]
+
+
+def test_every_planned_case_has_a_target():
+    assert all(targets.targets(t.part, t.size) for job in plan.jobs(gpu=True) for t in job.tasks)
+
+
+def test_a_failure_costs_a_peer_its_sweep_and_leaves_the_rest():
+    job = plan.Job("mps", 2, plan.UNDER_MPS)
+    index = next(i for i, task in enumerate(job.tasks) if task.op == "all_gather") + 1
+    rest = plan.remainder(job, index, "torch symmetric").tasks
+    assert len(rest) == len(job.tasks) - index
+    assert {task.op for task in rest if "torch symmetric" in task.peers} == {"reduce_scatter"}
+    assert plan.remainder(job, index, "mscc").tasks[0].op == "reduce_scatter"
+
+
+def test_the_grids_of_torchs_symmetric_kernels_are_known():
+    assert symmetric.blocks(16 << 10, symmetric.ONE_SHOT_THREADS, splits=1) == 2
+    assert symmetric.blocks(1 << 20, symmetric.TWO_SHOT_THREADS, splits=8) == 8
+    assert symmetric.blocks(4 << 20, symmetric.TWO_SHOT_THREADS, splits=8) == 24
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("--only c_abi --sizes 3K --out FOLDER", "no case has those parts, ranks and sizes"),
+        ("--only c_abi --out FOLDER/results.jsonl", "File exists"),
+        ("--report FOLDER", "line 2 of"),
+        ("--patience -1", "not a positive number of seconds"),
+    ],
+)
+def test_the_benchmarks_refuse_bad_input_and_keep_earlier_results(
+    arguments, complaint, tmp_path, capsys, monkeypatch
+):
+    (tmp_path / results.FILE).write_text(earlier := '{"record": "setup"}\n{"record": "ti')
+    monkeypatch.setattr("sys.argv", ["", *arguments.replace("FOLDER", str(tmp_path)).split()])
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_module("benchmarks", run_name="__main__")
+    assert ending.value.code == 2 and complaint in capsys.readouterr().err
+    assert (tmp_path / results.FILE).read_text() == earlier
