@@ -8,7 +8,6 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -137,14 +136,13 @@ class Rank:
     def _run(self, task: plan.Task) -> None:
         self.watchdog.turn(OURS)
         end_to_end = task.part in ("decode", "train")
-        measure: Callable[[plan.Task], list[Timing]] = (
-            self._start_up
-            if task.part == "startup"
-            else self._end_to_end
-            if end_to_end
-            else self._collective
-        )
-        for timing in measure(task):
+        if task.part == "startup":
+            timings = self._start_up(task)
+        elif end_to_end:
+            timings = self._end_to_end(task)
+        else:
+            timings = self._collective(task)
+        for timing in timings:
             if self.log:
                 kind, name = timing.contender.kind, timing.contender.name
                 self.log.add_time(task, self.job.ranks, kind, name, timing.rounds_us, timing.path)
