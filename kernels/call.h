@@ -242,3 +242,5 @@ typedef struct mscc_shape {
     uint32_t ranks; /* at most */
     mscc_fit fit;
 } mscc_shape;
+
+#define MSCC_ANY_SHAPE {MSCC_ANY_WORK, MSCC_MAX_RANKS, MSCC_RAGGED}

@@ -110,6 +110,17 @@ MSCC_FN void mscc_run_bulk(mscc_team *team) {
     mscc_leave(team, direct ? MSCC_PATH_DIRECT : MSCC_PATH_STAGED);
 }
 
+/* A whole call, in a kernel that is built for `families`. */
+MSCC_FN void mscc_run(mscc_team *team, mscc_families families) {
+    const bool bulk = families == MSCC_SERVES_ALL ? team->call->family == MSCC_BULK
+                                                  : families == MSCC_SERVES_BULK;
+    if (bulk) {
+        mscc_run_bulk(team);
+    } else {
+        mscc_run_packets(team);
+    }
+}
+
 /* Goes before a gate. */
 MSCC_FN void mscc_run_arrival(mscc_team *team, const mscc_gates *gates) {
     if (team->call->posted) mscc_post_packets(team);

@@ -28,7 +28,10 @@ enum {
 /* What stands in the way of a direct call, and of its fastest loop. Each counts ranks. */
 enum { MSCC_UNMAPPED = 1, MSCC_UNALIGNED = 1 << 8 };
 
-enum { MSCC_VECTOR = 16 }; /* the bytes of a GPU's widest access */
+enum {
+    MSCC_VECTOR = 16,                            /* the bytes of a GPU's widest access */
+    MSCC_ROW = MSCC_BLOCK_THREADS * MSCC_VECTOR, /* what a block moves with one for each thread */
+};
 
 /* What all lanes of a team share. */
 typedef struct mscc_notes {

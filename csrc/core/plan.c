@@ -9,9 +9,8 @@
 #include "kernels/team.h"
 
 enum {
-    LEAST_TILE = 4 << 10,                   /* less is not worth another team's meetings */
-    ROW = MSCC_BLOCK_THREADS * MSCC_VECTOR, /* what a block's threads move with one access each */
-    UNEVEN_STEP = 128 << 10,                /* with no agreed size, tiles cannot depend on one */
+    LEAST_TILE = 4 << 10,    /* less is not worth another team's meetings */
+    UNEVEN_STEP = 128 << 10, /* with no agreed size, tiles cannot depend on one */
 };
 
 mscc_signature mscc_request_signature(const mscc_request *request) {
@@ -158,7 +157,7 @@ static uint64_t cut_bulk(const mscc_plan *plan, mscc_call *call) {
         const uint64_t rounds = mscc_divide_up(call->longest, teams * tile);
         const uint64_t even = mscc_divide_up(call->longest, teams * rounds);
         /* One round is spread evenly. Many stream from memory a sixth faster in whole rows. */
-        tile = MSCC_MIN_OF(tile, mscc_round_up(even, rounds > 1 ? ROW : MSCC_GRAIN));
+        tile = MSCC_MIN_OF(tile, mscc_round_up(even, rounds > 1 ? MSCC_ROW : MSCC_GRAIN));
     }
     call->tile = (uint32_t)tile;
     call->stride = teams * tile;

@@ -124,7 +124,7 @@ MSCC_FN double factor_of(uint32_t source) {
     return mscc_double_of(block_notes.heard[MSCC_SAYS_FACTOR][source]);
 }
 
-constexpr uint32_t kVector = MSCC_VECTOR, kRow = MSCC_BLOCK_THREADS * kVector;
+constexpr uint32_t kVector = MSCC_VECTOR, kRow = MSCC_ROW;
 
 /* Bytes `start` to `end`, for any reduction and alignment. */
 template <int kDtype>

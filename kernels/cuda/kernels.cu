@@ -20,29 +20,22 @@ MSCC_FN mscc_team this_block(const mscc_call *call, mscc_shape shape) {
     return {call, &block_notes, shape, blockIdx.x, 0, 0, false};
 }
 
-MSCC_FN void run(mscc_team *team, mscc_families families) {
-    const bool bulk = families == MSCC_SERVES_ALL ? team->call->family == MSCC_BULK
-                                                  : families == MSCC_SERVES_BULK;
-    if (bulk) return mscc_run_bulk(team);
-    mscc_run_packets(team);
-}
-
 #define MSCC_KERNEL(name, families, work, ranks, fit)                                     \
     KERNEL name(const __grid_constant__ mscc_call call) {                                 \
         if (MSCC_SERVES_##families == MSCC_SERVES_PACKETS) fetch_arguments(&call, ranks); \
         mscc_team team = this_block(&call, {work, ranks, fit});                           \
-        run(&team, MSCC_SERVES_##families);                                               \
+        mscc_run(&team, MSCC_SERVES_##families);                                          \
     }
 #include "kernels/cuda/kernels.def"
 
 KERNEL mscc_arrival(const __grid_constant__ mscc_call call,
                     const __grid_constant__ mscc_gates gates) {
-    mscc_team team = this_block(&call, {MSCC_ANY_WORK, MSCC_MAX_RANKS, MSCC_RAGGED});
+    mscc_team team = this_block(&call, MSCC_ANY_SHAPE);
     mscc_run_arrival(&team, &gates);
 }
 
 KERNEL mscc_scout(const __grid_constant__ mscc_call call) {
-    mscc_team team = this_block(&call, {MSCC_ANY_WORK, MSCC_MAX_RANKS, MSCC_RAGGED});
+    mscc_team team = this_block(&call, MSCC_ANY_SHAPE);
     mscc_run_scout(&team);
 }
 

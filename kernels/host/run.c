@@ -2,7 +2,7 @@
 
 #include "kernels/families.h"
 
-static const mscc_shape any_shape = {MSCC_ANY_WORK, MSCC_MAX_RANKS, MSCC_RAGGED};
+static const mscc_shape any_shape = MSCC_ANY_SHAPE;
 
 /* A test build runs the forms that a GPU's special kernels have, too. */
 #ifdef MSCC_TEST_SHAPES
@@ -15,11 +15,7 @@ bool mscc_host_run(const mscc_call *call, uint32_t index) {
     mscc_notes notes;
     mscc_team team = {
         .call = call, .notes = &notes, .shape = mscc_test_shape(call), .index = index};
-    if (call->family == MSCC_BULK) {
-        mscc_run_bulk(&team);
-    } else {
-        mscc_run_packets(&team);
-    }
+    mscc_run(&team, MSCC_SERVES_ALL);
     return !team.failed;
 }
 
