@@ -43,16 +43,12 @@ static bool has_peer_access(const mscc_comm *comm, const mscc_cuda_engine *engin
     return possible;
 }
 
-static int sharers_of(const mscc_cuda_engine *engine) {
+/* Into how many parts transfers divide the GPU: one for each rank on it, and at least two. */
+static int parts_of_gpu(const mscc_cuda_engine *engine) {
     int gpus = 1;
-    if (engine->ready) return engine->sharers;
-    mscc_cu.DeviceGetCount(&gpus);
-    return (mscc_job_size() + gpus - 1) / gpus;
-}
-
-/* How many blocks of this rank's transfers may be waiting at once: see mscc_waiting_blocks. */
-static uint32_t waiting_room(const mscc_cuda_engine *engine) {
-    return mscc_waiting_blocks(engine->module->multiprocessors, MSCC_MAX_OF(sharers_of(engine), 2));
+    if (!engine->ready) mscc_cu.DeviceGetCount(&gpus);
+    const int sharers = engine->ready ? engine->sharers : (mscc_job_size() + gpus - 1) / gpus;
+    return MSCC_MAX_OF(sharers, 2);
 }
 
 /* Each peer's part of `blocks`, as a number of rings or of teams for them. */
@@ -66,16 +62,16 @@ static uint32_t for_each_peer(const mscc_comm *comm, uint32_t blocks) {
 
 /* A ring for each block that a channel gets when all peers' divide the rank's part of the GPU. */
 static uint32_t rings_of_channel(const mscc_comm *comm, const mscc_cuda_engine *engine) {
-    return for_each_peer(
-        comm, (uint32_t)(engine->module->multiprocessors / MSCC_MAX_OF(sharers_of(engine), 2)));
+    return for_each_peer(comm, (uint32_t)(engine->module->multiprocessors / parts_of_gpu(engine)));
 }
 
 /* A batch has the waiting room to itself, but a lone receive may be pending for every peer. */
 static uint32_t teams_of_batch(const mscc_comm *comm, const mscc_cuda_engine *engine,
                                const mscc_batch_call *batch) {
-    const uint32_t room = waiting_room(engine);
+    const int multiprocessors = engine->module->multiprocessors, parts = parts_of_gpu(engine);
+    const uint32_t room = mscc_waiting_blocks(multiprocessors, parts);
     const uint32_t each =
-        batch->channels == 1 ? for_each_peer(comm, room) : rings_of_channel(comm, engine);
+        for_each_peer(comm, batch->channels == 1 ? room : (uint32_t)(multiprocessors / parts));
     const uint32_t useful = MSCC_MIN_OF(each, (uint32_t)batch->most_rings) * batch->channels;
     return MSCC_MIN_OF(useful, MSCC_MIN_OF(room, mscc_model_blocks(MSCC_NVLINK)));
 }
