@@ -38,6 +38,7 @@ def test_subgroups_involve_only_their_members(device):
             dist.destroy_process_group(group)
 
 
+@pytest.mark.alone
 @pytest.mark.ranks(2)
 def test_hundreds_of_groups_may_live_at_once(device):
     descriptors = len(os.listdir("/proc/self/fd"))
@@ -49,9 +50,10 @@ def test_hundreds_of_groups_may_live_at_once(device):
         dist.destroy_process_group(group)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, env={"CUDA_DEVICE_MAX_CONNECTIONS": "8"})
 def test_threads_may_use_their_own_groups_at_once(device):
-    """Two, since ranks that share a GPU leave room for that many kernels."""
+    """Two, since ranks that share a GPU leave room for that many kernels. Eight work queues are
+    CUDA's default, but under MPS it is two, and then the threads' streams may share one."""
     groups = [dist.new_group(timeout=worlds.TIMEOUT) for _ in range(2)]
     index = torch.cuda.current_device() if device == "cuda" else -1
     tensors = [
@@ -189,8 +191,8 @@ if dist.get_rank() == 0:
 work = dist.all_reduce(tensor, async_op=True)
 if dist.get_rank() == 0:
     work.wait()
-    paths = sys.modules["torch_mscc"].stats()["calls"][device]
-    print("sum", tensor.unique().tolist(), sum(paths.values()))
+    values = tensor.unique().tolist()  # waits for the kernel, which is what counts the call
+    print("sum", values, sum(sys.modules["torch_mscc"].stats()["calls"][device].values()))
 """
 
 

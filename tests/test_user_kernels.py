@@ -166,18 +166,19 @@ def test_python_has_the_layout_of_every_struct(tmp_path):
         "transfer": abi.Transfer,
         "switch_channel": abi.SwitchChannel,
     }
-    lines = ["#include <mscc.h>"]
+    facts = []
     for name, struct in structs.items():
-        lines.append(f'_Static_assert(sizeof(mscc_{name}) == {ctypes.sizeof(struct)}, "");')
+        facts.append(f"sizeof(mscc_{name}) == {ctypes.sizeof(struct)}")
         for field, _ in getattr(struct, "_fields_", ()):
             member = (
                 f"block.{field}" if name == "transfer" and field in ("data", "count") else field
             )
             offset = getattr(struct, field).offset
-            lines.append(f'_Static_assert(offsetof(mscc_{name}, {member}) == {offset}, "");')
+            facts.append(f"offsetof(mscc_{name}, {member}) == {offset}")
     for dtype in torch_mscc.DataType:
-        lines.append(f'_Static_assert(MSCC_{dtype.name.upper()} == {dtype.value}, "");')
+        facts.append(f"MSCC_{dtype.name.upper()} == {dtype.value}")
     for op in set(torch_mscc.ReduceOp) - {torch_mscc.ReduceOp.NOP}:
-        lines.append(f'_Static_assert(MSCC_{op.name} == {op.value}, "");')
+        facts.append(f"MSCC_{op.name} == {op.value}")
+    lines = ["#include <mscc.h>", *(f'_Static_assert({fact}, "{fact}");' for fact in facts)]
     command = [os.environ.get("CC", "cc"), "-fsyntax-only", f"-I{_library.INCLUDE}", "-xc", "-"]
     subprocess.run(command, input="\n".join(lines), text=True, check=True)

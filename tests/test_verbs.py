@@ -15,14 +15,23 @@ from helpers import ROOT
 PASSED = "passed from rxe0:1 to rxe1:1\n"
 LIMITED = "setpriv --bounding-set -ipc_lock"  # root is otherwise exempt from the memlock limit
 
+
+def with_loss(command):
+    """Repeats the command until a packet has been lost, which a short run may escape."""
+    return f"""
+        for port in sw0 sw1; do tc qdisc add dev $port root netem loss 1%; done
+        trap 'for port in sw0 sw1; do tc qdisc del dev $port root; done' EXIT
+        for _ in $(seq 20); do
+            {command}
+            if tc -s qdisc show dev sw1 | grep -q 'dropped [1-9]'; then break; fi
+        done
+        tc -s qdisc show dev sw1 >&2"""
+
+
 # Shell scripts, run in this order. Each leaves the network as it found it, but for the last two.
 SCRIPTS = {
     "plain": "$WIRES verbs",
-    "loss": """
-        for port in sw0 sw1; do tc qdisc add dev $port root netem loss 1%; done
-        trap 'for port in sw0 sw1; do tc qdisc del dev $port root; done' EXIT
-        $WIRES verbs traffic
-        tc -s qdisc show dev sw1 >&2""",
+    "loss": with_loss("$WIRES verbs traffic"),
     "two_mtus": """
         ip link set roce1 mtu 1500
         trap 'ip link set roce1 mtu 9000' EXIT
@@ -32,11 +41,7 @@ SCRIPTS = {
     "memlock": f"ulimit -l 64; {LIMITED} $WIRES verbs traffic",
     "channels": "$CHANNELS verbs 3",
     "collectives": "$NODES 1 30 300000 2 1",
-    "collectives_with_loss": """
-        for port in sw0 sw1; do tc qdisc add dev $port root netem loss 1%; done
-        trap 'for port in sw0 sw1; do tc qdisc del dev $port root; done' EXIT
-        $NODES 2 20 100000 1 2
-        tc -s qdisc show dev sw1 >&2""",
+    "collectives_with_loss": with_loss("$NODES 2 20 100000 1 2"),
     "group_memlock": f"ulimit -l 8192; MSCC_NET=verbs {LIMITED} $NODES 1 2 100 1 1",
     "group_falls_back": f"ulimit -l 8192; {LIMITED} $NODES 1 2 100 1 1",
     "group_cable": """
@@ -112,7 +117,7 @@ def test_users_channels_work_over_verbs(outcomes):
 
 
 def test_puts_survive_packet_loss(outcomes):
-    assert output_of(outcomes["loss"]) == PASSED
+    assert set(output_of(outcomes["loss"]).splitlines(keepends=True)) == {PASSED}
     assert "(dropped " in outcomes["loss"].stderr
     assert "(dropped 0," not in outcomes["loss"].stderr
 
