@@ -1,7 +1,7 @@
 /* The arithmetic of one element, for both engines. For each dtype NAME of dtypes.def:
  *
  *   mscc_widen_NAME(stored)             the value, in the type that it is combined in
- *   mscc_scale_NAME(wide, factor)       for MSCC_PREMUL_SUM
+ *   mscc_scale_NAME(wide, factor)       for MSCC_PREMUL_SUM; see mscc_read_factor
  *   mscc_merge_NAME(reduction, a, b)    one step of a reduction
  *   mscc_mean_NAME(wide, ranks)         for MSCC_AVG
  *   mscc_narrow_NAME(wide)              the only rounding to the stored type
@@ -11,6 +11,18 @@
 
 #include "base/dtypes.h"
 #include "kernels/floats.h"
+
+MSCC_FN double mscc_double_of(uint64_t bits) {
+    double value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+MSCC_FN uint64_t mscc_bits_of_double(double value) {
+    uint64_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
 
 #define MSCC_PLAIN(name, stored, wide)              \
     MSCC_FN wide mscc_widen_##name(stored value) {  \
@@ -45,10 +57,10 @@ MSCC_FN mscc_half_pair mscc_narrow_COMPLEX32(mscc_float_pair value) {
 }
 
 /* The core refuses reductions that have no meaning, so a step that one class lacks does nothing. */
-#define MSCC_NO_SCALE(name, wide)                               \
-    MSCC_FN wide mscc_scale_##name(wide value, double factor) { \
-        (void)factor;                                           \
-        return value;                                           \
+#define MSCC_NO_SCALE(name, wide)                                 \
+    MSCC_FN wide mscc_scale_##name(wide value, uint64_t factor) { \
+        (void)factor;                                             \
+        return value;                                             \
     }
 
 #define MSCC_DIVIDES(name, wide)                              \
@@ -59,7 +71,9 @@ MSCC_FN mscc_half_pair mscc_narrow_COMPLEX32(mscc_float_pair value) {
 /* The wide type holds any sum exactly. A product wraps, as unsigned numbers do. */
 #define MSCC_CLASS_INTEGER(name, stored, wide)                                           \
     MSCC_PLAIN(name, stored, wide)                                                       \
-    MSCC_NO_SCALE(name, wide)                                                            \
+    MSCC_FN wide mscc_scale_##name(wide value, uint64_t factor) {                        \
+        return (wide)(stored)((uint64_t)value * factor);                                 \
+    }                                                                                    \
     MSCC_DIVIDES(name, wide)                                                             \
     MSCC_FN wide mscc_merge_##name(uint32_t reduction, wide a, wide b) {                 \
         if (reduction == MSCC_PRODUCT) return (wide)(stored)((uint64_t)a * (uint64_t)b); \
@@ -88,8 +102,8 @@ MSCC_FN mscc_half_pair mscc_narrow_COMPLEX32(mscc_float_pair value) {
 
 #define MSCC_CLASS_REAL(name, stored, wide)                              \
     MSCC_DIVIDES(name, wide)                                             \
-    MSCC_FN wide mscc_scale_##name(wide value, double factor) {          \
-        return value * (wide)factor;                                     \
+    MSCC_FN wide mscc_scale_##name(wide value, uint64_t factor) {        \
+        return value * (wide)mscc_double_of(factor);                     \
     }                                                                    \
     MSCC_FN wide mscc_merge_##name(uint32_t reduction, wide a, wide b) { \
         if (reduction == MSCC_PRODUCT) return a * b;                     \
@@ -98,37 +112,43 @@ MSCC_FN mscc_half_pair mscc_narrow_COMPLEX32(mscc_float_pair value) {
         return a + b;                                                    \
     }
 
-#define MSCC_CLASS_COMPLEX(name, stored, wide)                                       \
-    MSCC_FN wide mscc_scale_##name(wide value, double factor) {                      \
-        const __typeof__(value.re) by = (__typeof__(value.re))factor;                \
-        const wide scaled = {value.re * by, value.im * by};                          \
-        return scaled;                                                               \
-    }                                                                                \
-    MSCC_FN wide mscc_mean_##name(wide sum, uint32_t ranks) {                        \
-        const __typeof__(sum.re) by = (__typeof__(sum.re))ranks;                     \
-        const wide mean = {sum.re / by, sum.im / by};                                \
-        return mean;                                                                 \
-    }                                                                                \
-    MSCC_FN wide mscc_merge_##name(uint32_t reduction, wide a, wide b) {             \
-        const wide sum = {a.re + b.re, a.im + b.im};                                 \
-        const wide product = {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}; \
-        return reduction == MSCC_PRODUCT ? product : sum;                            \
+#define MSCC_CLASS_COMPLEX(name, stored, wide)                                        \
+    MSCC_FN wide mscc_scale_##name(wide value, uint64_t factor) {                     \
+        const __typeof__(value.re) by = (__typeof__(value.re))mscc_double_of(factor); \
+        const wide scaled = {value.re * by, value.im * by};                           \
+        return scaled;                                                                \
+    }                                                                                 \
+    MSCC_FN wide mscc_mean_##name(wide sum, uint32_t ranks) {                         \
+        const __typeof__(sum.re) by = (__typeof__(sum.re))ranks;                      \
+        const wide mean = {sum.re / by, sum.im / by};                                 \
+        return mean;                                                                  \
+    }                                                                                 \
+    MSCC_FN wide mscc_merge_##name(uint32_t reduction, wide a, wide b) {              \
+        const wide sum = {a.re + b.re, a.im + b.im};                                  \
+        const wide product = {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};  \
+        return reduction == MSCC_PRODUCT ? product : sum;                             \
     }
 
 #define MSCC_DTYPE(name, text, class, stored, wide, nan) MSCC_CLASS_##class(name, stored, wide)
 #include "base/dtypes.def"
 #undef MSCC_DTYPE
 
-/* The real number at `at`, for a call of this dtype that scales its inputs. */
-MSCC_COLD double mscc_read_factor(uint32_t dtype, const void *at) {
-#define MSCC_FACTOR_INTEGER(name, stored)
+/* The real element at `at`, for a call of this dtype that scales its inputs. It travels as the
+ * integer that it is, or else as the bits of a double. */
+MSCC_COLD uint64_t mscc_read_factor(uint32_t dtype, const void *at) {
+#define MSCC_FACTOR_INTEGER(name, stored) \
+    if (dtype == MSCC_##name) {           \
+        stored value;                     \
+        memcpy(&value, at, sizeof value); \
+        return (uint64_t)value;           \
+    }
 #define MSCC_FACTOR_LOGICAL(name, stored)
 #define MSCC_FACTOR_COMPLEX(name, stored)
-#define MSCC_FACTOR_REAL(name, stored)           \
-    if (dtype == MSCC_##name) {                  \
-        stored value;                            \
-        memcpy(&value, at, sizeof value);        \
-        return (double)mscc_widen_##name(value); \
+#define MSCC_FACTOR_REAL(name, stored)                                \
+    if (dtype == MSCC_##name) {                                       \
+        stored value;                                                 \
+        memcpy(&value, at, sizeof value);                             \
+        return mscc_bits_of_double((double)mscc_widen_##name(value)); \
     }
     if (dtype == MSCC_COMPLEX32) dtype = MSCC_FLOAT16;
     if (dtype == MSCC_COMPLEX64) dtype = MSCC_FLOAT32;
@@ -137,10 +157,4 @@ MSCC_COLD double mscc_read_factor(uint32_t dtype, const void *at) {
 #include "base/dtypes.def"
 #undef MSCC_DTYPE
     return 1;
-}
-
-MSCC_FN double mscc_double_of(uint64_t bits) {
-    double value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
 }

@@ -78,6 +78,7 @@ typedef enum mscc_path {
     MSCC_PATH_TWO_SHOT,
     MSCC_PATH_DIRECT,
     MSCC_PATH_STAGED,
+    MSCC_PATH_PLAN,
     MSCC_PATHS,
 } mscc_path;
 
@@ -220,7 +221,7 @@ typedef struct mscc_call {
 
     /* If not 0, the result is exactly the sum times this: a sum, or a mean of 2, 4, 8 or 16. */
     float scale;
-    double factor; /* MSCC_PREMUL_SUM */
+    uint64_t factor; /* MSCC_PREMUL_SUM: as from mscc_read_factor */
     const void *factor_at;
 
     mscc_route own; /* route[rank] again, but for its refs: a GPU is slow to index its arguments */

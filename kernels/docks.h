@@ -14,7 +14,9 @@ enum {
     MSCC_DOCKS = 64,
     MSCC_DOCK_SLOTS = 4,
     MSCC_SLOT_HEADER = 128, /* holds the sender's signature */
-    MSCC_DOCK_WORDS = 2 * MSCC_DOCKS * MSCC_DOCK_SLOTS,
+    MSCC_WORDS_OF_DOCKS = 2 * MSCC_DOCKS * MSCC_DOCK_SLOTS,
+    MSCC_WORDS_OF_PLANS = 1024, /* twice: see script.h */
+    MSCC_DOCK_WORDS = MSCC_WORDS_OF_DOCKS + 2 * MSCC_WORDS_OF_PLANS,
 };
 
 typedef enum mscc_phase { MSCC_POSTS, MSCC_TAKES, MSCC_PHASES } mscc_phase;

@@ -5,11 +5,15 @@
  * reduces or copies its tiles out. No team waits for another, so ranks need not agree on a grid. */
 #pragma once
 
-#include "kernels/docks.h"
+#include "kernels/partners.h"
 #include "kernels/port.h"
-#include "kernels/wait.h"
 
-MSCC_FN uint32_t mscc_partners(const mscc_exchange *step) {
+MSCC_FN mscc_partners mscc_partners_of(const mscc_exchange *step) {
+    const mscc_partners partners = {&step->call, step->state, step->beacon, step->partner};
+    return partners;
+}
+
+MSCC_FN uint32_t mscc_other_members(const mscc_exchange *step) {
     return mscc_everyone(&step->call) & ~mscc_self(&step->call);
 }
 
@@ -35,26 +39,17 @@ MSCC_FN char *mscc_own_dock_slot(const mscc_exchange *step, mscc_phase phase, ui
     return step->slots + mscc_slot_at(step, step->partner[member].at, phase, message);
 }
 
-/* True, on all its lanes, for the last team through. It has seen all that the others did. */
-MSCC_FN bool mscc_is_last_through(const mscc_exchange *step, mscc_phase phase) {
-    uint64_t *through = &step->state->through[phase];
-    mscc_any(false);
-    const bool last = mscc_lane() == 0 && mscc_add_ordered(through, 1) + 1 == step->call.teams;
-    if (last) mscc_store_relaxed(through, 0);
-    return mscc_any(last);
-}
-
 MSCC_FN void mscc_exchange_post(mscc_team *team, const mscc_exchange *step) {
     const mscc_call *call = &step->call;
     const uint64_t at = (uint64_t)team->index * call->tile;
-    MSCC_FOR_CREWS (crew, mscc_partners(step)) {
+    MSCC_FOR_CREWS (crew, mscc_other_members(step)) {
         const mscc_route *route = &call->route[crew.peer];
         if (at >= route->send_bytes) continue;
         char *slot = mscc_own_dock_slot(step, MSCC_POSTS, crew.peer) + MSCC_SLOT_HEADER;
         mscc_copy(crew, slot + at, route->send + at, mscc_clip(route->send_bytes, at, call->tile),
                   MSCC_UNSTAGED);
     }
-    if (!mscc_is_last_through(step, MSCC_POSTS)) return;
+    if (!mscc_is_last_through(step->state, MSCC_POSTS, call->teams)) return;
     MSCC_FOR_PEERS (member, team) {
         if (member == call->rank) continue;
         const mscc_partner *partner = &step->partner[member];
@@ -76,45 +71,12 @@ MSCC_FN void mscc_exchange_post(mscc_team *team, const mscc_exchange *step) {
     mscc_port_nudge(&step->port);
 }
 
-/* Records this rank's first fault. The steps after this one see it, and spoil their outputs. */
-MSCC_COLD void mscc_report_exchange(const mscc_exchange *step, uint32_t kind, uint32_t member,
-                                    mscc_signature theirs) {
-    const mscc_call *call = &step->call;
-    if (mscc_swap(&call->state->failed, MSCC_FAILED) == MSCC_FAILED) return;
-    const mscc_fault fault = {kind,   0,      {step->partner[member].expects, call->signature.kind},
-                              theirs, member, call->captured};
-    mscc_store_relaxed(&step->beacon->ranks[member], step->partner[member].rank);
-    mscc_write_fault(step->beacon, fault);
-}
-
-/* As mscc_look_for_faults. The partners change from step to step, so we tell the host who they are,
- * and it answers by name. */
-MSCC_COLD uint32_t mscc_look_for_partners(const mscc_exchange *step, uint32_t missing,
-                                          uint32_t gone) {
-    mscc_beacon *beacon = step->beacon;
-    if (mscc_load_relaxed(&step->call.state->failed) != 0) return MSCC_GIVE_UP;
-    uint32_t culprit = 0, now_gone = 0;
-    MSCC_FOR_RANKS (member, missing) {
-        const uint64_t rank = step->partner[member].rank;
-        mscc_store_relaxed(&beacon->ranks[member], rank);
-        now_gone |= (uint32_t)(mscc_load_acquire(&beacon->gone_ranks[member]) == rank + 1)
-                    << member;
-        if (gone >> member & 1) culprit = member;
-    }
-    mscc_fence();
-    const mscc_fault_kind fault = mscc_look_out(beacon, mscc_load_relaxed(&step->state->exchanges),
-                                                step->call.signature.kind, missing, &gone);
-    if (fault == MSCC_FAULT_NONE) return now_gone;
-    mscc_report_exchange(step, fault, culprit, step->call.signature);
-    return MSCC_GIVE_UP;
-}
-
 /* For the greeters. A rank may exit after its last call, so that also waits until its own messages
  * have left. */
 MSCC_FN void mscc_await_partners(mscc_team *team, const mscc_exchange *step) {
     const mscc_call *call = &step->call;
     mscc_patience patience = mscc_new_patience();
-    for (uint32_t missing = mscc_partners(step);;) {
+    for (uint32_t missing = mscc_other_members(step);;) {
         uint32_t still = 0;
         MSCC_FOR_PEERS (member, team) {
             if (!(missing >> member & 1)) continue;
@@ -130,14 +92,14 @@ MSCC_FN void mscc_await_partners(mscc_team *team, const mscc_exchange *step) {
             team->notes->arena[member] = (uint64_t)slot + MSCC_SLOT_HEADER;
             if (header.low == partner->expects && header.high == call->signature.kind) continue;
             const mscc_signature theirs = {header.low, (uint32_t)header.high};
-            mscc_report_exchange(step, MSCC_FAULT_MISMATCH, member, theirs);
+            mscc_report_exchange(mscc_partners_of(step), MSCC_FAULT_MISMATCH, member, theirs);
             team->failed = true;
             return;
         }
         missing = still;
         if (missing == 0) return;
         if (!mscc_port_pause(&step->port, &patience)) continue;
-        patience.gone = mscc_look_for_partners(step, missing, patience.gone);
+        patience.gone = mscc_look_for_partners(mscc_partners_of(step), missing, patience.gone);
         team->failed = patience.gone == MSCC_GIVE_UP;
         if (team->failed) return;
     }
@@ -150,7 +112,7 @@ MSCC_FN void mscc_exchange_take(mscc_team *team, const mscc_exchange *step) {
     if (mscc_is_greeter()) mscc_await_partners(team, step);
     if (!mscc_sync(team)) return;
     if (call->pattern == MSCC_MOVE) {
-        MSCC_FOR_CREWS (crew, mscc_partners(step)) {
+        MSCC_FOR_CREWS (crew, mscc_other_members(step)) {
             const mscc_route *route = &call->route[crew.peer];
             if (at >= route->recv_bytes) continue;
             mscc_copy(crew, route->recv + at, (const char *)slots[crew.peer] + at,
@@ -162,7 +124,7 @@ MSCC_FN void mscc_exchange_take(mscc_team *team, const mscc_exchange *step) {
                                     false, false};
         mscc_combine(team, output, NULL, inputs, mscc_clip(call->own.recv_bytes, at, call->tile));
     }
-    if (!mscc_is_last_through(step, MSCC_TAKES)) return;
+    if (!mscc_is_last_through(step->state, MSCC_TAKES, call->teams)) return;
     MSCC_FOR_PEERS (member, team) {
         const uint32_t dock = step->partner[member].dock;
         if (member == call->rank) {
@@ -188,7 +150,8 @@ MSCC_COLD void mscc_spoil_exchange(const mscc_exchange *step, uint32_t index) {
 
 MSCC_FN void mscc_run_exchange(mscc_team *team, const mscc_exchange *step) {
     team->failed = mscc_lane() == 0 && mscc_load_relaxed(&step->call.state->failed) != 0;
-    if (team->failed) mscc_report_exchange(step, MSCC_FAULT_ABORTED, 0, step->call.signature);
+    if (team->failed)
+        mscc_report_exchange(mscc_partners_of(step), MSCC_FAULT_ABORTED, 0, step->call.signature);
     if (mscc_sync(team) && step->does[MSCC_POSTS]) mscc_exchange_post(team, step);
     if (!step->does[MSCC_TAKES]) return;
     if (!team->failed) mscc_exchange_take(team, step);

@@ -92,6 +92,11 @@ MSCC_FN mscc_words mscc_repeat(uint64_t word) {
     return words;
 }
 
+/* The sum of all ranks' words, or their mean. */
+MSCC_FN uint64_t mscc_sum_words(const mscc_team *team, mscc_words words) {
+    return mscc_sum_some(team, words, mscc_world(team), team->call->scale);
+}
+
 /* The word at `at` of a range of `bytes`. */
 MSCC_FN uint64_t mscc_word_at(const mscc_team *team, const char *range, uint64_t bytes,
                               uint32_t at) {

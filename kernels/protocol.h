@@ -89,11 +89,7 @@ MSCC_FN uint64_t mscc_count_for(const mscc_call *call, bool per_pair, uint64_t r
 }
 
 MSCC_FN uint64_t mscc_factor_bits(const mscc_call *call) {
-    const double factor =
-        call->factor_at ? mscc_read_factor(call->dtype, call->factor_at) : call->factor;
-    uint64_t bits;
-    memcpy(&bits, &factor, sizeof bits);
-    return bits;
+    return call->factor_at ? mscc_read_factor(call->dtype, call->factor_at) : call->factor;
 }
 
 MSCC_FN bool mscc_greets(const mscc_team *team) {

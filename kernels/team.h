@@ -8,10 +8,11 @@
  *   words       mscc_load_relaxed and _acquire, mscc_store_relaxed, _release and _after_reads,
  *               mscc_add, mscc_add_ordered, mscc_swap, mscc_fence
  *   packets     mscc_pair_store, _if and _on_entry, mscc_pair_load, _if and _acquire,
- *               mscc_read_word, mscc_write_word, mscc_sum_words
+ *               mscc_read_word, mscc_write_word, mscc_sum_some
  *   waiting     mscc_pause, mscc_slow_since, mscc_notify, mscc_wake, mscc_port_pause,
  *               mscc_port_nudge
- *   ranges      mscc_copy, mscc_copy_by, mscc_fill, mscc_combine */
+ *   ranges      mscc_copy, mscc_copy_by, mscc_fill, mscc_combine
+ *   lists       mscc_list, mscc_entry_lane and _lanes, mscc_open_list, mscc_combine_list */
 #pragma once
 
 #include "kernels/call.h"
@@ -79,6 +80,13 @@ typedef struct mscc_spread {
     bool staged;  /* all but `own` are in scratch: see mscc_passage */
 } mscc_spread;
 
+/* What a list of ranges has. */
+typedef struct mscc_listed {
+    uint32_t sources, targets;
+    uint32_t ranks; /* what a mean divides by */
+    bool leaves;    /* the first target is no scratch: see mscc_passage */
+} mscc_listed;
+
 /* Staging scratch is used again and again, and should stay in a GPU's cache. So what a copy has
  * read on its way into or out of scratch, and what it writes elsewhere, is marked to leave the
  * cache first. */
@@ -99,6 +107,10 @@ typedef struct mscc_patience {
     for (uint32_t peer = mscc_lanes() - 1 - mscc_lane();       \
          (peer) < mscc_world(team) && (peer) < MSCC_MAX_RANKS; \
          (peer) = mscc_lanes() == 1 ? (peer) + 1 : (uint32_t)MSCC_MAX_RANKS)
+
+/* Shares up to a few dozen entries among the lanes of a list, or among the greeters. */
+#define MSCC_FOR_ENTRIES(i, count) \
+    for (uint32_t i = mscc_entry_lane(); (i) < (count); (i) += mscc_entry_lanes())
 
 #define MSCC_FOR_CREWS(crew, mask) \
     for (mscc_crew crew = mscc_first_crew(mask); (crew).lanes != 0; mscc_next_crew(&(crew)))

@@ -50,7 +50,7 @@ def build(folder):
         source = (tree / name).read_text()
         assert before in source, f"{name} no longer has {before}"
         (tree / name).write_text(source.replace(before, after))
-    command = "import setup as s; s.build_library(s.ROOT / 'out', s.ThreadPoolExecutor(4), False)"
+    command = "import setup as s; s.build_libraries(s.ROOT / 'out', s.ThreadPoolExecutor(), False)"
     subprocess.run([sys.executable, "-c", command], cwd=tree, check=True, capture_output=True)
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(tree / "out/libmscc.so", folder / "unchecked.so")

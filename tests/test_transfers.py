@@ -44,6 +44,22 @@ def test_messages_of_any_size_and_alignment_arrive_in_order(device, pair_bytes):
                 assert_equal(room, torch.nn.functional.pad(each[1:-1], (3, 3)))
 
 
+@pytest.mark.ranks(1, 3, "1+1")
+def test_a_batch_may_receive_into_what_it_sends(device):
+    count, right, left = 3 * MIB + 1, (rank() + 1) % size(), (rank() - 1) % size()
+    tensor = torch.empty(count + 5, device=device)
+
+    def pass_on():
+        ops = [dist.P2POp(dist.irecv, tensor[5:], left), dist.P2POp(dist.isend, tensor[:-5], right)]
+        wait_all(dist.batch_isend_irecv(ops))
+
+    for key in range(1 + (device == "cuda")):
+        run = capture(pass_on).replay if key else pass_on
+        tensor[:-5] = message(rank(), count, device, key)
+        run()
+        assert_equal(tensor[5:], message(left, count, device, key))
+
+
 @pytest.mark.ranks(1, 4, "2+2")
 @pytest.mark.parametrize("repeats", [1, 40])
 def test_a_batch_may_exchange_with_every_rank_and_itself(device, repeats):

@@ -11,6 +11,7 @@ class PathCounts(TypedDict):
     two_shot: int
     direct: int
     staged: int
+    plan: int
 
 
 class Stats(TypedDict):

@@ -4,15 +4,17 @@ import ctypes
 import functools
 import itertools
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch_mscc._api import PathCounts, Stats
 
 PACKAGE = Path(__file__).resolve().parent
 PATH = PACKAGE / "lib" / "libmscc.so"
+NCCL_PATH = PACKAGE / "lib" / "libmscc_nccl.so"
 INCLUDE = PACKAGE / "include"
 DEVICES = ("cpu", "cuda")  # by mscc_engine
-PATHS = ("one_shot", "two_shot", "direct", "staged")
+FAMILIES = ("one_shot", "two_shot", "direct", "staged")
+PATHS = (*FAMILIES, "plan")
 NETS = ("tcp", "verbs")
 ERR_ARGUMENT = 1
 
@@ -64,7 +66,7 @@ def version() -> str:
 def stats() -> Stats:
     raw = _Stats(struct_size=ctypes.sizeof(_Stats))
     _raise_unless_ok(load().mscc_stats_get(ctypes.byref(raw)))
-    calls = [PathCounts(one_shot=a, two_shot=b, direct=c, staged=d) for a, b, c, d in raw.calls]
+    calls = [cast(PathCounts, dict(zip(PATHS, counts, strict=True))) for counts in raw.calls]
     return Stats(
         hits=raw.hits,
         misses=raw.misses,

@@ -79,10 +79,27 @@ static const char *given(const char *name) {
     return text && text[strspn(text, " \t\r\n")] != '\0' ? text : NULL;
 }
 
-static const char *text_of(const row *setting) {
+/* The value in `entry`, which is NAME=VALUE, if it is for this setting. */
+static const char *value_for(const row *setting, const char *entry) {
+    const size_t length = strlen(setting->public.name);
+    const bool matches = strncmp(entry, setting->public.name, length) == 0 && entry[length] == '=';
+    return matches && setting->syntax != AS_TEXT ? entry + length + 1 : NULL;
+}
+
+static const char *text_of(const row *setting, const char *const *defaults) {
     const char *text = given(setting->public.name);
     if (!text) text = given(setting->fallback);
+    for (; !text && defaults && *defaults; defaults++) text = value_for(setting, *defaults);
     return text ? text : setting->public.default_value;
+}
+
+static mscc_status check_default(const char *entry) {
+    for (size_t i = 0; i < MSCC_COUNT(rows); i++) {
+        if (value_for(&rows[i], entry)) return MSCC_OK;
+    }
+    return mscc_fail(
+        MSCC_ERR_ARGUMENT,
+        "defaults has \"%.64s\", which is not NAME=VALUE for a setting that it can give", entry);
 }
 
 static const row *row_named(const char *name) {
@@ -93,7 +110,7 @@ static const row *row_named(const char *name) {
 }
 
 const char *mscc_setting_text(const char *name) {
-    return text_of(row_named(name));
+    return text_of(row_named(name), NULL);
 }
 
 const char *mscc_master_address(void) {
@@ -105,8 +122,8 @@ bool mscc_job_is_on_one_node(void) {
     return here && all && strcmp(here, all) == 0;
 }
 
-static mscc_status read_one(const row *setting, int64_t *value) {
-    const char *name = setting->public.name, *text = text_of(setting);
+static mscc_status read_one(const row *setting, const char *const *defaults, int64_t *value) {
+    const char *name = setting->public.name, *text = text_of(setting, defaults);
     const bool understood = parse(setting, text, value);
     if (understood && *value >= setting->least && *value <= setting->most) return MSCC_OK;
     if (understood && setting->syntax == AS_BYTES) {
@@ -135,10 +152,11 @@ static void warn_of_unknown_names(void) {
     }
 }
 
-mscc_status mscc_settings_read(mscc_settings *settings) {
+mscc_status mscc_settings_read(const char *const *defaults, mscc_settings *settings) {
     static pthread_once_t warned = PTHREAD_ONCE_INIT;
+    for (size_t i = 0; defaults && defaults[i]; i++) MSCC_TRY(check_default(defaults[i]));
     for (size_t i = 0; i < MSCC_COUNT(rows); i++) {
-        MSCC_TRY(read_one(&rows[i], (int64_t *)((char *)settings + rows[i].offset)));
+        MSCC_TRY(read_one(&rows[i], defaults, (int64_t *)((char *)settings + rows[i].offset)));
     }
     mscc_log_set_level((mscc_log_level)settings->log_level);
     pthread_once(&warned, warn_of_unknown_names);
@@ -162,6 +180,13 @@ mscc_status mscc_settings_compare(const mscc_settings *ours, int rank, const msc
         const int64_t here = value_in(ours, setting), there = value_in(theirs, setting);
         if (setting->scope == LOCAL || here == there) continue;
         char first[32], second[32];
+        if (setting->syntax == AS_TEXT) { /* whose user has put a fingerprint in its field */
+            return mscc_fail(MSCC_ERR_MISMATCH,
+                             "%s has other contents on rank %d than on rank %d%s; give all ranks "
+                             "the same files",
+                             setting->public.name, rank, peer,
+                             here && there ? "" : ", and is not set on one");
+        }
         return mscc_fail(MSCC_ERR_MISMATCH,
                          "%s is %s on rank %d but %s on rank %d; give all ranks the same value",
                          setting->public.name, spell(setting, here, first), rank,
@@ -180,6 +205,6 @@ const mscc_setting *mscc_setting_at(size_t index) {
 
 mscc_status mscc_setting_value(const char *name, int64_t *value) {
     if (!name || !value) return mscc_fail(MSCC_ERR_ARGUMENT, "name or value is NULL");
-    if (row_named(name)) return read_one(row_named(name), value);
+    if (row_named(name)) return read_one(row_named(name), NULL, value);
     return mscc_fail(MSCC_ERR_ARGUMENT, "there is no setting named %.64s", name);
 }

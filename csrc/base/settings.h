@@ -11,8 +11,9 @@ typedef struct mscc_settings {
 #undef MSCC_SETTING
 } mscc_settings;
 
-/* Parses the environment as it is now, applies the log level, and warns once of unknown names. */
-mscc_status mscc_settings_read(mscc_settings *settings);
+/* Parses the environment as it is now, applies the log level, and warns once of unknown names.
+ * `defaults` is NULL, or as in mscc_comm_options. */
+mscc_status mscc_settings_read(const char *const *defaults, mscc_settings *settings);
 
 /* The value of a TEXT setting, or "". Its field only says whether it has one. */
 const char *mscc_setting_text(const char *name);

@@ -84,10 +84,15 @@ void mscc_futex_wake(uint32_t *word) {
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-uint64_t mscc_hash(const char *text) {
-    uint64_t hash = 0xcbf29ce484222325;
-    for (; *text; text++) hash = (hash ^ (unsigned char)*text) * 0x100000001b3;
+uint64_t mscc_hash_more(uint64_t hash, const void *data, size_t bytes) {
+    hash ^= 0xcbf29ce484222325;
+    for (size_t i = 0; i < bytes; i++)
+        hash = (hash ^ ((const unsigned char *)data)[i]) * 0x100000001b3;
     return hash;
+}
+
+uint64_t mscc_hash(const char *text) {
+    return mscc_hash_more(0, text, strlen(text));
 }
 
 mscc_status mscc_random(void *bytes, size_t size) {

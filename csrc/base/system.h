@@ -44,6 +44,9 @@ void mscc_futex_wake(uint32_t *word);
 /* FNV-1a. */
 uint64_t mscc_hash(const char *text);
 
+/* Goes on from `hash`, which is 0 at first. */
+uint64_t mscc_hash_more(uint64_t hash, const void *data, size_t bytes);
+
 mscc_status mscc_random(void *bytes, size_t size);
 
 /* Starts a thread that takes no signals, so that they keep going to the program's own threads. */

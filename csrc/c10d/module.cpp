@@ -27,6 +27,11 @@ void setSelector(const Backend &backend, uintptr_t selector, uintptr_t context) 
                                                reinterpret_cast<void *>(context)));
 }
 
+// For ctypes. It is good until the group is destroyed.
+uintptr_t addressOfCommunicator(const Backend &backend) {
+    return reinterpret_cast<uintptr_t>(backend.communicator().get());
+}
+
 // Collects every group's error, and raises the first.
 void checkAll() {
     std::exception_ptr first;
@@ -85,6 +90,7 @@ PYBIND11_MODULE(_c10d, module) {
     py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
         .def_property_readonly("options", &Backend::options)
         .def("_set_selector", setSelector)
+        .def("_communicator", addressOfCommunicator)
         .def("_set_default_timeout", &Backend::setTimeout)
         .def("perform_nocolor_split", nothing)
         .def("register_mem_pool", nothing)

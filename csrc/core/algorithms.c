@@ -1,6 +1,11 @@
 #include "core/algorithms.h"
 
+#include <string.h>
+
 #include "core/health.h"
+#include "core/plans/fitting.h"
+#include "core/plans/library.h"
+#include "core/plans/phrases.h"
 #include "kernels/switch_call.h"
 
 _Static_assert((int)MSCC_ALL_REDUCE == MSCC_OP_ALL_REDUCE &&
@@ -52,6 +57,20 @@ const char *mscc_preference_name(unsigned preference) {
     return "unknown";
 }
 
+bool mscc_find_preference(mscc_collective collective, const char *name,
+                          mscc_preference *preference) {
+    for (const built_in *row = table; row < table + MSCC_COUNT(table); row++) {
+        *preference = row->preference;
+        if (row->algorithm.collective == collective && strcmp(row->algorithm.name, name) == 0)
+            return true;
+    }
+    return false;
+}
+
+uint32_t mscc_blocks_for(const mscc_comm *comm, mscc_engine engine, bool is_plan, uint32_t blocks) {
+    return engine == MSCC_CUDA && (is_plan || !comm->cluster) ? blocks : 0;
+}
+
 mscc_status mscc_refuse_switch(mscc_preference preference, const char *reason) {
     return mscc_fail(MSCC_ERR_UNSUPPORTED,
                      "default_allreduce_%s is not available: %s; use default_allreduce_%s instead",
@@ -62,7 +81,7 @@ mscc_status mscc_refuse_switch(mscc_preference preference, const char *reason) {
 mscc_status mscc_algorithm_check(const mscc_algorithm *algorithm, int device) {
     if (!algorithm) return mscc_fail(MSCC_ERR_ARGUMENT, "algorithm is NULL");
     const built_in *row = find(algorithm);
-    if (!row || row->preference < MSCC_USE_SWITCH_PACKETS) return MSCC_OK;
+    if (!row || !mscc_uses_switch(row->preference)) return MSCC_OK;
     if (device == MSCC_CPU) return mscc_refuse_switch(row->preference, "multicast needs a GPU");
     if (mscc_gpu_check_multicast(device) == MSCC_OK) return MSCC_OK;
     return mscc_refuse_switch(row->preference, mscc_last_error());
@@ -84,13 +103,26 @@ static mscc_status check_built_in(const mscc_comm *comm, const built_in *row,
         return mscc_fail(MSCC_ERR_UNSUPPORTED, "over several nodes the only algorithm is %s",
                          row->algorithm.name);
     }
-    if (preference < MSCC_USE_SWITCH_PACKETS) return MSCC_OK;
+    if (!mscc_uses_switch(preference)) return MSCC_OK;
     if (call->device == MSCC_CPU) return mscc_algorithm_check(&row->algorithm, MSCC_CPU);
     if (comm->world > MSCC_SWITCH_RANKS)
         return mscc_refuse_switch(preference, "it is for up to 8 ranks");
     if (call->reduction == MSCC_SUM && call->dtype >= MSCC_FLOAT16 && call->dtype <= MSCC_FLOAT32)
         return MSCC_OK;
     return mscc_refuse_switch(preference, "it only adds up float16, bfloat16 and float32");
+}
+
+static mscc_status check_plan(const mscc_comm *comm, const mscc_request *request) {
+    const mscc_schedule *schedule = request->schedule;
+    const mscc_node_sizes own = mscc_node_sizes_of(comm);
+    if (!mscc_has_node_sizes(comm, &schedule->sizes)) {
+        return mscc_fail(MSCC_ERR_ARGUMENT, "the plan %s is for %s ranks, but the group has %s",
+                         schedule->name, mscc_say_node_sizes(MSCC_PHRASE, &schedule->sizes),
+                         own.nodes != 0 ? mscc_say_node_sizes(MSCC_PHRASE, &own) : "more");
+    }
+    const char *objection = mscc_plan_objection(schedule, request);
+    return objection ? mscc_fail(MSCC_ERR_ARGUMENT, "the plan %s %s", schedule->name, objection)
+                     : MSCC_OK;
 }
 
 mscc_status mscc_choose_algorithm(const mscc_comm *comm, const mscc_call_options *options,
@@ -118,6 +150,14 @@ mscc_status mscc_choose_algorithm(const mscc_comm *comm, const mscc_call_options
                          mscc_operation_of(request->operation)->name);
     }
     const built_in *row = find(chosen);
+    request->is_chosen = true;
+    request->schedule = mscc_schedule_of(&copy);
+    request->blocks = mscc_blocks_for(comm, options->engine, request->schedule != NULL,
+                                      (uint32_t)options->blocks);
+    if (request->schedule) {
+        request->preference = MSCC_USE_PLAN;
+        return check_plan(comm, request);
+    }
     if (row) {
         request->preference = row->preference;
         return check_built_in(comm, row, call);

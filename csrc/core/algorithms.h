@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/comm.h"
-#include "core/plan.h"
+#include "core/planner.h"
 
 /* Puts the choice of the options, or else of the selector, in a request whose `invocation` has its
  * buffers and count. A failure has touched nothing. */
@@ -17,6 +17,13 @@ mscc_status mscc_check_not_in_algorithm(const mscc_comm *comm);
 
 /* Of the all-reduce that has it. Accepts any number, a peer's too. */
 const char *mscc_preference_name(unsigned preference);
+
+/* False if the library has no algorithm of that name for the collective. */
+bool mscc_find_preference(mscc_collective collective, const char *name,
+                          mscc_preference *preference);
+
+/* `blocks`, or 0 where a limit on them has no meaning. */
+uint32_t mscc_blocks_for(const mscc_comm *comm, mscc_engine engine, bool is_plan, uint32_t blocks);
 
 /* Fails with a message that names an algorithm to use instead. */
 mscc_status mscc_refuse_switch(mscc_preference preference, const char *reason);

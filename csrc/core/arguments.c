@@ -1,6 +1,8 @@
 #include "core/arguments.h"
 
 #include "base/dtypes.h"
+#include "base/system.h"
+#include "kernels/arithmetic.h"
 
 mscc_status mscc_read_call_options(const mscc_call_options *given, mscc_call_options *options) {
     *options = (mscc_call_options){0};
@@ -12,6 +14,10 @@ mscc_status mscc_read_call_options(const mscc_call_options *given, mscc_call_opt
     if (options->engine == MSCC_CUDA && options->done) {
         return mscc_fail(MSCC_ERR_ARGUMENT,
                          "done is for host calls; a CUDA call ends on its stream");
+    }
+    if (options->blocks < 0 || options->blocks > MSCC_MAX_TEAMS) {
+        return mscc_fail(MSCC_ERR_ARGUMENT, "blocks is %lld; it must be from 0 to %d",
+                         (long long)options->blocks, MSCC_MAX_TEAMS);
     }
     if (options->timeout_ms < 0) return mscc_fail(MSCC_ERR_ARGUMENT, "timeout_ms is negative");
     return MSCC_OK;
@@ -27,6 +33,19 @@ mscc_status mscc_check_reduction(mscc_dtype dtype, mscc_reduction reduction) {
     if ((unsigned)reduction < 32 && (info->reductions >> reduction & 1)) return MSCC_OK;
     return mscc_fail(MSCC_ERR_ARGUMENT, "the reduction op %s has no meaning for dtype %s",
                      mscc_reduction_name(reduction), info->name);
+}
+
+mscc_status mscc_check_factor(const mscc_call_options *options, mscc_dtype dtype,
+                              uint64_t *factor) {
+    if (!options->factor_on_host && mscc_dtype_of(dtype)->reductions == MSCC_MEANS_INTEGER) {
+        return mscc_fail(MSCC_ERR_ARGUMENT,
+                         "the reduction op PREMUL_SUM has no meaning for dtype %s with a "
+                         "floating-point factor",
+                         mscc_dtype_of(dtype)->name);
+    }
+    *factor = options->factor_on_host ? mscc_read_factor(dtype, options->factor_on_host)
+                                      : mscc_bits_of_double(options->factor);
+    return MSCC_OK;
 }
 
 mscc_status mscc_check_rank(const mscc_comm *comm, int rank, const char *name) {
@@ -69,4 +88,25 @@ bool mscc_overlap(mscc_range first, mscc_range second) {
 
 bool mscc_same_range(mscc_range first, mscc_range second) {
     return first.at == second.at && first.bytes == second.bytes;
+}
+
+static mscc_range range_of(const mscc_transfer *transfer) {
+    return (mscc_range){transfer->block.data,
+                        transfer->block.count * mscc_dtype_of(transfer->dtype)->size};
+}
+
+size_t mscc_bytes_at_risk(const mscc_transfer *transfers, size_t count, size_t index) {
+    const mscc_range sent = range_of(&transfers[index]);
+    for (size_t i = 0; i < count && transfers[index].direction == MSCC_SEND; i++) {
+        if (transfers[i].direction == MSCC_RECV && mscc_overlap(sent, range_of(&transfers[i])))
+            return sent.bytes;
+    }
+    return 0;
+}
+
+size_t mscc_room_for_copies(const mscc_transfer *transfers, size_t count) {
+    size_t room = 0;
+    for (size_t i = 0; i < count; i++)
+        room += mscc_round_up(mscc_bytes_at_risk(transfers, count, i), MSCC_GRAIN);
+    return room;
 }

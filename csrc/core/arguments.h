@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/comm.h"
-#include "core/plan.h"
+#include "core/planner.h"
 
 #define MSCC_LARGEST_COUNT ((1ULL << 48) - 1)
 
@@ -11,6 +11,8 @@ mscc_status mscc_read_call_options(const mscc_call_options *given, mscc_call_opt
 
 mscc_status mscc_check_dtype(mscc_dtype dtype);
 mscc_status mscc_check_reduction(mscc_dtype dtype, mscc_reduction reduction);
+/* Of a pre-multiplied sum without `factor_at`, as mscc_call has it. */
+mscc_status mscc_check_factor(const mscc_call_options *options, mscc_dtype dtype, uint64_t *factor);
 mscc_status mscc_check_rank(const mscc_comm *comm, int rank, const char *name);
 mscc_status mscc_check_block(mscc_block block, mscc_dtype dtype, const char *name,
                              mscc_range *range);
@@ -19,3 +21,8 @@ mscc_status mscc_check_transfer_peer(const mscc_comm *comm, mscc_direction direc
 
 bool mscc_overlap(mscc_range first, mscc_range second);
 bool mscc_same_range(mscc_range first, mscc_range second);
+
+/* The size of a checked batch's transfer `index` if it is a send that a receive overwrites, or 0;
+ * and what copies of all those take, each at a multiple of MSCC_GRAIN. */
+size_t mscc_bytes_at_risk(const mscc_transfer *transfers, size_t count, size_t index);
+size_t mscc_room_for_copies(const mscc_transfer *transfers, size_t count);

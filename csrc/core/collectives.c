@@ -42,10 +42,15 @@ static mscc_status begin(draft *call, mscc_comm *comm, const mscc_call_options *
     request->reduction = reduction;
     request->root = root;
     request->uneven = false;
-    request->factor = call->options.factor;
+    request->factor = 0;
     request->factor_at = call->options.factor_at;
+    if (reduction == MSCC_PREMUL_SUM && !request->factor_at)
+        MSCC_TRY(mscc_check_factor(&call->options, dtype, &request->factor));
     request->part_of = NULL;
+    request->is_chosen = request->is_flat = false;
     request->preference = MSCC_USE_AUTO;
+    request->blocks = 0;
+    request->schedule = NULL;
     request->run = NULL;
     if (comm->cluster) {
         request->all_ranges = calloc(2 * (size_t)comm->size, sizeof(mscc_range));
@@ -164,9 +169,11 @@ static mscc_status submit(draft *call, size_t count) {
 
 /* For the functions whose algorithm can be chosen. */
 static mscc_status choose_and_submit(draft *call, const void *input, void *output, size_t count) {
+    call->request.is_flat = true;
+    call->request.invocation.input = input;
+    call->request.invocation.output = output;
+    call->request.invocation.count = count;
     if (call->options.algorithm || call->comm->selector) {
-        call->request.invocation =
-            (mscc_invocation){.input = input, .output = output, .count = count};
         MSCC_TRY(mscc_choose_algorithm(call->comm, &call->options, &call->request));
         call->options.algorithm = NULL;
     }

@@ -15,6 +15,7 @@
 #include "core/health.h"
 #include "core/mail.h"
 #include "core/rendezvous.h"
+#include "core/tuning.h"
 #include "core/user/objects.h"
 
 mscc_comm *mscc_comms;
@@ -114,10 +115,16 @@ static int job_rank_of(const mscc_comm_options *options, int rank) {
 static mscc_status allocate(const mscc_comm_options *options, mscc_board *board, mscc_comm **out) {
     mscc_settings settings;
     uint64_t id = 0;
-    MSCC_TRY(mscc_settings_read(&settings));
+    MSCC_TRY(mscc_settings_read(options->defaults, &settings));
     MSCC_TRY(mscc_random(&id, sizeof id));
+    mscc_tuning *tuning = NULL;
+    MSCC_TRY(mscc_tuning_read(&settings, &tuning));
     mscc_comm *comm = calloc(1, sizeof *comm + (size_t)options->world_size * sizeof(mscc_member));
-    if (!comm) return mscc_fail_errno("allocate a communicator");
+    if (!comm) {
+        mscc_tuning_destroy(tuning);
+        return mscc_fail_errno("allocate a communicator");
+    }
+    comm->tuning = tuning;
     comm->id = id;
     comm->holders = 1;
     pthread_rwlock_init(&comm->hub.memories_lock, NULL);
@@ -134,6 +141,7 @@ static mscc_status allocate(const mscc_comm_options *options, mscc_board *board,
     comm->high_priority = options->high_priority != 0;
     comm->settings = settings;
     comm->board = board;
+    comm->cancel = options->cancel;
     mscc_comm_set_timeout(comm, options->timeout_ms);
     mscc_lock();
     comm->next = mscc_comms;
@@ -175,6 +183,7 @@ static mscc_status create(const mscc_comm_options *options, const char *interfac
     const int64_t met_at = mscc_now(); /* no rank gets through the next step before this */
     if (status == MSCC_OK) status = mscc_host_engine_create(comm);
     if (status == MSCC_OK && comm->cluster) status = mscc_cluster_start(comm);
+    if (status == MSCC_OK) status = mscc_tuning_settle(comm, MSCC_HOST);
     if (status != MSCC_OK) {
         status = fail_to_create(comm, status);
         mscc_comm_destroy(comm);
@@ -182,6 +191,7 @@ static mscc_status create(const mscc_comm_options *options, const char *interfac
     }
     mscc_lock();
     comm->board = NULL;
+    comm->cancel = NULL;
     mscc_unlock();
     if (!comm->is_part) mscc_board_forget_before(met_at);
     mscc_log(MSCC_LOG_INFO, "rank %d has joined group %s, which has %d", mscc_own_job_rank(comm),
@@ -234,6 +244,7 @@ void mscc_comm_destroy(mscc_comm *comm) {
     mscc_host_engine_destroy(comm);
     mscc_cuda_engine_destroy(comm);
     mscc_cache_tidy();
+    mscc_tuning_destroy(comm->tuning);
     free(comm);
 }
 

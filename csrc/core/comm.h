@@ -64,6 +64,7 @@ struct mscc_comm {
     bool high_priority;
     bool inherited; /* this process is a fork of the one that made it */
     mscc_settings settings;
+    struct mscc_tuning *tuning;   /* NULL without a table or plans */
     struct mscc_cluster *cluster; /* NULL if all ranks are on this node */
     struct mscc_host_engine *host;
     struct mscc_host_transfers *transfers;
@@ -93,7 +94,8 @@ struct mscc_comm {
     bool transfer_failed; /* a send or receive on the host was pending when it came */
     bool collected;       /* the program has been told the verdict */
     struct mscc_letter *mailbox;
-    struct mscc_board *board; /* while it is being created */
+    struct mscc_board *board; /* these two while it is being created */
+    const int *cancel;
     struct mscc_cache_view *cache;
 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/comm.h"
-#include "core/plan.h"
+#include "core/planner.h"
 
 /* The start of a rank's host arena. */
 typedef struct mscc_doorway {
@@ -43,6 +43,9 @@ bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline);
 void mscc_cuda_engine_destroy(mscc_comm *comm);
 mscc_status mscc_cuda_engine_stats(mscc_stats *stats);
 
+/* Of an engine that has its scratch. Also writes its GPU's name, unless `name` is NULL. */
+const mscc_site *mscc_cuda_site(const mscc_comm *comm, char *name, size_t capacity);
+
 /* Frees what destroyed communicators had to leave behind. Returns whether no CUDA call of any
  * communicator is pending, so that it is safe to do something that waits for the device. */
 bool mscc_cuda_settle(void);
@@ -52,4 +55,5 @@ static inline void mscc_add_path_counts(mscc_path_counts *total, const uint64_t 
     total->two_shot += __atomic_load_n(&calls[MSCC_PATH_TWO_SHOT], __ATOMIC_RELAXED);
     total->direct += __atomic_load_n(&calls[MSCC_PATH_DIRECT], __ATOMIC_RELAXED);
     total->staged += __atomic_load_n(&calls[MSCC_PATH_STAGED], __ATOMIC_RELAXED);
+    total->plan += __atomic_load_n(&calls[MSCC_PATH_PLAN], __ATOMIC_RELAXED);
 }

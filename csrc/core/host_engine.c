@@ -13,6 +13,8 @@
 #include "core/engine.h"
 #include "core/health.h"
 #include "core/mail.h"
+#include "core/plans/fitting.h"
+#include "core/tuning.h"
 #include "kernels/host/run.h"
 
 enum {
@@ -64,11 +66,11 @@ static mscc_path_counts counts_of_destroyed; /* under the service lock */
 static mscc_status run_within(void *argument, const mscc_request *request) {
     mscc_host_engine *engine = argument;
     mscc_site copy;
-    mscc_plan plan = mscc_plan_begin(mscc_site_for(&engine->site, request, &copy), request);
+    mscc_planner plan = mscc_planner_begin(mscc_site_for(&engine->site, request, &copy), request);
     if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
         memcpy(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes);
     }
-    for (mscc_call call; mscc_plan_next(&plan, &call);) {
+    for (mscc_call call; mscc_planner_next(&plan, &call);) {
         if (!mscc_host_run(&call, 0)) return MSCC_ERR_PEER;
     }
     return MSCC_OK;
@@ -84,6 +86,17 @@ static mscc_status run_repacking(void *engine, mscc_repacking *repacking) {
     (void)engine;
     mscc_host_repack(repacking, 0);
     return MSCC_OK;
+}
+
+static mscc_status run_plan(void *engine, mscc_plan_call *plan, mscc_kernel kernel) {
+    (void)engine, (void)kernel;
+    return mscc_host_run_plan(plan, 0) ? MSCC_OK : MSCC_ERR_PEER;
+}
+
+static mscc_status run_schedule(mscc_host_engine *engine, const mscc_stepper *stepper,
+                                const mscc_request *request) {
+    const mscc_plan_runner runner = {engine->comm, &engine->site, stepper, engine, run_plan};
+    return mscc_run_schedule(&runner, request);
 }
 
 static void spoil_outputs(const mscc_comm *comm, const mscc_request *request) {
@@ -107,7 +120,9 @@ static bool run_over_nodes(mscc_host_engine *engine, const mscc_request *request
     stepper->between = run_between;
     stepper->repack = run_repacking;
     cluster->watch.timeout_ms = timeout_ms;
-    if (mscc_run_over_nodes(stepper, request) == MSCC_OK) return true;
+    const mscc_status status = request->schedule ? run_schedule(engine, stepper, request)
+                                                 : mscc_run_over_nodes(stepper, request);
+    if (status == MSCC_OK) return true;
     spoil_outputs(engine->comm, request);
     return false;
 }
@@ -120,7 +135,9 @@ static bool run(mscc_host_engine *engine, const mscc_request *request, int64_t t
                             false);
         return mscc_run_users_algorithm(comm, request) == MSCC_OK;
     }
+    mscc_request tuned;
     if (!comm->board) { /* set-up's own call is not the user's */
+        request = mscc_tuned(comm, MSCC_HOST, request, &tuned);
         const uint64_t number = comm->cluster ? comm->cluster->entered[MSCC_HOST]++
                                               : engine->site.state->entered / MSCC_TICKET + 1;
         mscc_comm_note_call(comm, MSCC_HOST, mscc_request_signature(request), number, request->root,
@@ -128,7 +145,8 @@ static bool run(mscc_host_engine *engine, const mscc_request *request, int64_t t
     }
     atomic_store_explicit(&engine->watch.timeout_ms, timeout_ms, memory_order_relaxed);
     if (comm->cluster) return run_over_nodes(engine, request, timeout_ms);
-    return run_within(engine, request) == MSCC_OK;
+    return (request->schedule ? run_schedule(engine, NULL, request)
+                              : run_within(engine, request)) == MSCC_OK;
 }
 
 /* Runs the first job. The lock is held before and after, but not meanwhile. The turn passes on

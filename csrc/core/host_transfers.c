@@ -1,8 +1,10 @@
 /* Sends and receives on host memory. The caller moves what it can at once; the rest is the work of
  * a thread that starts when first needed, and is apart from the one that runs collectives. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/system.h"
+#include "core/arguments.h"
 #include "core/cluster/cluster.h"
 #include "core/health.h"
 #include "core/matcher.h"
@@ -16,7 +18,7 @@ typedef struct batch {
     void (*done)(void *context, mscc_status status); /* NULL: its caller waits, and frees it */
     void *context;
     bool over;
-    mscc_posting postings[];
+    mscc_posting postings[]; /* and then the copies of sends that are at risk */
 } batch;
 
 typedef struct mscc_host_transfers {
@@ -137,14 +139,20 @@ mscc_status mscc_host_transfers_submit(mscc_comm *comm, const mscc_transfer *tra
         if (options->done) options->done(options->context, MSCC_OK);
         return MSCC_OK;
     }
-    batch *added = malloc(sizeof *added + count * sizeof added->postings[0]);
+    batch *added = malloc(sizeof *added + count * sizeof added->postings[0] +
+                          mscc_room_for_copies(transfers, count));
     if (!added) return mscc_health_fail_here(comm, mscc_fail_errno("queue a transfer"));
     *added = (batch){.pending = count, .done = options->done, .context = options->context};
     const int64_t timeout_ms = options->timeout_ms != 0 ? options->timeout_ms : comm->timeout_ms;
     const int64_t now = mscc_now();
+    char *copy = (char *)(added->postings + count);
     for (size_t i = 0; i < count; i++) {
         added->postings[i] = (mscc_posting){
             .transfer = transfers[i], .posted_at = now, .timeout_ms = timeout_ms, .owner = added};
+        const size_t at_risk = mscc_bytes_at_risk(transfers, count, i);
+        if (at_risk != 0)
+            added->postings[i].transfer.block.data = memcpy(copy, transfers[i].block.data, at_risk);
+        copy += at_risk;
         mscc_comm_note_call(comm, MSCC_HOST, mscc_transfer_signature(&transfers[i]), 0,
                             transfers[i].peer, false);
     }

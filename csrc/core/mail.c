@@ -106,6 +106,9 @@ static void look_at_board(mscc_comm *comm) {
 mscc_status mscc_mail_may_wait(const mscc_comm *comm, mscc_stage stage, mscc_ranks absent,
                                int64_t since) {
     if (comm->status != MSCC_OK) return mscc_fail(comm->status, "%s", comm->verdict);
+    if (comm->cancel && __atomic_load_n(comm->cancel, __ATOMIC_RELAXED))
+        return mscc_fail(MSCC_ERR_PEER, "rank %d gave up creating its group",
+                         mscc_own_job_rank(comm));
     if (mscc_is_interrupted(since)) return mscc_describe_set_up_interrupt(comm, absent);
     if ((mscc_now() - since) / MSCC_MS < comm->timeout_ms) return MSCC_OK;
     return mscc_describe_set_up_time_out(comm, stage, absent);

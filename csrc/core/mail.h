@@ -7,7 +7,12 @@
 enum { MSCC_TOPIC_HOST = 1, MSCC_TOPIC_CUDA, MSCC_TOPIC_CHANNELS /* and up */ };
 
 /* Topics with a tag, far above those. */
-enum { MSCC_TAGS_OF_MEMORY = 1, MSCC_TAGS_OF_CONNECTIONS, MSCC_TAGS_OF_SWITCHES };
+enum {
+    MSCC_TAGS_OF_MEMORY = 1,
+    MSCC_TAGS_OF_CONNECTIONS,
+    MSCC_TAGS_OF_SWITCHES,
+    MSCC_TAGS_OF_TUNING
+};
 static inline uint64_t mscc_tagged(uint64_t tags, int tag) {
     return tags << 32 | (uint32_t)tag;
 }

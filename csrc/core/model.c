@@ -20,6 +20,14 @@ static const struct {
 /* Where ranks take turns: a turn that a spinning kernel keeps, and one given up at a gate. */
 static const double whole_turn = 2.2e6, short_turn = 1.5e5;
 
+const char *mscc_fabric_name(mscc_fabric fabric) {
+    static const char *const names[] = {[MSCC_CPU_CACHES] = "shared memory",
+                                        [MSCC_ONE_GPU] = "one GPU",
+                                        [MSCC_NVLINK] = "NVLink",
+                                        [MSCC_PCIE] = "PCIe"};
+    return names[fabric];
+}
+
 mscc_traffic mscc_model_traffic(int world, mscc_operation operation, mscc_method method,
                                 double bytes) {
     const double peers = world - 1, each = method.family == MSCC_BULK ? bytes : 2 * bytes;

@@ -13,6 +13,8 @@ typedef enum mscc_fabric {
     MSCC_PCIE,
 } mscc_fabric;
 
+const char *mscc_fabric_name(mscc_fabric fabric);
+
 typedef struct mscc_topology {
     mscc_fabric fabric;
     int world;

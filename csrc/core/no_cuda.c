@@ -32,6 +32,21 @@ mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
     return refuse();
 }
 
+mscc_status mscc_comm_prepare(mscc_comm *comm, int device) {
+    (void)comm, (void)device;
+    return refuse();
+}
+
+mscc_status mscc_current_device(int *device) {
+    (void)device;
+    return refuse();
+}
+
+mscc_status mscc_stream_wait(int device, void *stream, void *other) {
+    (void)device, (void)stream, (void)other;
+    return refuse();
+}
+
 mscc_status mscc_stream_is_capturing(int device, void *stream, int *capturing) {
     (void)device, (void)stream, (void)capturing;
     return refuse();
@@ -49,6 +64,13 @@ void mscc_cuda_engine_destroy(mscc_comm *comm) {
 mscc_status mscc_cuda_engine_stats(mscc_stats *stats) {
     (void)stats;
     return MSCC_OK;
+}
+
+const mscc_site *mscc_cuda_site(const mscc_comm *comm, char *name, size_t capacity) {
+    static const mscc_site none;
+    (void)comm;
+    if (name && capacity != 0) *name = '\0';
+    return &none;
 }
 
 bool mscc_cuda_settle(void) {

@@ -91,7 +91,7 @@ uint64_t mscc_uneven_packet_limit(const mscc_site *site, mscc_operation operatio
  */
 uint32_t mscc_bulk_teams(const mscc_site *site, mscc_operation operation, mscc_method method,
                          uint64_t bytes) {
-    if (site->grid.waiting == site->grid.most) return site->grid.most;
+    if (site->has_given_grid || site->grid.waiting == site->grid.most) return site->grid.most;
     const double scout = mscc_time_of(site, operation, (mscc_method){MSCC_ONE_SHOT, MSCC_MOVE}, 0);
     return mscc_time_of(site, operation, method, bytes) / 10 > scout ? site->grid.most
                                                                      : site->grid.waiting;

@@ -1,11 +1,15 @@
 #include "core/shape.h"
 
+#include "kernels/script.h"
 #include "kernels/team.h"
 
 const mscc_kernel_info mscc_kernels[MSCC_KERNELS] = {
-#define MSCC_KERNEL(name, families, ...) {#name, MSCC_SERVES_##families, {__VA_ARGS__}},
+#define MSCC_KERNEL(name, families, ...) {#name, MSCC_SERVES_##families, {__VA_ARGS__}, 0},
 #include "kernels/cuda/kernels.def"
 #undef MSCC_KERNEL
+#define MSCC_PLAN_KERNEL(name, has, ...) {#name, 0, {__VA_ARGS__}, MSCC_HAS_##has},
+#include "kernels/cuda/plan_kernels.def"
+#undef MSCC_PLAN_KERNEL
     {.name = "mscc_arrival"},         {.name = "mscc_scout"},
     {.name = "mscc_transfers"},       {.name = "mscc_far_transfers"},
     {.name = "mscc_far_exchange"},    {.name = "mscc_repack"},
@@ -48,4 +52,15 @@ mscc_kernel mscc_kernel_for(const mscc_call *call) {
             return kernel;
     }
     return mscc_any_collective;
+}
+
+mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_shape shape) {
+    for (mscc_kernel kernel = mscc_any_collective + 1; kernel < mscc_any_plan; kernel++) {
+        const mscc_kernel_info *info = &mscc_kernels[kernel];
+        if (info->has == needs && info->shape.work == shape.work && info->shape.fit <= shape.fit &&
+            info->shape.ranks >= shape.ranks) {
+            return kernel;
+        }
+    }
+    return mscc_any_plan;
 }

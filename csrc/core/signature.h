@@ -33,6 +33,10 @@ uint32_t mscc_pack_kind(mscc_operation operation, mscc_dtype dtype, mscc_reducti
 /* Beside those: the mscc_preference of an algorithm that was asked for by name. */
 enum { MSCC_KIND_PREFERENCE_AT = 20 };
 
+/* Above this bit a count has the blocks that were asked for. For a plan it has, with the kind's
+ * root, a hash of those and of the plan. */
+enum { MSCC_VARIANT_AT = 48 };
+
 /* All of them. A peer's may be out of range. */
 typedef struct mscc_kind_fields {
     unsigned operation, dtype, reduction, root, preference;

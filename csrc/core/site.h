@@ -3,7 +3,7 @@
 
 #include "core/model.h"
 
-/* MSCC_ALGORITHM, in the order of settings.def, and then mscc_switch_form. */
+/* MSCC_ALGORITHM, in the order of settings.def, then mscc_switch_form, and then a plan. */
 typedef enum mscc_preference {
     MSCC_USE_AUTO,
     MSCC_USE_ONE_SHOT,
@@ -13,7 +13,12 @@ typedef enum mscc_preference {
     MSCC_USE_SWITCH_PACKETS,
     MSCC_USE_SWITCH_COPY,
     MSCC_USE_SWITCH_IN_PLACE,
+    MSCC_USE_PLAN,
 } mscc_preference;
+
+static inline bool mscc_uses_switch(mscc_preference preference) {
+    return preference >= MSCC_USE_SWITCH_PACKETS && preference <= MSCC_USE_SWITCH_IN_PLACE;
+}
 
 enum {
     MSCC_GRAIN = 128, /* slots, slices and tiles are whole cache lines, and so whole elements */
@@ -32,6 +37,7 @@ typedef struct mscc_site {
     mscc_preference algorithm;
     int rank;
     mscc_grid grid;
+    bool has_given_grid; /* which bulk takes whole, whatever the model says */
     bool may_map;
     mscc_layout layout;
     mscc_state *state;

@@ -30,7 +30,7 @@ mscc_status mscc_all_reduce_path(mscc_engine engine, int world_size, size_t byte
                          "engine or world_size is out of range, or path is NULL");
     }
     mscc_settings settings;
-    MSCC_TRY(mscc_settings_read(&settings));
+    MSCC_TRY(mscc_settings_read(NULL, &settings));
     const mscc_fabric fabric = engine == MSCC_HOST    ? MSCC_CPU_CACHES
                                : settings.peer_access ? MSCC_NVLINK
                                                       : MSCC_PCIE;
@@ -51,7 +51,7 @@ mscc_status mscc_net_path(const char *net, char *text, size_t capacity) {
     if (!net || !text || (strcmp(net, mscc_tcp.name) != 0 && strcmp(net, mscc_verbs.name) != 0))
         return mscc_fail(MSCC_ERR_ARGUMENT, "net is neither tcp nor verbs, or text is NULL");
     mscc_settings settings;
-    MSCC_TRY(mscc_settings_read(&settings));
+    MSCC_TRY(mscc_settings_read(NULL, &settings));
     if (strcmp(net, mscc_verbs.name) == 0) {
         const mscc_nic *nic = NULL;
         MSCC_TRY(mscc_verbs.choose_nic((mscc_nic_wish){.gid_index = settings.ib_gid_index}, &nic));

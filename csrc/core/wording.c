@@ -67,19 +67,24 @@ static const char *say_signature(mscc_text *text, mscc_signature signature, int 
     const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
     const mscc_operation_info *operation = mscc_operation_of(kind.operation);
     if (kind.operation == MSCC_OP_BARRIER) return mscc_say(text, "%s", operation->name);
+    const unsigned variant = (unsigned)(signature.count >> MSCC_VARIANT_AT);
+    signature.count -= (uint64_t)variant << MSCC_VARIANT_AT;
     mscc_say(text, "%s(count=%" PRIu64 "%s, dtype=%s", operation->name, signature.count,
              kind.uneven ? " for this pair" : "", mscc_dtype_of(kind.dtype)->name);
     if (operation->reduces) mscc_say(text, ", op=%s", mscc_reduction_name(kind.reduction));
     if (operation->rooted) mscc_say(text, ", root=%d", root);
+    if (kind.preference == MSCC_USE_PLAN)
+        return mscc_say(text, ", a plan with the checksum %02x%04x)", kind.root, variant);
     if (kind.preference != 0)
         mscc_say(text, ", algorithm=%s", mscc_preference_name(kind.preference));
+    if (variant != 0) mscc_say(text, ", blocks=%u", variant);
     return mscc_say(text, ")");
 }
 
 static const char *say_side(mscc_text *text, const mscc_comm *comm, mscc_signature signature) {
     const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
     uint64_t root = kind.root;
-    if (comm->cluster) {
+    if (comm->cluster && kind.preference != MSCC_USE_PLAN) {
         root = signature.count >> MSCC_FAR_ROOT_AT;
         signature.count -= root << MSCC_FAR_ROOT_AT;
     }

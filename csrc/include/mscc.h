@@ -148,6 +148,14 @@ typedef struct mscc_comm_options {
      * join, unless all ranks also give a `token` of at most 127 bytes, which travels in the clear.
      */
     const char *address, *token;
+
+    /* Entries such as "MSCC_PAIR_BYTES=32M", and then NULL. They take the place of the defaults, so
+     * the environment still wins. Settings whose value is free text cannot be given. */
+    const char *const *defaults;
+
+    /* Another thread may store a nonzero value here, atomically, to make creation fail on all ranks
+     * with MSCC_ERR_PEER. It is not read afterwards. */
+    const int *cancel;
 } mscc_comm_options;
 
 /* Waits until all ranks have joined. Touches no GPU. Sets `*out` only on success. A rank that fails
@@ -178,6 +186,16 @@ MSCC_API void mscc_comm_set_timeout(mscc_comm *comm, int64_t timeout_ms);
  * never destroyed, and passes to a later communicator after this one. */
 MSCC_API mscc_status mscc_comm_stream(mscc_comm *comm, int device, void **stream);
 
+/* Does now what the first CUDA collective otherwise does: it waits for all ranks, and makes scratch
+ * on `device`. Afterwards calls only enqueue, so one thread can make those of several ranks. */
+MSCC_API mscc_status mscc_comm_prepare(mscc_comm *comm, int device);
+
+/* The device of this thread's CUDA context, or 0 if it has none, as cudaGetDevice would say. */
+MSCC_API mscc_status mscc_current_device(int *device);
+
+/* Makes `stream` wait for what `other` holds now. Either may be capturing. */
+MSCC_API mscc_status mscc_stream_wait(int device, void *stream, void *other);
+
 /* Sets `*capturing` to whether a CUDA graph is being captured on `stream`. */
 MSCC_API mscc_status mscc_stream_is_capturing(int device, void *stream, int *capturing);
 
@@ -205,7 +223,8 @@ typedef struct mscc_call_options {
     int64_t timeout_ms; /* MSCC_HOST: in place of the communicator's */
 
     /* MSCC_PREMUL_SUM: the factor, or, if `factor_at` is set, one real element of the call's dtype
-     * in the engine's memory, which is read when the call runs. */
+     * in the engine's memory, which is read when the call runs. Integers need such an element, and
+     * their products wrap. */
     double factor;
     const void *factor_at;
 
@@ -214,6 +233,13 @@ typedef struct mscc_call_options {
 
     /* In place of the one that the selector or the library would choose. */
     const struct mscc_algorithm *algorithm;
+
+    /* In place of `factor`: an element in host memory, which is read before the call returns. */
+    const void *factor_on_host;
+
+    /* With `algorithm`, on a GPU: the most thread blocks, if that is fewer than the communicator's
+     * limit. Ranks must agree on it. */
+    int64_t blocks;
 } mscc_call_options;
 
 /* In what follows `count` is the number of elements in one rank's block. A buffer named `inputs`
@@ -331,6 +357,20 @@ MSCC_API mscc_status mscc_comm_set_selector(mscc_comm *comm, mscc_selector selec
 
 MSCC_API void mscc_set_last_error(const char *text);
 
+/* Reads a plan (docs/plans.md) from a file or from memory, and proves it. It stays loaded, and
+ * loading it again gives the same algorithm. Messages call the text `origin`, which may be NULL. */
+MSCC_API mscc_status mscc_plan_load(const char *path, const mscc_algorithm **out);
+MSCC_API mscc_status mscc_plan_parse(const char *text, size_t bytes, const char *origin,
+                                     const mscc_algorithm **out);
+
+/* Whether MSCC_TUNING would accept a file. */
+MSCC_API mscc_status mscc_tuning_check(const char *path);
+
+/* Writes a JSON object of under 1 KiB with what a tuning table is keyed by ("device", "hardware",
+ * "link" and "nodes") and the most "blocks" of a kernel. "nodes" is empty for more ranks than a
+ * plan can have. For a GPU this first does mscc_comm_prepare. */
+MSCC_API mscc_status mscc_comm_describe(mscc_comm *comm, int device, char *text, size_t capacity);
+
 /* ---- Point to point -------------------------------------------------------------------------- */
 
 /* Transfers concern only their two ranks, which may be the same one. They hold up neither
@@ -354,7 +394,8 @@ typedef struct mscc_transfer {
 } mscc_transfer;
 
 /* Runs the transfers side by side, so that their order between different peers and directions does
- * not matter. The array is read before the call returns. */
+ * not matter. The array is read before the call returns. A send whose data a receive of the batch
+ * overwrites sends what was there before, from a temporary copy. */
 MSCC_API mscc_status mscc_batch(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
                                 const mscc_call_options *options);
 
@@ -372,7 +413,7 @@ MSCC_API mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int 
 
 /* Collectives that have finished, by the path that they took when they ran. */
 typedef struct mscc_path_counts {
-    uint64_t one_shot, two_shot, direct, staged;
+    uint64_t one_shot, two_shot, direct, staged, plan;
 } mscc_path_counts;
 
 /* Totals for this process. */

@@ -18,7 +18,7 @@ struct Element;
         MSCC_FN Wide widen(Stored value) {                     \
             return mscc_widen_##name(value);                   \
         }                                                      \
-        MSCC_FN Wide scale(Wide value, double by) {            \
+        MSCC_FN Wide scale(Wide value, uint64_t by) {          \
             return mscc_scale_##name(value, by);               \
         }                                                      \
         MSCC_FN Wide merge(uint32_t how, Wide a, Wide b) {     \
@@ -62,7 +62,7 @@ struct Total {
         return total;
     }
 
-    __device__ __forceinline__ void scale(double factor) {
+    __device__ __forceinline__ void scale(uint64_t factor) {
 #pragma unroll
         for (uint32_t i = 0; i < kCount; i++) value[i] = E::scale(value[i], factor);
     }
@@ -120,16 +120,17 @@ MSCC_FN const Ranges &my_ranges() {
     return warp_ranges[threadIdx.x / MSCC_WARP];
 }
 
-MSCC_FN double factor_of(uint32_t source) {
-    return mscc_double_of(block_notes.heard[MSCC_SAYS_FACTOR][source]);
+MSCC_FN uint64_t factor_of(uint32_t source) {
+    return block_notes.heard[MSCC_SAYS_FACTOR][source];
 }
 
 constexpr uint32_t kVector = MSCC_VECTOR, kRow = MSCC_ROW;
 
-/* Bytes `start` to `end`, for any reduction and alignment. */
+/* Bytes `start` to `end`, for any reduction and alignment. A mean divides by `ranks`. */
 template <int kDtype>
 static __device__ __noinline__ void reduce_any(uint32_t sources, uint32_t targets,
-                                               uint32_t reduction, uint32_t start, uint32_t end) {
+                                               uint32_t reduction, uint32_t ranks, uint32_t start,
+                                               uint32_t end) {
     using Sum = Total<kDtype, ulonglong2>;
     __builtin_assume(Element<kDtype>::kMeans >> reduction & 1);
     const Ranges &ranges = my_ranges();
@@ -149,7 +150,7 @@ static __device__ __noinline__ void reduce_any(uint32_t sources, uint32_t target
                 total.merge(reduction, next);
             }
         }
-        if (reduction == MSCC_AVG) total.mean(sources);
+        if (reduction == MSCC_AVG) total.mean(ranks);
         const ulonglong2 bits = total.bits();
 #pragma unroll 1
         for (uint32_t i = 0; i < targets; i++) mscc_write_vector(ranges.to[i] + at, bits, end - at);
@@ -316,10 +317,10 @@ MSCC_FN bool list_ranges(uint32_t own_rank, mscc_spread to, char *also, mscc_spr
 }
 
 static __device__ __noinline__ void reduce_as(uint32_t dtype, uint32_t sources, uint32_t targets,
-                                              uint32_t reduction, uint32_t bytes) {
+                                              uint32_t reduction, uint32_t ranks, uint32_t bytes) {
     switch (dtype) {
 #define MSCC_DTYPE(name, ...) \
-    case MSCC_##name: return reduce_any<MSCC_##name>(sources, targets, reduction, 0, bytes);
+    case MSCC_##name: return reduce_any<MSCC_##name>(sources, targets, reduction, ranks, 0, bytes);
 #include "base/dtypes.def"
 #undef MSCC_DTYPE
     }
@@ -334,7 +335,8 @@ static __device__ __noinline__ void sum_rest(const mscc_call *call, mscc_spread 
         start = end - end % kVector;
         sum_in_batches<kDtype>(call->world, targets, call->reduction, start);
     }
-    if (start < end) reduce_any<kDtype>(call->world, targets, call->reduction, start, end);
+    if (start < end)
+        reduce_any<kDtype>(call->world, targets, call->reduction, call->world, start, end);
 }
 
 template <int kDtype>
@@ -369,5 +371,5 @@ MSCC_FN void mscc_combine(const mscc_team *team, mscc_spread to, char *also, msc
     const uint32_t targets = __popc(to.ranks) + (also != nullptr);
     const bool aligned = list_ranges(call->rank, to, also, from);
     if (!mscc_reduces(team)) return fan_out(targets, aligned, bytes);
-    reduce_as(call->dtype, call->world, targets, call->reduction, bytes);
+    reduce_as(call->dtype, call->world, targets, call->reduction, call->world, bytes);
 }

@@ -1,5 +1,6 @@
 /* The CUDA engine's entries to the algorithms. The core loads them by name. */
 #include "kernels/exchange.h"
+#include "kernels/executor.h"
 #include "kernels/families.h"
 #include "kernels/repack.h"
 #include "kernels/switch.h"
@@ -30,6 +31,27 @@ MSCC_FN mscc_team this_block(const mscc_call *call, mscc_shape shape) {
         mscc_run(&team, MSCC_SERVES_##families);                                          \
     }
 #include "kernels/cuda/kernels.def"
+
+/* A kernel for packets alone takes only the start of an mscc_plan_call. */
+template <uint32_t kHas>
+struct alignas(mscc_plan_call) PlanArguments {
+    static constexpr bool kShort = kHas == MSCC_HAS_WORDS;
+    static constexpr uint32_t kWords = kShort ? MSCC_SHORT_SCRIPT_WORDS : MSCC_SCRIPT_WORDS;
+    char bytes[kShort ? offsetof(mscc_plan_call, script.code) + kWords * sizeof(uint32_t)
+                      : sizeof(mscc_plan_call)];
+};
+
+#define MSCC_PLAN_KERNEL(name, has, work, width, fit)                                            \
+    KERNEL name(const __grid_constant__ PlanArguments<MSCC_HAS_##has> arguments) {               \
+        __shared__ mscc_operand table[PlanArguments<MSCC_HAS_##has>::kWords];                    \
+        const mscc_plan_call *plan = reinterpret_cast<const mscc_plan_call *>(&arguments);       \
+        if (MSCC_HAS_##has == MSCC_HAS_WORDS) fetch_arguments(&plan->call, width);               \
+        const mscc_run_of_plan run =                                                             \
+            mscc_lay_out_script(plan, blockIdx.x, (MSCC_HAS_##has & MSCC_HAS_PORT) != 0, table); \
+        mscc_team team = this_block(&plan->call, {work, width, fit});                            \
+        mscc_run_plan(&team, run, MSCC_HAS_##has);                                               \
+    }
+#include "kernels/cuda/plan_kernels.def"
 
 KERNEL mscc_arrival(const __grid_constant__ mscc_call call,
                     const __grid_constant__ mscc_gates gates) {

@@ -14,7 +14,7 @@ enum { STRIP_BYTES = 2048 };
         memcpy(&element, at + i * sizeof element, sizeof element);                                 \
         const wide value = mscc_widen_##name(element);                                             \
         if (reduction != MSCC_PREMUL_SUM) return value;                                            \
-        return mscc_scale_##name(value, mscc_double_of(work->factors[source]));                    \
+        return mscc_scale_##name(value, work->factors[source]);                                    \
     }                                                                                              \
     MSCC_FN void fold_##name(const mscc_ranges *work, uint32_t reduction, size_t at, size_t count, \
                              wide total[restrict]) {                                               \
@@ -42,8 +42,7 @@ enum { STRIP_BYTES = 2048 };
         FOLD_IF(name, MSCC_BXOR)                                                                   \
         fold_##name(work, MSCC_SUM, at, count, total);                                             \
         if (work->reduction == MSCC_AVG) {                                                         \
-            for (size_t i = 0; i < count; i++)                                                     \
-                total[i] = mscc_mean_##name(total[i], work->sources);                              \
+            for (size_t i = 0; i < count; i++) total[i] = mscc_mean_##name(total[i], work->ranks); \
         }                                                                                          \
         char *to = work->to[0] + at;                                                               \
         for (size_t i = 0; i < count; i++) {                                                       \
@@ -66,6 +65,19 @@ static void (*const strips[])(const mscc_ranges *, size_t, size_t) = {
 #undef MSCC_DTYPE
 };
 
+static void pass_on(const mscc_ranges *work, size_t at, size_t length) {
+    for (uint32_t i = 1; i < work->targets; i++) memcpy(work->to[i] + at, work->to[0] + at, length);
+}
+
+void mscc_host_reduce(const mscc_ranges *work, uint32_t dtype, uint32_t bytes) {
+    const bool sums = work->reduction == MSCC_SUM;
+    for (size_t at = sums ? mscc_sum_lines(work, dtype, bytes) : 0; at < bytes; at += STRIP_BYTES) {
+        const size_t length = mscc_clip(bytes, at, STRIP_BYTES);
+        strips[dtype](work, at, length);
+        pass_on(work, at, length);
+    }
+}
+
 void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
                        uint32_t bytes) {
     const mscc_call *call = team->call;
@@ -80,17 +92,11 @@ void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_s
     }
     if (also) work.to[work.targets++] = also;
     if (work.sources == 0 || work.targets == 0) return;
-
-    const bool sums = call->reduces && call->reduction == MSCC_SUM;
-    for (size_t at = sums ? mscc_sum_lines(&work, call->dtype, bytes) : 0; at < bytes;
-         at += STRIP_BYTES) {
+    work.ranks = work.sources;
+    if (call->reduces) return mscc_host_reduce(&work, call->dtype, bytes);
+    for (size_t at = 0; at < bytes; at += STRIP_BYTES) {
         const size_t length = mscc_clip(bytes, at, STRIP_BYTES);
-        if (call->reduces) {
-            strips[call->dtype](&work, at, length);
-        } else {
-            memcpy(work.to[0] + at, work.from[0] + at, length);
-        }
-        for (uint32_t i = 1; i < work.targets; i++)
-            memcpy(work.to[i] + at, work.to[0] + at, length);
+        memcpy(work.to[0] + at, work.from[0] + at, length);
+        pass_on(&work, at, length);
     }
 }

@@ -20,6 +20,7 @@ typedef struct mscc_ranges {
     char *staged; /* the target that is a staging slot, if any */
     const uint64_t *factors;
     uint32_t sources, targets, reduction;
+    uint32_t ranks; /* what a mean divides by */
 } mscc_ranges;
 
 /* The common sums go once over memory, with all sources' misses in flight together. Returns how

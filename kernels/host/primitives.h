@@ -250,12 +250,46 @@ MSCC_FN void mscc_combine(const mscc_team *team, mscc_spread to, char *also, msc
     mscc_host_combine(team, to, also, from, bytes);
 }
 
-/* The sum of all ranks' words, or their mean. */
-MSCC_FN uint64_t mscc_sum_words(const mscc_team *team, mscc_words words) {
-    uint64_t sum = 0, addresses[MSCC_WIDEST_BATCH];
-    for (uint32_t i = 0; i < MSCC_WIDEST_BATCH; i++) addresses[i] = (uint64_t)&words.of[i];
-    const mscc_spread to = {.own = (char *)&sum, .ranks = mscc_self(team->call)};
-    const mscc_spread from = {.base = addresses, .ranks = mscc_everyone(team->call)};
-    mscc_host_combine(team, to, NULL, from, sizeof sum);
+/* ---- Lists ----------------------------------------------------------------------------------- */
+
+typedef mscc_ranges mscc_list;
+
+MSCC_FN uint32_t mscc_entry_lane(void) {
+    return 0;
+}
+
+MSCC_FN uint32_t mscc_entry_lanes(void) {
+    return 1;
+}
+
+/* The list for the next mscc_combine_list, which may be `spare`. */
+MSCC_FN mscc_list *mscc_open_list(mscc_list *spare) {
+    return spare;
+}
+
+void mscc_host_reduce(const mscc_ranges *work, uint32_t dtype, uint32_t bytes);
+
+/* Reduces the list's sources in their order into each of its targets. One may be a source. */
+MSCC_FN void mscc_combine_list(const mscc_team *team, mscc_list *list, mscc_listed listed,
+                               uint32_t bytes) {
+    mscc_test_jitter();
+    list->staged = listed.leaves ? NULL : list->to[0];
+    list->factors = NULL;
+    list->sources = listed.sources;
+    list->targets = listed.targets;
+    list->ranks = listed.ranks;
+    list->reduction = team->call->reduction;
+    mscc_host_reduce(list, team->call->dtype, bytes);
+}
+
+/* The sum of the first `count` words times `scale`, which is 1 over a power of two. */
+MSCC_FN uint64_t mscc_sum_some(const mscc_team *team, mscc_words words, uint32_t count,
+                               float scale) {
+    uint64_t sum = 0;
+    mscc_list list;
+    for (uint32_t i = 0; i < count; i++) list.from[i] = (const char *)&words.of[i];
+    list.to[0] = (char *)&sum;
+    const mscc_listed listed = {count, 1, (uint32_t)(1 / scale), true};
+    mscc_combine_list(team, &list, listed, sizeof sum);
     return sum;
 }

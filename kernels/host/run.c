@@ -1,6 +1,7 @@
 #include "kernels/host/run.h"
 
 #include "kernels/exchange.h"
+#include "kernels/executor.h"
 #include "kernels/families.h"
 #include "kernels/repack.h"
 
@@ -21,6 +22,18 @@ bool mscc_host_run(const mscc_call *call, uint32_t index) {
     return !team.failed;
 }
 
+MSCC_FN bool run_plan(const mscc_plan_call *plan, uint32_t index, mscc_shape shape, uint32_t has) {
+    mscc_notes notes;
+    mscc_operand table[MSCC_SCRIPT_WORDS];
+    mscc_team team = {.call = &plan->call, .notes = &notes, .shape = shape, .index = index};
+    mscc_run_plan(&team, mscc_lay_out_script(plan, index, true, table), has);
+    return !team.failed;
+}
+
+bool mscc_host_run_plan(const mscc_plan_call *plan, uint32_t index) {
+    return run_plan(plan, index, any_shape, MSCC_HAS_ALL);
+}
+
 bool mscc_host_exchange(const mscc_exchange *step, uint32_t index) {
     mscc_notes notes;
     mscc_team team = {.call = &step->call, .notes = &notes, .shape = any_shape, .index = index};
@@ -33,6 +46,11 @@ void mscc_host_repack(const mscc_repacking *step, uint32_t index) {
 }
 
 #ifdef MSCC_TEST_SHAPES
+bool mscc_host_run_plan_as(const mscc_plan_call *plan, uint32_t index, mscc_shape shape,
+                           uint32_t has) {
+    return run_plan(plan, index, shape, has);
+}
+
 void mscc_host_precede(const mscc_call *call, const mscc_gates *gates, uint32_t index) {
     mscc_notes notes;
     mscc_team team = {.call = call, .notes = &notes, .shape = any_shape, .index = index};

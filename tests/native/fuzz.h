@@ -1,4 +1,4 @@
-/* What the libFuzzer targets share. There is one for each kind of bytes that a peer supplies. */
+/* What the libFuzzer targets share. There is one for each kind of bytes from outside. */
 #pragma once
 
 #include <string.h>

@@ -1,6 +1,6 @@
 /* What peers put in a rank's arena: greetings, signals and packets. The addresses in the greeting
  * of a direct call are not fuzzed: a peer that maps our memory is trusted. */
-#include "core/plan.h"
+#include "core/planner.h"
 #include "core/wording.h"
 #include "fuzz.h"
 #include "kernels/host/run.h"
@@ -51,9 +51,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         request.send[rank] = request.recv[rank] =
             (mscc_range){buffers[request.uneven ? rank : 0], bytes};
     }
-    mscc_plan plan = mscc_plan_begin(&site, &request);
+    mscc_planner plan = mscc_planner_begin(&site, &request);
     mscc_call call;
-    CHECK(mscc_plan_next(&plan, &call));
+    CHECK(mscc_planner_next(&plan, &call));
     fill(&from, &call);
     if (!mscc_host_run(&call, 0)) {
         CHECK(control.beacon.fault.kind != MSCC_FAULT_NONE && control.beacon.fault.peer < WORLD);

@@ -2,7 +2,7 @@
 #include "base/system.h"
 #include "check.h"
 #include "core/grid.h"
-#include "core/plan.h"
+#include "core/planner.h"
 #include "core/selection.h"
 
 enum { MULTIPROCESSORS = 132, CACHE_BYTES = 50 << 20, STAGING_BYTES = 32 << 20 };
@@ -34,9 +34,9 @@ static mscc_call call_for(mscc_site *site, mscc_operation operation, uint64_t by
         request.send[peer] = (mscc_range){(char *)(1ull << 40), bytes};
         request.recv[peer] = (mscc_range){(char *)(2ull << 40), bytes};
     }
-    mscc_plan plan = mscc_plan_begin(site, &request);
+    mscc_planner plan = mscc_planner_begin(site, &request);
     mscc_call call;
-    CHECK(mscc_plan_next(&plan, &call));
+    CHECK(mscc_planner_next(&plan, &call));
     return call;
 }
 

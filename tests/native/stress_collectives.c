@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "core/plan.h"
+#include "core/planner.h"
 #include "hooks.h"
 #include "kernels/host/run.h"
 
@@ -186,9 +186,9 @@ static void lead(struct rank *self, int rank) {
         /* Now and then the buffers are in a new allocation, which takes an old one's slot. */
         if (below(&jitter_state, 4 * (uint32_t)world) == 0)
             self->wanted_ref += MSCC_CACHE_SLOTS / 2;
-        mscc_plan plan = mscc_plan_begin(&self->site, &request);
+        mscc_planner plan = mscc_planner_begin(&self->site, &request);
         if (plan.copy_to.bytes != 0) memmove(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes);
-        while (mscc_plan_next(&plan, &self->call)) {
+        while (mscc_planner_next(&plan, &self->call)) {
             for (int peer = 0; peer < world; peer++) {
                 self->call.route[peer].send_ref = self->call.route[peer].recv_ref =
                     self->wanted_ref;

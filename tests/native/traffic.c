@@ -7,7 +7,7 @@
 
 #include "base/system.h"
 #include "check.h"
-#include "core/plan.h"
+#include "core/planner.h"
 #include "core/selection.h"
 #include "kernels/host/run.h"
 
@@ -70,8 +70,8 @@ static mscc_request request_of(int rank) {
 static void *play(void *argument) {
     own_rank = (int)(intptr_t)argument;
     const mscc_request request = request_of(own_rank);
-    mscc_plan plan = mscc_plan_begin(&ranks[own_rank].site, &request);
-    for (mscc_call call; mscc_plan_next(&plan, &call);) {
+    mscc_planner plan = mscc_planner_begin(&ranks[own_rank].site, &request);
+    for (mscc_call call; mscc_planner_next(&plan, &call);) {
         for (int peer = 0; peer < world; peer++)
             call.route[peer].send_ref = call.route[peer].recv_ref = REF;
         for (uint32_t team = 0; team < call.teams; team++) CHECK(mscc_host_run(&call, team));

@@ -34,6 +34,8 @@ class CommOptions(Growable):
         *((name, c_char_p) for name in ("id", "name", "job_ranks", "rendezvous_host", "host_id")),
         ("address", c_char_p),
         ("token", c_char_p),
+        ("defaults", pointer),
+        ("cancel", pointer),
     )
 
 
@@ -49,6 +51,8 @@ class CallOptions(Growable):
         ("factor_at", pointer),
         ("check_only", c_int64),
         ("algorithm", pointer),
+        ("factor_on_host", pointer),
+        ("blocks", c_int64),
     )
 
 
@@ -105,6 +109,7 @@ _RETURN_A_STATUS = {
     "broadcast": "pppziip",
     "comm_check": "p",
     "comm_create": "pp",
+    "comm_describe": "pipz",
     "connection_finish": "p",
     "connection_flush": "p",
     "connection_open": "piiuip",
@@ -117,6 +122,8 @@ _RETURN_A_STATUS = {
     "memory_recv": "piiip",
     "memory_register": "ppzup",
     "memory_send": "pii",
+    "plan_load": "pp",
+    "plan_parse": "pzpp",
     "port_channel_get": "puuup",
     "proxy_service_add_memory": "ppp",
     "proxy_service_add_semaphore": "ppp",
@@ -130,6 +137,7 @@ _RETURN_A_STATUS = {
     "semaphore_wait": "p",
     "switch_bind": "ppiipzpp",
     "switch_check": "ppii",
+    "tuning_check": "p",
     "unique_id_create": "p",
 }
 _OTHERS: dict[str, tuple[str, Any]] = {

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_mscc._channels import abi, buffers, devices, dtypes
+from torch_mscc._channels import abi, buffers, devices, dtypes, membership
 from torch_mscc._channels.communicator import Communicator
 from torch_mscc._channels.dtypes import DataType, ReduceOp
 from torch_mscc._channels.ownership import expect
@@ -134,7 +134,7 @@ class Algorithm:
 
     def execute(
         self,
-        comm: Communicator,
+        comm: Communicator | dist.ProcessGroup,
         input_buffer: buffers.Buffer,
         output_buffer: buffers.Buffer,
         input_size: int | None = None,
@@ -143,11 +143,33 @@ class Algorithm:
         op: ReduceOp = ReduceOp.SUM,
         stream: Any = None,
         root: int = 0,
+        blocks: int = 0,
     ) -> int:
-        """A collective of the communicator's ranks: enqueued on `stream`, which may be capturing,
-        or done on return for host memory. Tensors and arrays bring their own sizes and dtype.
-        Returns 0; a failure raises."""
-        bootstrap = expect(getattr(comm, "communicator", comm), Communicator, "comm").bootstrap
+        """A collective of the ranks of a communicator or a "mscc" process group: enqueued on
+        `stream`, which may be capturing, or done on return for host memory. Tensors and arrays
+        bring their own sizes and dtype. `blocks` limits the grid. Returns 0; a failure raises."""
+        sizes = (input_size, output_size)
+        function, arguments = self._prepare(
+            comm, input_buffer, output_buffer, sizes, dtype, op, stream, root, blocks
+        )
+        abi.call(function, *arguments)
+        return 0
+
+    def _prepare(
+        self,
+        comm: Communicator | dist.ProcessGroup,
+        input_buffer: buffers.Buffer,
+        output_buffer: buffers.Buffer,
+        sizes: tuple[int | None, int | None] = (None, None),
+        dtype: dtypes.Like | None = None,
+        op: ReduceOp = ReduceOp.SUM,
+        stream: Any = None,
+        root: int = 0,
+        blocks: int = 0,
+    ) -> tuple[str, tuple[Any, ...]]:
+        """The function of mscc.h, and its arguments."""
+        address, world_size = membership.communicator_of(comm)
+        input_size, output_size = sizes
         if dtype is None and not hasattr(output_buffer, "dtype"):
             raise ValueError("mscc: the buffers have no dtype, so execute needs one")
         kind = dtypes.data_type(output_buffer.dtype if dtype is None else dtype)
@@ -163,12 +185,12 @@ class Algorithm:
             stream=devices.stream_handle(stream, target.device),
             device=max(target.device, 0),
             algorithm=ctypes.addressof(self._struct),
+            blocks=abi.fit(blocks, ctypes.c_int64, "blocks"),
         )
         function, extras = self._function(op, root)
-        count = self._count(source.bytes, target.bytes, kind, bootstrap.size)
+        count = self._count(source.bytes, target.bytes, kind, world_size)
         arguments = (source.address, target.address, count, kind.value, *extras)
-        abi.call(function, bootstrap._comm, *arguments, ctypes.byref(options))
-        return 0
+        return function, (address, *arguments, ctypes.byref(options))
 
     def _function(self, op: ReduceOp, root: int) -> tuple[str, tuple[int, ...]]:
         if self.collective not in _REDUCE:

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_mscc import _backend
-from torch_mscc._channels import abi
+from torch_mscc._channels import abi, membership
 from torch_mscc._channels.algorithms import Algorithm, Invocation, read_invocation, report
 from torch_mscc._channels.ownership import expect
 
@@ -55,10 +54,7 @@ def set_algorithm_selector(
     if selector is not None and not callable(selector):
         raise TypeError(f"mscc: the selector must be a function, not a {type(selector).__name__}")
     group = group or dist.distributed_c10d._get_default_group()
-    backends = {group._get_backend(device) for device in group._device_types}
-    ours = [one for one in backends if isinstance(one, _backend.native().Backend)]
-    if not ours:
-        raise ValueError(f'mscc: the backend of the group is "{dist.get_backend(group)}"')
+    ours = membership.backends_of(group)
     selection = _by_group.setdefault(group, _Selection())
     selection.selector = selector
     _by_context[selection.context] = selection

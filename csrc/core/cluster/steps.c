@@ -36,8 +36,9 @@ mscc_dock_layout mscc_lay_out_docks(const mscc_nodes *nodes, mscc_engine engine)
         at = add_row(&layout.level[i], at, level->count - 1,
                      MSCC_MAX_OF(bytes, (size_t)MSCC_SMALL_BYTES));
     }
+    layout.plans = (struct mscc_dock_row){(uint32_t)at, engine == MSCC_HOST ? 1 << 20 : 2 << 20};
     layout.slots_bytes =
-        add_row(&layout.pairs, at, layout.pair_docks,
+        add_row(&layout.pairs, at + layout.plans.slot_bytes, layout.pair_docks,
                 PAIRS_BYTES / SLOTS / (size_t)layout.pair_docks / MSCC_GRAIN * MSCC_GRAIN);
     const size_t least = (size_t)(2 * nodes->levels + 1 + nodes->rails) * units * MSCC_LEAST_UNIT;
     layout.work_bytes = MSCC_MAX_OF((size_t)WORK_BYTES, least);

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "core/cluster/nodes.h"
-#include "core/plan.h"
+#include "core/planner.h"
 #include "kernels/docks.h"
 
 enum {
@@ -19,7 +19,7 @@ typedef struct mscc_dock_layout {
     uint32_t unit_bytes; /* what the slots hold for each unit that they serve */
     struct mscc_dock_row {
         uint32_t at, slot_bytes;
-    } level[MSCC_MOST_LEVELS], pairs;
+    } level[MSCC_MOST_LEVELS], pairs, plans; /* the last is one slot, which a plan divides */
     int pair_docks;
     size_t slots_bytes, work_bytes;
 } mscc_dock_layout;

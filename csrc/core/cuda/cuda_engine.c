@@ -84,6 +84,12 @@ mscc_status mscc_comm_stream(mscc_comm *comm, int device, void **stream) {
     return status;
 }
 
+const mscc_site *mscc_cuda_site(const mscc_comm *comm, char *name, size_t capacity) {
+    const mscc_cuda_engine *engine = comm->cuda;
+    if (name) mscc_cu.DeviceGetName(name, (int)capacity, engine->device);
+    return &engine->site;
+}
+
 static bool is_idle(const mscc_cuda_engine *engine) {
     mscc_visit visit;
     if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return true;

@@ -12,6 +12,7 @@
 #include "core/grid.h"
 #include "core/health.h"
 #include "core/mail.h"
+#include "core/tuning.h"
 
 enum {
     MOST_HOST_STAGING = 8 << 20,
@@ -207,11 +208,10 @@ mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const ms
     mscc_health_watch(comm, &engine->watch, &site->control->beacon,
                       (mscc_gate *)engine->gates[comm->rank].host_base, MSCC_CUDA,
                       MSCC_WATCHES_MATES);
-    static const char *const fabrics[] = {
-        [MSCC_ONE_GPU] = "one GPU", [MSCC_NVLINK] = "NVLink", [MSCC_PCIE] = "PCIe"};
     mscc_log(MSCC_LOG_INFO,
              "rank %d uses GPU %d and plans for %s: at most %u blocks, %zu MiB of scratch over %s",
-             mscc_own_job_rank(comm), gpu->ordinal, fabrics[site->topology.fabric], site->grid.most,
-             engine->arenas[comm->rank].bytes >> 20, engine->transport->name);
-    return comm->cluster ? mscc_cuda_set_up_far(comm, engine, gpu) : MSCC_OK;
+             mscc_own_job_rank(comm), gpu->ordinal, mscc_fabric_name(site->topology.fabric),
+             site->grid.most, engine->arenas[comm->rank].bytes >> 20, engine->transport->name);
+    if (comm->cluster) MSCC_TRY(mscc_cuda_set_up_far(comm, engine, gpu));
+    return mscc_tuning_settle(comm, MSCC_CUDA);
 }

@@ -9,44 +9,8 @@
 #include "core/cuda/nvtx.h"
 #include "core/grid.h"
 #include "core/health.h"
-
-/* Where ranks take turns on a GPU: see kernels/gate.h. */
-static mscc_status wait_at_gate(mscc_cuda_engine *engine, mscc_call *call, CUstream stream) {
-    mscc_gates gates = {0};
-    for (int rank = 0; rank < call->world; rank++) {
-        gates.of[rank] = (mscc_gate *)engine->gates[rank].base;
-    }
-    call->posted = call->family != MSCC_BULK;
-    const mscc_launch launch = {mscc_arrival, call->posted ? call->teams : 1u, MSCC_BLOCK_THREADS,
-                                stream, false};
-    MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call, &gates}));
-    return MSCC_CU(StreamWaitValue32, stream, (CUdeviceptr)&gates.of[call->rank]->open, 1,
-                   CU_STREAM_WAIT_VALUE_EQ);
-}
-
-static mscc_status send_scout(const mscc_cuda_engine *engine, mscc_call call, mscc_launch launch) {
-    launch.kernel = mscc_scout;
-    launch.blocks = call.teams = 1;
-    return mscc_module_launch(engine->module, launch, (void *[]){&call});
-}
-
-static mscc_status launch_call(const mscc_comm *comm, mscc_cuda_engine *engine, mscc_call *call,
-                               CUstream stream) {
-    /* A graph that may hold no event nodes may hold no waits for a word either. */
-    const bool gated =
-        engine->site.topology.in_turns && (!call->captured || comm->settings.order_graphs);
-    if (gated) MSCC_TRY(wait_at_gate(engine, call, stream));
-    const mscc_launch launch = {mscc_kernel_for(call), call->teams, MSCC_BLOCK_THREADS, stream,
-                                comm->settings.overlap_launches && !gated};
-    if (call->posted && !gated) MSCC_TRY(send_scout(engine, *call, launch));
-    MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));
-    if (!call->captured || !launch.overlap) return MSCC_OK;
-    /* The kernel ahead may be that of a larger group, which has less room to wait in. */
-    const uint32_t room =
-        mscc_waiting_blocks(engine->module->multiprocessors, mscc_cuda_sharers_of(engine->device));
-    return mscc_give_head_start(engine->module, stream,
-                                MSCC_MIN_OF(room, engine->site.grid.waiting));
-}
+#include "core/plans/fitting.h"
+#include "core/tuning.h"
 
 /* Where the steps of one collective go. */
 typedef struct queue {
@@ -56,19 +20,64 @@ typedef struct queue {
     bool captured;
 } queue;
 
+/* Where ranks take turns on a GPU: see kernels/gate.h. A graph that may hold no event nodes may
+ * hold no waits for a word either. */
+static bool is_gated(const queue *to) {
+    return to->engine->site.topology.in_turns && (!to->captured || to->comm->settings.order_graphs);
+}
+
+/* It sets `posted`, on which the choice of a kernel depends. */
+static mscc_status pass_gate(const queue *to, mscc_call *call) {
+    if (!is_gated(to)) return MSCC_OK;
+    mscc_gates gates = {0};
+    for (int rank = 0; rank < call->world; rank++) {
+        gates.of[rank] = (mscc_gate *)to->engine->gates[rank].base;
+    }
+    call->posted = call->family != MSCC_BULK;
+    const mscc_launch launch = {mscc_arrival, call->posted ? call->teams : 1u, MSCC_BLOCK_THREADS,
+                                to->stream, false};
+    MSCC_TRY(mscc_module_launch(to->engine->module, launch, (void *[]){call, &gates}));
+    return MSCC_CU(StreamWaitValue32, to->stream, (CUdeviceptr)&gates.of[call->rank]->open, 1,
+                   CU_STREAM_WAIT_VALUE_EQ);
+}
+
+static mscc_status send_scout(const mscc_cuda_engine *engine, mscc_call call, mscc_launch launch) {
+    launch.kernel = mscc_scout;
+    launch.blocks = call.teams = 1;
+    return mscc_module_launch(engine->module, launch, (void *[]){&call});
+}
+
+/* `call` has passed the gate, and is the start of the kernel's argument. */
+static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *call) {
+    const mscc_cuda_engine *engine = to->engine;
+    const bool gated = is_gated(to);
+    const mscc_launch launch = {kernel, call->teams, MSCC_BLOCK_THREADS, to->stream,
+                                to->comm->settings.overlap_launches && !gated};
+    if (call->posted && !gated) MSCC_TRY(send_scout(engine, *call, launch));
+    MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));
+    if (!call->captured || !launch.overlap) return MSCC_OK;
+    /* The kernel ahead may be that of a larger group, which has less room to wait in. */
+    const uint32_t room =
+        mscc_waiting_blocks(engine->module->multiprocessors, mscc_cuda_sharers_of(engine->device));
+    return mscc_give_head_start(engine->module, to->stream,
+                                MSCC_MIN_OF(room, engine->site.grid.waiting));
+}
+
 static mscc_status enqueue_within(void *argument, const mscc_request *request) {
     const queue *to = argument;
     mscc_site copy;
-    mscc_plan plan = mscc_plan_begin(mscc_site_for(&to->engine->site, request, &copy), request);
+    mscc_planner plan =
+        mscc_planner_begin(mscc_site_for(&to->engine->site, request, &copy), request);
     if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
         MSCC_TRY(MSCC_CU(MemcpyAsync, (CUdeviceptr)plan.copy_to.at, (CUdeviceptr)plan.copy_from,
                          plan.copy_to.bytes, to->stream));
     }
-    for (mscc_call call; mscc_plan_next(&plan, &call);) {
+    for (mscc_call call; mscc_planner_next(&plan, &call);) {
         call.captured = to->captured;
         to->engine->launches++;
         if (call.may_map) mscc_cache_name_routes(to->comm, &call);
-        MSCC_TRY(launch_call(to->comm, to->engine, &call, to->stream));
+        MSCC_TRY(pass_gate(to, &call));
+        MSCC_TRY(launch_call(to, mscc_kernel_for(&call), &call));
     }
     return MSCC_OK;
 }
@@ -89,14 +98,28 @@ static mscc_status enqueue_repacking(void *argument, mscc_repacking *repacking) 
     return launch_step(argument, mscc_repack, repacking->teams, repacking);
 }
 
-static mscc_status enqueue_over_nodes(queue *to, const mscc_request *request) {
+static mscc_status enqueue_plan(void *argument, mscc_plan_call *plan, mscc_kernel kernel) {
+    const queue *to = argument;
+    plan->call.captured = to->captured;
+    to->engine->launches++;
+    MSCC_TRY(pass_gate(to, &plan->call));
+    return launch_call(to, kernel, &plan->call);
+}
+
+static mscc_status enqueue_steps(queue *to, const mscc_request *request) {
+    mscc_plan_runner runner = {to->comm, &to->engine->site, NULL, to, enqueue_plan};
+    if (!to->comm->cluster)
+        return request->schedule ? mscc_run_schedule(&runner, request)
+                                 : enqueue_within(to, request);
     mscc_stepper stepper = to->engine->far.stepper;
     stepper.engine = to;
     stepper.within = enqueue_within;
     stepper.between = enqueue_between;
     stepper.repack = enqueue_repacking;
+    runner.stepper = &stepper;
     if (!to->captured) mscc_proxy_expect(to->comm->cluster->proxy);
-    return mscc_run_over_nodes(&stepper, request);
+    return request->schedule ? mscc_run_schedule(&runner, request)
+                             : mscc_run_over_nodes(&stepper, request);
 }
 
 /* From 1. Replays pass the host by, so from the first capture on only the GPU can count calls. */
@@ -106,19 +129,24 @@ static uint64_t number_call(const mscc_comm *comm, const mscc_cuda_engine *engin
     return engine->order.ever_captured ? (*entered = 0) : (*entered)++;
 }
 
+static mscc_status get_ready(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
+    if (engine->ready) return MSCC_OK;
+    MSCC_TRY(mscc_comm_check(comm));
+    MSCC_TRY(mscc_cuda_set_up(comm, engine, gpu));
+    engine->ready = true;
+    return MSCC_OK;
+}
+
 /* `through_switch` is NULL for other algorithms. */
 static mscc_status enqueue_ours(queue *to, const mscc_gpu *gpu, const mscc_request *request,
                                 mscc_switch_call *through_switch) {
     mscc_comm *comm = to->comm;
-    if (!to->engine->ready) {
-        MSCC_TRY(mscc_comm_check(comm));
-        MSCC_TRY(mscc_cuda_set_up(comm, to->engine, gpu));
-        to->engine->ready = true;
-    }
+    MSCC_TRY(get_ready(comm, to->engine, gpu));
     if (through_switch)
         return mscc_switch_enqueue(comm, to->engine, request, through_switch, to->stream,
                                    to->captured);
-    return comm->cluster ? enqueue_over_nodes(to, request) : enqueue_within(to, request);
+    mscc_request tuned;
+    return enqueue_steps(to, mscc_tuned(comm, MSCC_CUDA, request, &tuned));
 }
 
 static mscc_status enqueue(queue *to, const mscc_gpu *gpu, const mscc_request *request,
@@ -136,7 +164,7 @@ static mscc_status enqueue(queue *to, const mscc_gpu *gpu, const mscc_request *r
 /* Under the engine's lock. That a switch cannot be used is not final. */
 static mscc_status submit(queue *to, const mscc_gpu *gpu, const mscc_request *request) {
     mscc_switch_call step, *through_switch = NULL;
-    if (request->preference >= MSCC_USE_SWITCH_PACKETS) {
+    if (mscc_uses_switch(request->preference)) {
         MSCC_TRY(mscc_switch_prepare(to->comm, to->engine, gpu, request, &step));
         through_switch = &step;
     }
@@ -162,14 +190,18 @@ mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request
     return status;
 }
 
-mscc_status mscc_stream_is_capturing(int device, void *stream, int *capturing) {
-    if (!capturing) return mscc_fail(MSCC_ERR_ARGUMENT, "capturing is NULL");
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+mscc_status mscc_comm_prepare(mscc_comm *comm, int device) {
     mscc_visit visit;
+    mscc_cuda_engine *engine = NULL;
+    MSCC_TRY(mscc_comm_check(comm));
     MSCC_TRY(mscc_gpu_enter(device, &visit));
-    const mscc_status status =
-        MSCC_CU(StreamGetCaptureInfo, stream, &capture, NULL, NULL, NULL, NULL);
+    mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
+    if (status == MSCC_OK) {
+        pthread_mutex_lock(&engine->lock);
+        status = get_ready(comm, engine, visit.gpu);
+        if (status != MSCC_OK) status = mscc_health_fail_here(comm, status);
+        pthread_mutex_unlock(&engine->lock);
+    }
     mscc_gpu_leave(&visit);
-    *capturing = capture != CU_STREAM_CAPTURE_STATUS_NONE;
     return status;
 }

@@ -153,10 +153,10 @@ mscc_status mscc_switch_enqueue(const mscc_comm *comm, mscc_cuda_engine *engine,
         MSCC_MIN_OF(site.grid.waiting, (uint32_t)MSCC_SWITCH_TEAMS);
     site.layout.staging_slot = MSCC_SWITCH_TILE;
     const bool packets = step->form == MSCC_SWITCH_PACKETS;
-    mscc_plan plan = mscc_plan_begin(&site, request);
+    mscc_planner plan = mscc_planner_begin(&site, request);
     plan.method = (mscc_method){packets ? MSCC_ONE_SHOT : MSCC_BULK, MSCC_REDUCE};
     plan.piece = packets ? MSCC_SWITCH_PIECE : UINT64_MAX;
-    while (mscc_plan_next(&plan, &step->call)) {
+    while (mscc_planner_next(&plan, &step->call)) {
         step->call.captured = captured;
         engine->launches++;
         const mscc_launch launch = {mscc_switch_float16 + (request->dtype - MSCC_FLOAT16),

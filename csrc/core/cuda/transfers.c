@@ -1,5 +1,7 @@
 /* Sends and receives on a GPU. A batch is one kernel. Only a channel's first use does more than
  * enqueue, and even that does not wait for the peer to make a call. */
+#include <stdlib.h>
+
 #include "base/dtypes.h"
 #include "base/system.h"
 #include "core/arguments.h"
@@ -140,6 +142,35 @@ static mscc_status enqueue(mscc_comm *comm, mscc_cuda_engine *engine, const mscc
     return MSCC_OK;
 }
 
+static mscc_status copy_sends(const mscc_transfer *transfers, size_t count, CUdeviceptr room,
+                              CUstream stream, mscc_transfer changed[]) {
+    for (size_t i = 0; i < count; i++) {
+        const size_t bytes = mscc_bytes_at_risk(transfers, count, i);
+        changed[i] = transfers[i];
+        if (bytes == 0) continue;
+        MSCC_TRY(MSCC_CU(MemcpyAsync, room, (CUdeviceptr)transfers[i].block.data, bytes, stream));
+        changed[i].block.data = (void *)room;
+        room += mscc_round_up(bytes, MSCC_GRAIN);
+    }
+    return MSCC_OK;
+}
+
+/* Stream-ordered memory can be captured, and neither taking nor freeing it waits for the device. */
+static mscc_status enqueue_safely(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
+                                  const mscc_transfer *transfers, size_t count, CUstream stream) {
+    const size_t bytes = mscc_room_for_copies(transfers, count);
+    if (bytes == 0) return enqueue(comm, engine, gpu, transfers, count, stream);
+    CUdeviceptr room = 0;
+    MSCC_TRY(MSCC_CU(MemAllocAsync, &room, bytes, stream));
+    mscc_transfer *changed = malloc(count * sizeof *changed);
+    mscc_status status = changed ? copy_sends(transfers, count, room, stream, changed)
+                                 : mscc_fail_errno("queue a transfer");
+    if (status == MSCC_OK) status = enqueue(comm, engine, gpu, changed, count, stream);
+    free(changed);
+    mscc_cu.MemFreeAsync(room, stream);
+    return status;
+}
+
 mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers,
                                        size_t count, const mscc_call_options *options) {
     mscc_visit visit;
@@ -151,7 +182,7 @@ mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_transfer *tra
         pthread_mutex_lock(&engine->transfers_lock);
         status = mscc_comm_check(comm);
         if (status == MSCC_OK)
-            status = enqueue(comm, engine, visit.gpu, transfers, count, options->stream);
+            status = enqueue_safely(comm, engine, visit.gpu, transfers, count, options->stream);
         if (status != MSCC_OK && status != MSCC_ERR_ARGUMENT)
             status = mscc_health_fail_here(comm, status);
         pthread_mutex_unlock(&engine->transfers_lock);

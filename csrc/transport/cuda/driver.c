@@ -57,6 +57,19 @@ static mscc_status load_driver(void) {
     return MSCC_OK;
 }
 
+/* A CUdevice is its ordinal. */
+mscc_status mscc_current_device(int *device) {
+    if (!device) return mscc_fail(MSCC_ERR_ARGUMENT, "device is NULL");
+    pthread_mutex_lock(&lock);
+    const mscc_status status = load_driver();
+    pthread_mutex_unlock(&lock);
+    MSCC_TRY(status);
+    CUcontext context = NULL;
+    *device = 0;
+    MSCC_TRY(MSCC_CU(CtxGetCurrent, &context));
+    return context ? MSCC_CU(CtxGetDevice, device) : MSCC_OK;
+}
+
 static mscc_status begin_visit(const mscc_gpu *gpu, mscc_visit *visit) {
     *visit = (mscc_visit){.gpu = gpu, .mode = CU_STREAM_CAPTURE_MODE_RELAXED};
     MSCC_TRY(MSCC_CU(CtxGetCurrent, &visit->context));

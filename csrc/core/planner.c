@@ -1,10 +1,11 @@
-#include "core/plan.h"
+#include "core/planner.h"
 
 #include <stddef.h>
 #include <string.h>
 
 #include "base/dtypes.h"
 #include "base/system.h"
+#include "core/plans/schedule.h"
 #include "core/selection.h"
 #include "kernels/team.h"
 
@@ -14,9 +15,15 @@ enum {
 };
 
 mscc_signature mscc_request_signature(const mscc_request *request) {
-    return (mscc_signature){request->count,
+    const uint64_t variant = request->schedule
+                                 ? mscc_hash_more(request->schedule->fingerprint, &request->blocks,
+                                                  sizeof request->blocks) >>
+                                       40
+                                 : request->blocks;
+    const int root = request->schedule ? (int)(variant >> 16) : request->root;
+    return (mscc_signature){request->count | variant << MSCC_VARIANT_AT,
                             mscc_pack_kind(request->operation, request->dtype, request->reduction,
-                                           request->root, request->uneven) |
+                                           root, request->uneven) |
                                 (uint32_t)request->preference << MSCC_KIND_PREFERENCE_AT};
 }
 
@@ -30,8 +37,8 @@ static mscc_method method_for(mscc_site *site, mscc_operation operation, uint64_
     return site->latest.method;
 }
 
-mscc_plan mscc_plan_begin(mscc_site *site, const mscc_request *request) {
-    mscc_plan plan = {.site = site, .request = request};
+mscc_planner mscc_planner_begin(mscc_site *site, const mscc_request *request) {
+    mscc_planner plan = {.site = site, .request = request};
     const mscc_range *own_send = &request->send[site->rank], *own_recv = &request->recv[site->rank];
     plan.bytes = request->count * mscc_dtype_of(request->dtype)->size;
     const bool alone = site->topology.world == 1;
@@ -63,7 +70,7 @@ static mscc_route route_of(char *arena, mscc_range send, mscc_range recv) {
                         .recv_bytes = recv.bytes};
 }
 
-static void route_whole(const mscc_plan *plan, uint64_t bytes, mscc_call *call) {
+static void route_whole(const mscc_planner *plan, uint64_t bytes, mscc_call *call) {
     const mscc_request *request = plan->request;
     for (int peer = 0; peer < call->world; peer++) {
         call->route[peer] =
@@ -73,7 +80,7 @@ static void route_whole(const mscc_plan *plan, uint64_t bytes, mscc_call *call) 
     call->slice = call->route[call->rank].recv_bytes;
 }
 
-static void route_slices(const mscc_plan *plan, uint64_t bytes, mscc_call *call) {
+static void route_slices(const mscc_planner *plan, uint64_t bytes, mscc_call *call) {
     const mscc_request *request = plan->request;
     const bool broadcast = request->operation == MSCC_OP_BROADCAST;
     const bool is_root = call->rank == call->root;
@@ -146,7 +153,7 @@ static uint64_t teams_for(uint64_t bytes, uint64_t each, uint64_t most) {
 }
 
 /* Both ends of a bulk route must cut it alike. Returns how many teams this rank needs. */
-static uint64_t cut_bulk(const mscc_plan *plan, mscc_call *call) {
+static uint64_t cut_bulk(const mscc_planner *plan, mscc_call *call) {
     const mscc_site *site = plan->site;
     uint64_t teams = site->grid.most, tile = site->layout.staging_slot;
     if (teams > 1 && plan->request->uneven) {
@@ -167,7 +174,7 @@ static uint64_t cut_bulk(const mscc_plan *plan, mscc_call *call) {
 
 /* Packets carry their own flags, so each rank may cut them as it likes. A thread has more to do for
  * each word when there are more ranks, so then a team gets fewer words. */
-static void cut_routes(const mscc_plan *plan, mscc_call *call) {
+static void cut_routes(const mscc_planner *plan, mscc_call *call) {
     uint64_t teams = call->family == MSCC_BULK ? cut_bulk(plan, call) : 1;
     uint64_t tile = MSCC_MAX_OF(call->packet_bytes, 1u);
     if (plan->site->grid.most > 1) {
@@ -182,18 +189,15 @@ static void cut_routes(const mscc_plan *plan, mscc_call *call) {
 
 /* ---- Calls ----------------------------------------------------------------------------------- */
 
-static float scale_of(mscc_reduction reduction, int world) {
+float mscc_scale_of(mscc_reduction reduction, int ranks) {
     if (reduction == MSCC_SUM) return 1;
-    return reduction == MSCC_AVG && (world & (world - 1)) == 0 ? 1 / (float)world : 0;
+    return reduction == MSCC_AVG && (ranks & (ranks - 1)) == 0 ? 1 / (float)ranks : 0;
 }
 
-/* All of a call that does not depend on its routes. */
-static void describe(const mscc_plan *plan, mscc_call *call) {
-    const mscc_site *site = plan->site;
-    const mscc_request *request = plan->request;
+void mscc_describe_call(const mscc_site *site, const mscc_request *request, mscc_method method,
+                        mscc_call *call) {
     const mscc_dtype_info *dtype = mscc_dtype_of(request->dtype);
     const mscc_operation operation = request->operation;
-    const mscc_method method = plan->method;
     const bool whole_sum = operation == MSCC_OP_ALL_REDUCE && method.pattern == MSCC_REDUCE;
 
     static const mscc_call blank;
@@ -215,23 +219,24 @@ static void describe(const mscc_plan *plan, mscc_call *call) {
                       (operation == MSCC_OP_ALL_GATHER || operation == MSCC_OP_BROADCAST));
     call->may_map = method.family == MSCC_BULK && site->may_map &&
                     site->algorithm != MSCC_USE_STAGED && !whole_sum;
-    call->early = site->grid.most == 1 && !call->may_map;
-    call->counted = !plan->started && operation != MSCC_OP_BARRIER;
+    call->early = site->grid.most == 1 && !site->has_given_grid && !call->may_map;
+    call->counted = operation != MSCC_OP_BARRIER;
     call->per_pair = request->uneven;
     call->element_shift = (uint8_t)__builtin_ctz(dtype->size);
     const bool spares = request->part_of
                             ? request->spares_output
                             : operation == MSCC_OP_BROADCAST && site->rank == request->root;
     call->nan = spares ? 0 : dtype->nan;
-    call->scale = scale_of(request->reduction, call->world);
+    call->scale = mscc_scale_of(request->reduction, call->world);
     call->factor = request->factor;
     call->factor_at = request->factor_at;
 }
 
-bool mscc_plan_next(mscc_plan *plan, mscc_call *call) {
+bool mscc_planner_next(mscc_planner *plan, mscc_call *call) {
     const mscc_request *request = plan->request;
     if (plan->started && plan->done >= plan->bytes) return false;
-    describe(plan, call);
+    mscc_describe_call(plan->site, request, plan->method, call);
+    call->counted &= !plan->started;
     const uint64_t bytes = MSCC_MIN_OF(plan->bytes - plan->done, plan->piece);
     if (call->pattern == MSCC_RELAY) {
         route_slices(plan, bytes, call);

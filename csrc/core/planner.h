@@ -16,8 +16,8 @@ typedef struct mscc_request {
     mscc_reduction reduction;
     int root;
     bool uneven;
-    uint64_t count; /* of a block, unless uneven */
-    double factor;
+    uint64_t count;  /* of a block, unless uneven */
+    uint64_t factor; /* as in mscc_call */
     const void *factor_at;
     /* What goes to each rank, and where what comes from it lands. Empty if nothing does. */
     mscc_range send[MSCC_MAX_RANKS], recv[MSCC_MAX_RANKS];
@@ -27,8 +27,12 @@ typedef struct mscc_request {
     const mscc_signature *part_of;
     bool spares_output; /* on giving up */
 
-    /* An algorithm that was asked for: one of ours, or else, with `run`, the user's. */
+    /* An algorithm that was asked for: one of ours, a plan or, with `run`, the user's. */
+    bool is_chosen; /* by the program */
+    bool is_flat;   /* `invocation` has its buffers */
     mscc_preference preference;
+    uint32_t blocks; /* at most, or 0 */
+    const struct mscc_schedule *schedule;
     mscc_status (*run)(void *context, const mscc_invocation *call);
     void *context;
     mscc_invocation invocation;
@@ -38,7 +42,7 @@ mscc_signature mscc_request_signature(const mscc_request *request);
 
 /* The calls that carry out a request. There is one, unless packets carry a message that does not
  * fit an inbox. */
-typedef struct mscc_plan {
+typedef struct mscc_planner {
     const mscc_site *site;
     const mscc_request *request;
     mscc_method method;
@@ -47,19 +51,30 @@ typedef struct mscc_plan {
     /* For the engine to copy first: a relay does not write to its root. */
     mscc_range copy_to;
     const char *copy_from;
-} mscc_plan;
+} mscc_planner;
 
-/* `site`, or a `copy` of it that has the request's preference in place of the setting. */
+/* `site`, or a `copy` of it that has the request's preference and blocks in place of its own. */
 static inline mscc_site *mscc_site_for(mscc_site *site, const mscc_request *request,
                                        mscc_site *copy) {
-    if (MSCC_USUALLY(request->preference == MSCC_USE_AUTO)) return site;
+    if (MSCC_USUALLY(request->preference == MSCC_USE_AUTO && request->blocks == 0)) return site;
     *copy = *site;
-    copy->algorithm = request->preference;
+    if (request->preference != MSCC_USE_AUTO) copy->algorithm = request->preference;
+    copy->has_given_grid = request->blocks != 0;
+    if (copy->has_given_grid && request->blocks < site->grid.most)
+        copy->grid.most = request->blocks;
+    if (copy->grid.waiting > copy->grid.most) copy->grid.waiting = copy->grid.most;
     copy->latest.bytes = 0;
     return copy;
 }
 
-mscc_plan mscc_plan_begin(mscc_site *site, const mscc_request *request);
+mscc_planner mscc_planner_begin(mscc_site *site, const mscc_request *request);
 
 /* Fills in the next call, apart from its refs. False if there is none. */
-bool mscc_plan_next(mscc_plan *plan, mscc_call *call);
+bool mscc_planner_next(mscc_planner *plan, mscc_call *call);
+
+/* All of a first call that does not depend on its routes. */
+void mscc_describe_call(const mscc_site *site, const mscc_request *request, mscc_method method,
+                        mscc_call *call);
+
+/* For mscc_call.scale. */
+float mscc_scale_of(mscc_reduction reduction, int ranks);

@@ -1,0 +1,34 @@
+"""What lies behind a communicator or a "mscc" process group."""
+
+import ctypes
+import json
+from typing import Any
+
+import torch.distributed as dist
+
+from torch_mscc import _backend
+from torch_mscc._channels import abi, devices
+from torch_mscc._channels.communicator import Communicator
+from torch_mscc._channels.ownership import expect
+
+
+def backends_of(group: dist.ProcessGroup) -> list[Any]:
+    backends = dict.fromkeys(group._get_backend(device) for device in group._device_types)
+    if ours := [one for one in backends if isinstance(one, _backend.native().Backend)]:
+        return ours
+    raise ValueError(f'mscc: the backend of the group is "{dist.get_backend(group)}"')
+
+
+def communicator_of(comm: object) -> tuple[Any, int]:
+    """Its mscc_comm, and its size."""
+    if isinstance(comm, dist.ProcessGroup):
+        return backends_of(comm)[0]._communicator(), comm.size()
+    bootstrap = expect(getattr(comm, "communicator", comm), Communicator, "comm").bootstrap
+    return bootstrap._comm, bootstrap.size
+
+
+def describe(comm: object, device: devices.Device) -> dict[str, Any]:
+    """See mscc_comm_describe."""
+    text = ctypes.create_string_buffer(1024)
+    abi.call("comm_describe", communicator_of(comm)[0], devices.ordinal(device), text, len(text))
+    return dict(json.loads(text.value))
