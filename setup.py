@@ -33,9 +33,9 @@ def files(*patterns: str) -> list[Path]:
 
 
 def c_sources(with_cuda: bool) -> list[Path]:
-    common = [
-        path for path in files("kernels/host/*.c", "csrc/**/*.c") if path.parent.name != "cuda"
-    ]
+    """Of libmscc.so."""
+    every = files("kernels/host/*.c", "csrc/**/*.c")
+    common = [path for path in every if path.parent.name not in ("cuda", "nccl")]
     if not with_cuda:
         return common
     return [path for path in common if path.name != "no_cuda.c"] + files("csrc/*/cuda/*.c")
@@ -82,7 +82,7 @@ def make(target: Path, inputs: Iterable[Path], command: Sequence[object]) -> Pat
     return target
 
 
-def build_library(folder: Path, pool: ThreadPoolExecutor, strict: bool) -> Path:
+def build_libraries(folder: Path, pool: ThreadPoolExecutor, strict: bool) -> list[Path]:
     compiler = shlex.split(os.environ.get("CC", "cc"))
     extra = shlex.split(os.environ.get("CFLAGS", ""))
     flags = [*C_FLAGS, *C_WARNINGS, "-O3", "-fPIC", "-fvisibility=hidden", *["-Werror"] * strict]
@@ -112,8 +112,16 @@ def build_library(folder: Path, pool: ThreadPoolExecutor, strict: bool) -> Path:
 
     sources = sorted(c_sources(nvcc is not None), key=lambda source: source.name == "module.c")
     objects = list(pool.map(compile_c, sources))
-    link = [*compiler, *extra, "-shared", "-Wl,-soname,libmscc.so,-z,defs,-z,nodelete", *objects]
-    return make(folder / "libmscc.so", objects, [*link, "-pthread", "-ldl"])
+
+    def link(name: str, inputs: list[Path], options: str) -> Path:
+        command = [*compiler, *extra, "-shared", f"-Wl,{options},-z,defs,-z,nodelete", *inputs]
+        return make(folder / name, inputs, [*command, "-pthread", "-ldl"])
+
+    library = link("libmscc.so", objects, "-soname,libmscc.so")
+    # With NCCL's soname it stands in wherever that is asked for. Its own calls stay within it.
+    layer = [*pool.map(compile_c, files("csrc/nccl/*.c")), library]
+    options = "-soname,libnccl.so.2,-Bsymbolic-functions,-rpath,$ORIGIN"
+    return [library, link("libmscc_nccl.so", layer, options)]
 
 
 def install(source: Path, folder: Path) -> None:
@@ -158,7 +166,7 @@ def build_binding(package: Path, strict: bool) -> None:
 
 
 class BuildNative(build_ext):  # type: ignore[misc, unused-ignore]
-    """Puts libmscc.so, its headers, the binding and the binding's source into the package."""
+    """Puts the libraries, their headers, the binding and the binding's source into the package."""
 
     user_options = [*build_ext.user_options, ("strict", None, "treat warnings as errors")]  # noqa: RUF012
     boolean_options = [*build_ext.boolean_options, "strict"]  # noqa: RUF012
@@ -179,7 +187,8 @@ class BuildNative(build_ext):  # type: ignore[misc, unused-ignore]
             install(source, package / "src")
         with ThreadPoolExecutor(len(os.sched_getaffinity(0)) + 1) as pool:
             binding = pool.submit(build_binding, package, bool(self.strict))
-            install(build_library(ROOT / "build/native", pool, bool(self.strict)), package / "lib")
+            for library in build_libraries(ROOT / "build/native", pool, bool(self.strict)):
+                install(library, package / "lib")
             binding.result()
 
     def get_outputs(self) -> list[str]:

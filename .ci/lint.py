@@ -4,6 +4,7 @@ import importlib
 import os
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,16 +14,23 @@ description = importlib.import_module("setup")
 files = description.files
 
 
+def nccl_include() -> Path:
+    """NVIDIA's header comes with torch."""
+    return Path(sysconfig.get_path("purelib"), "nvidia/nccl/include")
+
+
 def commands() -> list[list[object]]:
     folders = ("benchmarks", "csrc", "examples", "kernels", "tests")
     suffixes = ("c", "h", "cpp", "hpp", "cu", "cuh")
     native = files(*(f"{folder}/**/*.{suffix}" for folder in folders for suffix in suffixes))
     flags = [*description.C_FLAGS, '-DMSCC_FATBIN=""']
-    for_driver = files("csrc/*/cuda/*.c", "tests/native/driver_*.c")
-    programs = files("tests/native/*.c", "benchmarks/prediction.c", "examples/c/*.c")
+    for_driver = files("csrc/*/cuda/*.c", "tests/native/driver_*.c", "tests/native/gpu_*.c")
+    programs = files(
+        "csrc/nccl/*.c", "tests/native/*.c", "benchmarks/prediction.c", "examples/c/*.c"
+    )
     sources = description.c_sources(with_cuda=False) + sorted({*programs} - {*for_driver})
     if nvcc := description.find_nvcc():
-        flags += ["-isystem", description.cuda_include(nvcc)]
+        flags += ["-isystem", description.cuda_include(nvcc), "-isystem", nccl_include()]
         sources += for_driver
     binding = description.ROOT / "csrc/c10d"
     # The analyser would spend minutes in torch's headers, and the sources compile as one file.

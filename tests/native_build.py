@@ -4,7 +4,9 @@ import importlib.util
 import os
 import shutil
 import subprocess
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from helpers import ROOT
@@ -39,11 +41,20 @@ def compiler_for(sanitizer):
     return [os.environ.get("CC", "cc"), *SANITIZERS[sanitizer]]
 
 
+def nccl_folder():
+    """NVIDIA's header and library, which come with torch."""
+    folder = Path(sysconfig.get_path("purelib"), "nvidia/nccl")
+    if not (folder / "include/nccl.h").exists():
+        pytest.skip("needs NVIDIA's nccl.h")
+    return folder
+
+
 def build(program, sanitizer, overlay=None):
     """Headers under `overlay` take the place of the project's, for the algorithms alone."""
     compiler, *sanitize = compiler_for(sanitizer)
     flags = [*description.C_FLAGS, "-O1", "-g1", "-w", *sanitize]
-    inputs = description.files("kernels/**/*.h", "csrc/**/*.h", "csrc/**/*.def", "tests/native/*.h")
+    inputs = description.files("kernels/**/*.h", "csrc/**/*.h", "tests/native/*.h")
+    inputs += description.files("kernels/**/*.def", "csrc/**/*.def")
     folder = ROOT / "build" / sanitizer
     main, kind = ROOT / "tests" / "native" / f"{program}.c", program.split("_")[0]
 
@@ -52,11 +63,15 @@ def build(program, sanitizer, overlay=None):
         if not (nvcc := description.find_nvcc()):
             pytest.skip("needs CUDA's headers")
         for_driver = ["-isystem", description.cuda_include(nvcc), f'-DMSCC_FATBIN="{ROOT}/LICENSE"']
+    sources, for_main = [main, *description.c_sources(with_driver)], for_driver
+    if program == "driver_nccl":  # the stand-in has a dlopen of its own
+        sources += [path for path in description.files("csrc/nccl/*.c") if path.stem != "loader"]
+        for_main = [*for_driver, "-isystem", nccl_folder() / "include"]
 
     def compile_c(source):
         name, extra, where = "-".join(source.relative_to(ROOT).parts) + ".o", [], folder
         if source == main or source.parent.name == "cuda":
-            extra = for_driver
+            extra = for_main if source == main else for_driver
         if kind in HOOKS and source in (main, ROOT / "kernels/host/run.c"):
             name, extra = f"{kind}-{name}", [*HOOKS[kind], *([f"-I{overlay}"] if overlay else [])]
             where = overlay or folder
@@ -65,7 +80,7 @@ def build(program, sanitizer, overlay=None):
         )
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        objects = list(pool.map(compile_c, [main, *description.c_sources(with_driver)]))
+        objects = list(pool.map(compile_c, sources))
     link = [compiler, *flags, *LINK_FLAGS.get(program, LINK_FLAGS.get(kind, [])), *objects]
     return description.make((overlay or folder) / program, objects, link)
 

@@ -12,6 +12,7 @@
 #include "check.h"
 #include "kernels/families.h"
 #include "kernels/switch.h"
+#include "kernels/transfers.h"
 #include "transport/cuda/driver.h"
 
 enum { GPUS = 8, GRANULE = 2 << 20, MOST_RANGES = 512 };
@@ -116,6 +117,11 @@ static CUresult CtxSetCurrent(CUcontext context) {
     return CUDA_SUCCESS;
 }
 
+static CUresult CtxGetDevice(CUdevice *device) {
+    *device = own_gpu();
+    return CUDA_SUCCESS;
+}
+
 static CUresult make_token(void **token) {
     static atomic_intptr_t tokens;
     *token = (void *)(++tokens * 16);
@@ -142,6 +148,16 @@ static CUresult MemcpyAsync(void *to, const void *from, size_t bytes) {
 
 static CUresult MemsetD8Async(void *at, unsigned char value, size_t bytes) {
     memset(at, value, bytes);
+    return CUDA_SUCCESS;
+}
+
+static CUresult MemAllocAsync(void **at, size_t bytes) {
+    *at = malloc(bytes);
+    return CUDA_SUCCESS;
+}
+
+static CUresult MemFreeAsync(void *at) {
+    free(at);
     return CUDA_SUCCESS;
 }
 
@@ -212,9 +228,22 @@ static struct range *range_of(CUdeviceptr address) {
     return NULL;
 }
 
+void AnnotateIgnoreWritesBegin(const char *file, int line) __attribute__((weak));
+void AnnotateIgnoreWritesEnd(const char *file, int line) __attribute__((weak));
+
+/* ThreadSanitizer counts a new mapping as a write to all of it. A kernel learns the address from a
+ * peer's greeting, which is written through one mapping of the scratch and read through another,
+ * and the sanitizer cannot see that order. */
+static void *map_unwritten(void *base, size_t bytes, int flags, int descriptor) {
+    if (AnnotateIgnoreWritesBegin) AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
+    void *mapped = mmap(base, bytes, PROT_NONE, flags, descriptor, 0);
+    if (AnnotateIgnoreWritesEnd) AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
+    return mapped;
+}
+
 static CUresult MemAddressReserve(CUdeviceptr *base, size_t bytes) {
     MAY_FAIL;
-    char *wide = mmap(NULL, bytes + GRANULE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *wide = map_unwritten(NULL, bytes + GRANULE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
     const size_t skew = -(uintptr_t)wide % GRANULE;
     munmap(wide, skew);
     munmap(wide + skew + bytes, GRANULE - skew);
@@ -240,7 +269,7 @@ static CUresult MemMap(void *base, size_t bytes, size_t offset,
     MAY_FAIL;
     struct stat file;
     CHECK(fstat((int)handle, &file) == 0 && offset + bytes <= (size_t)file.st_size);
-    CHECK(mmap(base, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, (int)handle, 0) == base);
+    CHECK(map_unwritten(base, bytes, MAP_SHARED | MAP_FIXED, (int)handle) == base);
     return CUDA_SUCCESS;
 }
 
@@ -351,6 +380,9 @@ static void *run_block(void *argument) {
                                                           : MSCC_FLOAT32;
         team.shape = (mscc_shape){dtype, MSCC_SWITCH_RANKS, MSCC_RAGGED};
         mscc_run_switch(&team, self->argument);
+    } else if (strstr(self->name, "transfers")) {
+        mscc_batch_notes batch_notes;
+        mscc_run_batch(self->argument, &batch_notes, self->index, false);
     } else if (strstr(self->name, "scout")) {
         mscc_run_scout(&team);
     } else {
@@ -406,6 +438,9 @@ static const struct {
     HAS(DevicePrimaryCtxRetain),
     HAS(CtxGetCurrent),
     HAS(CtxSetCurrent),
+    HAS(CtxGetDevice),
+    HAS(MemAllocAsync),
+    HAS(MemFreeAsync),
     HAS(StreamCreateWithPriority),
     HAS(StreamGetCaptureInfo),
     HAS(MemcpyAsync),

@@ -1,0 +1,70 @@
+/* The types of NCCL's interface, with the layouts and values that its programs were compiled with.
+ * tests/native/nccl_calls.h holds them to NVIDIA's header. */
+#pragma once
+
+#include <limits.h>
+#include <stddef.h>
+
+#define NCCL_API __attribute__((visibility("default")))
+
+/* Profilers call every function by a second name. */
+#define NCCL_ALIAS(name) NCCL_API extern __typeof__(name) p##name __attribute__((alias(#name)))
+
+enum { NCCL_RELEASE = 23200 }; /* whose interface this is */
+
+typedef struct nccl_handle *ncclComm_t;
+
+typedef struct ncclUniqueId {
+    char bytes[128];
+} ncclUniqueId;
+
+/* Later releases have a result for time-outs, which earlier callers could not look up. */
+typedef enum ncclResult_t {
+    ncclSuccess,
+    ncclUnhandledCudaError,
+    ncclSystemError,
+    ncclInternalError,
+    ncclInvalidArgument,
+    ncclInvalidUsage,
+    ncclRemoteError,
+    ncclInProgress,
+} ncclResult_t;
+
+typedef int ncclDataType_t; /* see calls.c */
+typedef int ncclRedOp_t;
+
+enum { NCCL_BUILT_IN_OPS = 5, NCCL_NO_COLOR = -1, NCCL_UNSET = INT_MIN };
+enum { NCCL_SCALAR_ON_DEVICE, NCCL_SCALAR_ON_HOST };
+
+/* Structs that can grow begin so. */
+typedef struct nccl_stamp {
+    size_t size;
+    unsigned magic, version;
+} nccl_stamp;
+
+#define NCCL_MAGIC 0xcafebeefu
+
+/* As far as it has anything but tuning. */
+typedef struct ncclConfig_t {
+    nccl_stamp stamp;
+    int blocking;
+    int cluster_size, fewest_blocks, most_blocks;
+    const char *net;
+    int shares_with_splits;
+    int traffic_class;
+    const char *name;
+} ncclConfig_t;
+
+typedef struct ncclCollConfig_t {
+    nccl_stamp stamp;
+    void *extensions;
+    int fewest_blocks, most_blocks, switch_blocks, cluster_size;
+    const char *algorithms;
+    int insists_on_algorithms, block_policy;
+    unsigned long long profiler_tag;
+    void *launch_event;
+} ncclCollConfig_t;
+
+typedef struct ncclTeam_t {
+    int size, rank, stride;
+} ncclTeam_t;

@@ -1,0 +1,72 @@
+/* Asking about a communicator, and ending it. */
+#include <unistd.h>
+
+#include "nccl/group.h"
+
+NCCL_API ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t *error) {
+    NCCL_HOLD(comm, handle, __func__);
+    if (!error) return nccl_fail_null("asyncError");
+    *error = comm->creation;
+    if (*error == ncclSuccess) {
+        *error = nccl_comm_result(comm, mscc_comm_check(comm->core));
+    } else if (*error != ncclInProgress) {
+        nccl_adopt_message(&comm->failure);
+    }
+    return ncclSuccess;
+}
+NCCL_ALIAS(ncclCommGetAsyncError);
+
+#define QUERY(name, field)                                                \
+    NCCL_API ncclResult_t name(ncclComm_t handle, int *answer) {          \
+        NCCL_HOLD(comm, handle, __func__);                                \
+        if (!answer) return nccl_fail_null("the place for the answer");   \
+        if (comm->size == 0) return nccl_comm_check_open(comm, __func__); \
+        *answer = comm->field;                                            \
+        return ncclSuccess;                                               \
+    }                                                                     \
+    NCCL_ALIAS(name)
+
+QUERY(ncclCommCount, size);
+QUERY(ncclCommCuDevice, device);
+QUERY(ncclCommUserRank, rank);
+
+static ncclResult_t drain(nccl_job *job) {
+    return nccl_comm_result(job->parent, mscc_comm_drain(job->parent->core, -1));
+}
+
+static ncclResult_t finalize(ncclComm_t handle) {
+    if (!handle) return ncclSuccess;
+    NCCL_HOLD(comm, handle, "ncclCommFinalize");
+    NCCL_TRY(nccl_comm_check_open(comm, "ncclCommFinalize"));
+    comm->finalized = true;
+    return nccl_start_job((nccl_job){.run = drain, .parent = nccl_comm_hold(comm)});
+}
+
+NCCL_API ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+    return nccl_in_group(finalize(comm));
+}
+NCCL_ALIAS(ncclCommFinalize);
+
+/* The handle stays good while calls are pending, so that another thread can still abort them. A
+ * failure that the program has not been told of is this one's. */
+NCCL_API ncclResult_t ncclCommDestroy(ncclComm_t handle) {
+    if (!handle) return ncclSuccess;
+    NCCL_HOLD(comm, handle, __func__);
+    if (comm->creation == ncclInProgress) return nccl_comm_check_open(comm, __func__);
+    const mscc_status status =
+        comm->creation == ncclSuccess ? mscc_comm_drain(comm->core, -1) : MSCC_OK;
+    nccl_comm_retire(comm);
+    return comm->has_told || comm->aborted ? ncclSuccess : nccl_result_of(status);
+}
+NCCL_ALIAS(ncclCommDestroy);
+
+NCCL_API ncclResult_t ncclCommAbort(ncclComm_t handle) {
+    if (!handle) return ncclSuccess;
+    NCCL_HOLD(comm, handle, __func__);
+    comm->aborted = true;
+    mscc_comm_abort(comm->core);
+    while (comm->is_joining) usleep(1000); /* it may be holding a port that the next one needs */
+    nccl_comm_retire(comm);
+    return ncclSuccess;
+}
+NCCL_ALIAS(ncclCommAbort);
