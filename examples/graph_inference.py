@@ -1,9 +1,10 @@
 """Replays a tensor-parallel two-layer bf16 model as a CUDA graph, with two 32 MiB all-reduces.
 
-    torchrun --standalone --nproc-per-node 2 examples/graph_inference.py
+    torchrun --standalone --nproc-per-node 2 examples/graph_inference.py [BACKEND]
 
 Between the two, rank 0 alone moves to another buffer. All buffers are ordinary tensors, and the
-counters show that the replays still take the direct path. Ranks may share a GPU.
+counters show that the replays still take the direct path. Ranks may share a GPU. The same holds
+for the backend "nccl" under `python -m torch_mscc run`.
 """
 
 import os
@@ -61,7 +62,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("this example needs a GPU")
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    dist.init_process_group("mscc")
+    dist.init_process_group(sys.argv[1] if len(sys.argv) > 1 else "mscc")
     weights = [random(layer, WIDTH, WIDTH) / WIDTH**0.5 for layer in range(2)]
     inputs = random(2, TOKENS, WIDTH)
     forward_alone(inputs, weights)  # cuBLAS needs a warm-up before a capture; mscc does not

@@ -7,9 +7,12 @@ import time
 import torch
 import torch.distributed as dist
 from helpers import FAMILIES, assert_equal, capture, data, group_with, rank, total
+from planning import group_running
 
 import torch_mscc
 from torch_mscc import _launch
+
+CASES = ((1, torch.uint8), (1031, torch.float32), (300_001, torch.bfloat16))
 
 
 def exercise(group, count, dtype):
@@ -37,6 +40,15 @@ def exercise(group, count, dtype):
     torch.cuda.synchronize()
 
 
+def exercise_plan(name, **settings):
+    with group_running(name, **settings, max_blocks=4, staging_bytes="1M") as group:
+        for count, dtype in CASES:
+            tensor = data(rank(), count + rank(), dtype).cuda()[rank() :]
+            tensor.copy_(data(rank(), count, dtype))
+            dist.all_reduce(tensor, group=group)
+            assert_equal(tensor, total(count, dtype))
+
+
 if __name__ == "__main__":
     if "RANK" not in os.environ:
         os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
@@ -45,12 +57,11 @@ if __name__ == "__main__":
     dist.init_process_group("mscc")
     for setting in [*({"algorithm": family} for family in FAMILIES[1:]), {"host_id": rank()}]:
         with group_with(**setting, max_blocks=4, staging_bytes="1M") as group:
-            for count, dtype in (
-                (1, torch.uint8),
-                (1031, torch.float32),
-                (300_001, torch.bfloat16),
-            ):
+            for count, dtype in CASES:
                 exercise(group, count, dtype)
+    exercise_plan("all_pairs")
+    exercise_plan("all_pairs_packets")
+    exercise_plan("two_level", host_id=rank())
     print(paths := torch_mscc.stats()["calls"]["cuda"])
     assert all(paths.values())
     dist.destroy_process_group()

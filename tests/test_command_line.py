@@ -45,6 +45,8 @@ def test_bench_names_a_bad_option(option, message):
 
 
 def test_info_shows_paths_and_what_is_amiss(device):
-    output = python("-m", "torch_mscc", "info", env={"MSCC_TIMOUT": "5"}).stdout
+    amiss = {"MSCC_TIMOUT": "5", "MSCC_TUNING": "no-table.json", "MSCC_PLANS": "no-plan.json"}
+    output = python("-m", "torch_mscc", "info", env=amiss).stdout
+    assert all(file in output.partition("Amiss")[2] for file in ("no-table.json", "no-plan.json"))
     assert "one_shot to 32 B, staged beyond" in output and "did you mean MSCC_TIMEOUT?" in output
     assert device == "cpu" or ("sm_" in output and "direct (staged until mapped) beyond" in output)

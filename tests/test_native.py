@@ -4,6 +4,7 @@ import re
 import resource
 
 import native_build
+import planning
 import pytest
 from check_cost import CUTS
 from helpers import ROOT
@@ -33,6 +34,12 @@ def test_collectives_survive_stress(passes, seed, ranks, teams, calls):
     assert taken >= ({"one_shot", "two_shot", "direct", "staged"} if ranks > 1 else {"one_shot"})
     assert taken >= ({"ragged", "regular", "full"} if ranks in (2, 4, 8) else {"ragged"})
     assert "scout" in taken or 1 in (ranks, teams)
+
+
+@pytest.mark.parametrize(("ranks", "teams", "calls"), [(2, 4, 400), (3, 5, 200), (8, 2, 60)])
+def test_plans_survive_stress(passes, tmp_path, ranks, teams, calls):
+    counts = passes("stress_plans", ranks, teams, calls, *planning.saved(tmp_path, ranks))
+    assert re.fullmatch(r"words [1-9]\d* ranges [1-9]\d* any [1-9]\d*\n", counts)
 
 
 @pytest.mark.parametrize(("seed", "ranks", "batches"), [(1, 2, 200), (2, 4, 60)])

@@ -1,10 +1,12 @@
-"""The command line: python -m torch_mscc {info,bench,build,prefix}."""
+"""The command line: python -m torch_mscc {info,run,bench,tune,plan,build,prefix}."""
 
 import argparse
 import sys
 
-from torch_mscc import _binding, _info, _library
+from torch_mscc import _binding, _info, _library, _run
 from torch_mscc._bench import command as bench
+from torch_mscc._plans import command as plan
+from torch_mscc._tuner import command as tune
 
 
 def _build(_: argparse.Namespace) -> int:
@@ -27,7 +29,10 @@ def main() -> int:
             _info.configure,
             _info.run,
         ),
+        ("run", "run a program with libmscc in NCCL's place", _run.configure, _run.run),
         ("bench", "check and time collectives", bench.configure, bench.run),
+        ("tune", "find the fastest algorithms here, and write a table", tune.configure, tune.run),
+        ("plan", "compile, prove or draw a plan", plan.configure, plan.run),
         ("build", "compile the binding for this torch now instead of at first use", None, _build),
         ("prefix", "print the folder of the C library, for pkg-config and CMake", None, _prefix),
     ):

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import torch
 
-from torch_mscc import _binding, _library, _units
+from torch_mscc import _binding, _library, _units, plans
+from torch_mscc._channels import abi
 
 MPS_ENABLED = 133  # CU_DEVICE_ATTRIBUTE_MPS_ENABLED
 Rows = Iterator[tuple[str, str]]
@@ -56,6 +57,7 @@ def settings_page() -> str:
 def _versions(problems: list[str]) -> Rows:
     yield "torch_mscc", f"{_library.version()}, {'with' if _library.has_cuda() else 'without'} CUDA"
     yield "library", str(_library.PATH)
+    yield "NCCL layer", str(_library.NCCL_PATH)
     yield "header", str(_library.INCLUDE / "mscc.h")
     yield "binding", str(_binding.find() or "not compiled yet for this torch")
     yield "torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}"
@@ -127,6 +129,13 @@ def _network(problems: list[str]) -> Rows:
                 problems.append(reason)
 
 
+def _read_files(name: str, value: str) -> None:
+    if name == "MSCC_TUNING":
+        abi.call("tuning_check", os.fsencode(value))
+    for path in filter(None, value.split(":") if name == "MSCC_PLANS" else ()):
+        plans.load(path)
+
+
 def _settings(problems: list[str]) -> Rows:
     names = [setting.name for setting in _library.settings()]
     for name, value in sorted(os.environ.items()):
@@ -138,8 +147,9 @@ def _settings(problems: list[str]) -> Rows:
             problems.append(f"{name} is not a setting: did you mean {nearest}?")
             continue
         try:
-            _library.setting_value(name)
-        except ValueError as error:
+            if _library.setting_value(name):
+                _read_files(name, value)
+        except (OSError, ValueError) as error:
             if (reason := str(error).removeprefix("mscc: ")) not in problems:
                 problems.append(reason)
     yield "the rest", "defaults (--settings lists them)"

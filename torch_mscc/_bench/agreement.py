@@ -26,7 +26,9 @@ def everywhere(action: Callable[[], T]) -> T:
     except Unable as error:
         reason = str(error)
     except Exception as error:
-        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        text = " ".join(str(error).split())[:300]
+        is_ours = text.startswith("mscc: ")
+        reason = text.removeprefix("mscc: ") if is_ours else f"{type(error).__name__}: {text}"
     if largest([bool(reason)])[0]:
         dist.all_gather_object(reasons := [""] * dist.get_world_size(), reason)
         raise Unable(next(filter(None, reasons)))

@@ -8,14 +8,19 @@ import sys
 import warnings
 from collections.abc import Callable, Collection
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from torch_mscc import _binding, _launch, _library, _units
 from torch_mscc._bench import contenders, cores, gpu, mpi, peers, report, timing
+from torch_mscc._bench.agreement import Unable, everywhere
+from torch_mscc._bench.contenders import OURS
+from torch_mscc._bench.named import Named
 from torch_mscc._bench.operations import OPERATIONS, Case
 from torch_mscc._bench.watchdog import Watchdog
+from torch_mscc._plans.command import plans_in
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -28,7 +33,7 @@ DEFAULT_SIZES = {"cuda": "1K..256M", "cpu": "1K..32M"}
 PATIENCE_SECONDS = 2 * contenders.TIMEOUT.total_seconds()  # a group's own time-out says more
 
 
-def parse_sizes(text: str) -> list[int]:
+def parse_sizes(text: str, factor: int = 4) -> list[int]:
     sizes: list[int] = []
     try:
         for item in text.split(","):
@@ -38,7 +43,7 @@ def parse_sizes(text: str) -> list[int]:
                 raise ValueError(f"{item!r} must go upwards, from a size above zero")
             while size < end:
                 sizes.append(size)
-                size *= 4
+                size *= factor
             sizes.append(end)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
@@ -55,14 +60,15 @@ def names_from(choices: Collection[str]) -> Callable[[str], list[str]]:
     return parse
 
 
-def _output_file(text: str) -> Path:
+def output_file(text: str) -> Path:
     path = Path(text)
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"cannot write a file at {text}")
     return path
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure_job(parser: argparse.ArgumentParser) -> None:
+    """The arguments that the tuner has too."""
     add = parser.add_argument
     add(
         "--ranks",
@@ -80,16 +86,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU")
     add(
-        "--op",
-        type=names_from(OPERATIONS),
-        default=["all_reduce"],
-        help=f"any of {', '.join(OPERATIONS)}",
-    )
-    add(
         "--dtype",
         type=lambda name: DTYPE_NAMES.get(name, name),
         choices=DTYPES,
         help="default: bf16 on cuda, fp32 on cpu",
+    )
+    add(
+        "--plan",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="let a plan take part: a program in Python, or a compiled one; may be repeated",
+    )
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    configure_job(parser)
+    add = parser.add_argument
+    add("--tuning", type=Path, metavar="FILE", help="also time a group that has this table")
+    add(
+        "--op",
+        type=names_from(OPERATIONS),
+        default=["all_reduce"],
+        help=f"any of {', '.join(OPERATIONS)}",
     )
     add("--sizes", type=parse_sizes, help="such as 1K,32M, or 1K..256M for steps of four")
     add("--graph", action="store_true", help="replay CUDA graphs instead of calling eagerly")
@@ -102,9 +122,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--algorithm",
-        type=names_from(("auto", *_library.PATHS)),
+        type=names_from(("auto", *_library.FAMILIES)),
         default=[None],
-        help=f"any of auto, {', '.join(_library.PATHS)}, side by side",
+        help=f"any of auto, {', '.join(_library.FAMILIES)}, side by side",
     )
     add(
         "--compare",
@@ -112,18 +132,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="also time the peers that can run here: NCCL, NCCL with windows and torch's "
         "symmetric memory, or on the CPU gloo and Open MPI, with a core for each rank",
     )
-    add("--json", type=_output_file, metavar="FILE", help="write the results")
+    add("--json", type=output_file, metavar="FILE", help="write the results")
     add(
         "--plot",
-        type=_output_file,
+        type=output_file,
         metavar="FILE",
         help="draw them: .png, .svg or .pdf (needs matplotlib)",
     )
 
 
-def _complaint(arguments: argparse.Namespace) -> str | None:
+def complaint_about_job(arguments: argparse.Namespace) -> str | None:
+    """Settles the device first."""
+    arguments.device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if arguments.device == "cuda" and not torch.cuda.is_available():
         return "--device cuda needs a GPU, and torch finds none"
+    if "RANK" in os.environ and arguments.ranks not in (None, int(os.environ["WORLD_SIZE"])):
+        return f"--ranks is {arguments.ranks}, but torchrun started {os.environ['WORLD_SIZE']}"
+    if "RANK" in os.environ and arguments.nodes not in (None, _launch.node_count()):
+        return f"--nodes is {arguments.nodes}, but torchrun started {_launch.node_count()}"
+    if arguments.ranks and arguments.nodes and arguments.ranks % arguments.nodes:
+        return "--ranks must be a multiple of --nodes"
+    return None
+
+
+def _complaint(arguments: argparse.Namespace) -> str | None:
     if arguments.graph and arguments.device != "cuda":
         return "--graph needs --device cuda"
     if arguments.graph_calls < 1:
@@ -134,12 +166,6 @@ def _complaint(arguments: argparse.Namespace) -> str | None:
         return "--plot needs matplotlib: pip install matplotlib"
     if arguments.compare and _library.setting_value("MSCC_TAKEOVER"):
         return "--compare needs the real peers: unset MSCC_TAKEOVER"
-    if "RANK" in os.environ and arguments.ranks not in (None, int(os.environ["WORLD_SIZE"])):
-        return f"--ranks is {arguments.ranks}, but torchrun started {os.environ['WORLD_SIZE']}"
-    if "RANK" in os.environ and arguments.nodes not in (None, _launch.node_count()):
-        return f"--nodes is {arguments.nodes}, but torchrun started {_launch.node_count()}"
-    if arguments.ranks and arguments.nodes and arguments.ranks % arguments.nodes:
-        return "--ranks must be a multiple of --nodes"
     return None
 
 
@@ -160,12 +186,12 @@ def _note(text: str) -> None:
     _say(f"note: {text}")
 
 
-def _join(arguments: argparse.Namespace) -> tuple[torch.device, int, str]:
+def join(arguments: argparse.Namespace, pins: bool = False) -> tuple[torch.device, int, str]:
     """This rank's device, the most ranks that share one, and the hardware in words."""
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if arguments.device == "cpu":
         hardware = describe(device := torch.device("cpu"), 1)
-        if arguments.compare and _launch.node_count() == 1:  # a network needs a second thread
+        if pins and _launch.node_count() == 1:  # a network needs a second thread
             cores.take_one(rank, world)
         dist.init_process_group("mscc", timeout=contenders.TIMEOUT)
         return device, 1, hardware
@@ -193,12 +219,25 @@ def _row(case: Case, measured: timing.Timing) -> report.Row:
     return report.Row(case.op, case.size, name, microseconds, rate, bus_rate, measured.path)
 
 
+def dtype_of(arguments: argparse.Namespace) -> str:
+    return str(arguments.dtype or ("bf16" if arguments.device == "cuda" else "fp32"))
+
+
+def _ours(arguments: argparse.Namespace) -> list[contenders.Contender]:
+    groups = [contenders.ours(each) for each in arguments.algorithm]
+    if arguments.tuning:
+        with mock.patch.dict(os.environ, {"MSCC_TUNING": str(arguments.tuning)}):
+            groups.append(contenders.Group(OURS, f"{OURS} tuned", contenders.new_group("mscc")))
+    plans = everywhere(lambda: plans_in(arguments.plan))
+    return [*groups, *(Named("plan", plan.name, groups[0].group, [plan]) for plan in plans)]
+
+
 def _run_rank(arguments: argparse.Namespace) -> None:
     warnings.filterwarnings("ignore", category=FutureWarning)  # later torches rename some calls
-    device, sharers, hardware = _join(arguments)
+    device, sharers, hardware = join(arguments, pins=arguments.compare)
     rank, world = dist.get_rank(), dist.get_world_size()
     sizes = arguments.sizes or parse_sizes(DEFAULT_SIZES[device.type])
-    dtype = arguments.dtype or ("bf16" if device.type == "cuda" else "fp32")
+    dtype = dtype_of(arguments)
     mode = "graph" if arguments.graph else "eager"
     nodes = _launch.node_count()
     title = f"{world} ranks{f' on {nodes} nodes' if nodes > 1 else ''}, {dtype}, {mode}; {hardware}"
@@ -216,7 +255,7 @@ def _run_rank(arguments: argparse.Namespace) -> None:
     timer = timing.Timer(device, watchdog, _note, graph_calls=arguments.graph_calls)
     largest = max(*sizes, world * DTYPES[dtype].itemsize)
     available = peers.Peers(device, sharers, largest, watchdog, _note)
-    field: list[contenders.Contender] = [contenders.ours(each) for each in arguments.algorithm]
+    field = _ours(arguments)
     if arguments.compare:
         if device.type == "cuda":
             setup["copy_gbps"] = rate = gpu.copy_rate()
@@ -243,12 +282,20 @@ def _run_rank(arguments: argparse.Namespace) -> None:
     dist.destroy_process_group()
 
 
+def own_command() -> list[str]:
+    return [sys.executable, "-m", "torch_mscc", *sys.argv[1:]]
+
+
+def size_of_job(arguments: argparse.Namespace) -> tuple[int, int]:
+    """The ranks, and the nodes that they play."""
+    gpus = torch.cuda.device_count() if arguments.device == "cuda" else 0
+    nodes = arguments.nodes or 1
+    return arguments.ranks or max(max(gpus, 2) // nodes, 1) * nodes, nodes
+
+
 def _start_ranks(arguments: argparse.Namespace) -> int:
     _binding.load()
-    gpus = torch.cuda.device_count() if arguments.device == "cuda" else 0
-    command = [sys.executable, "-m", "torch_mscc", *sys.argv[1:]]
-    nodes = arguments.nodes or 1
-    world = arguments.ranks or max(max(gpus, 2) // nodes, 1) * nodes
+    command, (world, nodes) = own_command(), size_of_job(arguments)
     if arguments.compare and arguments.device == "cpu" and nodes == 1:
         if not (obstacle := mpi.obstacle()):
             print(
@@ -261,15 +308,14 @@ def _start_ranks(arguments: argparse.Namespace) -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     _launch.adopt_mpi_rank()
-    arguments.device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if complaint := _complaint(arguments):
+    if complaint := complaint_about_job(arguments) or _complaint(arguments):
         print(f"bench: {complaint}", file=sys.stderr)
         return 2
     if "RANK" not in os.environ:
         return _start_ranks(arguments)
     try:
         _run_rank(arguments)
-    except timing.Failure as error:
+    except (timing.Failure, Unable) as error:
         print(f"bench: {error}", file=sys.stderr)
         return 1
     return 0

@@ -1,4 +1,4 @@
-"""NCCL as torch uses it, and NCCL on buffers that are registered as a symmetric window."""
+"""NCCL as torch uses it, NCCL on a symmetric window, and our own library behind its interface."""
 
 import ctypes
 import functools
@@ -10,27 +10,29 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torch_mscc import _library
 from torch_mscc._bench.agreement import Unable, everywhere
 from torch_mscc._bench.contenders import TIMEOUT, Contender, Group, Method, new_group
-from torch_mscc._bench.operations import Case
+from torch_mscc._bench.operations import Buffers, Case
 
 SHARES_GPUS_FROM = 23000
 # From nccl.h.
 SUM, WIN_COLL_SYMMETRIC, WIN_REQUIRED_ALIGNMENT = 0, 1, 4096
 DTYPES = {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
+IN_USE = "libnccl.so.2"  # which may be a preloaded one and not the one torch came with
+LAYER = "mscc as NCCL"
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    """The one in use, which may be a preloaded one and not the one torch came with."""
-    library = ctypes.CDLL("libnccl.so.2")
+def _load(name: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(name)
     library.ncclGetErrorString.restype = ctypes.c_char_p
     return library
 
 
-def _call(function: str, *arguments: object) -> None:
-    if status := getattr(_library(), function)(*arguments):
-        raise Unable(f"{function}: {_library().ncclGetErrorString(status).decode()}")
+def _call(function: str, *arguments: object, library: str = IN_USE) -> None:
+    if status := getattr(_load(library), function)(*arguments):
+        raise Unable(f"{function}: {_load(library).ncclGetErrorString(status).decode()}")
 
 
 def _version() -> int:
@@ -46,6 +48,8 @@ def group(device: torch.device, sharers: int) -> Group:
     """Has given its first result, since torch connects at the first call."""
     if not dist.is_nccl_available():
         raise Unable("this torch has no NCCL")
+    if "libmscc_nccl" in os.environ.get("LD_PRELOAD", ""):
+        raise Unable("libmscc has been preloaded in its place")
     version, options = _version(), dist.ProcessGroupNCCL.Options()
     if sharers > 1:  # all ranks' blocks must fit on the GPU together
         if version < SHARES_GPUS_FROM:
@@ -60,6 +64,34 @@ def group(device: torch.device, sharers: int) -> Group:
     contender = Group("NCCL", name, new_group("nccl", options))
     contender.greet(device)
     return contender
+
+
+def _method(case: Case, buffers: Buffers, comm: c_void_p, library: str) -> Method:
+    source, target = c_void_p(buffers.input.data_ptr()), c_void_p(buffers.output.data_ptr())
+    count = case.size // case.dtype.itemsize
+    whole, part, dtype = c_size_t(count), c_size_t(count // case.world), DTYPES[case.dtype]
+    steps: dict[str, dict[str, tuple[object, ...]]] = {
+        "all_reduce": {"ncclAllReduce": (source, target, whole, dtype, SUM)},
+        "reduce_scatter": {"ncclReduceScatter": (source, target, part, dtype, SUM)},
+        "all_gather": {"ncclAllGather": (source, target, part, dtype)},
+        "broadcast": {"ncclBroadcast": (source, target, whole, dtype, 0)},
+        "all_to_all": {"ncclAlltoAll": (source, target, part, dtype)},
+        "send_recv": {
+            "ncclSend": (source, whole, dtype, (case.rank + 1) % case.world),
+            "ncclRecv": (target, whole, dtype, (case.rank - 1) % case.world),
+        },
+    }
+
+    def call() -> None:
+        stream = c_void_p(torch.cuda.current_stream().cuda_stream)
+        _call("ncclGroupStart", library=library)
+        try:
+            for function, arguments in steps[case.op].items():
+                _call(function, *arguments, comm, stream, library=library)
+        finally:
+            _call("ncclGroupEnd", library=library)
+
+    return Method(buffers, call)
 
 
 class Window(Contender):
@@ -83,29 +115,24 @@ class Window(Contender):
         self.halves = memory.chunk(2)
 
     def methods(self, case: Case) -> list[Method]:
-        buffers = case.buffers_in(*self.halves)
-        source, target = c_void_p(buffers.input.data_ptr()), c_void_p(buffers.output.data_ptr())
-        count = case.size // case.dtype.itemsize
-        whole, part, dtype = c_size_t(count), c_size_t(count // case.world), DTYPES[case.dtype]
-        steps: dict[str, dict[str, tuple[object, ...]]] = {
-            "all_reduce": {"ncclAllReduce": (source, target, whole, dtype, SUM)},
-            "reduce_scatter": {"ncclReduceScatter": (source, target, part, dtype, SUM)},
-            "all_gather": {"ncclAllGather": (source, target, part, dtype)},
-            "broadcast": {"ncclBroadcast": (source, target, whole, dtype, 0)},
-            "all_to_all": {"ncclAlltoAll": (source, target, part, dtype)},
-            "send_recv": {
-                "ncclSend": (source, whole, dtype, (case.rank + 1) % case.world),
-                "ncclRecv": (target, whole, dtype, (case.rank - 1) % case.world),
-            },
-        }
+        return [_method(case, case.buffers_in(*self.halves), self.comm, IN_USE)]
 
-        def call() -> None:
-            stream = c_void_p(torch.cuda.current_stream().cuda_stream)
-            _call("ncclGroupStart")
-            try:
-                for function, arguments in steps[case.op].items():
-                    _call(function, *arguments, self.comm, stream)
-            finally:
-                _call("ncclGroupEnd")
 
-        return [Method(buffers, call)]
+class _UniqueId(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 128),)
+
+
+class Layer(Contender):
+    """libmscc_nccl.so, called directly on ordinary tensors, so that it can run beside NCCL."""
+
+    def __init__(self) -> None:
+        super().__init__(LAYER, LAYER)
+        self.comm, self.library, unique = c_void_p(), str(_library.NCCL_PATH), _UniqueId()
+        if dist.get_rank() == 0:
+            _call("ncclGetUniqueId", byref(unique), library=self.library)
+        dist.broadcast(torch.frombuffer(unique, dtype=torch.uint8), 0)
+        arguments = (byref(self.comm), dist.get_world_size(), unique, dist.get_rank())
+        _call("ncclCommInitRank", *arguments, library=self.library)
+
+    def methods(self, case: Case) -> list[Method]:
+        return [_method(case, case.buffers, self.comm, self.library)]

@@ -89,6 +89,12 @@ OPERATIONS = {
 }
 
 
+def fitted_size(op: str, size: int, dtype: torch.dtype) -> int:
+    """The bytes that a case has for `size`: whole elements, and as many for each rank."""
+    unit = dtype.itemsize * (1 if OPERATIONS[op].in_place else dist.get_world_size())
+    return max(size // unit, 1) * unit
+
+
 class Case:
     """One operation at one size. Any rank can make all inputs, so checking needs no peer."""
 
@@ -97,8 +103,8 @@ class Case:
         self.operation = operation = OPERATIONS[op]
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         parts = 1 if operation.in_place else self.world
-        part = max(size // dtype.itemsize // parts, 1)
-        self.size = part * parts * dtype.itemsize
+        self.size = fitted_size(op, size, dtype)
+        part = self.size // dtype.itemsize // parts
         self.input_count = part if operation.small_input else part * parts
         self.values = self._input_of(self.rank)
         self.expected = operation.expect(self._input_of, self.rank, self.world)

@@ -28,6 +28,7 @@ class Peers:
             "NCCL": lambda: nccl.group(device, sharers),
             "NCCL window": lambda: nccl.Window(self._nccl(), device, largest),
             "torch symmetric": lambda: symmetric.Symmetric(device, sharers, largest),
+            nccl.LAYER: nccl.Layer,
             "gloo": contenders.gloo,
             "Open MPI": mpi.OpenMpi,
         }

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch_mscc._units import spell_bytes
 
 HEADER = (
-    f"{'size':>10}  {'contender':<16}{'time (µs)':>11}{'algbw (GB/s)':>14}{'busbw (GB/s)':>14}"
+    f"{'size':>10}  {'contender':<18}{'time (µs)':>11}{'algbw (GB/s)':>14}{'busbw (GB/s)':>14}"
     f"  {'path':<9} time / ours"
 )
 
@@ -28,7 +28,7 @@ def table_line(row: Row, ours: Row) -> str:
     size = spell_bytes(row.bytes) if row is ours else ""
     ratio = "" if row is ours else f"{row.time_us / ours.time_us:.2f}"
     return (
-        f"{size:>10}  {row.contender:<16}{row.time_us:>11.2f}{row.algbw_gbps:>14.2f}"
+        f"{size:>10}  {row.contender:<18}{row.time_us:>11.2f}{row.algbw_gbps:>14.2f}"
         f"{row.busbw_gbps:>14.2f}  {row.path:<9} {ratio}"
     ).rstrip()
 

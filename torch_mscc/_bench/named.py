@@ -1,0 +1,56 @@
+"""Our own algorithms by name, and plans, as contenders."""
+
+import functools
+from collections.abc import Sequence
+
+import torch.distributed as dist
+
+from torch_mscc._bench.agreement import Unable
+from torch_mscc._bench.contenders import Contender, Method
+from torch_mscc._bench.operations import Case
+from torch_mscc._channels import abi
+from torch_mscc._channels.algorithms import Algorithm
+
+COLLECTIVES = {
+    "all_reduce": "allreduce",
+    "all_gather": "allgather",
+    "reduce_scatter": "reducescatter",
+    "broadcast": "broadcast",
+}
+
+
+class Named(Contender):
+    """Those of `algorithms` that are for a case's operation are its methods."""
+
+    def __init__(
+        self,
+        kind: str,
+        name: str,
+        group: dist.ProcessGroup,
+        algorithms: Sequence[Algorithm],
+        blocks: int = 0,
+    ) -> None:
+        super().__init__(kind, name)
+        self.group, self.algorithms, self.blocks = group, algorithms, blocks
+
+    def methods(self, case: Case) -> list[Method]:
+        fitting = [one for one in self.algorithms if one.collective == COLLECTIVES.get(case.op)]
+        if not fitting:
+            raise Unable(f"it is not for {case.op}")
+        return [self._method(algorithm, case) for algorithm in fitting]
+
+    def _method(self, algorithm: Algorithm, case: Case) -> Method:
+        """On the CPU, Python's checks of the arguments would take longer than a small call."""
+        given = (self.group, case.buffers.input, case.buffers.output)
+        name = algorithm.name if len(self.algorithms) > 1 else ""
+        if case.device.type == "cuda":  # whose stream changes for a capture
+            call = functools.partial(algorithm.execute, *given, blocks=self.blocks)
+            return Method(case.buffers, call, name)
+        function, arguments = algorithm._prepare(*given)
+        entry = abi.function(function)
+
+        def run() -> None:
+            if entry(*arguments):
+                abi.call(function, *arguments)  # for its exception
+
+        return Method(case.buffers, run, name)

@@ -1,0 +1,1 @@
+"""python -m torch_mscc tune"""
