@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from torch_mscc._bench.nccl import LAYER
 from torch_mscc._bench.peers import KINDS
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -13,6 +14,7 @@ RANKS, CPU_RANKS = (2, 4, 8), (2, 8)
 CROWDED_RANKS, CROWDED_CORES = 4, 2
 NODES, NODE_RANKS, NODE_SIZES = 2, (2, 4), (KIB, 16 * KIB, 256 * KIB, 4 * MIB, 32 * MIB)
 OTHERS = ("all_gather", "reduce_scatter", "all_to_all", "broadcast")
+PLANS, PACKETS, STAGED = "plans", "packets", "staged"  # contenders of our own
 NCCL, GLOO = ("NCCL",), ("gloo",)
 
 
@@ -60,6 +62,8 @@ UNDER_MPS = (
     Task("startup", "all_reduce", KIB, NCCL),
     *_sweep("eager", ["all_reduce"], SMALL_SIZES, NCCL, False),
     *_sweep("all_reduce", ["all_reduce"], GPU_SIZES, KINDS["cuda"], True),
+    *_sweep("nccl_layer", ["all_reduce"], GPU_SIZES, (LAYER,), True),
+    *_sweep("plans", ["all_reduce"], (16 * KIB, 32 * MIB), (), True),
     *_sweep("collectives", OTHERS[:2], GPU_SIZES, KINDS["cuda"], True),
     *_sweep("collectives", OTHERS[2:], GPU_SIZES, ("NCCL", "NCCL window"), True),
     *_sweep("send_recv", ["send_recv"], GPU_SIZES, NCCL, True),

@@ -18,15 +18,18 @@ import torch.distributed as dist
 
 from benchmarks import plan
 from benchmarks.results import Log
-from torch_mscc import _launch
+from torch_mscc import _launch, ext
 from torch_mscc._bench import command, contenders, cores, gpu
 from torch_mscc._bench.agreement import largest
 from torch_mscc._bench.contenders import OURS, Group
+from torch_mscc._bench.named import Named
 from torch_mscc._bench.operations import Case
 from torch_mscc._bench.peers import Peers
 from torch_mscc._bench.timing import Timer, Timing
 from torch_mscc._bench.watchdog import Watchdog
+from torch_mscc._plans.command import plans_in
 
+EXAMPLE_PLANS = Path(__file__).resolve().parent.parent / "examples/plans"
 ROUND_SECONDS = {"cuda": 0.004, "cpu": 0.01}
 RELEASE_FROM = 64 * plan.MIB  # smaller cases cannot add up to the mapping budget
 
@@ -110,8 +113,21 @@ class Rank:
         elapsed = largest([(time.perf_counter() - began) * 1e6])
         return [self.startup, *(Timing(peer, elapsed, "") for peer in made)]
 
+    def _plans_and_their_models(self, size: int) -> list[Named]:
+        """Each contender counts with the fastest of its algorithms."""
+        native = ext.AlgorithmCollectionBuilder().build_default_algorithms()
+        kind, names = plan.STAGED, ["staged"]
+        if size <= plan.SMALL_SIZES[-1]:
+            kind, names = plan.PACKETS, ["packet", "allpair_packet"]
+        models = [native[f"default_allreduce_{name}"] for name in names]
+        examples = plans_in(sorted(EXAMPLE_PLANS.glob("*.py")))
+        group = self.ours.group
+        return [Named(plan.PLANS, plan.PLANS, group, examples), Named(kind, kind, group, models)]
+
     def _collective(self, task: plan.Task) -> list[Timing]:
         field = [self.ours, *self.peers.get(task.peers)]
+        if task.part == "plans":
+            field += self._plans_and_their_models(task.size)
         self.watchdog.turn(OURS)
         if task.part.startswith("staged") and not self.staged:
             _use_expandable_segments()

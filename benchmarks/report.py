@@ -28,7 +28,7 @@ def _cell(verdict: Verdict) -> str:
         return "**no figure**"
     if verdict.theirs is None or verdict.ratio is None:
         return _figure(verdict.ours)
-    mark = {**MARKS, COPY: COPY, CEILING: "allowed"}[str(verdict.yardstick)]
+    mark = {**MARKS, CEILING: "allowed"}.get(str(verdict.yardstick), verdict.yardstick)
     ratio = f"{1 / verdict.ratio:.1%}" if verdict.yardstick == COPY else f"{verdict.ratio:#.2g}"
     outcome = "met" if verdict.met else "**NOT met**"
     return f"{_figure(verdict.ours)} / {_figure(verdict.theirs)} {mark} = {ratio} {outcome}"

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from benchmarks.plan import GLOO, KIB, MIB, NCCL
+from benchmarks.plan import GLOO, KIB, MIB, NCCL, PACKETS, PLANS, STAGED
 from benchmarks.results import Key, Results
 from torch_mscc._bench.contenders import OURS
+from torch_mscc._bench.nccl import LAYER
 from torch_mscc._bench.peers import KINDS
 
 COPY, CEILING = "copy", "ceiling"  # yardsticks that are not contenders
@@ -19,6 +20,7 @@ class Target:
     table: str
     limit: float
     yardsticks: tuple[str, ...]
+    subject: str = OURS  # whose time counts as ours
 
 
 @dataclass
@@ -48,6 +50,11 @@ def targets(part: str, size: int) -> list[Target]:
         case "collectives":
             limit = 0.5 if size <= 256 * KIB else 1.0
             return [Target("Other collectives in a graph", limit, KINDS["cuda"])]
+        case "nccl_layer":
+            return [Target("Through libmscc_nccl.so, in a graph", 1.1, (OURS,), LAYER)]
+        case "plans":
+            native = PACKETS if size <= 16 * KIB else STAGED
+            return [Target("The best example plan, in a graph", 1.3, (native,), PLANS)]
         case "eager":
             return [Target("Eager", 0.3, NCCL)]
         case "staged" | "staged_collectives":
@@ -90,5 +97,5 @@ def verdicts(results: Results) -> list[Verdict]:
         for target in targets(key.part, key.size):
             present = [(times[kind], kind) for kind in target.yardsticks if kind in times]
             theirs, kind = min(present) if present else (None, None)
-            found.append(Verdict(key, target, times.get(OURS), kind, theirs))
+            found.append(Verdict(key, target, times.get(target.subject), kind, theirs))
     return found
