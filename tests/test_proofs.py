@@ -6,8 +6,8 @@ import random
 import re
 
 import pytest
-from helpers import python
-from planning import EXAMPLES, FOLDER, document, program
+from helpers import ROOT, python
+from planning import EXAMPLES, FOLDER, SUMS, document, program
 
 from torch_mscc import plans
 
@@ -234,7 +234,7 @@ def test_a_file_that_is_cut_short_or_is_none_is_refused(tmp_path):
 
 
 def test_the_first_version_of_the_format_still_loads():
-    assert plans.load(FOLDER.parent.parent / "tests/stored/plan-1.json").nodes == (1, 2)
+    assert plans.load(ROOT / "tests/stored/plan-1.json").nodes == (1, 2)
 
 
 def simulate(plan, generator):
@@ -275,7 +275,7 @@ def simulate(plan, generator):
     ]
 
 
-@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "all_gather"])
+@pytest.mark.parametrize("name", SUMS)
 def test_whatever_the_prover_accepts_is_right_in_any_order(name):
     generator, accepted = random.Random(1), 0
     for _ in range(500):

@@ -1,6 +1,7 @@
 """Sizes as people type and read them."""
 
 import re
+from collections.abc import Iterable
 
 UNITS = ("B", "KiB", "MiB", "GiB")
 
@@ -15,3 +16,8 @@ def parse_bytes(text: str) -> int:
 def spell_bytes(size: int) -> str:
     power = min(max(size.bit_length() - 1, 0) // 10, len(UNITS) - 1)
     return f"{size / 1024**power:.4g} {UNITS[power]}"
+
+
+def spell_nodes(sizes: Iterable[int]) -> str:
+    """The ranks of each node, as in "4+4"."""
+    return "+".join(map(str, sizes))

@@ -8,7 +8,6 @@ import sys
 import warnings
 from collections.abc import Callable, Collection
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,6 @@ import torch.distributed as dist
 from torch_mscc import _binding, _launch, _library, _units
 from torch_mscc._bench import contenders, cores, gpu, mpi, peers, report, timing
 from torch_mscc._bench.agreement import Unable, everywhere
-from torch_mscc._bench.contenders import OURS
 from torch_mscc._bench.named import Named
 from torch_mscc._bench.operations import OPERATIONS, Case
 from torch_mscc._bench.watchdog import Watchdog
@@ -177,13 +175,13 @@ def describe(device: torch.device, sharers: int) -> str:
     )
 
 
-def _say(line: str) -> None:
+def say(line: str) -> None:
     if dist.get_rank() == 0:
         print(line, flush=True)
 
 
 def _note(text: str) -> None:
-    _say(f"note: {text}")
+    say(f"note: {text}")
 
 
 def join(arguments: argparse.Namespace, pins: bool = False) -> tuple[torch.device, int, str]:
@@ -226,8 +224,7 @@ def dtype_of(arguments: argparse.Namespace) -> str:
 def _ours(arguments: argparse.Namespace) -> list[contenders.Contender]:
     groups = [contenders.ours(each) for each in arguments.algorithm]
     if arguments.tuning:
-        with mock.patch.dict(os.environ, {"MSCC_TUNING": str(arguments.tuning)}):
-            groups.append(contenders.Group(OURS, f"{OURS} tuned", contenders.new_group("mscc")))
+        groups.append(contenders.tuned(arguments.tuning))
     plans = everywhere(lambda: plans_in(arguments.plan))
     return [*groups, *(Named("plan", plan.name, groups[0].group, [plan]) for plan in plans)]
 
@@ -259,17 +256,17 @@ def _run_rank(arguments: argparse.Namespace) -> None:
     if arguments.compare:
         if device.type == "cuda":
             setup["copy_gbps"] = rate = gpu.copy_rate()
-            _say(f"a copy within the GPU reads and writes {rate:.0f} GB/s in all")
+            say(f"a copy within the GPU reads and writes {rate:.0f} GB/s in all")
         field += _rivals(available, device, arguments.graph)
 
     rows: list[report.Row] = []
     for op in arguments.op:
-        _say(f"\n{op}: {title}\n{report.HEADER}")
+        say(f"\n{op}: {title}\n{report.HEADER}")
         for size in sizes:
             case, first = Case(op, size, DTYPES[dtype], device), len(rows)
             for measured in timer.measure(case, field, arguments.graph):
                 rows.append(_row(case, measured))
-                _say(report.table_line(rows[-1], rows[first]))
+                say(report.table_line(rows[-1], rows[first]))
             if rank == 0 and arguments.json:  # now, in case a later size fails
                 report.write_json(arguments.json, setup, rows)
             del case

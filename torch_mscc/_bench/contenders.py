@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -69,6 +70,11 @@ def ours(algorithm: str | None) -> Group:
     with mock.patch.dict(os.environ, {"MSCC_ALGORITHM": algorithm} if algorithm else {}):
         group = new_group("mscc")
     return Group(OURS, OURS if algorithm in (None, "auto") else f"{OURS} {algorithm}", group)
+
+
+def tuned(table: Path) -> Group:
+    with mock.patch.dict(os.environ, {"MSCC_TUNING": str(table)}):
+        return Group(OURS, f"{OURS} tuned", new_group("mscc"))
 
 
 def gloo() -> Group:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from torch_mscc._plans.plan import Plan, Program, load
+from torch_mscc._units import spell_nodes
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -63,5 +64,5 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     if arguments.draw:
         print(plan.draw())
-    print(f"{plan.name} is a right {plan.collective} on {'+'.join(map(str, plan.nodes))} ranks")
+    print(f"{plan.name} is a right {plan.collective} on {spell_nodes(plan.nodes)} ranks")
     return 0

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from torch_mscc._plans.writer import Document
+from torch_mscc._units import spell_nodes
 
 Strand = tuple[int, int]  # a rank and a team
 
@@ -62,7 +63,7 @@ def draw(plan: Document) -> str:
     table += [[_lines(row[s]) if s in row else [] for s in strands] for row in _rows(programs)]
     widths = [max(len(line) for row in table for line in row[i]) for i in range(len(strands))]
     text = [
-        f"{plan['name']}: {plan['collective']} on {'+'.join(map(str, plan['nodes']))} ranks; "
+        f"{plan['name']}: {plan['collective']} on {spell_nodes(plan['nodes'])} ranks; "
         f"chunks: {plan['chunks']}; sets of scratch: {plan['sets']}"
     ]
     for row in table:

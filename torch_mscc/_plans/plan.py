@@ -13,6 +13,7 @@ from torch_mscc._channels import abi, membership
 from torch_mscc._channels.algorithms import Algorithm
 from torch_mscc._plans import drawing, writer
 from torch_mscc._plans.language import Schedule
+from torch_mscc._units import spell_nodes
 
 COLLECTIVES = ("allreduce", "allgather", "reducescatter")
 MOST_RANKS, MOST_OF_A_NODE = 64, 16
@@ -38,7 +39,7 @@ class Plan(Algorithm):
         return drawing.draw(json.loads(self.text, parse_float=lambda text: int(float(text))))
 
     def __repr__(self) -> str:
-        return f"<Plan {self.name} for {'+'.join(map(str, self.nodes))} ranks>"
+        return f"<Plan {self.name} for {spell_nodes(self.nodes)} ranks>"
 
 
 def _parse(text: str, origin: str | None) -> Plan:

@@ -5,7 +5,6 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch.distributed as dist
@@ -20,7 +19,7 @@ from torch_mscc._channels import membership
 from torch_mscc._plans.command import plans_in
 from torch_mscc._tuner import table
 from torch_mscc._tuner.search import Search
-from torch_mscc._units import spell_bytes
+from torch_mscc._units import spell_bytes, spell_nodes
 
 DEFAULT_SIZES = {"cuda": "1K..256M", "cpu": "16..4M"}
 ROUND_SECONDS = 0.004
@@ -50,15 +49,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _say(line: str) -> None:
-    if dist.get_rank() == 0:
-        print(line, flush=True)
-
-
-def _layout(nodes: Sequence[int]) -> str:
-    return "+".join(map(str, nodes))
-
-
 def _tune(arguments: argparse.Namespace) -> None:
     began, out = time.monotonic(), Path(arguments.out)
     device, _, hardware = bench.join(arguments)
@@ -77,19 +67,23 @@ def _tune(arguments: argparse.Namespace) -> None:
         if plan.collective not in (COLLECTIVES[op] for op in ops):
             raise Unable(f"{plan.name} is a plan for {plan.collective}, which --op leaves out")
         if list(plan.nodes) != list(nodes):
-            raise Unable(f"{plan.name} is for {_layout(plan.nodes)} ranks, not {_layout(nodes)}")
-    timer = timing.Timer(device, Watchdog(bench.PATIENCE_SECONDS), _say, ROUND_SECONDS)
-    search = Search(timer, bench.DTYPES[bench.dtype_of(arguments)], plans, _say)
+            raise Unable(
+                f"{plan.name} is for {spell_nodes(plan.nodes)} ranks, not {spell_nodes(nodes)}"
+            )
+    timer = timing.Timer(device, Watchdog(bench.PATIENCE_SECONDS), bench.say, ROUND_SECONDS)
+    search = Search(timer, bench.DTYPES[bench.dtype_of(arguments)], plans, bench.say)
 
-    _say(f"tuning {_layout(nodes)} ranks; {hardware}. The times are the default's.")
+    bench.say(f"tuning {spell_nodes(nodes)} ranks; {hardware}. The times are the default's.")
     rules = search.confirm([rule for op in ops for rule in search.explore(op, sizes)], sizes)
     everywhere(
         lambda: None if dist.get_rank() else table.write(out, search.about, ops, rules, plans)
     )
     if best := min(rules, key=lambda rule: rule.ratio, default=None):
         span = " to ".join(dict.fromkeys(map(spell_bytes, (best.least, best.most))))
-        _say(f"the best gain is {1 / best.ratio:.2f} times, in {best.op} of {span}: {best.choice}")
-    _say(
+        bench.say(
+            f"the best gain is {1 / best.ratio:.2f} times, in {best.op} of {span}: {best.choice}"
+        )
+    bench.say(
         f"wrote {len(rules)} rules in {time.monotonic() - began:.0f} s; "
         f"to use them: export MSCC_TUNING={out.resolve()}"
     )

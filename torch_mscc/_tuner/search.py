@@ -1,10 +1,8 @@
 """One rank's part in tuning. All ranks get the same times, and so the same rules."""
 
-import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -102,8 +100,7 @@ class Search:
     def _group_with(self, found: Sequence[Rule]) -> contenders.Group:
         with tempfile.TemporaryDirectory() as folder:
             table.write(path := Path(folder, "table.json"), self.about, (), found, self.plans)
-            with mock.patch.dict(os.environ, {"MSCC_TUNING": str(path)}):
-                return contenders.ours(None)
+            return contenders.tuned(path)
 
     def _compare(self, found: Sequence[Rule], trials: Sequence[Trial]) -> list[float]:
         """Times a group that has the rules beside one that has none, as programs call them."""
