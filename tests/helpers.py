@@ -19,6 +19,7 @@ import torch_mscc
 ROOT = Path(__file__).resolve().parent.parent
 FAMILIES = ("auto", "one_shot", "two_shot", "direct", "staged")
 FILLER = 99
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 MIB = 1 << 20
 
 
@@ -121,8 +122,7 @@ def python(*arguments, env=None, check=True, cwd=ROOT, executable=sys.executable
 
 
 def torchrun(ranks, *arguments, **options):
-    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
-    return python(*launcher, f"--nproc-per-node={ranks}", *arguments, **options)
+    return python(*TORCHRUN, f"--nproc-per-node={ranks}", *arguments, **options)
 
 
 def launch(ranks, *arguments, preload="torch", **options):

@@ -13,13 +13,12 @@ import planning
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ROOT, python
+from helpers import ROOT, TORCHRUN, python
 
 from torch_mscc import _launch, _library, _run
 
 LAYER = _library.NCCL_PATH
 RUN = ("-m", "torch_mscc", "run")
-TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 
 
 def symbols(library, which):
@@ -154,7 +153,7 @@ def test_the_inference_example_goes_direct_under_torchs_nccl_backend(ranks):
     command = (*TORCHRUN, f"--nproc-per-node={ranks}", "examples/graph_inference.py", "nccl")
     assert (
         "{'one_shot': 0, 'two_shot': 0, 'direct': 20, 'staged': 0, 'plan': 0}"
-        in python(*RUN, *command).stdout
+        in python(*RUN, sys.executable, *command).stdout
     )
 
 
@@ -162,7 +161,7 @@ def test_the_inference_example_goes_direct_under_torchs_nccl_backend(ranks):
 def test_a_plan_serves_torchs_nccl_backend(tmp_path):
     planning.program("ring").compile(2).save(plan := tmp_path / "ring.json")
     command = (*TORCHRUN, "--nproc-per-node=2", "examples/graph_inference.py", "nccl")
-    output = python(*RUN, *command, env={"MSCC_PLANS": str(plan)}).stdout
+    output = python(*RUN, sys.executable, *command, env={"MSCC_PLANS": str(plan)}).stdout
     assert "'direct': 0, 'staged': 0, 'plan': 20}" in output
 
 

@@ -46,7 +46,7 @@ static ncclResult_t start_making(nccl_job job, ncclComm_t *out) {
     nccl_comm *comm = nccl_comm_hold(job.made);
     *out = comm->handle;
     const ncclResult_t result = nccl_start_job(job);
-    if (result != ncclSuccess && result != ncclInProgress) {
+    if (nccl_is_failure(result)) {
         *out = NULL;
         nccl_comm_retire(comm);
     }
@@ -122,7 +122,7 @@ NCCL_API ncclResult_t ncclCommInitAll(ncclComm_t *comms, int count, const int *d
     ncclGroupStart();
     const ncclResult_t started = nccl_in_group(init_all(comms, count, devices));
     const ncclResult_t ended = ncclGroupEnd(), result = started != ncclSuccess ? started : ended;
-    for (int rank = 0; result != ncclSuccess && result != ncclInProgress && rank < count; rank++) {
+    for (int rank = 0; nccl_is_failure(result) && rank < count; rank++) {
         ncclCommAbort(comms[rank]);
         comms[rank] = NULL;
     }

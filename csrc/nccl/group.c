@@ -18,12 +18,9 @@ static bool is_in_group(void) {
     return group.depth > 0;
 }
 
-static bool is_failure(ncclResult_t result) {
-    return result != ncclSuccess && result != ncclInProgress;
-}
-
 ncclResult_t nccl_in_group(ncclResult_t result) {
-    if (is_in_group() && group.failure == ncclSuccess && is_failure(result)) group.failure = result;
+    if (is_in_group() && group.failure == ncclSuccess && nccl_is_failure(result))
+        group.failure = result;
     return result;
 }
 
@@ -91,7 +88,7 @@ static bool start_thread(nccl_job *job, void *(*run)(void *), pthread_t *thread)
 static void collect(nccl_job *job, ncclResult_t *outcome) {
     pthread_join(job->thread, NULL);
     for (nccl_job *then; job; job = then) {
-        if (is_failure(job->result) && !is_failure(*outcome)) {
+        if (nccl_is_failure(job->result) && !nccl_is_failure(*outcome)) {
             *outcome = job->result;
             nccl_adopt_message(&job->message);
         }

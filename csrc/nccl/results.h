@@ -12,6 +12,10 @@
         if (tried != ncclSuccess) return tried;  \
     } while (0)
 
+static inline bool nccl_is_failure(ncclResult_t result) {
+    return result != ncclSuccess && result != ncclInProgress;
+}
+
 /* Keeps a message for ncclGetLastError, and prints it: few programs ask for it. */
 void nccl_complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
 #define nccl_fail(result, ...) (nccl_complain(__VA_ARGS__), (result))

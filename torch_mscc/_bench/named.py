@@ -50,7 +50,7 @@ class Named(Contender):
         entry = abi.function(function)
 
         def run() -> None:
-            if entry(*arguments):
-                abi.call(function, *arguments)  # for its exception
+            if status := entry(*arguments):
+                raise abi.failure(status)
 
         return Method(case.buffers, run, name)

@@ -178,8 +178,16 @@ def in_call() -> Iterator[None]:
         threads_in_calls.remove(threading.get_ident())
 
 
+def failure(status: int) -> BaseException:
+    """What the backend would raise for the status that this thread has just been given."""
+    if status == ERR_INTERRUPTED:
+        return KeyboardInterrupt()
+    text = _library.load().mscc_last_error().decode(errors="replace")
+    return (ValueError if status == ERR_ARGUMENT else dist.DistBackendError)(f"mscc: {text}")
+
+
 def call(name: str, *arguments: Any) -> None:
-    """Calls mscc_`name` without the GIL, and raises its failure as the backend would."""
+    """Calls mscc_`name` without the GIL, and raises its failure."""
     entry = function(name)
     checked = [
         given if kind is pointer else fit(given, kind)
@@ -187,11 +195,8 @@ def call(name: str, *arguments: Any) -> None:
     ]
     with in_call():
         status = entry(*checked)
-    if status == ERR_INTERRUPTED:
-        raise KeyboardInterrupt
     if status != 0:
-        text = _library.load().mscc_last_error().decode(errors="replace")
-        raise (ValueError if status == ERR_ARGUMENT else dist.DistBackendError)(f"mscc: {text}")
+        raise failure(status)
 
 
 def result(kind: Any, name: str, *arguments: Any) -> Any:
