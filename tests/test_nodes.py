@@ -158,7 +158,9 @@ def test_a_rank_with_no_descriptor_for_a_new_connection_says_so():
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     meet("limited")
     with fails("cpu", r"rank 1: cannot accept a peer's connection.*ulimit -n"):
-        dist.recv(tensor, 0) if rank() else dist.send(tensor, 1)
+        if rank() == 0:
+            dist.send(tensor, 1)  # needs no receiver, so it may end before the verdict arrives
+        dist.recv(tensor, 1 - rank())
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
