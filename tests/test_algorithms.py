@@ -23,7 +23,7 @@ from helpers import (
 )
 
 import torch_mscc
-from torch_mscc import Algorithm, DataType, ReduceOp, Transport, ext, utils
+from torch_mscc import Algorithm, DataType, ReduceOp, Transport, _library, ext, utils
 
 PATHS = {"allpair_packet": "one_shot", "packet": "two_shot", "staged": "staged"}
 
@@ -123,9 +123,10 @@ def test_nvls_is_right_or_names_what_to_use_instead(device):
             built_in()[f"default_allreduce_nvls_{form}"].execute(group, tensor, tensor)
     if not usable and (device == "cuda" or not torch.cuda.is_available()):
         assert not any(one.available for one in built_in() if "nvls" in one.name)
-        with pytest.raises(dist.DistBackendError, match="multicast"):
+        cause = "multicast" if _library.has_cuda() else "built without nvcc"
+        with pytest.raises(dist.DistBackendError, match=cause):
             torch_mscc.connect_nvls_collective(group.communicator, range(size()), 1 << 30)
-        with pytest.raises(dist.DistBackendError, match="multicast"):
+        with pytest.raises(dist.DistBackendError, match=cause):
             group.make_connection(others(), Transport.CudaIpc, use_switch=True)
     built_in()["default_allreduce_packet"].execute(group, tensor.fill_(1), tensor)
     assert tensor.unique().tolist() == [size()]
