@@ -401,10 +401,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions &opts) {
     current.synchronize();
     if (usedGpu_ < 0) return submit(std::move(op));
 
-    mscc_call_options onGpu{};
-    onGpu.struct_size = sizeof onGpu;
-    onGpu.engine = MSCC_CUDA;
-    onGpu.device = gpu;
+    mscc_call_options onGpu = callOptions(device, opts.timeout);
     raiseUnlessOk(mscc_comm_stream(handle_->get().get(), gpu, &onGpu.stream));
     const c10::Stream own = wrapStream(device, onGpu.stream);
     own.synchronize();
