@@ -34,6 +34,8 @@ EXAMPLE_PLANS = Path(__file__).resolve().parent.parent / "examples/plans"
 ROUND_SECONDS = {"cuda": 0.004, "cpu": 0.01}
 # Long enough for a round's most calls, since the slowest rank loses milliseconds now and then.
 EAGER_ROUND_SECONDS = 0.03
+# The host's cores pace these parts, and their rounds differ by more than the margins to be judged.
+NOISY_PARTS, NOISY_ROUNDS = ("eager", "train", "cpu"), 35
 RELEASE_FROM = 64 * plan.MIB  # smaller cases cannot add up to the mapping budget
 
 
@@ -128,6 +130,10 @@ class Rank:
         group = self.ours.group
         return [Named(plan.PLANS, plan.PLANS, group, examples), Named(kind, kind, group, models)]
 
+    def _timer_for(self, task: plan.Task) -> Timer:
+        timer = replace(self.timer, rounds=NOISY_ROUNDS) if task.part in NOISY_PARTS else self.timer
+        return replace(timer, round_seconds=EAGER_ROUND_SECONDS) if task.part == "eager" else timer
+
     def _collective(self, task: plan.Task) -> list[Timing]:
         field = [self.ours, *self.peers.get(task.peers)]
         if task.part == "plans":
@@ -139,10 +145,7 @@ class Rank:
         dtype = torch.bfloat16 if self.job.on_gpu else torch.float32
         case = Case(task.op, task.size, dtype, self.device)
         assert not self.staged or _is_expandable(case.buffers.input)
-        timer = self.timer
-        if task.part == "eager":
-            timer = replace(timer, round_seconds=EAGER_ROUND_SECONDS)
-        return timer.measure(case, field, task.graph)
+        return self._timer_for(task).measure(case, field, task.graph)
 
     def _end_to_end(self, task: plan.Task) -> list[Timing]:
         from benchmarks import decoding, training  # seconds of imports that others do not need
@@ -155,7 +158,7 @@ class Rank:
         for group in groups:
             with self.timer.attempt(group, task.op):
                 entries.append(workload.entry(group))
-        return self.timer.race(entries)
+        return self._timer_for(task).race(entries)
 
     def _run(self, task: plan.Task) -> None:
         self.watchdog.turn(OURS)

@@ -18,8 +18,6 @@ from torch_mscc._bench.operations import Case
 from torch_mscc._bench.watchdog import Watchdog
 from torch_mscc._units import spell_bytes
 
-ROUNDS = 7
-SLOW_ROUNDS = 3  # when a single call outlasts what a round aims at
 MOST_CALLS = 1000  # in a round
 
 
@@ -35,7 +33,7 @@ class Entry:
     run: Callable[[], object]
     times: int
     calls: int = 1
-    rounds: int = ROUNDS
+    slow: bool = False  # a single call outlasts what a round aims at, so it gets half the rounds
     reset: Callable[[], object] = lambda: None
     paths: list[str] = field(default_factory=list)
 
@@ -73,6 +71,7 @@ class Timer:
     note: Callable[[str], None]
     round_seconds: float = 0.01  # what a round aims at
     graph_calls: int = 50  # most calls in a graph
+    rounds: int = 7
 
     @contextlib.contextmanager
     def attempt(self, contender: Contender, what: str) -> Iterator[None]:
@@ -103,9 +102,9 @@ class Timer:
 
     def race(self, entries: Sequence[Entry]) -> list[Timing]:
         rounds: list[list[float]] = [[] for _ in entries]
-        for number in range(max(entry.rounds for entry in entries)):
+        for number in range(self.rounds):
             for entry, own in zip(entries, rounds, strict=True):
-                if number < entry.rounds:
+                if not entry.slow or number % 2 == 1:
                     own.append(self._round(entry) * 1e6)
         return [
             Timing(entry.contender, largest(own), "+".join(entry.paths))
@@ -127,9 +126,9 @@ class Timer:
             if not graph:
                 break
         everywhere(lambda: _check(case, method, once))
-        rounds = ROUNDS if estimate < self.round_seconds else SLOW_ROUNDS
+        slow = estimate >= self.round_seconds
         paths = [method.name] if method.name else []
-        return Entry(contender, run, calls // each, each, rounds, reset, paths)
+        return Entry(contender, run, calls // each, each, slow, reset, paths)
 
     def _round(self, entry: Entry) -> float:
         """Seconds for a call. One run goes first, untimed, so that the ranks start together."""
