@@ -2,9 +2,12 @@
  *
  * In each step a team posts a tile of every route in its own staging slots, meets its peers, and
  * reads what they posted. A relay leaves its tile of the slice in a slot named after itself, and
- * peers collect that after the next meeting. Steps alternate between two sets of slots, so a slot
- * is written again only after a meeting or a sync that its readers came to when they were done with
- * it. The greetings play that part between calls.
+ * peers collect that after the next meeting. That slot may be a peer's own, which the peer has
+ * posted in and leaves alone between the two meetings.
+ *
+ * Steps alternate between two sets of slots, so a slot is posted in again only after a meeting or a
+ * sync that its readers came to when they were done with it. The greetings play that part between
+ * calls.
  *
  * A rank that has a single team, and knows that it will be staged, saves a trip: it posts the first
  * tile early, before it greets. That takes two more sets, which calls use in turn like the halves.
@@ -37,10 +40,19 @@ MSCC_FN uint32_t mscc_slot_for(const mscc_call *call, uint32_t receiver) {
     return call->same_send ? 0 : receiver;
 }
 
-/* Where `owner` leaves its tile of a relay's slice. Of two ranks, each writes it over what the
- * other posted: a cache line then carries data both ways, and changes hands half as often. */
+/* Whether a relay's owner writes its tile over what each target posted for it. A cache line then
+ * carries data both ways, and changes hands less often, which gains cores more than the copies
+ * cost them. */
+MSCC_FN bool mscc_answers_each(const mscc_team *team) {
+    return mscc_lanes() == 1 && mscc_reduces(team);
+}
+
+/* Where this rank finds the tile of a relay's slice that `owner` has made. Unless each is answered,
+ * all find it in one slot, which between two ranks is the reader's all the same. */
 MSCC_FN char *mscc_slice_slot(const mscc_team *team, uint32_t step, uint32_t owner) {
-    const uint32_t keeper = mscc_world(team) == 2 ? owner ^ 1 : owner;
+    const uint32_t keeper = mscc_answers_each(team) ? team->call->rank
+                            : mscc_world(team) == 2 ? owner ^ 1
+                                                    : owner;
     return team->call->route[keeper].arena + mscc_slot(team, step, owner);
 }
 
@@ -75,15 +87,20 @@ MSCC_FN void mscc_staged_combine(mscc_team *team, uint32_t step, uint64_t at) {
     const mscc_call *call = team->call;
     const uint32_t targets = mscc_targets(team);
     const uint64_t *arenas = team->notes->arena;
-    const mscc_spread output = {arenas, 0,   call->own.recv + at, targets & mscc_self(call),
-                                true,   true};
+    const uint32_t served = mscc_answers_each(team) ? targets : targets & mscc_self(call);
+    const mscc_spread output = {arenas,
+                                mscc_answers_each(team) ? mscc_slot(team, step, call->rank) : 0,
+                                call->own.recv + at,
+                                served,
+                                true,
+                                true};
     const mscc_spread inputs = {arenas,
                                 mscc_slot(team, step, mscc_slot_for(call, call->rank)),
                                 call->own.send + at,
                                 mscc_sources(team),
                                 true,
                                 true};
-    char *for_peers = targets & ~mscc_self(call) ? mscc_slice_slot(team, step, call->rank) : NULL;
+    char *for_peers = targets & ~served ? mscc_slice_slot(team, step, call->rank) : NULL;
     if (at >= call->slice) return;
     mscc_combine(team, output, for_peers, inputs, mscc_clip(call->slice, at, call->tile));
 }

@@ -81,16 +81,19 @@ void mscc_host_reduce(const mscc_ranges *work, uint32_t dtype, uint32_t bytes) {
 void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
                        uint32_t bytes) {
     const mscc_call *call = team->call;
-    mscc_ranges work = {.staged = also,
-                        .factors = team->notes->heard[MSCC_SAYS_FACTOR],
+    mscc_ranges work = {.factors = team->notes->heard[MSCC_SAYS_FACTOR],
                         .reduction = call->reduction};
     MSCC_FOR_RANKS (rank, from.ranks) {
         work.from[work.sources++] = mscc_spread_at(from, rank, call->rank);
     }
     MSCC_FOR_RANKS (rank, to.ranks) {
+        if (to.staged && rank != call->rank) work.slots |= 1u << work.targets;
         work.to[work.targets++] = mscc_spread_at(to, rank, call->rank);
     }
-    if (also) work.to[work.targets++] = also;
+    if (also) {
+        work.slots |= 1u << work.targets;
+        work.to[work.targets++] = also;
+    }
     if (work.sources == 0 || work.targets == 0) return;
     work.ranks = work.sources;
     if (call->reduces) return mscc_host_reduce(&work, call->dtype, bytes);

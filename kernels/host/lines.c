@@ -38,12 +38,16 @@ MSCC_FN void claim(const char *slot, size_t at, size_t bytes) {
 }
 
 /* Prefetches for the run at `at`; at the start, for all that lies before the usual distance too. */
-MSCC_FN void look_ahead(const char *const *sources, uint32_t count, const char *slot, size_t at,
-                        size_t bytes) {
-    for (size_t ahead = at == 0 ? 0 : CLAIM_AHEAD; slot && ahead <= CLAIM_AHEAD; ahead += RUN)
+MSCC_FN void claim_ahead(const char *slot, size_t at, size_t bytes) {
+    for (size_t ahead = at == 0 ? 0 : CLAIM_AHEAD; ahead <= CLAIM_AHEAD; ahead += RUN)
         claim(slot, at + ahead, bytes);
-    for (uint32_t source = 0; source < count; source++)
-        fetch(sources[source], at + READ_AHEAD, bytes);
+}
+
+MSCC_FN void look_ahead(const mscc_ranges *ranges, size_t at, size_t bytes) {
+    for (uint32_t rest = ranges->slots; rest != 0; rest &= rest - 1)
+        claim_ahead(ranges->to[__builtin_ctz(rest)], at, bytes);
+    for (uint32_t source = 0; source < ranges->sources; source++)
+        fetch(ranges->from[source], at + READ_AHEAD, bytes);
 }
 
 /* The C library would use string instructions, which some processors run slowly when the two
@@ -52,7 +56,8 @@ MSCC_FOR_EACH_SIMD
 static void copy_lines(char *to, const char *from, size_t bytes, bool into_slot) {
     size_t at = 0;
     for (; at + RUN <= bytes; at += RUN) {
-        look_ahead(&from, 1, into_slot ? to : NULL, at, bytes);
+        if (into_slot) claim_ahead(to, at, bytes);
+        fetch(from, at + READ_AHEAD, bytes);
         words run[VECTORS];
         FOR_VECTORS (i) run[i] = ((const words *)(from + at))[i];
         FOR_VECTORS (i) ((words *)(to + at))[i] = run[i];
@@ -84,7 +89,7 @@ void mscc_copy_lines(char *to, const char *from, size_t bytes, bool into_slot) {
         const mscc_ranges ranges = *given; /* which no store can change */                      \
         size_t at = 0;                                                                          \
         for (; at + RUN <= bytes; at += RUN) {                                                  \
-            look_ahead(ranges.from, ranges.sources, ranges.staged, at, bytes);                  \
+            look_ahead(&ranges, at, bytes);                                                     \
             wide even[VECTORS], odd[VECTORS];                                                   \
             const words *next = (const words *)(ranges.from[0] + at);                           \
             FOR_VECTORS (i) even[i] = even_of(next[i]), odd[i] = odd_of(next[i]);               \

@@ -17,9 +17,9 @@
 typedef struct mscc_ranges {
     const char *from[MSCC_MAX_RANKS];
     char *to[MSCC_MAX_RANKS + 1];
-    char *staged; /* the target that is a staging slot, if any */
     const uint64_t *factors;
     uint32_t sources, targets, reduction;
+    uint32_t slots; /* a bit for each target that is a staging slot */
     uint32_t ranks; /* what a mean divides by */
 } mscc_ranges;
 

@@ -310,7 +310,7 @@ void mscc_host_reduce(const mscc_ranges *work, uint32_t dtype, uint32_t bytes);
 MSCC_FN void mscc_combine_list(const mscc_team *team, mscc_list *list, mscc_listed listed,
                                uint32_t bytes) {
     mscc_test_jitter();
-    list->staged = listed.leaves ? NULL : list->to[0];
+    list->slots = listed.leaves ? 0 : 1;
     list->factors = NULL;
     list->sources = listed.sources;
     list->targets = listed.targets;
