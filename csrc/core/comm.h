@@ -22,7 +22,7 @@ typedef struct mscc_member {
     _Atomic int gone_as;      /* 0, or its number among those that will bring nothing more */
     _Atomic int64_t heard_at; /* when data last came from it, if it is on another node */
     int place; /* in this node, or -1; fixed once the communicator has been created */
-    mscc_presence presence;
+    _Atomic mscc_presence presence; /* changes once, under the service lock */
     int pipes;       /* of users' connections with it, that may still bring something */
     uint64_t id;     /* of its communicator */
     mscc_link *link; /* to every other rank of this node, and to those of others as needed */

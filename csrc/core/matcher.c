@@ -100,9 +100,12 @@ static void tell_peer(const mscc_matcher *matcher, mscc_direction direction, int
 
 /* ---- Faults ---------------------------------------------------------------------------------- */
 
+/* The ring counts a send to another node while that still waits to leave it. */
 static uint64_t messages_so_far(mscc_matcher *matcher, mscc_direction direction, int peer) {
     const mscc_ring *ring = (const mscc_ring *)segment_of(matcher, direction, peer)->base;
-    return ring ? mscc_load_relaxed(&ring->end[direction].messages) : 0;
+    const mscc_posting *send = direction == MSCC_SEND ? matcher->pairs[peer].sends.first : NULL;
+    const bool is_flushing = send && mscc_stripe_is_done(&send->stripe);
+    return ring ? mscc_load_relaxed(&ring->end[direction].messages) - is_flushing : 0;
 }
 
 static mscc_status describe(mscc_matcher *matcher, mscc_fault_kind kind, const mscc_transfer *ours,

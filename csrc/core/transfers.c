@@ -30,16 +30,15 @@ static mscc_status check_batch(const mscc_comm *comm, const mscc_transfer *trans
 }
 
 /* A send that fits its buffer waits for nobody, so nothing later would notice. Such a send needs no
- * receiver, so one that has left in good order is no fault. */
+ * receiver, so one that has left in good order is no fault. Unlike a receive, it need not wait for
+ * the peer's last words. */
 static mscc_status check_receivers(mscc_comm *comm, const mscc_transfer *transfers, size_t count) {
-    for (size_t i = 0; comm->gone != 0 && i < count; i++) {
-        const int peer = transfers[i].peer;
-        if (transfers[i].direction != MSCC_SEND || comm->members[peer].gone_as == 0) continue;
-        mscc_lock();
-        const mscc_status status = mscc_describe_gone_receiver(comm, peer);
-        const bool has_left = comm->members[peer].presence == MSCC_HAS_LEFT;
-        mscc_unlock();
-        if (!has_left) return mscc_health_fail_here(comm, status);
+    for (size_t i = 0; i < count; i++) {
+        if (transfers[i].direction != MSCC_SEND) continue;
+        const mscc_presence presence = comm->members[transfers[i].peer].presence;
+        if (presence == MSCC_IS_HERE) continue;
+        const mscc_status status = mscc_describe_gone_receiver(comm, transfers[i].peer);
+        if (presence != MSCC_HAS_LEFT) return mscc_health_fail_here(comm, status);
         mscc_log(MSCC_LOG_WARNING, "%s, so that message is lost", mscc_last_error());
     }
     return MSCC_OK;
