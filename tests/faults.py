@@ -1,16 +1,18 @@
 """What the tests of faults share."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import worlds
-from helpers import meet, rank, size, synchronize
+from helpers import eventually, meet, rank, size, synchronize
 
 import torch_mscc
 from torch_mscc import _binding
@@ -46,6 +48,33 @@ def shorten_time_out(group, device):
 
 def signal_self(number=signal.SIGKILL):
     os.kill(os.getpid(), number)
+
+
+def state_of(process):
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
+def strike(victim, blow=signal_self, state=None):
+    """The victim runs `blow`. The others return once it has vanished, or is in that state."""
+    if rank() == victim:
+        worlds.store().set(f"victim {victim}", str(os.getpid()))
+        blow()
+    process = int(worlds.store().get(f"victim {victim}"))
+    eventually(lambda: state_of(process) == state)
+
+
+def fork_without_handlers():
+    return ctypes.PyDLL(None).syscall({"x86_64": 56}.get(os.uname().machine, 220), 17, 0, 0)
+
+
+def fork_and_die(fork):
+    if fork() == 0:
+        ctypes.PyDLL(None).sleep(5)
+        os._exit(0)
+    signal_self()
 
 
 def backend_maker():

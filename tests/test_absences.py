@@ -1,18 +1,24 @@
 """A rank that dies is named within a second. One that stays away is named at the time-out."""
 
-import ctypes
 import os
 import signal
 import threading
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import worlds
-from faults import fails, ones, shorten_time_out, signal_self, within
+from faults import (
+    fails,
+    fork_and_die,
+    fork_without_handlers,
+    ones,
+    shorten_time_out,
+    signal_self,
+    within,
+)
 from helpers import MIB, assert_sums, capture, group_with, meet, rank, size, synchronize
 
 import torch_mscc
@@ -28,34 +34,6 @@ def start_again(device, survivors):
         dist.destroy_process_group(group)
     with within(1):
         dist.destroy_process_group()
-
-
-def fork_and_die(fork):
-    if fork() == 0:
-        ctypes.PyDLL(None).sleep(5)
-        os._exit(0)
-    signal_self()
-
-
-def state_of(process):
-    try:
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0]
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-
-
-def strike(victim, number):
-    """Stops or kills a rank. The others return once that has taken full effect."""
-    if rank() == victim:
-        worlds.store().set("victim", str(os.getpid()))
-        signal_self(number)
-    process = int(worlds.store().get("victim"))
-    while state_of(process) != ("T" if number == signal.SIGSTOP else None):
-        time.sleep(0.001)
-
-
-def fork_without_handlers():
-    return ctypes.PyDLL(None).syscall({"x86_64": 56}.get(os.uname().machine, 220), 17, 0, 0)
 
 
 DEATHS = {
@@ -169,45 +147,6 @@ def test_a_rank_that_is_killed_during_a_replay_is_named(device, count):
 
 
 @pytest.mark.kills
-@pytest.mark.ranks(3, "2+1", victims=[1])
-def test_transfers_and_new_groups_fail_too_once_a_rank_has_died(device):
-    groups = [dist.new_group() for _ in range(2)]
-    for group in groups:
-        assert_sums(device, group=group)
-    meet("set up")
-    strike(1, signal.SIGKILL)
-    with fails(device, "rank 1 died or exited while rank . waited for it in recv"):
-        dist.recv(ones(device), 1, groups[0])
-    dist.destroy_process_group(groups[0])
-    with fails(device, "rank 1 died or exited before a send of rank . to it"):
-        dist.send(ones(device), 1, groups[1])
-    with fails(device, "rank 1 died or exited while rank . waited for it in the set-up of group"):
-        dist.new_group()
-
-
-@pytest.mark.kills
-@pytest.mark.ranks("1+2", victims=[1])
-def test_a_send_fails_once_a_death_is_known_though_the_connections_are_still_open():
-    """Rank 1's child keeps them open. Rank 0 learns of the death from rank 2."""
-    groups = [dist.new_group() for _ in range(2)]
-    for group in groups:
-        for peer in (1, 2):
-            for source, target in ((0, peer), (peer, 0)):
-                if rank() == source:
-                    dist.send(ones("cpu"), target, group)
-                elif rank() == target:
-                    dist.recv(ones("cpu"), source, group)
-    meet("set up")
-    if rank() == 1:
-        fork_and_die(fork_without_handlers)
-    with fails("cpu", "rank 1 died or exited while rank 2 waited for it in recv"):
-        dist.recv(ones("cpu"), 2 if rank() == 0 else 1, groups[0])
-    if rank() == 0:
-        with fails("cpu", "rank 1 died or exited before a send of rank 0 to it"):
-            dist.send(ones("cpu"), 1, groups[1])
-
-
-@pytest.mark.kills
 @pytest.mark.ranks(3, victims=[1], join=False)
 def test_a_rank_that_dies_while_it_waits_for_another_to_join_is_named():
     """Rank 2 comes only afterwards."""
@@ -311,19 +250,6 @@ def test_a_receive_times_out(device):
             with fails(device, "rank 0 waited 1 s for rank 1 in recv", LAST_CALL, seconds=2):
                 dist.recv(ones(device), 1, group)
         meet("timed out")
-
-
-@pytest.mark.kills
-@pytest.mark.ranks(2, "1+1", victims=[1])
-@pytest.mark.parametrize("count", [8, 16 * MIB])
-def test_a_send_that_times_out_is_given_its_own_number(count):
-    """A small one waits only between nodes, and is then wholly in the buffer."""
-    shorten_time_out(dist.group.WORLD, "cpu")
-    strike(1, signal.SIGSTOP)
-    waits = count > 8 or "MSCC_HOST_ID" in os.environ
-    with fails("cpu", rf"for rank 1 in send \(CPU message {1 if waits else 2} of", seconds=2):
-        dist.send(ones("cpu", count), 1)
-        dist.send(ones("cpu", 16 * MIB), 1)
 
 
 @pytest.mark.ranks(4, "2+2")

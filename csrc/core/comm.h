@@ -16,13 +16,14 @@ typedef enum mscc_presence {
     MSCC_IS_OUT_OF_REACH,
 } mscc_presence;
 
-/* One rank of the group. Under the service lock, but for the first three. */
+/* One rank of the group. Under the service lock, but for the first five. */
 typedef struct mscc_member {
     int job_rank;             /* what messages call it */
     _Atomic int gone_as;      /* 0, or its number among those that will bring nothing more */
     _Atomic int64_t heard_at; /* when data last came from it, if it is on another node */
     int place; /* in this node, or -1; fixed once the communicator has been created */
     _Atomic mscc_presence presence; /* changes once, under the service lock */
+    int64_t lost_at;                /* when we learnt that it had died or aborted, or 0 */
     int pipes;       /* of users' connections with it, that may still bring something */
     uint64_t id;     /* of its communicator */
     mscc_link *link; /* to every other rank of this node, and to those of others as needed */
@@ -90,7 +91,8 @@ struct mscc_comm {
     int64_t failed_at, suspect_since;
     int lost; /* the first rank that died or aborted, and when, unless that is 0 */
     int64_t lost_at;
-    int held_up_by; /* a rank that a collective was waiting for, and when */
+    int deaths_told; /* to other nodes */
+    int held_up_by;  /* a rank that a collective was waiting for, and when */
     int64_t held_up_at;
     mscc_ranks absent;    /* at the meeting, as far as its host has told us */
     bool interrupted;     /* the verdict is that this rank or another was */

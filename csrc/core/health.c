@@ -12,6 +12,7 @@
 #define COLLECT_WITHIN (10000 * MSCC_MS)
 #define LAST_WORDS_WITHIN (500 * MSCC_MS) /* from a dead rank whose sockets have not closed */
 enum { CALLS_PRINTED = 16 };
+enum { MOST_DEATHS_TOLD = MSCC_MAX_RANKS }; /* each floods the group, and a whole job may die */
 
 static mscc_watch *orphans;
 static _Thread_local bool works_for_kernels;
@@ -103,12 +104,14 @@ void mscc_health_on_departure(mscc_comm *comm, int peer, mscc_presence presence)
     mscc_member *member = &comm->members[peer];
     if (member->presence != MSCC_IS_HERE) return;
     member->presence = presence;
+    if (presence != MSCC_HAS_LEFT) member->lost_at = mscc_now();
     if (presence != MSCC_HAS_LEFT && comm->lost_at == 0) {
         comm->lost = peer;
-        comm->lost_at = mscc_now();
-        if (comm->cluster && presence == MSCC_HAS_DIED)
-            mscc_comm_send_to_all(comm, &(mscc_message){.kind = MSCC_DEATH, .dead = (uint64_t)peer},
-                                  -1);
+        comm->lost_at = member->lost_at;
+    }
+    if (presence == MSCC_HAS_DIED && comm->cluster && comm->deaths_told++ < MOST_DEATHS_TOLD) {
+        mscc_comm_send_to_all(comm, &(mscc_message){.kind = MSCC_DEATH, .dead = (uint64_t)peer},
+                              -1);
     }
     if (member->place < 0 && comm->cluster && comm->cluster->proxy) {
         mscc_proxy_on_departure(comm->cluster->proxy);
@@ -145,19 +148,23 @@ void mscc_health_open_gate(const mscc_watch *watch) {
     __atomic_store_n(&watch->gate->open, 1, __ATOMIC_RELAXED);
 }
 
-static void give_up_on_lost(mscc_comm *comm) {
-    mscc_health_on_gone(comm, comm->lost);
-    if (comm->members[comm->lost].pipes <= 0) return;
-    comm->members[comm->lost].pipes = 0;
-    inform_teams(comm);
+static void give_up_on_lost(mscc_comm *comm, int64_t now) {
+    for (int peer = 0; peer < comm->size; peer++) {
+        mscc_member *member = &comm->members[peer];
+        const int64_t last_sign = MSCC_MAX_OF(member->lost_at, member->heard_at);
+        if (member->lost_at == 0 || now - last_sign <= LAST_WORDS_WITHIN) continue;
+        mscc_health_on_gone(comm, peer);
+        if (member->pipes <= 0) continue;
+        member->pipes = 0;
+        inform_teams(comm);
+    }
 }
 
 void mscc_health_tick(void) {
     const int64_t now = mscc_now();
     for (mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         if (comm->cluster) mscc_cluster_tick(comm);
-        const int64_t last_sign = MSCC_MAX_OF(comm->lost_at, comm->members[comm->lost].heard_at);
-        if (comm->lost_at != 0 && now - last_sign > LAST_WORDS_WITHIN) give_up_on_lost(comm);
+        if (comm->lost_at != 0) give_up_on_lost(comm, now);
         judge_faults(comm, now);
         for (mscc_watch *watch = comm->watches; watch; watch = watch->next) {
             mscc_health_open_gate(watch);

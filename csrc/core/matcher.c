@@ -109,9 +109,9 @@ static uint64_t messages_so_far(mscc_matcher *matcher, mscc_direction direction,
 }
 
 static mscc_status describe(mscc_matcher *matcher, mscc_fault_kind kind, const mscc_transfer *ours,
-                            const mscc_transfer *theirs, int peer) {
+                            const mscc_transfer *theirs, int peer, uint64_t number) {
     const mscc_fault fault = {.kind = kind,
-                              .number = messages_so_far(matcher, ours->direction, peer),
+                              .number = number,
                               .ours = mscc_transfer_signature(ours),
                               .theirs = mscc_transfer_signature(theirs),
                               .peer = (uint32_t)peer};
@@ -121,6 +121,13 @@ static mscc_status describe(mscc_matcher *matcher, mscc_fault_kind kind, const m
     return status;
 }
 
+/* A rank that we had no link to may be out of reach only because it has left. */
+static int guilt_of(const mscc_comm *comm, int rank) {
+    static const int guilt[] = {
+        [MSCC_IS_OUT_OF_REACH] = 1, [MSCC_HAS_ABORTED] = 2, [MSCC_HAS_DIED] = 3};
+    return guilt[comm->members[rank].presence];
+}
+
 static mscc_status check_progress(mscc_matcher *matcher, const mscc_posting *posting, int peer,
                                   int gone) {
     if (!posting || !posting->owner) return MSCC_OK;
@@ -128,15 +135,17 @@ static mscc_status check_progress(mscc_matcher *matcher, const mscc_posting *pos
     const mscc_transfer *transfer = &posting->transfer;
     const bool any = peer == MSCC_ANY_RANK;
     mscc_ranks awaited = {0};
-    int last = comm->group_rank, present = 0;
+    int blamed = -1, present = 0;
     for (int rank = any ? 0 : peer; rank < (any ? comm->size : peer + 1); rank++) {
         if (any && rank == comm->group_rank) continue;
         const int gone_as = comm->members[rank].gone_as;
         present += gone_as == 0 || gone_as > gone;
-        mscc_ranks_add(&awaited, last = rank);
+        mscc_ranks_add(&awaited, rank);
+        if (blamed < 0 || guilt_of(comm, rank) > guilt_of(comm, blamed)) blamed = rank;
     }
+    const uint64_t number = blamed < 0 ? 0 : messages_so_far(matcher, transfer->direction, blamed);
     if (awaited.count != 0 && present == 0)
-        return describe(matcher, MSCC_FAULT_GONE, transfer, transfer, last);
+        return describe(matcher, MSCC_FAULT_GONE, transfer, transfer, blamed, number);
     if (comm->cluster && awaited.count <= MSCC_MAX_RANKS) {
         mscc_lock();
         MSCC_FOR_LISTED (rank, awaited) {
@@ -147,8 +156,7 @@ static mscc_status check_progress(mscc_matcher *matcher, const mscc_posting *pos
     const bool interrupted = mscc_is_interrupted(posting->posted_at);
     const bool overdue = (mscc_now() - posting->posted_at) / MSCC_MS >= posting->timeout_ms;
     if (!interrupted && !overdue) return MSCC_OK;
-    const mscc_wait wait = {MSCC_HOST, mscc_transfer_signature(transfer).kind,
-                            messages_so_far(matcher, transfer->direction, last), awaited};
+    const mscc_wait wait = {MSCC_HOST, mscc_transfer_signature(transfer).kind, number, awaited};
     mscc_lock();
     const mscc_status status = interrupted
                                    ? mscc_describe_interrupt(comm, wait)
@@ -171,19 +179,19 @@ mscc_status mscc_matcher_look_for_faults(mscc_matcher *matcher, int gone) {
 /* ---- Matching -------------------------------------------------------------------------------- */
 
 /* Checks a receive against the send that it has been matched with, and tells it the sender. */
-static mscc_status pair_up(mscc_matcher *matcher, mscc_posting *receive,
-                           const mscc_transfer *send) {
+static mscc_status pair_up(mscc_matcher *matcher, mscc_posting *receive, const mscc_transfer *send,
+                           uint64_t number) {
     const mscc_transfer *ours = &receive->transfer;
     if (ours->block.count != send->block.count || ours->dtype != send->dtype) {
         push(&matcher->receives, receive);
-        return describe(matcher, MSCC_FAULT_MISMATCH, ours, send, send->peer);
+        return describe(matcher, MSCC_FAULT_MISMATCH, ours, send, send->peer, number);
     }
     if (ours->sender) *ours->sender = send->peer;
     return MSCC_OK;
 }
 
 /* Makes room on the heap for a message that no receive has asked for. */
-static mscc_status keep_early(mscc_matcher *matcher, const mscc_transfer *send,
+static mscc_status keep_early(mscc_matcher *matcher, const mscc_transfer *send, uint64_t number,
                               mscc_posting **place) {
     const uint64_t room = (uint64_t)matcher->comm->settings.early_bytes - matcher->early_bytes;
     size_t bytes = 0;
@@ -196,8 +204,9 @@ static mscc_status keep_early(mscc_matcher *matcher, const mscc_transfer *send,
     }
     mscc_posting *made = malloc(sizeof *made + bytes);
     if (!made) return mscc_fail_errno("keep a message that came before its receive");
-    *made =
-        (mscc_posting){.transfer = *send, .stripe = {.data = (char *)(made + 1), .bytes = bytes}};
+    *made = (mscc_posting){.transfer = *send,
+                           .stripe = {.data = (char *)(made + 1), .bytes = bytes},
+                           .number = number};
     matcher->early_bytes += sizeof *made + bytes;
     *place = made;
     return MSCC_OK;
@@ -210,7 +219,7 @@ static void drop_early(mscc_matcher *matcher, mscc_posting *message) {
 
 static mscc_status deliver_early(mscc_matcher *matcher, mscc_posting *receive,
                                  mscc_posting *message) {
-    const mscc_status status = pair_up(matcher, receive, &message->transfer);
+    const mscc_status status = pair_up(matcher, receive, &message->transfer, message->number);
     if (status == MSCC_OK) {
         if (receive->stripe.bytes != 0)
             memcpy(receive->stripe.data, message->stripe.data, receive->stripe.bytes);
@@ -244,7 +253,9 @@ static mscc_status begin_arrival(mscc_matcher *matcher, int peer, mscc_envelope 
                                 .peer = peer,
                                 .tag = envelope.tag};
     mscc_posting *place = take_match(&matcher->receives, peer, envelope.tag);
-    MSCC_TRY(place ? pair_up(matcher, place, &send) : keep_early(matcher, &send, &place));
+    const uint64_t number = messages_so_far(matcher, MSCC_RECV, peer);
+    MSCC_TRY(place ? pair_up(matcher, place, &send, number)
+                   : keep_early(matcher, &send, number, &place));
     matcher->pairs[peer].arriving = place;
     return MSCC_OK;
 }

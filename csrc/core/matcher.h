@@ -11,7 +11,8 @@ typedef struct mscc_posting {
     mscc_transfer transfer;
     mscc_stripe stripe;
     int64_t posted_at, timeout_ms;
-    void *owner; /* NULL for a message that came before its receive, and waits on the heap */
+    uint64_t number; /* among its sender's, of a message that came before its receive */
+    void *owner;     /* NULL for a message that came before its receive, and waits on the heap */
 } mscc_posting;
 
 typedef struct mscc_queue {
