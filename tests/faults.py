@@ -66,15 +66,17 @@ def strike(victim, blow=signal_self, state=None):
     eventually(lambda: state_of(process) == state)
 
 
-def fork_without_handlers():
-    return ctypes.PyDLL(None).syscall({"x86_64": 56}.get(os.uname().machine, 220), 17, 0, 0)
-
-
 def fork_and_die(fork):
     if fork() == 0:
         ctypes.PyDLL(None).sleep(5)
         os._exit(0)
     signal_self()
+
+
+def die_with_open_connections():
+    """A child that ran no fork handlers keeps them, so only ranks of the same node can tell."""
+    clone = {"x86_64": 56}.get(os.uname().machine, 220)
+    fork_and_die(lambda: ctypes.PyDLL(None).syscall(clone, 17, 0, 0))
 
 
 def backend_maker():

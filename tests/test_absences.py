@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 import worlds
 from faults import (
+    die_with_open_connections,
     fails,
     fork_and_die,
-    fork_without_handlers,
     ones,
     shorten_time_out,
     signal_self,
@@ -40,9 +40,7 @@ DEATHS = {
     "killed": signal_self,
     "exits": lambda: os._exit(0),
     "killed while its child lives": lambda: fork_and_die(os.fork),
-    "killed while a child that ran no fork handlers lives": lambda: fork_and_die(
-        fork_without_handlers
-    ),
+    "killed while a child that ran no fork handlers lives": die_with_open_connections,
 }
 
 

@@ -5,15 +5,7 @@ import signal
 
 import pytest
 import torch.distributed as dist
-from faults import (
-    fails,
-    fork_and_die,
-    fork_without_handlers,
-    ones,
-    shorten_time_out,
-    signal_self,
-    strike,
-)
+from faults import die_with_open_connections, fails, ones, shorten_time_out, signal_self, strike
 from helpers import MIB, assert_sums, group_with, meet, rank
 
 
@@ -24,11 +16,6 @@ def connect(peer, group):
             dist.send(ones("cpu"), target, group)
         elif rank() == target:
             dist.recv(ones("cpu"), source, group)
-
-
-def die_with_open_connections():
-    """Only ranks of the same node can tell."""
-    fork_and_die(fork_without_handlers)
 
 
 @pytest.mark.kills

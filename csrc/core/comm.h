@@ -89,8 +89,7 @@ struct mscc_comm {
     mscc_comm *next;
     char verdict[MSCC_MESSAGE_BYTES];
     int64_t failed_at, suspect_since;
-    int lost; /* the first rank that died or aborted, and when, unless that is 0 */
-    int64_t lost_at;
+    int lost;        /* the first rank that died or aborted, if any has */
     int deaths_told; /* to other nodes */
     int held_up_by;  /* a rank that a collective was waiting for, and when */
     int64_t held_up_at;
@@ -106,6 +105,11 @@ struct mscc_comm {
 
 static inline mscc_member *mscc_mate(const mscc_comm *comm, int place) {
     return &comm->members[comm->mates[place]];
+}
+
+/* When we first learnt that a rank had died or aborted, or 0. Under the lock. */
+static inline int64_t mscc_first_loss_at(const mscc_comm *comm) {
+    return comm->members[comm->lost].lost_at;
 }
 
 static inline int mscc_own_job_rank(const mscc_comm *comm) {

@@ -104,10 +104,9 @@ void mscc_health_on_departure(mscc_comm *comm, int peer, mscc_presence presence)
     mscc_member *member = &comm->members[peer];
     if (member->presence != MSCC_IS_HERE) return;
     member->presence = presence;
-    if (presence != MSCC_HAS_LEFT) member->lost_at = mscc_now();
-    if (presence != MSCC_HAS_LEFT && comm->lost_at == 0) {
-        comm->lost = peer;
-        comm->lost_at = member->lost_at;
+    if (presence != MSCC_HAS_LEFT) {
+        if (mscc_first_loss_at(comm) == 0) comm->lost = peer;
+        member->lost_at = mscc_now();
     }
     if (presence == MSCC_HAS_DIED && comm->cluster && comm->deaths_told++ < MOST_DEATHS_TOLD) {
         mscc_comm_send_to_all(comm, &(mscc_message){.kind = MSCC_DEATH, .dead = (uint64_t)peer},
@@ -164,7 +163,7 @@ void mscc_health_tick(void) {
     const int64_t now = mscc_now();
     for (mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         if (comm->cluster) mscc_cluster_tick(comm);
-        if (comm->lost_at != 0) give_up_on_lost(comm, now);
+        if (mscc_first_loss_at(comm) != 0) give_up_on_lost(comm, now);
         judge_faults(comm, now);
         for (mscc_watch *watch = comm->watches; watch; watch = watch->next) {
             mscc_health_open_gate(watch);

@@ -47,7 +47,7 @@ static bool has_yet_to_enter(const mscc_comm *comm, int peer, mscc_wait wait) {
  * but a call that all had entered by then would not still be waiting. */
 static bool holds_up_a_call(const mscc_comm *comm, int peer, mscc_wait wait, int64_t now) {
     const mscc_tidings *tidings = mscc_cluster_tidings(comm, peer);
-    return tidings && now - comm->lost_at >= MSCC_CAUSE_WITHIN &&
+    return tidings && now - mscc_first_loss_at(comm) >= MSCC_CAUSE_WITHIN &&
            tidings->entered[wait.engine] != 0 &&
            tidings->entered[wait.engine] < comm->cluster->entered[wait.engine];
 }
@@ -167,7 +167,7 @@ void mscc_judge_stall(mscc_comm *comm, mscc_watch *watch, int64_t now) {
         if (has_roll_call(comm, wait)) wait.absent = call_roll(comm, wait);
         mscc_health_fail(comm, mscc_describe_time_out(comm, wait, timeout_ms));
     } else if (now - watch->stalled_since >= MSCC_CAUSE_WITHIN) {
-        if (comm->lost_at != 0) judge_loss(comm, wait, now);
+        if (mscc_first_loss_at(comm) != 0) judge_loss(comm, wait, now);
         judge_barrier(comm, wait, now);
     }
 }
