@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from channeling import kernel
-from helpers import MIB, assert_equal, capture, rank, size
+from helpers import MIB, assert_equal, capture, group_with, rank, size
 
 pytestmark = pytest.mark.gpu
 SHAPES = [(4096, 512), (4096, 1024), (4096, 1792), (4096, 3584), (1536, 4096), (3072, 4096)]
@@ -72,6 +72,36 @@ def test_wide_collectives_run_beside_matrix_products(device):
             multiply()
         work.wait()
     assert_equal(tensor, ones(32 * MIB) * size())
+
+
+@pytest.mark.ranks(4, 8)
+@pytest.mark.parametrize("algorithm", ["direct", "staged"])
+@pytest.mark.parametrize("priority", [0, -100], ids=["ordinary", "urgent"])
+def test_a_wide_collective_does_not_queue_behind_another_streams_products(
+    device, algorithm, priority
+):
+    multiply, tensor, side = matrix_products(), ones(32 * MIB), torch.cuda.Stream(priority=priority)
+    with torch.cuda.stream(side):
+        multiply()
+
+    def calls():
+        side.wait_stream(torch.cuda.current_stream())
+        for _ in range(50):
+            with torch.cuda.stream(side):
+                for _ in range(4 * (rank() in (1, 2))):
+                    multiply()
+            dist.all_reduce(tensor, dist.ReduceOp.AVG, group)
+        torch.cuda.current_stream().wait_stream(side)
+
+    with group_with(algorithm=algorithm) as group:
+        tensor.fill_(rank())
+        for _ in range(10):
+            calls()
+        graph = capture(calls)
+        for _ in range(5):
+            graph.replay()
+        assert_equal(tensor, ones(32 * MIB) * (size() - 1) / 2)
+        del graph
 
 
 @pytest.mark.ranks(8)

@@ -402,7 +402,29 @@ static void probe(const mscc_switch_channel *channel, uint64_t offset) {
     if (!quirk.adds_wrongly || own_gpu() != quirk.gpu) mscc_probe_switch(channel, offset);
 }
 
+enum { TOP_PRIORITY = -5 };
+
+static CUresult CtxGetStreamPriorityRange(int *least, int *greatest) {
+    if (least) *least = 0;
+    *greatest = TOP_PRIORITY;
+    return CUDA_SUCCESS;
+}
+
+/* A scout and the call that it goes before have the top priority, and others their stream's. */
+static void check_priority(const CUlaunchConfig *config, const char *name) {
+    static _Thread_local bool follows_scout;
+    const bool is_scout = strstr(name, "scout") != NULL;
+    int priority = 0;
+    for (unsigned i = 0; i < config->numAttrs; i++) {
+        if (config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PRIORITY)
+            priority = config->attrs[i].value.priority;
+    }
+    CHECK(priority == (is_scout || follows_scout ? TOP_PRIORITY : 0));
+    follows_scout = is_scout;
+}
+
 static CUresult LaunchKernelEx(const CUlaunchConfig *config, const char *name, void **arguments) {
+    check_priority(config, name);
     MAY_FAIL;
     block blocks[64];
     if (strcmp(name, "mscc_copy_word") == 0) {
@@ -444,6 +466,7 @@ static const struct {
     HAS(CtxGetCurrent),
     HAS(CtxSetCurrent),
     HAS(CtxGetDevice),
+    HAS(CtxGetStreamPriorityRange),
     HAS(MemAlloc),
     HAS(MemAllocAsync),
     HAS(MemFreeAsync),
@@ -481,7 +504,7 @@ static const struct {
 };
 
 static const char does_nothing[] =
-    " Init CtxSynchronize CtxEnablePeerAccess CtxGetStreamPriorityRange StreamSynchronize "
+    " Init CtxSynchronize CtxEnablePeerAccess StreamSynchronize "
     "ThreadExchangeStreamCaptureMode StreamWaitEvent EventDestroy EventRecord EventQuery ";
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's names

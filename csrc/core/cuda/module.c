@@ -26,6 +26,7 @@ static mscc_status learn_overlap(CUfunction function, bool *can_overlap) {
 static mscc_status load(const mscc_gpu *gpu, mscc_module *module) {
     CUmodule image = NULL;
     int fewest = INT_MAX;
+    MSCC_TRY(MSCC_CU(CtxGetStreamPriorityRange, NULL, &module->top_priority));
     MSCC_TRY(MSCC_CU(DeviceGetAttribute, &module->multiprocessors,
                      CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu->device));
     MSCC_TRY(MSCC_CU(ModuleLoadData, &image, mscc_fatbin));
@@ -56,8 +57,10 @@ mscc_status mscc_module_load(const mscc_gpu *gpu, const mscc_module **module) {
 
 static mscc_status launch_function(CUfunction function, mscc_launch launch, unsigned shared_bytes,
                                    void **arguments) {
-    CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                                 .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchAttribute attributes[] = {
+        {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+         .value.programmaticStreamSerializationAllowed = 1},
+        {.id = CU_LAUNCH_ATTRIBUTE_PRIORITY, .value.priority = launch.priority}};
     const CUlaunchConfig config = {.gridDimX = launch.blocks,
                                    .gridDimY = 1,
                                    .gridDimZ = 1,
@@ -66,8 +69,8 @@ static mscc_status launch_function(CUfunction function, mscc_launch launch, unsi
                                    .blockDimZ = 1,
                                    .sharedMemBytes = shared_bytes,
                                    .hStream = launch.stream,
-                                   .attrs = &overlap,
-                                   .numAttrs = launch.overlap};
+                                   .attrs = attributes + !launch.overlap,
+                                   .numAttrs = launch.overlap + (launch.priority != 0)};
     return MSCC_CU(LaunchKernelEx, &config, function, arguments, NULL);
 }
 

@@ -9,7 +9,8 @@ typedef struct mscc_module {
     CUfunction functions[MSCC_KERNELS];
     int multiprocessors;
     int resident_blocks; /* of any of them, on the whole GPU */
-    bool can_overlap;    /* a launch with the end of the kernel before it, in graphs too */
+    int top_priority;
+    bool can_overlap; /* a launch with the end of the kernel before it, in graphs too */
 } mscc_module;
 
 /* Loads every kernel now, during a visit to `gpu`: loading one later would wait for whatever is
@@ -21,6 +22,7 @@ typedef struct mscc_launch {
     unsigned blocks, threads;
     CUstream stream;
     bool overlap; /* if the module can; only for a kernel that calls mscc_await_stream */
+    int priority; /* as of a stream; 0 leaves it the stream's own */
 } mscc_launch;
 
 mscc_status mscc_module_launch(const mscc_module *module, mscc_launch launch, void **arguments);

@@ -185,7 +185,8 @@ static mscc_status lay_out(const mscc_party *party, const mscc_multicast *made) 
 
 static mscc_status probe(const mscc_party *party, mscc_multicast *made) {
     const mscc_module *module = NULL;
-    const mscc_launch launch = {mscc_switch_probe, 1, 1, party->gpu->stream, false};
+    const mscc_launch launch = {
+        .kernel = mscc_switch_probe, .blocks = 1, .threads = 1, .stream = party->gpu->stream};
     uint64_t offset = (uint64_t)party->comm->rank * MSCC_VECTOR;
     MSCC_TRY(mscc_module_load(party->gpu, &module));
     MSCC_TRY(mscc_module_launch(module, launch, (void *[]){&made->channel, &offset}));

@@ -111,7 +111,8 @@ _Static_assert(sizeof(probe) <= MSCC_DOORBELL_BYTES, "the probe lies before the 
 
 static mscc_status copy_word(const mscc_cuda_engine *engine, const mscc_gpu *gpu, uint64_t *to,
                              const uint64_t *from) {
-    const mscc_launch launch = {mscc_copy_word, 1, 1, gpu->stream, false};
+    const mscc_launch launch = {
+        .kernel = mscc_copy_word, .blocks = 1, .threads = 1, .stream = gpu->stream};
     return mscc_module_launch(engine->module, launch, (void *[]){&to, &from});
 }
 

@@ -34,8 +34,10 @@ static mscc_status pass_gate(const queue *to, mscc_call *call) {
         gates.of[rank] = (mscc_gate *)to->engine->gates[rank].base;
     }
     call->posted = call->family != MSCC_BULK;
-    const mscc_launch launch = {mscc_arrival, call->posted ? call->teams : 1u, MSCC_BLOCK_THREADS,
-                                to->stream, false};
+    const mscc_launch launch = {.kernel = mscc_arrival,
+                                .blocks = call->posted ? call->teams : 1u,
+                                .threads = MSCC_BLOCK_THREADS,
+                                .stream = to->stream};
     MSCC_TRY(mscc_module_launch(to->engine->module, launch, (void *[]){call, &gates}));
     return MSCC_CU(StreamWaitValue32, to->stream, (CUdeviceptr)&gates.of[call->rank]->open, 1,
                    CU_STREAM_WAIT_VALUE_EQ);
@@ -50,11 +52,17 @@ static mscc_status send_scout(const mscc_cuda_engine *engine, mscc_call call, ms
 /* `call` has passed the gate, and is the start of the kernel's argument. */
 static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *call) {
     const mscc_cuda_engine *engine = to->engine;
-    const bool gated = is_gated(to);
-    const mscc_launch launch = {kernel, call->teams, MSCC_BLOCK_THREADS, to->stream,
-                                to->comm->settings.overlap_launches && !gated};
+    const bool gated = is_gated(to), wide = call->posted && !gated;
+    /* Peers' blocks of a wide call may leave no room for another kernel, so ours must not queue
+     * behind one. */
+    const mscc_launch launch = {.kernel = kernel,
+                                .blocks = call->teams,
+                                .threads = MSCC_BLOCK_THREADS,
+                                .stream = to->stream,
+                                .overlap = to->comm->settings.overlap_launches && !gated,
+                                .priority = wide ? engine->module->top_priority : 0};
     call->overlaps = launch.overlap;
-    if (call->posted && !gated) MSCC_TRY(send_scout(engine, *call, launch));
+    if (wide) MSCC_TRY(send_scout(engine, *call, launch));
     MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));
     /* One in bulk takes its ticket before it waits for the stream, and so has to be invited. */
     const bool in_bulk = kernel <= mscc_any_collective && call->family == MSCC_BULK;
@@ -86,8 +94,11 @@ static mscc_status enqueue_within(void *argument, const mscc_request *request) {
 }
 
 static mscc_status launch_step(const queue *to, mscc_kernel kernel, unsigned teams, void *step) {
-    const mscc_launch launch = {kernel, teams, MSCC_BLOCK_THREADS, to->stream,
-                                to->comm->settings.overlap_launches};
+    const mscc_launch launch = {.kernel = kernel,
+                                .blocks = teams,
+                                .threads = MSCC_BLOCK_THREADS,
+                                .stream = to->stream,
+                                .overlap = to->comm->settings.overlap_launches};
     return mscc_module_launch(to->engine->module, launch, &step);
 }
 

@@ -159,9 +159,11 @@ mscc_status mscc_switch_enqueue(const mscc_comm *comm, mscc_cuda_engine *engine,
     while (mscc_planner_next(&plan, &step->call)) {
         step->call.captured = captured;
         engine->launches++;
-        const mscc_launch launch = {mscc_switch_float16 + (request->dtype - MSCC_FLOAT16),
-                                    step->call.teams, MSCC_BLOCK_THREADS, stream,
-                                    comm->settings.overlap_launches};
+        const mscc_launch launch = {.kernel = mscc_switch_float16 + (request->dtype - MSCC_FLOAT16),
+                                    .blocks = step->call.teams,
+                                    .threads = MSCC_BLOCK_THREADS,
+                                    .stream = stream,
+                                    .overlap = comm->settings.overlap_launches};
         MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){step}));
     }
     return MSCC_OK;

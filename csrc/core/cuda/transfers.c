@@ -88,8 +88,11 @@ static mscc_status launch(const mscc_comm *comm, const mscc_cuda_engine *engine,
     if (far) batch->port = engine->far.stepper.port;
     if (far && !batch->captured) mscc_proxy_expect(comm->cluster->proxy);
     batch->teams = (uint8_t)mscc_teams_of_batch(comm, engine, batch);
-    const mscc_launch kernel = {far ? mscc_far_transfers : mscc_transfers, batch->teams,
-                                MSCC_BLOCK_THREADS, stream, comm->settings.overlap_launches};
+    const mscc_launch kernel = {.kernel = far ? mscc_far_transfers : mscc_transfers,
+                                .blocks = batch->teams,
+                                .threads = MSCC_BLOCK_THREADS,
+                                .stream = stream,
+                                .overlap = comm->settings.overlap_launches};
     return mscc_module_launch(engine->module, kernel, (void *[]){batch});
 }
 
