@@ -69,7 +69,10 @@ double mscc_model_nanoseconds(const mscc_topology *topology, mscc_operation oper
     double waits = trips * (fabric->trip + (topology->world - 1) * fabric->per_peer);
     if (topology->in_turns) waits = (sharers - 1) * (short_turn + (trips - 1) * whole_turn);
     const mscc_traffic traffic = mscc_model_traffic(topology->world, operation, method, bytes);
-    double crossing = topology->fabric == MSCC_ONE_GPU ? traffic.total : traffic.busiest * sharers;
+    /* Within one GPU, a root's own blocks reach about twice their share of the rate. */
+    double crossing = topology->fabric == MSCC_ONE_GPU
+                          ? MSCC_MAX_OF(traffic.total, traffic.busiest * topology->world / 2)
+                          : traffic.busiest * sharers;
     /* A core's own bytes cost it half as much as a peer's, and a relay leaves it a slice of them.
      */
     if (topology->fabric == MSCC_CPU_CACHES) {
