@@ -72,15 +72,18 @@ MSCC_FN void mscc_staged_post(mscc_team *team, uint32_t step, uint64_t at) {
 MSCC_FN void mscc_staged_collect(mscc_team *team, uint32_t step, uint64_t at, uint32_t senders,
                                  bool slice) {
     const mscc_call *call = team->call;
+    mscc_haul haul;
+    mscc_open_haul(&haul);
     MSCC_FOR_CREWS (crew, mscc_recvs_at(team, at) & senders) {
         const mscc_route *route = &call->route[crew.peer];
         const char *posted = route->arena + mscc_slot(team, step, mscc_slot_for(call, call->rank));
         const char *from = slice                     ? mscc_slice_slot(team, step, crew.peer)
                            : crew.peer == call->rank ? route->send + at
                                                      : posted;
-        mscc_copy(crew, route->recv + at, from, mscc_clip(route->recv_bytes, at, call->tile),
-                  MSCC_OUT_OF_STAGING);
+        mscc_collect(&haul, crew, route->recv + at, from,
+                     mscc_clip(route->recv_bytes, at, call->tile));
     }
+    mscc_close_haul(&haul);
 }
 
 MSCC_FN void mscc_staged_combine(mscc_team *team, uint32_t step, uint64_t at) {

@@ -12,7 +12,8 @@
  *   streams     mscc_await_stream, mscc_invite_successor
  *   waiting     mscc_pause, mscc_slow_since and _for, mscc_notify, mscc_wake,
  *               mscc_port_pause, mscc_port_nudge
- *   ranges      mscc_copy, mscc_copy_by, mscc_fill, mscc_combine
+ *   ranges      mscc_copy, mscc_copy_by, mscc_fill, mscc_combine,
+ *               mscc_haul, mscc_open_haul, mscc_collect, mscc_close_haul
  *   lists       mscc_list, mscc_entry_lane and _lanes, mscc_open_list, mscc_combine_list */
 #pragma once
 

@@ -148,6 +148,17 @@ MSCC_FN void mscc_copy(mscc_crew crew, char *to, const char *from, uint32_t byte
     }
 }
 
+/* Crews work side by side as it is, so a haul has nothing to put off. */
+struct mscc_haul {};
+
+MSCC_FN void mscc_open_haul(mscc_haul *) {}
+
+MSCC_FN void mscc_collect(mscc_haul *, mscc_crew crew, char *to, const char *from, uint32_t bytes) {
+    mscc_copy(crew, to, from, bytes, MSCC_OUT_OF_STAGING);
+}
+
+MSCC_FN void mscc_close_haul(mscc_haul *) {}
+
 /* For any group of threads, and any size. */
 MSCC_FN void mscc_copy_by(uint32_t lane, uint32_t lanes, char *to, const char *from,
                           uint64_t bytes) {

@@ -4,7 +4,7 @@
 
 #include "kernels/floats.h"
 
-enum { LINE = 64, RUN = 2 * LINE, READ_AHEAD = 32 * LINE, CLAIM_AHEAD = 16 * LINE };
+enum { LINE = 64, RUN = 2 * LINE };
 
 /* Wider vectors would go through the stack on a processor that lacks them. */
 #ifdef __x86_64__
@@ -18,6 +18,12 @@ typedef float floats __attribute__((vector_size(VECTOR)));
 typedef double doubles __attribute__((vector_size(VECTOR)));
 
 #define FOR_VECTORS(i) _Pragma("GCC unroll 8") for (size_t i = 0; (i) < VECTORS; (i)++)
+
+/* How far ahead to fetch in each of `streams` ranges, which share the core's room for misses.
+ * Claims go half as far. */
+MSCC_FN size_t lead_for(uint32_t streams) {
+    return streams <= 2 ? 16 * RUN : streams <= 4 ? 8 * RUN : 4 * RUN;
+}
 
 MSCC_FN void fetch(const char *range, size_t at, size_t bytes) {
     if (at + RUN > bytes) return;
@@ -38,16 +44,23 @@ MSCC_FN void claim(const char *slot, size_t at, size_t bytes) {
 }
 
 /* Prefetches for the run at `at`; at the start, for all that lies before the usual distance too. */
-MSCC_FN void claim_ahead(const char *slot, size_t at, size_t bytes) {
-    for (size_t ahead = at == 0 ? 0 : CLAIM_AHEAD; ahead <= CLAIM_AHEAD; ahead += RUN)
+MSCC_FN void claim_ahead(const char *slot, size_t at, size_t bytes, size_t lead) {
+    for (size_t ahead = at == 0 ? 0 : lead / 2; ahead <= lead / 2; ahead += RUN)
         claim(slot, at + ahead, bytes);
 }
 
 MSCC_FN void look_ahead(const mscc_ranges *ranges, size_t at, size_t bytes) {
+    const size_t lead = lead_for(ranges->sources);
     for (uint32_t rest = ranges->slots; rest != 0; rest &= rest - 1)
-        claim_ahead(ranges->to[__builtin_ctz(rest)], at, bytes);
+        claim_ahead(ranges->to[__builtin_ctz(rest)], at, bytes, lead);
     for (uint32_t source = 0; source < ranges->sources; source++)
-        fetch(ranges->from[source], at + READ_AHEAD, bytes);
+        fetch(ranges->from[source], at + lead, bytes);
+}
+
+MSCC_FN void copy_run(char *to, const char *from) {
+    words run[VECTORS];
+    FOR_VECTORS (i) run[i] = ((const words *)from)[i];
+    FOR_VECTORS (i) ((words *)to)[i] = run[i];
 }
 
 /* The C library would use string instructions, which some processors run slowly when the two
@@ -56,17 +69,40 @@ MSCC_FOR_EACH_SIMD
 static void copy_lines(char *to, const char *from, size_t bytes, bool into_slot) {
     size_t at = 0;
     for (; at + RUN <= bytes; at += RUN) {
-        if (into_slot) claim_ahead(to, at, bytes);
-        fetch(from, at + READ_AHEAD, bytes);
-        words run[VECTORS];
-        FOR_VECTORS (i) run[i] = ((const words *)(from + at))[i];
-        FOR_VECTORS (i) ((words *)(to + at))[i] = run[i];
+        if (into_slot) claim_ahead(to, at, bytes, lead_for(1));
+        fetch(from, at + lead_for(1), bytes);
+        copy_run(to + at, from + at);
     }
     memcpy(to + at, from + at, bytes - at);
 }
 
 void mscc_copy_lines(char *to, const char *from, size_t bytes, bool into_slot) {
     copy_lines(to, from, bytes, into_slot);
+}
+
+/* The first `bytes` of each load, which are whole runs. */
+MSCC_FOR_EACH_SIMD
+static void copy_side_by_side(const mscc_load *loads, uint32_t count, size_t bytes) {
+    const size_t lead = lead_for(count);
+    for (size_t at = 0; at < bytes; at += RUN) {
+        for (const mscc_load *load = loads; load < loads + count; load++) {
+            fetch(load->from, at + lead, bytes);
+            copy_run(load->to + at, load->from + at);
+        }
+    }
+}
+
+void mscc_haul_lines(const mscc_haul *haul) {
+    const mscc_load *end = haul->of + haul->count;
+    size_t shared = haul->count > 1 ? SIZE_MAX : 0;
+    for (const mscc_load *load = haul->of; load < end; load++) {
+        if (load->bytes < shared) shared = load->bytes / RUN * RUN;
+    }
+    copy_side_by_side(haul->of, haul->count, shared);
+    for (const mscc_load *load = haul->of; load < end; load++) {
+        if (load->bytes > shared)
+            copy_lines(load->to + shared, load->from + shared, load->bytes - shared, false);
+    }
 }
 
 /* A vector of bfloat16 widens to two: its even elements and its odd ones. Narrowing gives the bits

@@ -29,3 +29,18 @@ size_t mscc_sum_lines(const mscc_ranges *ranges, uint32_t dtype, size_t bytes);
 
 /* To or from a staging slot. */
 void mscc_copy_lines(char *to, const char *from, size_t bytes, bool into_slot);
+
+typedef struct mscc_load {
+    char *to;
+    const char *from;
+    size_t bytes;
+} mscc_load;
+
+typedef struct mscc_haul {
+    uint32_t count;
+    mscc_load of[MSCC_MAX_RANKS];
+} mscc_haul;
+
+/* Copies out of several slots side by side. One other core hands over its lines more slowly than
+ * this one can take them. */
+void mscc_haul_lines(const mscc_haul *haul);

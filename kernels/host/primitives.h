@@ -258,6 +258,26 @@ MSCC_FN void mscc_copy(mscc_crew crew, char *to, const char *from, uint32_t byte
     }
 }
 
+/* A haul is a copy out of staging for each of several crews, all done when it is closed. No copy
+ * may write what another reads. */
+MSCC_FN void mscc_open_haul(mscc_haul *haul) {
+    haul->count = 0;
+}
+
+MSCC_FN void mscc_collect(mscc_haul *haul, mscc_crew crew, char *to, const char *from,
+                          uint32_t bytes) {
+    (void)crew;
+    mscc_test_traffic(from, bytes, false);
+    mscc_test_traffic(to, bytes, true);
+    const mscc_load load = {to, from, bytes};
+    if (to != from && bytes != 0) haul->of[haul->count++] = load;
+}
+
+MSCC_FN void mscc_close_haul(const mscc_haul *haul) {
+    mscc_test_jitter();
+    mscc_haul_lines(haul);
+}
+
 /* One share of a copy, for each of any number of threads. */
 MSCC_FN void mscc_copy_by(uint32_t lane, uint32_t lanes, char *to, const char *from,
                           uint64_t bytes) {

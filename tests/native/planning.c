@@ -123,6 +123,12 @@ static void long_calls_go_in_whole_rows_and_short_ones_use_all_teams(int world) 
     CHECK(call_for(&site, MSCC_OP_ALL_REDUCE, 1 << 20).teams + 1u >= site.grid.waiting);
 }
 
+static void a_broadcasts_root_shares_its_work_on_one_gpu(void) {
+    const mscc_site site = site_for(8, 1, true, 0);
+    CHECK(mscc_select(&site, MSCC_OP_BROADCAST, 16 << 10).pattern == MSCC_MOVE);
+    CHECK(mscc_select(&site, MSCC_OP_BROADCAST, 256 << 10).pattern == MSCC_RELAY);
+}
+
 int main(void) {
     for (int world = 2; world <= MSCC_MAX_RANKS; world++) {
         a_rank_with_its_own_gpu_takes_32_blocks_unless_told(world);
@@ -136,6 +142,7 @@ int main(void) {
     }
     a_slower_link_gives_packets_up_sooner();
     staging_fits_the_cache_and_the_setting();
+    a_broadcasts_root_shares_its_work_on_one_gpu();
     puts("passed");
     return 0;
 }
