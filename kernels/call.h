@@ -103,7 +103,7 @@ typedef struct mscc_state {
     uint64_t entered;
     uint64_t calls[MSCC_PATHS];
     uint64_t spoilt; /* 1 + the latest call whose outputs one team has spoilt for all */
-    uint32_t drawn;  /* how often a direct call's teams have drawn; 0 after a good one */
+    uint32_t drawn;  /* the tiles that a direct call's teams have drawn; 0 after a good one */
     uint32_t sealed; /* the arenas have been freed, though a graph may still have the kernels */
     mscc_mappings mappings; /* what the teams have seen of mscc_control.mappings */
 } mscc_state;
@@ -217,18 +217,16 @@ typedef struct mscc_call {
      * expects. All ranks' add up to 0 if every pair agrees. */
     uint32_t balance;
 
-    /* If not 0, the result is exactly the sum times this: a sum, or a mean of 2, 4, 8 or 16. */
-    float scale;
-
     uint32_t packet_bytes; /* of the longest packet route */
     uint32_t packet_tile;  /* team t takes this many bytes of each packet route, from t times it */
     uint32_t tile;         /* and of each bulk route, and again after every `stride` bytes */
-    uint32_t draws;        /* a direct call's first tiles and bites, if it has bites; or else 0 */
-    uint32_t bite; /* the bytes that a direct call's team draws at a time, beyond `stride` */
+    uint32_t draws;        /* the tiles of a direct call, if they take several rounds; or else 0 */
     uint64_t stride;
     uint64_t longest; /* the bytes of the longest bulk route; of the longest slice in a relay */
     uint64_t slice;   /* the bytes that this rank reduces or relays */
 
+    /* If not 0, the result is exactly the sum times this: a sum, or a mean of 2, 4, 8 or 16. */
+    float scale;
     uint64_t factor; /* MSCC_PREMUL_SUM: as from mscc_read_factor */
     const void *factor_at;
 

@@ -8,15 +8,15 @@
 
 #include "kernels/bulk.h"
 
-/* A team's way through a range. After its first tile it draws bites from a counter, so that
- * a slow team takes fewer, and all stay close together in memory. A range with bites has all
+/* A team's way through the tiles of a range. After its first it draws them from a counter, so that
+ * a slow team takes fewer, and all stay close together in memory. A range of several rounds has all
  * teams at both of its ends, so they all meet whoever has touched it. */
 typedef struct mscc_tour {
     uint64_t at;
-    uint32_t bytes, turn, drawn;
+    uint32_t turn, drawn;
 } mscc_tour;
 
-/* Asks for the next bite now, so that the answer comes during the work on this one. */
+/* Asks for the next tile now, so that the answer comes during the work on this one. */
 MSCC_FN bool mscc_begin_tile(const mscc_team *team, mscc_tour *tour, uint64_t bytes) {
     const mscc_call *call = team->call;
     if (tour->at >= bytes) return false;
@@ -32,13 +32,11 @@ MSCC_FN void mscc_end_tile(mscc_team *team, mscc_tour *tour) {
     uint32_t *drawn = &team->notes->drawn[tour->turn ^= 1];
     if (mscc_is_doorkeeper()) *drawn = tour->drawn;
     mscc_any(false);
-    tour->at = call->stride + (uint64_t)*drawn * call->bite;
-    tour->bytes = call->bite;
+    tour->at = call->stride + (uint64_t)*drawn * call->tile;
 }
 
-#define MSCC_FOR_TOUR(tour, team, bytes)                                                        \
-    for (mscc_tour tour = {(uint64_t)(team)->index * (team)->call->tile, (team)->call->tile, 0, \
-                           0};                                                                  \
+#define MSCC_FOR_TOUR(tour, team, bytes)                                        \
+    for (mscc_tour tour = {(uint64_t)(team)->index * (team)->call->tile, 0, 0}; \
          mscc_begin_tile(team, &(tour), bytes); mscc_end_tile(team, &(tour)))
 
 MSCC_FN void mscc_direct_move(mscc_team *team) {
@@ -49,7 +47,7 @@ MSCC_FN void mscc_direct_move(mscc_team *team) {
             const mscc_route *route = &call->route[crew.peer];
             const char *from = (const char *)team->notes->heard[MSCC_SAYS_SEND][crew.peer];
             mscc_copy(crew, route->recv + at, from + at,
-                      mscc_clip(route->recv_bytes, at, tour.bytes), MSCC_UNSTAGED);
+                      mscc_clip(route->recv_bytes, at, call->tile), MSCC_UNSTAGED);
         }
     }
 }
@@ -63,7 +61,7 @@ MSCC_FN void mscc_direct_combine(mscc_team *team, bool aligned) {
         const uint64_t at = tour.at;
         const mscc_spread outputs = {recvs, at, NULL, mscc_targets(team), aligned, false};
         const mscc_spread inputs = {sends, at, NULL, mscc_sources(team), aligned, false};
-        mscc_combine(team, outputs, NULL, inputs, mscc_clip(call->slice, at, tour.bytes));
+        mscc_combine(team, outputs, NULL, inputs, mscc_clip(call->slice, at, call->tile));
     }
 }
 

@@ -50,7 +50,7 @@ MSCC_FN void mscc_warn_peers(const mscc_team *team) {
     }
 }
 
-/* Where bites are drawn (see direct.h), any of them may be left undone, and any team may write to
+/* Where tiles are drawn (see direct.h), any of them may be left undone, and any team may write to
  * any until it has left. So one team waits for that, and spoils them all. True for that one. */
 MSCC_FN bool mscc_outwait_teams(const mscc_team *team) {
     mscc_state *state = team->call->state;

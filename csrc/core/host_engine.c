@@ -19,7 +19,7 @@
 #include "kernels/host/run.h"
 
 enum {
-    STAGING_BYTES = 2 << 20, /* the half of it that a long call uses stays in a core's cache */
+    STAGING_BYTES = 2 << 20,
     LARGEST_SLOT = 128 << 10,
 };
 

@@ -42,12 +42,14 @@ mscc_traffic mscc_model_traffic(int world, mscc_operation operation, mscc_method
 }
 
 /* A GPU's bulk call greets, reads, and meets, and a relay first waits for its writes. Within one
- * GPU most of a trip is the instructions before it, which a second shot does not repeat. The host's
- * first tile goes with the greeting, but is fetched only after it, and a relay does that twice. */
-static double trips_of(mscc_fabric fabric, mscc_method method) {
+ * GPU most of a trip is the instructions before it, which a second shot does not repeat, unless as
+ * in a broadcast it has to wait for a root's. The host's first tile goes with the greeting, but is
+ * fetched only after it, and a relay does that twice. */
+static double trips_of(mscc_fabric fabric, mscc_operation operation, mscc_method method) {
     const bool relay = method.pattern == MSCC_RELAY;
     if (method.family == MSCC_ONE_SHOT) return 1;
-    if (method.family == MSCC_TWO_SHOT) return fabric == MSCC_ONE_GPU ? 1.4 : 2;
+    if (method.family == MSCC_TWO_SHOT && fabric != MSCC_ONE_GPU) return 2;
+    if (method.family == MSCC_TWO_SHOT) return operation == MSCC_OP_BROADCAST ? 2.5 : 1.4;
     if (fabric == MSCC_CPU_CACHES) return relay ? 3 : 1.5;
     return relay ? 3.5 : 3;
 }
@@ -65,7 +67,7 @@ double mscc_model_nanoseconds(const mscc_topology *topology, mscc_operation oper
                               mscc_method method, double bytes, double kernels) {
     const __typeof__(fabrics[0]) *fabric = &fabrics[topology->fabric];
     const double sharers = MSCC_MAX_OF(topology->sharers, 1);
-    const double trips = trips_of(topology->fabric, method);
+    const double trips = trips_of(topology->fabric, operation, method);
     double waits = trips * (fabric->trip + (topology->world - 1) * fabric->per_peer);
     if (topology->in_turns) waits = (sharers - 1) * (short_turn + (trips - 1) * whole_turn);
     const mscc_traffic traffic = mscc_model_traffic(topology->world, operation, method, bytes);

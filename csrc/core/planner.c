@@ -13,8 +13,6 @@ enum {
     LEAST_TILE = 4 << 10,    /* less is not worth another team's meetings */
     UNEVEN_STEP = 128 << 10, /* with no agreed size, tiles cannot depend on one */
     HOST_STEP = 128 << 10,   /* for all peers together, so that the slots stay in a core's cache */
-    WHOLE_BITE =
-        128 << 10, /* from all sources together, so that the teams end at nearly one time */
 };
 
 uint64_t mscc_plan_variant(const mscc_request *request) {
@@ -158,18 +156,6 @@ static uint64_t teams_for(uint64_t bytes, uint64_t each, uint64_t most) {
     return teams < 1 ? 1 : MSCC_MIN_OF(teams, most);
 }
 
-/* Of the longest range that this rank's teams go through in a direct call. */
-static uint64_t own_bytes(const mscc_call *call) {
-    return call->pattern == MSCC_MOVE ? call->longest : call->slice;
-}
-
-void mscc_cut_bites(mscc_call *call, uint64_t most) {
-    if (own_bytes(call) <= call->stride) return;
-    call->bite = (uint32_t)MSCC_MIN_OF(call->tile, most);
-    const uint64_t bites = mscc_divide_up(own_bytes(call) - call->stride, call->bite);
-    call->draws = (uint32_t)(call->stride / call->tile + bites);
-}
-
 /* Both ends of a bulk route must cut it alike. Returns how many teams this rank needs. */
 static uint64_t cut_bulk(const mscc_planner *plan, mscc_call *call) {
     const mscc_site *site = plan->site;
@@ -184,14 +170,14 @@ static uint64_t cut_bulk(const mscc_planner *plan, mscc_call *call) {
         const uint64_t even = mscc_divide_up(call->longest, teams * rounds);
         /* One round is spread evenly. Many stream from memory a sixth faster in whole rows. */
         tile = MSCC_MIN_OF(tile, mscc_round_up(even, rounds > 1 ? MSCC_ROW : MSCC_GRAIN));
-    } else if (site->topology.fabric == MSCC_CPU_CACHES && call->world > 1) {
+    } else if (site->topology.fabric == MSCC_CPU_CACHES && call->world > 1 && !call->same_send) {
         tile = MSCC_MIN_OF(tile, HOST_STEP / (call->world - 1u) / LEAST_TILE * LEAST_TILE);
     }
     call->tile = (uint32_t)tile;
     call->stride = teams * tile;
-    const uint64_t sources = call->reduces || call->pattern == MSCC_MOVE ? call->world : 1;
-    if (call->may_map) mscc_cut_bites(call, mscc_round_up(WHOLE_BITE / sources, MSCC_ROW));
-    call->is_short = call->may_map && call->draws == 0 && own_bytes(call) % MSCC_VECTOR == 0;
+    const uint64_t own = call->pattern == MSCC_MOVE ? call->longest : call->slice;
+    if (call->may_map && own > call->stride) call->draws = (uint32_t)mscc_divide_up(own, tile);
+    call->is_short = call->may_map && call->draws == 0 && own % MSCC_VECTOR == 0;
     return teams_for(call->longest, tile, teams);
 }
 

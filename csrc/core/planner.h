@@ -89,7 +89,3 @@ void mscc_describe_call(const mscc_site *site, const mscc_request *request, mscc
 
 /* For mscc_call.scale. */
 float mscc_scale_of(mscc_reduction reduction, int ranks);
-
-/* Cuts what a direct call's first tiles leave into bites of `most` bytes, a multiple of MSCC_GRAIN,
- * or of a tile if that is less. Ranks need not cut alike. */
-void mscc_cut_bites(mscc_call *call, uint64_t most);

@@ -125,8 +125,10 @@ static void long_calls_go_in_whole_rows_and_short_ones_use_all_teams(int world) 
 
 static void a_broadcasts_root_shares_its_work_on_one_gpu(void) {
     const mscc_site site = site_for(8, 1, true, 0);
-    CHECK(mscc_select(&site, MSCC_OP_BROADCAST, 16 << 10).pattern == MSCC_MOVE);
+    CHECK(mscc_select(&site, MSCC_OP_BROADCAST, 64 << 10).pattern == MSCC_MOVE);
     CHECK(mscc_select(&site, MSCC_OP_BROADCAST, 256 << 10).pattern == MSCC_RELAY);
+    CHECK(mscc_select(&site, MSCC_OP_BROADCAST, 512 << 10).family == MSCC_BULK);
+    CHECK(mscc_select(&site, MSCC_OP_REDUCE, 256 << 10).family == MSCC_BULK);
 }
 
 int main(void) {

@@ -199,8 +199,6 @@ static void lead(struct rank *self, int rank) {
                 self->call.route[peer].send_ref = self->call.route[peer].recv_ref =
                     self->wanted_ref;
             }
-            if (self->call.draws != 0 && below(&jitter_state, 2))
-                mscc_cut_bites(&self->call, (uint64_t)MSCC_GRAIN * (1 + below(&jitter_state, 16)));
             self->gated = self->site.topology.in_turns;
             if (self->gated) self->call.posted = self->call.family != MSCC_BULK;
             const uint64_t direct = self->site.state->calls[MSCC_PATH_DIRECT];

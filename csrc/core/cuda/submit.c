@@ -53,8 +53,8 @@ static mscc_status send_scout(const mscc_cuda_engine *engine, mscc_call call, ms
 static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *call) {
     const mscc_cuda_engine *engine = to->engine;
     const bool gated = is_gated(to), wide = call->posted && !gated;
-    /* Peers' blocks of a wide call may leave no room for another kernel, so ours must not queue
-     * behind one. */
+    /* A GPU places kernels in order of priority, then of arrival. Peers' blocks of a wide call may
+     * leave no room for a matrix product, which would hold up ours if it stood before them. */
     const mscc_launch launch = {.kernel = kernel,
                                 .blocks = call->teams,
                                 .threads = MSCC_BLOCK_THREADS,
