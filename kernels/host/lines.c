@@ -77,6 +77,14 @@ static void copy_lines(char *to, const char *from, size_t bytes, bool into_slot)
 }
 
 void mscc_copy_lines(char *to, const char *from, size_t bytes, bool into_slot) {
+#ifdef MSCC_ASKS_PROCESSOR
+    /* Intel's string instruction writes whole lines without first fetching them from a peer. */
+    enum { WORTH_A_STRING = 16 * RUN };
+    if (into_slot && bytes >= WORTH_A_STRING && __builtin_cpu_is("intel")) {
+        __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
+        return;
+    }
+#endif
     copy_lines(to, from, bytes, into_slot);
 }
 

@@ -8,6 +8,7 @@
 /* The loader picks the version that the processor has. Sanitizers start too late for that. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
     !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
+#define MSCC_ASKS_PROCESSOR
 #define MSCC_FOR_EACH_SIMD __attribute__((target_clones("avx2", "default")))
 #else
 #define MSCC_FOR_EACH_SIMD
