@@ -96,13 +96,15 @@ MSCC_FN void mscc_staged_combine(mscc_team *team, uint32_t step, uint64_t at) {
                                 call->own.recv + at,
                                 served,
                                 true,
-                                true};
+                                true,
+                                false};
     const mscc_spread inputs = {arenas,
                                 mscc_slot(team, step, mscc_slot_for(call, call->rank)),
                                 call->own.send + at,
                                 mscc_sources(team),
                                 true,
-                                true};
+                                true,
+                                false};
     char *for_peers = targets & ~served ? mscc_slice_slot(team, step, call->rank) : NULL;
     if (at >= call->slice) return;
     mscc_combine(team, output, for_peers, inputs, mscc_clip(call->slice, at, call->tile));

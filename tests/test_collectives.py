@@ -125,6 +125,18 @@ def test_all_gathers_that_outgrow_the_cache_are_right(device, family):
 
 
 @pytest.mark.gpu
+@pytest.mark.ranks(2, 3, 4, 8)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_all_reduces_that_outgrow_the_cache_are_right(device, dtype):
+    call = Call(all_reduce, 80 * MIB // size() + 3, dtype, device)
+    until_direct(call.run_and_check, device)
+    graph = capture(call.run)
+    call.fill(1)
+    graph.replay()
+    call.check()
+
+
+@pytest.mark.gpu
 @pytest.mark.ranks("6+6")
 def test_nodes_whose_shares_outgrow_the_cache_are_right(device):
     call = Call(all_reduce, 16 * MIB, torch.float32, device)

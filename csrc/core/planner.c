@@ -178,6 +178,9 @@ static uint64_t cut_bulk(const mscc_planner *plan, mscc_call *call) {
     const uint64_t own = call->pattern == MSCC_MOVE ? call->longest : call->slice;
     if (call->may_map && own > call->stride) call->draws = (uint32_t)mscc_divide_up(own, tile);
     call->is_short = call->may_map && call->draws == 0 && own % MSCC_VECTOR == 0;
+    call->outgrows_cache =
+        call->may_map && call->reduces &&
+        plan->bytes * (uint64_t)site->topology.sharers > (uint64_t)site->topology.cache_bytes;
     return teams_for(call->longest, tile, teams);
 }
 

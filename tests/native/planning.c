@@ -131,6 +131,15 @@ static void a_broadcasts_root_shares_its_work_on_one_gpu(void) {
     CHECK(mscc_select(&site, MSCC_OP_REDUCE, 256 << 10).family == MSCC_BULK);
 }
 
+static void only_a_sum_that_outgrows_the_cache_holds_its_lines(int world) {
+    mscc_site shared = site_for(world, 1, true, 0), apart = site_for(world, world, false, 0);
+    CHECK(!call_for(&shared, MSCC_OP_ALL_REDUCE, CACHE_BYTES / world).outgrows_cache);
+    CHECK(call_for(&shared, MSCC_OP_ALL_REDUCE, CACHE_BYTES).outgrows_cache);
+    CHECK(!call_for(&apart, MSCC_OP_ALL_REDUCE, CACHE_BYTES).outgrows_cache);
+    CHECK(call_for(&apart, MSCC_OP_ALL_REDUCE, 2ull * CACHE_BYTES).outgrows_cache);
+    CHECK(!call_for(&shared, MSCC_OP_ALL_GATHER, CACHE_BYTES).outgrows_cache);
+}
+
 int main(void) {
     for (int world = 2; world <= MSCC_MAX_RANKS; world++) {
         a_rank_with_its_own_gpu_takes_32_blocks_unless_told(world);
@@ -138,6 +147,7 @@ int main(void) {
         if (world > 3) ranks_that_wait_leave_half_of_a_shared_gpu_free(world, 2);
         ranks_that_take_turns_need_no_scout_and_few_trips(world);
         an_all_gather_that_outgrows_a_shared_cache_is_relayed(world);
+        only_a_sum_that_outgrows_the_cache_holds_its_lines(world);
         if (world <= 8) long_calls_go_in_whole_rows_and_short_ones_use_all_teams(world);
         for (mscc_fabric fabric = MSCC_ONE_GPU; fabric <= MSCC_PCIE; fabric++)
             families_follow_each_other_as_messages_grow(world, fabric);
