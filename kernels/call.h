@@ -206,7 +206,7 @@ typedef struct mscc_call {
     bool per_pair;         /* signatures hold each pair's own count */
     bool is_short;         /* it may be direct, and then takes one round of whole vectors */
     bool regular;          /* all packet routes are as long, and are aligned, whole words */
-    bool outgrows_cache;   /* a direct sum whose tensors, on one GPU, are larger than its cache */
+    bool outgrows_cache;   /* a direct sum within one GPU, whose tensors exceed its cache */
     uint8_t element_shift; /* from a count to bytes */
     uint8_t nan;           /* what to fill the outputs with on giving up; 0 leaves them */
 

@@ -63,6 +63,14 @@ static bool reads_again(const mscc_topology *topology, mscc_operation operation,
            bytes * topology->world * topology->world > topology->cache_bytes;
 }
 
+/* A root's own blocks reach about twice their share of a GPU's rate. That does not hold back a
+ * scatter in bulk, whose receivers do the copying. */
+static double crossing_one_gpu(const mscc_topology *topology, mscc_operation operation,
+                               mscc_method method, mscc_traffic traffic) {
+    if (operation == MSCC_OP_SCATTER && method.family == MSCC_BULK) return traffic.total;
+    return MSCC_MAX_OF(traffic.total, traffic.busiest * topology->world / 2);
+}
+
 double mscc_model_nanoseconds(const mscc_topology *topology, mscc_operation operation,
                               mscc_method method, double bytes, double kernels) {
     const __typeof__(fabrics[0]) *fabric = &fabrics[topology->fabric];
@@ -71,9 +79,8 @@ double mscc_model_nanoseconds(const mscc_topology *topology, mscc_operation oper
     double waits = trips * (fabric->trip + (topology->world - 1) * fabric->per_peer);
     if (topology->in_turns) waits = (sharers - 1) * (short_turn + (trips - 1) * whole_turn);
     const mscc_traffic traffic = mscc_model_traffic(topology->world, operation, method, bytes);
-    /* Within one GPU, a root's own blocks reach about twice their share of the rate. */
     double crossing = topology->fabric == MSCC_ONE_GPU
-                          ? MSCC_MAX_OF(traffic.total, traffic.busiest * topology->world / 2)
+                          ? crossing_one_gpu(topology, operation, method, traffic)
                           : traffic.busiest * sharers;
     /* A core's own bytes cost it half as much as a peer's, and a relay leaves it a slice of them.
      */

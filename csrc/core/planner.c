@@ -12,7 +12,7 @@
 enum {
     LEAST_TILE = 4 << 10,    /* less is not worth another team's meetings */
     UNEVEN_STEP = 128 << 10, /* with no agreed size, tiles cannot depend on one */
-    HOST_STEP = 128 << 10,   /* for all peers together, so that the slots stay in a core's cache */
+    HOST_STEP = 128 << 10,   /* of all peers' own slots, so that they stay in a core's cache */
 };
 
 uint64_t mscc_plan_variant(const mscc_request *request) {
@@ -156,6 +156,13 @@ static uint64_t teams_for(uint64_t bytes, uint64_t each, uint64_t most) {
     return teams < 1 ? 1 : MSCC_MIN_OF(teams, most);
 }
 
+/* Between GPUs the links are the limit, and not the memory behind a cache. */
+static bool outgrows_cache(const mscc_planner *plan) {
+    const mscc_topology *topology = &plan->site->topology;
+    return topology->fabric == MSCC_ONE_GPU &&
+           plan->bytes * (uint64_t)topology->world > (uint64_t)topology->cache_bytes;
+}
+
 /* Both ends of a bulk route must cut it alike. Returns how many teams this rank needs. */
 static uint64_t cut_bulk(const mscc_planner *plan, mscc_call *call) {
     const mscc_site *site = plan->site;
@@ -178,9 +185,7 @@ static uint64_t cut_bulk(const mscc_planner *plan, mscc_call *call) {
     const uint64_t own = call->pattern == MSCC_MOVE ? call->longest : call->slice;
     if (call->may_map && own > call->stride) call->draws = (uint32_t)mscc_divide_up(own, tile);
     call->is_short = call->may_map && call->draws == 0 && own % MSCC_VECTOR == 0;
-    call->outgrows_cache =
-        call->may_map && call->reduces &&
-        plan->bytes * (uint64_t)site->topology.sharers > (uint64_t)site->topology.cache_bytes;
+    call->outgrows_cache = call->may_map && call->reduces && outgrows_cache(plan);
     return teams_for(call->longest, tile, teams);
 }
 

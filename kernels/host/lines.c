@@ -63,8 +63,8 @@ MSCC_FN void copy_run(char *to, const char *from) {
     FOR_VECTORS (i) ((words *)to)[i] = run[i];
 }
 
-/* The C library would use string instructions, which some processors run slowly when the two
- * addresses are nearly alike within a page, as those of slots and large tensors are. */
+/* The C library would use string instructions, which some of AMD's processors run slowly when the
+ * two addresses are nearly alike within a page, as those of slots and large tensors are. */
 MSCC_FOR_EACH_SIMD
 static void copy_lines(char *to, const char *from, size_t bytes, bool into_slot) {
     size_t at = 0;

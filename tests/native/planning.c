@@ -129,14 +129,16 @@ static void a_broadcasts_root_shares_its_work_on_one_gpu(void) {
     CHECK(mscc_select(&site, MSCC_OP_BROADCAST, 256 << 10).pattern == MSCC_RELAY);
     CHECK(mscc_select(&site, MSCC_OP_BROADCAST, 512 << 10).family == MSCC_BULK);
     CHECK(mscc_select(&site, MSCC_OP_REDUCE, 256 << 10).family == MSCC_BULK);
+    const mscc_method bulk = {MSCC_BULK, MSCC_MOVE};
+    CHECK(mscc_time_of(&site, MSCC_OP_SCATTER, bulk, 1 << 20) <
+          mscc_time_of(&site, MSCC_OP_GATHER, bulk, 1 << 20));
 }
 
 static void only_a_sum_that_outgrows_the_cache_holds_its_lines(int world) {
     mscc_site shared = site_for(world, 1, true, 0), apart = site_for(world, world, false, 0);
     CHECK(!call_for(&shared, MSCC_OP_ALL_REDUCE, CACHE_BYTES / world).outgrows_cache);
     CHECK(call_for(&shared, MSCC_OP_ALL_REDUCE, CACHE_BYTES).outgrows_cache);
-    CHECK(!call_for(&apart, MSCC_OP_ALL_REDUCE, CACHE_BYTES).outgrows_cache);
-    CHECK(call_for(&apart, MSCC_OP_ALL_REDUCE, 2ull * CACHE_BYTES).outgrows_cache);
+    CHECK(!call_for(&apart, MSCC_OP_ALL_REDUCE, 2ull * CACHE_BYTES).outgrows_cache);
     CHECK(!call_for(&shared, MSCC_OP_ALL_GATHER, CACHE_BYTES).outgrows_cache);
 }
 
