@@ -15,6 +15,7 @@ from helpers import (
     group_with,
     meet,
     rank,
+    size,
     total,
 )
 
@@ -94,6 +95,43 @@ def test_graphs_and_eager_calls_on_unrelated_streams_keep_their_order(device):
                 torch.cuda._sleep(BUSY if rank() == i else 1)
                 step()
         assert_summed(tensors, key)
+
+
+@pytest.mark.ranks(2, 3, 8)
+@pytest.mark.parametrize("replays", ["on", "off"])
+def test_repeated_calls_get_new_data_on_any_stream(device, replays):
+    streams, whole = (
+        [torch.cuda.current_stream(), torch.cuda.Stream()],
+        torch.empty(3000, device=device),
+    )
+    calls = [(1000, dist.ReduceOp.SUM), (1000, dist.ReduceOp.MAX), (3000, dist.ReduceOp.SUM)]
+    results = torch.empty(100, len(calls), 1000, device=device)
+    with group_with(replay_repeats=replays) as group:
+        for step in range(100):
+            for i, (count, op) in enumerate(calls):
+                stream = streams[step // 7 % 2]
+                stream.wait_stream(streams[(step - 1) // 7 % 2])
+                with torch.cuda.stream(stream):
+                    dist.all_reduce(whole[:count].fill_(step + rank()), op, group)
+                    results[step, i] = whole[count - 1000 : count]
+        torch.cuda.synchronize()
+    steps = torch.arange(100.0, device=device)[:, None].expand(-1, 1000)
+    sums = size() * steps + sum(range(size()))
+    assert_equal(results, torch.stack([sums, steps + size() - 1, sums], 1))
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_repeated_calls_do_not_make_the_host_wait_for_a_late_peer(device):
+    tensor = torch.ones(8, device=device)
+    dist.all_reduce(tensor)
+    torch.cuda.synchronize()
+    if rank() == 1:
+        meet("enqueued")
+    for _ in range(100):
+        dist.all_reduce(tensor)
+    if rank() == 0:
+        meet("enqueued")
+    assert tensor.tolist() == [2.0**101] * 8
 
 
 def neighbours(question, handle):

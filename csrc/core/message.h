@@ -11,7 +11,7 @@
 #include "transport/transport.h"
 
 enum {
-    MSCC_WIRE_VERSION = 6,
+    MSCC_WIRE_VERSION = 7,
     MSCC_SECRET_BYTES = 16,
     MSCC_PARCEL_BYTES = 272,
     MSCC_LARGEST_GROUP = 1 << 15,

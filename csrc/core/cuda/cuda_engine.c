@@ -26,6 +26,7 @@ static void release_scratch(mscc_cuda_engine *engine) {
         mscc_pool_return(channel->stream);
         if (channel->owns_beacons) mscc_pool_return(channel->beacon);
     }
+    mscc_repeats_release(&engine->repeats);
     mscc_cuda_release_far(&engine->far);
     mscc_multicast_release(&engine->multicast);
     pthread_mutex_destroy(&engine->transfers_lock);

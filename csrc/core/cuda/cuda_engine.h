@@ -8,6 +8,7 @@
 #include "core/cuda/module.h"
 #include "core/cuda/multicast.h"
 #include "core/cuda/order.h"
+#include "core/cuda/repeats.h"
 #include "core/engine.h"
 #include "kernels/batch.h"
 #include "kernels/switch_call.h"
@@ -52,6 +53,7 @@ typedef struct mscc_cuda_engine {
     atomic_bool ready;
     mscc_order order;
     uint64_t launches;
+    mscc_repeats repeats;
     mscc_site site;
     mscc_watch watch;
     const mscc_transport *transport;

@@ -49,6 +49,12 @@ static mscc_status send_scout(const mscc_cuda_engine *engine, mscc_call call, ms
     return mscc_module_launch(engine->module, launch, (void *[]){&call});
 }
 
+/* Whether the host's time matters more than overlapping the kernel with the one ahead of it. */
+static bool may_replay(const queue *to, mscc_kernel kernel, const mscc_call *call) {
+    return !to->captured && !to->comm->cluster && to->comm->settings.replay_repeats &&
+           kernel <= mscc_any_collective && call->family != MSCC_BULK && !call->posted;
+}
+
 /* `call` has passed the gate, and is the start of the kernel's argument. */
 static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *call) {
     const mscc_cuda_engine *engine = to->engine;
@@ -62,6 +68,8 @@ static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *c
                                 .overlap = to->comm->settings.overlap_launches && !gated,
                                 .priority = wide ? engine->module->top_priority : 0};
     call->overlaps = launch.overlap;
+    if (may_replay(to, kernel, call))
+        return mscc_repeats_launch(&to->engine->repeats, engine->module, launch, call);
     if (wide) MSCC_TRY(send_scout(engine, *call, launch));
     MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));
     /* One in bulk takes its ticket before it waits for the stream, and so has to be invited. */

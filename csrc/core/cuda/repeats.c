@@ -1,0 +1,82 @@
+#include "core/cuda/repeats.h"
+
+#include <stddef.h>
+#include <string.h>
+
+/* Only speeds the search up. */
+static uint64_t key_of(const mscc_call *call) {
+    return (uint64_t)call->own.send + 3 * (uint64_t)call->own.recv + call->signature.count;
+}
+
+static size_t used_bytes(const mscc_call *call) {
+    return offsetof(mscc_call, route) + call->world * sizeof(mscc_route);
+}
+
+static mscc_repeat_entry *find(mscc_repeats *repeats, const mscc_call *call) {
+    const uint64_t key = key_of(call);
+    for (int i = 0; i < MSCC_REPEATS; i++) {
+        mscc_repeat_entry *entry = &repeats->entries[i];
+        if (repeats->keys[i] == key && memcmp(&entry->call, call, used_bytes(call)) == 0)
+            return entry;
+    }
+    return NULL;
+}
+
+static void drop_graph(mscc_repeat_entry *entry) {
+    if (entry->graph) mscc_cu.GraphExecDestroy(entry->graph);
+    entry->graph = NULL;
+}
+
+/* Entries lose credit in turn, so calls that come once never push out one that keeps coming. */
+static void make_room_for(mscc_repeats *repeats, const mscc_call *call) {
+    const uint32_t place = repeats->hand++ % MSCC_REPEATS;
+    mscc_repeat_entry *entry = &repeats->entries[place];
+    if (entry->credit > 1) {
+        entry->credit--;
+        return;
+    }
+    drop_graph(entry);
+    entry->credit = 1;
+    memcpy(&entry->call, call, used_bytes(call));
+    repeats->keys[place] = key_of(call);
+}
+
+/* NULL if the driver cannot, as when memory is short. The call needs no graph. */
+static CUgraphExec make_graph(const mscc_module *module, mscc_launch launch, mscc_call *call) {
+    const CUDA_KERNEL_NODE_PARAMS kernel = {.func = module->functions[launch.kernel],
+                                            .gridDimX = launch.blocks,
+                                            .gridDimY = 1,
+                                            .gridDimZ = 1,
+                                            .blockDimX = launch.threads,
+                                            .blockDimY = 1,
+                                            .blockDimZ = 1,
+                                            .kernelParams = (void *[]){call}};
+    CUgraph graph = NULL;
+    CUgraphNode node = NULL;
+    CUgraphExec made = NULL;
+    if (mscc_cu.GraphCreate(&graph, 0) != CUDA_SUCCESS) return NULL;
+    const bool succeeded =
+        mscc_cu.GraphAddKernelNode(&node, graph, NULL, 0, &kernel) == CUDA_SUCCESS &&
+        mscc_cu.GraphInstantiateWithFlags(&made, graph, 0) == CUDA_SUCCESS;
+    mscc_cu.GraphDestroy(graph);
+    return succeeded ? made : NULL;
+}
+
+mscc_status mscc_repeats_launch(mscc_repeats *repeats, const mscc_module *module,
+                                mscc_launch launch, mscc_call *call) {
+    mscc_repeat_entry *entry = find(repeats, call);
+    if (!entry) {
+        make_room_for(repeats, call);
+    } else if (entry->credit < MSCC_WORTH_A_GRAPH) {
+        entry->credit++;
+    } else if (!entry->graph) {
+        entry->graph = make_graph(module, launch, call);
+        if (!entry->graph) entry->credit = 1;
+    }
+    if (entry && entry->graph) return MSCC_CU(GraphLaunch, entry->graph, launch.stream);
+    return mscc_module_launch(module, launch, (void *[]){call});
+}
+
+void mscc_repeats_release(mscc_repeats *repeats) {
+    for (int i = 0; i < MSCC_REPEATS; i++) drop_graph(&repeats->entries[i]);
+}

@@ -1,0 +1,33 @@
+/* Eager calls that come again and again with the same arguments. The driver launches a graph of one
+ * kernel in half the time that it takes for the kernel itself, so each such call gets one.
+ *
+ * All of it happens during a visit to the GPU, one call at a time. */
+#pragma once
+
+#include "core/cuda/module.h"
+
+enum {
+    MSCC_REPEATS = 32,       /* calls that are remembered */
+    MSCC_WORTH_A_GRAPH = 32, /* launches, which together would have saved what making one costs */
+};
+
+typedef struct mscc_repeat_entry {
+    uint32_t credit;   /* rises when it comes again, and falls when it stands in another's way */
+    CUgraphExec graph; /* or NULL */
+    mscc_call call;
+} mscc_repeat_entry;
+
+/* Starts zeroed. */
+typedef struct mscc_repeats {
+    uint32_t hand; /* the entry that the next unknown call takes credit from */
+    uint64_t keys[MSCC_REPEATS];
+    mscc_repeat_entry entries[MSCC_REPEATS];
+} mscc_repeats;
+
+/* mscc_module_launch, outside a capture, where `call` is the only argument and decides the kernel
+ * and its grid. */
+mscc_status mscc_repeats_launch(mscc_repeats *repeats, const mscc_module *module,
+                                mscc_launch launch, mscc_call *call);
+
+/* Launches that have been made still run. */
+void mscc_repeats_release(mscc_repeats *repeats);
