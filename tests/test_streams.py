@@ -1,10 +1,12 @@
 """A group's calls keep their order across streams and graphs."""
 
+import contextlib
 import ctypes
 
 import pytest
 import torch
 import torch.distributed as dist
+import worlds
 from helpers import (
     MIB,
     assert_equal,
@@ -14,6 +16,7 @@ from helpers import (
     eventually,
     group_with,
     meet,
+    native_log,
     rank,
     size,
     total,
@@ -97,7 +100,19 @@ def test_graphs_and_eager_calls_on_unrelated_streams_keep_their_order(device):
         assert_summed(tensors, key)
 
 
-@pytest.mark.ranks(2, 3, 8)
+@contextlib.contextmanager
+def group_that_makes(graphs, **settings):
+    """Ranks that take turns on a GPU make none, and rank 0 is warned of that."""
+    with native_log() as log, group_with(log_level="debug", **settings) as group:
+        yield group
+    store = worlds.store()
+    if rank() == 0:
+        store.set("in turns", str(int("without MPS" in log.getvalue())))
+    expected = 0 if int(store.get("in turns")) else graphs
+    assert log.getvalue().count("gets a graph") == expected
+
+
+@pytest.mark.ranks(2, 3, 8, fresh=True)
 @pytest.mark.parametrize("replays", ["on", "off"])
 def test_repeated_calls_get_new_data_on_any_stream(device, replays):
     streams, whole = (
@@ -106,7 +121,7 @@ def test_repeated_calls_get_new_data_on_any_stream(device, replays):
     )
     calls = [(1000, dist.ReduceOp.SUM), (1000, dist.ReduceOp.MAX), (3000, dist.ReduceOp.SUM)]
     results = torch.empty(100, len(calls), 1000, device=device)
-    with group_with(replay_repeats=replays) as group:
+    with group_that_makes(len(calls) if replays == "on" else 0, replay_repeats=replays) as group:
         for step in range(100):
             for i, (count, op) in enumerate(calls):
                 stream = streams[step // 7 % 2]
@@ -121,17 +136,45 @@ def test_repeated_calls_get_new_data_on_any_stream(device, replays):
 
 
 @pytest.mark.ranks(2, fresh=True)
-def test_repeated_calls_do_not_make_the_host_wait_for_a_late_peer(device):
+@pytest.mark.parametrize("async_op", [False, True])
+def test_repeated_calls_do_not_make_the_host_wait_for_a_late_peer(device, async_op):
     tensor = torch.ones(8, device=device)
-    dist.all_reduce(tensor)
-    torch.cuda.synchronize()
-    if rank() == 1:
-        meet("enqueued")
-    for _ in range(100):
-        dist.all_reduce(tensor)
-    if rank() == 0:
-        meet("enqueued")
+    with group_that_makes(1) as group:
+        dist.all_reduce(tensor, group=group)
+        torch.cuda.synchronize()
+        if rank() == 1:
+            meet("enqueued")
+        for _ in range(100):
+            dist.all_reduce(tensor, group=group, async_op=async_op)
+        if rank() == 0:
+            meet("enqueued")
+        torch.cuda.synchronize()
     assert tensor.tolist() == [2.0**101] * 8
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_a_repeated_call_that_falls_out_of_use_makes_room_for_others(device):
+    tensors = torch.ones(2000, 8, device=device)
+    with group_that_makes(2) as group:
+        for tensor in [*[tensors[0]] * 40, *tensors[1:], *[tensors[0]] * 40]:
+            dist.all_reduce(tensor, group=group)
+    assert tensors[:, 0].tolist() == [2.0**80] + [2.0] * 1999
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_a_group_with_repeated_calls_may_end_during_a_capture(device):
+    tensor, graph = torch.ones(8, device=device), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        with group_that_makes(1) as group:
+            for _ in range(40):
+                dist.all_reduce(tensor, group=group)
+            tensor.add_(0)
+            torch.cuda.synchronize()
+            graph.capture_begin()
+        tensor.add_(tensor)
+        graph.capture_end()
+    graph.replay()
+    assert tensor.tolist() == [2.0**41] * 8
 
 
 def neighbours(question, handle):

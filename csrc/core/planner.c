@@ -221,7 +221,11 @@ void mscc_describe_call(const mscc_site *site, const mscc_request *request, mscc
     memcpy(call, &blank, offsetof(mscc_call, own));
     call->state = site->state;
     call->control = site->control;
-    call->signature = request->part_of ? *request->part_of : mscc_request_signature(request);
+    /* Field by field, so that equal calls have equal padding too (core/cuda/repeats.h). */
+    const mscc_signature signature =
+        request->part_of ? *request->part_of : mscc_request_signature(request);
+    call->signature.count = signature.count;
+    call->signature.kind = signature.kind;
     call->layout = site->layout;
     call->rank = (uint8_t)site->rank;
     call->world = (uint8_t)site->topology.world;

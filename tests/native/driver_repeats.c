@@ -40,8 +40,10 @@ static CUresult add_node(CUgraphNode *node, CUgraph graph, const CUgraphNode *be
 static CUresult instantiate(CUgraphExec *made, CUgraph graph, unsigned long long flags) {
     (void)flags;
     if (is_short_of_memory) return CUDA_ERROR_OUT_OF_MEMORY;
-    CHECK((*made = malloc(sizeof added)) != NULL);
-    memcpy(*made, graph, sizeof added);
+    mscc_call *copy = malloc(sizeof *copy);
+    CHECK(copy != NULL);
+    *copy = *(mscc_call *)graph;
+    *made = (CUgraphExec)copy;
     graphs_made++;
     live_graphs++;
     return CUDA_SUCCESS;

@@ -26,7 +26,11 @@ static void release_scratch(mscc_cuda_engine *engine) {
         mscc_pool_return(channel->stream);
         if (channel->owns_beacons) mscc_pool_return(channel->beacon);
     }
-    mscc_repeats_release(&engine->repeats);
+    mscc_visit visit;
+    if (engine->replays && mscc_gpu_enter(engine->device, &visit) == MSCC_OK) {
+        mscc_repeats_release(&engine->repeats);
+        mscc_gpu_leave(&visit);
+    }
     mscc_cuda_release_far(&engine->far);
     mscc_multicast_release(&engine->multicast);
     pthread_mutex_destroy(&engine->transfers_lock);

@@ -53,6 +53,7 @@ typedef struct mscc_cuda_engine {
     atomic_bool ready;
     mscc_order order;
     uint64_t launches;
+    bool replays;
     mscc_repeats repeats;
     mscc_site site;
     mscc_watch watch;

@@ -3,6 +3,8 @@
 #include <stddef.h>
 #include <string.h>
 
+#include "base/log.h"
+
 /* Only speeds the search up. */
 static uint64_t key_of(const mscc_call *call) {
     return (uint64_t)call->own.send + 3 * (uint64_t)call->own.recv + call->signature.count;
@@ -27,7 +29,8 @@ static void drop_graph(mscc_repeat_entry *entry) {
     entry->graph = NULL;
 }
 
-/* Entries lose credit in turn, so calls that come once never push out one that keeps coming. */
+/* Entries lose credit in turn, so calls that come once push out only those that have become rare.
+ */
 static void make_room_for(mscc_repeats *repeats, const mscc_call *call) {
     const uint32_t place = repeats->hand++ % MSCC_REPEATS;
     mscc_repeat_entry *entry = &repeats->entries[place];
@@ -72,6 +75,8 @@ mscc_status mscc_repeats_launch(mscc_repeats *repeats, const mscc_module *module
     } else if (!entry->graph) {
         entry->graph = make_graph(module, launch, call);
         if (!entry->graph) entry->credit = 1;
+        mscc_log(MSCC_LOG_DEBUG, "a repeated call %s",
+                 entry->graph ? "gets a graph" : "could get no graph");
     }
     if (entry && entry->graph) return MSCC_CU(GraphLaunch, entry->graph, launch.stream);
     return mscc_module_launch(module, launch, (void *[]){call});

@@ -187,6 +187,17 @@ static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const
                      "memory; MSCC_LOG_LEVEL=info says more");
 }
 
+/* Launching a graph may wait for the process's other work, which may be a peer's kernel that waits
+ * for this rank. */
+static bool may_replay_repeats(const mscc_comm *comm) {
+    int in_process = 0;
+    mscc_lock();
+    for (int rank = 0; rank < comm->size; rank++)
+        in_process += mscc_comm_find(comm->members[rank].id) != NULL;
+    mscc_unlock();
+    return comm->settings.replay_repeats && !comm->cluster && in_process <= 1;
+}
+
 mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
     mscc_site *site = &engine->site;
     *site = (mscc_site){.algorithm = (mscc_preference)comm->settings.algorithm, .rank = comm->rank};
@@ -201,6 +212,7 @@ mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const ms
     mscc_gpu_card cards[MSCC_MAX_RANKS];
     MSCC_TRY(learn_topology(comm, engine, gpu, cards));
     MSCC_TRY(make_scratch(comm, engine, gpu, cards));
+    engine->replays = may_replay_repeats(comm);
     if (site->topology.in_turns) MSCC_TRY(make_gates(comm, engine, gpu));
     for (int rank = 0; rank < comm->world; rank++) site->arena[rank] = engine->arenas[rank].base;
     mscc_health_watch(comm, &engine->watch, &site->control->beacon,

@@ -51,8 +51,8 @@ static mscc_status send_scout(const mscc_cuda_engine *engine, mscc_call call, ms
 
 /* Whether the host's time matters more than overlapping the kernel with the one ahead of it. */
 static bool may_replay(const queue *to, mscc_kernel kernel, const mscc_call *call) {
-    return !to->captured && !to->comm->cluster && to->comm->settings.replay_repeats &&
-           kernel <= mscc_any_collective && call->family != MSCC_BULK && !call->posted;
+    return !to->captured && to->engine->replays && kernel <= mscc_any_collective &&
+           call->family != MSCC_BULK && !call->posted;
 }
 
 /* `call` has passed the gate, and is the start of the kernel's argument. */
