@@ -154,11 +154,11 @@ def test_repeated_calls_do_not_make_the_host_wait_for_a_late_peer(device, async_
 
 @pytest.mark.ranks(2, fresh=True)
 def test_a_repeated_call_that_falls_out_of_use_makes_room_for_others(device):
-    tensors = torch.ones(2000, 8, device=device)
+    tensors = torch.ones(3000, 8, dtype=torch.float64, device=device)
     with group_that_makes(2) as group:
-        for tensor in [*[tensors[0]] * 40, *tensors[1:], *[tensors[0]] * 40]:
+        for tensor in [*[tensors[0]] * 80, *tensors[1:], *[tensors[0]] * 80]:
             dist.all_reduce(tensor, group=group)
-    assert tensors[:, 0].tolist() == [2.0**80] + [2.0] * 1999
+    assert tensors[:, 0].tolist() == [2.0**160] + [2.0] * 2999
 
 
 @pytest.mark.ranks(2, fresh=True)
@@ -166,7 +166,7 @@ def test_a_group_with_repeated_calls_may_end_during_a_capture(device):
     tensor, graph = torch.ones(8, device=device), torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
         with group_that_makes(1) as group:
-            for _ in range(40):
+            for _ in range(80):
                 dist.all_reduce(tensor, group=group)
             tensor.add_(0)
             torch.cuda.synchronize()
@@ -174,7 +174,7 @@ def test_a_group_with_repeated_calls_may_end_during_a_capture(device):
         tensor.add_(tensor)
         graph.capture_end()
     graph.replay()
-    assert tensor.tolist() == [2.0**41] * 8
+    assert tensor.tolist() == [2.0**81] * 8
 
 
 def neighbours(question, handle):

@@ -7,7 +7,7 @@
 
 static mscc_call launched, added;
 static int graph_launches, graphs_made, live_graphs;
-static bool is_short_of_memory;
+static bool is_short_of_memory, is_busy;
 
 static CUresult launch_kernel(const CUlaunchConfig *config, CUfunction function, void **arguments,
                               void **extra) {
@@ -62,6 +62,23 @@ static CUresult destroy_made(CUgraphExec graph) {
     return CUDA_SUCCESS;
 }
 
+static CUresult create_event(CUevent *event, unsigned flags) {
+    (void)flags;
+    CHECK(*event == NULL);
+    *event = (CUevent)&is_busy;
+    return CUDA_SUCCESS;
+}
+
+static CUresult query_event(CUevent event) {
+    return *(bool *)event ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+}
+
+static CUresult record_event(CUevent event, CUstream stream) {
+    (void)stream;
+    CHECK(event == (CUevent)&is_busy);
+    return CUDA_SUCCESS;
+}
+
 static mscc_repeats repeats;
 
 /* Calls of one `buffer` share a key, and differ only in their last route. True if it was a graph.
@@ -108,7 +125,18 @@ static void a_call_runs_without_a_graph_until_the_driver_can_make_one(void) {
     CHECK(replays(500, 0));
 }
 
+static void graphs_rest_while_the_gpu_lags(void) {
+    for (int round = 0; round < 4; round++) {
+        is_busy = round % 2 == 0;
+        for (int i = 0; i < 2 * MSCC_MOST_LAG; i++) replays(500, 0);
+        for (int i = 0; i < 3 * MSCC_MOST_LAG; i++) CHECK(replays(500, 0) == !is_busy);
+    }
+}
+
 int main(void) {
+    mscc_cu.EventCreate = create_event;
+    mscc_cu.EventRecord = record_event;
+    mscc_cu.EventQuery = mscc_cu.EventDestroy = query_event;
     mscc_cu.LaunchKernelEx = launch_kernel;
     mscc_cu.GraphCreate = create_graph;
     mscc_cu.GraphDestroy = destroy_graph;
@@ -119,6 +147,7 @@ int main(void) {
     a_cycle_of_calls_that_fits_gets_a_graph_for_each();
     calls_that_come_once_push_out_only_idle_ones();
     a_call_runs_without_a_graph_until_the_driver_can_make_one();
+    graphs_rest_while_the_gpu_lags();
     mscc_repeats_release(&repeats);
     CHECK(live_graphs == 0);
     puts("passed");

@@ -65,6 +65,20 @@ static CUgraphExec make_graph(const mscc_module *module, mscc_launch launch, msc
     return succeeded ? made : NULL;
 }
 
+static bool has_mark(mscc_repeats *repeats) {
+    return repeats->mark ||
+           mscc_cu.EventCreate(&repeats->mark, CU_EVENT_DISABLE_TIMING) == CUDA_SUCCESS;
+}
+
+/* Now and then marks the stream, and looks some calls later whether the GPU has got there. */
+static bool gpu_keeps_up(mscc_repeats *repeats, CUstream stream) {
+    const uint32_t phase = repeats->paced++ % (2 * MSCC_MOST_LAG);
+    if (phase == 0) mscc_cu.EventRecord(repeats->mark, stream);
+    if (phase == MSCC_MOST_LAG)
+        repeats->gpu_lags = mscc_cu.EventQuery(repeats->mark) != CUDA_SUCCESS;
+    return !repeats->gpu_lags;
+}
+
 mscc_status mscc_repeats_launch(mscc_repeats *repeats, const mscc_module *module,
                                 mscc_launch launch, mscc_call *call) {
     mscc_repeat_entry *entry = find(repeats, call);
@@ -73,15 +87,17 @@ mscc_status mscc_repeats_launch(mscc_repeats *repeats, const mscc_module *module
     } else if (entry->credit < MSCC_WORTH_A_GRAPH) {
         entry->credit++;
     } else if (!entry->graph) {
-        entry->graph = make_graph(module, launch, call);
+        if (has_mark(repeats)) entry->graph = make_graph(module, launch, call);
         if (!entry->graph) entry->credit = 1;
         mscc_log(MSCC_LOG_DEBUG, "a repeated call %s",
                  entry->graph ? "gets a graph" : "could get no graph");
     }
-    if (entry && entry->graph) return MSCC_CU(GraphLaunch, entry->graph, launch.stream);
+    if (entry && entry->graph && gpu_keeps_up(repeats, launch.stream))
+        return MSCC_CU(GraphLaunch, entry->graph, launch.stream);
     return mscc_module_launch(module, launch, (void *[]){call});
 }
 
 void mscc_repeats_release(mscc_repeats *repeats) {
     for (int i = 0; i < MSCC_REPEATS; i++) drop_graph(&repeats->entries[i]);
+    if (repeats->mark) mscc_cu.EventDestroy(repeats->mark);
 }
