@@ -98,6 +98,11 @@ def test_users_channels_join_the_gpus_of_a_stand_in_driver(tmp_path):
     assert native_build.output_of("driver_channels", "address") == "passed\n"
 
 
+def test_a_wide_call_has_top_priority_on_a_stand_in_driver(tmp_path):
+    native_build.require("address", tmp_path)
+    assert native_build.output_of("driver_priority", "address") == "passed\n"
+
+
 def test_repeated_launches_become_graphs_on_a_stand_in_driver(tmp_path):
     native_build.require("address", tmp_path)
     assert native_build.output_of("driver_repeats", "address") == "passed\n"

@@ -26,6 +26,8 @@ static struct {
 } quirk;
 
 static atomic_int live_handles, live_ranges, live_bindings, live_pins, streams, switch_launches;
+static atomic_int scouts;
+static int multiprocessors = 4; /* a test may set it before the first use of a GPU */
 
 /* A handle is a descriptor. That of a multicast object is one of these, which is how the host form
  * of the multimem instructions wants it. */
@@ -85,7 +87,7 @@ static CUresult DeviceGetCount(int *count) {
 }
 
 static CUresult DeviceGetAttribute(int *value, int name, CUdevice device) {
-    *value = name == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? 4
+    *value = name == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? multiprocessors
              : name == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE      ? 32 << 20
              : name == 132 ? !(quirk.lacks_multicast && device == quirk.gpu)
                            : 1;
@@ -421,6 +423,7 @@ static void check_priority(const CUlaunchConfig *config, const char *name) {
     }
     CHECK(priority == (is_scout || follows_scout ? TOP_PRIORITY : 0));
     follows_scout = is_scout;
+    scouts += is_scout;
 }
 
 static CUresult LaunchKernelEx(const CUlaunchConfig *config, const char *name, void **arguments) {
