@@ -49,5 +49,5 @@ clean:
 
 .venv/ready:
 	python3 -m venv .venv
-	.venv/bin/python -m pip install "torch>=2.11,<2.15" "setuptools>=64" numpy pytest
+	.venv/bin/python -m pip install "torch>=2.11" "setuptools>=64" numpy pytest
 	touch $@

@@ -1,6 +1,12 @@
 """What `import torch` runs. Nothing that goes wrong here may break that import."""
 
+import contextlib
+import os
 import warnings
+
+START_FOLDER = b""  # libmscc is loaded later, perhaps after the program has gone elsewhere
+with contextlib.suppress(OSError):
+    START_FOLDER = os.getcwdb()
 
 
 def register() -> None:

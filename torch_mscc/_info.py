@@ -62,8 +62,8 @@ def _versions(problems: list[str]) -> Rows:
     yield "binding", str(_binding.find() or "not compiled yet for this torch")
     yield "torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}"
     yield "Python", platform.python_version()
-    if not (2, 11) <= torch.__version__ < (2, 15):  # type: ignore[operator]
-        problems.append(f"torch {torch.__version__} is not supported: install 2.11 to 2.14")
+    if torch.__version__ < (2, 11):  # type: ignore[operator]
+        problems.append(f"torch {torch.__version__} is not supported: install 2.11 or newer")
     can_compile = shutil.which(os.environ.get("CXX", "c++").split()[0])
     if not _binding.find() and not (
         can_compile and Path(sysconfig.get_path("include"), "Python.h").exists()
