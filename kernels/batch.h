@@ -11,6 +11,7 @@ enum {
     MSCC_MOST_RINGS = 16,               /* of a channel, which has a power of two */
     MSCC_RING_UNIT = 64,                /* an envelope takes one, and a stripe a whole number */
     MSCC_BATCH_LEGS = 184,              /* what fits in a kernel's arguments */
+    MSCC_TAGGED_LEGS = 147,             /* and beside their tags */
 };
 
 /* Bytes and messages since the channel was made. Each end writes only its own. */
@@ -18,7 +19,8 @@ typedef struct mscc_ring_end {
     uint64_t bytes, messages;
     uint64_t broken;  /* this end gave up, perhaps in mid-message, and must never move again */
     uint64_t flushed; /* between nodes, from the proxy: the sender's bytes that have left */
-    uint64_t padding[12];
+    uint64_t queued;  /* on the host: an mscc_tag_filter of the sends that wait for room */
+    uint64_t padding[11];
 } mscc_ring_end;
 
 /* Its data follows. */
@@ -55,8 +57,15 @@ typedef struct mscc_batch_call {
     uint8_t teams;
     uint8_t most_rings; /* of any of its channels */
     uint8_t channels;   /* how many of the following are in use */
-    bool captured;
-    uint32_t kinds[2]; /* by direction: a signature's kind, but for the dtype */
+    bool has_tags;      /* or else all are 0 */
+    uint32_t kinds[2];  /* by direction: a signature's kind, but for the dtype */
+    uint64_t ticket;
     mscc_batch_channel channel[MSCC_CHANNELS];
-    mscc_leg legs[MSCC_BATCH_LEGS]; /* each channel's are in order */
+    union {
+        mscc_leg legs[MSCC_BATCH_LEGS]; /* each channel's are in order */
+        struct {
+            mscc_leg legs[MSCC_TAGGED_LEGS];
+            int32_t tags[MSCC_TAGGED_LEGS];
+        } tagged;
+    };
 } mscc_batch_call;

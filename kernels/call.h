@@ -134,8 +134,13 @@ typedef struct mscc_fault {
     uint64_t kind; /* an mscc_fault_kind, written last */
     uint64_t number;
     mscc_signature ours, theirs;
-    uint32_t peer, captured;
+    uint32_t peer;
+    int32_t our_tag, their_tag; /* these three are a transfer's */
+    uint64_t ticket;
 } mscc_fault;
+
+/* The ticket of a call whose output is in use from the start, as all are but some transfers. */
+#define MSCC_IN_USE UINT64_MAX
 
 /* How teams and the service thread talk. It is in host memory, pinned for a GPU, and teams come
  * here only in slow paths. */
@@ -144,7 +149,11 @@ typedef struct mscc_beacon {
     uint64_t gone;                    /* from the host: a mask of ranks that will send no more */
     uint64_t awaited[MSCC_MAX_RANKS]; /* from the teams: 1 + the call that is waiting for a rank */
     uint64_t waiting_kind;            /* from the teams: that call's mscc_signature.kind */
+    uint64_t waiting_ticket;          /* from the teams: its ticket, if it is a batch */
+    uint64_t progressed;              /* from the teams: a new wait has begun */
     mscc_fault fault;                 /* from the teams: the first reason to give up */
+    uint64_t holds_from; /* from the host: 0, or the least ticket that must hold its stream */
+    uint64_t held;       /* from the teams: the ticket of a call that is doing so */
 
     /* The rank of the group that each of those places stands for. In exchanges between nodes the
      * teams write that, and the host answers with 1 + the rank if it has gone. */

@@ -154,7 +154,8 @@ MSCC_FN void mscc_run_exchange(mscc_team *team, const mscc_exchange *step) {
     if (team->failed)
         mscc_report_exchange(mscc_partners_of(step), MSCC_FAULT_ABORTED, 0, step->call.signature);
     if (mscc_sync(team) && step->does[MSCC_POSTS]) mscc_exchange_post(team, step);
-    if (!step->does[MSCC_TAKES]) return;
-    if (!team->failed) mscc_exchange_take(team, step);
-    if (team->failed) mscc_spoil_exchange(step, team->index);
+    if (!team->failed && step->does[MSCC_TAKES]) mscc_exchange_take(team, step);
+    if (!team->failed) return;
+    if (step->does[MSCC_TAKES]) mscc_spoil_exchange(step, team->index);
+    if (mscc_lane() == 0) mscc_hold_stream(step->beacon, MSCC_IN_USE);
 }

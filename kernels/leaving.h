@@ -85,6 +85,7 @@ MSCC_FN void mscc_give_up(mscc_team *team) {
     const bool spoils_all = mscc_any_apart(tours && mscc_lane() == 0 && mscc_outwait_teams(team));
     if (spoils_all || !tours)
         mscc_spoil_outputs(call, tours ? 0 : team->index, tours ? 1 : call->teams);
+    if (mscc_lane() == 0) mscc_hold_stream(&call->control->beacon, MSCC_IN_USE);
 }
 
 /* mscc_count, without waiting for its answer. */

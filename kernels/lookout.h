@@ -9,8 +9,10 @@ MSCC_COLD bool mscc_refuse(mscc_lookout *lookout, uint32_t fault_kind, uint64_t 
                            uint64_t bytes, uint64_t size) {
     if (mscc_load_relaxed(&lookout->failed) != 0 || mscc_swap(&lookout->failed, 1) != 0)
         return false;
-    const mscc_fault fault = {fault_kind, offset, {bytes, MSCC_AWAITS_SIGNAL}, {size, 0}, 0, 0};
+    const mscc_fault fault = {fault_kind, offset,     {bytes, MSCC_AWAITS_SIGNAL}, {size, 0}, 0, 0,
+                              0,          MSCC_IN_USE};
     mscc_write_fault(&lookout->beacon, fault);
+    mscc_hold_stream(&lookout->beacon, MSCC_IN_USE);
     return false;
 }
 
@@ -34,7 +36,7 @@ MSCC_FN bool mscc_has_packet(const mscc_semaphore_handle *semaphore, mscc_span s
  * one became slow stands for it. A proxy notices by itself that a peer has gone. */
 MSCC_COLD uint32_t mscc_look_for_channel_faults(mscc_lookout *lookout, uint32_t what, int64_t since,
                                                 uint32_t gone) {
-    if (what == MSCC_AWAITS_PROXY) gone = 0;
+    if (what == MSCC_AWAITS_PROXY) gone &= MSCC_HAS_LOOKED;
     const mscc_fault_kind fault = mscc_look_out(&lookout->beacon, (uint64_t)since, what, 1, &gone);
     if (fault == MSCC_FAULT_NONE) return gone;
     mscc_refuse(lookout, fault, 0, 0, 0);

@@ -26,8 +26,9 @@ MSCC_COLD void mscc_report_exchange(mscc_partners step, uint32_t kind, uint32_t 
                                     mscc_signature theirs) {
     const mscc_call *call = step.call;
     if (mscc_swap(&call->state->failed, MSCC_FAILED) == MSCC_FAILED) return;
-    const mscc_fault fault = {kind,   0,      {step.partner[member].expects, call->signature.kind},
-                              theirs, member, call->captured};
+    const mscc_fault fault = {
+        kind, 0,          {step.partner[member].expects, call->signature.kind}, theirs, member, 0,
+        0,    MSCC_IN_USE};
     mscc_store_relaxed(&step.beacon->ranks[member], step.partner[member].rank);
     mscc_write_fault(step.beacon, fault);
 }
@@ -37,7 +38,7 @@ MSCC_COLD void mscc_report_exchange(mscc_partners step, uint32_t kind, uint32_t 
 MSCC_COLD uint32_t mscc_look_for_partners(mscc_partners step, uint32_t missing, uint32_t gone) {
     mscc_beacon *beacon = step.beacon;
     if (mscc_load_relaxed(&step.call->state->failed) != 0) return MSCC_GIVE_UP;
-    uint32_t culprit = 0, now_gone = 0;
+    uint32_t culprit = 0, now_gone = MSCC_HAS_LOOKED;
     MSCC_FOR_RANKS (member, missing) {
         const uint64_t rank = step.partner[member].rank;
         mscc_store_relaxed(&beacon->ranks[member], rank);

@@ -39,6 +39,8 @@ MSCC_FN void mscc_write_element(char *at, const void *element, uint32_t size) {
     if (conversion == MSCC_WIDEN) {                                                             \
         MSCC_EACH_ELEMENT(stored, mscc_halves,                                                  \
                           {(int64_t)((__int128_t)given >> 32), (int64_t)(uint32_t)given})       \
+    } else if (conversion == MSCC_DIVIDE) {                                                     \
+        MSCC_EACH_ELEMENT(stored, stored, (stored)((__int128_t)given / ranks))                  \
     } else {                                                                                    \
         MSCC_EACH_ELEMENT(mscc_halves, stored,                                                  \
                           (stored)(((__int128_t)given.high * (1LL << 32) + given.low) / ranks)) \

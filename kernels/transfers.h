@@ -70,7 +70,16 @@ MSCC_FN mscc_signature mscc_leg_signature(const mscc_batch_call *batch, uint32_t
     return signature;
 }
 
-/* Of the message that a track is at. The host restarts its clock when that grows. */
+/* What the message that a track is at says of itself. */
+MSCC_FN mscc_envelope mscc_envelope_of(const mscc_batch_call *batch, const mscc_track *track,
+                                       uint32_t leg) {
+    const mscc_envelope envelope = {
+        track->legs[leg].count, (uint32_t)track->legs[leg].dtype,
+        batch->has_tags ? batch->tagged.tags[track->channel->first_leg + leg] : 0};
+    return envelope;
+}
+
+/* Of that message. The host restarts its clock when that grows. */
 MSCC_FN uint64_t mscc_message_number(const mscc_track *track) {
     return mscc_load_relaxed(&track->ring->end[track->direction].messages) -
            (track->cursor->done == MSCC_FLUSHING);
@@ -79,13 +88,15 @@ MSCC_FN uint64_t mscc_message_number(const mscc_track *track) {
 /* For lane 0. The teams that report at once all say the same. */
 MSCC_COLD void mscc_report_transfer(const mscc_batch_call *batch, mscc_track track, uint32_t kind,
                                     mscc_envelope theirs) {
-    const mscc_leg *leg = &track.legs[track.cursor->leg];
+    const mscc_envelope ours = mscc_envelope_of(batch, &track, track.cursor->leg);
     const mscc_fault fault = {kind,
                               mscc_message_number(&track),
-                              mscc_leg_signature(batch, track.direction, leg->count, leg->dtype),
+                              mscc_leg_signature(batch, track.direction, ours.count, ours.dtype),
                               mscc_leg_signature(batch, MSCC_SEND, theirs.count, theirs.dtype),
                               0,
-                              batch->captured};
+                              ours.tag,
+                              theirs.tag,
+                              batch->ticket};
     if (mscc_load_relaxed(&track.channel->beacon->fault.kind) == MSCC_FAULT_NONE)
         mscc_write_fault(track.channel->beacon, fault);
 }
@@ -110,11 +121,10 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_note
     }
     if (possible == 0) return MSCC_BLOCKED;
 
-    const mscc_envelope ours = {track->legs[cursor.leg].count,
-                                (uint32_t)track->legs[cursor.leg].dtype, 0};
+    const mscc_envelope ours = mscc_envelope_of(batch, track, cursor.leg);
     if (track->direction == MSCC_RECV && cursor.done == 0) {
         const mscc_envelope theirs = notes->view.envelope;
-        if (theirs.count != ours.count || theirs.dtype != ours.dtype) {
+        if (theirs.count != ours.count || theirs.dtype != ours.dtype || theirs.tag != ours.tag) {
             if (mscc_lane() == 0) mscc_report_transfer(batch, *track, MSCC_FAULT_MISMATCH, theirs);
             return MSCC_REFUSED;
         }
@@ -123,6 +133,7 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_note
     mscc_ring_move(track->ring, track->capacity, track->direction, &notes->view, possible, ours,
                    &stripe);
     if (mscc_lane() != 0) return MSCC_MOVED;
+    track->cursor->gone = 0;
     if (far) {
         mscc_ring_mirror(&batch->port, track->channel->peer, track->channel->rings, track->ring,
                          track->capacity, track->direction, &notes->view);
@@ -145,6 +156,7 @@ MSCC_COLD bool mscc_batch_must_give_up(const mscc_batch_call *batch, mscc_batch_
         const mscc_track track = mscc_track_of(batch, notes, i);
         if (track.cursor->leg == track.leg_count) continue;
         const uint64_t number = mscc_message_number(&track);
+        mscc_store_relaxed(&track.channel->beacon->waiting_ticket, batch->ticket);
         const mscc_fault_kind fault = mscc_look_out(
             track.channel->beacon, number, batch->kinds[track.direction], 1, &track.cursor->gone);
         if (fault == MSCC_FAULT_NONE) continue;
@@ -209,4 +221,5 @@ MSCC_FN void mscc_run_batch(const mscc_batch_call *batch, mscc_batch_notes *note
         }
     }
     mscc_abandon_batch(batch, notes, team);
+    if (mscc_lane() == 0) mscc_hold_stream(batch->channel[0].beacon, batch->ticket);
 }

@@ -11,8 +11,8 @@
 MSCC_FN void mscc_report_with(const mscc_call *call, uint64_t number, uint32_t kind, uint32_t peer,
                               uint64_t count, mscc_signature theirs) {
     if (mscc_swap(&call->state->failed, MSCC_FAILED) == MSCC_FAILED) return;
-    const mscc_fault fault = {kind,   number, {count, call->signature.kind},
-                              theirs, peer,   call->captured};
+    const mscc_fault fault = {kind, number,     {count, call->signature.kind}, theirs, peer, 0,
+                              0,    MSCC_IN_USE};
     mscc_write_fault(&call->control->beacon, fault);
 }
 

@@ -9,10 +9,12 @@ import typing as _typing
 
 from torch_mscc._api import PathCounts, Stats, check, dump, stats, take_over, trim
 from torch_mscc._autoload import register as _register
+from torch_mscc._errors import ArgumentError
 
 __all__ = [
     "Algorithm",
     "AlgorithmCollection",
+    "ArgumentError",
     "CommGroup",
     "Communicator",
     "Connection",

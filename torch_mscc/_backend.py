@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_mscc import _groups
+from torch_mscc import _adapters, _groups
 
 _native: ModuleType | None = None
 _loaded_in = 0  # a process id
@@ -22,6 +22,7 @@ def register() -> None:
         _groups.NAME, _create, extended_api=True, devices=_groups.devices()
     )
     _groups.wrap()
+    _adapters.wrap_coalescing()
     if "MSCC_TAKEOVER" in os.environ:
         from torch_mscc import _library
 
@@ -35,6 +36,7 @@ def native() -> ModuleType:
         from torch_mscc import _binding
 
         _native = _binding.load()
+        _adapters.adapt_torch(_native)
         atexit.register(_close_groups)
     _loaded_in = os.getpid()
     return _native
@@ -46,6 +48,7 @@ def _create(given: Any, pg_options: Any) -> Any:
     options._timeout = given.timeout
     options.group_name = given.group_id
     options.global_ranks_in_group = given.global_ranks_in_group
+    options.beyond_job = dist.is_initialized() and not given.global_ranks_in_group
     options.is_high_priority_stream = bool(getattr(pg_options, "is_high_priority_stream", False))
     backend = native().create(given.store, given.group_rank, given.group_size, options)
     order = _groups.own_order()
@@ -67,6 +70,16 @@ def _group_around(backend: Any, given: Any, order: _groups.Order) -> Any:
 def check() -> None:
     if _native is not None:
         _native.check_all()
+
+
+def note_launch() -> None:
+    if _native is not None:
+        _native.note_launch()
+
+
+def note_told(status: int, text: str) -> None:
+    if _native is not None:
+        _native.note_told(status, text)
 
 
 def _close_groups() -> None:

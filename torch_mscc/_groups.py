@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 NAME = "mscc"
-TAKEN_OVER = ("nccl", "gloo")
+TAKEN_OVER = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy", "gloo")
 
 _taking_over = False
 _arguments: ContextVar[dict[str, Any]] = ContextVar("the group that torch is creating")

@@ -6,7 +6,9 @@ import itertools
 from pathlib import Path
 from typing import NamedTuple, cast
 
+from torch_mscc import _autoload
 from torch_mscc._api import PathCounts, Stats
+from torch_mscc._errors import ArgumentError
 
 PACKAGE = Path(__file__).resolve().parent
 PATH = PACKAGE / "lib" / "libmscc.so"
@@ -50,12 +52,13 @@ def load() -> ctypes.CDLL:
     library.mscc_setting_at.argtypes = (ctypes.c_size_t,)
     library.mscc_dump.restype = ctypes.c_size_t
     library.mscc_dump.argtypes = (ctypes.c_char_p, ctypes.c_size_t)
+    library.mscc_set_start_folder(_autoload.START_FOLDER)
     return library
 
 
 def _raise_unless_ok(status: int) -> None:
     if status != 0:
-        kind = ValueError if status == ERR_ARGUMENT else RuntimeError
+        kind = ArgumentError if status == ERR_ARGUMENT else RuntimeError
         raise kind(f"mscc: {load().mscc_last_error().decode(errors='replace')}")
 
 

@@ -15,9 +15,11 @@ const mscc_dtype_info *mscc_dtype_of(unsigned dtype) {
 
 const char *mscc_reduction_name(unsigned reduction) {
     static const char *const names[] = {
-        [MSCC_SUM] = "SUM",   [MSCC_AVG] = "AVG", [MSCC_PRODUCT] = "PRODUCT",
-        [MSCC_MIN] = "MIN",   [MSCC_MAX] = "MAX", [MSCC_PREMUL_SUM] = "PREMUL_SUM",
-        [MSCC_BAND] = "BAND", [MSCC_BOR] = "BOR", [MSCC_BXOR] = "BXOR",
+        [MSCC_SUM] = "SUM",         [MSCC_AVG] = "AVG",
+        [MSCC_PRODUCT] = "PRODUCT", [MSCC_MIN] = "MIN",
+        [MSCC_MAX] = "MAX",         [MSCC_PREMUL_SUM] = "PREMUL_SUM",
+        [MSCC_BAND] = "BAND",       [MSCC_BOR] = "BOR",
+        [MSCC_BXOR] = "BXOR",       [MSCC_WRAPPING_AVG] = "WRAPPING_AVG",
     };
     return reduction < MSCC_COUNT(names) ? names[reduction] : "an unknown reduction";
 }

@@ -1,6 +1,8 @@
 /* What the library knows about each dtype and reduction. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "mscc.h"
 
 typedef struct mscc_half_pair {
@@ -18,10 +20,15 @@ enum {
     MSCC_ORDERING = 1 << MSCC_MIN | 1 << MSCC_MAX,
     MSCC_BITWISE = 1 << MSCC_BAND | 1 << MSCC_BOR | 1 << MSCC_BXOR,
     MSCC_MEANS_LOGICAL = 1 << MSCC_SUM | 1 << MSCC_PRODUCT | MSCC_ORDERING | MSCC_BITWISE,
-    MSCC_MEANS_INTEGER = MSCC_MEANS_LOGICAL | 1 << MSCC_AVG | 1 << MSCC_PREMUL_SUM,
+    MSCC_MEANS_INTEGER =
+        MSCC_MEANS_LOGICAL | 1 << MSCC_AVG | 1 << MSCC_WRAPPING_AVG | 1 << MSCC_PREMUL_SUM,
     MSCC_MEANS_COMPLEX = 1 << MSCC_SUM | 1 << MSCC_AVG | 1 << MSCC_PRODUCT | 1 << MSCC_PREMUL_SUM,
     MSCC_MEANS_REAL = MSCC_MEANS_COMPLEX | MSCC_ORDERING,
 };
+
+static inline bool mscc_is_mean(unsigned reduction) {
+    return reduction == MSCC_AVG || reduction == MSCC_WRAPPING_AVG;
+}
 
 typedef struct mscc_dtype_info {
     const char *name;

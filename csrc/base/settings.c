@@ -122,6 +122,12 @@ bool mscc_job_is_on_one_node(void) {
     return here && all && strcmp(here, all) == 0;
 }
 
+int64_t mscc_launched_ranks(void) {
+    const char *all = given("WORLD_SIZE");
+    int64_t ranks = 0;
+    return all && mscc_parse_integer(all, &ranks) ? ranks : 0;
+}
+
 static mscc_status read_one(const row *setting, const char *const *defaults, int64_t *value) {
     const char *name = setting->public.name, *text = text_of(setting, defaults);
     const bool understood = parse(setting, text, value);

@@ -22,6 +22,7 @@ const char *mscc_setting_text(const char *name);
  * started all of the job's ranks on this node. */
 const char *mscc_master_address(void);
 bool mscc_job_is_on_one_node(void);
+int64_t mscc_launched_ranks(void); /* 0 if it does not say */
 
 /* Fails, naming the setting and both values, unless the two ranks agree where they must. */
 mscc_status mscc_settings_compare(const mscc_settings *ours, int rank, const mscc_settings *theirs,

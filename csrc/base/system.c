@@ -47,9 +47,8 @@ int64_t mscc_process_start(void) {
 }
 
 int64_t mscc_deadline_in(int64_t milliseconds) {
-    const int64_t longest = INT64_MAX / 2 / MSCC_MS;
-    return mscc_now() +
-           (milliseconds < 0 || milliseconds > longest ? longest : milliseconds) * MSCC_MS;
+    const bool never = milliseconds < 0 || milliseconds > MSCC_LONGEST_MS;
+    return mscc_now() + (never ? MSCC_LONGEST_MS : milliseconds) * MSCC_MS;
 }
 
 void mscc_sleep(int64_t nanoseconds) {

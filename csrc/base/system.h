@@ -11,7 +11,8 @@
 #define MSCC_MIN_OF(a, b) ((a) < (b) ? (a) : (b))
 #define MSCC_MAX_OF(a, b) ((a) > (b) ? (a) : (b))
 
-#define MSCC_MS 1000000LL /* in the nanoseconds of mscc_now */
+#define MSCC_MS 1000000LL                         /* in the nanoseconds of mscc_now */
+#define MSCC_LONGEST_MS (INT64_MAX / 2 / MSCC_MS) /* some 146 years, which stand for "never" */
 
 static inline uint64_t mscc_divide_up(uint64_t value, uint64_t unit) {
     return (value + unit - 1) / unit;

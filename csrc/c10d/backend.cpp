@@ -3,6 +3,7 @@
 #include <ATen/record_function.h>
 
 #include <algorithm>
+#include <limits>
 #include <torch/csrc/distributed/c10d/ParamCommsUtils.hpp>
 
 namespace mscc {
@@ -24,6 +25,11 @@ int64_t elementsOf(const TensorList &tensors) {
     return total;
 }
 
+// To torch, zero means none.
+int64_t millisecondsOf(std::chrono::milliseconds timeout) {
+    return timeout.count() > 0 ? timeout.count() : std::numeric_limits<int64_t>::max();
+}
+
 std::shared_ptr<Handle> connect(c10d::Store &store, int rank, int size,
                                 const Backend::Options &given) {
     const auto &global = given.global_ranks_in_group;
@@ -33,7 +39,8 @@ std::shared_ptr<Handle> connect(c10d::Store &store, int rank, int size,
     options.rank = rank;
     options.world_size = size;
     options.high_priority = given.is_high_priority_stream ? 1 : 0;
-    options.timeout_ms = given.timeout.count();
+    options.timeout_ms = millisecondsOf(given.timeout);
+    options.beyond_job = given.beyond_job ? 1 : 0;
     options.name = given.group_name.c_str();
     options.job_ranks = std::ssize(jobRanks) == size ? jobRanks.data() : nullptr;
     return std::make_shared<Handle>(store, options);
@@ -81,8 +88,8 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(
     }
     options.global_ranks_in_group.clear();
     for (const int rank : ranks) {
-        TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "mscc: split_ranks holds ", rank,
-                          ", but the parent's ranks are 0 to ", size_ - 1);
+        require(rank >= 0 && rank < size_, "split_ranks holds ", rank,
+                ", but the parent's ranks are 0 to ", size_ - 1);
         const auto &global = options_.global_ranks_in_group;
         options.global_ranks_in_group.push_back(global.empty() ? static_cast<uint64_t>(rank)
                                                                : global.at(rank));
@@ -96,13 +103,19 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(
 
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
     options_.timeout = timeout;
-    mscc_comm_set_timeout(handle_->get().get(), timeout.count());
+    mscc_comm_set_timeout(handle_->get().get(), millisecondsOf(timeout));
+}
+
+void Backend::extendTimeout(std::chrono::milliseconds extra) {
+    if (const auto comm = handle_->find())
+        mscc_comm_add_ephemeral_timeout(comm.get(), extra.count());
 }
 
 c10d::ErrorType Backend::getError() {
     const auto comm = handle_->find();
     const mscc_status status = comm ? mscc_comm_check(comm.get()) : MSCC_OK;
     if (status == MSCC_OK) return c10d::ErrorType::SUCCESS;
+    noteTold(status, mscc_last_error());
     return status == MSCC_ERR_TIMEOUT ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
 }
 
@@ -122,7 +135,7 @@ WorkPtr Backend::runProfiled(Operation operation, uint64_t sequence) {
         if (static_cast<int>(global[i]) != first + stride * static_cast<int>(i)) stride = -1;
     }
     RECORD_PARAM_COMMS_DATA(
-        std::make_tuple(static_cast<int64_t>(sequence), operation.leader.has_value()),
+        std::make_tuple(static_cast<int64_t>(sequence), !operation.transfers.empty()),
         std::make_tuple(pg_uid_, pg_desc_), inputs, outputs, rank_, name.c_str(),
         elementsOf(inputs), elementsOf(outputs),
         inputs.empty() ? at::kByte : inputs[0].scalar_type(), operation.inputSplits,
@@ -149,15 +162,12 @@ WorkPtr Backend::submit(Operation operation) {
         operation.require(mayUse(device), "the tensor is on device ", device,
                           ", but the group is bound to ", *bound_device_id_);
     }
-    const uint64_t sequence = operation.leader ? sequence_.load() : ++sequence_;
-    const bool collective = !operation.leader;
+    const bool collective = operation.transfers.empty();
+    const uint64_t sequence = collective ? ++sequence_ : sequence_.load();
     WorkPtr work = at::hasCallbacks() ? runProfiled(std::move(operation), sequence)
                                       : std::move(operation).run(handle_, sequence);
     noteUse(device, collective);
-    if (work) {
-        const std::lock_guard lock(bracketMutex_);
-        if (const Bracket *bracket = ownBracket()) bracket->bundle->add(work);
-    }
+    if (work && collective) addToBracket(work);
     return work;
 }
 

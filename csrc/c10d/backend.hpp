@@ -3,6 +3,7 @@
 
 #include <torch/headeronly/version.h>
 
+#include <map>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -25,6 +26,7 @@ class Backend : public c10d::Backend {
         }
 #endif
         bool is_high_priority_stream = false;
+        bool beyond_job = false;  // as in mscc_comm_options
     };
 
     Backend(c10d::Store &store, int rank, int size, const Options &options);
@@ -44,6 +46,12 @@ class Backend : public c10d::Backend {
         const c10::intrusive_ptr<c10d::Store> &store, const std::vector<int> &ranks,
         const c10::intrusive_ptr<c10d::Backend::Options> &given) override;
     void setTimeout(std::chrono::milliseconds timeout) override;
+#if MSCC_TORCH_AT_LEAST(14)
+    void addEphemeralTimeout(const std::chrono::milliseconds &extra) override {
+        extendTimeout(extra);
+    }
+#endif
+    void extendTimeout(std::chrono::milliseconds extra);  // until the next call is over
     void setSequenceNumberForGroup() override {}
     uint64_t getSequenceNumberForGroup() override { return sequence_; }
     c10d::ErrorType getError() override;
@@ -101,6 +109,9 @@ class Backend : public c10d::Backend {
     bool supportsCoalescing() const override { return true; }
     void startCoalescing() override;
     WorkPtr endCoalescing() override;
+    // For a block that an exception has ended, where torch skips endCoalescing. What it put off
+    // starts only if somebody waits for it.
+    void abandonCoalescing() { takeBracket(); }
 
   private:
     struct Transfer {
@@ -109,13 +120,7 @@ class Backend : public c10d::Backend {
         int peer, tag;
     };
 
-    // What one thread has done since startCoalescing.
-    struct Bracket {
-        uint64_t number;
-        std::thread::id thread;
-        c10::intrusive_ptr<BundleWork> bundle;
-        std::vector<Transfer> transfers;
-    };
+    struct Bracket;  // what one thread has done since startCoalescing
 
     bool mayUse(c10::Device device) const;
     void noteUse(c10::Device device, bool collective);
@@ -124,8 +129,16 @@ class Backend : public c10d::Backend {
     WorkPtr runProfiled(Operation operation, uint64_t sequence);
     WorkPtr transfer(const TensorList &tensors, mscc_direction direction, int peer, int tag);
     WorkPtr startTransfers(const std::vector<Transfer> &transfers);
-    WorkPtr closeBracket(uint64_t number);
-    Bracket *ownBracket();  // this thread's, if any; with bracketMutex_ held
+    void launch(Bracket &bracket);
+    void addToBracket(const WorkPtr &work);
+
+    // This thread's, if it has one.
+    struct OpenBracket {
+        std::shared_ptr<Bracket> bracket;
+        c10::intrusive_ptr<BundleWork> bundle;
+    };
+    OpenBracket findBracket();
+    OpenBracket takeBracket();
 
     std::shared_ptr<Handle> handle_;
     Options options_;
@@ -133,9 +146,8 @@ class Backend : public c10d::Backend {
     std::atomic<int> usedGpu_{-1};
     std::atomic<bool> hasGpuCollectives_{false};
 
-    std::atomic<uint64_t> brackets_{0};
-    std::mutex bracketMutex_;
-    std::optional<Bracket> bracket_;
+    std::mutex bracketsMutex_;
+    std::map<std::thread::id, OpenBracket> brackets_;
 
     // Up to 2.13 torch asks for each split once for each device, and keeps one of the children.
     c10::intrusive_ptr<c10d::Store> splitStore_;

@@ -1,111 +1,125 @@
 #include "callbacks.hpp"
 
-#include <unistd.h>
+#include <pthread.h>
 
-#include <chrono>
-#include <condition_variable>
+#include <atomic>
 #include <cstdio>
-#include <deque>
-#include <mutex>
 #include <thread>
 #include <utility>
+
+#include "errors.hpp"
 
 namespace mscc {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-constexpr auto kPresumedBlocked = std::chrono::seconds(2);
-constexpr int kSpareThreads = 2;
+constexpr auto kPresumedBlocked = std::chrono::seconds(1), kLingering = std::chrono::seconds(2);
+constexpr int kMostThreads = 64;
 
-thread_local bool isCallbackThread = false;
+thread_local CallbackQueue *ownQueue = nullptr;
+thread_local uint64_t ownTurn = 0;
 
-struct Pool {
-    const pid_t process = getpid();
-    std::mutex mutex;
-    std::condition_variable changed;
-    std::deque<std::function<void()>> ordinary, urgent;
-    Clock::time_point latestStart;
-    int idle = 0, running = 0;
-    bool warned = false;
-
-    bool mayStart() const {
-        if (!urgent.empty()) return true;
-        return !ordinary.empty() &&
-               (running == 0 || Clock::now() - latestStart >= kPresumedBlocked);
-    }
-
-    void keepOneIdle() {
-        if (idle > 0) return;
-        std::thread([this] { serve(); }).detach();
-        idle++;
-    }
-
-    void serve() {
-        isCallbackThread = true;
-        std::unique_lock lock(mutex);
-        while (idle <= kSpareThreads) {
-            if (!mayStart()) {
-                if (ordinary.empty()) {
-                    changed.wait(lock);
-                } else {
-                    changed.wait_until(lock, latestStart + kPresumedBlocked);
-                }
-                continue;
-            }
-            if (urgent.empty() && running != 0 && !std::exchange(warned, true)) {
-                std::fputs(
-                    "[mscc] warning: a future's callback has run for 2 s, so later ones start "
-                    "beside it; their collectives may reach the ranks in different orders\n",
-                    stderr);
-            }
-            auto &queue = urgent.empty() ? ordinary : urgent;
-            std::function<void()> task = std::move(queue.front());
-            queue.pop_front();
-            idle--;
-            running++;
-            latestStart = Clock::now();
-            keepOneIdle();
-            lock.unlock();
-            task();
-            task = nullptr;  // what it holds may need the GIL
-            lock.lock();
-            running--;
-            idle++;
-            changed.notify_all();
-        }
-        idle--;
-    }
-};
-
-// Never destroyed, since its threads are not joined. The child of a fork gets a new one.
-Pool &pool() {
-    static std::mutex mutex;
-    static Pool *instance = nullptr;
-    const std::lock_guard lock(mutex);
-    if (instance == nullptr || instance->process != getpid()) instance = new Pool;
-    return *instance;
+std::atomic<int> &unfinishedTasks() {
+    static std::atomic<int> count{0};
+    [[maybe_unused]] static const int resets = pthread_atfork(nullptr, nullptr, [] { count = 0; });
+    return count;
 }
 
 }  // namespace
 
-void runCallback(std::function<void()> task, bool urgent) {
-    Pool &self = pool();
-    const std::lock_guard lock(self.mutex);
-    (urgent ? self.urgent : self.ordinary).push_back(std::move(task));
-    self.keepOneIdle();
-    self.changed.notify_all();
+std::shared_ptr<CallbackQueue> CallbackQueue::forThisThread(
+    const std::shared_ptr<CallbackQueue> &group) {
+    if (ownQueue == nullptr) return group;
+    const std::lock_guard lock(ownQueue->mutex_);
+    if (!ownQueue->nested_) ownQueue->nested_ = std::make_shared<CallbackQueue>();
+    return ownQueue->nested_;
+}
+
+bool CallbackQueue::addThread() {
+    try {
+        std::thread([self = shared_from_this()] { self->serve(); }).detach();
+    } catch (const std::system_error &) {
+        return false;
+    }
+    threads_++;
+    idle_++;
+    return true;
+}
+
+void CallbackQueue::reserve() {
+    const std::lock_guard lock(mutex_);
+    if (threads_ == 0 && !addThread())
+        raiseBackendError(
+            "cannot start a thread for a future; raise the limit on them (ulimit -u)");
+    reserved_++;
+}
+
+void CallbackQueue::run(std::function<void()> task) {
+    const std::lock_guard lock(mutex_);
+    reserved_--;
+    unfinishedTasks()++;
+    tasks_.push_back({std::move(task), std::chrono::steady_clock::now()});
+    changed_.notify_all();
+}
+
+bool CallbackQueue::isIdle() {
+    const std::lock_guard lock(mutex_);
+    return tasks_.empty() && started_ == finished_;
+}
+
+void CallbackQueue::awaitTurn() {
+    static std::atomic_flag warned;
+    if (ownQueue == nullptr) return;
+    const auto hasTurn = [] { return ownQueue->finished_ == ownTurn; };
+    std::unique_lock lock(ownQueue->mutex_);
+    while (!ownQueue->changed_.wait_for(lock, std::chrono::minutes(1), hasTurn)) {
+        if (warned.test_and_set()) continue;
+        std::fputs(
+            "[mscc] warning: a future's callback has run for a minute, and its group's later "
+            "callbacks wait for it\n",
+            stderr);
+    }
+}
+
+void CallbackQueue::runFirst(std::unique_lock<std::mutex> &lock) {
+    std::function<void()> body = std::move(tasks_.front().body);
+    tasks_.pop_front();
+    ownTurn = started_++;
+    if (--idle_ == 0 && threads_ < kMostThreads) addThread();
+    lock.unlock();
+    body();
+    body = nullptr;  // what it holds may need the GIL
+    awaitTurn();
+    lock.lock();
+    finished_++;
+    idle_++;
+    unfinishedTasks()--;
+    changed_.notify_all();
+}
+
+void CallbackQueue::serve() {
+    ownQueue = this;
+    std::unique_lock lock(mutex_);
+    for (bool isNeeded = true; isNeeded;) {
+        if (tasks_.empty()) {
+            isNeeded = changed_.wait_for(lock, kLingering, [this] { return !tasks_.empty(); }) ||
+                       (idle_ == 1 && (reserved_ != 0 || started_ != finished_));
+        } else if (const auto due = tasks_.front().queuedAt + kPresumedBlocked;
+                   started_ == finished_ || std::chrono::steady_clock::now() >= due) {
+            runFirst(lock);
+        } else {
+            changed_.wait_until(lock, due);
+        }
+    }
+    idle_--;
+    threads_--;
 }
 
 bool onCallbackThread() {
-    return isCallbackThread;
+    return ownQueue != nullptr;
 }
 
 void awaitCallbacks() {
-    Pool &self = pool();
-    std::unique_lock lock(self.mutex);
-    self.changed.wait(lock, [&self] {
-        return self.running == 0 && self.ordinary.empty() && self.urgent.empty();
-    });
+    while (unfinishedTasks() != 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
 }
 
 }  // namespace mscc

@@ -4,6 +4,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <numeric>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "backend.hpp"
 
@@ -151,26 +152,31 @@ Blocks splitRows(const Operation &op, const at::Tensor &tensor, mscc_block whole
 }
 
 // As with gloo, several tensors in one all_reduce count as so many more ranks.
-at::Tensor reduceLocally(const Operation &op, const TensorList &tensors, mscc_reduction how) {
-    const at::NoGradGuard guard;
+at::Tensor reduceLocally(Operation &op, const TensorList &tensors, mscc_reduction how) {
     op.require(how != MSCC_AVG && how != MSCC_PREMUL_SUM,
                "this op takes only one tensor from each rank");
-    at::Tensor total = tensors[0].clone(at::MemoryFormat::Contiguous);
-    for (const at::Tensor &next : c10::ArrayRef(tensors).slice(1)) {
-        requireSameDtype(op, next, "one of the tensors", total);
-        op.require(next.sizes() == total.sizes() && next.device() == total.device(),
-                   "the tensors differ in shape or device");
-        switch (how) {
-            case MSCC_SUM: total.add_(next); break;
-            case MSCC_PRODUCT: total.mul_(next); break;
-            case MSCC_MIN: total = at::minimum(total, next); break;
-            case MSCC_MAX: total = at::maximum(total, next); break;
-            case MSCC_BAND: total.bitwise_and_(next); break;
-            case MSCC_BOR: total.bitwise_or_(next); break;
-            default: total.bitwise_xor_(next);
-        }
+    TensorList terms;
+    for (const at::Tensor &next : tensors) {
+        requireSameDtype(op, next, "one of the tensors", tensors[0]);
+        op.require(next.sizes() == tensors[0].sizes(), "the tensors differ in shape");
+        terms.push_back(op.tensors.view(next, "tensors"));
     }
-    return total.contiguous();
+    at::Tensor total = at::empty(tensors[0].sizes(), tensors[0].options());
+    op.tensors.beforehand([total, terms, how]() mutable {
+        total.copy_(terms[0]);
+        for (const at::Tensor &next : c10::ArrayRef(terms).slice(1)) {
+            switch (how) {
+                case MSCC_SUM: total.add_(next); break;
+                case MSCC_PRODUCT: total.mul_(next); break;
+                case MSCC_MIN: at::minimum_out(total, total, next); break;
+                case MSCC_MAX: at::maximum_out(total, total, next); break;
+                case MSCC_BAND: total.bitwise_and_(next); break;
+                case MSCC_BOR: total.bitwise_or_(next); break;
+                default: total.bitwise_xor_(next);
+            }
+        }
+    });
+    return total;
 }
 
 }  // namespace
@@ -180,8 +186,10 @@ WorkPtr Backend::broadcast(TensorList &tensors, const c10d::BroadcastOptions &op
     const int root = rootOf(op, opts.rootRank, size_);
     const at::Tensor &tensor = only(op, tensors, "tensors");
     const bool onlyRead = rank_ == root && !tensor.is_contiguous();  // it may be an expanded view
-    const Buffer both =
-        onlyRead ? op.tensors.input(tensor, "tensor") : op.tensors.output(tensor, "tensor");
+    const Side side = onlyRead        ? &Tensors::input
+                      : rank_ == root ? &Tensors::update
+                                      : &Tensors::output;
+    const Buffer both = (op.tensors.*side)(tensor, "tensor");
     if (onlyRead) op.tensors.mirror(tensor, {});
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
         return mscc_broadcast(comm, both.block.data, both.block.data, both.block.count, both.dtype,
@@ -193,15 +201,18 @@ WorkPtr Backend::broadcast(TensorList &tensors, const c10d::BroadcastOptions &op
 // Most all-reduces need nothing copied, held or recorded, and an Operation would be a thirtieth of
 // a small one's time. False, with nothing done, for all others.
 bool Backend::allreduceAtOnce(const at::Tensor &tensor, const c10d::AllreduceOptions &opts) {
-    if (opts.asyncOp || opts.reduceOp.op_ == c10d::ReduceOp::PREMUL_SUM || at::hasCallbacks())
+    if (opts.asyncOp || opts.reduceOp.op_ == c10d::ReduceOp::PREMUL_SUM || at::hasCallbacks() ||
+        c10d::allow_inflight_collective_as_graph_input())
         return false;
     const std::optional<Buffer> both = outputAsItIs(tensor);
     if (!both || !mayUse(tensor.device())) return false;
     const mscc_reduction how = reductionOf(opts.reduceOp, tensor, "all_reduce").kind;
     const mscc_call_options options = callOptions(tensor.device(), opts.timeout);
     ++sequence_;
-    raiseUnlessOk(mscc_all_reduce(handle_->get().get(), both->block.data, both->block.data,
-                                  both->block.count, both->dtype, how, &options));
+    const auto comm = handle_->get();
+    const Reading reading(handle_->readers, tensor.is_cuda() ? comm.get() : nullptr);
+    raiseUnlessOk(mscc_all_reduce(comm.get(), both->block.data, both->block.data, both->block.count,
+                                  both->dtype, how, &options));
     noteUse(tensor.device(), true);
     return true;
 }
@@ -213,7 +224,7 @@ WorkPtr Backend::allreduce(TensorList &tensors, const c10d::AllreduceOptions &op
     op.require(!tensors.empty(), "the list of tensors is empty");
     const mscc_reduction how = op.reduceWith(opts.reduceOp, tensors[0]);
     if (tensors.size() == 1) {
-        addAllReduce(op, op.tensors.output(tensors[0], "tensor"), how);
+        addAllReduce(op, op.tensors.update(tensors[0], "tensor"), how);
     } else {
         const at::Tensor total = reduceLocally(op, tensors, how);
         addAllReduce(op, op.tensors.input(total, "tensors"), how);
@@ -227,7 +238,7 @@ WorkPtr Backend::allreduce_coalesced(TensorList &tensors,
     Operation op("all_reduce_coalesced", c10d::OpType::ALLREDUCE_COALESCED, opts);
     const mscc_reduction how = reduceAllWith(op, opts.reduceOp, tensors);
     for (const at::Tensor &tensor : tensors)
-        addAllReduce(op, op.tensors.output(tensor, "tensors"), how);
+        addAllReduce(op, op.tensors.update(tensor, "tensors"), how);
     return submit(std::move(op));
 }
 
@@ -236,7 +247,7 @@ WorkPtr Backend::reduce(TensorList &tensors, const c10d::ReduceOptions &opts) {
     const int root = rootOf(op, opts.rootRank, size_);
     const at::Tensor &tensor = only(op, tensors, "tensors");
     const mscc_reduction how = op.reduceWith(opts.reduceOp, tensor);
-    const Buffer both = op.tensors.output(tensor, "tensor");
+    const Buffer both = op.tensors.update(tensor, "tensor");
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
         return mscc_reduce(comm, both.block.data, both.block.data, both.block.count, both.dtype,
                            how, root, options);
@@ -284,9 +295,9 @@ WorkPtr Backend::reduce_scatter(TensorList &outputs, TensorLists &inputs,
     Operation op("reduce_scatter", c10d::OpType::REDUCE_SCATTER, opts);
     const at::Tensor &output = only(op, outputs, "outputs");
     const mscc_reduction how = op.reduceWith(opts.reduceOp, output);
-    const Buffer to = op.tensors.output(output, "output");
     const Blocks from = blocksOf(op, &Tensors::input, only(op, inputs, "the list of input_lists"),
                                  "input_list", output, size_);
+    const Buffer to = op.tensors.output(output, "output");
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
         return mscc_reduce_scatter_blocks(comm, from.data(), to.block, to.dtype, how, options);
     });
@@ -342,9 +353,10 @@ WorkPtr Backend::scatter(TensorList &outputs, TensorLists &inputs,
                          const c10d::ScatterOptions &opts) {
     Operation op("scatter", c10d::OpType::SCATTER, opts);
     const int root = rootOf(op, opts.rootRank, size_);
-    const Buffer to = op.tensors.output(only(op, outputs, "tensors"), "tensor");
+    const at::Tensor &output = only(op, outputs, "tensors");
     const Blocks from =
-        rootBlocks(op, &Tensors::input, inputs, "scatter_list", outputs[0], rank_ == root, size_);
+        rootBlocks(op, &Tensors::input, inputs, "scatter_list", output, rank_ == root, size_);
+    const Buffer to = op.tensors.output(output, "tensor");
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
         return mscc_scatter_blocks(comm, from.data(), to.block, to.dtype, root, options);
     });
@@ -406,7 +418,11 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions &opts) {
     const c10::Stream own = wrapStream(device, onGpu.stream);
     own.synchronize();
     // Its twin on the GPU is what a peer meets that makes a CUDA collective instead.
-    if (hasGpuCollectives_) raiseUnlessOk(mscc_barrier(handle_->get().get(), &onGpu));
+    if (hasGpuCollectives_) {
+        const auto comm = handle_->get();
+        const Reading reading(handle_->readers, comm.get());
+        raiseUnlessOk(mscc_barrier(comm.get(), &onGpu));
+    }
     WorkPtr work = submit(std::move(op));
     if (!opts.asyncOp) {
         own.synchronize();

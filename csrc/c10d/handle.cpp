@@ -1,8 +1,8 @@
 #include "handle.hpp"
 
+#include <pthread.h>
 #include <pybind11/gil.h>
 
-#include <optional>
 #include <thread>
 
 #include "store.hpp"
@@ -10,25 +10,22 @@
 namespace mscc {
 namespace {
 
-template <class Error>
-std::exception_ptr makeError(const std::string &message) {
-    return std::make_exception_ptr(
-        Error({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, "mscc: " + message));
+// How many forks lie between this process and the one that loaded us.
+unsigned generation() {
+    static unsigned forks = 0;
+    [[maybe_unused]] static const int counts = pthread_atfork(nullptr, nullptr, [] { forks++; });
+    return forks;
+}
+
+// Calls that are in progress on other threads hold copies.
+void destroy(std::shared_ptr<mscc_comm> &comm) {
+    while (comm.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    comm.reset();
 }
 
 }  // namespace
 
-std::exception_ptr errorFor(mscc_status status) {
-    if (status == MSCC_ERR_ARGUMENT) return makeError<c10::ValueError>(mscc_last_error());
-    if (status == MSCC_ERR_INTERRUPTED) return makeError<Interrupted>(mscc_last_error());
-    return makeError<c10::DistBackendError>(mscc_last_error());
-}
-
-void raiseUnlessOk(mscc_status status) {
-    if (status != MSCC_OK) std::rethrow_exception(errorFor(status));
-}
-
-Handle::Handle(c10d::Store &store, mscc_comm_options options) {
+Handle::Handle(c10d::Store &store, mscc_comm_options options) : generation_(generation()) {
     StoreAdapter adapter(store);
     const mscc_store callbacks = adapter.callbacks();
     const std::string host = hostOf(store);
@@ -36,12 +33,11 @@ Handle::Handle(c10d::Store &store, mscc_comm_options options) {
     options.rendezvous_host = host.empty() ? nullptr : host.c_str();
     mscc_comm *comm = nullptr;
     const mscc_status status = mscc_comm_create(&options, &comm);
-    if (status == MSCC_ERR_SYSTEM && !adapter.failure().empty()) {
-        std::rethrow_exception(makeError<c10::DistBackendError>(
-            c10::str(mscc_last_error(), " (", adapter.failure(), ")")));
-    }
+    if (status == MSCC_ERR_SYSTEM && !adapter.failure().empty())
+        raiseBackendError(c10::str(mscc_last_error(), " (", adapter.failure(), ")"));
     raiseUnlessOk(status);
     comm_.reset(comm, mscc_comm_destroy);
+    readers.watch(comm);
 }
 
 Handle::~Handle() {
@@ -56,37 +52,62 @@ std::shared_ptr<mscc_comm> Handle::find() const {
 std::shared_ptr<mscc_comm> Handle::get() const {
     if (auto comm = find()) return comm;
     check();
-    std::rethrow_exception(makeError<c10::DistBackendError>("the group has been destroyed"));
+    raiseBackendError("the group has been destroyed");
 }
 
 void Handle::check() const {
     if (const auto comm = find()) return raiseUnlessOk(mscc_comm_check(comm.get()));
+    std::unique_lock lock(mutex_);
+    const auto verdict = aborted_;
+    lock.unlock();
+    if (verdict) raiseStatus(verdict->first, verdict->second);
+}
+
+bool Handle::isInherited() const {
+    return generation_ != generation();
+}
+
+void Handle::refuseIfInherited() const {
+    if (isInherited()) raiseBackendError("a forked process cannot use its parent's group");
+}
+
+std::shared_ptr<mscc_comm> Handle::take() {
+    if (isInherited()) return nullptr;
     const std::lock_guard lock(mutex_);
-    if (aborted_) std::rethrow_exception(aborted_);
+    return std::exchange(comm_, nullptr);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the GIL can always be released
 void Handle::close() noexcept {
-    std::shared_ptr<mscc_comm> comm;
-    {
-        const std::lock_guard lock(mutex_);
-        comm.swap(comm_);
-    }
+    std::shared_ptr<mscc_comm> comm = take();
     if (!comm) return;
     // The threads that we are about to wait for may need the GIL to let go of tensors.
     std::optional<pybind11::gil_scoped_release> released;
     if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();
-    // Calls that are in progress on other threads hold copies.
-    while (comm.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    comm.reset();
+    mscc_comm_close(comm.get(), -1);
+    destroy(comm);
 }
 
+void Handle::closeAll(const std::vector<std::shared_ptr<Handle>> &handles) {
+    std::vector<std::shared_ptr<mscc_comm>> open;
+    open.reserve(handles.size());
+    for (const auto &handle : handles) open.push_back(handle->take());
+    while (std::erase(open, nullptr), !open.empty()) {
+        for (auto &comm : open) {
+            if (mscc_comm_close(comm.get(), 1) != 0) destroy(comm);
+        }
+    }
+}
+
+// Whoever aborts knows that the pending calls give no result.
 void Handle::abort() {
     if (const auto comm = find()) {
         mscc_comm_abort(comm.get());
-        const auto verdict = errorFor(mscc_comm_check(comm.get()));
+        const mscc_status status = mscc_comm_check(comm.get());
+        const std::string text = mscc_last_error();
+        noteTold(status, text);
         const std::lock_guard lock(mutex_);
-        aborted_ = verdict;
+        aborted_ = {status, text};
     }
     close();
 }
@@ -102,6 +123,15 @@ c10::Event Handle::takeEvent() {
 void Handle::returnEvent(c10::Event event) {
     const std::lock_guard lock(mutex_);
     events_.push_back(std::move(event));
+}
+
+LongerTimeout::LongerTimeout(const Handle &handle, std::chrono::milliseconds extra)
+    : handle_(handle), extra_(extra) {
+    if (const auto comm = handle_.find()) mscc_comm_extend_timeout(comm.get(), extra_.count());
+}
+
+LongerTimeout::~LongerTimeout() {
+    if (const auto comm = handle_.find()) mscc_comm_extend_timeout(comm.get(), -extra_.count());
 }
 
 }  // namespace mscc

@@ -6,22 +6,15 @@
 #include <chrono>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
-#include "mscc.h"
+#include "callbacks.hpp"
+#include "errors.hpp"
+#include "readers.hpp"
 
 namespace mscc {
-
-// A wait that Ctrl-C ended.
-struct Interrupted : c10::DistBackendError {
-    using DistBackendError::DistBackendError;
-};
-
-// The exception for a status and this thread's message: ValueError for bad input, otherwise
-// DistBackendError.
-std::exception_ptr errorFor(mscc_status status);
-void raiseUnlessOk(mscc_status status);
 
 class Handle {
   public:
@@ -37,19 +30,43 @@ class Handle {
     // Throws the communicator's verdict, if it has one.
     void check() const;
 
+    // Whether this process is a fork of the one that made it, and so has none of its threads.
+    bool isInherited() const;
+    void refuseIfInherited() const;
+
     // Destroys the communicator once its calls are over. May be called again.
     void close() noexcept;
     void abort();
+
+    // Closes them side by side, since a peer may be waiting in any of them.
+    static void closeAll(const std::vector<std::shared_ptr<Handle>> &handles);
 
     // Making a CUDA event costs more than recording one.
     c10::Event takeEvent();
     void returnEvent(c10::Event event);
 
+    Readers readers;
+    const std::shared_ptr<CallbackQueue> callbacks = std::make_shared<CallbackQueue>();
+
   private:
+    std::shared_ptr<mscc_comm> take();
+
+    const unsigned generation_;
     mutable std::mutex mutex_;
     std::shared_ptr<mscc_comm> comm_;
-    std::exception_ptr aborted_;
+    std::optional<std::pair<mscc_status, std::string>> aborted_;
     std::vector<c10::Event> events_;
+};
+
+// While it exists, the group's timeouts are longer by so much.
+class LongerTimeout {
+  public:
+    LongerTimeout(const Handle &handle, std::chrono::milliseconds extra);
+    ~LongerTimeout();
+
+  private:
+    const Handle &handle_;
+    std::chrono::milliseconds extra_;
 };
 
 }  // namespace mscc

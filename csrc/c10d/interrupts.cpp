@@ -11,7 +11,7 @@
 #include <mutex>
 #include <thread>
 
-#include "mscc.h"
+#include "readers.hpp"
 
 namespace mscc {
 namespace {
@@ -23,7 +23,10 @@ std::atomic<Handler> pythonsHandler{nullptr};
 std::atomic<bool> raisesInterrupt{false};
 
 void onInterrupt(int number) {
-    if (raisesInterrupt) mscc_interrupt();
+    if (raisesInterrupt) {
+        noteInterrupt();
+        mscc_interrupt();
+    }
     pythonsHandler.load()(number);
 }
 

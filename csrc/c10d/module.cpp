@@ -37,6 +37,12 @@ uintptr_t addressOfCommunicator(const Backend &backend) {
     return reinterpret_cast<uintptr_t>(backend.communicator().get());
 }
 
+// For a communicator of users' channels, whose kernels any thread may have launched.
+void watchFailures(uintptr_t comm) {
+    static auto *const nobody = new mscc::Readers;
+    nobody->watch(reinterpret_cast<mscc_comm *>(comm));
+}
+
 // Collects every group's error, and raises the first.
 void checkAll() {
     std::exception_ptr first;
@@ -52,13 +58,11 @@ void checkAll() {
 
 // No thread of ours may call into Python once the interpreter is going down.
 void closeAll(bool abort) {
-    for (const auto &handle : Backend::openHandles()) {
-        if (abort) {
-            handle->abort();
-        } else {
-            handle->close();
-        }
-    }
+    mscc::stopRaising();
+    mscc_announce_exit();
+    const auto handles = Backend::openHandles();
+    for (const auto &handle : abort ? handles : decltype(handles)()) handle->abort();
+    mscc::Handle::closeAll(handles);
     mscc::awaitCallbacks();
     mscc::stopWatchingInterrupts();
 }
@@ -77,12 +81,14 @@ void translateInterrupt(std::exception_ptr error) {
 PYBIND11_MODULE(_c10d, module) {
     py::module_::import("torch.distributed");
     py::register_exception_translator(translateInterrupt);
+    mscc::startRaising();
 
     py::class_<Backend::Options, c10d::Backend::Options, c10::intrusive_ptr<Backend::Options>>(
         module, "Options")
         .def(py::init<>())
         .def_readwrite("is_high_priority_stream", &Backend::Options::is_high_priority_stream)
         .def_readwrite("global_ranks_in_group", &Backend::Options::global_ranks_in_group)
+        .def_readwrite("beyond_job", &Backend::Options::beyond_job)
         .def_readwrite("group_name", &Backend::Options::group_name)
         .def("__deepcopy__", [](const Backend::Options &self, const py::dict & /*memo*/) {
             return c10::make_intrusive<Backend::Options>(self);
@@ -97,6 +103,8 @@ PYBIND11_MODULE(_c10d, module) {
         .def("_set_selector", setSelector)
         .def("_communicator", addressOfCommunicator)
         .def("_set_default_timeout", &Backend::setTimeout)
+        .def("_add_ephemeral_timeout", &Backend::extendTimeout)
+        .def("_abandon_coalescing", &Backend::abandonCoalescing, WithoutGil())
         .def("perform_nocolor_split", nothing)
         .def("register_mem_pool", nothing)
         .def("deregister_mem_pool", nothing);
@@ -104,6 +112,11 @@ PYBIND11_MODULE(_c10d, module) {
     module.def("create", create);
     module.def("create_group", createGroup);
     module.def("watch_interrupts", mscc::watchInterrupts);
+    module.def("watch_failures", watchFailures);
+    module.def("note_launch", mscc::noteLaunch);
+    module.def("note_told", [](int status, const std::string &text) {
+        mscc::noteTold(static_cast<mscc_status>(status), text);
+    });
     module.def("check_all", checkAll, WithoutGil());
     module.def("close_all", closeAll, WithoutGil());
 }

@@ -3,19 +3,53 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
 namespace mscc {
 namespace {
 
-void runSteps(const Operation &operation, mscc_comm *comm, const mscc_call_options &options) {
+template <void (Tensors::*kCopy)() const>
+Operation::Step inTurn(Tensors &tensors) {
+    const auto copy = [](void *context) noexcept {
+        try {
+            (static_cast<const Tensors *>(context)->*kCopy)();
+            return MSCC_OK;
+        } catch (const std::exception &error) {
+            mscc_set_last_error(c10::GetExceptionString(error).c_str());
+            return MSCC_ERR_SYSTEM;
+        }
+    };
+    return [copy, &tensors](mscc_comm *comm, const mscc_call_options *options) {
+        return mscc_run_in_turn(comm, copy, &tensors, options);
+    };
+}
+
+// Earlier collectives may still be writing what we copy, and later ones read what we write back.
+// Transfers are ordered with nothing.
+void addCopies(Operation &operation, Tensors &tensors) {
+    auto &steps = operation.steps;
+    if (!operation.transfers.empty()) return tensors.prepare();
+    if (tensors.needsPreparing()) steps.insert(steps.begin(), inTurn<&Tensors::prepare>(tensors));
+    if (tensors.needsWritingBack()) steps.push_back(inTurn<&Tensors::writeBack>(tensors));
+}
+
+void runSteps(Operation &operation, mscc_comm *comm, const mscc_call_options &options) {
+    addCopies(operation, operation.tensors);
     for (const Operation::Step &step : operation.steps) raiseUnlessOk(step(comm, &options));
-    operation.tensors.writeBack();
+    if (!operation.transfers.empty()) operation.tensors.writeBack();
+}
+
+c10::intrusive_ptr<HostWork> hostWorkOf(Operation &operation, const std::shared_ptr<Handle> &handle,
+                                        uint64_t sequence) {
+    return c10::make_intrusive<HostWork>(handle, operation.type, sequence,
+                                         std::move(operation.tensors));
 }
 
 WorkPtr startOnHost(Operation operation, const std::shared_ptr<Handle> &handle, mscc_comm *comm,
                     const mscc_call_options &options, uint64_t sequence) {
-    auto work = c10::make_intrusive<HostWork>(handle, operation.type, sequence,
-                                              std::move(operation.tensors));
-    work->setSender(operation.sender);
+    auto work = hostWorkOf(operation, handle, sequence);
+    if (!operation.transfers.empty()) work->setTransfers(operation.sender);
+    addCopies(operation, work->tensors());
     for (const Operation::Step &step : operation.steps) {
         raiseUnlessOk(
             work->attach(options, [&](const mscc_call_options *own) { return step(comm, own); }));
@@ -27,20 +61,42 @@ WorkPtr startOnHost(Operation operation, const std::shared_ptr<Handle> &handle, 
 WorkPtr startOnGpu(Operation operation, const std::shared_ptr<Handle> &handle, mscc_comm *comm,
                    mscc_call_options options, uint64_t sequence) {
     const c10::Device device = operation.tensors.device();
-    const auto &leader = operation.leader;
-    raiseUnlessOk(leader ? mscc_comm_transfer_stream(comm, device.index(), leader->peer,
-                                                     leader->direction, &options.stream)
-                         : mscc_comm_stream(comm, device.index(), &options.stream));
+    const mscc_transfer *first = operation.transfers.empty() ? nullptr : operation.transfers.data();
+    raiseUnlessOk(first ? mscc_comm_transfer_stream(comm, device.index(), first->peer,
+                                                    first->direction, &options.stream)
+                        : mscc_comm_stream(comm, device.index(), &options.stream));
     const c10::Stream callers = currentStream(device), own = wrapStream(device, options.stream);
     c10::Event event = handle->takeEvent();
     event.record(callers);
     event.block(own);
     handle->returnEvent(std::move(event));
     const c10::StreamGuard guard(own);
-    runSteps(operation, comm, options);
+    uint64_t ticket = 0;
+    options.ticket = &ticket;
+    try {
+        runSteps(operation, comm, options);
+    } catch (...) {
+        operation.tensors.storages.recordOn(own);  // some steps may have been enqueued
+        throw;
+    }
     auto work = c10::make_intrusive<CudaWork>(handle, operation.type, sequence,
-                                              std::move(operation.tensors), own);
-    work->setSender(operation.sender);
+                                              std::move(operation.tensors), own, callers);
+    if (first) work->setTransfers(operation.sender, std::move(operation.transfers), ticket);
+    return work;
+}
+
+// Under allow_inflight_collective_as_graph_input, torch keeps even a blocking call's Work, and may
+// wait for it.
+WorkPtr workOfFinished(Operation operation, const std::shared_ptr<Handle> &handle,
+                       uint64_t sequence) {
+    if (!c10d::allow_inflight_collective_as_graph_input()) return nullptr;
+    if (const c10::Device device = operation.tensors.device(); device.is_cuda()) {
+        const c10::Stream stream = currentStream(device);
+        return c10::make_intrusive<CudaWork>(handle, operation.type, sequence,
+                                             std::move(operation.tensors), stream, stream);
+    }
+    auto work = hostWorkOf(operation, handle, sequence);
+    work->seal();
     return work;
 }
 
@@ -78,19 +134,19 @@ WorkPtr Operation::run(const std::shared_ptr<Handle> &handle, uint64_t sequence)
     mscc_call_options options = callOptions(device, timeout);
     options.factor = factor;
     options.factor_at = factorAt;
-    if (steps.size() > 1 || (asynchronous && device.is_cuda())) {
+    if (steps.size() > 1 || tensors.needsPreparing() || (asynchronous && device.is_cuda())) {
         // Bad input must not leave half of the calls made, or our stream forked from a capture.
         options.check_only = 1;
         for (const Step &step : steps) raiseUnlessOk(step(comm.get(), &options));
         options.check_only = 0;
     }
-    if (asynchronous) {
-        return device.is_cuda()
-                   ? startOnGpu(std::move(*this), handle, comm.get(), options, sequence)
-                   : startOnHost(std::move(*this), handle, comm.get(), options, sequence);
-    }
+    if (!device.is_cuda() && asynchronous)
+        return startOnHost(std::move(*this), handle, comm.get(), options, sequence);
+    const Reading reading(handle->readers,
+                          device.is_cuda() && transfers.empty() ? comm.get() : nullptr);
+    if (asynchronous) return startOnGpu(std::move(*this), handle, comm.get(), options, sequence);
     runSteps(*this, comm.get(), options);
-    return nullptr;
+    return workOfFinished(std::move(*this), handle, sequence);
 }
 
 }  // namespace mscc

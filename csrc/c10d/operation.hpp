@@ -12,18 +12,21 @@ struct Operation {
 
     template <class Options>
     Operation(const char *name, c10d::OpType type, const Options &options)
-        : tensors(name), type(type), asynchronous(options.asyncOp), timeout(options.timeout) {}
+        : tensors(name, options.asyncOp),
+          type(type),
+          asynchronous(options.asyncOp),
+          timeout(options.timeout) {}
 
-    // Checks, as a ValueError that names the operation.
+    // Checks, with an error that names the operation.
     template <class... Words>
     void require(bool condition, const Words &...words) const {
-        TORCH_CHECK_VALUE(condition, "mscc: ", tensors.operation(), ": ", words...);
+        mscc::require(condition, tensors.operation(), ": ", words...);
     }
 
     // Returns the kind, for the steps.
     mscc_reduction reduceWith(const c10d::ReduceOp &op, const at::Tensor &tensor);
 
-    // Null unless asynchronous.
+    // Null unless asynchronous, or torch needs a Work to wait for.
     WorkPtr run(const std::shared_ptr<Handle> &handle, uint64_t sequence) &&;
 
     Tensors tensors;
@@ -34,8 +37,8 @@ struct Operation {
     double factor = 0;
     const void *factorAt = nullptr;
 
-    // Transfers only: the one whose stream they use, and where a receive learns its sender.
-    std::optional<mscc_transfer> leader;
+    // Transfers only. They use the stream of the first, and a lone receive learns its sender.
+    std::vector<mscc_transfer> transfers;
     std::shared_ptr<int> sender;
     std::vector<int64_t> inputSplits, outputSplits;  // for the profiler
 };

@@ -1,7 +1,9 @@
 #include "tensors.hpp"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
 
 namespace mscc {
 namespace {
@@ -54,9 +56,22 @@ bool isPlain(const at::Tensor &tensor) {
 // Leaves and inference tensors may be written to here, and their versions stay as they are.
 using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
 
-at::Tensor plainCopy(const at::Tensor &tensor) {
-    const BelowAutograd guard;
-    return tensor.new_empty(tensor.sizes()).copy_(tensor);
+// From its first element to the end of its last.
+size_t spanOf(const at::Tensor &tensor) {
+    if (tensor.is_contiguous()) return tensor.nbytes();
+    return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+}
+
+// FSDP frees a storage under its views.
+bool fitsStorage(const at::Tensor &tensor) {
+    const size_t span = spanOf(tensor);
+    return span == 0 ||
+           (tensor.has_storage() &&
+            tensor.storage_offset() * tensor.itemsize() + span <= tensor.storage().nbytes());
+}
+
+uintptr_t startOf(const at::Tensor &tensor) {
+    return reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
 }
 
 }  // namespace
@@ -66,43 +81,108 @@ mscc_dtype travelsAs(const at::Tensor &tensor) {
 }
 
 std::optional<Buffer> outputAsItIs(const at::Tensor &tensor) {
-    if (!isDense(tensor) || !hasEngine(tensor) || !isPlain(tensor)) return std::nullopt;
+    if (!isDense(tensor) || !hasEngine(tensor) || !isPlain(tensor) || !fitsStorage(tensor))
+        return std::nullopt;
     return bufferOf(tensor, tensor.mutable_data_ptr());
 }
 
+at::Tensor aliasOf(const at::Tensor &tensor, const c10::Storage &storage) {
+    auto alias =
+        c10::make_intrusive<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(storage),
+                                             tensor.key_set() - c10::python_ks, tensor.dtype());
+    alias->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+    return at::Tensor(std::move(alias));
+}
+
 void Tensors::admit(const at::Tensor &tensor, const char *argument) {
-    TORCH_CHECK_VALUE(isDense(tensor), "mscc: ", operation_, ": ", argument,
-                      " must be a dense tensor");
-    TORCH_CHECK_VALUE(hasEngine(tensor), "mscc: ", operation_, ": ", argument, " is on device ",
-                      tensor.device(), "; it must be on the CPU or a CUDA device");
+    require(isDense(tensor), operation_, ": ", argument, " must be a dense tensor");
+    require(hasEngine(tensor), operation_, ": ", argument, " is on device ", tensor.device(),
+            "; it must be on the CPU or a CUDA device");
+    require(fitsStorage(tensor), operation_, ": ", argument,
+            " reaches beyond its storage, which has been freed or made smaller");
     if (!device_) device_ = tensor.device();
-    TORCH_CHECK_VALUE(tensor.device() == *device_, "mscc: ", operation_, ": ", argument,
-                      " is on device ", tensor.device(), ", but another tensor of the call is on ",
-                      *device_);
+    require(tensor.device() == *device_, operation_, ": ", argument, " is on device ",
+            tensor.device(), ", but another tensor of the call is on ", *device_);
+}
+
+const c10::Storage &Tensors::keep(const at::Tensor &tensor) {
+    return asynchronous_ ? storages.keep(tensor, tensor.is_cpu()) : tensor.storage();
+}
+
+bool Tensors::overlapsOutput(const at::Tensor &tensor) const {
+    if (outputSpans_.empty() || tensor.numel() == 0) return false;
+    const auto after = outputSpans_.lower_bound(startOf(tensor) + spanOf(tensor));
+    return after != outputSpans_.begin() && std::prev(after)->second > startOf(tensor);
+}
+
+void Tensors::noteOutput(const at::Tensor &tensor) {
+    outputs_.push_back(tensor);
+    if (tensor.numel() == 0) return;
+    uintptr_t start = startOf(tensor), end = start + spanOf(tensor);
+    for (auto after = outputSpans_.upper_bound(end);
+         after != outputSpans_.begin() && std::prev(after)->second >= start;) {
+        start = std::min(start, std::prev(after)->first);
+        end = std::max(end, std::prev(after)->second);
+        outputSpans_.erase(std::prev(after));
+    }
+    outputSpans_.emplace(start, end);
+}
+
+at::Tensor Tensors::view(const at::Tensor &tensor, const char *argument) {
+    admit(tensor, argument);
+    return aliasOf(tensor, keep(tensor));
+}
+
+at::Tensor Tensors::standIn(const at::Tensor &tensor, bool filled) {
+    const BelowAutograd guard;
+    const at::Tensor copy = at::empty(tensor.sizes(), tensor.options());
+    storages.keep(copy, false);
+    if (filled) beforehand([copy, from = aliasOf(tensor, keep(tensor))] { copy.copy_(from); });
+    return copy;
 }
 
 Buffer Tensors::input(const at::Tensor &tensor, const char *argument) {
     admit(tensor, argument);
-    const at::Tensor &plain = held_.emplace_back(isPlain(tensor) ? tensor : plainCopy(tensor));
-    return bufferOf(plain, plain.const_data_ptr());
+    inputs_.push_back(tensor);
+    if (isPlain(tensor) && !overlapsOutput(tensor)) {
+        keep(tensor);
+        return bufferOf(tensor, tensor.const_data_ptr());
+    }
+    const at::Tensor copy = standIn(tensor, true);
+    return bufferOf(copy, copy.const_data_ptr());
+}
+
+Buffer Tensors::written(const at::Tensor &tensor, const char *argument, bool alsoRead) {
+    admit(tensor, argument);
+    if (isPlain(tensor) && !overlapsOutput(tensor)) {
+        const Buffer buffer = bufferOf(tensor, tensor.mutable_data_ptr());
+        keep(tensor);
+        noteOutput(tensor);
+        return buffer;
+    }
+    require(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, operation_, ": ", argument,
+            " is written to, but its elements overlap in memory; clone() it");
+    const at::Tensor copy = standIn(tensor, alsoRead);
+    mirror(tensor, copy);
+    return bufferOf(copy, copy.mutable_data_ptr());
 }
 
 Buffer Tensors::output(const at::Tensor &tensor, const char *argument) {
-    admit(tensor, argument);
-    if (isPlain(tensor)) return bufferOf(tensor, outputs_.emplace_back(tensor).mutable_data_ptr());
-    const at::Tensor plain = plainCopy(tensor);
-    TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, "mscc: ", operation_,
-                      ": ", argument,
-                      " is written to, but its elements overlap in memory; clone() it");
-    mirror(tensor, plain);
-    return bufferOf(plain, plain.mutable_data_ptr());
+    return written(tensor, argument, false);
+}
+
+Buffer Tensors::update(const at::Tensor &tensor, const char *argument) {
+    return written(tensor, argument, true);
 }
 
 void Tensors::mirror(const at::Tensor &tensor, const at::Tensor &source) {
-    outputs_.push_back(tensor);
-    if (!source.defined()) return;
-    held_.push_back(source);
-    copies_.emplace_back(tensor, source);
+    noteOutput(tensor);
+    if (source.defined()) copies_.emplace_back(aliasOf(tensor, keep(tensor)), source);
+}
+
+void Tensors::prepare() const {
+    const BelowAutograd guard;
+    for (const auto &step : preparations_) step();
 }
 
 void Tensors::writeBack() const {
@@ -110,14 +190,15 @@ void Tensors::writeBack() const {
     for (const auto &[to, from] : copies_) to.copy_(from);
 }
 
-void Tensors::releaseInputs() {
-    held_.clear();
+void Tensors::releaseCopies() {
+    inputs_.clear();
+    preparations_.clear();
     copies_.clear();
 }
 
 Reduction reductionOf(const c10d::ReduceOp &op, const at::Tensor &tensor, const char *operation) {
-    TORCH_CHECK_VALUE(dtypeOf(tensor.scalar_type()), "mscc: ", operation,
-                      ": no reduction op has a meaning for dtype ", tensor.scalar_type());
+    require(dtypeOf(tensor.scalar_type()).has_value(), operation,
+            ": no reduction op has a meaning for dtype ", tensor.scalar_type());
     switch (op.op_) {
         case c10d::ReduceOp::SUM: return {MSCC_SUM, 0, {}};
         case c10d::ReduceOp::AVG: return {MSCC_AVG, 0, {}};
@@ -129,8 +210,8 @@ Reduction reductionOf(const c10d::ReduceOp &op, const at::Tensor &tensor, const 
         case c10d::ReduceOp::BXOR: return {MSCC_BXOR, 0, {}};
         default: break;
     }
-    TORCH_CHECK_VALUE(op.op_ == c10d::ReduceOp::PREMUL_SUM && op.supplement_, "mscc: ", operation,
-                      ": op is not a reduction");
+    require(op.op_ == c10d::ReduceOp::PREMUL_SUM && op.supplement_, operation,
+            ": op is not a reduction");
     const auto *premul = static_cast<const c10d::NCCLPreMulSumSupplement *>(op.supplement_.get());
     const at::Tensor &factor = premul->tensor_factor;
     if (!factor.defined()) return {MSCC_PREMUL_SUM, premul->double_factor, {}};

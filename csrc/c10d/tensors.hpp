@@ -3,12 +3,15 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
+#include <map>
 #include <optional>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <utility>
 #include <vector>
 
-#include "mscc.h"
+#include "errors.hpp"
+#include "storages.hpp"
 
 namespace mscc {
 
@@ -20,18 +23,27 @@ struct Buffer {
 // A dtype that libmscc does not know travels as bytes.
 mscc_dtype travelsAs(const at::Tensor &tensor);
 
-// Null if Tensors::output would refuse the tensor or copy it.
+// Null if Tensors::update would refuse the tensor or copy it.
 std::optional<Buffer> outputAsItIs(const at::Tensor &tensor);
 
-// The tensors of one operation. One that is not contiguous travels through a copy, so its layout
-// means nothing to the other ranks.
+// The tensors of one operation, which acts as if it read all inputs and then wrote its outputs in
+// order. A tensor travels through a copy if it overlaps an output that was named before it, or if
+// it is not contiguous, so its layout means nothing to the other ranks.
 class Tensors {
   public:
-    explicit Tensors(const char *operation) : operation_(operation) {}
+    Tensors(const char *operation, bool asynchronous)
+        : operation_(operation), asynchronous_(asynchronous) {}
 
-    // `argument` names the tensor in errors. An output is also read, so it can be in place.
+    // For a tensor that is read, written, or both. `argument` names it in errors.
     Buffer input(const at::Tensor &tensor, const char *argument);
     Buffer output(const at::Tensor &tensor, const char *argument);
+    Buffer update(const at::Tensor &tensor, const char *argument);
+
+    // Its elements, whatever becomes of the tensor itself.
+    at::Tensor view(const at::Tensor &tensor, const char *argument);
+
+    // Adds to what prepare() does.
+    void beforehand(std::function<void()> step) { preparations_.push_back(std::move(step)); }
 
     // Makes `tensor` an output that gets the final value of `source`, if that is defined.
     void mirror(const at::Tensor &tensor, const at::Tensor &source);
@@ -39,25 +51,41 @@ class Tensors {
     // For an operation that has no tensors.
     void runOn(c10::Device device) { device_ = device; }
 
-    // Runs once the operation is over; on a GPU, on its stream.
+    // These run in the operation's turn, before and after its calls; on a GPU, on its stream.
+    void prepare() const;
     void writeBack() const;
+    bool needsPreparing() const { return !preparations_.empty(); }
+    bool needsWritingBack() const { return !copies_.empty(); }
 
-    // Lets go of everything but the outputs.
-    void releaseInputs();
+    // Once the operation is over, or no longer needs them.
+    void releaseCopies();
 
     const char *operation() const { return operation_; }
     c10::Device device() const { return device_.value_or(c10::kCPU); }
-    const std::vector<at::Tensor> &inputs() const { return held_; }
+    const std::vector<at::Tensor> &inputs() const { return inputs_; }
     const std::vector<at::Tensor> &outputs() const { return outputs_; }
+
+    Storages storages;
 
   private:
     void admit(const at::Tensor &tensor, const char *argument);
+    const c10::Storage &keep(const at::Tensor &tensor);
+    at::Tensor standIn(const at::Tensor &tensor, bool filled);
+    Buffer written(const at::Tensor &tensor, const char *argument, bool alsoRead);
+    bool overlapsOutput(const at::Tensor &tensor) const;
+    void noteOutput(const at::Tensor &tensor);
 
     const char *operation_;
+    bool asynchronous_;
     std::optional<c10::Device> device_;
-    std::vector<at::Tensor> held_, outputs_;
+    std::vector<at::Tensor> inputs_, outputs_;
+    std::map<uintptr_t, uintptr_t> outputSpans_;  // from start to end; none touches another
+    std::vector<std::function<void()>> preparations_;
     std::vector<std::pair<at::Tensor, at::Tensor>> copies_;  // to, from
 };
+
+// A tensor of its own over the same elements of `storage`.
+at::Tensor aliasOf(const at::Tensor &tensor, const c10::Storage &storage);
 
 struct Reduction {
     mscc_reduction kind = MSCC_SUM;

@@ -11,13 +11,20 @@ struct TransferOptions {
 
 }  // namespace
 
+// Waiting for one of its transfers starts them early. Later ones are then no longer put off.
+struct Backend::Bracket {
+    std::mutex mutex;
+    std::vector<Transfer> transfers;
+    bool hasLaunched = false;
+    BundleWork *bundle = nullptr;  // which owns this
+};
+
 WorkPtr Backend::send(TensorList &tensors, int peer, int tag) {
     return transfer(tensors, MSCC_SEND, peer, tag);
 }
 
 WorkPtr Backend::recv(TensorList &tensors, int peer, int tag) {
-    TORCH_CHECK_VALUE(peer != MSCC_ANY_RANK, "mscc: the peer (src) is ", peer,
-                      ", which is not a rank");
+    require(peer != MSCC_ANY_RANK, "the peer (src) is ", peer, ", which is not a rank");
     return transfer(tensors, MSCC_RECV, peer, tag);
 }
 
@@ -26,17 +33,24 @@ WorkPtr Backend::recvAnysource(TensorList &tensors, int tag) {
 }
 
 WorkPtr Backend::transfer(const TensorList &tensors, mscc_direction direction, int peer, int tag) {
-    TORCH_CHECK_VALUE(tensors.size() == 1, "mscc: tensors has ", tensors.size(),
-                      " entries; a send or receive takes one");
-    const Transfer one{tensors[0], direction, peer, tag};
-    {
-        const std::lock_guard lock(bracketMutex_);
-        if (Bracket *bracket = ownBracket()) {
-            bracket->transfers.push_back(one);
-            return bracket->bundle;
+    require(tensors.size() == 1, "tensors has ", tensors.size(),
+            " entries; a send or receive takes one");
+    const at::Tensor &tensor = tensors[0];
+    const OpenBracket open = findBracket();
+    if (open.bracket) {
+        // The tensor may be given other data before the bracket ends.
+        const bool isDense = tensor.defined() && tensor.layout() == at::kStrided &&
+                             !tensor.is_nested() && tensor.has_storage();
+        const std::lock_guard lock(open.bracket->mutex);
+        if (!open.bracket->hasLaunched) {
+            open.bracket->transfers.push_back(
+                {isDense ? aliasOf(tensor, tensor.storage()) : tensor, direction, peer, tag});
+            return open.bundle;
         }
     }
-    return startTransfers({one});
+    WorkPtr work = startTransfers({{tensor, direction, peer, tag}});
+    addToBracket(work);
+    return work;
 }
 
 WorkPtr Backend::startTransfers(const std::vector<Transfer> &transfers) {
@@ -55,46 +69,57 @@ WorkPtr Backend::startTransfers(const std::vector<Transfer> &transfers) {
         op.sender = std::make_shared<int>(transfers[0].peer);
         batch[0].sender = op.sender.get();
     }
-    op.leader = batch[0];
+    op.transfers = batch;
     op.steps.emplace_back([&batch](mscc_comm *comm, const mscc_call_options *options) {
         return mscc_batch(comm, batch.data(), batch.size(), options);
     });
     return submit(std::move(op));
 }
 
-Backend::Bracket *Backend::ownBracket() {
-    return bracket_ && bracket_->thread == std::this_thread::get_id() ? &*bracket_ : nullptr;
+Backend::OpenBracket Backend::findBracket() {
+    const std::lock_guard lock(bracketsMutex_);
+    const auto found = brackets_.find(std::this_thread::get_id());
+    return found != brackets_.end() ? found->second : OpenBracket{};
 }
 
-// An exception in the bracket's block makes torch skip endCoalescing. The next bracket then drops
-// what that one put off, and waiting for a transfer that it caught ends it.
+Backend::OpenBracket Backend::takeBracket() {
+    const std::lock_guard lock(bracketsMutex_);
+    auto node = brackets_.extract(std::this_thread::get_id());
+    return node ? std::move(node.mapped()) : OpenBracket{};
+}
+
+void Backend::addToBracket(const WorkPtr &work) {
+    if (const OpenBracket open = findBracket(); open.bundle) open.bundle->add(work);
+}
+
+void Backend::launch(Bracket &bracket) {
+    const std::lock_guard lock(bracket.mutex);
+    bracket.hasLaunched = true;
+    if (bracket.transfers.empty()) return;
+    bracket.bundle->add(startTransfers(bracket.transfers));
+    bracket.transfers.clear();
+}
+
 void Backend::startCoalescing() {
     const auto self =
         c10::weak_intrusive_ptr<Backend>(c10::intrusive_ptr<Backend>::reclaim_copy(this));
-    const uint64_t number = ++brackets_;
-    const auto launch = [self, number] {
-        const auto backend = self.lock();
-        if (backend) backend->closeBracket(number);
-    };
-    const std::lock_guard lock(bracketMutex_);
-    bracket_ =
-        Bracket{number, std::this_thread::get_id(), c10::make_intrusive<BundleWork>(launch), {}};
-}
-
-WorkPtr Backend::closeBracket(uint64_t number) {
-    std::optional<Bracket> bracket;
-    {
-        const std::lock_guard lock(bracketMutex_);
-        if (bracket_ && bracket_->number == number) bracket.swap(bracket_);
-    }
-    if (!bracket) return c10::make_intrusive<BundleWork>(nullptr);
-    if (!bracket->transfers.empty() && handle_->find())
-        bracket->bundle->add(startTransfers(bracket->transfers));
-    return bracket->bundle;
+    const auto bracket = std::make_shared<Bracket>();
+    OpenBracket open{bracket, c10::make_intrusive<BundleWork>([self, bracket] {
+                         const auto backend = self.lock();
+                         if (backend) return backend->launch(*bracket);
+                         if (!bracket->transfers.empty())
+                             raiseBackendError("the group has been destroyed");
+                     })};
+    bracket->bundle = open.bundle.get();
+    const std::lock_guard lock(bracketsMutex_);
+    std::swap(brackets_[std::this_thread::get_id()], open);
 }
 
 WorkPtr Backend::endCoalescing() {
-    return closeBracket(brackets_);
+    const OpenBracket open = takeBracket();
+    if (!open.bracket) return c10::make_intrusive<BundleWork>(nullptr);
+    launch(*open.bracket);
+    return open.bundle;
 }
 
 }  // namespace mscc

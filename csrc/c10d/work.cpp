@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 namespace mscc {
 namespace {
@@ -35,11 +36,34 @@ class Verdict : public c10::DistBackendError {
   private:
     void collect() const {
         const auto handle = handle_.lock();
-        if (const auto comm = handle ? handle->find() : nullptr) mscc_comm_check(comm.get());
+        const auto comm = handle ? handle->find() : nullptr;
+        const mscc_status status = comm ? mscc_comm_check(comm.get()) : MSCC_OK;
+        if (status != MSCC_OK) noteTold(status, mscc_last_error());
     }
 
     std::weak_ptr<Handle> handle_;
 };
+
+// Zero means none, and a timeout of centuries would overflow the clock.
+bool isLimit(std::chrono::milliseconds timeout) {
+    return timeout.count() > 0 && timeout < std::chrono::years(100);
+}
+
+// The extension for a wait's own timeout.
+std::chrono::milliseconds extraFor(std::chrono::milliseconds timeout) {
+    return std::max(timeout, std::chrono::milliseconds::zero());
+}
+
+void unregister(c10d::Work *work) {
+    if (c10d::allow_inflight_collective_as_graph_input())
+        c10d::unregister_work(WorkPtr::reclaim_copy(work));
+}
+
+// As with gloo and NCCL, is_completed() is true of a failed call too, and the program may read on.
+void requireCheck(const Handle &handle) {
+    const auto comm = handle.find();
+    if (comm && mscc_comm_peek(comm.get()) != MSCC_OK) mscc_comm_require_check(comm.get());
+}
 
 }  // namespace
 
@@ -51,22 +75,27 @@ OperationWork::OperationWork(std::shared_ptr<Handle> handle, c10d::OpType type, 
       tensors_(std::move(tensors)) {}
 
 int OperationWork::sourceRank() const {
-    TORCH_CHECK_VALUE(sender_, "mscc: only a receive has a source rank");
+    require(sender_ != nullptr, "only a receive has a source rank");
     return *sender_;
 }
 
 void OperationWork::raiseStillPending(std::chrono::milliseconds timeout) const {
-    C10_THROW_ERROR(DistBackendError,
-                    c10::str("mscc: wait() timed out after ", timeout.count(), " ms; the ",
-                             tensors_.operation(), " is still pending"));
+    raiseBackendError(c10::str("wait() reached its timeout of ", timeout.count(), " ms; the ",
+                               tensors_.operation(), " is still pending"));
 }
 
 // ---- Host
+
+void HostWork::setTransfers(std::shared_ptr<int> sender) {
+    transfers_ = true;
+    sender_ = std::move(sender);
+}
 
 mscc_status HostWork::attach(mscc_call_options options,
                              const std::function<mscc_status(const mscc_call_options *)> &call) {
     pending_++;
     options.done = onDone;
+    options.interest = &interest_;
     options.context = c10::intrusive_ptr<HostWork>::reclaim_copy(this).release();
     const mscc_status status = call(&options);
     if (status != MSCC_OK) c10::raw::intrusive_ptr::decref(this);
@@ -85,10 +114,12 @@ void HostWork::onDone(void *context, mscc_status status) {
 void HostWork::seal() {
     if (--pending_ != 0) return;
     try {
-        if (!failure_) tensors_.writeBack();
+        if (!failure_ && transfers_) tensors_.writeBack();
     } catch (...) {
         failure_ = std::current_exception();
     }
+    tensors_.releaseCopies();
+    tensors_.storages.releaseAllocations();
     FuturePtr future;
     {
         const std::lock_guard lock(mutex_);
@@ -97,12 +128,10 @@ void HostWork::seal() {
     }
     if (!future) return finish(failure_);
     cv_.notify_all();
-    const auto self = c10::intrusive_ptr<HostWork>::reclaim_copy(this);
-    const auto task = [self, future] {
+    callbacks_->run([self = c10::intrusive_ptr<HostWork>::reclaim_copy(this), future] {
         self->complete(future);
         self->finish(self->failure_);
-    };
-    runCallback(task, fromCallback_);
+    });
 }
 
 void HostWork::complete(const FuturePtr &future) {
@@ -110,14 +139,60 @@ void HostWork::complete(const FuturePtr &future) {
     future->markCompleted(c10::IValue(tensors_.outputs()));
 }
 
-// As with gloo, the callbacks of its future have run when this returns, unless a callback asks.
+// Nothing tells us when a future is waited for.
+void HostWork::updateInterest() {
+    const mscc_interest interest = waiters_ != 0 ? MSCC_AWAITED
+                                   : future_     ? MSCC_MAYBE_AWAITED
+                                   : polled_     ? MSCC_POLLED
+                                                 : MSCC_NOT_AWAITED;
+    __atomic_store_n(&interest_, interest, __ATOMIC_RELAXED);
+}
+
+bool HostWork::isCompleted() {
+    if (!handle_->isInherited()) mscc_note_progress();
+    std::unique_lock lock(mutex_);
+    polled_ = true;
+    updateInterest();
+    const bool completed = completed_;
+    lock.unlock();
+    if (!completed) handle_->refuseIfInherited();
+    if (completed && failure_) requireCheck(*handle_);
+    return completed;
+}
+
+std::exception_ptr HostWork::exception() const {
+    auto failure = Work::exception();
+    if (const auto comm = failure ? handle_->find() : nullptr) mscc_comm_check(comm.get());
+    return failure;
+}
+
+// As with gloo, the callbacks of its future have run when it ends, unless a callback asks.
+bool HostWork::awaitEnd(std::chrono::milliseconds timeout) {
+    const auto isOver = [this] { return onCallbackThread() ? over_ : completed_; };
+    std::optional<LongerTimeout> longer;
+    if (timeout != kNoTimeout) longer.emplace(*handle_, extraFor(timeout));
+    std::unique_lock lock(mutex_);
+    if (isOver()) return true;
+    handle_->refuseIfInherited();
+    waiters_++;
+    polled_ = true;
+    updateInterest();
+    if (!isLimit(timeout)) cv_.wait(lock, isOver);
+    const bool ended = isOver() || cv_.wait_for(lock, timeout, isOver);
+    waiters_--;
+    updateInterest();
+    return ended;
+}
+
 bool HostWork::wait(std::chrono::milliseconds timeout) {
+    if (!awaitEnd(timeout)) raiseStillPending(timeout);
+    unregister(this);
+    Storages kept;
     {
-        std::unique_lock lock(mutex_);
-        const auto isOver = [this] { return onCallbackThread() ? over_ : completed_; };
-        if (timeout == kNoTimeout) cv_.wait(lock, isOver);
-        if (!cv_.wait_for(lock, timeout, isOver)) raiseStillPending(timeout);
+        const std::lock_guard lock(mutex_);
+        std::swap(kept, tensors_.storages);
     }
+    kept.release();
     if (!failure_) return true;
     handle_->check();
     std::rethrow_exception(failure_);
@@ -126,32 +201,73 @@ bool HostWork::wait(std::chrono::milliseconds timeout) {
 FuturePtr HostWork::getFuture() {
     std::unique_lock lock(mutex_);
     if (future_) return future_;
-    FuturePtr future = future_ = newFuture();
+    if (!over_) handle_->refuseIfInherited();
+    FuturePtr future = newFuture();
+    // A complete future would run its callbacks at once, ahead of those that are still queued.
+    const bool isQueued = !over_ || (!handle_->isInherited() && !callbacks_->isIdle());
+    if (isQueued) {
+        callbacks_->reserve();
+        future->addCallback([](c10::ivalue::Future &) { CallbackQueue::awaitTurn(); });
+    }
+    future_ = future;
+    updateInterest();
     if (!over_) return future;
     lock.unlock();
-    complete(future);
+    if (isQueued) {
+        callbacks_->run([self = c10::intrusive_ptr<HostWork>::reclaim_copy(this), future] {
+            self->complete(future);
+        });
+    } else {
+        complete(future);
+    }
     return future;
 }
 
 // ---- CUDA
 
 CudaWork::CudaWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t sequence,
-                   Tensors tensors, c10::Stream stream)
+                   Tensors tensors, c10::Stream stream, c10::Stream callers)
     : OperationWork(std::move(handle), type, sequence, std::move(tensors)),
       stream_(stream),
+      callers_(callers),
       done_(handle_->takeEvent()) {
     done_.record(stream_);
+    tensors_.releaseCopies();
 }
 
-// If no stream has waited for ours, the allocator must not hand the tensors' memory out too early.
+// Unless the caller's stream has waited for ours, the allocator could hand the memory out too
+// early.
 CudaWork::~CudaWork() {
+    if (!handle_->isInherited()) tensors_.storages.recordOn(stream_);
     handle_->returnEvent(std::move(done_));
-    if (joined_) return;
-    const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);
-    for (const auto *list : {&tensors_.inputs(), &tensors_.outputs()}) {
-        for (const at::Tensor &tensor : *list)
-            cuda.recordDataPtrOnStream(tensor.storage().data_ptr(), stream_);
-    }
+}
+
+// As with NCCL, a transfer's memory is in the allocator's care from the start. That also covers a
+// storage that is resized, but would make the memory of collectives come back too late.
+void CudaWork::setTransfers(std::shared_ptr<int> sender, std::vector<mscc_transfer> transfers,
+                            uint64_t ticket) {
+    sender_ = std::move(sender);
+    transfers_ = std::move(transfers);
+    ticket_ = ticket;
+    tensors_.storages.recordOn(stream_);
+    tensors_.storages.release();
+}
+
+// This thread may read the outputs from now on. True if they are those of a failed transfer.
+bool CudaWork::use() const {
+    handle_->refuseIfInherited();
+    const auto comm = handle_->find();
+    const Reading reading(handle_->readers, comm.get());
+    return comm &&
+           mscc_await_transfers(comm.get(), transfers_.data(), transfers_.size(), ticket_) != 0;
+}
+
+bool CudaWork::isCompleted() {
+    handle_->refuseIfInherited();
+    mscc_note_progress();
+    if (!done_.query()) return false;
+    if (!transfers_.empty() && use()) requireCheck(*handle_);
+    return true;
 }
 
 std::exception_ptr CudaWork::exception() const {
@@ -164,18 +280,29 @@ std::exception_ptr CudaWork::exception() const {
 }
 
 void CudaWork::synchronize() {
-    done_.block(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(stream_.device()));
-    const std::lock_guard lock(mutex_);
-    joined_ = true;
-    tensors_.releaseInputs();
+    const bool failed = use();
+    const c10::Stream waiting = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(stream_.device());
+    done_.block(waiting);
+    unregister(this);
+    Storages kept;
+    if (waiting == callers_) {
+        const std::lock_guard lock(mutex_);
+        std::swap(kept, tensors_.storages);
+    }
+    if (failed) handle_->check();
 }
 
 bool CudaWork::wait(std::chrono::milliseconds timeout) {
-    const auto began = std::chrono::steady_clock::now();
-    while (timeout != kNoTimeout && !done_.query()) {
-        handle_->check();
-        if (std::chrono::steady_clock::now() - began > timeout) raiseStillPending(timeout);
-        std::this_thread::sleep_for(std::chrono::microseconds(100));
+    if (timeout != kNoTimeout) {
+        handle_->refuseIfInherited();
+        const LongerTimeout longer(*handle_, extraFor(timeout));
+        const auto began = std::chrono::steady_clock::now();
+        while (!done_.query()) {
+            handle_->check();
+            if (isLimit(timeout) && std::chrono::steady_clock::now() - began > timeout)
+                raiseStillPending(timeout);
+            std::this_thread::sleep_for(std::chrono::microseconds(100));
+        }
     }
     synchronize();
     handle_->check();
@@ -184,6 +311,7 @@ bool CudaWork::wait(std::chrono::milliseconds timeout) {
 
 // It is complete at once: whoever uses its value first waits for our stream.
 FuturePtr CudaWork::getFuture() {
+    if (use()) handle_->check();
     const std::lock_guard lock(mutex_);
     if (future_) return future_;
     const c10::StreamGuard guard(stream_);
@@ -203,11 +331,8 @@ void BundleWork::add(WorkPtr work) {
 }
 
 std::vector<WorkPtr> BundleWork::launched() {
-    std::unique_lock lock(mutex_);
-    const auto launch = std::exchange(launch_, nullptr);
-    lock.unlock();
-    if (launch) launch();
-    lock.lock();
+    if (launch_) launch_();
+    const std::lock_guard lock(mutex_);
     return works_;
 }
 
@@ -236,6 +361,7 @@ void BundleWork::synchronize() {
 
 bool BundleWork::wait(std::chrono::milliseconds timeout) {
     for (const WorkPtr &work : launched()) work->wait(timeout);
+    unregister(this);
     return true;
 }
 

@@ -5,7 +5,6 @@
 #include <functional>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include "callbacks.hpp"
 #include "handle.hpp"
 #include "tensors.hpp"
 
@@ -25,8 +24,7 @@ class OperationWork : public c10d::Work {
     void abort() override { handle_->abort(); }
     int sourceRank() const override;
 
-    // Where a receive puts the rank of its sender.
-    void setSender(std::shared_ptr<int> sender) { sender_ = std::move(sender); }
+    Tensors &tensors() { return tensors_; }
 
   protected:
     [[noreturn]] void raiseStillPending(std::chrono::milliseconds timeout) const;
@@ -34,8 +32,8 @@ class OperationWork : public c10d::Work {
     std::shared_ptr<Handle> handle_;
     uint64_t sequence_;
     Tensors tensors_;
-    std::shared_ptr<int> sender_;
-    FuturePtr future_;  // made when first asked for
+    std::shared_ptr<int> sender_;  // where a receive puts the rank of its sender
+    FuturePtr future_;             // made when first asked for
 };
 
 // As with gloo: wait() blocks the host, and the operation advances without it.
@@ -43,33 +41,46 @@ class HostWork : public OperationWork {
   public:
     using OperationWork::OperationWork;
 
+    void setTransfers(std::shared_ptr<int> sender);
+
     // Makes one more call part of this work. The work is over after seal() and all its calls.
     mscc_status attach(mscc_call_options options,
                        const std::function<mscc_status(const mscc_call_options *)> &call);
     void seal();
 
+    bool isCompleted() override;
+    bool isSuccess() const override { return !exception(); }
+    std::exception_ptr exception() const override;
     bool wait(std::chrono::milliseconds timeout) override;
     FuturePtr getFuture() override;
 
   private:
     static void onDone(void *context, mscc_status status);
     void complete(const FuturePtr &future);
+    bool awaitEnd(std::chrono::milliseconds timeout);
+    void updateInterest();  // with the mutex
 
-    const bool fromCallback_ = onCallbackThread();  // which may be waiting for us
+    const std::shared_ptr<CallbackQueue> callbacks_ =
+        CallbackQueue::forThisThread(handle_->callbacks);
     std::atomic<int> pending_{1};
     std::exception_ptr failure_;
-    bool over_ = false;
+    bool over_ = false, transfers_ = false, polled_ = false;
+    int waiters_ = 0;
+    mscc_interest interest_ = MSCC_NOT_AWAITED;  // libmscc reads it
 };
 
 // As with NCCL: wait() makes the current stream wait, and the host goes on.
 class CudaWork : public OperationWork {
   public:
-    // The operation has just been enqueued on `stream`.
+    // The operation has just been enqueued on `stream`, by a thread whose own was `callers`.
     CudaWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t sequence, Tensors tensors,
-             c10::Stream stream);
+             c10::Stream stream, c10::Stream callers);
     ~CudaWork() override;
 
-    bool isCompleted() override { return done_.query(); }
+    void setTransfers(std::shared_ptr<int> sender, std::vector<mscc_transfer> transfers,
+                      uint64_t ticket);
+
+    bool isCompleted() override;
     bool isSuccess() const override { return !exception(); }
     std::exception_ptr exception() const override;
     void synchronize() override;
@@ -78,15 +89,18 @@ class CudaWork : public OperationWork {
     FuturePtr getFuture() override;
 
   private:
-    c10::Stream stream_;
+    bool use() const;
+
+    c10::Stream stream_, callers_;
     c10::Event done_;
-    bool joined_ = false;
+    std::vector<mscc_transfer> transfers_;
+    uint64_t ticket_ = 0;
 };
 
 // The Works of a coalescing bracket, as one.
 class BundleWork : public c10d::Work {
   public:
-    // `launch` starts whatever the bracket has put off. It is called at most once.
+    // `launch` starts whatever the bracket has put off so far.
     explicit BundleWork(std::function<void()> launch);
 
     void add(WorkPtr work);
@@ -102,7 +116,7 @@ class BundleWork : public c10d::Work {
   private:
     std::vector<WorkPtr> launched();
 
-    std::function<void()> launch_;
+    const std::function<void()> launch_;
     std::vector<WorkPtr> works_;
 };
 

@@ -1,7 +1,6 @@
 #include "core/arguments.h"
 
 #include "base/dtypes.h"
-#include "base/system.h"
 #include "kernels/arithmetic.h"
 
 mscc_status mscc_read_call_options(const mscc_call_options *given, mscc_call_options *options) {
@@ -79,34 +78,4 @@ mscc_status mscc_check_transfer_peer(const mscc_comm *comm, mscc_direction direc
     return mscc_fail(MSCC_ERR_ARGUMENT,
                      "a receive on a GPU must name its peer (src); only CPU tensors "
                      "can be received from any rank");
-}
-
-bool mscc_overlap(mscc_range first, mscc_range second) {
-    const uintptr_t a = (uintptr_t)first.at, b = (uintptr_t)second.at;
-    return first.bytes != 0 && second.bytes != 0 && a < b + second.bytes && b < a + first.bytes;
-}
-
-bool mscc_same_range(mscc_range first, mscc_range second) {
-    return first.at == second.at && first.bytes == second.bytes;
-}
-
-static mscc_range range_of(const mscc_transfer *transfer) {
-    return (mscc_range){transfer->block.data,
-                        transfer->block.count * mscc_dtype_of(transfer->dtype)->size};
-}
-
-size_t mscc_bytes_at_risk(const mscc_transfer *transfers, size_t count, size_t index) {
-    const mscc_range sent = range_of(&transfers[index]);
-    for (size_t i = 0; i < count && transfers[index].direction == MSCC_SEND; i++) {
-        if (transfers[i].direction == MSCC_RECV && mscc_overlap(sent, range_of(&transfers[i])))
-            return sent.bytes;
-    }
-    return 0;
-}
-
-size_t mscc_room_for_copies(const mscc_transfer *transfers, size_t count) {
-    size_t room = 0;
-    for (size_t i = 0; i < count; i++)
-        room += mscc_round_up(mscc_bytes_at_risk(transfers, count, i), MSCC_GRAIN);
-    return room;
 }

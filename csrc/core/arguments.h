@@ -18,11 +18,3 @@ mscc_status mscc_check_block(mscc_block block, mscc_dtype dtype, const char *nam
                              mscc_range *range);
 mscc_status mscc_check_transfer_peer(const mscc_comm *comm, mscc_direction direction, int peer,
                                      mscc_engine engine);
-
-bool mscc_overlap(mscc_range first, mscc_range second);
-bool mscc_same_range(mscc_range first, mscc_range second);
-
-/* The size of a checked batch's transfer `index` if it is a send that a receive overwrites, or 0;
- * and what copies of all those take, each at a multiple of MSCC_GRAIN. */
-size_t mscc_bytes_at_risk(const mscc_transfer *transfers, size_t count, size_t index);
-size_t mscc_room_for_copies(const mscc_transfer *transfers, size_t count);

@@ -39,17 +39,20 @@ static const char *host_id_of(const char *given) {
     return given ? given : mscc_setting_text("MSCC_HOST_ID");
 }
 
-/* A job that is known to stay within one node opens no port. */
-static void listen_if_need_be(const char *rendezvous_host, const char *interface,
-                              const char *host_id, int size) {
-    if (size == 1 || (mscc_job_is_on_one_node() && !*host_id && size <= MSCC_MAX_RANKS)) return;
-    mscc_service_listen_far(rendezvous_host, interface);
+/* A group that is known to stay within one node opens no port. The launcher's variables say so only
+ * for the job itself and its parts: an id, or any other group, may bring in another job. */
+static bool may_span_nodes(const mscc_comm *comm, const mscc_comm_options *options,
+                           const char *host_id) {
+    const bool within_job =
+        options->store && (comm->is_part || (comm->is_job && comm->size == mscc_launched_ranks()));
+    return comm->size > 1 &&
+           (!within_job || !mscc_job_is_on_one_node() || *host_id || comm->size > MSCC_MAX_RANKS);
 }
 
 mscc_status mscc_unique_id_create(mscc_unique_id *out) {
     if (!out) return mscc_fail(MSCC_ERR_ARGUMENT, "out is NULL");
     invitation made;
-    listen_if_need_be(NULL, NULL, host_id_of(NULL), MSCC_MAX_RANKS);
+    mscc_service_listen_far(NULL, NULL);
     MSCC_TRY(invite(&made));
     memset(out, 0, sizeof *out);
     memcpy(out, &made, sizeof made);
@@ -85,10 +88,21 @@ static mscc_status take_seat(attempt *self) {
     return MSCC_OK;
 }
 
+static mscc_membership members_of(const mscc_comm *comm) {
+    mscc_membership members = {0};
+    for (int rank = 0; rank < comm->size; rank++) {
+        const int32_t job_rank = comm->members[rank].job_rank;
+        members.hash = mscc_hash_more(members.hash, &job_rank, sizeof job_rank);
+        if (rank < (int)MSCC_COUNT(members.first)) members.first[rank] = job_rank;
+    }
+    return members;
+}
+
 static mscc_status go_through_meeting(attempt *self, mscc_link *host, uint64_t meeting) {
     mscc_comm *comm = self->comm;
     mscc_message message = {.kind = MSCC_JOIN, .to = meeting};
-    message.join = (mscc_join){.world = (uint64_t)comm->size, .card = self->card};
+    message.join =
+        (mscc_join){.world = (uint64_t)comm->size, .members = members_of(comm), .card = self->card};
     mscc_link_send(host, &message, -1);
     const mscc_status status =
         mscc_mail_hear_host(comm, host, MSCC_ROSTER, MSCC_JOINING, self->since, &message);
@@ -98,6 +112,7 @@ static mscc_status go_through_meeting(attempt *self, mscc_link *host, uint64_t m
     MSCC_TRY(status);
     self->roster = message.roster;
     MSCC_TRY(take_seat(self));
+    comm->hash = mscc_hash_more(0, &meeting, sizeof meeting);
     if (!*comm->name) snprintf(comm->name, sizeof comm->name, "%06x", (unsigned)(meeting >> 40));
     return comm->world == comm->size ? MSCC_OK
                                      : mscc_cluster_meet(comm, host, meeting, self->since);
@@ -261,7 +276,8 @@ mscc_status mscc_bootstrap(mscc_comm *comm, const mscc_comm_options *options,
     mscc_status status = mscc_service_start(&self.card.address);
     mscc_unlock();
     MSCC_TRY(status);
-    listen_if_need_be(options->rendezvous_host, interface, host_id, comm->size);
+    if (may_span_nodes(comm, options, host_id))
+        mscc_service_listen_far(options->rendezvous_host, interface);
     mscc_lock();
     mscc_service_start(&self.card.address);
     mscc_unlock();

@@ -8,6 +8,7 @@
 #include "core/cache.h"
 #include "core/engine.h"
 #include "core/health.h"
+#include "core/overlaps.h"
 
 /* A call while it is being put together. */
 typedef struct draft {
@@ -52,6 +53,7 @@ static mscc_status begin(draft *call, mscc_comm *comm, const mscc_call_options *
     request->blocks = 0;
     request->schedule = NULL;
     request->run = NULL;
+    request->function = NULL;
     if (comm->cluster) {
         request->all_ranges = calloc(2 * (size_t)comm->size, sizeof(mscc_range));
         if (!request->all_ranges)
@@ -110,61 +112,20 @@ static mscc_status put_each(draft *call, mscc_range ranges[], blocks given, cons
     return MSCC_OK;
 }
 
-/* From the start of the first range to the end of the last, if they follow each other. */
-static bool find_hull(const mscc_range ranges[], int count, mscc_range *hull) {
-    *hull = (mscc_range){0};
-    for (const mscc_range *range = ranges; range < ranges + count; range++) {
-        if (range->bytes == 0) continue;
-        if (hull->bytes == 0) hull->at = range->at;
-        if ((uintptr_t)range->at < (uintptr_t)hull->at + hull->bytes) return false;
-        hull->bytes = (uintptr_t)range->at - (uintptr_t)hull->at + range->bytes;
-    }
-    return true;
-}
-
-/* An output may overlap nothing, except that this rank's own block may stay where it is. Outputs
- * that lie in order, as most do, need not be compared pair by pair. */
-static mscc_status check_overlaps(const draft *call) {
-    const mscc_operation operation = call->request.operation;
-    const int rank = call->comm->group_rank, size = call->comm->size;
-    const bool one_output = mscc_operation_of(operation)->reduces;
-    const bool one_input = operation != MSCC_OP_REDUCE_SCATTER && operation != MSCC_OP_SCATTER &&
-                           operation != MSCC_OP_ALL_TO_ALL;
-    const bool in_place = mscc_same_range(call->send[rank], call->recv[rank]);
-    const int first = one_output ? rank : 0, end = one_output ? rank + 1 : size;
-    mscc_range hull;
-    const bool in_order = find_hull(call->recv + first, end - first, &hull);
-    for (int in = 0; in < size; in++) {
-        if (in_order && !mscc_overlap(hull, call->send[in])) continue;
-        if (in > 0 && one_input && mscc_same_range(call->send[in], call->send[in - 1])) continue;
-        for (int out = first; out < end; out++) {
-            const bool stays = in_place && out == rank && (in == rank || one_input);
-            if (stays || !mscc_overlap(call->recv[out], call->send[in])) continue;
-            return mscc_fail(MSCC_ERR_ARGUMENT,
-                             "%s: the output overlaps the input, and is not in place",
-                             mscc_operation_of(operation)->name);
-        }
-    }
-    for (int out = first; out < end && !in_order; out++) {
-        for (int other = first; other < out; other++) {
-            if (!mscc_overlap(call->recv[out], call->recv[other])) continue;
-            return mscc_fail(MSCC_ERR_ARGUMENT, "%s: the outputs for rank %d and rank %d overlap",
-                             mscc_operation_of(operation)->name, other, out);
-        }
-    }
-    return MSCC_OK;
+static mscc_status enqueue(mscc_comm *comm, const mscc_request *request,
+                           const mscc_call_options *options) {
+    return options->engine == MSCC_CUDA ? mscc_cuda_engine_submit(comm, request, options)
+                                        : mscc_host_engine_submit(comm, request, options);
 }
 
 static mscc_status submit(draft *call, size_t count) {
     if (call->options.algorithm)
         return mscc_fail(MSCC_ERR_ARGUMENT, "only an mscc_collective can be given an algorithm");
-    MSCC_TRY(check_overlaps(call));
+    MSCC_TRY(mscc_check_overlaps(&call->request, call->comm->group_rank, call->comm->size));
     if (call->options.check_only) return MSCC_OK;
     call->request.count = call->request.uneven ? 0 : count;
-    if (call->options.engine == MSCC_CUDA) {
-        return mscc_cuda_engine_submit(call->comm, &call->request, &call->options);
-    }
-    return mscc_host_engine_submit(call->comm, &call->request, &call->options);
+    if (MSCC_RARELY(call->comm->has_ephemeral)) mscc_use_ephemeral_timeout(call->comm, false);
+    return enqueue(call->comm, &call->request, &call->options);
 }
 
 /* For the functions whose algorithm can be chosen. */
@@ -210,6 +171,17 @@ mscc_status mscc_barrier(mscc_comm *comm, const mscc_call_options *options) {
     if (mscc_cache_is_untidy()) mscc_cuda_engine_drain(comm, mscc_now() + 50 * MSCC_MS);
     mscc_cache_tidy();
     return MSCC_OK;
+}
+
+mscc_status mscc_run_in_turn(mscc_comm *comm, mscc_status (*function)(void *context), void *context,
+                             const mscc_call_options *given) {
+    mscc_call_options options;
+    MSCC_TRY(mscc_comm_check(comm));
+    MSCC_TRY(mscc_check_not_in_algorithm(comm));
+    MSCC_TRY(mscc_read_call_options(given, &options));
+    if (!function) return mscc_fail(MSCC_ERR_ARGUMENT, "function is NULL");
+    if (options.check_only) return MSCC_OK;
+    return enqueue(comm, &(mscc_request){.function = function, .context = context}, &options);
 }
 
 mscc_status mscc_all_reduce(mscc_comm *comm, const void *input, void *output, size_t count,

@@ -13,6 +13,7 @@
 #include "core/cluster/cluster.h"
 #include "core/engine.h"
 #include "core/health.h"
+#include "core/holds.h"
 #include "core/mail.h"
 #include "core/rendezvous.h"
 #include "core/tuning.h"
@@ -47,12 +48,20 @@ const mscc_link *mscc_comm_link_to(const mscc_comm *comm, int peer) {
     const mscc_member *member = &comm->members[peer];
     if (member->link || !comm->is_part) return member->link;
     for (const mscc_comm *other = mscc_comms; other; other = other->next) {
-        for (int place = 0; place < other->world; place++) {
+        for (int place = 0; place < other->world && !other->is_beyond_job; place++) {
             const mscc_member *mate = mscc_mate(other, place);
             if (mate->link && mate->job_rank == member->job_rank) return mate->link;
         }
     }
     return NULL;
+}
+
+/* The newest whole job counts: an earlier one may not have been destroyed yet. */
+mscc_presence mscc_farewell_of(const mscc_comm *comm, int peer) {
+    const mscc_comm *job = comm->is_part || comm->is_job ? mscc_comms : NULL;
+    while (job && !(job->is_job && job->group_rank == mscc_own_job_rank(comm))) job = job->next;
+    const int rank = comm->members[peer].job_rank;
+    return job && rank < job->size ? job->members[rank].farewell : MSCC_IS_HERE;
 }
 
 int mscc_job_size(void) {
@@ -123,7 +132,9 @@ static mscc_status allocate(const mscc_comm_options *options, mscc_board *board,
         comm->members[rank].job_rank = job_rank_of(options, rank);
         comm->members[rank].place = -1;
     }
-    comm->is_part = options->job_ranks != NULL;
+    comm->is_beyond_job = options->beyond_job != 0;
+    comm->is_part = options->job_ranks && !comm->is_beyond_job;
+    comm->is_job = options->store && !options->job_ranks && !comm->is_beyond_job;
     comm->high_priority = options->high_priority != 0;
     comm->settings = settings;
     comm->board = board;
@@ -179,7 +190,7 @@ static mscc_status create(const mscc_comm_options *options, const char *interfac
     comm->board = NULL;
     comm->cancel = NULL;
     mscc_unlock();
-    if (!comm->is_part) mscc_board_forget_before(met_at);
+    if (!comm->is_part && !comm->is_beyond_job) mscc_board_forget_before(met_at);
     mscc_log(MSCC_LOG_INFO, "rank %d has joined group %s, which has %d", mscc_own_job_rank(comm),
              comm->name, comm->size);
     *out = comm;
@@ -205,21 +216,22 @@ mscc_status mscc_comm_create(const mscc_comm_options *given, mscc_comm **out) {
 
 void mscc_comm_destroy(mscc_comm *comm) {
     if (!comm || comm->inherited || --comm->holders != 0) return;
+    mscc_comm_close(comm, -1);
     /* A failed communicator's calls give up at once, unless the user's own work is in their way. */
     while (!mscc_host_engine_drain(comm, mscc_now() + 100 * MSCC_MS)) continue;
     mscc_host_transfers_destroy(comm);
-    while (!mscc_cuda_engine_drain(comm, mscc_now() + 500 * MSCC_MS) && comm->status == MSCC_OK) {
-        continue;
-    }
+    const bool gpu_is_idle = mscc_cuda_engine_drain(comm, mscc_now() + 500 * MSCC_MS);
 
     if (comm->cluster) mscc_proxy_stop(comm->cluster->proxy);
 
     mscc_lock();
     mscc_health_on_destroy(comm);
+    mscc_holds_on_destroy(comm, !gpu_is_idle);
     mscc_comm **at = &mscc_comms;
     while (*at != comm) at = &(*at)->next;
     *at = comm->next;
-    mscc_comm_send_to_all(comm, &(mscc_message){.kind = MSCC_LEAVE}, -1);
+    mscc_message leave = mscc_message_of_leaving(false);
+    mscc_comm_send_to_all(comm, &leave, -1);
     mscc_cache_leave(comm);
     mscc_mail_discard(comm);
     for (int peer = 0; peer < comm->size; peer++) mscc_link_release(comm->members[peer].link);
@@ -228,7 +240,7 @@ void mscc_comm_destroy(mscc_comm *comm) {
     mscc_hub_release(&comm->hub);
     mscc_cluster_destroy(comm);
     mscc_host_engine_destroy(comm);
-    mscc_cuda_engine_destroy(comm);
+    mscc_cuda_engine_destroy(comm, gpu_is_idle);
     mscc_cache_tidy();
     mscc_tuning_destroy(comm->tuning);
     free(comm);
@@ -238,13 +250,25 @@ mscc_status mscc_comm_drain(mscc_comm *comm, int64_t limit_ms) {
     if (!comm) return mscc_fail(MSCC_ERR_ARGUMENT, "comm is NULL");
     if (comm->inherited) return MSCC_OK;
     const int64_t deadline = mscc_deadline_in(limit_ms);
+    comm->draining++;
     const bool idle = mscc_host_engine_drain(comm, deadline) &&
                       mscc_host_transfers_drain(comm, deadline) &&
                       mscc_cuda_engine_drain(comm, deadline);
-    MSCC_TRY(mscc_comm_check(comm));
-    if (idle) return MSCC_OK;
-    return mscc_fail(MSCC_ERR_TIMEOUT, "calls are still pending on rank %d after %lld ms",
+    const mscc_status status = mscc_comm_check(comm);
+    comm->draining--;
+    if (status != MSCC_OK || idle) return status;
+    return mscc_fail(MSCC_ERR_TIMEOUT,
+                     "calls are still pending on rank %d after the timeout of %lld ms",
                      mscc_own_job_rank(comm), (long long)limit_ms);
+}
+
+int mscc_comm_is_idle(mscc_comm *comm) {
+    return comm->inherited || (mscc_host_engine_drain(comm, 0) &&
+                               mscc_host_transfers_drain(comm, 0) && mscc_cuda_is_idle(comm));
+}
+
+uint64_t mscc_comm_hash(const mscc_comm *comm) {
+    return comm->hash;
 }
 
 int mscc_comm_rank(const mscc_comm *comm) {
@@ -257,8 +281,4 @@ int mscc_comm_world_size(const mscc_comm *comm) {
 
 int mscc_comm_ranks_on_node(const mscc_comm *comm) {
     return comm->world;
-}
-
-void mscc_comm_set_timeout(mscc_comm *comm, int64_t timeout_ms) {
-    comm->timeout_ms = timeout_ms > 0 ? timeout_ms : comm->settings.timeout_ms;
 }

@@ -4,29 +4,39 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "base/activity.h"
 #include "base/system.h"
 #include "core/service.h"
 
-/* What we know of a peer. */
-typedef enum mscc_presence {
-    MSCC_IS_HERE,
-    MSCC_HAS_LEFT,
-    MSCC_HAS_ABORTED,
-    MSCC_HAS_DIED,
-    MSCC_IS_OUT_OF_REACH,
-} mscc_presence;
+/* Calls of one class wait for nothing but the peer's calls of one class: on each engine, sends for
+ * receives, receives for sends, and collectives for collectives. */
+enum { MSCC_COLLECTIVES = MSCC_RECV + 1, MSCC_CALL_CLASSES = 3 * MSCC_ENGINES };
 
-/* One rank of the group. Under the service lock, but for the first five. */
+/* `kind` is an mscc_direction, or MSCC_COLLECTIVES. */
+static inline int mscc_class_of(mscc_engine engine, int kind) {
+    return 3 * (int)engine + kind;
+}
+
+static inline int mscc_matching_class(mscc_engine engine, int kind) {
+    return mscc_class_of(engine, kind == MSCC_COLLECTIVES ? kind : 1 - kind);
+}
+
+/* One rank of the group. Under the service lock, but for what is fixed or atomic. */
 typedef struct mscc_member {
-    int job_rank;             /* what messages call it */
-    _Atomic int gone_as;      /* 0, or its number among those that will bring nothing more */
+    int job_rank; /* what messages call it */
+    /* By class of its calls: 0, or when nothing more was to come, as mscc_comm.gone counts. */
+    _Atomic int gone_as[MSCC_CALL_CLASSES];
     _Atomic int64_t heard_at; /* when data last came from it, if it is on another node */
     int place; /* in this node, or -1; fixed once the communicator has been created */
     _Atomic mscc_presence presence; /* changes once, under the service lock */
     int64_t lost_at;                /* when we learnt that it had died or aborted, or 0 */
-    int pipes;       /* of users' connections with it, that may still bring something */
-    uint64_t id;     /* of its communicator */
-    mscc_link *link; /* to every other rank of this node, and to those of others as needed */
+    mscc_presence farewell;         /* how it left the job, even if only other ranks have told us */
+    uint32_t finished;              /* the classes that it has said it is done with */
+    int64_t finished_at;
+    uint32_t told_finished; /* and those that we have */
+    int pipes;              /* of users' connections with it, that may still bring something */
+    uint64_t id;            /* of its communicator */
+    mscc_link *link;        /* to every other rank of this node, and to those of others as needed */
 } mscc_member;
 
 /* The service thread's watch over the waits that report to one beacon. */
@@ -35,13 +45,20 @@ typedef struct mscc_watch {
     mscc_beacon *beacon;
     mscc_gate *gate; /* if the stream waits at one */
     mscc_engine engine;
+    int kind;                   /* of its calls: an mscc_direction, or MSCC_COLLECTIVES */
     int places;                 /* how many of the beacon's are in use */
     bool has_partners;          /* teams say whom they stand for */
     bool for_channels;          /* users' */
     _Atomic int64_t timeout_ms; /* of the call that is running, if it has one of its own */
     uint64_t stalled_call;      /* 1 + its number, or 0 */
-    int64_t stalled_since;
+    int64_t stalled_since, progressed_at;
     int64_t sighted[MSCC_MAX_RANKS]; /* when a team last said that it was waiting for a rank */
+
+    /* Of transfers. */
+    _Atomic(const mscc_activity *) thread; /* that made or awaited the latest */
+    _Atomic uint64_t in_use;               /* the latest ticket whose output is */
+    _Atomic uint64_t first_failed;         /* ticket that was not, or 0 */
+    atomic_bool cancelled;                 /* we are closing, and have given a receive up */
 } mscc_watch;
 
 /* For the objects of mscc_channels.h. */
@@ -56,7 +73,8 @@ typedef struct mscc_hub {
 
 struct mscc_comm {
     /* Fixed once it has been created. */
-    uint64_t id; /* random, and another on each rank */
+    uint64_t id;   /* random, and another on each rank */
+    uint64_t hash; /* and the same on all */
     int group_rank, size;
     mscc_member *members;
     int rank, world;           /* the same within this node, as its collectives number the ranks */
@@ -65,6 +83,8 @@ struct mscc_comm {
     char name[MSCC_NAME_BYTES];
     mscc_journal *journal; /* this process's */
     bool is_part;          /* of a larger job: job_ranks were given */
+    bool is_job;           /* itself, made through a store */
+    bool is_beyond_job;    /* its job ranks say nothing about those of other communicators */
     bool high_priority;
     bool inherited; /* this process is a fork of the one that made it */
     mscc_settings settings;
@@ -81,22 +101,39 @@ struct mscc_comm {
 
     _Atomic(struct mscc_cuda_engine *) cuda; /* from the first use of a GPU on */
     _Atomic int64_t timeout_ms;
-    _Atomic int gone;              /* how many members have */
-    _Atomic mscc_status status;    /* set once, after the verdict */
-    _Atomic(mscc_watch *) watches; /* only ever grows at its head, under the lock */
+    _Atomic int64_t extra_ms;      /* is added to every timeout */
+    atomic_bool has_ephemeral;     /* part of that is */
+    atomic_bool has_unseen_work;   /* graphs, or users' kernels */
+    atomic_int draining;           /* threads that wait for all calls, and will return a failure */
+    _Atomic int64_t closing_since; /* or 0 */
+    atomic_bool is_left_with_receives; /* and with no other call, since then */
+    _Atomic int gone;                  /* counts the changes to members' gone_as */
+    _Atomic mscc_status status;        /* set once, after the verdict */
+    _Atomic(mscc_watch *) watches;     /* only ever grows at its head, under the lock */
 
     /* Under the service lock. */
     mscc_comm *next;
     char verdict[MSCC_MESSAGE_BYTES];
-    int64_t failed_at, suspect_since;
-    int lost;        /* the first rank that died or aborted, if any has */
-    int deaths_told; /* to other nodes */
-    int held_up_by;  /* a rank that a collective was waiting for, and when */
+    int64_t suspect_since;
+    int lost;                        /* the first rank that died or aborted, if any has */
+    int deaths_told, farewells_told; /* to other nodes */
+    bool has_closing_peers;          /* whose gone_as has yet to follow what they said */
+    int held_up_by;                  /* a rank that a collective was waiting for, and when */
     int64_t held_up_at;
-    mscc_ranks absent;    /* at the meeting, as far as its host has told us */
-    bool interrupted;     /* the verdict is that this rank or another was */
-    bool transfer_failed; /* a send or receive on the host was pending when it came */
-    bool collected;       /* the program has been told the verdict */
+    mscc_ranks absent; /* at the meeting, as far as its host has told us */
+    bool interrupted;  /* the verdict is that this rank or another was */
+    bool collected;    /* the program has been told the verdict */
+    struct {
+        int64_t new_ms, used_ms; /* the first has had no call yet */
+        bool by_transfer;
+    } ephemeral;
+    struct {
+        mscc_failure_handler handler;
+        void *context;
+        int64_t since;      /* a stream has been held, or 0 */
+        bool may_be_unused; /* only receives have done so, and their senders left in order */
+        int64_t exposed_at; /* a failed call's output on the host, or 0 */
+    } hold;
     struct mscc_letter *mailbox;
     struct mscc_board *board; /* these two while it is being created */
     const int *cancel;
@@ -116,6 +153,14 @@ static inline int mscc_own_job_rank(const mscc_comm *comm) {
     return comm->members[comm->group_rank].job_rank;
 }
 
+/* `own_ms`, or the communicator's timeout if that is 0, with all that lengthens it. */
+static inline int64_t mscc_timeout_of(const mscc_comm *comm, int64_t own_ms) {
+    return MSCC_MIN_OF(own_ms != 0 ? own_ms : comm->timeout_ms, MSCC_LONGEST_MS) + comm->extra_ms;
+}
+
+/* Before each call, if `has_ephemeral`. Takes the lock itself. */
+void mscc_use_ephemeral_timeout(mscc_comm *comm, bool by_transfer);
+
 /* The group's numbers for a mask of this node's ranks. */
 mscc_ranks mscc_mates_of(const mscc_comm *comm, uint32_t mask);
 
@@ -130,6 +175,9 @@ void mscc_comm_send_to_all(mscc_comm *comm, mscc_message *message, int descripto
 /* The link to `peer`. Before there is one, that of another communicator of the job, or NULL. Under
  * the lock. */
 const mscc_link *mscc_comm_link_to(const mscc_comm *comm, int peer);
+
+/* How `peer` has left the job, as this process's other communicators know. Under the lock. */
+mscc_presence mscc_farewell_of(const mscc_comm *comm, int peer);
 
 /* Writes a call in this process's journal. `number` counts from 1, or is 0; `peer` is the root, or
  * the other end of a transfer. */
@@ -146,6 +194,7 @@ MSCC_FN void mscc_comm_note_call(const mscc_comm *comm, mscc_engine engine,
                         .captured = captured};
     memcpy(entry.group, comm->name, sizeof entry.group);
     mscc_journal_write(comm->journal, entry);
+    mscc_note_activity(entry.at);
 }
 
 /* The most ranks that a communicator of this process has on this machine: the job's. */

@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include "core/cache.h"
+#include "core/closing.h"
 #include "core/cluster/cluster.h"
 #include "core/health.h"
+#include "core/holds.h"
 #include "core/mail.h"
 #include "core/meeting.h"
 #include "core/socket.h"
@@ -21,13 +23,15 @@ static void on_comm_message(mscc_comm *comm, const mscc_message *message, int *d
     switch (message->kind) {
         case MSCC_VERDICT: mscc_health_on_verdict(comm, &message->verdict); break;
         case MSCC_ABSENT: on_absent(comm, &message->absent); break;
-        case MSCC_DEATH:
-            if (message->dead < (uint64_t)comm->size && comm->members[message->dead].place < 0)
-                mscc_health_on_departure(comm, (int)message->dead, MSCC_HAS_DIED);
+        case MSCC_DEPARTURE:
+            if (message->departure.rank < (uint32_t)comm->size)
+                mscc_health_on_report(comm, message->departure);
+            break;
+        case MSCC_CLOSING:
+            mscc_closing_on_message(comm, (int)message->from, message->finished);
             break;
         case MSCC_LEAVE:
-            mscc_health_on_departure(comm, (int)message->from,
-                                     message->aborted ? MSCC_HAS_ABORTED : MSCC_HAS_LEFT);
+            mscc_health_on_departure(comm, (int)message->from, (mscc_presence)message->presence);
             break;
         default: mscc_mail_deliver(comm, message, descriptor);
     }
@@ -98,6 +102,8 @@ void mscc_on_lost_link(mscc_link *link) {
 
 void mscc_on_tick(void) {
     mscc_health_tick();
+    mscc_closing_tick();
+    mscc_holds_tick();
     mscc_meeting_tick();
 }
 
@@ -105,7 +111,7 @@ void mscc_on_fork(void) {
     for (mscc_comm *comm = mscc_comms; comm; comm = comm->next) comm->inherited = true;
     mscc_comms = NULL;
     mscc_meeting_on_fork();
-    mscc_health_on_fork();
+    mscc_holds_on_fork();
     mscc_lender_on_fork();
     mscc_borrower_on_fork();
 }

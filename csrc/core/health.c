@@ -1,30 +1,35 @@
 #include "core/health.h"
 
 #include <stdio.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "base/system.h"
 #include "core/cluster/cluster.h"
+#include "core/holds.h"
 #include "core/stalls.h"
 #include "core/wording.h"
 
-#define COLLECT_WITHIN (10000 * MSCC_MS)
-#define LAST_WORDS_WITHIN (500 * MSCC_MS) /* from a dead rank whose sockets have not closed */
 enum { CALLS_PRINTED = 16 };
-enum { MOST_DEATHS_TOLD = MSCC_MAX_RANKS }; /* each floods the group, and a whole job may die */
+enum { MOST_TOLD = MSCC_MAX_RANKS }; /* each departure floods the group, and a whole job may end */
 
-static mscc_watch *orphans;
+static bool is_exiting, has_told_a_loss;
 static _Thread_local bool works_for_kernels;
 
-static mscc_fault_kind fault_of(const mscc_watch *watch) {
-    return (mscc_fault_kind)__atomic_load_n(&watch->beacon->fault.kind, __ATOMIC_ACQUIRE);
+/* A receive that nobody has waited for may end with its sender's group, or with ours. */
+static bool is_harmless(const mscc_comm *comm, const mscc_watch *watch) {
+    const mscc_fault *fault = &watch->beacon->fault;
+    if (!mscc_is_unused_receive(watch, __atomic_load_n(&fault->ticket, __ATOMIC_RELAXED)))
+        return false;
+    const mscc_presence sender = comm->members[mscc_watched_rank(comm, watch, 0)].presence;
+    return watch->cancelled ||
+           (__atomic_load_n(&fault->kind, __ATOMIC_RELAXED) == MSCC_FAULT_GONE &&
+            (sender == MSCC_IS_HERE || mscc_left_in_order(sender)));
 }
 
 /* The first watch whose teams have given up. */
 static const mscc_watch *struck(const mscc_comm *comm) {
     const mscc_watch *watch = comm->watches;
-    while (watch && fault_of(watch) == MSCC_FAULT_NONE) watch = watch->next;
+    while (watch && (!mscc_has_fault(watch) || is_harmless(comm, watch))) watch = watch->next;
     return watch;
 }
 
@@ -36,11 +41,13 @@ int mscc_watched_rank(const mscc_comm *comm, const mscc_watch *watch, uint32_t p
 void mscc_health_inform(const mscc_comm *comm, const mscc_watch *watch) {
     mscc_beacon *beacon = watch->beacon;
     uint32_t gone = 0;
-    __atomic_store_n(&beacon->abort, comm->status != MSCC_OK, __ATOMIC_RELAXED);
+    __atomic_store_n(&beacon->abort, comm->status != MSCC_OK || watch->cancelled, __ATOMIC_RELAXED);
     for (int place = 0; place < watch->places && comm->gone != 0; place++) {
         const int rank = mscc_watched_rank(comm, watch, (uint32_t)place);
-        if (comm->members[rank].gone_as == 0) continue;
-        if (watch->for_channels && comm->members[rank].pipes > 0) continue;
+        const mscc_member *member = &comm->members[rank];
+        if (member->gone_as[mscc_matching_class(watch->engine, watch->kind)] == 0) continue;
+        if (watch->for_channels && (member->pipes > 0 || member->presence == MSCC_IS_HERE))
+            continue;
         gone |= 1u << place;
         __atomic_store_n(&beacon->gone_ranks[place], (uint64_t)rank + 1, __ATOMIC_RELEASE);
     }
@@ -63,7 +70,6 @@ static void print_verdict(const mscc_comm *comm) {
 static bool record(mscc_comm *comm, mscc_status status, const char *text) {
     if (comm->status != MSCC_OK) return false;
     snprintf(comm->verdict, sizeof comm->verdict, "%s", text);
-    comm->failed_at = mscc_now();
     comm->interrupted = comm->collected = status == MSCC_ERR_INTERRUPTED; /* as the program asked */
     comm->status = status;
     inform_teams(comm);
@@ -93,25 +99,58 @@ void mscc_health_on_verdict(mscc_comm *comm, const mscc_verdict *verdict) {
     if (comm->cluster) mscc_comm_send_to_all(comm, &message, -1);
 }
 
+void mscc_health_on_finished(mscc_comm *comm, int peer, uint32_t classes) {
+    bool is_news = false;
+    for (int i = 0; i < MSCC_CALL_CLASSES; i++) {
+        if (!(classes >> i & 1) || comm->members[peer].gone_as[i] != 0) continue;
+        comm->members[peer].gone_as[i] = comm->gone + 1;
+        is_news = true;
+    }
+    comm->gone += is_news;
+    if (is_news) inform_teams(comm);
+}
+
 void mscc_health_on_gone(mscc_comm *comm, int peer) {
-    if (comm->members[peer].gone_as != 0) return;
-    comm->members[peer].gone_as = comm->gone + 1;
-    comm->gone++;
+    mscc_health_on_finished(comm, peer, UINT32_MAX);
     inform_teams(comm);
+}
+
+static void tell_other_nodes(mscc_comm *comm, int peer, mscc_presence presence, int *told) {
+    mscc_message message = {.kind = MSCC_DEPARTURE, .departure = {(uint32_t)peer, presence}};
+    if (comm->cluster && (*told)++ < MOST_TOLD) mscc_comm_send_to_all(comm, &message, -1);
+}
+
+/* For the groups that are yet to be made. A rank that has only aborted may still join those. */
+static void note_farewell(mscc_comm *comm, int peer, mscc_presence presence) {
+    if (!comm->is_job || comm->members[peer].farewell != MSCC_IS_HERE ||
+        !(mscc_left_in_order(presence) || presence == MSCC_HAS_ABORTED_AND_EXITED)) {
+        return;
+    }
+    comm->members[peer].farewell = presence;
+    tell_other_nodes(comm, peer, presence, &comm->farewells_told);
+}
+
+/* A rank that left may have sent us messages that are still on their way, so only its own word
+ * makes it gone. */
+void mscc_health_on_report(mscc_comm *comm, mscc_departure departure) {
+    const int peer = (int)departure.rank;
+    if (departure.presence == MSCC_HAS_DIED && comm->members[peer].place < 0)
+        mscc_health_on_departure(comm, peer, MSCC_HAS_DIED);
+    note_farewell(comm, peer, (mscc_presence)departure.presence);
 }
 
 void mscc_health_on_departure(mscc_comm *comm, int peer, mscc_presence presence) {
     mscc_member *member = &comm->members[peer];
     if (member->presence != MSCC_IS_HERE) return;
+    if (presence == MSCC_IS_OUT_OF_REACH && mscc_farewell_of(comm, peer) != MSCC_IS_HERE)
+        presence = mscc_farewell_of(comm, peer);
     member->presence = presence;
-    if (presence != MSCC_HAS_LEFT) {
+    if (!mscc_left_in_order(presence)) {
         if (mscc_first_loss_at(comm) == 0) comm->lost = peer;
         member->lost_at = mscc_now();
     }
-    if (presence == MSCC_HAS_DIED && comm->cluster && comm->deaths_told++ < MOST_DEATHS_TOLD) {
-        mscc_comm_send_to_all(comm, &(mscc_message){.kind = MSCC_DEATH, .dead = (uint64_t)peer},
-                              -1);
-    }
+    if (presence == MSCC_HAS_DIED) tell_other_nodes(comm, peer, presence, &comm->deaths_told);
+    note_farewell(comm, peer, presence);
     if (member->place < 0 && comm->cluster && comm->cluster->proxy) {
         mscc_proxy_on_departure(comm->cluster->proxy);
     } else {
@@ -133,14 +172,6 @@ static void judge_faults(mscc_comm *comm, int64_t now) {
     mscc_health_fail(comm, mscc_describe_fault(comm, &fault, watch->engine));
 }
 
-static void end_process(const mscc_comm *comm, const char *why) {
-    if (comm->collected || !comm->settings.exit_on_error) return;
-    mscc_log(MSCC_LOG_ERROR,
-             "ending rank %d, because %s (MSCC_EXIT_ON_ERROR=off prevents this): %s",
-             mscc_own_job_rank(comm), why, comm->verdict);
-    _exit(1);
-}
-
 void mscc_health_open_gate(const mscc_watch *watch) {
     if (!watch->gate) return;
     atomic_thread_fence(memory_order_seq_cst); /* after the abort word: see mscc_knock */
@@ -151,8 +182,8 @@ static void give_up_on_lost(mscc_comm *comm, int64_t now) {
     for (int peer = 0; peer < comm->size; peer++) {
         mscc_member *member = &comm->members[peer];
         const int64_t last_sign = MSCC_MAX_OF(member->lost_at, member->heard_at);
-        if (member->lost_at == 0 || now - last_sign <= LAST_WORDS_WITHIN) continue;
-        mscc_health_on_gone(comm, peer);
+        if (member->lost_at == 0 || now - last_sign <= MSCC_LAST_WORDS_WITHIN) continue;
+        mscc_health_on_finished(comm, peer, UINT32_MAX);
         if (member->pipes <= 0) continue;
         member->pipes = 0;
         inform_teams(comm);
@@ -169,17 +200,6 @@ void mscc_health_tick(void) {
             mscc_health_open_gate(watch);
             if (comm->status == MSCC_OK) mscc_judge_stall(comm, watch, now);
         }
-        if (comm->status == MSCC_OK) continue;
-        const mscc_watch *watch = struck(comm);
-        if (watch && watch->beacon->fault.captured) end_process(comm, "a graph replay failed");
-        if (now - comm->failed_at > COLLECT_WITHIN) end_process(comm, "nobody collected its error");
-    }
-    for (mscc_watch *watch = orphans; watch; watch = watch->next) {
-        if (fault_of(watch) == MSCC_FAULT_NONE) continue;
-        mscc_log(MSCC_LOG_ERROR,
-                 "ending the process: a graph was replayed after its group had been "
-                 "destroyed, so its results are wrong");
-        _exit(1);
     }
 }
 
@@ -193,8 +213,22 @@ void mscc_health_on_destroy(mscc_comm *comm) {
     if (struck(comm)) await_verdict(comm);
     /* Our leaving may reach a peer before the verdict that made us leave. */
     if (comm->status != MSCC_OK && comm->status != MSCC_ERR_ABORTED) spread_verdict(comm);
-    if (struck(comm) || comm->transfer_failed)
-        end_process(comm, "a call failed and nobody collected the error");
+}
+
+bool mscc_health_has_told_a_loss(void) {
+    return has_told_a_loss;
+}
+
+void mscc_announce_exit(void) {
+    mscc_lock();
+    is_exiting = true;
+    mscc_unlock();
+}
+
+mscc_message mscc_message_of_leaving(bool aborted) {
+    static const mscc_presence presences[2][2] = {{MSCC_HAS_LEFT, MSCC_HAS_EXITED},
+                                                  {MSCC_HAS_ABORTED, MSCC_HAS_ABORTED_AND_EXITED}};
+    return (mscc_message){.kind = MSCC_LEAVE, .presence = presences[aborted][is_exiting]};
 }
 
 void mscc_health_work_for_kernels(void) {
@@ -203,6 +237,7 @@ void mscc_health_work_for_kernels(void) {
 
 static mscc_status hand_over(mscc_comm *comm, bool collect) {
     comm->collected |= collect && !works_for_kernels;
+    has_told_a_loss |= comm->collected && comm->status == MSCC_ERR_PEER;
     mscc_set_error("%s", comm->verdict);
     mscc_unlock();
     return comm->status;
@@ -226,52 +261,67 @@ mscc_status mscc_health_explain(mscc_comm *comm, bool collect) {
     return hand_over(comm, collect);
 }
 
-mscc_status mscc_comm_check(mscc_comm *comm) {
+static mscc_status check(mscc_comm *comm, bool collect) {
     if (!comm) return mscc_fail(MSCC_ERR_ARGUMENT, "comm is NULL");
     if (comm->inherited) {
         return mscc_fail(MSCC_ERR_UNSUPPORTED, "a forked process cannot use its parent's group");
     }
-    return comm->status == MSCC_OK && !struck(comm) ? MSCC_OK : mscc_health_explain(comm, true);
+    return comm->status == MSCC_OK && !struck(comm) ? MSCC_OK : mscc_health_explain(comm, collect);
+}
+
+mscc_status mscc_comm_check(mscc_comm *comm) {
+    return check(comm, true);
+}
+
+mscc_status mscc_comm_peek(mscc_comm *comm) {
+    return check(comm, false);
 }
 
 void mscc_comm_abort(mscc_comm *comm) {
     if (!comm || comm->inherited) return;
     mscc_lock();
     mscc_set_error("rank %d aborted its group", mscc_own_job_rank(comm));
-    if (record(comm, MSCC_ERR_ABORTED, mscc_last_error())) {
-        mscc_comm_send_to_all(comm, &(mscc_message){.kind = MSCC_LEAVE, .aborted = 1}, -1);
-    }
+    mscc_message leave = mscc_message_of_leaving(true);
+    if (record(comm, MSCC_ERR_ABORTED, mscc_last_error())) mscc_comm_send_to_all(comm, &leave, -1);
     comm->collected = true;
     mscc_unlock();
 }
 
-void mscc_health_watch(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon, mscc_gate *gate,
-                       mscc_engine engine, int whom) {
-    mscc_lock();
-    *watch = (mscc_watch){.next = comm->watches,
-                          .beacon = beacon,
-                          .gate = gate,
-                          .engine = engine,
-                          .places = whom >= 0                    ? 1
-                                    : whom == MSCC_WATCHES_MATES ? comm->world
-                                                                 : MSCC_MAX_RANKS,
-                          .has_partners = whom == MSCC_WATCHES_PARTNERS};
+/* `whom` may also be one peer. */
+static void start_watching(mscc_comm *comm, mscc_watch *watch, int whom) {
+    watch->has_partners = whom == MSCC_WATCHES_PARTNERS;
+    watch->places = whom >= 0 ? 1 : watch->has_partners ? MSCC_MAX_RANKS : comm->world;
     for (int place = 0; place < watch->places && !watch->has_partners; place++) {
-        beacon->ranks[place] = (uint64_t)(whom >= 0 ? whom : comm->mates[place]);
+        watch->beacon->ranks[place] = (uint64_t)(whom >= 0 ? whom : comm->mates[place]);
     }
+    mscc_lock();
     if (whom >= 0 && comm->cluster) mscc_cluster_watch(comm, whom);
+    mscc_holds_arm(comm, watch);
+    watch->next = comm->watches;
     comm->watches = watch;
     inform_teams(comm);
     mscc_unlock();
 }
 
+void mscc_health_watch(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon, mscc_gate *gate,
+                       mscc_engine engine, int whom) {
+    *watch =
+        (mscc_watch){.beacon = beacon, .gate = gate, .engine = engine, .kind = MSCC_COLLECTIVES};
+    start_watching(comm, watch, whom);
+}
+
+void mscc_health_watch_transfers(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon, int peer,
+                                 mscc_direction direction) {
+    *watch = (mscc_watch){.beacon = beacon, .engine = MSCC_CUDA, .kind = (int)direction};
+    start_watching(comm, watch, peer);
+}
+
 void mscc_health_watch_channels(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon,
                                 mscc_engine engine, int peer) {
-    mscc_health_watch(comm, watch, beacon, NULL, engine, peer);
-    mscc_lock();
-    watch->for_channels = true;
-    mscc_health_inform(comm, watch);
-    mscc_unlock();
+    *watch = (mscc_watch){
+        .beacon = beacon, .engine = engine, .kind = MSCC_COLLECTIVES, .for_channels = true};
+    if (engine == MSCC_CUDA) comm->has_unseen_work = true;
+    start_watching(comm, watch, peer);
 }
 
 void mscc_health_count_pipe(mscc_comm *comm, int peer, int change) {
@@ -279,23 +329,4 @@ void mscc_health_count_pipe(mscc_comm *comm, int peer, int change) {
     comm->members[peer].pipes += change;
     inform_teams(comm);
     mscc_unlock();
-}
-
-void mscc_health_adopt(mscc_watch *watch) {
-    mscc_lock();
-    watch->next = orphans;
-    orphans = watch;
-    mscc_unlock();
-}
-
-void mscc_health_disown(mscc_watch *watch) {
-    mscc_lock();
-    mscc_watch **at = &orphans;
-    while (*at && *at != watch) at = &(*at)->next;
-    if (*at) *at = watch->next;
-    mscc_unlock();
-}
-
-void mscc_health_on_fork(void) {
-    orphans = NULL;
 }

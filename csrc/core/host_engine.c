@@ -129,9 +129,9 @@ static bool run_over_nodes(mscc_host_engine *engine, const mscc_request *request
     return false;
 }
 
-static bool run(mscc_host_engine *engine, const mscc_request *request, int64_t timeout_ms) {
+static bool run_collective(mscc_host_engine *engine, const mscc_request *request,
+                           int64_t timeout_ms) {
     mscc_comm *comm = engine->comm;
-    if (comm->status != MSCC_OK) return false;
     if (request->run) {
         mscc_comm_note_call(comm, MSCC_HOST, mscc_request_signature(request), 0, request->root,
                             false);
@@ -149,6 +149,33 @@ static bool run(mscc_host_engine *engine, const mscc_request *request, int64_t t
     if (comm->cluster) return run_over_nodes(engine, request, timeout_ms);
     return (request->schedule ? run_schedule(engine, NULL, request)
                               : run_within(engine, request)) == MSCC_OK;
+}
+
+static mscc_status copy_memory(void *to, const void *from, size_t bytes, void *unused) {
+    (void)unused;
+    memcpy(to, from, bytes);
+    return MSCC_OK;
+}
+
+static bool run_on_copies(mscc_host_engine *engine, mscc_request request, int64_t timeout_ms) {
+    char *room = malloc(mscc_room_for_inputs(&request, engine->comm->size));
+    if (!room) {
+        mscc_health_report(engine->comm, mscc_fail_errno("copy an input that an output overlaps"));
+        return false;
+    }
+    mscc_move_inputs(&request, engine->comm->size, room, copy_memory, NULL);
+    const bool succeeded = run_collective(engine, &request, timeout_ms);
+    free(room);
+    return succeeded;
+}
+
+static bool run(mscc_host_engine *engine, const mscc_request *request, int64_t timeout_ms) {
+    if (engine->comm->status != MSCC_OK) return false;
+    if (MSCC_RARELY(request->copies_inputs)) return run_on_copies(engine, *request, timeout_ms);
+    if (MSCC_USUALLY(!request->function)) return run_collective(engine, request, timeout_ms);
+    const mscc_status status = request->function(request->context);
+    if (status != MSCC_OK) mscc_health_report(engine->comm, status);
+    return status == MSCC_OK;
 }
 
 /* Runs the first job. The lock is held before and after, but not meanwhile. The turn passes on

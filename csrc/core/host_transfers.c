@@ -4,14 +4,13 @@
 #include <string.h>
 
 #include "base/system.h"
-#include "core/arguments.h"
 #include "core/cluster/cluster.h"
 #include "core/health.h"
 #include "core/matcher.h"
-
-#define RECEIVE_GRACE (1000 * MSCC_MS) /* at destroy, for a message that is on its way */
+#include "core/overlaps.h"
 
 typedef struct batch {
+    mscc_batch_terms terms; /* first, so that a posting leads here */
     struct batch *next;
     size_t pending;
     mscc_status status;
@@ -25,21 +24,23 @@ typedef struct mscc_host_transfers {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     mscc_matcher matcher;
-    batch *completed; /* and not yet reported */
+    batch *completed, *last_completed; /* and not yet reported, oldest first */
+    uint64_t batches;
+    int64_t moved_at; /* once the communicator is closing */
     size_t open;      /* batches with postings in the matcher */
     size_t unreported;
-    bool has_worker, stopping;
+    bool has_worker, stopping, reporting;
     pthread_t worker;
 } mscc_host_transfers;
 
 static void take_finished(mscc_host_transfers *self, mscc_status status) {
     for (mscc_posting *posting; (posting = mscc_queue_pop(&self->matcher.finished));) {
-        batch *owner = posting->owner;
+        batch *owner = (batch *)posting->batch;
         if (status != MSCC_OK) owner->status = status;
         if (--owner->pending != 0) continue;
         self->open--;
-        owner->next = self->completed;
-        self->completed = owner;
+        *(self->completed ? &self->last_completed->next : &self->completed) = owner;
+        self->last_completed = owner;
     }
 }
 
@@ -48,10 +49,7 @@ static void settle(mscc_host_transfers *self, mscc_status status) {
     mscc_comm *comm = self->matcher.comm;
     take_finished(self, MSCC_OK);
     if (status == MSCC_OK && (comm->status == MSCC_OK || self->open == 0)) return;
-    mscc_lock();
-    if (status != MSCC_OK) mscc_health_fail(comm, status);
-    comm->transfer_failed = true;
-    mscc_unlock();
+    if (status != MSCC_OK) mscc_health_report(comm, status);
     mscc_matcher_abandon(&self->matcher, true);
     take_finished(self, comm->status);
 }
@@ -63,8 +61,10 @@ static mscc_status outcome_of(mscc_comm *comm, const batch *ended, bool collect)
                      mscc_own_job_rank(comm));
 }
 
-/* Lets go of the lock meanwhile. */
+/* Lets go of the lock meanwhile. One thread at a time does it, which keeps the order. */
 static void report(mscc_host_transfers *self) {
+    if (self->reporting) return;
+    self->reporting = true;
     for (batch *ended; (ended = self->completed);) {
         self->completed = ended->next;
         ended->over = true;
@@ -77,6 +77,7 @@ static void report(mscc_host_transfers *self) {
         self->unreported--;
         pthread_cond_broadcast(&self->changed);
     }
+    self->reporting = false;
 }
 
 static uint32_t *doorbell_of(const mscc_host_transfers *self) {
@@ -103,6 +104,7 @@ static void *work(void *argument) {
         settle(self, status);
         report(self);
         if (moved) patience = (mscc_patience){0};
+        if (moved && self->matcher.comm->closing_since != 0) self->moved_at = mscc_now();
         pthread_mutex_unlock(&self->lock);
         look = !moved && mscc_host_pause(doorbell_of(self), &patience);
         pthread_mutex_lock(&self->lock);
@@ -114,6 +116,7 @@ static void *work(void *argument) {
 static mscc_status post_all(mscc_host_transfers *self, batch *added) {
     mscc_status outcome = MSCC_OK;
     const size_t count = added->pending;
+    added->terms.serial = ++self->batches;
     self->open++;
     self->unreported++;
     for (size_t i = 0; i < count; i++) {
@@ -132,24 +135,36 @@ static mscc_status hand_to_worker(mscc_host_transfers *self) {
     return MSCC_OK;
 }
 
-mscc_status mscc_host_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers,
-                                       size_t count, const mscc_call_options *options) {
+static mscc_batch_terms terms_of(const mscc_call_options *options) {
+    static const mscc_interest blocking = MSCC_AWAITED, unknown = MSCC_MAYBE_AWAITED;
+    return (mscc_batch_terms){.timeout_ms = options->timeout_ms,
+                              .interest = !options->done      ? &blocking
+                                          : options->interest ? options->interest
+                                                              : &unknown,
+                              .thread = mscc_own_activity(),
+                              .unawaited_at = mscc_now()};
+}
+
+mscc_status mscc_host_transfers_submit(mscc_comm *comm, const mscc_checked_batch *checked,
+                                       const mscc_call_options *options) {
     mscc_host_transfers *self = comm->transfers;
+    const mscc_transfer *transfers = checked->transfers;
+    const size_t count = checked->count;
     if (count == 0) {
         if (options->done) options->done(options->context, MSCC_OK);
         return MSCC_OK;
     }
-    batch *added = malloc(sizeof *added + count * sizeof added->postings[0] +
-                          mscc_room_for_copies(transfers, count));
+    batch *added =
+        malloc(sizeof *added + count * sizeof added->postings[0] + mscc_room_for_copies(checked));
     if (!added) return mscc_health_fail_here(comm, mscc_fail_errno("queue a transfer"));
-    *added = (batch){.pending = count, .done = options->done, .context = options->context};
-    const int64_t timeout_ms = options->timeout_ms != 0 ? options->timeout_ms : comm->timeout_ms;
-    const int64_t now = mscc_now();
+    *added = (batch){.terms = terms_of(options),
+                     .pending = count,
+                     .done = options->done,
+                     .context = options->context};
     char *copy = (char *)(added->postings + count);
     for (size_t i = 0; i < count; i++) {
-        added->postings[i] = (mscc_posting){
-            .transfer = transfers[i], .posted_at = now, .timeout_ms = timeout_ms, .owner = added};
-        const size_t at_risk = mscc_bytes_at_risk(transfers, count, i);
+        added->postings[i] = (mscc_posting){.transfer = transfers[i], .batch = &added->terms};
+        const size_t at_risk = mscc_bytes_at_risk(checked, i);
         if (at_risk != 0)
             added->postings[i].transfer.block.data = memcpy(copy, transfers[i].block.data, at_risk);
         copy += at_risk;
@@ -190,19 +205,31 @@ bool mscc_host_transfers_drain(mscc_comm *comm, int64_t deadline) {
     return idle;
 }
 
+bool mscc_host_transfers_are_pending(mscc_comm *comm, int peer, mscc_direction direction) {
+    mscc_host_transfers *self = comm->transfers;
+    pthread_mutex_lock(&self->lock);
+    const bool pending = mscc_matcher_has_pending(&self->matcher, peer, direction);
+    pthread_mutex_unlock(&self->lock);
+    return pending;
+}
+
+int64_t mscc_host_transfers_moved_at(mscc_comm *comm) {
+    mscc_host_transfers *self = comm->transfers;
+    pthread_mutex_lock(&self->lock);
+    const int64_t moved_at = self->moved_at;
+    pthread_mutex_unlock(&self->lock);
+    return moved_at;
+}
+
 void mscc_host_transfers_destroy(mscc_comm *comm) {
     mscc_host_transfers *self = comm->transfers;
     if (!self) return;
     pthread_mutex_lock(&self->lock);
-    while (mscc_matcher_has_sends(&self->matcher))
-        mscc_wait_until(&self->changed, &self->lock, INT64_MAX);
-    pthread_mutex_unlock(&self->lock);
-    mscc_host_transfers_drain(comm, mscc_now() + RECEIVE_GRACE);
-
-    pthread_mutex_lock(&self->lock);
+    settle(self, MSCC_OK);
     mscc_matcher_abandon(&self->matcher, false);
     take_finished(self, MSCC_ERR_ABORTED);
     report(self);
+    while (self->unreported != 0) pthread_cond_wait(&self->changed, &self->lock);
     self->stopping = true;
     pthread_cond_broadcast(&self->changed);
     pthread_mutex_unlock(&self->lock);

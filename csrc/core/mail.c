@@ -71,24 +71,29 @@ static uint32_t peers_of(const mscc_comm *comm) {
     return ((1u << comm->world) - 1) & ~(1u << comm->rank);
 }
 
+static bool has_died_in(const mscc_comm *other, int job_rank) {
+    if (other->is_beyond_job || mscc_first_loss_at(other) == 0) return false;
+    const mscc_member *member = other->members, *end = member + other->size;
+    if (other->is_part) {
+        while (member < end && member->job_rank != job_rank) member++;
+    } else {
+        member += MSCC_MIN_OF(job_rank, other->size);
+    }
+    return member < end && member->presence == MSCC_HAS_DIED;
+}
+
 static bool has_died_elsewhere(const mscc_comm *comm, int peer) {
     const mscc_link *link = mscc_comm_link_to(comm, peer);
     if (link || !comm->is_part) return link && mscc_link_is_lost(link);
-    for (const mscc_comm *other = mscc_comms; other; other = other->next) {
-        const mscc_member *lost = &other->members[other->lost];
-        if (lost->presence == MSCC_HAS_DIED && lost->job_rank == comm->members[peer].job_rank)
-            return true;
-    }
-    return false;
+    const mscc_comm *other = mscc_comms;
+    while (other && !has_died_in(other, comm->members[peer].job_rank)) other = other->next;
+    return other != NULL;
 }
 
-static mscc_presence presence_of(const mscc_comm *comm, int peer) {
-    const mscc_presence known = comm->members[peer].presence;
-    return known == MSCC_IS_HERE && has_died_elsewhere(comm, peer) ? MSCC_HAS_DIED : known;
-}
-
-static mscc_status check_presence(const mscc_comm *comm, int peer) {
-    const mscc_presence presence = presence_of(comm, peer);
+static mscc_status check_presence(const mscc_comm *comm, int peer, mscc_stage stage) {
+    mscc_presence presence = comm->members[peer].presence;
+    if (presence == MSCC_IS_HERE && stage == MSCC_JOINING) presence = mscc_farewell_of(comm, peer);
+    if (presence == MSCC_IS_HERE && has_died_elsewhere(comm, peer)) presence = MSCC_HAS_DIED;
     return presence == MSCC_IS_HERE ? MSCC_OK
                                     : mscc_describe_set_up_departure(comm, peer, presence);
 }
@@ -110,7 +115,7 @@ mscc_status mscc_mail_may_wait(const mscc_comm *comm, mscc_stage stage, mscc_ran
         return mscc_fail(MSCC_ERR_PEER, "rank %d gave up creating its group",
                          mscc_own_job_rank(comm));
     if (mscc_is_interrupted(since)) return mscc_describe_set_up_interrupt(comm, absent);
-    if ((mscc_now() - since) / MSCC_MS < comm->timeout_ms) return MSCC_OK;
+    if ((mscc_now() - since) / MSCC_MS < mscc_timeout_of(comm, 0)) return MSCC_OK;
     return mscc_describe_set_up_time_out(comm, stage, absent);
 }
 
@@ -118,12 +123,12 @@ mscc_status mscc_mail_await(mscc_comm *comm, mscc_stage stage, mscc_ranks absent
                             int64_t pause) {
     if (comm->status != MSCC_OK) return mscc_fail(comm->status, "%s", comm->verdict);
     if (comm->board) MSCC_TRY(mscc_service_check());
-    /* Nobody can have finished before all have joined, so until then any rank's death counts. */
+    /* Nobody can have finished before all have joined, so until then any rank's going counts. */
     for (int peer = 0; stage == MSCC_JOINING && peer < comm->size; peer++) {
-        if (peer != comm->group_rank) MSCC_TRY(check_presence(comm, peer));
+        if (peer != comm->group_rank) MSCC_TRY(check_presence(comm, peer, stage));
     }
     MSCC_FOR_LISTED (peer, absent) {
-        if (*peer != comm->group_rank) MSCC_TRY(check_presence(comm, *peer));
+        if (*peer != comm->group_rank) MSCC_TRY(check_presence(comm, *peer, stage));
     }
     MSCC_TRY(mscc_mail_may_wait(comm, stage, absent, since));
     const int64_t now = mscc_now();

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/system.h"
+#include "base/text.h"
 
 #define REMIND_EVERY (200 * MSCC_MS)
 
@@ -18,6 +19,7 @@ typedef struct meeting {
     struct meeting *next;
     uint64_t id;
     int world, first; /* as the first rank to come gave it */
+    mscc_membership members;
     seat *seats;
     int awaited, awaited_when_told;
     int64_t told_at;
@@ -174,6 +176,12 @@ static void seat_all(meeting *hosted) {
     tell_nodes(hosted);
 }
 
+static const char *say_members(mscc_text *text, const mscc_membership *members, int world) {
+    const int shown = MSCC_MIN_OF(world, (int)MSCC_COUNT(members->first));
+    for (int i = 0; i < shown; i++) mscc_say(text, "%s%d", i == 0 ? "" : ", ", members->first[i]);
+    return mscc_say(text, "%s", shown < world ? ", ..." : "");
+}
+
 static mscc_status admit(meeting *hosted, const mscc_join *join) {
     const int world = (int)join->world, job_rank = join->card.job_rank;
     if (!hosted->seats) {
@@ -181,11 +189,19 @@ static mscc_status admit(meeting *hosted, const mscc_join *join) {
         if (!hosted->seats) return mscc_fail_errno("allocate a meeting");
         hosted->world = world;
         hosted->first = job_rank;
+        hosted->members = join->members;
         await_all(hosted);
     }
     if (world != hosted->world) {
         return mscc_fail(MSCC_ERR_MISMATCH, "the world size is %d on rank %d but %d on rank %d",
                          hosted->world, hosted->first, world, job_rank);
+    }
+    if (join->members.hash != hosted->members.hash) {
+        return mscc_fail(MSCC_ERR_MISMATCH,
+                         "ranks disagree on the members of a group: rank %d has [%s], but rank %d "
+                         "has [%s]; every rank must create every group, in the same order",
+                         hosted->first, say_members(MSCC_TEXT(128), &hosted->members, world),
+                         job_rank, say_members(MSCC_TEXT(128), &join->members, world));
     }
     if (hosted->seats[join->card.rank].link) {
         return mscc_fail(MSCC_ERR_MISMATCH, "two processes joined as rank %d", job_rank);

@@ -30,6 +30,10 @@ static bool is_rank(int32_t rank) {
     return rank >= 0 && rank < MSCC_LARGEST_GROUP;
 }
 
+static bool is_departure(uint64_t presence) {
+    return presence > MSCC_IS_HERE && presence <= MSCC_HAS_DIED;
+}
+
 static bool card_is_sound(const mscc_card *card) {
     return ENDS(card->version) && is_rank(card->rank);
 }
@@ -67,6 +71,8 @@ bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
                    message->join.world <= MSCC_LARGEST_GROUP &&
                    (uint64_t)message->join.card.rank < message->join.world;
         case MSCC_ABSENT: return ranks_are_sound(&message->absent);
+        case MSCC_LEAVE: return is_departure(message->presence);
+        case MSCC_DEPARTURE: return is_departure(message->departure.presence);
         case MSCC_ROSTER: return roster_is_sound(&message->roster);
         case MSCC_READY:
         case MSCC_GO: return ENDS(message->ready.objection);

@@ -11,7 +11,7 @@
 #include "transport/transport.h"
 
 enum {
-    MSCC_WIRE_VERSION = 7,
+    MSCC_WIRE_VERSION = 8,
     MSCC_SECRET_BYTES = 16,
     MSCC_PARCEL_BYTES = 272,
     MSCC_LARGEST_GROUP = 1 << 15,
@@ -19,6 +19,21 @@ enum {
     MSCC_ENGINES = 2,
     MSCC_FOR_A_PIPE = 255, /* in place of a wire's region: see user/pipe.h */
 };
+
+/* What we know of a peer. */
+typedef enum mscc_presence {
+    MSCC_IS_HERE,
+    MSCC_HAS_LEFT,
+    MSCC_HAS_EXITED,
+    MSCC_HAS_ABORTED,
+    MSCC_HAS_ABORTED_AND_EXITED,
+    MSCC_HAS_DIED,
+    MSCC_IS_OUT_OF_REACH,
+} mscc_presence;
+
+static inline bool mscc_left_in_order(mscc_presence presence) {
+    return presence == MSCC_HAS_LEFT || presence == MSCC_HAS_EXITED;
+}
 
 /* Some of a group's ranks. It counts them all, and lists the first. */
 typedef struct mscc_ranks {
@@ -65,8 +80,15 @@ typedef struct mscc_hello {
     unsigned char secret[MSCC_SECRET_BYTES];
 } mscc_hello;
 
+/* The job's numbers for a group's ranks. */
+typedef struct mscc_membership {
+    uint64_t hash;
+    int32_t first[8];
+} mscc_membership;
+
 typedef struct mscc_join {
     uint64_t world;
+    mscc_membership members;
     mscc_card card;
 } mscc_join;
 
@@ -86,6 +108,10 @@ typedef struct mscc_readiness {
     uint64_t has_adapter;
     char objection[504]; /* to verbs, or "" */
 } mscc_readiness;
+
+typedef struct mscc_departure {
+    uint32_t rank, presence;
+} mscc_departure;
 
 typedef struct mscc_question {
     uint64_t comm; /* the asker's */
@@ -136,7 +162,8 @@ typedef struct mscc_receipt {
     X(CANCEL, mscc_verdict, cancel)   /* to or from it: the meeting has failed */                  \
     X(PARCEL, mscc_parcel, parcel)    /* set-up data between ranks, maybe with a descriptor */     \
     X(VERDICT, mscc_verdict, verdict) /* the communicator has failed */                            \
-    X(LEAVE, uint64_t, aborted)       /* the sender destroyed its communicator, or aborted it */   \
+    X(CLOSING, uint64_t, finished)    /* a mask of the classes of calls that it is done with */    \
+    X(LEAVE, uint64_t, presence)      /* the sender destroyed its communicator, or aborted it */   \
     X(MAP, mscc_loan, loan)           /* please map this allocation */                             \
     X(MAPPED, mscc_receipt, receipt)  /* the answer */                                             \
     X(FREED, uint64_t, freed)         /* the ref of an allocation that is no more */               \
@@ -150,7 +177,7 @@ typedef struct mscc_receipt {
     X(GO, mscc_readiness, go)         /* from it: all are */                                       \
     X(ASK, mscc_question, question)   /* how are you doing? Tell me when you leave or fail, too */ \
     X(TIDINGS, mscc_tidings, tidings) /* the answer, unless that is a LEAVE or a VERDICT */        \
-    X(DEATH, uint64_t, dead)          /* a rank, whose own links may stay open a while */          \
+    X(DEPARTURE, mscc_departure, departure) /* of another rank, whose links may still be open */   \
     X(WIRE, mscc_wire_request, wire)
 
 typedef enum mscc_kind {

@@ -20,10 +20,16 @@ mscc_status mscc_comm_stream(mscc_comm *comm, int device, void **stream) {
     return refuse();
 }
 
-mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_transfer *transfers,
-                                       size_t count, const mscc_call_options *options) {
-    (void)comm, (void)transfers, (void)count, (void)options;
+mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_checked_batch *batch,
+                                       const mscc_call_options *options) {
+    (void)comm, (void)batch, (void)options;
     return refuse();
+}
+
+int mscc_await_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
+                         uint64_t ticket) {
+    (void)comm, (void)transfers, (void)count, (void)ticket;
+    return 0;
 }
 
 mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
@@ -57,8 +63,18 @@ bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline) {
     return true;
 }
 
-void mscc_cuda_engine_destroy(mscc_comm *comm) {
+bool mscc_cuda_is_idle(const mscc_comm *comm) {
     (void)comm;
+    return true;
+}
+
+bool mscc_cuda_has_pending(const mscc_comm *comm, int kind, int peer) {
+    (void)comm, (void)kind, (void)peer;
+    return false;
+}
+
+void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle) {
+    (void)comm, (void)was_idle;
 }
 
 mscc_status mscc_cuda_engine_stats(mscc_stats *stats) {

@@ -26,6 +26,9 @@ typedef struct mscc_request {
     /* For a step of such a collective within a node. */
     const mscc_signature *part_of;
     bool spares_output; /* on giving up */
+    bool copies_inputs; /* first, because an output overlaps them */
+    /* In place of all else, with `context`: see mscc_run_in_turn. */
+    mscc_status (*function)(void *context);
 
     /* An algorithm that was asked for: one of ours, a plan or, with `run`, the user's. */
     bool is_chosen; /* by the program */

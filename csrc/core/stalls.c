@@ -8,7 +8,6 @@
 #include "core/mail.h"
 #include "core/signature.h"
 
-#define STILL_WAITING (250 * MSCC_MS)
 #define ROLL_CALL_TAKES (600 * MSCC_MS)
 
 /* In a roll call every rank that waits connects to every other. */
@@ -24,7 +23,7 @@ static int64_t time_out_of(const mscc_comm *comm, const mscc_watch *watch, mscc_
     for (const mscc_watch *other = comm->watches; other && is_barrier(wait); other = other->next) {
         if (other->engine == MSCC_HOST) own_ms = other->timeout_ms;
     }
-    return own_ms != 0 ? own_ms : comm->timeout_ms;
+    return mscc_timeout_of(comm, own_ms);
 }
 
 /* True only if the peer's journal proves it, which it cannot once the group has been captured. */
@@ -98,13 +97,21 @@ static bool read_marks(mscc_watch *watch, int64_t now) {
         __atomic_store_n(mark, 0, __ATOMIC_RELAXED);
         if (call > watch->stalled_call) {
             watch->stalled_call = call;
-            watch->stalled_since = now;
+            watch->stalled_since = watch->progressed_at = now;
             memset(watch->sighted, 0, sizeof watch->sighted);
         }
         if (call == watch->stalled_call || watch->for_channels) watch->sighted[place] = now;
         waiting = true;
     }
+    if (waiting && __atomic_exchange_n(&watch->beacon->progressed, 0, __ATOMIC_RELAXED) != 0)
+        watch->progressed_at = now;
     return waiting;
+}
+
+/* A transfer may stand for as long as its thread goes on with other calls. */
+static int64_t blocked_since(const mscc_watch *watch) {
+    const mscc_activity *thread = watch->thread;
+    return MSCC_MAX_OF(watch->progressed_at, thread ? thread->at : 0);
 }
 
 static void ask_around(mscc_comm *comm, const mscc_watch *watch, mscc_wait wait, int64_t now) {
@@ -148,7 +155,7 @@ void mscc_judge_stall(mscc_comm *comm, mscc_watch *watch, int64_t now) {
     mscc_ranks absent = {0};
     for (int place = 0; place < watch->places; place++) {
         const int peer = mscc_watched_rank(comm, watch, (uint32_t)place);
-        if (now - watch->sighted[place] < STILL_WAITING && peer != comm->group_rank)
+        if (now - watch->sighted[place] < MSCC_STILL_WAITING && peer != comm->group_rank)
             mscc_ranks_add(&absent, peer);
     }
     const uint32_t kind = (uint32_t)__atomic_load_n(&watch->beacon->waiting_kind, __ATOMIC_RELAXED);
@@ -157,13 +164,14 @@ void mscc_judge_stall(mscc_comm *comm, mscc_watch *watch, int64_t now) {
     /* A rank that waits for the culprit in its own node can say more. */
     const int64_t yields = watch->has_partners ? MSCC_CAUSE_WITHIN : 0;
     if (comm->cluster) ask_around(comm, watch, wait, now);
-    const bool is_due = (now - watch->stalled_since + ROLL_CALL_TAKES) / MSCC_MS >= timeout_ms;
+    const int64_t blocked_for = now - blocked_since(watch);
+    const bool is_due = (blocked_for + ROLL_CALL_TAKES) / MSCC_MS >= timeout_ms;
     for (int peer = 0; is_due && has_roll_call(comm, wait) && peer < comm->size; peer++) {
         if (peer != comm->group_rank) mscc_cluster_ask(comm, peer);
     }
     if (mscc_is_interrupted(watch->stalled_since)) {
         mscc_health_fail(comm, mscc_describe_interrupt(comm, wait));
-    } else if ((now - watch->stalled_since - yields) / MSCC_MS >= timeout_ms) {
+    } else if ((blocked_for - yields) / MSCC_MS >= timeout_ms) {
         if (has_roll_call(comm, wait)) wait.absent = call_roll(comm, wait);
         mscc_health_fail(comm, mscc_describe_time_out(comm, wait, timeout_ms));
     } else if (now - watch->stalled_since >= MSCC_CAUSE_WITHIN) {

@@ -1,47 +1,44 @@
 /* The point-to-point calls of mscc.h. */
-#include "base/log.h"
+#include <stdlib.h>
+
 #include "core/arguments.h"
 #include "core/engine.h"
 #include "core/health.h"
 #include "core/wording.h"
 
 static mscc_status check_transfer(const mscc_comm *comm, const mscc_transfer *transfer,
-                                  mscc_engine engine, mscc_range *range) {
+                                  mscc_engine engine) {
     MSCC_TRY(mscc_check_transfer_peer(comm, transfer->direction, transfer->peer, engine));
     MSCC_TRY(mscc_check_dtype(transfer->dtype));
     const char *name = transfer->direction == MSCC_SEND ? "input" : "output";
-    return mscc_check_block(transfer->block, transfer->dtype, name, range);
+    return mscc_check_block(transfer->block, transfer->dtype, name, &(mscc_range){0});
 }
 
-static mscc_status check_batch(const mscc_comm *comm, const mscc_transfer *transfers, size_t count,
-                               mscc_engine engine) {
-    for (size_t i = 0; i < count; i++) {
-        mscc_range range, earlier;
-        MSCC_TRY(check_transfer(comm, &transfers[i], engine, &range));
-        for (size_t j = 0; j < i && transfers[i].direction == MSCC_RECV; j++) {
-            MSCC_TRY(check_transfer(comm, &transfers[j], engine, &earlier));
-            if (transfers[j].direction != MSCC_RECV || !mscc_overlap(range, earlier)) continue;
-            if (mscc_same_range(range, earlier)) continue; /* torch's pipelining greets peers so */
-            return mscc_fail(MSCC_ERR_ARGUMENT, "the outputs of transfers %zu and %zu overlap", j,
-                             i);
-        }
-    }
-    return MSCC_OK;
+/* A send that fits its buffer waits for nobody, so nothing later would notice that it is lost.
+ * Unlike a receive, it need not wait for the peer's last words. */
+static mscc_status check_receiver(mscc_comm *comm, int peer, mscc_engine engine) {
+    const mscc_member *member = &comm->members[peer];
+    if (member->presence == MSCC_IS_HERE && member->gone_as[mscc_class_of(engine, MSCC_RECV)] == 0)
+        return MSCC_OK;
+    mscc_lock();
+    const mscc_status status = mscc_describe_gone_receiver(comm, peer);
+    mscc_unlock();
+    return mscc_health_fail_here(comm, status);
 }
 
-/* A send that fits its buffer waits for nobody, so nothing later would notice. Such a send needs no
- * receiver, so one that has left in good order is no fault. Unlike a receive, it need not wait for
- * the peer's last words. */
-static mscc_status check_receivers(mscc_comm *comm, const mscc_transfer *transfers, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        if (transfers[i].direction != MSCC_SEND) continue;
-        const mscc_presence presence = comm->members[transfers[i].peer].presence;
-        if (presence == MSCC_IS_HERE) continue;
-        const mscc_status status = mscc_describe_gone_receiver(comm, transfers[i].peer);
-        if (presence != MSCC_HAS_LEFT) return mscc_health_fail_here(comm, status);
-        mscc_log(MSCC_LOG_WARNING, "%s, so that message is lost", mscc_last_error());
+static mscc_status submit(mscc_comm *comm, mscc_checked_batch *batch,
+                          const mscc_call_options *options) {
+    const mscc_transfer *first = batch->transfers, *end = first + batch->count;
+    for (const mscc_transfer *one = first; one < end; one++)
+        MSCC_TRY(check_transfer(comm, one, options->engine));
+    MSCC_TRY(mscc_sort_outputs(batch));
+    if (options->check_only) return MSCC_OK;
+    for (const mscc_transfer *one = first; one < end; one++) {
+        if (one->direction == MSCC_SEND) MSCC_TRY(check_receiver(comm, one->peer, options->engine));
     }
-    return MSCC_OK;
+    if (comm->has_ephemeral) mscc_use_ephemeral_timeout(comm, true);
+    return options->engine == MSCC_CUDA ? mscc_cuda_transfers_submit(comm, batch, options)
+                                        : mscc_host_transfers_submit(comm, batch, options);
 }
 
 mscc_status mscc_batch(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
@@ -50,12 +47,12 @@ mscc_status mscc_batch(mscc_comm *comm, const mscc_transfer *transfers, size_t c
     MSCC_TRY(mscc_comm_check(comm));
     MSCC_TRY(mscc_read_call_options(given, &options));
     if (!transfers && count != 0) return mscc_fail(MSCC_ERR_ARGUMENT, "transfers is NULL");
-    MSCC_TRY(check_batch(comm, transfers, count, options.engine));
-    if (options.check_only) return MSCC_OK;
-    MSCC_TRY(check_receivers(comm, transfers, count));
-    if (options.engine == MSCC_CUDA)
-        return mscc_cuda_transfers_submit(comm, transfers, count, &options);
-    return mscc_host_transfers_submit(comm, transfers, count, &options);
+    mscc_checked_batch batch = {
+        transfers, count, (const mscc_transfer **)calloc(count + 1, sizeof(mscc_transfer *)), 0};
+    if (!batch.outputs) return mscc_health_fail_here(comm, mscc_fail_errno("queue a transfer"));
+    const mscc_status status = submit(comm, &batch, &options);
+    free((void *)batch.outputs);
+    return status;
 }
 
 mscc_status mscc_send(mscc_comm *comm, const void *input, size_t count, mscc_dtype dtype, int peer,

@@ -9,6 +9,7 @@
 #include "core/algorithms.h"
 #include "core/hardware.h"
 #include "core/mail.h"
+#include "core/named_files.h"
 #include "core/plans/fitting.h"
 #include "core/plans/phrases.h"
 
@@ -16,8 +17,10 @@ static mscc_status read_files(mscc_settings *settings, mscc_tuning *tuning) {
     if (settings->plans &&
         mscc_tuning_table_of_plans(mscc_setting_text("MSCC_PLANS"), &tuning->plans) != MSCC_OK)
         return mscc_fail(MSCC_ERR_ARGUMENT, "MSCC_PLANS: %s", mscc_last_error());
-    if (settings->tuning &&
-        mscc_tuning_table_read(mscc_setting_text("MSCC_TUNING"), &tuning->table) != MSCC_OK)
+    const char *name = mscc_setting_text("MSCC_TUNING");
+    char path[PATH_MAX];
+    if (settings->tuning && mscc_tuning_table_read(mscc_find_named_file(name, strlen(name), path),
+                                                   &tuning->table) != MSCC_OK)
         return mscc_fail(MSCC_ERR_ARGUMENT, "MSCC_TUNING: %s", mscc_last_error());
     if (settings->plans) settings->plans = (int64_t)(tuning->plans.fingerprint | 1);
     if (settings->tuning) settings->tuning = (int64_t)(tuning->table.fingerprint | 1);

@@ -8,6 +8,7 @@
 #include "base/parse.h"
 #include "base/system.h"
 #include "core/algorithms.h"
+#include "core/named_files.h"
 #include "core/plans/library.h"
 #include "core/plans/phrases.h"
 
@@ -152,7 +153,7 @@ mscc_status mscc_tuning_table_of_plans(const char *paths, mscc_tuning_table *tab
         mscc_rule rule = {.most = UINT64_MAX, .preference = MSCC_USE_PLAN};
         length = strcspn(paths, ":");
         if (length == 0) continue;
-        MSCC_TRY(mscc_schedule_load(mscc_say(MSCC_TEXT(PATH_MAX), "%.*s", (int)length, paths),
+        MSCC_TRY(mscc_schedule_load(mscc_find_named_file(paths, length, (char[PATH_MAX]){""}),
                                     &rule.schedule));
         rule.collective = rule.schedule->algorithm.collective;
         MSCC_TRY(add_rule(table, rule));

@@ -28,11 +28,20 @@ static const char *departure(mscc_presence presence) {
     static const char *const texts[] = {
         [MSCC_IS_HERE] = "gave up",
         [MSCC_HAS_LEFT] = "destroyed its group",
+        [MSCC_HAS_EXITED] = "exited",
         [MSCC_HAS_ABORTED] = "aborted its group",
+        [MSCC_HAS_ABORTED_AND_EXITED] = "aborted its group and exited",
         [MSCC_HAS_DIED] = "died or exited",
         [MSCC_IS_OUT_OF_REACH] = "had ended or could not be reached",
     };
     return texts[presence];
+}
+
+/* Of a peer that a call needs in vain. */
+static const char *departure_of(const mscc_member *member) {
+    if (member->presence != MSCC_IS_HERE || member->finished == 0)
+        return departure(member->presence);
+    return "was exiting or destroying its group";
 }
 
 static const char *say_group(mscc_text *text, const char *name) {
@@ -275,6 +284,12 @@ mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
     const char *call =
         say_call(PHRASE, comm, (mscc_wait){engine, fault->ours.kind, fault->number, {0}});
     const int peer = job_rank(comm, (int)fault->peer);
+    if (fault->kind == MSCC_FAULT_MISMATCH && fault->our_tag != fault->their_tag) {
+        return mscc_fail(MSCC_ERR_MISMATCH,
+                         "ranks disagree in %s: rank %d has tag %d, but rank %d has tag %d; a GPU "
+                         "receives messages in the order in which they were sent",
+                         call, mscc_own_job_rank(comm), fault->our_tag, peer, fault->their_tag);
+    }
     switch (fault->kind) {
         case MSCC_FAULT_MISMATCH:
             return mscc_fail(MSCC_ERR_MISMATCH,
@@ -300,24 +315,25 @@ mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
     }
     const mscc_presence presence = comm->members[fault->peer].presence;
     const bool unreached = presence == MSCC_IS_OUT_OF_REACH;
-    return mscc_fail(
-        MSCC_ERR_PEER, "rank %d %s%s while rank %d waited for it in %s%s", peer,
-        departure(presence), unreached ? say_address(PHRASE, comm, (int)fault->peer) : "",
-        mscc_own_job_rank(comm), call, unreached ? "; if it runs, " MSCC_NETWORK_ADVICE : "");
+    return mscc_fail(MSCC_ERR_PEER, "rank %d %s%s while rank %d waited for it in %s%s", peer,
+                     departure_of(&comm->members[fault->peer]),
+                     unreached ? say_address(PHRASE, comm, (int)fault->peer) : "",
+                     mscc_own_job_rank(comm), call,
+                     unreached ? "; if it runs, " MSCC_NETWORK_ADVICE : "");
 }
 
 mscc_status mscc_describe_time_out(const mscc_comm *comm, mscc_wait wait, int64_t timeout_ms) {
     if (mscc_unpack_kind(wait.kind).operation == MSCC_AWAITS_PROXY) {
-        return mscc_fail(
-            MSCC_ERR_TIMEOUT,
-            "a kernel of rank %d waited %g s for the proxy of its channel to %s; start "
-            "the proxy service, and synchronise before loading a kernel or freeing",
-            mscc_own_job_rank(comm), (double)timeout_ms / 1000,
-            say_ranks(PHRASE, comm, wait.absent));
+        return mscc_fail(MSCC_ERR_TIMEOUT,
+                         "a kernel of rank %d waited %g s for the proxy of its channel to %s; that "
+                         "is the timeout of its group, so start "
+                         "the proxy service, and synchronise before loading a kernel or freeing",
+                         mscc_own_job_rank(comm), (double)timeout_ms / 1000,
+                         say_ranks(PHRASE, comm, wait.absent));
     }
     return mscc_fail(MSCC_ERR_TIMEOUT,
                      "rank %d waited %g s for %s in %s%s; check that every rank makes its call, or "
-                     "raise the time-out",
+                     "raise the timeout of the group",
                      mscc_own_job_rank(comm), (double)timeout_ms / 1000,
                      say_ranks(PHRASE, comm, wait.absent), say_call(PHRASE, comm, wait),
                      WHEREABOUTS(comm, wait.absent, &wait));
@@ -349,7 +365,7 @@ mscc_status mscc_describe_reset(const mscc_comm *comm, int peer) {
 
 mscc_status mscc_describe_gone_receiver(const mscc_comm *comm, int peer) {
     return mscc_fail(MSCC_ERR_PEER, "rank %d %s before a send of rank %d to it in group %s",
-                     job_rank(comm, peer), departure(comm->members[peer].presence),
+                     job_rank(comm, peer), departure_of(&comm->members[peer]),
                      mscc_own_job_rank(comm), comm->name);
 }
 
@@ -377,9 +393,9 @@ mscc_status mscc_describe_set_up_time_out(const mscc_comm *comm, mscc_stage stag
     };
     return mscc_fail(MSCC_ERR_TIMEOUT,
                      "%s did not %s %s within %g s%s; check that all %d ranks %s, or raise the "
-                     "time-out",
+                     "timeout of the group",
                      say_ranks(PHRASE, comm, absent), stages[stage].deed,
-                     say_group(PHRASE, comm->name), (double)comm->timeout_ms / 1000,
+                     say_group(PHRASE, comm->name), (double)mscc_timeout_of(comm, 0) / 1000,
                      WHEREABOUTS(comm, absent, NULL), comm->size, stages[stage].advice);
 }
 

@@ -4,6 +4,11 @@
  * MSCC_ERR_ARGUMENT or MSCC_ERR_UNSUPPORTED nothing was touched and the communicator still works.
  * Any other failure of a call is final for the communicator, on every rank.
  *
+ * A CUDA call fails when it runs. It then holds its stream, so that nothing reads its output, until
+ * a function has returned the failure or the communicator is aborted. If neither happens within ten
+ * seconds the process ends (MSCC_EXIT_ON_ERROR). So to survive faults, wait with mscc_comm_drain,
+ * or poll mscc_comm_check beside the stream.
+ *
  * Threads. Any thread may call any function, but nothing may overlap mscc_comm_destroy. All ranks
  * must make a communicator's host collectives in one order, and its CUDA collectives in one order.
  * They must also agree on which host barriers come before its first CUDA collective.
@@ -93,6 +98,7 @@ typedef enum mscc_reduction {
     MSCC_BAND = 6,
     MSCC_BOR = 7,
     MSCC_BXOR = 8,
+    MSCC_WRAPPING_AVG = 9, /* integers only: MSCC_SUM's result, divided, as in NCCL */
 } mscc_reduction;
 
 /* `count` elements at `data`. */
@@ -156,15 +162,24 @@ typedef struct mscc_comm_options {
     /* Another thread may store a nonzero value here, atomically, to make creation fail on all ranks
      * with MSCC_ERR_PEER. It is not read afterwards. */
     const int *cancel;
+
+    /* Nonzero: its ranks are not numbered as in this process's job, and may belong to other jobs.
+     */
+    int64_t beyond_job;
 } mscc_comm_options;
 
 /* Waits until all ranks have joined. Touches no GPU. Sets `*out` only on success. A rank that fails
  * before it has reached the others can tell them only through a store. */
 MSCC_API mscc_status mscc_comm_create(const mscc_comm_options *options, mscc_comm **out);
 
-/* Finishes this rank's pending calls, or drops them if the communicator has failed, and frees it.
- * Ranks need not do this together. Objects of mscc_channels.h put it off until they are gone too.
- * Accepts NULL. */
+/* Promises that this rank makes no more calls, and waits for at most `limit_ms` (negative: no limit
+ * of its own) until its pending ones are over. Peers are told, so calls that can never match fail
+ * without waiting for the timeout. A receive that nobody has waited for is given up once it alone
+ * is left and a second has passed. Returns whether all is over, or the communicator has failed. */
+MSCC_API int mscc_comm_close(mscc_comm *comm, int64_t limit_ms);
+
+/* Closes the communicator and frees it. Ranks need not do this together. Objects of mscc_channels.h
+ * put it off until they are gone too. Accepts NULL. */
 MSCC_API void mscc_comm_destroy(mscc_comm *comm);
 
 /* Fails the communicator on this rank: its pending calls give up. Never waits for a peer. */
@@ -177,10 +192,24 @@ MSCC_API mscc_status mscc_comm_check(mscc_comm *comm);
  * over, then does mscc_comm_check. Running into the limit is MSCC_ERR_TIMEOUT, and is not final. */
 MSCC_API mscc_status mscc_comm_drain(mscc_comm *comm, int64_t limit_ms);
 
+/* Whether none of this rank's calls is pending. Never waits. */
+MSCC_API int mscc_comm_is_idle(mscc_comm *comm);
+
+/* A random number that is the same on all ranks. */
+MSCC_API uint64_t mscc_comm_hash(const mscc_comm *comm);
+
 MSCC_API int mscc_comm_rank(const mscc_comm *comm);
 MSCC_API int mscc_comm_world_size(const mscc_comm *comm);
 MSCC_API int mscc_comm_ranks_on_node(const mscc_comm *comm); /* this rank's */
+
+/* A timeout counts the time that a call is blocked without progress. */
 MSCC_API void mscc_comm_set_timeout(mscc_comm *comm, int64_t timeout_ms);
+
+/* Lengthens all of this rank's timeouts, until the same amount is given with a minus sign. */
+MSCC_API void mscc_comm_extend_timeout(mscc_comm *comm, int64_t change_ms);
+
+/* Lengthens them until the next call is over. */
+MSCC_API void mscc_comm_add_ephemeral_timeout(mscc_comm *comm, int64_t extra_ms);
 
 /* A CUDA stream that only this communicator uses, for calls that should overlap computation. It is
  * never destroyed, and passes to a later communicator after this one. */
@@ -203,6 +232,14 @@ MSCC_API mscc_status mscc_stream_is_capturing(int device, void *stream, int *cap
 
 typedef enum mscc_engine { MSCC_HOST = 0, MSCC_CUDA = 1 } mscc_engine;
 
+/* What the program is doing about a pending send or receive on the host. */
+typedef enum mscc_interest {
+    MSCC_MAYBE_AWAITED = 0, /* its timeout starts again whenever its thread makes another call */
+    MSCC_NOT_AWAITED = 1,   /* it has no timeout, and a receive may outlast its sender's group */
+    MSCC_POLLED = 2,        /* it has no timeout */
+    MSCC_AWAITED = 3,       /* a thread is blocked until it is over */
+} mscc_interest;
+
 /* Where and how a call runs. NULL means host memory, and that the call returns when it is over.
  * Buffers, and `factor_at`, must stay valid until the call is over. */
 typedef struct mscc_call_options {
@@ -216,8 +253,7 @@ typedef struct mscc_call_options {
 
     /* MSCC_HOST: with `done` set, the call returns at once. If it returns MSCC_OK, `done` is called
      * once, on any thread and perhaps before that, with mscc_last_error set. It must not wait for
-     * any call, or destroy the communicator: it may be holding up the thread that runs them. A
-     * failure counts as collected (MSCC_EXIT_ON_ERROR) only once a function has returned it. */
+     * any call, or destroy the communicator: it may be holding up the thread that runs them. */
     void (*done)(void *context, mscc_status status);
     void *context;
     int64_t timeout_ms; /* MSCC_HOST: in place of the communicator's */
@@ -240,11 +276,20 @@ typedef struct mscc_call_options {
     /* With `algorithm`, on a GPU: the most thread blocks, if that is fewer than the communicator's
      * limit. Ranks must agree on it. */
     int64_t blocks;
+
+    /* Transfers with `done`: NULL, or a value that any thread may change, atomically, until then.
+     */
+    const mscc_interest *interest;
+
+    /* Transfers on a GPU: NULL, or where to put a ticket for mscc_await_transfers. Until that is
+     * called their outputs count as unused, so a failure does not hold the stream. */
+    uint64_t *ticket;
 } mscc_call_options;
 
 /* In what follows `count` is the number of elements in one rank's block. A buffer named `inputs`
  * or `outputs` holds one block for each rank, in rank order. Any alignment works. A call is in
- * place when the input is the output, or this rank's block of it; other overlaps are refused. */
+ * place when the input is the output, or this rank's block of it. Inputs that overlap an output in
+ * any other way are copied first. Outputs may not overlap each other. */
 
 MSCC_API mscc_status mscc_barrier(mscc_comm *comm, const mscc_call_options *options);
 
@@ -277,7 +322,6 @@ MSCC_API mscc_status mscc_gather(mscc_comm *comm, const void *input, void *outpu
 MSCC_API mscc_status mscc_scatter(mscc_comm *comm, const void *inputs, void *output, size_t count,
                                   mscc_dtype dtype, int root, const mscc_call_options *options);
 
-/* Only the block that this rank sends to itself may be in place. */
 MSCC_API mscc_status mscc_all_to_all(mscc_comm *comm, const void *inputs, void *outputs,
                                      size_t count, mscc_dtype dtype,
                                      const mscc_call_options *options);
@@ -376,10 +420,10 @@ MSCC_API mscc_status mscc_comm_describe(mscc_comm *comm, int device, char *text,
 /* Transfers concern only their two ranks, which may be the same one. They hold up neither
  * collectives nor other pairs, nor the opposite direction. A send is over when its data has left
  * the buffer: with no receiver, as long as it fits in what is free of MSCC_PAIR_BYTES. A send and
- * its receive must agree on count and dtype. A send to a rank that is known to have died fails.
+ * its receive must agree on count and dtype. A send to a rank that is known to have gone fails.
  *
  * On the host a receive takes the sender's oldest message with its tag. On a GPU messages are
- * received in the order sent, and tags are ignored. */
+ * received in the order sent, and a send and its receive must agree on the tag too. */
 
 typedef enum mscc_direction { MSCC_SEND = 0, MSCC_RECV = 1 } mscc_direction;
 
@@ -408,6 +452,49 @@ MSCC_API mscc_status mscc_recv(mscc_comm *comm, void *output, size_t count, mscc
 /* Like mscc_comm_stream, but only for transfers with one peer in one direction. */
 MSCC_API mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
                                                mscc_direction direction, void **stream);
+
+/* ---- For the bindings of other languages ----------------------------------------------------- */
+
+/* Runs `function` in turn with the communicator's collectives, as if it were one that needs no
+ * peer. On the host it does its work then. For a GPU it is called at once, and what it enqueues on
+ * the stream runs then. It may make no call, and its failure is final. */
+MSCC_API mscc_status mscc_run_in_turn(mscc_comm *comm, mscc_status (*function)(void *context),
+                                      void *context, const mscc_call_options *options);
+
+/* Says that this thread is about to use the batch that got `ticket`. One transfer for each of its
+ * peers and directions is enough. Returns whether it has failed already, and let its stream go on.
+ */
+MSCC_API int mscc_await_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
+                                  uint64_t ticket);
+
+/* Says that this thread is not blocked, as any call does: see MSCC_MAYBE_AWAITED. */
+MSCC_API void mscc_note_progress(void);
+
+/* mscc_comm_check, for a watchdog: the failure does not count as having reached the program. */
+MSCC_API mscc_status mscc_comm_peek(mscc_comm *comm);
+
+/* Says that the program may read a failed call's output without having been told. The process ends
+ * unless a function returns the failure within ten seconds, and before mscc_comm_destroy. */
+MSCC_API void mscc_comm_require_check(mscc_comm *comm);
+
+/* Tells the program of a failure that holds a stream. The library's own thread calls it every 20 ms
+ * until it returns nonzero, and only then lets the streams go on. It may neither wait nor call the
+ * library. `unseen` is nonzero if graphs or users' kernels may be among what has failed. */
+typedef int (*mscc_failure_handler)(void *context, mscc_status status, const char *text,
+                                    int unseen);
+MSCC_API void mscc_comm_set_failure_handler(mscc_comm *comm, mscc_failure_handler handler,
+                                            void *context);
+
+/* Once streams have been let go on, later failures of their communicator hold them no more. This
+ * undoes that, for a program that is about to replay a graph. */
+MSCC_API void mscc_hold_streams_again(void);
+
+/* Peers are told of the communicators that end from now on that this process has exited. */
+MSCC_API void mscc_announce_exit(void);
+
+/* Where else to look for a relative MSCC_PLANS or MSCC_TUNING. The default is the working directory
+ * in which the library was loaded. */
+MSCC_API void mscc_set_start_folder(const char *path);
 
 /* ---- The channel cache and counters ---------------------------------------------------------- */
 

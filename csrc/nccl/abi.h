@@ -3,6 +3,7 @@
 #pragma once
 
 #include <limits.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 #define NCCL_API __attribute__((visibility("default")))
@@ -64,6 +65,17 @@ typedef struct ncclCollConfig_t {
     unsigned long long profiler_tag;
     void *launch_event;
 } ncclCollConfig_t;
+
+/* As far as it has anything but capabilities. */
+typedef struct ncclCommProperties_t {
+    nccl_stamp stamp;
+    int rank, size, device, nvml_device;
+    bool has_device_api, has_multimem;
+    int gin_type, local_teams;
+    bool has_host_rma;
+    int railed_gin_type;
+    unsigned long long hash;
+} ncclCommProperties_t;
 
 typedef struct ncclTeam_t {
     int size, rank, stride;

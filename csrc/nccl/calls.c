@@ -1,7 +1,7 @@
 /* Collectives, sends and receives, and the reductions that a program makes for them. */
 #include <string.h>
 
-#include "nccl/group.h"
+#include "nccl/launch.h"
 
 static const struct {
     mscc_dtype dtype;
@@ -53,6 +53,8 @@ static ncclResult_t read_op(nccl_call *call, ncclDataType_t dtype, ncclRedOp_t o
                                                                MSCC_MIN, MSCC_AVG};
     const bool is_built_in = op >= 0 && op < NCCL_BUILT_IN_OPS;
     call->reduction = is_built_in ? built_in[op] : MSCC_PREMUL_SUM;
+    if (call->reduction == MSCC_AVG && call->dtype <= MSCC_INT64)
+        call->reduction = MSCC_WRAPPING_AVG;
     if (is_built_in) return ncclSuccess;
     if (!nccl_item_find(call->comm, NCCL_REDUCTION, op, false, &call->factor)) {
         return nccl_fail(ncclInvalidArgument,
@@ -88,9 +90,10 @@ static ncclResult_t start(const char *function, nccl_call call, ncclDataType_t d
     NCCL_TRY(check_config(config, function));
     call.comm = comm;
     call.dtype = dtypes[dtype].dtype;
-    call.element_bytes = dtypes[dtype].bytes;
     NCCL_TRY(read_op(&call, dtype, op, function));
-    return nccl_start_call(&call);
+    /* NCCL drops an empty collective, so a rank that has nothing to add need not make it. */
+    const bool is_dropped = call.count == 0 && !nccl_is_transfer(&call);
+    return is_dropped ? nccl_check(&call) : nccl_start_call(&call);
 }
 
 #define START(kind, input, output, op, rank, config)                                            \

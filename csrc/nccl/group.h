@@ -28,10 +28,13 @@ typedef struct nccl_call {
     void *stream;
     nccl_comm *comm;
     mscc_dtype dtype;
-    size_t element_bytes;
     mscc_reduction reduction;
     nccl_item factor;
 } nccl_call;
+
+static inline bool nccl_is_transfer(const nccl_call *call) {
+    return call->operation == NCCL_SEND || call->operation == NCCL_RECV;
+}
 
 /* Something that waits for other ranks. Those of a group run side by side, each on a thread, since
  * they may be for ranks that wait for each other. Those of one parent take turns, in their order.

@@ -2,10 +2,6 @@
 
 #include <stdlib.h>
 
-static bool is_transfer(const nccl_call *call) {
-    return call->operation == NCCL_SEND || call->operation == NCCL_RECV;
-}
-
 static mscc_call_options options_for(const nccl_call *call, void *stream) {
     return (mscc_call_options){.struct_size = sizeof(mscc_call_options),
                                .engine = MSCC_CUDA,
@@ -13,26 +9,6 @@ static mscc_call_options options_for(const nccl_call *call, void *stream) {
                                .device = call->comm->device,
                                .factor_at = call->factor.at,
                                .factor_on_host = call->factor.factor};
-}
-
-/* The library's all-to-all cannot work in place, but a batch can. */
-static mscc_status swap_in_place(const nccl_call *call, const mscc_call_options *options) {
-    const size_t count = 2 * (size_t)call->comm->size;
-    mscc_transfer *batch = malloc(count * sizeof *batch);
-    if (!batch) {
-        mscc_set_last_error("cannot allocate memory; free some");
-        return MSCC_ERR_SYSTEM;
-    }
-    for (size_t i = 0; i < count; i++) {
-        char *block = (char *)call->output + i / 2 * call->count * call->element_bytes;
-        batch[i] = (mscc_transfer){.block = {block, call->count},
-                                   .dtype = call->dtype,
-                                   .direction = i % 2 ? MSCC_SEND : MSCC_RECV,
-                                   .peer = (int)(i / 2)};
-    }
-    const mscc_status status = mscc_batch(call->comm->core, batch, count, options);
-    free(batch);
-    return status;
 }
 
 static mscc_status submit(const nccl_call *call, const mscc_call_options *options) {
@@ -51,9 +27,7 @@ static mscc_status submit(const nccl_call *call, const mscc_call_options *option
         case NCCL_BROADCAST:
             return mscc_broadcast(core, in, out, count, dtype, call->rank, options);
         case NCCL_ALL_GATHER: return mscc_all_gather(core, in, out, count, dtype, options);
-        case NCCL_ALL_TO_ALL:
-            if (in == out && count != 0) return swap_in_place(call, options);
-            return mscc_all_to_all(core, in, out, count, dtype, options);
+        case NCCL_ALL_TO_ALL: return mscc_all_to_all(core, in, out, count, dtype, options);
         case NCCL_GATHER: return mscc_gather(core, in, out, count, dtype, call->rank, options);
         case NCCL_SCATTER: return mscc_scatter(core, in, out, count, dtype, call->rank, options);
         case NCCL_SEND: return mscc_send(core, in, count, dtype, call->rank, options);
@@ -72,31 +46,69 @@ static ncclResult_t launch_one(const nccl_call *call, void *stream) {
     return nccl_comm_result(call->comm, submit(call, &options));
 }
 
-/* A communicator's calls all go to the stream of its first. */
-static const nccl_call *leader_of(const nccl_call *calls, const nccl_call *call) {
-    while (calls->comm != call->comm) calls++;
-    return calls;
+/* A call of a group, and its place there. */
+typedef struct entry {
+    const nccl_call *call;
+    uint64_t hash;             /* of its communicator */
+    size_t turn;               /* how many go to its GPU before it */
+    const struct entry *first; /* of its communicator's, whose stream they all go to */
+    bool is_last;
+} entry;
+
+#define COMPARE(one, other) (((one) > (other)) - ((one) < (other)))
+
+/* Ranks may list their communicators in any order, and one's kernel may hold up the next one's. So
+ * all ranks launch them in the order of their hashes, as NCCL does. */
+static int compare_comms(const void *first, const void *second) {
+    const entry *one = first, *other = second;
+    if (one->hash != other->hash) return COMPARE(one->hash, other->hash);
+    const int by_rank = COMPARE(one->call->comm->rank, other->call->comm->rank);
+    return by_rank != 0 ? by_rank : COMPARE(one->call, other->call);
 }
 
-/* Its other streams come `before` them, or else wait for them. */
-static ncclResult_t tie_streams(const nccl_call *calls, size_t count, bool before) {
-    for (const nccl_call *call = calls; call < calls + count; call++) {
-        const nccl_call *leader = leader_of(calls, call), *first = leader;
-        while (first->comm != call->comm || first->stream != call->stream) first++;
-        if (first != call || call == leader) continue;
-        NCCL_TRY(nccl_result_of(mscc_stream_wait(call->comm->device,
-                                                 before ? leader->stream : call->stream,
-                                                 before ? call->stream : leader->stream)));
+/* GPUs take turns. Otherwise one's kernels could fill its queue, and block this thread, while they
+ * wait for those that it has yet to launch on another. */
+static int compare_turns(const void *first, const void *second) {
+    const entry *one = *(const entry *const *)first, *other = *(const entry *const *)second;
+    return one->turn != other->turn ? COMPARE(one->turn, other->turn) : COMPARE(one, other);
+}
+
+static void put_in_order(const nccl_call *calls, size_t count, entry *entries,
+                         const entry **turns) {
+    enum { GPUS = 64 };
+    size_t taken[GPUS] = {0};
+    for (size_t i = 0; i < count; i++)
+        entries[i] = (entry){.call = &calls[i], .hash = mscc_comm_hash(calls[i].comm->core)};
+    qsort(entries, count, sizeof *entries, compare_comms);
+    for (entry *one = entries; one < entries + count; one++) {
+        const nccl_comm *comm = one->call->comm;
+        one->first = one > entries && one[-1].call->comm == comm ? one[-1].first : one;
+        one->is_last = one + 1 == entries + count || one[1].call->comm != comm;
+        one->turn = taken[comm->device % GPUS]++;
+        turns[one - entries] = one;
+    }
+    qsort((void *)turns, count, sizeof(const entry *), compare_turns);
+}
+
+/* A communicator's other streams come `before` its calls, or else wait for them. */
+static ncclResult_t tie_streams(const entry *entries, size_t count, bool before) {
+    for (const entry *one = entries; one < entries + count; one++) {
+        void *own = one->call->stream, *shared = one->first->call->stream;
+        if (own == shared || own == one[-1].call->stream) continue;
+        NCCL_TRY(nccl_result_of(mscc_stream_wait(one->call->comm->device, before ? shared : own,
+                                                 before ? own : shared)));
     }
     return ncclSuccess;
 }
 
-static ncclResult_t launch_batch(const nccl_call *leader, const nccl_call *end,
-                                 mscc_transfer *batch, bool check_only) {
+/* All sends and receives of the communicator whose last call this is. */
+static ncclResult_t launch_batch(const entry *last, mscc_transfer *batch, bool check_only) {
+    const nccl_call *leader = last->first->call;
     size_t count = 0;
-    for (const nccl_call *call = leader; call < end; call++) {
-        if (call->comm != leader->comm || !is_transfer(call)) continue;
+    for (const entry *one = last->first; one <= last; one++) {
+        const nccl_call *call = one->call;
         const bool sends = call->operation == NCCL_SEND;
+        if (!nccl_is_transfer(call)) continue;
         batch[count++] =
             (mscc_transfer){.block = {sends ? (void *)call->input : call->output, call->count},
                             .dtype = call->dtype,
@@ -109,58 +121,31 @@ static ncclResult_t launch_batch(const nccl_call *leader, const nccl_call *end,
     return nccl_comm_result(leader->comm, mscc_batch(leader->comm->core, batch, count, &options));
 }
 
-static bool is_last_of_comm(const nccl_call *call, const nccl_call *end) {
-    const nccl_call *later = call + 1;
-    while (later < end && later->comm != call->comm) later++;
-    return later == end;
-}
-
-/* A call's place among those for its GPU. */
-typedef struct turn {
-    size_t number;
-    const nccl_call *call;
-} turn;
-
-static int compare_turns(const void *first, const void *second) {
-    const turn *one = first, *other = second;
-    if (one->number != other->number) return one->number < other->number ? -1 : 1;
-    return (one->call > other->call) - (one->call < other->call);
-}
-
-/* GPUs take turns. Otherwise one's kernels could fill its queue, and block this thread, while they
- * wait for those that it has yet to launch on another. */
-static void deal_turns(const nccl_call *calls, size_t count, turn *turns) {
+static ncclResult_t launch_all(const entry *entries, const entry **turns, size_t count,
+                               mscc_transfer *batch) {
+    for (const entry *one = entries; one < entries + count; one++) {
+        if (one->is_last) NCCL_TRY(launch_batch(one, batch, true)); /* outputs may overlap */
+    }
+    NCCL_TRY(tie_streams(entries, count, true));
     for (size_t i = 0; i < count; i++) {
-        size_t earlier = i;
-        while (earlier > 0 && calls[earlier - 1].comm->device != calls[i].comm->device) earlier--;
-        turns[i] = (turn){earlier == 0 ? 0 : turns[earlier - 1].number + 1, &calls[i]};
+        const entry *one = turns[i];
+        if (!nccl_is_transfer(one->call)) NCCL_TRY(launch_one(one->call, one->first->call->stream));
+        if (one->is_last) NCCL_TRY(launch_batch(one, batch, false));
     }
-    qsort(turns, count, sizeof *turns, compare_turns);
-}
-
-static ncclResult_t launch_all(const nccl_call *calls, size_t count, mscc_transfer *batch,
-                               turn *turns) {
-    const nccl_call *end = calls + count;
-    for (const nccl_call *call = calls; call < end; call++) { /* outputs may overlap each other */
-        if (call == leader_of(calls, call)) NCCL_TRY(launch_batch(call, end, batch, true));
-    }
-    NCCL_TRY(tie_streams(calls, count, true));
-    deal_turns(calls, count, turns);
-    for (size_t i = 0; i < count; i++) {
-        const nccl_call *call = turns[i].call, *leader = leader_of(calls, call);
-        if (!is_transfer(call)) NCCL_TRY(launch_one(call, leader->stream));
-        if (is_last_of_comm(call, end)) NCCL_TRY(launch_batch(leader, end, batch, false));
-    }
-    return tie_streams(calls, count, false);
+    return tie_streams(entries, count, false);
 }
 
 ncclResult_t nccl_launch(const nccl_call *calls, size_t count) {
     if (count <= 1) return count == 0 ? ncclSuccess : launch_one(calls, calls->stream);
     mscc_transfer *batch = malloc(count * sizeof *batch);
-    turn *turns = malloc(count * sizeof *turns);
+    entry *entries = malloc(count * sizeof *entries);
+    const entry **turns = (const entry **)malloc(count * sizeof(const entry *));
+    const bool has_room = batch && entries && turns;
+    if (has_room) put_in_order(calls, count, entries, turns);
     const ncclResult_t result =
-        batch && turns ? launch_all(calls, count, batch, turns) : nccl_fail_memory();
+        has_room ? launch_all(entries, turns, count, batch) : nccl_fail_memory();
     free(batch);
-    free(turns);
+    free(entries);
+    free((void *)turns);
     return result;
 }

@@ -38,7 +38,6 @@ REFUSE(ncclGetCftDeviceLeInfo, NO_WINDOWS);
 REFUSE(ncclGetMultimemDeviceLeInfo, NO_WINDOWS);
 
 #define NO_DEVICE_API "NCCL's device API needs NCCL; mscc_device.h has channels for kernels"
-REFUSE(ncclCommQueryProperties, NO_DEVICE_API);
 REFUSE(ncclDevCommCreate, NO_DEVICE_API);
 REFUSE(ncclDevCommDestroy, NO_DEVICE_API);
 REFUSE(ncclLsaBarrierCreateRequirement, NO_DEVICE_API);

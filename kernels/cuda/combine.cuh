@@ -150,7 +150,10 @@ static __device__ __noinline__ void reduce_any(uint32_t sources, uint32_t target
                 total.merge(reduction, next);
             }
         }
-        if (reduction == MSCC_AVG) total.mean(ranks);
+        const bool wraps =
+            (Element<kDtype>::kMeans >> MSCC_WRAPPING_AVG & 1) && reduction == MSCC_WRAPPING_AVG;
+        if (wraps) total = Sum::of(total.bits());
+        if (reduction == MSCC_AVG || wraps) total.mean(ranks);
         const ulonglong2 bits = total.bits();
 #pragma unroll 1
         for (uint32_t i = 0; i < targets; i++) mscc_write_vector(ranges.to[i] + at, bits, end - at);

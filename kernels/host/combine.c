@@ -41,7 +41,11 @@ enum { STRIP_BYTES = 2048 };
         FOLD_IF(name, MSCC_BOR)                                                                    \
         FOLD_IF(name, MSCC_BXOR)                                                                   \
         fold_##name(work, MSCC_SUM, at, count, total);                                             \
-        if (work->reduction == MSCC_AVG) {                                                         \
+        if ((means >> MSCC_WRAPPING_AVG & 1) && work->reduction == MSCC_WRAPPING_AVG) {            \
+            for (size_t i = 0; i < count; i++)                                                     \
+                total[i] = mscc_widen_##name(mscc_narrow_##name(total[i]));                        \
+        }                                                                                          \
+        if (mscc_is_mean(work->reduction)) {                                                       \
             for (size_t i = 0; i < count; i++) total[i] = mscc_mean_##name(total[i], work->ranks); \
         }                                                                                          \
         char *to = work->to[0] + at;                                                               \

@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 
 import torch.distributed as dist
 
-from torch_mscc import _library
+from torch_mscc import _backend, _library
+from torch_mscc._errors import ArgumentError
 
 CPU = -1
 ERR_ARGUMENT, ERR_INTERRUPTED = 1, 10
@@ -164,7 +165,7 @@ def fit(value: Any, kind: Any, name: str = "an argument") -> int:
     """ctypes would silently cut a number that its C type cannot hold."""
     number = operator.index(value)
     if kind(number).value != number:
-        raise ValueError(f"mscc: {name} is {number}, which is out of range")
+        raise ArgumentError(f"mscc: {name} is {number}, which is out of range")
     return number
 
 
@@ -183,7 +184,10 @@ def failure(status: int) -> BaseException:
     if status == ERR_INTERRUPTED:
         return KeyboardInterrupt()
     text = _library.load().mscc_last_error().decode(errors="replace")
-    return (ValueError if status == ERR_ARGUMENT else dist.DistBackendError)(f"mscc: {text}")
+    if status == ERR_ARGUMENT:
+        return ArgumentError(f"mscc: {text}")
+    _backend.note_told(status, text)
+    return dist.DistBackendError(f"mscc: {text}")
 
 
 def call(name: str, *arguments: Any) -> None:

@@ -16,6 +16,7 @@ from torch_mscc._channels import abi, buffers, devices, dtypes, membership
 from torch_mscc._channels.communicator import Communicator
 from torch_mscc._channels.dtypes import DataType, ReduceOp
 from torch_mscc._channels.ownership import expect
+from torch_mscc._errors import ArgumentError
 
 _NUMBERS = {"allreduce": 1, "broadcast": 3, "reducescatter": 4, "allgather": 5}
 _NAMES = {number: name for name, number in _NUMBERS.items()}
@@ -105,7 +106,7 @@ class Algorithm:
 
     def __init__(self, name: str, collective: str, run: Callable[[Invocation], object]) -> None:
         if collective not in _NUMBERS:
-            raise ValueError(f"mscc: the collective {collective!r} is none of {list(_NUMBERS)}")
+            raise ArgumentError(f"mscc: the collective {collective!r} is none of {list(_NUMBERS)}")
         if not callable(run):
             raise TypeError(f"mscc: run must be a function, not a {type(run).__name__}")
         self._run = run
@@ -171,15 +172,17 @@ class Algorithm:
         address, world_size = membership.communicator_of(comm)
         input_size, output_size = sizes
         if dtype is None and not hasattr(output_buffer, "dtype"):
-            raise ValueError("mscc: the buffers have no dtype, so execute needs one")
+            raise ArgumentError("mscc: the buffers have no dtype, so execute needs one")
         kind = dtypes.data_type(output_buffer.dtype if dtype is None else dtype)
         if dtype is None and dtypes.data_type(getattr(input_buffer, "dtype", kind)) != kind:
-            raise ValueError(f"mscc: the input is {input_buffer.dtype}, but the output {kind.name}")
+            raise ArgumentError(
+                f"mscc: the input is {input_buffer.dtype}, but the output {kind.name}"
+            )
         same = input_buffer is output_buffer
         source = buffers.span(input_buffer, input_size, "the input", writes=False, any_order=same)
         target = buffers.span(output_buffer, output_size, "the output", any_order=same)
         if source.device != target.device:
-            raise ValueError("mscc: the input and the output are on different devices")
+            raise ArgumentError("mscc: the input and the output are on different devices")
         options = abi.CallOptions(
             engine=target.device != abi.CPU,
             stream=devices.stream_handle(stream, target.device),
@@ -196,14 +199,14 @@ class Algorithm:
         if self.collective not in _REDUCE:
             return ("broadcast", (root,)) if self.collective == "broadcast" else ("all_gather", ())
         if (op := dtypes.reduce_op(op)) is ReduceOp.NOP:
-            raise ValueError(f"mscc: {self.name} needs a reduction, not ReduceOp.NOP")
+            raise ArgumentError(f"mscc: {self.name} needs a reduction, not ReduceOp.NOP")
         return "all_reduce" if self.collective == "allreduce" else "reduce_scatter", (op.value,)
 
     def _count(self, input_size: int, output_size: int, dtype: DataType, world_size: int) -> int:
         inputs, outputs = _blocks(self.collective, world_size)
         count, rest = divmod(input_size, inputs * dtype.itemsize)
         if rest or output_size != outputs * count * dtype.itemsize:
-            raise ValueError(
+            raise ArgumentError(
                 f"mscc: {self.collective} of {dtype.name} on {world_size} ranks cannot make "
                 f"{output_size} bytes of output from {input_size} of input"
             )
@@ -232,7 +235,7 @@ class AlgorithmCollection:
 
     def register_algorithm(self, algorithm: Algorithm) -> None:
         if expect(algorithm, Algorithm, "the algorithm").name in self._by_name:
-            raise ValueError(f"mscc: the collection has an algorithm {algorithm.name} already")
+            raise ArgumentError(f"mscc: the collection has an algorithm {algorithm.name} already")
         self._by_name[algorithm.name] = algorithm
 
     def __iter__(self) -> Iterator[Algorithm]:
@@ -262,5 +265,5 @@ class AlgorithmCollectionBuilder:
         if scratch_buffer is not None:
             buffers.span(scratch_buffer, scratch_buffer_size, "the scratch buffer")
         if rank is not None and rank < 0:
-            raise ValueError(f"mscc: the rank is {rank}")
+            raise ArgumentError(f"mscc: the rank is {rank}")
         return AlgorithmCollection(_built_in())

@@ -12,6 +12,7 @@ from torch.utils import dlpack
 from torch_mscc import _library
 from torch_mscc._channels import abi, devices, dtypes
 from torch_mscc._channels.ownership import Owned
+from torch_mscc._errors import ArgumentError
 
 
 class _RawBuffer(Owned):
@@ -44,7 +45,7 @@ class _RawBuffer(Owned):
         """A view of all of it, which keeps it alive."""
         kind = dtypes.data_type(dtype).torch_dtype
         if self._size % kind.itemsize:
-            raise ValueError(f"mscc: {self._size} bytes are no whole number of {kind}")
+            raise ArgumentError(f"mscc: {self._size} bytes are no whole number of {kind}")
         return self._as_bytes().view(kind).view(-1 if shape is None else tuple(shape))
 
     def to_dlpack(self, data_type: dtypes.Like, shape: Sequence[int] | None = None) -> Any:
@@ -57,7 +58,7 @@ class RawGpuBuffer(_RawBuffer):
 
     def __init__(self, bytes: int, device: devices.Device = "cuda") -> None:
         if (number := devices.ordinal(device)) == abi.CPU:
-            raise ValueError("mscc: a RawGpuBuffer needs a GPU; for the CPU, use RawHostBuffer")
+            raise ArgumentError("mscc: a RawGpuBuffer needs a GPU; for the CPU, use RawHostBuffer")
         super().__init__(bytes, number)
 
     def device_id(self) -> int:

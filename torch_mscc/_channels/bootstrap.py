@@ -8,6 +8,7 @@ from datetime import timedelta
 from torch_mscc import _backend
 from torch_mscc._channels import abi, buffers, futures
 from torch_mscc._channels.ownership import Comm
+from torch_mscc._errors import ArgumentError
 
 Timeout = float | timedelta | None
 
@@ -20,20 +21,20 @@ def _milliseconds(timeout: Timeout) -> int:
         return 0
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not 0 < seconds < 1e12:
-        raise ValueError(f"mscc: the time-out is {timeout}, but must be a positive time")
+        raise ArgumentError(f"mscc: the time-out is {timeout}, but must be a positive time")
     return math.ceil(seconds * 1000)
 
 
 def _text(value: str, name: str) -> bytes:
     if "\0" in value:
-        raise ValueError(f"mscc: {name} has a null character")
+        raise ArgumentError(f"mscc: {name} has a null character")
     return value.encode()
 
 
 def _on_host(buffer: buffers.Buffer, size: int | None, *, writes: bool) -> buffers.Span:
     found = buffers.span(buffer, size, "the buffer", writes=writes)
     if found.device != abi.CPU:
-        raise ValueError("mscc: a bootstrap moves host memory, but the buffer is on a GPU")
+        raise ArgumentError("mscc: a bootstrap moves host memory, but the buffer is on a GPU")
     return found
 
 
@@ -44,7 +45,7 @@ class TcpBootstrap:
         self.size = abi.fit(size, ctypes.c_int32, "the size")
         self.rank = abi.fit(rank, ctypes.c_int32, "the rank")
         if not 0 <= rank < size:
-            raise ValueError(f"mscc: rank {rank} is not one of {size} ranks")
+            raise ArgumentError(f"mscc: rank {rank} is not one of {size} ranks")
         self._joined: Comm | None = None
         self._queues: dict[object, futures.Queue] = collections.defaultdict(futures.Queue)
 
@@ -64,7 +65,7 @@ class TcpBootstrap:
         "host:port" or "interface:host:port". Whoever reaches an address can join, unless all ranks
         give a `token`. `timeout`, in seconds, is for all later waits too; see MSCC_TIMEOUT."""
         if self._joined:
-            raise ValueError("mscc: the bootstrap has been initialized already")
+            raise ArgumentError("mscc: the bootstrap has been initialized already")
         options = abi.CommOptions(
             rank=self.rank, world_size=self.size, timeout_ms=_milliseconds(timeout)
         )
@@ -73,7 +74,9 @@ class TcpBootstrap:
         elif isinstance(rendezvous, bytes) and len(rendezvous) == _ID_BYTES:
             options.id = rendezvous
         else:
-            raise ValueError("mscc: give the result of create_unique_id(), or an address as a str")
+            raise ArgumentError(
+                "mscc: give the result of create_unique_id(), or an address as a str"
+            )
         if token is not None:
             options.token = _text(token, "the token")
         _backend.native().watch_interrupts()
@@ -82,7 +85,7 @@ class TcpBootstrap:
     @property
     def _comm(self) -> Comm:
         if self._joined is None:
-            raise ValueError("mscc: call the bootstrap's initialize() first")
+            raise ArgumentError("mscc: call the bootstrap's initialize() first")
         return self._joined
 
     def get_rank(self) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from torch_mscc._channels import abi
+from torch_mscc._errors import ArgumentError
 
 Buffer = Any
 
@@ -55,9 +56,9 @@ def _extent(buffer: Buffer, name: str, writes: bool, any_order: bool) -> tuple[i
         interface = np.asarray(array).__array_interface__
     address, size, dense, writable = _of_interface(interface, any_order)
     if not dense:
-        raise ValueError(f"mscc: {name} is not contiguous")
+        raise ArgumentError(f"mscc: {name} is not contiguous")
     if writes and not writable:
-        raise ValueError(f"mscc: {name} is read-only")
+        raise ArgumentError(f"mscc: {name} is read-only")
     return address, size
 
 
@@ -70,16 +71,16 @@ def span(
         size = abi.fit(size, ctypes.c_size_t, f"the size of {name}")
     if is_address(buffer):
         if size is None:
-            raise ValueError(f"mscc: {name} is an address, so it needs a size")
+            raise ArgumentError(f"mscc: {name} is an address, so it needs a size")
         address = abi.fit(buffer, ctypes.c_size_t, name)
     else:
         address, room = _extent(buffer, name, writes, any_order)
         if size is None:
             size = room
         if size > room:
-            raise ValueError(f"mscc: {name} has {room} bytes, not {size}")
+            raise ArgumentError(f"mscc: {name} has {room} bytes, not {size}")
     if size == 0 and address == 0:
         return Span(0, 0, buffer.get_device() if isinstance(buffer, torch.Tensor) else abi.CPU)
     if address == 0:
-        raise ValueError(f"mscc: {name} is a null pointer")
+        raise ArgumentError(f"mscc: {name} is a null pointer")
     return Span(address, size, abi.result(ctypes.c_int, "locate", address, size).value)

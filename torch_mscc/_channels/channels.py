@@ -7,6 +7,7 @@ from torch_mscc._channels.communicator import Communicator, Connection, Register
 from torch_mscc._channels.handles import Channel, DeviceHandle
 from torch_mscc._channels.ownership import Comm, Owned, expect
 from torch_mscc._channels.semaphores import Host2DeviceSemaphore, MemoryDevice2DeviceSemaphore
+from torch_mscc._errors import ArgumentError
 
 
 def _own_memory(comm: Comm, given: buffers.Buffer, name: str) -> RegisteredMemory:
@@ -17,7 +18,7 @@ def _own_memory(comm: Comm, given: buffers.Buffer, name: str) -> RegisteredMemor
         return register(comm, given, None, 0)
     known: list[RegisteredMemory] = [one for one in list(comm.memories) if one.data() == given]
     if not known:
-        raise ValueError(f"mscc: {name} is an address at which no registered memory starts")
+        raise ArgumentError(f"mscc: {name} is an address at which no registered memory starts")
     return max(known, key=RegisteredMemory.size)
 
 

@@ -13,6 +13,7 @@ from torch_mscc._channels.transports import (
     Transports,
     endpoint_config,
 )
+from torch_mscc._errors import ArgumentError
 
 
 class RegisteredMemory(Owned):
@@ -109,7 +110,7 @@ class Communicator:
     def send_memory(self, memory: RegisteredMemory, peer: int, tag: int = 0) -> None:
         """Never waits. Keep the memory for as long as the peer uses it."""
         if expect(memory, RegisteredMemory, "the memory")._comm is not self._comm:
-            raise ValueError("mscc: the memory belongs to another communicator")
+            raise ArgumentError("mscc: the memory belongs to another communicator")
         abi.call("memory_send", memory, peer, tag)
 
     def recv_memory(
@@ -117,7 +118,7 @@ class Communicator:
     ) -> Future[RegisteredMemory]:
         """GPU memory of this node is mapped for `device`, by default the current one."""
         if not 0 <= abi.fit(peer, ctypes.c_int, "the peer") < self.bootstrap.size:
-            raise ValueError(f"mscc: the peer {peer} is not one of {self.bootstrap.size} ranks")
+            raise ArgumentError(f"mscc: the peer {peer} is not one of {self.bootstrap.size} ranks")
         comm = self._comm
         arguments = (comm, peer, abi.fit(tag, ctypes.c_int, "tag"), devices.ordinal(device))
         return Future(

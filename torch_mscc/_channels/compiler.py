@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torch_mscc import _binding, _library
+from torch_mscc._errors import ArgumentError
 
 # Gives a host kernel the calling convention of a CUDA launch, and describes its parameters.
 _HOST_ENTRY = """
@@ -100,7 +101,7 @@ def _run(command: list[str], for_gpu: bool) -> None:
         variable = "CUDA_HOME" if for_gpu else "CXX"
         raise RuntimeError(f"mscc: cannot run {command[0]} ({error}); set {variable}") from None
     if done.returncode != 0:
-        raise ValueError(f"mscc: the kernel does not compile:\n{done.stdout}{done.stderr}")
+        raise ArgumentError(f"mscc: the kernel does not compile:\n{done.stdout}{done.stderr}")
 
 
 def _build(text: str, flags: list[str], for_gpu: bool, record: Path) -> Compiled:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from torch_mscc._channels import abi
+from torch_mscc._errors import ArgumentError
 
 Device = torch.device | str | int | None
 
@@ -18,11 +19,11 @@ def ordinal(device: Device) -> int:
     except RuntimeError:
         named = None
     if named is None or named.type not in ("cpu", "cuda"):
-        raise ValueError(f"mscc: the device {device!r} is neither the CPU nor a CUDA GPU")
+        raise ArgumentError(f"mscc: the device {device!r} is neither the CPU nor a CUDA GPU")
     if named.type == "cpu":
         return abi.CPU
     if (named.index or 0) >= (count := torch.cuda.device_count()):
-        raise ValueError(f"mscc: there is no device {named}: this process sees {count} GPUs")
+        raise ArgumentError(f"mscc: there is no device {named}: this process sees {count} GPUs")
     return torch.cuda.current_device() if named.index is None else named.index
 
 

@@ -4,6 +4,8 @@ import enum
 
 import torch
 
+from torch_mscc._errors import ArgumentError
+
 
 class DataType(enum.Enum):
     """The members have the names of torch's dtypes."""
@@ -63,11 +65,11 @@ def data_type(dtype: Like) -> DataType:
         return DataType[str(dtype).removeprefix("torch.")]
     except KeyError:
         names = ", ".join(DataType.__members__)
-        raise ValueError(f"mscc: the dtype {dtype!r} is none of {names}") from None
+        raise ArgumentError(f"mscc: the dtype {dtype!r} is none of {names}") from None
 
 
 def reduce_op(op: ReduceOp | torch.distributed.ReduceOp.RedOpType) -> ReduceOp:
     try:
         return ReduceOp[getattr(op, "name", "")]
     except KeyError:
-        raise ValueError(f"mscc: op is {op!r}, but must be a ReduceOp") from None
+        raise ArgumentError(f"mscc: op is {op!r}, but must be a ReduceOp") from None

@@ -17,6 +17,7 @@ from torch_mscc._channels.semaphores import (
 )
 from torch_mscc._channels.switch import NvlsConnection, connect_nvls_collective
 from torch_mscc._channels.transports import Endpoint, Transport, TransportFlags, endpoint_config
+from torch_mscc._errors import ArgumentError
 
 S = TypeVar("S", bound=Semaphore)
 Connections = Mapping[int, Connection]
@@ -58,13 +59,15 @@ class CommGroup:
         rendezvous: bytes | str = interfaceIpPortTrio
         if rendezvous:
             if rank is None or size is None:
-                raise ValueError("mscc: a CommGroup from an address needs a rank and a size")
+                raise ArgumentError("mscc: a CommGroup from an address needs a rank and a size")
         elif mpi_comm is not None:
             rank, size, rendezvous = _through_mpi(mpi_comm)
         elif torch_group is not None:
             rank, size, rendezvous = _through_torch(torch_group)
         else:
-            raise ValueError("mscc: a CommGroup needs mpi_comm, torch_group or interfaceIpPortTrio")
+            raise ArgumentError(
+                "mscc: a CommGroup needs mpi_comm, torch_group or interfaceIpPortTrio"
+            )
         self.bootstrap = TcpBootstrap(rank, size)
         self.bootstrap.initialize(rendezvous, timeout, token=token)
         self.communicator = Communicator(self.bootstrap)
@@ -84,7 +87,7 @@ class CommGroup:
     def my_ib_device(self, local_rank: int) -> Transport:
         """The port with that number. Connecting says if the node has none."""
         if f"IB{local_rank}" not in Transport.__members__:
-            raise ValueError(f"mscc: there are IB0 to IB7, so none for local rank {local_rank}")
+            raise ArgumentError(f"mscc: there are IB0 to IB7, so none for local rank {local_rank}")
         return Transport[f"IB{local_rank}"]
 
     @overload
@@ -105,13 +108,13 @@ class CommGroup:
         given = endpoints if isinstance(endpoints, Mapping) else dict.fromkeys(ranks, endpoints)
         for rank in ranks:  # all of them, before any peer hears of this call
             if rank not in range(self.nranks):
-                raise ValueError(f"mscc: the peer {rank} is not one of {self.nranks} ranks")
+                raise ArgumentError(f"mscc: the peer {rank} is not one of {self.nranks} ranks")
             if rank not in given:
-                raise ValueError(f"mscc: there is no endpoint for rank {rank}")
+                raise ArgumentError(f"mscc: there is no endpoint for rank {rank}")
             endpoint_config(given[rank])._ordinal()
         if use_switch:
             if any(endpoint_config(given[rank]).transport != Transport.CudaIpc for rank in ranks):
-                raise ValueError("mscc: use_switch needs Transport.CudaIpc")
+                raise ArgumentError("mscc: use_switch needs Transport.CudaIpc")
             return connect_nvls_collective(self.communicator, {self.my_rank, *ranks})
         opened = {rank: self.communicator.connect(given[rank], rank) for rank in ranks}
         return {rank: future.get() for rank, future in opened.items()}
@@ -145,7 +148,7 @@ class CommGroup:
         """Peers count semaphores, so whatever can be refused comes before the first."""
         for rank, connection in connections.items():
             if (transport := connection.transport()).value >= Transport.Ethernet.value:
-                raise ValueError(
+                raise ArgumentError(
                     f"mscc: no kernel reaches rank {rank} over {transport.name}; use a port channel"
                 )
         return self.make_semaphore(connections, MemoryDevice2DeviceSemaphore)

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_mscc import _library
+from torch_mscc import _backend, _library
 from torch_mscc._channels import abi, buffers, compiler, devices
 from torch_mscc._channels.handles import DeviceHandle
+from torch_mscc._errors import ArgumentError
 
 
 def _by_value(argument: Any) -> bytes | None:
@@ -39,7 +40,7 @@ def _number(value: numbers.Real, parameter: compiler.Parameter, name: str) -> by
         raise TypeError(f"mscc: {name} is {value}, but its parameter is no float or double")
     whole, width = int(value), min(parameter.size, 8)
     if not -(1 << 8 * width - 1) <= whole < 1 << 8 * width:
-        raise ValueError(f"mscc: {name} is {whole}, which does not fit in {width} bytes")
+        raise ArgumentError(f"mscc: {name} is {whole}, which does not fit in {width} bytes")
     return whole.to_bytes(width, "little", signed=whole < 0)
 
 
@@ -69,7 +70,7 @@ class Kernel:
             self._parameters = compiled.entries[name]
             self._function = _load(device, compiled.path, name)
         else:
-            raise ValueError(f"mscc: there is no kernel {name}; begin it with MSCC_GLOBAL")
+            raise ArgumentError(f"mscc: there is no kernel {name}; begin it with MSCC_GLOBAL")
 
     def _pack(self, number: int, argument: Any, parameter: compiler.Parameter) -> bytes:
         name, size = f"argument {number} of {self.name}", parameter.size
@@ -85,10 +86,12 @@ class Kernel:
         else:
             found = buffers.span(argument, None, name, writes=False, any_order=True)
             if found.bytes and found.device != self._device and not _is_pinned(argument):
-                raise ValueError(f"mscc: {name} is not on {devices.of_ordinal(self._device)}")
+                raise ArgumentError(f"mscc: {name} is not on {devices.of_ordinal(self._device)}")
             packed = struct.pack("P", found.address)
         if len(packed) != size:
-            raise ValueError(f"mscc: {name} has {len(packed)} bytes, but its parameter has {size}")
+            raise ArgumentError(
+                f"mscc: {name} has {len(packed)} bytes, but its parameter has {size}"
+            )
         return packed
 
     def __call__(
@@ -119,6 +122,7 @@ class Kernel:
             **{name: abi.fit(value, ctypes.c_uint32, name) for name, value in grid.items()},
         )
         if self._device != abi.CPU:
+            _backend.note_launch()
             abi.call("kernel_launch", self._function, ctypes.byref(options), pointers)
             return
         with abi.in_call():
@@ -137,9 +141,11 @@ def compile_kernel(
     default the current GPU, or the CPU where there is none. That takes nvcc or a C++ compiler,
     which `options` go to, unless the result is in the cache. Not during a capture."""
     if not name.isidentifier():
-        raise ValueError(f"mscc: {name!r} is not the name of a function")
+        raise ArgumentError(f"mscc: {name!r} is not the name of a function")
     if isinstance(source, str) and "(" not in source:
-        raise ValueError(f"mscc: {source[:80]!r} is no source code; give a file as a pathlib.Path")
+        raise ArgumentError(
+            f"mscc: {source[:80]!r} is no source code; give a file as a pathlib.Path"
+        )
     architecture = None
     if (number := devices.ordinal(device)) != abi.CPU:
         major, minor = torch.cuda.get_device_capability(number)

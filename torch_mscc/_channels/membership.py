@@ -6,17 +6,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_mscc import _backend
+from torch_mscc import _adapters
 from torch_mscc._channels import abi, devices
 from torch_mscc._channels.communicator import Communicator
 from torch_mscc._channels.ownership import expect
+from torch_mscc._errors import ArgumentError
 
 
 def backends_of(group: dist.ProcessGroup) -> list[Any]:
-    backends = dict.fromkeys(group._get_backend(device) for device in group._device_types)
-    if ours := [one for one in backends if isinstance(one, _backend.native().Backend)]:
+    if ours := _adapters.backends_of(group):
         return ours
-    raise ValueError(f'mscc: the backend of the group is "{dist.get_backend(group)}"')
+    raise ArgumentError(f'mscc: the backend of the group is "{dist.get_backend(group)}"')
 
 
 def communicator_of(comm: object) -> tuple[Any, int]:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from torch_mscc import _backend, _library
 from torch_mscc._channels import abi
 
 T = TypeVar("T")
@@ -62,6 +63,7 @@ class Comm(Owned):
     def __init__(self, options: abi.CommOptions) -> None:
         made = abi.result(ctypes.c_void_p, "comm_create", ctypes.byref(options))
         super().__init__(made, "comm_destroy")
+        _backend.native().watch_failures(made.value)
         self.process = os.getpid()
         self.memories: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -94,6 +96,8 @@ def expect(value: object, kind: type[T], name: str) -> T:
 @atexit.register
 def _leave() -> None:
     """Peers may still need what this rank has sent. Memory stays, as tensors may be using it."""
+    if _own_comms():
+        _library.load().mscc_announce_exit()
     if hasattr(sys, "last_value"):
         for comm in _own_comms():
             abi.function("comm_abort")(comm)

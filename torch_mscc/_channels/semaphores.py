@@ -6,6 +6,7 @@ from torch_mscc._channels import abi
 from torch_mscc._channels.communicator import Communicator, Connection
 from torch_mscc._channels.handles import DeviceHandle
 from torch_mscc._channels.ownership import Owned, expect
+from torch_mscc._errors import ArgumentError
 
 
 class Semaphore(Owned):
@@ -16,7 +17,7 @@ class Semaphore(Owned):
     def __init__(self, communicator: Communicator, connection: Connection) -> None:
         self._connection = expect(connection, Connection, "the connection")
         if expect(communicator, Communicator, "the communicator")._comm is not connection._comm:
-            raise ValueError("mscc: the connection belongs to another communicator")
+            raise ArgumentError("mscc: the connection belongs to another communicator")
         made = abi.result(ctypes.c_void_p, "semaphore_create", connection, self._kind)
         super().__init__(made, "semaphore_destroy", connection)
 

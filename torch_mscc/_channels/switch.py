@@ -7,6 +7,7 @@ from torch_mscc._channels import abi, buffers, devices
 from torch_mscc._channels.communicator import Communicator
 from torch_mscc._channels.handles import Channel, DeviceHandle
 from torch_mscc._channels.ownership import Owned, expect
+from torch_mscc._errors import ArgumentError
 
 
 class SwitchChannel(Channel):
@@ -33,7 +34,9 @@ class NvlsConnection:
         of our memory pool. The zero-copy all-reduce takes it while all ranks keep the channel."""
         found = buffers.span(buffer, size, "the buffer")
         if self._most is not None and found.bytes > self._most:
-            raise ValueError(f"mscc: the connection is for {self._most} bytes, not {found.bytes}")
+            raise ArgumentError(
+                f"mscc: the connection is for {self._most} bytes, not {found.bytes}"
+            )
         binding = ctypes.c_void_p()
         arguments = (*self._party, found.address, found.bytes, ctypes.byref(binding))
         struct = abi.result(abi.SwitchChannel, "switch_bind", self._comm, *arguments)

@@ -153,8 +153,8 @@ static uint64_t checksum_of(const mscc_request *request, int size) {
 
 mscc_status mscc_run_over_nodes(const mscc_stepper *stepper, const mscc_request *request) {
     const mscc_operation operation = request->operation;
-    const bool mean = request->reduction == MSCC_AVG;
-    const bool scales = mean || request->reduction == MSCC_PREMUL_SUM;
+    const bool exact_mean = request->reduction == MSCC_AVG;
+    const bool scales = mscc_is_mean(request->reduction) || request->reduction == MSCC_PREMUL_SUM;
     const bool spares = operation == MSCC_OP_BROADCAST && request->root == stepper->nodes->rank;
     const uint64_t count = request->uneven && operation != MSCC_OP_ALL_TO_ALL
                                ? checksum_of(request, stepper->nodes->size)
@@ -163,7 +163,7 @@ mscc_status mscc_run_over_nodes(const mscc_stepper *stepper, const mscc_request 
                           .signature = {count | (uint64_t)request->root << MSCC_FAR_ROOT_AT,
                                         mscc_pack_kind(operation, request->dtype,
                                                        request->reduction, 0, request->uneven)},
-                          .dtype = mean ? mscc_wide_dtype(request->dtype) : request->dtype,
+                          .dtype = exact_mean ? mscc_wide_dtype(request->dtype) : request->dtype,
                           .reduction = scales ? MSCC_SUM : request->reduction,
                           .nan = spares ? 0 : mscc_dtype_of(request->dtype)->nan};
     if (operation == MSCC_OP_BARRIER) return mscc_run_barrier(&course);

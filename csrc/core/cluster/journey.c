@@ -45,8 +45,8 @@ static uint64_t unit_bytes_for(const mscc_journey *journey, uint64_t total) {
 void mscc_journey_plan(mscc_journey *journey, mscc_course *course, const mscc_request *request) {
     const mscc_nodes *nodes = course->stepper->nodes;
     const mscc_operation operation = request->operation;
-    const bool mean = request->reduction == MSCC_AVG;
-    const bool widened = mean && mscc_is_widened(request->dtype);
+    const bool mean = mscc_is_mean(request->reduction);
+    const bool widened = request->reduction == MSCC_AVG && mscc_is_widened(request->dtype);
     const bool for_all = operation == MSCC_OP_ALL_REDUCE || operation == MSCC_OP_BROADCAST;
     const uint32_t user_size = mscc_dtype_of(request->dtype)->size;
     *journey =
@@ -246,7 +246,7 @@ static mscc_status reduce_in_node(const mscc_journey *journey, uint64_t chunk, c
     const mscc_request *request = journey->request;
     mscc_request step = {
         .operation = journey->small ? MSCC_OP_ALL_REDUCE : MSCC_OP_REDUCE_SCATTER,
-        .reduction = request->reduction == MSCC_AVG ? MSCC_SUM : request->reduction,
+        .reduction = mscc_is_mean(request->reduction) ? MSCC_SUM : request->reduction,
         .factor = request->factor,
         .factor_at = request->factor_at};
     if (journey->small) {

@@ -87,14 +87,12 @@ const mscc_tidings *mscc_cluster_tidings(const mscc_comm *comm, int peer) {
 }
 
 static void answer(mscc_link *link, mscc_comm *comm, const mscc_message *asked) {
-    mscc_message message = {.kind = MSCC_LEAVE};
+    mscc_message message = mscc_message_of_leaving(comm != NULL);
     if (comm && comm->status == MSCC_OK) {
         message = (mscc_message){.kind = MSCC_TIDINGS};
         mscc_tell_tidings(comm, &message.tidings);
     } else if (comm && comm->status != MSCC_ERR_ABORTED) {
         message = mscc_message_of_failure(MSCC_VERDICT, comm->status, comm->verdict);
-    } else if (comm) {
-        message.aborted = 1;
     }
     message.from = (uint32_t)asked->question.rank;
     message.to = asked->question.comm;

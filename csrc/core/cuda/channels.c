@@ -147,7 +147,7 @@ mscc_status mscc_cuda_open_channel(mscc_comm *comm, mscc_cuda_engine *engine, co
                                                : map_near(comm, engine, gpu, holder));
     }
     MSCC_TRY(mscc_order_create(&channel->order, comm->settings.order_graphs));
-    mscc_health_watch(comm, &channel->watch, channel->beacon, NULL, MSCC_CUDA, peer);
+    mscc_health_watch_transfers(comm, &channel->watch, channel->beacon, peer, transfer->direction);
     channel->ready = true;
     return MSCC_OK;
 }

@@ -7,6 +7,7 @@
 #include "base/system.h"
 #include "core/cuda/pool.h"
 #include "core/health.h"
+#include "core/holds.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static mscc_cuda_engine *engines, *remains;
@@ -111,6 +112,24 @@ static bool is_idle(const mscc_cuda_engine *engine) {
     return idle;
 }
 
+bool mscc_cuda_is_idle(const mscc_comm *comm) {
+    const mscc_cuda_engine *engine = comm->cuda;
+    return !engine || is_idle(engine);
+}
+
+bool mscc_cuda_has_pending(const mscc_comm *comm, int kind, int peer) {
+    const mscc_cuda_engine *engine = comm->cuda;
+    if (!engine) return false;
+    const mscc_cuda_channel *channel =
+        kind == MSCC_COLLECTIVES ? NULL : engine->channel_of[2 * peer + kind];
+    if (kind != MSCC_COLLECTIVES && !(channel && channel->ready)) return false;
+    mscc_visit visit;
+    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return false;
+    const bool idle = mscc_order_is_idle(channel ? &channel->order : &engine->order);
+    mscc_gpu_leave(&visit);
+    return !idle;
+}
+
 static bool is_in_graphs(const mscc_cuda_engine *engine) {
     bool held = engine->order.graphs != 0;
     MSCC_FOR_CHANNELS (channel, engine) held |= channel->order.graphs != 0;
@@ -173,20 +192,21 @@ static void close_to_graphs(const mscc_comm *comm, mscc_cuda_engine *engine) {
     mscc_gpu_leave(&visit);
 }
 
-static void abandon(const mscc_comm *comm, mscc_watch *watch) {
+/* Calls that are still queued belong to a failure that the program has been told of. */
+static void abandon(const mscc_comm *comm, mscc_watch *watch, bool has_calls) {
     if (!watch->beacon) return;
     __atomic_store_n(&watch->beacon->abort, 1, __ATOMIC_RELAXED);
     mscc_health_open_gate(watch);
-    if (comm->status == MSCC_OK && comm->settings.exit_on_error) mscc_health_adopt(watch);
+    if (!has_calls) mscc_holds_adopt(comm, watch);
 }
 
-void mscc_cuda_engine_destroy(mscc_comm *comm) {
+void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle) {
     mscc_cuda_engine *engine = comm->cuda;
     if (!engine) return;
     if (is_in_graphs(engine) || engine->in_unseen_graphs) close_to_graphs(comm, engine);
-    abandon(comm, &engine->watch);
-    abandon(comm, &engine->far.watch);
-    MSCC_FOR_CHANNELS (channel, engine) abandon(comm, &channel->watch);
+    abandon(comm, &engine->watch, !was_idle);
+    abandon(comm, &engine->far.watch, !was_idle);
+    MSCC_FOR_CHANNELS (channel, engine) abandon(comm, &channel->watch, !was_idle);
     pthread_mutex_lock(&lock);
     engine->orphaned = true;
     pthread_mutex_unlock(&lock);
@@ -213,15 +233,15 @@ static bool seal(const mscc_cuda_engine *engine) {
 /* An unseen graph may be replayed at any later time, so its engine's state, beacon and events stay
  * for good. */
 static void retire(mscc_cuda_engine *engine) {
-    mscc_health_disown(&engine->far.watch);
-    MSCC_FOR_CHANNELS (channel, engine) mscc_health_disown(&channel->watch);
+    mscc_holds_disown(&engine->far.watch);
+    MSCC_FOR_CHANNELS (channel, engine) mscc_holds_disown(&channel->watch);
     add_counts(engine, &counts_of_freed);
     if (engine->in_unseen_graphs) {
         release_scratch(engine);
         engine->next = remains;
         remains = engine;
     } else {
-        mscc_health_disown(&engine->watch);
+        mscc_holds_disown(&engine->watch);
         free_engine(engine);
     }
 }

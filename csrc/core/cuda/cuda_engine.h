@@ -70,6 +70,7 @@ typedef struct mscc_cuda_engine {
     _Atomic(mscc_cuda_channel *) channels; /* only ever grows at its head */
     mscc_beacon *spare_beacons;
     int spares;
+    uint64_t batches;
 
     mscc_cuda_far far;
     mscc_cuda_channel *channel_of[]; /* by 2 * peer + direction */

@@ -51,7 +51,8 @@ mscc_status mscc_give_head_start(const mscc_module *module, CUstream stream, uin
     CUgraphNode node = newest[0], before = kernel_before(node, &edge);
     const uint32_t blocks = blocks_of(module, node), ahead = blocks_up_to(module, before);
     if (blocks == 0 || ahead == 0 || blocks + ahead > most_blocks) return MSCC_OK;
-    MSCC_TRY(MSCC_CU(GraphRemoveEdges, graph, &before, &node, &edge, 1));
+    /* A graph with allocation nodes keeps its edges as they are. */
+    if (mscc_cu.GraphRemoveEdges(graph, &before, &node, &edge, 1) != CUDA_SUCCESS) return MSCC_OK;
     edge.from_port = LAUNCH_ORDER;
     return MSCC_CU(GraphAddEdges, graph, &before, &node, &edge, 1);
 }

@@ -88,7 +88,9 @@ static mscc_status move_record_node(mscc_order *order, CUstream stream) {
     if (order->record_node && order->last_node == earlier) return MSCC_OK;
     if (!order->record_node) return add_record_node(order, graph);
     MSCC_TRY(MSCC_CU(GraphAddDependencies, graph, &order->last_node, &order->record_node, 1));
-    return MSCC_CU(GraphRemoveDependencies, graph, &earlier, &order->record_node, 1);
+    /* The new edge implies the old one, which has to stay in a graph with allocation nodes. */
+    mscc_cu.GraphRemoveDependencies(graph, &earlier, &order->record_node, 1);
+    return MSCC_OK;
 }
 
 mscc_status mscc_order_after(mscc_order *order, CUstream stream, bool captured) {

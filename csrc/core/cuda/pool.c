@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 typedef enum sort { STREAM, HIGH_PRIORITY_STREAM, PINNED, ON_GPU } sort;
 
@@ -18,8 +19,29 @@ typedef struct entry {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static entry *entries;
 
+/* The service thread goes on reading it while the process exits or resets the device, when CUDA
+ * unmaps what it has allocated itself. So the pages are ours. Shared ones are not moved by a fork.
+ */
+static mscc_status make_pinned(size_t bytes, void **item) {
+    void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) return mscc_fail_errno("allocate pinned memory");
+    CUdeviceptr on_gpu = 0;
+    mscc_status status = MSCC_CU(MemHostRegister, pages, bytes, CU_MEMHOSTREGISTER_DEVICEMAP);
+    if (status == MSCC_OK) status = MSCC_CU(MemHostGetDevicePointer, &on_gpu, pages, 0);
+    if (status == MSCC_OK && on_gpu != (CUdeviceptr)pages)
+        status = mscc_fail(MSCC_ERR_UNSUPPORTED,
+                           "this GPU cannot use the host's address for pinned memory");
+    if (status == MSCC_OK) {
+        *item = pages;
+    } else {
+        mscc_cu.MemHostUnregister(pages);
+        munmap(pages, bytes);
+    }
+    return status;
+}
+
 static mscc_status make(sort wanted, size_t bytes, void **item) {
-    if (wanted == PINNED) return MSCC_CU(MemHostAlloc, item, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
+    if (wanted == PINNED) return make_pinned(bytes, item);
     if (wanted == ON_GPU) return MSCC_CU(MemAlloc, (CUdeviceptr *)item, bytes);
     int lowest = 0, highest = 0;
     MSCC_TRY(MSCC_CU(CtxGetStreamPriorityRange, &lowest, &highest));

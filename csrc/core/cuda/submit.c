@@ -67,7 +67,9 @@ static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *c
                                 .stream = to->stream,
                                 .overlap = to->comm->settings.overlap_launches && !gated,
                                 .priority = wide ? engine->module->top_priority : 0};
-    call->overlaps = launch.overlap;
+    /* A kernel that starts early may read its weights at once, and a move may be what writes them.
+     */
+    call->overlaps = launch.overlap && call->reduces;
     if (may_replay(to, kernel, call))
         return mscc_repeats_launch(&to->engine->repeats, engine->module, launch, call);
     if (wide) MSCC_TRY(send_scout(engine, *call, launch));
@@ -88,8 +90,8 @@ static mscc_status enqueue_within(void *argument, const mscc_request *request) {
     mscc_planner plan =
         mscc_planner_begin(mscc_site_for(&to->engine->site, request, &copy), request);
     if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
-        MSCC_TRY(MSCC_CU(MemcpyAsync, (CUdeviceptr)plan.copy_to.at, (CUdeviceptr)plan.copy_from,
-                         plan.copy_to.bytes, to->stream));
+        MSCC_TRY(
+            mscc_copy_on_stream(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes, to->stream));
     }
     for (mscc_call call; mscc_planner_next(&plan, &call);) {
         call.captured = to->captured;
@@ -111,9 +113,7 @@ static mscc_status launch_step(const queue *to, mscc_kernel kernel, unsigned tea
 }
 
 static mscc_status enqueue_between(void *argument, mscc_exchange *exchange) {
-    const queue *to = argument;
-    exchange->call.captured = to->captured;
-    return launch_step(to, mscc_far_exchange, exchange->call.teams, exchange);
+    return launch_step(argument, mscc_far_exchange, exchange->call.teams, exchange);
 }
 
 static mscc_status enqueue_repacking(void *argument, mscc_repacking *repacking) {
@@ -176,6 +176,7 @@ static mscc_status enqueue_ours(queue *to, const mscc_gpu *gpu, const mscc_reque
     mscc_comm *comm = to->comm;
     MSCC_TRY(get_ready(comm, to->engine, gpu));
     MSCC_TRY(note_graph(to));
+    if (request->function) return request->function(request->context);
     if (through_switch)
         return mscc_switch_enqueue(comm, to->engine, request, through_switch, to->stream,
                                    to->captured);
@@ -183,16 +184,37 @@ static mscc_status enqueue_ours(queue *to, const mscc_gpu *gpu, const mscc_reque
     return enqueue_steps(to, mscc_tuned(comm, MSCC_CUDA, request, &tuned));
 }
 
+static mscc_status enqueue_any(queue *to, const mscc_gpu *gpu, const mscc_request *request,
+                               mscc_switch_call *through_switch) {
+    if (!request->run) return enqueue_ours(to, gpu, request, through_switch);
+    if (to->captured) MSCC_TRY(mscc_order_count_graph(&to->engine->order, to->stream));
+    return mscc_run_users_algorithm(to->comm, request);
+}
+
+/* Stream-ordered memory can be captured, and neither taking nor freeing it waits for the device. */
+static mscc_status enqueue_on_copies(queue *to, const mscc_gpu *gpu, mscc_request request) {
+    const int size = to->comm->size;
+    CUdeviceptr room = 0;
+    MSCC_TRY(MSCC_CU(MemAllocAsync, &room, mscc_room_for_inputs(&request, size), to->stream));
+    mscc_status status =
+        mscc_move_inputs(&request, size, (char *)room, mscc_copy_on_stream, to->stream);
+    if (status == MSCC_OK) status = enqueue_any(to, gpu, &request, NULL);
+    mscc_cu.MemFreeAsync(room, to->stream);
+    return status;
+}
+
 static mscc_status enqueue(queue *to, const mscc_gpu *gpu, const mscc_request *request,
                            mscc_switch_call *through_switch) {
     mscc_order *order = &to->engine->order;
     MSCC_TRY(mscc_order_before(order, to->stream, &to->captured));
-    mscc_comm_note_call(to->comm, MSCC_CUDA, mscc_request_signature(request),
-                        request->run ? 0 : number_call(to->comm, to->engine), request->root,
-                        to->captured);
-    if (request->run && to->captured) MSCC_TRY(mscc_order_count_graph(order, to->stream));
-    MSCC_TRY(request->run ? mscc_run_users_algorithm(to->comm, request)
-                          : enqueue_ours(to, gpu, request, through_switch));
+    if (to->captured) to->comm->has_unseen_work = true;
+    if (!request->function) {
+        mscc_comm_note_call(to->comm, MSCC_CUDA, mscc_request_signature(request),
+                            request->run ? 0 : number_call(to->comm, to->engine), request->root,
+                            to->captured);
+    }
+    MSCC_TRY(request->copies_inputs ? enqueue_on_copies(to, gpu, *request)
+                                    : enqueue_any(to, gpu, request, through_switch));
     return mscc_order_after(order, to->stream, to->captured);
 }
 
@@ -215,7 +237,7 @@ mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request
     MSCC_TRY(mscc_gpu_enter(options->device, &visit));
     mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
     if (status == MSCC_OK) {
-        mscc_nvtx_push(mscc_operation_of(request->operation)->name);
+        mscc_nvtx_push(request->function ? "copy" : mscc_operation_of(request->operation)->name);
         pthread_mutex_lock(&engine->lock);
         status = submit(&(queue){comm, engine, options->stream, false}, visit.gpu, request);
         pthread_mutex_unlock(&engine->lock);

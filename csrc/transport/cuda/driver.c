@@ -119,8 +119,12 @@ void mscc_gpu_leave(mscc_visit *visit) {
     if (visit->context != visit->gpu->context) mscc_cu.CtxSetCurrent(visit->context);
 }
 
+mscc_status mscc_copy_on_stream(void *to, const void *from, size_t bytes, void *stream) {
+    return MSCC_CU(MemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, stream);
+}
+
 mscc_status mscc_gpu_copy(const mscc_gpu *gpu, void *to, const void *from, size_t bytes) {
-    MSCC_TRY(MSCC_CU(MemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, gpu->stream));
+    MSCC_TRY(mscc_copy_on_stream(to, from, bytes, gpu->stream));
     return MSCC_CU(StreamSynchronize, gpu->stream);
 }
 

@@ -54,6 +54,8 @@ typedef struct mscc_visit {
 mscc_status mscc_gpu_enter(int64_t ordinal, mscc_visit *visit);
 void mscc_gpu_leave(mscc_visit *visit);
 
+mscc_status mscc_copy_on_stream(void *to, const void *from, size_t bytes, void *stream);
+
 /* Both work on the private stream, and wait for it. */
 mscc_status mscc_gpu_copy(const mscc_gpu *gpu, void *to, const void *from, size_t bytes);
 mscc_status mscc_gpu_zero(const mscc_gpu *gpu, void *at, size_t bytes);

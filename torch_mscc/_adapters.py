@@ -1,0 +1,121 @@
+"""Where torch offers a backend no hook, but a program needs one. Other backends' groups behave as
+before, and all but `wrap_coalescing` happens only once this process creates a group of ours."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from torch_mscc import _groups
+
+_native: ModuleType | None = None
+
+
+def backends_of(group: dist.ProcessGroup) -> list[Any]:
+    """Those of ours, also behind the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    if _native is None or not isinstance(group, dist.ProcessGroup):
+        return []
+    found = (group._get_backend(device) for device in group._device_types)
+    unwrapped = dict.fromkeys(getattr(one, "wrapped_pg", one) for one in found)
+    return [one for one in unwrapped if isinstance(one, _native.Backend)]
+
+
+def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the original, and then the arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+# ---- Batches. While one is open, torch puts off the group's collectives, from any thread, and
+# after an exception it goes on doing so for good.
+
+
+@contextlib.contextmanager
+def _coalescing(
+    original: Callable[..., Any], group: Any = None, *args: Any, **kwargs: Any
+) -> Iterator[Any]:
+    group = group or c10d._get_default_group()
+    was_open = group in c10d._world.pg_coalesce_state
+    try:
+        with original(group, *args, **kwargs) as manager:
+            yield manager
+    except BaseException:
+        for backend in [] if was_open else backends_of(group):
+            c10d._world.pg_coalesce_state.pop(group, None)
+            backend._abandon_coalescing()
+        raise
+
+
+@functools.cache
+def wrap_coalescing() -> None:
+    """At once, since programs import it by name."""
+    _wrap(c10d, "_coalescing_manager", _coalescing)
+    dist._coalescing_manager = c10d._coalescing_manager  # type: ignore[attr-defined, unused-ignore]
+
+
+class _Batches(threading.local):
+    def __init__(self) -> None:
+        self.open: dict[Any, Any] = {}
+
+
+def _keep_batches_by_thread() -> None:
+    batches = _Batches()
+    batches.open = c10d._world.pg_coalesce_state
+    setattr(c10d._World, "pg_coalesce_state", property(lambda _: batches.open))  # noqa: B010
+
+
+# ---- The rest
+
+
+def _name(original: Callable[..., str], group: dist.ProcessGroup) -> str:
+    """torch calls every plug-in "custom"."""
+    name = original(group)
+    return _groups.NAME if name == "custom" and backends_of(group) else name
+
+
+def _replay(original: Callable[..., Any], graph: Any) -> Any:
+    """The thread that replays a graph must get the errors of its calls."""
+    assert _native is not None
+    _native.note_launch()
+    return original(graph)
+
+
+def _preferred_device(original: Callable[..., torch.device], sharded: Any) -> torch.device:
+    """ShardedTensor.gather takes a backend that serves GPUs for one that serves nothing else."""
+    cpu, group = torch.device("cpu"), sharded._process_group or c10d._get_default_group()
+    if not backends_of(group) or cpu not in group._device_types:
+        return original(sharded)
+    on_cpu = all(shard.placement.device() == cpu for shard in sharded.metadata().shards_metadata)
+    return cpu if on_cpu else original(sharded)
+
+
+def _extend_timeouts(original: Callable[..., None], timeout: timedelta) -> None:
+    original(timeout)
+    for group in c10d._world.pg_map:
+        for backend in backends_of(group):
+            backend._add_ephemeral_timeout(timeout)
+
+
+def adapt_torch(native: ModuleType) -> None:
+    from torch.distributed._shard.sharded_tensor import ShardedTensor
+
+    global _native
+    _native = native
+    _keep_batches_by_thread()
+    _wrap(dist.ProcessGroup, "name", _name)
+    _wrap(torch.cuda.CUDAGraph, "replay", _replay)
+    _wrap(ShardedTensor, "_get_preferred_device", _preferred_device)
+    if torch.__version__ < (2, 14):  # type: ignore[operator]
+        _wrap(c10d, "_add_ephemeral_timeout_for_all_pgs", _extend_timeouts)
