@@ -28,4 +28,8 @@ if __name__ == "__main__":
         children.append(child)
     store = _launch.host_store()  # it has a thread, so it must follow the forks
     os.write(writer, store.port.to_bytes(2, "big") * len(children))
-    sys.exit(sum(os.waitpid(child, 0)[1] != 0 for child in children))
+    statuses = [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
+    for rank, status in enumerate(statuses):
+        if status != 0:
+            print(f"rank {rank} ended with status {status}")
+    sys.exit(sum(status != 0 for status in statuses))

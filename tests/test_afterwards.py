@@ -230,27 +230,21 @@ def test_the_dump_has_the_latest_calls_and_the_verdicts(device):
 UNCOLLECTED = """
 import sys, time, torch, torch.distributed as dist
 dist.init_process_group("mscc")
-tensor = torch.ones(4 + dist.get_rank(), device=sys.argv[1])
+tensor = torch.ones(4 + dist.get_rank())
 dist.broadcast(tensor[:2], 0)
-if sys.argv[2] == "replay":
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        dist.all_reduce(tensor)
-    graph.replay()
-else:
-    dist.all_reduce(tensor, async_op=True).get_future()
-time.sleep(0 if sys.argv[2] == "exit" else 300)
+work = dist.all_reduce(tensor, async_op=True)
+while sys.argv[1] != "ignore" and not work.is_completed():
+    time.sleep(0.01)
+time.sleep({"ignore": 1, "exit": 0, "sleep": 60}[sys.argv[1]])
 """
 
 
-@pytest.mark.kills
-@pytest.mark.parametrize("then", ["exit", "sleep", "replay"])
-def test_an_error_that_nobody_collects_is_printed_and_ends_the_process(device, then, tmp_path):
-    if (device, then) == ("cpu", "replay"):
-        pytest.skip("graphs need a GPU")
+@pytest.mark.parametrize("then", ["ignore", "exit", "sleep"])
+def test_an_error_that_nobody_collects_ends_only_a_program_that_polled_the_call(then, tmp_path):
+    """`is_completed()` is true of a failed call too, so such a program goes on to its output."""
     (program := tmp_path / "program.py").write_text(UNCOLLECTED)
-    done = launch(2, program, device, then, check=False)
-    assert done.returncode != 0
-    assert ("a graph replay failed" if then == "replay" else "nobody collected") in done.stdout
+    done = launch(2, program, then, check=False)
+    assert (done.returncode != 0) == ("nobody collected" in done.stdout) == (then != "ignore")
     assert "ranks disagree in all_reduce" in done.stdout
     assert re.search(r"recent calls.*\n.*set-up of group 0\n.*broadcast\(count=2,", done.stdout)
 

@@ -18,10 +18,6 @@ def world():
     return dist.group.WORLD
 
 
-def two_receives(first, second):
-    return dist.batch_isend_irecv([dist.P2POp(dist.irecv, tensor, 1) for tensor in (first, second)])
-
-
 MISTAKES = {  # t is 16 floats
     "tensor_list has 3 tensors, but the group has 2": lambda t: dist.all_gather(
         list(t[:6].chunk(3)), t[8:10]
@@ -53,15 +49,6 @@ MISTAKES = {  # t is 16 floats
     "root is -1": lambda t: world().reduce([t], rooted(dist.ReduceOptions, -1)),
     r"peer \(dst\) is 2": lambda t: world().send([t], 2, 0),
     r"peer \(src\) is -1": lambda t: world().recv([t], -1, 0),
-    "all_gather: the output overlaps the input": lambda t: dist.all_gather_into_tensor(
-        t[:8], t[1:5]
-    ),
-    "reduce_scatter: the output overlaps the input": lambda t: dist.reduce_scatter_tensor(
-        t[4:8], t[:8], async_op=True
-    ),
-    "all_to_all: the output overlaps the input": lambda t: dist.all_to_all_single(t, t),
-    "outputs for rank 0 and rank 1 overlap": lambda t: dist.all_gather([t[4:8], t[6:10]], t[:4]),
-    "outputs of transfers 0 and 1 overlap": lambda t: two_receives(t[:4], t[2:6]),
     "tensor is written to, but its elements overlap": lambda t: dist.all_reduce(t[:1].expand(4)),
     "op BAND has no meaning for dtype float32": lambda t: dist.all_reduce(t, ReduceOp.BAND),
     "op AVG has no meaning for dtype bool": lambda t: dist.all_reduce(
@@ -85,8 +72,9 @@ MISTAKES = {  # t is 16 floats
 def test_a_mistake_is_named_and_costs_nothing(device, message):
     if rank() == 0:
         tensor = torch.arange(16.0, device=device)
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(ValueError, match=message) as caught:
             MISTAKES[message](tensor)
+        assert isinstance(caught.value, RuntimeError)
         synchronize(device)
         assert tensor.tolist() == list(range(16))
     assert_sums(device)
@@ -96,9 +84,9 @@ def test_a_mistake_is_named_and_costs_nothing(device, message):
 def test_a_coalesced_call_with_one_bad_part_starts_none(device):
     tensor = torch.arange(16.0, device=device)
     if rank() == 0:
-        with pytest.raises(ValueError, match="the output overlaps the input"):
+        with pytest.raises(ValueError, match="output has 3 elements"):
             world().allgather_into_tensor_coalesced(
-                [tensor[:4], tensor[8:12]], [tensor[4:6], tensor[9:11]]
+                [tensor[:4], tensor[8:11]], [tensor[4:6], tensor[12:14]]
             )
     assert_sums(device)
     assert tensor.tolist() == list(range(16))

@@ -1,13 +1,17 @@
 """Ranks that make different calls all get an error within a second, which shows both sides."""
 
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+import worlds
 from faults import fails, ones
 from helpers import MIB, assert_sums, capture, group_with, meet, paths_taken, rank, size
 from torch.distributed import ReduceOp
+
+from torch_mscc import _binding
 
 
 def gather_unevenly(device, group, count_of_first):
@@ -197,3 +201,30 @@ def test_messages_that_nobody_has_asked_for_are_limited():
         if rank() == 0:
             dist.send(ones("cpu", MIB), 1, group, tag=1)
         dist.recv(ones("cpu"), 1 - rank(), group, tag=2)
+
+
+@pytest.mark.ranks(3, "2+1", fresh=True)
+def test_ranks_that_disagree_on_a_groups_members_get_an_error():
+    """Rank 0 comes as the first of the two, whom rank 1 takes to be rank 2."""
+    members = [[0, 1], [2, 1], [2]][rank()]
+    options = _binding.load().Options()
+    options._timeout, options.group_name = timedelta(seconds=5), "stage"
+    options.global_ranks_in_group = members
+    if rank() < 2:
+        with fails("cpu", "ranks disagree on the members of a group", seconds=7):
+            _binding.load().create(worlds.store(), rank(), 2, options)
+    meet("refused")
+    assert_sums("cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2, "1+1")
+@pytest.mark.parametrize("tags", [(1, 2), (0, 2), (1, 0)], ids=str)
+def test_a_receive_on_a_gpu_never_takes_a_message_with_another_tag(device, tags):
+    tensor = ones(device)
+    with group_with() as group:
+        (dist.recv if rank() else dist.send)(tensor, 1 - rank(), group, 5)
+        assert_sums(device, group=group)
+        with fails(device, "ranks disagree in recv", "tag"):
+            (dist.recv if rank() else dist.send)(tensor, 1 - rank(), group, tags[rank()])
+            dist.recv(tensor, 1 - rank(), group)

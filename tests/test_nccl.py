@@ -28,7 +28,7 @@ def symbols(library, which):
 
 def preloaded(*command, **variables):
     environment = _run.preloading(LAYER, os.environ | variables)
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
 
@@ -131,20 +131,38 @@ def test_a_c_program_gets_right_values_on_a_stand_in_driver(sanitizer, ranks, tm
     assert native_build.output_of("driver_nccl", sanitizer, ranks) == "passed\n"
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_a_c_program_gets_right_values(ranks, tmp_path):
-    nccl, program = native_build.nccl_folder(), tmp_path / "gpu_nccl"
-    command = [
-        native_build.description.find_nvcc(),
-        ROOT / "tests/native/gpu_nccl.c",
-        "-o",
-        program,
-    ]
+def run_gpu_program(name, folder, *arguments):
+    nccl, program = native_build.nccl_folder(), folder / name
+    command = [native_build.description.find_nvcc(), ROOT / f"tests/native/{name}.c", "-o", program]
     command += [f"-I{nccl}/include", f"-I{_library.INCLUDE}", f"-L{nccl}/lib", "-l:libnccl.so.2"]
     subprocess.run([*command, _library.PATH, f"-Xlinker=-rpath={LAYER.parent}"], check=True)
     variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "8", "MSCC_TIMEOUT": "20 s"}
-    assert "passed\n" in preloaded(program, str(ranks), **variables)
+    return preloaded(program, *map(str, arguments), **variables)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_c_program_gets_right_values(ranks, tmp_path):
+    assert "passed\n" in run_gpu_program("gpu_nccl", tmp_path, ranks)
+
+
+@pytest.mark.gpu
+def test_a_c_program_that_captures_replays_and_destroys_always_ends_cleanly(tmp_path):
+    output = run_gpu_program("gpu_exit", tmp_path, "clean", 200, 4)
+    assert "400 of 400 ranks ended cleanly" in output and "error" not in output
+
+
+@pytest.mark.gpu
+def test_a_failed_calls_stream_stays_busy_until_a_c_program_aborts(tmp_path):
+    assert "2 of 2 ranks ended cleanly" in run_gpu_program("gpu_exit", tmp_path, "polls", 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.kills
+def test_a_c_program_is_ended_before_it_reads_a_failed_calls_output(tmp_path):
+    output = run_gpu_program("gpu_exit", tmp_path, "reads", 1)
+    assert "0 of 2 ranks ended cleanly" in output and not re.search(r"^read ", output, re.MULTILINE)
+    assert "it would use the output of a failed call" in output and "ranks disagree" in output
 
 
 @pytest.mark.gpu

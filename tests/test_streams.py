@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import struct
+import time
 
 import pytest
 import torch
@@ -279,3 +281,80 @@ def test_a_captured_call_waits_for_the_kernel_that_it_overlaps(device, overlap):
             graph.replay()
             for result in sums:
                 assert_equal(result, torch.full_like(result, 4 * depth * (2 * value + 1)))
+
+
+@pytest.mark.ranks(2, "1+1", env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+def test_a_graph_may_have_allocation_nodes(device):
+    tensor, results = torch.ones(MIB, device=device), []
+
+    def body():
+        for count in (8, 8, MIB):
+            dist.all_reduce(part := tensor[:count] * 2)
+            results.append(part[:8].clone())
+        swap = [dist.P2POp(op, tensor, 1 - rank()) for op in (dist.isend, dist.irecv)]
+        dist.batch_isend_irecv(swap)[0].wait()
+        dist.all_reduce(tensor[:8])
+
+    graph = capture(body)
+    for value in (1, 2):
+        tensor.fill_(value + rank())
+        graph.replay()
+        assert torch.cat(results).tolist() == [4 * value + 2] * 24
+        assert tensor[7:9].tolist() == [2 * value + 1, value + 1 - rank()]
+
+
+EARLY_READER = b"""
+.version 8.0
+.target sm_50
+.address_size 64
+.visible .entry copy(.param .u64 from, .param .u64 to) {
+    .reg .u64 address;
+    .reg .u32 value;
+    ld.param.u64 address, [from];
+    ld.volatile.u32 value, [address];
+    ld.param.u64 address, [to];
+    st.u32 [address], value;
+}"""
+
+
+def early_reader():
+    """A function that launches a copy of one word with programmatic stream serialization."""
+    driver, module, kernel = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+    assert driver.cuModuleLoadData(ctypes.byref(module), EARLY_READER) == 0
+    assert driver.cuModuleGetFunction(ctypes.byref(kernel), module, b"copy") == 0
+    attribute = (ctypes.c_int * 18)(6, 0, torch.cuda.get_device_capability() >= (9, 0))
+
+    def launch(*tensors):
+        stream = torch.cuda.current_stream().cuda_stream
+        config = struct.pack("7IPPI4x", *[1] * 6, 0, stream, ctypes.addressof(attribute), 1)
+        values = [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
+        arguments = (ctypes.c_void_p * 2)(*map(ctypes.addressof, values))
+        assert driver.cuLaunchKernelEx(config, kernel, arguments, None) == 0
+
+    return launch
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("call", ["all_gather", "broadcast"])
+@pytest.mark.parametrize("count", [64, MIB])
+def test_a_kernel_that_starts_early_does_not_read_weights_that_a_call_is_writing(
+    device, call, count
+):
+    """It is launched as engines launch theirs, and reads before it waits for its predecessor."""
+    weights, read = torch.zeros(2 * count, device=device), torch.zeros(2, device=device)
+    own, reader = torch.zeros(count, device=device), early_reader()
+
+    def body():
+        if call == "broadcast":
+            dist.broadcast(weights, 1)
+        else:
+            dist.all_gather_into_tensor(weights, own)
+        reader(weights[-1:], read)
+
+    graph = capture(body)
+    for value in range(1, 5):
+        (weights if call == "broadcast" else own).fill_(value * rank())
+        torch.cuda.synchronize()
+        time.sleep(0.05 * rank())
+        graph.replay()
+        assert read[0].item() == value

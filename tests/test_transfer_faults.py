@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 import torch.distributed as dist
@@ -104,3 +105,20 @@ def test_a_refused_message_is_given_its_own_number_though_it_came_early(refused)
                 for tag in (3, 2, 1):
                     dist.recv(ones("cpu", 8 + (tag == refused)), 0, group, tag)
         meet("refused")
+
+
+@pytest.mark.ranks(2, "1+1", fresh=True)
+@pytest.mark.parametrize("count", [8, 16 * MIB])
+@pytest.mark.parametrize("connected", [False, True])
+def test_a_send_to_a_rank_that_has_destroyed_its_group_fails(device, count, connected):
+    group, tensor = dist.new_group(), ones(device, count)
+    assert_sums(device, group=group)
+    if connected:
+        (dist.recv if rank() else dist.send)(tensor, 1 - rank(), group)
+    if rank() == 1:
+        dist.destroy_process_group(group)
+    meet("left")
+    if rank() == 0:
+        time.sleep(0.3)
+        with fails(device, "rank 1 .*destroy"):
+            dist.send(tensor, 1, group)

@@ -75,7 +75,6 @@ static bool refused(mscc_status status, const char *words) {
 static void bad_input(mscc_comm *comm, int32_t *in) {
     const mscc_call_options unsized = {0};
     CHECK(refused(mscc_all_reduce(comm, NULL, in, 4, MSCC_INT32, MSCC_SUM, NULL), "input is NULL"));
-    CHECK(refused(mscc_all_reduce(comm, in, in + 1, 4, MSCC_INT32, MSCC_SUM, NULL), "overlaps"));
     CHECK(refused(mscc_all_reduce(comm, in, in, (size_t)-1, MSCC_INT32, MSCC_SUM, NULL), "count"));
     CHECK(refused(mscc_all_reduce(comm, in, in, 4, (mscc_dtype)99, MSCC_SUM, NULL), "dtype is 99"));
     CHECK(

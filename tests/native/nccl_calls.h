@@ -136,6 +136,27 @@ static void try_wide_factors(self *me) {
     CHECK(sum == 3 * (-(1ll << 55) * world - world * (world - 1) / 2));
 }
 
+/* NCCL adds integers in their own type, which wraps, and divides afterwards. */
+static void try_wrapping_average(self *me) {
+    const int8_t own[2] = {100, (int8_t)(me->rank == 0 ? -7 : 0)};
+    int8_t mean[2];
+    copy_and_wait(me->in, own, sizeof own, me->stream);
+    NCCL(ncclAllReduce(me->in, me->out, 2, ncclInt8, ncclAvg, me->comm, me->stream));
+    copy_and_wait(mean, me->out, sizeof mean, me->stream);
+    CHECK(mean[0] == (int8_t)(100 * world) / world && mean[1] == -7 / world);
+}
+
+/* Outputs that overlap their inputs, though not in the way that NCCL calls "in place". */
+static void try_overlaps(self *me) {
+    const size_t all = (size_t)world * COUNT;
+    PUT(me, me->in, ncclInt32, COUNT, tag(me->rank, i));
+    NCCL(ncclAllGather(me->in, me->in, COUNT, ncclInt32, me->comm, me->stream));
+    HOLDS(me, me->in, ncclInt32, all, tag((int)(i / COUNT), i % COUNT));
+    PUT(me, me->in, ncclInt32, all, tag(me->rank, i));
+    NCCL(ncclReduceScatter(me->in, me->in + 4, COUNT, ncclInt32, ncclMin, me->comm, me->stream));
+    HOLDS(me, me->in + 4, ncclInt32, COUNT, tag(0, (size_t)me->rank * COUNT + i));
+}
+
 static void try_moves(self *me, size_t count) {
     const int rank = me->rank, root = world - 1;
     const size_t all = (size_t)world * count, own = (size_t)rank * count;
@@ -165,6 +186,14 @@ static void try_sum(self *me, ncclComm_t comm, int parts) {
     PUT(me, me->in, ncclFloat32, COUNT, tag(me->rank, 0));
     NCCL(ncclAllReduce(me->in, me->out, COUNT, ncclFloat32, ncclSum, comm, me->stream));
     HOLDS(me, me->out, ncclFloat32, COUNT, sum);
+}
+
+static void try_empty_collectives(self *me) {
+    if (me->rank == 0) {
+        NCCL(ncclAllReduce(NULL, NULL, 0, ncclFloat32, ncclSum, me->comm, me->stream));
+        NCCL(ncclBroadcast(me->in, me->out, 0, ncclInt8, 1, me->comm, me->stream));
+    }
+    try_sum(me, me->comm, 1);
 }
 
 /* ---- Transfers and groups -------------------------------------------------------------------- */
@@ -228,6 +257,28 @@ static void expect_place(const self *me, ncclComm_t comm, int rank, int size) {
     CHECK(error == ncclSuccess);
 }
 
+/* The start of nccl_device/host.h's ncclCommProperties_t. That header needs C++. */
+typedef struct properties {
+    size_t size;
+    unsigned magic, version;
+    int rank, ranks, device, nvml_device;
+    bool has_device_api, has_multimem;
+    int gin_type, lsa_teams;
+    bool has_host_rma;
+} properties;
+
+ncclResult_t ncclCommQueryProperties(ncclComm_t comm, properties *answer);
+
+static void try_properties(const self *me) {
+    properties answer;
+    memset(&answer, 1, sizeof answer);
+    answer.size = sizeof answer, answer.magic = 0xcafebeef, answer.version = NCCL_VERSION_CODE;
+    NCCL(ncclCommQueryProperties(me->comm, &answer));
+    CHECK(answer.rank == me->rank && answer.ranks == world && answer.device == me->device);
+    CHECK(!answer.has_device_api && !answer.has_multimem && !answer.gin_type);
+    CHECK(!answer.has_host_rma && answer.size == sizeof answer);
+}
+
 static ncclResult_t settled(ncclComm_t comm, ncclResult_t transient) {
     ncclResult_t state = transient;
     for (int i = 0; i < 20000 && state == transient; i++, usleep(1000))
@@ -235,17 +286,19 @@ static ncclResult_t settled(ncclComm_t comm, ncclResult_t transient) {
     return state;
 }
 
-/* Only the sender has a group, so its two communicators' calls must keep their order. */
+/* Ranks list the calls of two communicators in opposite orders, on one stream. */
 static void try_order_across_comms(self *me, ncclComm_t pairs) {
     const bool sends = me->rank % 2 == 0;
     const size_t count = 2 * (size_t)LARGE;
+    char *landing = me->out + 4 * (size_t)LARGE;
     PUT(me, me->in, ncclInt32, count, tag(me->rank, i));
-    if (sends) NCCL(ncclGroupStart());
-    NCCL(sends ? ncclSend(me->in, count, ncclInt32, 1, pairs, me->stream)
-               : ncclRecv(me->in, count, ncclInt32, 0, pairs, me->stream));
+    NCCL(ncclGroupStart());
+    if (sends) NCCL(ncclSend(me->in, count, ncclInt32, 1, pairs, me->stream));
     NCCL(ncclAllReduce(me->in, me->out, COUNT, ncclInt32, ncclMax, me->comm, me->stream));
-    if (sends) NCCL(ncclGroupEnd());
-    HOLDS(me, me->out, ncclInt32, COUNT, tag(world - 2, i));
+    if (!sends) NCCL(ncclRecv(landing, count, ncclInt32, 0, pairs, me->stream));
+    NCCL(ncclGroupEnd());
+    HOLDS(me, me->out, ncclInt32, COUNT, tag(world - 1, i));
+    if (!sends) HOLDS(me, landing, ncclInt32, count, tag(me->rank - 1, i));
 }
 
 static void try_splits(self *me) {
@@ -375,6 +428,10 @@ static void *run_rank(void *argument) {
     expect_place(&me, me.comm, me.rank, world);
     try_reductions(&me);
     try_wide_factors(&me);
+    try_wrapping_average(&me);
+    try_overlaps(&me);
+    try_empty_collectives(&me);
+    try_properties(&me);
     try_moves(&me, COUNT);
     try_moves(&me, LARGE / 4 + 1);
     try_transfers(&me);

@@ -1,6 +1,7 @@
 /* A stand-in for the CUDA driver, for ranks that are threads. Its GPUs' memory is the host's, its
- * kernels run in host form before their launch returns, and it holds callers to the documented
- * order of the multicast calls. Link with --wrap for dlopen, dlsym and dlclose. */
+ * kernels run in host form before their launch returns, unless they fail and hold their stream, and
+ * it holds callers to the documented order of the multicast calls. Link with --wrap for dlopen,
+ * dlsym and dlclose. */
 #pragma once
 
 #include <stdatomic.h>
@@ -165,11 +166,6 @@ static CUresult MemAllocAsync(void **at, size_t bytes) {
 
 static CUresult MemFreeAsync(void *at) {
     free(at);
-    return CUDA_SUCCESS;
-}
-
-static CUresult MemHostAlloc(void **at, size_t bytes) {
-    *at = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return CUDA_SUCCESS;
 }
 
@@ -370,32 +366,93 @@ static CUresult answer_two(int *value) {
     return CUDA_SUCCESS;
 }
 
-typedef struct block {
+typedef struct kernel {
     const char *name;
-    const void *argument;
-    uint32_t index;
-    pthread_t thread;
-} block;
+    union {
+        mscc_call call;
+        mscc_switch_call through_switch;
+        mscc_batch_call batch;
+    };
+    int gpu;
+    atomic_uint started;
+    uint32_t blocks;
+    pthread_t threads[64];
+} kernel;
+
+static atomic_int holding[GPUS]; /* kernels that have outlasted their launch */
 
 static void *run_block(void *argument) {
-    const block *self = argument;
+    kernel *self = argument;
     mscc_notes notes;
-    mscc_team team = {self->argument, &notes, MSCC_ANY_SHAPE, self->index};
+    mscc_team team = {&self->call, &notes, MSCC_ANY_SHAPE, self->started++};
     if (strstr(self->name, "switch")) {
         const int dtype = strstr(self->name, "bfloat16")  ? MSCC_BFLOAT16
                           : strstr(self->name, "float16") ? MSCC_FLOAT16
                                                           : MSCC_FLOAT32;
         team.shape = (mscc_shape){dtype, MSCC_SWITCH_RANKS, MSCC_RAGGED};
-        mscc_run_switch(&team, self->argument);
+        mscc_run_switch(&team, &self->through_switch);
     } else if (strstr(self->name, "transfers")) {
         mscc_batch_notes batch_notes;
-        mscc_run_batch(self->argument, &batch_notes, self->index, false);
+        mscc_run_batch(&self->batch, &batch_notes, team.index, false);
     } else if (strstr(self->name, "scout")) {
         mscc_run_scout(&team);
     } else {
         mscc_run(&team, MSCC_SERVES_ALL);
     }
     return NULL;
+}
+
+/* False if the kernel has come to hold its stream, which only a `beacon` can show. */
+static bool finish(kernel *self, const mscc_beacon *beacon) {
+    for (; self->blocks > 0; self->blocks--) {
+        struct timespec soon;
+        do {
+            if (beacon && mscc_load_relaxed(&beacon->held) != 0) return false;
+            clock_gettime(CLOCK_REALTIME, &soon);
+            soon.tv_nsec += 1000000;
+            soon = (struct timespec){soon.tv_sec + soon.tv_nsec / 1000000000,
+                                     soon.tv_nsec % 1000000000};
+        } while (pthread_timedjoin_np(self->threads[self->blocks - 1], NULL, &soon) != 0);
+    }
+    free(self);
+    return true;
+}
+
+static void *finish_later(void *argument) {
+    kernel *self = argument;
+    const int gpu = self->gpu;
+    finish(self, NULL);
+    holding[gpu]--;
+    return NULL;
+}
+
+static void run_kernel(const char *name, const void *argument, uint32_t blocks) {
+    const bool is_batch = strstr(name, "transfers") != NULL;
+    kernel *self = calloc(1, sizeof *self);
+    CHECK(self && blocks <= 64);
+    memcpy(&self->call, argument,
+           is_batch                 ? sizeof self->batch
+           : strstr(name, "switch") ? sizeof self->through_switch
+                                    : sizeof self->call);
+    self->name = name;
+    self->gpu = own_gpu();
+    self->blocks = blocks;
+    for (uint32_t i = 0; i < blocks; i++)
+        CHECK(pthread_create(&self->threads[i], NULL, run_block, self) == 0);
+    if (finish(self, is_batch ? self->batch.channel[0].beacon : &self->call.control->beacon))
+        return;
+    pthread_t thread;
+    holding[own_gpu()]++;
+    CHECK(pthread_create(&thread, NULL, finish_later, self) == 0 && pthread_detach(thread) == 0);
+}
+
+static CUresult EventQuery(void) {
+    return holding[own_gpu()] == 0 ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+static CUresult StreamSynchronize(void) {
+    while (EventQuery() != CUDA_SUCCESS) usleep(1000);
+    return CUDA_SUCCESS;
 }
 
 static void probe(const mscc_switch_channel *channel, uint64_t offset) {
@@ -429,19 +486,13 @@ static void check_priority(const CUlaunchConfig *config, const char *name) {
 static CUresult LaunchKernelEx(const CUlaunchConfig *config, const char *name, void **arguments) {
     check_priority(config, name);
     MAY_FAIL;
-    block blocks[64];
     if (strcmp(name, "mscc_copy_word") == 0) {
         **(uint64_t **)arguments[0] = **(uint64_t **)arguments[1];
     } else if (strcmp(name, "mscc_switch_probe") == 0) {
         probe(arguments[0], *(uint64_t *)arguments[1]);
     } else {
-        CHECK(config->gridDimX <= 64);
         switch_launches += strstr(name, "switch") != NULL;
-        for (uint32_t i = 0; i < config->gridDimX; i++) {
-            blocks[i] = (block){name, arguments[0], i};
-            CHECK(pthread_create(&blocks[i].thread, NULL, run_block, &blocks[i]) == 0);
-        }
-        for (uint32_t i = 0; i < config->gridDimX; i++) pthread_join(blocks[i].thread, NULL);
+        run_kernel(name, arguments[0], config->gridDimX);
     }
     return CUDA_SUCCESS;
 }
@@ -477,7 +528,6 @@ static const struct {
     HAS(StreamGetCaptureInfo),
     HAS(MemcpyAsync),
     HAS(MemsetD8Async),
-    HAS(MemHostAlloc),
     HAS(MemHostRegister),
     HAS(MemHostUnregister),
     HAS(MemHostGetDevicePointer),
@@ -499,6 +549,8 @@ static const struct {
     HAS(MulticastUnbind),
     HAS(ModuleGetFunction),
     HAS(LaunchKernelEx),
+    HAS(EventQuery),
+    HAS(StreamSynchronize),
     {"EventCreate", make_token},
     {"ModuleLoadData", make_token},
     {"FuncGetAttribute", answer_two},
@@ -507,8 +559,8 @@ static const struct {
 };
 
 static const char does_nothing[] =
-    " Init CtxSynchronize CtxEnablePeerAccess StreamSynchronize "
-    "ThreadExchangeStreamCaptureMode StreamWaitEvent EventDestroy EventRecord EventQuery ";
+    " Init CtxSynchronize CtxEnablePeerAccess "
+    "ThreadExchangeStreamCaptureMode StreamWaitEvent EventDestroy EventRecord ";
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
 void *__real_dlopen(const char *name, int flags);
