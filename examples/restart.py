@@ -16,8 +16,6 @@ import torch.distributed as dist
 from ddp_transformer import BATCH, Transformer, choose_device, counting
 from torch.nn.parallel import DistributedDataParallel
 
-import torch_mscc
-
 STEPS, SAVE_EVERY, FATAL_STEP = 30, 10, 25
 
 
@@ -44,7 +42,6 @@ def train(device: torch.device, checkpoint: Path | None, doomed: bool = False) -
             torch.save(
                 (step + 1, model.state_dict(), optimizer.state_dict()), draft := f"{checkpoint}.new"
             )
-            torch_mscc.check()  # a CUDA call fails when it runs, and saving has waited for them all
             os.replace(draft, checkpoint)
     return model
 

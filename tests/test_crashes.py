@@ -78,11 +78,11 @@ def test_a_future_that_gets_no_thread_raises_and_its_call_goes_on():
 
 
 @pytest.mark.ranks(2, fresh=True)
-@pytest.mark.parametrize("call", ["collective", "transfer"])
-def test_a_first_asynchronous_call_that_gets_no_thread_raises(call):
+@pytest.mark.parametrize("transfer", [False, True])
+def test_a_first_asynchronous_call_that_gets_no_thread_raises(transfer):
     assert_sums("cpu")
     tensor = ones("cpu")
     if rank() == 0:
         with no_room_for_a_stack(), pytest.raises(RuntimeError, match="thread"):
-            dist.irecv(tensor, 1) if call == "transfer" else dist.all_reduce(tensor, async_op=True)
+            (dist.irecv(tensor, 1) if transfer else dist.all_reduce(tensor, async_op=True)).wait()
     meet("refused")

@@ -137,13 +137,13 @@ def test_a_bound_device_splits_groups_and_meshes(device):
 
 @pytest.mark.ranks(2, join=False)
 @pytest.mark.parametrize(
-    ("backend", "kind"), [("cpu:mscc", "custom"), ("cpu:gloo", "gloo"), ("gloo", "gloo")]
+    ("backend", "kind"), [("cpu:mscc", "mscc"), ("cpu:gloo", "gloo"), ("gloo", "gloo")]
 )
 def test_registering_disturbs_no_other_way_to_name_a_backend(backend, kind):
     dist.init_process_group(backend)
     assert dist.group.WORLD.name() == kind
     assert_sums("cpu")
-    assert our_calls("cpu") == (kind == "custom")
+    assert our_calls("cpu") == (kind == "mscc")
 
 
 @pytest.mark.ranks(2, join=False)
@@ -162,6 +162,16 @@ def test_the_takeover_serves_hard_coded_names_and_keeps_them(device, named):
 
 
 @pytest.mark.ranks(2, join=False)
+def test_the_takeover_serves_each_name_that_torch_has_for_nccl(device):
+    torch_mscc.take_over()
+    dist.init_process_group("gloo")
+    names = [name for name in dist.Backend.backend_list if name.startswith("nccl")]
+    for name in names:
+        assert_sums(device, group=dist.new_group(backend=f"{device}:{name}"))
+    assert our_calls(device) == len(names) > 0
+
+
+@pytest.mark.ranks(2, join=False)
 def test_the_options_of_nccl_are_accepted(device):
     if not dist.is_nccl_available():
         pytest.skip("this torch has no NCCL")
@@ -173,7 +183,7 @@ def test_the_options_of_nccl_are_accepted(device):
     assert tensor.tolist() == [2] * 3
 
 
-@pytest.mark.ranks(2, fresh=True)
+@pytest.mark.ranks(2, env={"TORCH_FR_BUFFER_SIZE": "0"})  # the flight recorder would be watching
 def test_an_all_reduce_skips_the_dispatcher_only_while_nobody_watches(device):
     seen, group = [], dist.group.WORLD
     assert type(group) is dist.ProcessGroup

@@ -45,7 +45,7 @@ NEVER_MATCHED = {
 }
 
 
-@pytest.mark.ranks(2, "1+1", fresh=True)
+@pytest.mark.ranks(2, "1+1")
 @pytest.mark.parametrize("call", NEVER_MATCHED)
 def test_destroying_a_group_does_not_wait_for_what_can_never_match(device, call):
     group = dist.new_group()
@@ -64,7 +64,7 @@ def test_destroying_a_group_does_not_wait_for_what_can_never_match(device, call)
     assert_sums(device)
 
 
-@pytest.mark.ranks(2, "1+1", fresh=True)
+@pytest.mark.ranks(2, "1+1")
 def test_destroying_a_group_lets_a_send_reach_a_late_receiver(device):
     group, tensor = dist.new_group(), ones(device, 16 * MIB) * rank()
     assert_sums(device, group=group)

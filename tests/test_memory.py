@@ -61,7 +61,7 @@ def test_a_group_costs_at_most_64_mib_on_the_gpu_and_32_on_the_host(device):
     assert device == "cpu" or (0 < scratch["cuda"] <= 64 * MIB and 0 < gpu <= 64 * MIB)
 
 
-@pytest.mark.ranks(2, "1+1", fresh=True)
+@pytest.mark.ranks(2, "1+1", env={"TORCH_FR_BUFFER_SIZE": "0"})  # torch's own record would grow
 def test_creating_using_and_destroying_groups_leaves_everything_flat(device):
     def cycles(count):
         for _ in range(count):

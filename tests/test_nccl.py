@@ -131,19 +131,20 @@ def test_a_c_program_gets_right_values_on_a_stand_in_driver(sanitizer, ranks, tm
     assert native_build.output_of("driver_nccl", sanitizer, ranks) == "passed\n"
 
 
-def run_gpu_program(name, folder, *arguments):
+def run_gpu_program(name, folder, *arguments, **variables):
     nccl, program = native_build.nccl_folder(), folder / name
     command = [native_build.description.find_nvcc(), ROOT / f"tests/native/{name}.c", "-o", program]
     command += [f"-I{nccl}/include", f"-I{_library.INCLUDE}", f"-L{nccl}/lib", "-l:libnccl.so.2"]
     subprocess.run([*command, _library.PATH, f"-Xlinker=-rpath={LAYER.parent}"], check=True)
-    variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "8", "MSCC_TIMEOUT": "20 s"}
-    return preloaded(program, *map(str, arguments), **variables)
+    return preloaded(program, *map(str, arguments), MSCC_TIMEOUT="20 s", **variables)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_a_c_program_gets_right_values(ranks, tmp_path):
-    assert "passed\n" in run_gpu_program("gpu_nccl", tmp_path, ranks)
+    assert "passed\n" in run_gpu_program(
+        "gpu_nccl", tmp_path, ranks, CUDA_DEVICE_MAX_CONNECTIONS="8"
+    )
 
 
 @pytest.mark.gpu

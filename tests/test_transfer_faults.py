@@ -107,7 +107,7 @@ def test_a_refused_message_is_given_its_own_number_though_it_came_early(refused)
         meet("refused")
 
 
-@pytest.mark.ranks(2, "1+1", fresh=True)
+@pytest.mark.ranks(2, "1+1")
 @pytest.mark.parametrize("count", [8, 16 * MIB])
 @pytest.mark.parametrize("connected", [False, True])
 def test_a_send_to_a_rank_that_has_destroyed_its_group_fails(device, count, connected):
@@ -122,3 +122,4 @@ def test_a_send_to_a_rank_that_has_destroyed_its_group_fails(device, count, conn
         time.sleep(0.3)
         with fails(device, "rank 1 .*destroy"):
             dist.send(tensor, 1, group)
+        dist.destroy_process_group(group)

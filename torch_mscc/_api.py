@@ -54,7 +54,8 @@ def trim() -> None:
 def check() -> None:
     """Raises `torch.distributed.DistBackendError` if any group or communicator has failed.
 
-    A CUDA call fails when it runs, so synchronise the device first.
+    A thread that uses a failed call's output gets the error without this. A CUDA call fails when it
+    runs, so synchronise the device first.
     """
     try:
         if backend := sys.modules.get("torch_mscc._backend"):

@@ -33,7 +33,7 @@ namespace {
 struct Process {
     std::mutex mutex;
     std::condition_variable posterEnded;
-    std::atomic<uint64_t> clock{1};  // ticks whenever a thread is told
+    std::atomic<uint64_t> clock{1};  // ticks whenever a thread is told, or a group is made
     std::atomic<bool> hasReleased{false};
     std::vector<std::weak_ptr<Thread>> threads;
     std::shared_ptr<Thread> main = std::make_shared<Thread>();
@@ -165,6 +165,11 @@ bool haveAllBeenPosted() {
 
 }  // namespace
 
+void Readers::watch(mscc_comm *comm) {
+    watchedSince_ = ++process().clock;
+    mscc_comm_set_failure_handler(comm, onFailure, this);
+}
+
 // Threads whose calls are all over have nothing to fear from this communicator.
 void Readers::noteUse(mscc_comm *comm) {
     const std::shared_ptr<Thread> &self = thisThread();
@@ -190,17 +195,18 @@ int Readers::onFailure(void *context, mscc_status status, const char *text, int 
     const std::lock_guard lock(all.mutex);
     if (all.isExiting) return 1;
     std::map<std::shared_ptr<Thread>, uint64_t> readers;
+    const Readers &self = *static_cast<Readers *>(context);
     const auto add = [&](const std::shared_ptr<Thread> &thread, uint64_t at) {
-        if (thread && at != 0) readers[thread] = std::max(readers[thread], at);
+        if (thread && at >= self.watchedSince_) readers[thread] = std::max(readers[thread], at);
     };
-    for (const Use &use : static_cast<Readers *>(context)->uses_) add(use.thread.lock(), use.at);
+    for (const Use &use : self.uses_) add(use.thread.lock(), use.at);
     if (unseen != 0) {
         add(all.main, all.main->launchedAt);
         for (const auto &known : all.threads) {
             if (const auto thread = known.lock()) add(thread, thread->launchedAt);
         }
     }
-    if (readers.empty()) add(all.main, 1);
+    if (readers.empty()) add(all.main, self.watchedSince_);
     for (const auto &[thread, at] : readers) {
         if (wasToldAfter(*thread, status, text, at) || wasToldAfter(all.backward, status, text, at))
             continue;

@@ -22,7 +22,7 @@ struct Thread;
 class Readers {
   public:
     // It must outlive the communicator.
-    void watch(mscc_comm *comm) { mscc_comm_set_failure_handler(comm, onFailure, this); }
+    void watch(mscc_comm *comm);
 
   private:
     friend class Reading;
@@ -35,6 +35,7 @@ class Readers {
     void noteUse(mscc_comm *comm);
     static int onFailure(void *context, mscc_status status, const char *text, int unseen);
 
+    uint64_t watchedSince_ = 0;  // what was launched earlier is not this communicator's
     std::vector<Use> uses_;
     std::atomic<uint64_t> latestThread_{0}, latestAt_{0};
     std::atomic<uint64_t> begun_{0}, ended_{0};  // Readings

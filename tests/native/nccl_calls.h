@@ -267,7 +267,8 @@ typedef struct properties {
     bool has_host_rma;
 } properties;
 
-ncclResult_t ncclCommQueryProperties(ncclComm_t comm, properties *answer);
+ncclResult_t ncclCommQueryProperties(ncclComm_t comm, properties *answer)
+    __attribute__((weak)); /* NVIDIA's library has it from 2.29 on */
 
 static void try_properties(const self *me) {
     properties answer;
