@@ -1,8 +1,10 @@
 """A program gets a failed CUDA call's error before it can read the output. Nothing here calls
 `check()`."""
 
+import contextlib
 import ctypes
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -166,3 +168,42 @@ def test_a_program_that_does_not_catch_it_ends_with_a_traceback(tmp_path):
     (program := tmp_path / "program.py").write_text(UNCAUGHT)
     done = launch(2, program, tmp_path / "checkpoint", check=False)
     assert done.returncode == 2 and done.stdout.count("DistBackendError: mscc: ranks disagree") >= 2
+
+
+@pytest.mark.ranks(2)
+def test_the_main_thread_gets_the_error_of_a_thread_that_is_idle(device):
+    tensor, made, finished = ones(device, 8 + rank()), threading.Event(), threading.Event()
+
+    def call_and_idle():
+        torch.cuda.set_device(tensor.device)
+        with contextlib.suppress(dist.DistBackendError):
+            dist.all_reduce(tensor, group=group)
+            made.set()
+            finished.wait()
+
+    with group_with() as group:
+        assert_sums(device, group=group)
+        torch.cuda._sleep(500_000_000)
+        (thread := threading.Thread(target=call_and_idle)).start()
+        assert_raises_first(made.wait, tensor, "ranks disagree", seconds=4)
+        finished.set()
+        thread.join()
+
+
+@pytest.mark.ranks(2, "1+1")
+@pytest.mark.parametrize("sender", ["disagrees", "leaves"])
+def test_a_failed_receive_that_only_the_device_was_synchronised_for_raises_once(device, sender):
+    group, tensor = dist.new_group(), ones(device, 9)
+    (dist.send if rank() else dist.recv)(tensor, 1 - rank(), group)
+    torch.cuda.synchronize()
+    work = None if rank() else dist.irecv(tensor, 1, group)
+    meet("posted")
+    if rank() == 0:
+        pattern = "ranks disagree" if sender == "disagrees" else "whose sender had exited"
+        assert_raises_first(lambda: work, tensor, pattern, "device", seconds=3)
+        torch.cuda.synchronize()
+    elif sender == "disagrees":
+        with contextlib.suppress(dist.DistBackendError):
+            dist.send(tensor[:8], 0, group)
+            tensor.cpu()
+    dist.destroy_process_group(group)

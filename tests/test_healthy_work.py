@@ -8,7 +8,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from faults import fails, ones, strike, within
-from helpers import MIB, assert_equal, assert_sums, launch, meet, rank, synchronize
+from helpers import (
+    MIB,
+    assert_equal,
+    assert_sums,
+    eventually,
+    group_with,
+    launch,
+    meet,
+    rank,
+    synchronize,
+)
 
 LONGER_THAN_ANY_GRACE = 11
 
@@ -36,6 +46,63 @@ def test_an_unused_receive_and_a_fault_among_others_end_nobody(device):
     time.sleep(LONGER_THAN_ANY_GRACE)
     if rank() < 2:
         assert_sums(device, group=pair)
+    if rank() == 0:
+        with fails(device, "rank 3 died"):
+            pending.wait()
+
+
+@pytest.mark.kills
+@pytest.mark.ranks(2, victims=[1])
+def test_polling_a_second_group_after_a_death_ends_nobody():
+    group = dist.new_group()
+    work = rank() or dist.all_reduce(ones("cpu"), group=group, async_op=True)
+    meet("set up")
+    strike(1)
+    with fails("cpu", "rank 1 died"):
+        dist.barrier()
+    eventually(work.is_completed)
+    with within(1):
+        dist.destroy_process_group()
+
+
+@pytest.mark.ranks(3, "2+1")
+def test_a_receive_that_was_once_polled_may_outlast_its_sender(device):
+    group, message = dist.new_group(), ones(device)
+    assert_sums(device, group=group)
+    if rank() == 0:
+        work = dist.irecv(message, 1, group)
+        assert not work.is_completed()
+    meet("polled")
+    if rank() != 1:
+        time.sleep(1)
+        (dist.recv if rank() else dist.send)(other := ones(device), 2 - rank(), group)
+        assert other.tolist() == [1] * 8
+    if rank() == 0:
+        with fails(device, "rank 1 .*destroy"):
+            work.wait() if device == "cuda" else group._wait_for_pending_works()
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.ranks(2)
+def test_a_receive_that_destroying_gave_up_raises_when_it_is_waited_for(device):
+    with group_with() as group:
+        assert_sums(device, group=group)
+        work = dist.irecv(ones(device), 1 - rank(), group)
+        meet("posted")
+    with pytest.raises(dist.DistBackendError, match="while this receive was pending"):
+        work.wait()
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_destroying_all_groups_tells_a_peer_that_waits_in_any_of_them():
+    group = dist.new_group()
+    with within(5):
+        if rank() == 0:
+            dist.isend(ones("cpu", 16 * MIB), 1, group)
+        else:
+            with fails("cpu", "rank 0 .*destroy", seconds=5):
+                dist.barrier()
+        dist.destroy_process_group()
 
 
 NEVER_MATCHED = {

@@ -1,5 +1,9 @@
 """A pending call keeps its memory, whatever the program does to the tensors."""
 
+import functools
+import threading
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -104,3 +108,18 @@ def test_a_tensor_that_reaches_beyond_its_storage_is_refused(device, call, step,
     with pytest.raises(ValueError, match="reaches beyond its storage"):
         CALLS[call](bad, good)
     assert_sums(device)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "call",
+    [dist.all_reduce, functools.partial(dist.broadcast, src=1)],
+    ids=["all_reduce", "broadcast"],
+)
+def test_a_blocking_call_outlives_data_that_another_thread_replaces(call):
+    tensor = torch.ones(4 * COUNT)
+    if rank() == 0:
+        threading.Timer(0.2, DROPS["data"], [tensor]).start()
+    time.sleep(0.5 * rank())
+    call(tensor)
+    assert len(tensor) == 1 if rank() == 0 else bool(tensor.eq(tensor[0]).all())

@@ -1,6 +1,7 @@
 """A timeout counts the time that a rank spends blocked with no progress."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -130,3 +131,17 @@ def test_a_message_that_is_awaited_gets_past_those_that_are_not():
         for work in works:
             work.wait()
     assert [message[-1].item() for message in messages] == list(range(12))
+
+
+@pytest.mark.ranks(2)
+def test_a_long_wait_for_a_receive_leaves_the_collectives_their_timeout(device):
+    with group_with() as group, ThreadPoolExecutor(1) as thread:
+        connect(device, group)
+        shorten_time_out(group, device)
+        if rank() == 0:
+            listening = thread.submit(dist.irecv(ones(device), 1, group).wait, timedelta(hours=1))
+            time.sleep(0.2)
+            with fails(device, "waited 1 s for rank 1 in all_reduce", seconds=2):
+                dist.all_reduce(ones(device), group=group)
+            assert isinstance(listening.exception(), dist.DistBackendError)
+        meet("timed out")

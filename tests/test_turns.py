@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from faults import ones
+from faults import ones, shorten_time_out
 from helpers import assert_equal, assert_sums, group_with, meet, rank, synchronize
 
 
@@ -89,3 +89,15 @@ def test_callbacks_keep_their_order_behind_a_slow_one():
         futures.append(start(4))
         torch.futures.wait_all(futures)
     assert rank() == 1 or order == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.ranks(2)
+def test_a_callback_that_waits_for_a_later_one_is_let_through_at_the_timeout():
+    with group_with() as group:
+        shorten_time_out(group, "cpu")
+        time.sleep(0.2 * rank())
+        first, second = (
+            dist.all_reduce(ones("cpu"), group=group, async_op=True).get_future() for _ in range(2)
+        )
+        later = second.then(lambda _: 7)
+        assert first.then(lambda _: later.wait()).wait() == 7

@@ -1,5 +1,5 @@
 """Where torch offers a backend no hook, but a program needs one. Other backends' groups behave as
-before, and all but `wrap_coalescing` happens only once this process creates a group of ours."""
+before, and all but `wrap_at_once` happens only once this process creates a group of ours."""
 
 import contextlib
 import functools
@@ -58,13 +58,6 @@ def _coalescing(
         raise
 
 
-@functools.cache
-def wrap_coalescing() -> None:
-    """At once, since programs import it by name."""
-    _wrap(c10d, "_coalescing_manager", _coalescing)
-    dist._coalescing_manager = c10d._coalescing_manager  # type: ignore[attr-defined, unused-ignore]
-
-
 class _Batches(threading.local):
     def __init__(self) -> None:
         self.open: dict[Any, Any] = {}
@@ -92,6 +85,20 @@ def _replay(original: Callable[..., Any], graph: Any) -> Any:
     return original(graph)
 
 
+def _synchronize(original: Callable[..., Any], *args: Any) -> None:
+    """A wait for the whole GPU is also one for receives whose Works nobody has used."""
+    assert _native is not None
+    original(*args)
+    _native.check_unused_transfers()
+
+
+def _destroy(original: Callable[..., None], group: Any = None) -> None:
+    """torch ends the groups in turn, but a peer may be waiting in any of them."""
+    if _native is not None and (group is None or group is c10d.GroupMember.WORLD):
+        _native.close_together([one for each in c10d._world.pg_map for one in backends_of(each)])
+    original(group)
+
+
 def _preferred_device(original: Callable[..., torch.device], sharded: Any) -> torch.device:
     """ShardedTensor.gather takes a backend that serves GPUs for one that serves nothing else."""
     cpu, group = torch.device("cpu"), sharded._process_group or c10d._get_default_group()
@@ -108,6 +115,17 @@ def _extend_timeouts(original: Callable[..., None], timeout: timedelta) -> None:
             backend._add_ephemeral_timeout(timeout)
 
 
+@functools.cache
+def wrap_at_once() -> None:
+    """Programs import these by name."""
+    for name, wrapper in (
+        ("_coalescing_manager", _coalescing),
+        ("destroy_process_group", _destroy),
+    ):
+        _wrap(c10d, name, wrapper)
+        setattr(dist, name, getattr(c10d, name))
+
+
 def adapt_torch(native: ModuleType) -> None:
     from torch.distributed._shard.sharded_tensor import ShardedTensor
 
@@ -116,6 +134,9 @@ def adapt_torch(native: ModuleType) -> None:
     _keep_batches_by_thread()
     _wrap(dist.ProcessGroup, "name", _name)
     _wrap(torch.cuda.CUDAGraph, "replay", _replay)
+    if torch.backends.cuda.is_built():
+        _wrap(torch._C, "_cuda_synchronize", _synchronize)
+        _wrap(torch._C, "_accelerator_synchronizeDevice", _synchronize)
     _wrap(ShardedTensor, "_get_preferred_device", _preferred_device)
     if torch.__version__ < (2, 14):  # type: ignore[operator]
         _wrap(c10d, "_add_ephemeral_timeout_for_all_pgs", _extend_timeouts)

@@ -22,7 +22,7 @@ def register() -> None:
         _groups.NAME, _create, extended_api=True, devices=_groups.devices()
     )
     _groups.wrap()
-    _adapters.wrap_coalescing()
+    _adapters.wrap_at_once()
     if "MSCC_TAKEOVER" in os.environ:
         from torch_mscc import _library
 

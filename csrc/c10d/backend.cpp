@@ -50,6 +50,7 @@ std::shared_ptr<Handle> connect(c10d::Store &store, int rank, int size,
 
 Backend::Backend(c10d::Store &store, int rank, int size, const Options &options)
     : c10d::Backend(rank, size), handle_(connect(store, rank, size, options)), options_(options) {
+    handle_->callbacks->setTimeout(options.timeout);
     const std::lock_guard lock(registry().mutex);
     std::erase_if(registry().handles, [](const auto &handle) { return handle.expired(); });
     registry().handles.push_back(handle_);
@@ -103,6 +104,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(
 
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
     options_.timeout = timeout;
+    handle_->callbacks->setTimeout(timeout);
     mscc_comm_set_timeout(handle_->get().get(), millisecondsOf(timeout));
 }
 

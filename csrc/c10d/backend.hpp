@@ -57,6 +57,7 @@ class Backend : public c10d::Backend {
     c10d::ErrorType getError() override;
     void waitForPendingWorks() override;
     std::shared_ptr<mscc_comm> communicator() const { return handle_->get(); }
+    const std::shared_ptr<Handle> &handle() const { return handle_; }
     void shutdown() override { handle_->close(); }
     void abort() override { handle_->abort(); }
 

@@ -24,6 +24,10 @@ std::atomic<int> &unfinishedTasks() {
     return count;
 }
 
+void warn(const char *howLong) {
+    std::fprintf(stderr, "[mscc] warning: a future's callback has run %s\n", howLong);
+}
+
 }  // namespace
 
 std::shared_ptr<CallbackQueue> CallbackQueue::forThisThread(
@@ -31,6 +35,7 @@ std::shared_ptr<CallbackQueue> CallbackQueue::forThisThread(
     if (ownQueue == nullptr) return group;
     const std::lock_guard lock(ownQueue->mutex_);
     if (!ownQueue->nested_) ownQueue->nested_ = std::make_shared<CallbackQueue>();
+    ownQueue->nested_->setTimeout(ownQueue->timeout_);
     return ownQueue->nested_;
 }
 
@@ -67,16 +72,16 @@ bool CallbackQueue::isIdle() {
 }
 
 void CallbackQueue::awaitTurn() {
-    static std::atomic_flag warned;
     if (ownQueue == nullptr) return;
     const auto hasTurn = [] { return ownQueue->finished_ == ownTurn; };
+    const std::chrono::milliseconds timeout = ownQueue->timeout_;
     std::unique_lock lock(ownQueue->mutex_);
-    while (!ownQueue->changed_.wait_for(lock, std::chrono::minutes(1), hasTurn)) {
-        if (warned.test_and_set()) continue;
-        std::fputs(
-            "[mscc] warning: a future's callback has run for a minute, and its group's later "
-            "callbacks wait for it\n",
-            stderr);
+    for (std::chrono::seconds waited{1};
+         !ownQueue->changed_.wait_for(lock, std::chrono::seconds(1), hasTurn); waited++) {
+        if (timeout.count() > 0 && waited >= timeout)
+            return warn("for the group's timeout, so its later callbacks go on beside it");
+        if (static std::atomic_flag warned; waited.count() == 60 && !warned.test_and_set())
+            warn("for a minute, and its group's later callbacks wait for it");
     }
 }
 
@@ -88,8 +93,8 @@ void CallbackQueue::runFirst(std::unique_lock<std::mutex> &lock) {
     lock.unlock();
     body();
     body = nullptr;  // what it holds may need the GIL
-    awaitTurn();
     lock.lock();
+    changed_.wait(lock, [this] { return finished_ == ownTurn; });
     finished_++;
     idle_++;
     unfinishedTasks()--;

@@ -26,10 +26,12 @@ class CallbackQueue : public std::enable_shared_from_this<CallbackQueue> {
     // a task that has stood behind it for a second starts beside it, and goes on until `awaitTurn`.
     void run(std::function<void()> task);
 
-    // Returns once all tasks before this thread's are over.
+    // Returns once all tasks before this thread's are over, or after the timeout: one of them may
+    // be waiting for this one, and peers that wait for its calls have given up by then.
     static void awaitTurn();
 
     bool isIdle();
+    void setTimeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }  // zero for none
 
   private:
     struct Task {
@@ -46,6 +48,7 @@ class CallbackQueue : public std::enable_shared_from_this<CallbackQueue> {
     std::deque<Task> tasks_;
     uint64_t started_ = 0, finished_ = 0, reserved_ = 0;
     int threads_ = 0, idle_ = 0;
+    std::atomic<std::chrono::milliseconds> timeout_{};
     std::shared_ptr<CallbackQueue> nested_;
 };
 

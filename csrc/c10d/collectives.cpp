@@ -208,6 +208,7 @@ bool Backend::allreduceAtOnce(const at::Tensor &tensor, const c10d::AllreduceOpt
     if (!both || !mayUse(tensor.device())) return false;
     const mscc_reduction how = reductionOf(opts.reduceOp, tensor, "all_reduce").kind;
     const mscc_call_options options = callOptions(tensor.device(), opts.timeout);
+    const c10::Storage kept = tensor.is_cpu() ? tensor.storage() : c10::Storage();
     ++sequence_;
     const auto comm = handle_->get();
     const Reading reading(handle_->readers, tensor.is_cuda() ? comm.get() : nullptr);

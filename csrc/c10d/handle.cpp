@@ -17,12 +17,6 @@ unsigned generation() {
     return forks;
 }
 
-// Calls that are in progress on other threads hold copies.
-void destroy(std::shared_ptr<mscc_comm> &comm) {
-    while (comm.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    comm.reset();
-}
-
 }  // namespace
 
 Handle::Handle(c10d::Store &store, mscc_comm_options options) : generation_(generation()) {
@@ -50,7 +44,7 @@ std::shared_ptr<mscc_comm> Handle::find() const {
 }
 
 std::shared_ptr<mscc_comm> Handle::get() const {
-    if (auto comm = find()) return comm;
+    if (const std::lock_guard lock(mutex_); !isClosing_) return comm_;
     check();
     raiseBackendError("the group has been destroyed");
 }
@@ -58,9 +52,28 @@ std::shared_ptr<mscc_comm> Handle::get() const {
 void Handle::check() const {
     if (const auto comm = find()) return raiseUnlessOk(mscc_comm_check(comm.get()));
     std::unique_lock lock(mutex_);
-    const auto verdict = aborted_;
+    const auto verdict = verdict_;
     lock.unlock();
     if (verdict) raiseStatus(verdict->first, verdict->second);
+}
+
+void Handle::checkUnusedTransfers() {
+    const auto comm = isInherited() ? nullptr : find();
+    const uint64_t count = comm ? mscc_comm_unused_failures(comm.get()).count : 0;
+    if (count <= unusedFailuresSeen_.exchange(count)) return;
+    const mscc_status status = mscc_comm_peek(comm.get());
+    if (status == MSCC_OK)
+        raiseBackendError(
+            "synchronize() waited for a receive whose sender had exited or destroyed "
+            "its group, so its tensor holds no message");
+    if (!wasTold(status, mscc_last_error())) check();
+}
+
+void Handle::checkAfterClosing(uint64_t ticket) const {
+    const std::lock_guard lock(mutex_);
+    if (firstGivenUp_ != 0 && ticket >= firstGivenUp_)
+        raiseBackendError(
+            "the group was destroyed while this receive was pending, or an earlier one");
 }
 
 bool Handle::isInherited() const {
@@ -71,30 +84,44 @@ void Handle::refuseIfInherited() const {
     if (isInherited()) raiseBackendError("a forked process cannot use its parent's group");
 }
 
-std::shared_ptr<mscc_comm> Handle::take() {
+// Null unless it falls to the caller.
+std::shared_ptr<mscc_comm> Handle::beginClosing() {
     if (isInherited()) return nullptr;
     const std::lock_guard lock(mutex_);
-    return std::exchange(comm_, nullptr);
+    return std::exchange(isClosing_, true) ? nullptr : comm_;
+}
+
+// Calls that are in progress on other threads hold copies of `comm`.
+void Handle::endClosing(std::shared_ptr<mscc_comm> &comm) {
+    const mscc_status status = mscc_comm_peek(comm.get());
+    {
+        const std::lock_guard lock(mutex_);
+        if (status != MSCC_OK) verdict_ = {status, mscc_last_error()};
+        firstGivenUp_ = mscc_comm_unused_failures(comm.get()).first_ticket;
+        comm_.reset();
+    }
+    while (comm.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    comm.reset();
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the GIL can always be released
 void Handle::close() noexcept {
-    std::shared_ptr<mscc_comm> comm = take();
+    std::shared_ptr<mscc_comm> comm = beginClosing();
     if (!comm) return;
     // The threads that we are about to wait for may need the GIL to let go of tensors.
     std::optional<pybind11::gil_scoped_release> released;
     if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();
     mscc_comm_close(comm.get(), -1);
-    destroy(comm);
+    endClosing(comm);
 }
 
 void Handle::closeAll(const std::vector<std::shared_ptr<Handle>> &handles) {
-    std::vector<std::shared_ptr<mscc_comm>> open;
+    std::vector<std::pair<Handle *, std::shared_ptr<mscc_comm>>> open;
     open.reserve(handles.size());
-    for (const auto &handle : handles) open.push_back(handle->take());
-    while (std::erase(open, nullptr), !open.empty()) {
-        for (auto &comm : open) {
-            if (mscc_comm_close(comm.get(), 1) != 0) destroy(comm);
+    for (const auto &handle : handles) open.emplace_back(handle.get(), handle->beginClosing());
+    while (std::erase_if(open, [](const auto &one) { return !one.second; }), !open.empty()) {
+        for (auto &[handle, comm] : open) {
+            if (mscc_comm_close(comm.get(), 1) != 0) handle->endClosing(comm);
         }
     }
 }
@@ -104,10 +131,7 @@ void Handle::abort() {
     if (const auto comm = find()) {
         mscc_comm_abort(comm.get());
         const mscc_status status = mscc_comm_check(comm.get());
-        const std::string text = mscc_last_error();
-        noteTold(status, text);
-        const std::lock_guard lock(mutex_);
-        aborted_ = {status, text};
+        noteTold(status, mscc_last_error());
     }
     close();
 }

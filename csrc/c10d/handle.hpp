@@ -22,13 +22,20 @@ class Handle {
     Handle(c10d::Store &store, mscc_comm_options options);
     ~Handle();
 
-    // Both keep the communicator alive for the caller. Once it is closed, find() returns null and
-    // get() throws.
+    // Both keep the communicator alive for the caller. get() throws once closing has begun, and
+    // find() returns null once that is over.
     std::shared_ptr<mscc_comm> find() const;
     std::shared_ptr<mscc_comm> get() const;
 
     // Throws the communicator's verdict, if it has one.
     void check() const;
+
+    // Follows a wait for the whole GPU, which is also one for transfers whose Works nobody has
+    // used.
+    void checkUnusedTransfers();
+
+    // Throws if closing may have given up the receive that has this ticket.
+    void checkAfterClosing(uint64_t ticket) const;
 
     // Whether this process is a fork of the one that made it, and so has none of its threads.
     bool isInherited() const;
@@ -49,12 +56,16 @@ class Handle {
     const std::shared_ptr<CallbackQueue> callbacks = std::make_shared<CallbackQueue>();
 
   private:
-    std::shared_ptr<mscc_comm> take();
+    std::shared_ptr<mscc_comm> beginClosing();
+    void endClosing(std::shared_ptr<mscc_comm> &comm);
 
     const unsigned generation_;
     mutable std::mutex mutex_;
     std::shared_ptr<mscc_comm> comm_;
-    std::optional<std::pair<mscc_status, std::string>> aborted_;
+    bool isClosing_ = false;
+    std::optional<std::pair<mscc_status, std::string>> verdict_;  // these two once it is closed
+    uint64_t firstGivenUp_ = 0;
+    std::atomic<uint64_t> unusedFailuresSeen_{0};
     std::vector<c10::Event> events_;
 };
 

@@ -37,10 +37,9 @@ uintptr_t addressOfCommunicator(const Backend &backend) {
     return reinterpret_cast<uintptr_t>(backend.communicator().get());
 }
 
-// For a communicator of users' channels, whose kernels any thread may have launched.
+// For a communicator of users' channels.
 void watchFailures(uintptr_t comm) {
-    static auto *const nobody = new mscc::Readers;
-    nobody->watch(reinterpret_cast<mscc_comm *>(comm));
+    mscc::Readers::watchAnyThread(reinterpret_cast<mscc_comm *>(comm));
 }
 
 // Collects every group's error, and raises the first.
@@ -54,6 +53,17 @@ void checkAll() {
         }
     }
     if (first) std::rethrow_exception(first);
+}
+
+void checkUnusedTransfers() {
+    for (const auto &handle : Backend::openHandles()) handle->checkUnusedTransfers();
+}
+
+void closeTogether(const std::vector<c10::intrusive_ptr<Backend>> &backends) {
+    std::vector<std::shared_ptr<mscc::Handle>> handles;
+    handles.reserve(backends.size());
+    for (const auto &backend : backends) handles.push_back(backend->handle());
+    mscc::Handle::closeAll(handles);
 }
 
 // No thread of ours may call into Python once the interpreter is going down.
@@ -118,5 +128,7 @@ PYBIND11_MODULE(_c10d, module) {
         mscc::noteTold(static_cast<mscc_status>(status), text);
     });
     module.def("check_all", checkAll, WithoutGil());
+    module.def("check_unused_transfers", checkUnusedTransfers, WithoutGil());
+    module.def("close_together", closeTogether, WithoutGil());
     module.def("close_all", closeAll, WithoutGil());
 }

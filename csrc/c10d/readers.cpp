@@ -24,6 +24,7 @@ struct Thread {
     // Under the process's mutex.
     std::map<std::string, uint64_t> toldAt;  // by the error's text
     std::optional<std::string> due;
+    mscc_status dueStatus = MSCC_OK;
     bool isPosted = false;  // Python has been given an exception for it
 };
 
@@ -38,6 +39,9 @@ struct Process {
     std::vector<std::weak_ptr<Thread>> threads;
     std::shared_ptr<Thread> main = std::make_shared<Thread>();
     Thread backward;  // what autograd's threads are told comes out of backward()
+    // If there are any, the main thread's exception is due only if one of them does not take its
+    // own.
+    std::vector<std::shared_ptr<Thread>> mainStandsInFor;
     std::optional<std::chrono::steady_clock::time_point> needsGilSince;
     bool hasPoster = false, isExiting = false;
     PyObject *errorType = nullptr, *makeErrorType = nullptr;
@@ -88,6 +92,12 @@ bool wasToldAfter(const Thread &thread, mscc_status status, const std::string &t
 
 // ---- Posting
 
+void makeDue(Thread &thread, mscc_status status, const std::string &text) {
+    if (thread.due) return;
+    thread.due = text;
+    thread.dueStatus = status;
+}
+
 bool isLeaving() {
     PyObject *type = nullptr, *value = nullptr, *traceback = nullptr;
     PyErr_GetExcInfo(&type, &value, &traceback);
@@ -97,16 +107,40 @@ bool isLeaving() {
     return leaving;
 }
 
+// With the GIL.
+bool hasYetToRaise(const std::shared_ptr<Thread> &thread) {
+    if (const std::lock_guard lock(process().mutex); thread->due) return true;
+    PyThreadState *state = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
+    while (state != nullptr && state->thread_id != thread->ident) state = PyThreadState_Next(state);
+    return state != nullptr && state->async_exc != nullptr;
+}
+
+// A thread that was waiting for the GPU raises as soon as the stream goes on. One that is idle may
+// have handed its outputs to the main thread, which is stopped here meanwhile.
+bool doAllRaise(const std::vector<std::shared_ptr<Thread>> &threads) {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+    while (std::ranges::any_of(threads, hasYetToRaise)) {
+        if (std::chrono::steady_clock::now() > deadline) return false;
+        const pybind11::gil_scoped_release released;
+        std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    }
+    return true;
+}
+
 // A pending call, which needs no GIL to be posted. It leaves the status of sys.exit() alone.
 int raiseInMain(void * /*unused*/) {
-    std::optional<std::string> text;
-    {
-        const std::lock_guard lock(process().mutex);
-        text.swap(process().main->due);
-        process().main->isPosted = false;
-    }
-    if (!text || isLeaving()) return 0;
-    PyErr_Format(process().errorType, "mscc: %s", text->c_str());
+    Process &all = process();
+    std::unique_lock lock(all.mutex);
+    const std::optional<std::string> text = std::exchange(all.main->due, std::nullopt);
+    const mscc_status status = all.main->dueStatus;
+    const auto others = std::exchange(all.mainStandsInFor, {});
+    all.main->isPosted = false;
+    lock.unlock();
+    if (!text || isLeaving() || (!others.empty() && doAllRaise(others))) return 0;
+    lock.lock();
+    markTold(*all.main, status, *text);
+    lock.unlock();
+    PyErr_Format(all.errorType, "mscc: %s", text->c_str());
     return -1;
 }
 
@@ -170,6 +204,11 @@ void Readers::watch(mscc_comm *comm) {
     mscc_comm_set_failure_handler(comm, onFailure, this);
 }
 
+void Readers::watchAnyThread(mscc_comm *comm) {
+    static auto *const nobody = new Readers;
+    mscc_comm_set_failure_handler(comm, onFailure, nobody);
+}
+
 // Threads whose calls are all over have nothing to fear from this communicator.
 void Readers::noteUse(mscc_comm *comm) {
     const std::shared_ptr<Thread> &self = thisThread();
@@ -211,7 +250,14 @@ int Readers::onFailure(void *context, mscc_status status, const char *text, int 
         if (wasToldAfter(*thread, status, text, at) || wasToldAfter(all.backward, status, text, at))
             continue;
         markTold(*thread, status, text);
-        if (!thread->due) thread->due = text;
+        const bool isMainDue = all.main->due && all.mainStandsInFor.empty();
+        if (thread == all.main) {
+            all.mainStandsInFor.clear();
+        } else if (!isMainDue && !wasToldAfter(*all.main, status, text, at)) {
+            all.mainStandsInFor.push_back(thread);
+            makeDue(*all.main, status, text);
+        }
+        makeDue(*thread, status, text);
         all.needsGilSince = std::chrono::steady_clock::now();
     }
     if (!haveAllBeenPosted()) return 0;
@@ -267,6 +313,7 @@ void noteTold(mscc_status status, const std::string &text) {
         }
         for (const auto &thread : spared) {
             thread->due.reset();
+            if (thread == all.main) all.mainStandsInFor.clear();
             if (thread != all.main && std::exchange(thread->isPosted, false))
                 posted.push_back(thread->ident);
         }
@@ -274,6 +321,13 @@ void noteTold(mscc_status status, const std::string &text) {
     if (posted.empty()) return;
     const pybind11::gil_scoped_acquire gil;
     for (const unsigned long ident : posted) PyThreadState_SetAsyncExc(ident, nullptr);
+}
+
+bool wasTold(mscc_status status, const std::string &text) {
+    const std::shared_ptr<Thread> &self = thisThread();
+    const std::lock_guard lock(process().mutex);
+    return wasToldAfter(*self, status, text, 0) ||
+           wasToldAfter(process().backward, status, text, 0);
 }
 
 void noteInterrupt() {

@@ -24,6 +24,9 @@ class Readers {
     // It must outlive the communicator.
     void watch(mscc_comm *comm);
 
+    // For a communicator that only graphs and users' kernels use.
+    static void watchAnyThread(mscc_comm *comm);
+
   private:
     friend class Reading;
 
@@ -35,7 +38,7 @@ class Readers {
     void noteUse(mscc_comm *comm);
     static int onFailure(void *context, mscc_status status, const char *text, int unseen);
 
-    uint64_t watchedSince_ = 0;  // what was launched earlier is not this communicator's
+    uint64_t watchedSince_ = 1;  // what was launched earlier is not this communicator's
     std::vector<Use> uses_;
     std::atomic<uint64_t> latestThread_{0}, latestAt_{0};
     std::atomic<uint64_t> begun_{0}, ended_{0};  // Readings
@@ -65,6 +68,9 @@ void noteLaunch();
 
 // This thread is being given an error by one of our functions.
 void noteTold(mscc_status status, const std::string &text);
+
+// Whether this thread has had this error before, or the loss of a rank for another such loss.
+bool wasTold(mscc_status status, const std::string &text);
 
 // The main thread is about to get KeyboardInterrupt. Async-signal-safe.
 void noteInterrupt();

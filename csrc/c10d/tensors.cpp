@@ -106,7 +106,9 @@ void Tensors::admit(const at::Tensor &tensor, const char *argument) {
 }
 
 const c10::Storage &Tensors::keep(const at::Tensor &tensor) {
-    return asynchronous_ ? storages.keep(tensor, tensor.is_cpu()) : tensor.storage();
+    if (asynchronous_) return storages.keep(tensor, tensor.is_cpu());
+    return tensor.is_cpu() ? storages.keep(tensor, false)
+                           : tensor.storage();  // other threads run on
 }
 
 bool Tensors::overlapsOutput(const at::Tensor &tensor) const {

@@ -34,7 +34,7 @@ class Verdict : public c10::DistBackendError {
     }
 
   private:
-    void collect() const {
+    void collect() const noexcept {  // NOLINT(bugprone-exception-escape): only without memory
         const auto handle = handle_.lock();
         const auto comm = handle ? handle->find() : nullptr;
         const mscc_status status = comm ? mscc_comm_check(comm.get()) : MSCC_OK;
@@ -141,10 +141,11 @@ void HostWork::complete(const FuturePtr &future) {
 
 // Nothing tells us when a future is waited for.
 void HostWork::updateInterest() {
-    const mscc_interest interest = waiters_ != 0 ? MSCC_AWAITED
-                                   : future_     ? MSCC_MAYBE_AWAITED
-                                   : polled_     ? MSCC_POLLED
-                                                 : MSCC_NOT_AWAITED;
+    const mscc_interest interest = waiters_ != 0             ? MSCC_AWAITED
+                                   : waitersWithLimits_ != 0 ? MSCC_AWAITED_A_WHILE
+                                   : future_                 ? MSCC_MAYBE_AWAITED
+                                   : polled_                 ? MSCC_POLLED
+                                                             : MSCC_NOT_AWAITED;
     __atomic_store_n(&interest_, interest, __ATOMIC_RELAXED);
 }
 
@@ -170,16 +171,17 @@ std::exception_ptr HostWork::exception() const {
 bool HostWork::awaitEnd(std::chrono::milliseconds timeout) {
     const auto isOver = [this] { return onCallbackThread() ? over_ : completed_; };
     std::optional<LongerTimeout> longer;
-    if (timeout != kNoTimeout) longer.emplace(*handle_, extraFor(timeout));
+    if (timeout != kNoTimeout && !transfers_) longer.emplace(*handle_, extraFor(timeout));
     std::unique_lock lock(mutex_);
     if (isOver()) return true;
     handle_->refuseIfInherited();
-    waiters_++;
+    int &waiters = timeout == kNoTimeout ? waiters_ : waitersWithLimits_;
+    waiters++;
     polled_ = true;
     updateInterest();
     if (!isLimit(timeout)) cv_.wait(lock, isOver);
     const bool ended = isOver() || cv_.wait_for(lock, timeout, isOver);
-    waiters_--;
+    waiters--;
     updateInterest();
     return ended;
 }
@@ -257,6 +259,8 @@ void CudaWork::setTransfers(std::shared_ptr<int> sender, std::vector<mscc_transf
 bool CudaWork::use() const {
     handle_->refuseIfInherited();
     const auto comm = handle_->find();
+    if (!comm && sender_ && !wasUsed_) handle_->checkAfterClosing(ticket_);
+    wasUsed_ = true;
     const Reading reading(handle_->readers, comm.get());
     return comm &&
            mscc_await_transfers(comm.get(), transfers_.data(), transfers_.size(), ticket_) != 0;
@@ -280,7 +284,7 @@ std::exception_ptr CudaWork::exception() const {
 }
 
 void CudaWork::synchronize() {
-    const bool failed = use();
+    use();
     const c10::Stream waiting = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(stream_.device());
     done_.block(waiting);
     unregister(this);
@@ -289,29 +293,36 @@ void CudaWork::synchronize() {
         const std::lock_guard lock(mutex_);
         std::swap(kept, tensors_.storages);
     }
-    if (failed) handle_->check();
+    handle_->check();
+}
+
+// Polling is progress for a transfer. A collective's timeout has to be made longer.
+void CudaWork::pollUntilDone(std::chrono::milliseconds timeout) {
+    handle_->refuseIfInherited();
+    std::optional<LongerTimeout> longer;
+    if (transfers_.empty()) longer.emplace(*handle_, extraFor(timeout));
+    if (const auto comm = handle_->find())
+        mscc_await_transfers(comm.get(), transfers_.data(), transfers_.size(), 0);
+    const auto began = std::chrono::steady_clock::now();
+    while (!done_.query()) {
+        if (!transfers_.empty()) mscc_note_progress();
+        handle_->check();
+        if (isLimit(timeout) && std::chrono::steady_clock::now() - began > timeout)
+            raiseStillPending(timeout);
+        std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
 }
 
 bool CudaWork::wait(std::chrono::milliseconds timeout) {
-    if (timeout != kNoTimeout) {
-        handle_->refuseIfInherited();
-        const LongerTimeout longer(*handle_, extraFor(timeout));
-        const auto began = std::chrono::steady_clock::now();
-        while (!done_.query()) {
-            handle_->check();
-            if (isLimit(timeout) && std::chrono::steady_clock::now() - began > timeout)
-                raiseStillPending(timeout);
-            std::this_thread::sleep_for(std::chrono::microseconds(100));
-        }
-    }
+    if (timeout != kNoTimeout) pollUntilDone(timeout);
     synchronize();
-    handle_->check();
     return true;
 }
 
 // It is complete at once: whoever uses its value first waits for our stream.
 FuturePtr CudaWork::getFuture() {
-    if (use()) handle_->check();
+    use();
+    handle_->check();
     const std::lock_guard lock(mutex_);
     if (future_) return future_;
     const c10::StreamGuard guard(stream_);

@@ -65,7 +65,7 @@ class HostWork : public OperationWork {
     std::atomic<int> pending_{1};
     std::exception_ptr failure_;
     bool over_ = false, transfers_ = false, polled_ = false;
-    int waiters_ = 0;
+    int waiters_ = 0, waitersWithLimits_ = 0;
     mscc_interest interest_ = MSCC_NOT_AWAITED;  // libmscc reads it
 };
 
@@ -90,11 +90,13 @@ class CudaWork : public OperationWork {
 
   private:
     bool use() const;
+    void pollUntilDone(std::chrono::milliseconds timeout);
 
     c10::Stream stream_, callers_;
     c10::Event done_;
     std::vector<mscc_transfer> transfers_;
     uint64_t ticket_ = 0;
+    mutable std::atomic<bool> wasUsed_{false};
 };
 
 // The Works of a coalescing bracket, as one.

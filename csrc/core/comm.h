@@ -57,7 +57,7 @@ typedef struct mscc_watch {
     /* Of transfers. */
     _Atomic(const mscc_activity *) thread; /* that made or awaited the latest */
     _Atomic uint64_t in_use;               /* the latest ticket whose output is */
-    _Atomic uint64_t first_failed;         /* ticket that was not, or 0 */
+    _Atomic uint64_t first_failed;         /* ticket, or 0 */
     atomic_bool cancelled;                 /* we are closing, and have given a receive up */
 } mscc_watch;
 
@@ -133,6 +133,7 @@ struct mscc_comm {
         int64_t since;      /* a stream has been held, or 0 */
         bool may_be_unused; /* only receives have done so, and their senders left in order */
         int64_t exposed_at; /* a failed call's output on the host, or 0 */
+        _Atomic uint64_t unused_failures, first_unused;
     } hold;
     struct mscc_letter *mailbox;
     struct mscc_board *board; /* these two while it is being created */

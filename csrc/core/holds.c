@@ -49,8 +49,12 @@ static void read_marks(mscc_comm *comm, int64_t now) {
         }
         const uint64_t ticket = take_mark(watch);
         if (ticket == 0) continue;
+        /* First, so that mscc_await_transfers sees it if we do not see that call. */
+        if (watch->first_failed == 0) watch->first_failed = ticket;
         if (!mscc_is_in_use(watch, ticket)) {
-            if (watch->first_failed == 0) watch->first_failed = ticket;
+            if (comm->hold.unused_failures == 0 || ticket < comm->hold.first_unused)
+                comm->hold.first_unused = ticket;
+            comm->hold.unused_failures++;
             hold_from(watch, ticket + 1);
             continue;
         }
@@ -64,12 +68,15 @@ static void read_marks(mscc_comm *comm, int64_t now) {
     }
 }
 
+static bool is_a_known_loss(const mscc_comm *comm) {
+    return comm->status == MSCC_ERR_PEER && mscc_health_has_told_a_loss();
+}
+
 /* A program without a handler does not say what it waits for. It may never look at a receive whose
  * sender has left, or be saving its state after it has seen the same loss elsewhere. It then gets
  * the time that the call could have waited anyway. */
 static bool may_be_at_work(const mscc_comm *comm) {
-    return !comm->hold.handler && (comm->hold.may_be_unused || (comm->status == MSCC_ERR_PEER &&
-                                                                mscc_health_has_told_a_loss()));
+    return !comm->hold.handler && (comm->hold.may_be_unused || is_a_known_loss(comm));
 }
 
 static bool is_overdue(const mscc_comm *comm, int64_t now) {
@@ -90,7 +97,7 @@ static void settle(mscc_comm *comm, int64_t now) {
 
 static bool is_exposed(const mscc_comm *comm) {
     return comm->hold.exposed_at != 0 && comm->status != MSCC_OK && !comm->collected &&
-           comm->settings.exit_on_error;
+           !is_a_known_loss(comm) && comm->settings.exit_on_error;
 }
 
 void mscc_holds_tick(void) {
@@ -139,6 +146,11 @@ void mscc_holds_disown(mscc_watch *watch) {
 
 void mscc_holds_on_fork(void) {
     orphans = NULL;
+}
+
+mscc_unused_failures mscc_comm_unused_failures(mscc_comm *comm) {
+    const uint64_t count = comm->hold.unused_failures;
+    return (mscc_unused_failures){count, comm->hold.first_unused};
 }
 
 void mscc_comm_require_check(mscc_comm *comm) {

@@ -136,7 +136,7 @@ static mscc_status hand_to_worker(mscc_host_transfers *self) {
 }
 
 static mscc_batch_terms terms_of(const mscc_call_options *options) {
-    static const mscc_interest blocking = MSCC_AWAITED, unknown = MSCC_MAYBE_AWAITED;
+    static mscc_interest blocking = MSCC_AWAITED, unknown = MSCC_MAYBE_AWAITED;
     return (mscc_batch_terms){.timeout_ms = options->timeout_ms,
                               .interest = !options->done      ? &blocking
                                           : options->interest ? options->interest

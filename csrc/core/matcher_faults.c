@@ -75,7 +75,9 @@ static void ask_far_ranks(mscc_matcher *matcher, mscc_ranks ranks, int64_t now) 
 
 /* Whoever closes the communicator waits for its sends, and gives its receives up in a moment. */
 static mscc_interest interest_in(const mscc_matcher *matcher, const mscc_posting *posting) {
-    if (matcher->comm->closing_since != 0 && posting->transfer.direction == MSCC_SEND)
+    const mscc_comm *comm = matcher->comm;
+    if (comm->draining != 0 ||
+        (comm->closing_since != 0 && posting->transfer.direction == MSCC_SEND))
         return MSCC_AWAITED;
     return __atomic_load_n(posting->batch->interest, __ATOMIC_RELAXED);
 }
@@ -89,6 +91,19 @@ static int64_t time_blocked(const mscc_matcher *matcher, mscc_batch_terms *batch
     return now - MSCC_MAX_OF(batch->blocked_since, active_at);
 }
 
+/* Whether a receive whose sender has left is of no use to the program. Earlier polls do not count.
+ */
+static bool is_unused(mscc_batch_terms *batch, mscc_interest interest) {
+    mscc_interest polled = MSCC_POLLED;
+    if (interest == MSCC_POLLED && !batch->has_lost_sender) {
+        __atomic_compare_exchange_n(batch->interest, &polled, MSCC_NOT_AWAITED, false,
+                                    __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+        interest = MSCC_NOT_AWAITED;
+    }
+    batch->has_lost_sender = true;
+    return interest == MSCC_NOT_AWAITED;
+}
+
 static mscc_status judge(mscc_matcher *matcher, const mscc_posting *posting, mscc_interest interest,
                          int gone, int64_t now) {
     mscc_comm *comm = matcher->comm;
@@ -97,8 +112,9 @@ static mscc_status judge(mscc_matcher *matcher, const mscc_posting *posting, msc
     const uint64_t number =
         from.blamed < 0 ? 0 : mscc_messages_so_far(matcher, transfer->direction, from.blamed);
     if (from.ranks.count != 0 && from.present == 0) {
-        const bool is_unused = transfer->direction == MSCC_RECV && interest == MSCC_NOT_AWAITED;
-        if (is_unused && guilt_of(comm, from.blamed) <= 1) return MSCC_OK;
+        if (transfer->direction == MSCC_RECV && guilt_of(comm, from.blamed) <= 1 &&
+            is_unused(posting->batch, interest))
+            return MSCC_OK;
         mscc_transfer theirs = *transfer;
         theirs.peer = from.blamed;
         return mscc_describe_transfers(matcher, MSCC_FAULT_GONE, transfer, &theirs, number);
@@ -112,6 +128,7 @@ static mscc_status judge(mscc_matcher *matcher, const mscc_posting *posting, msc
     }
     const int64_t timeout_ms = mscc_timeout_of(comm, posting->batch->timeout_ms);
     const bool interrupted = mscc_is_interrupted(posting->batch->unawaited_at);
+    if (interest == MSCC_AWAITED_A_WHILE) posting->batch->blocked_since = 0;
     if (!interrupted && time_blocked(matcher, posting->batch, interest, now) / MSCC_MS < timeout_ms)
         return MSCC_OK;
     const mscc_wait wait = {MSCC_HOST, mscc_transfer_signature(transfer).kind, number, from.ranks};

@@ -38,7 +38,7 @@ static bool is_in(const char *folder, const char *name, char path[PATH_MAX]) {
 static void remember(const char *name) {
     finding *added = malloc(sizeof *added + strlen(name) + 1);
     if (!added) return;
-    *added = (finding){findings, getcwd(NULL, 0)};
+    *added = (finding){findings, realpath(".", NULL)};
     memcpy(added->name, name, strlen(name) + 1);
     findings = added;
 }

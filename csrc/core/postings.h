@@ -6,12 +6,13 @@
 
 /* What the transfers of one batch share. */
 typedef struct mscc_batch_terms {
-    uint64_t serial;               /* from 1, in the order of posting */
-    int64_t timeout_ms;            /* 0: the communicator's */
-    const mscc_interest *interest; /* never NULL */
+    uint64_t serial;         /* from 1, in the order of posting */
+    int64_t timeout_ms;      /* 0: the communicator's */
+    mscc_interest *interest; /* never NULL */
     const mscc_activity *thread;
     int64_t unawaited_at;  /* when it was posted, or last seen with nobody waiting */
     int64_t blocked_since; /* or 0 */
+    bool has_lost_sender;
 } mscc_batch_terms;
 
 /* One send or receive, or else a message that came before its receive and waits on the heap. */

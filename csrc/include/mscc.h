@@ -236,8 +236,10 @@ typedef enum mscc_engine { MSCC_HOST = 0, MSCC_CUDA = 1 } mscc_engine;
 typedef enum mscc_interest {
     MSCC_MAYBE_AWAITED = 0, /* its timeout starts again whenever its thread makes another call */
     MSCC_NOT_AWAITED = 1,   /* it has no timeout, and a receive may outlast its sender's group */
-    MSCC_POLLED = 2,        /* it has no timeout */
-    MSCC_AWAITED = 3,       /* a thread is blocked until it is over */
+    MSCC_POLLED = 2,  /* it has no timeout. Store this at every poll: when a sender leaves, the
+                         library sets it back to MSCC_NOT_AWAITED once */
+    MSCC_AWAITED = 3, /* a thread is blocked until it is over */
+    MSCC_AWAITED_A_WHILE = 4, /* the same, with a limit of its own in place of the timeout */
 } mscc_interest;
 
 /* Where and how a call runs. NULL means host memory, and that the call returns when it is over.
@@ -279,7 +281,7 @@ typedef struct mscc_call_options {
 
     /* Transfers with `done`: NULL, or a value that any thread may change, atomically, until then.
      */
-    const mscc_interest *interest;
+    mscc_interest *interest;
 
     /* Transfers on a GPU: NULL, or where to put a ticket for mscc_await_transfers. Until that is
      * called their outputs count as unused, so a failure does not hold the stream. */
@@ -461,11 +463,18 @@ MSCC_API mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int 
 MSCC_API mscc_status mscc_run_in_turn(mscc_comm *comm, mscc_status (*function)(void *context),
                                       void *context, const mscc_call_options *options);
 
-/* Says that this thread is about to use the batch that got `ticket`. One transfer for each of its
- * peers and directions is enough. Returns whether it has failed already, and let its stream go on.
- */
+/* Says that this thread is about to use the batch that got `ticket`; for 0, only that its progress
+ * counts for the timeout. One transfer for each of the batch's peers and directions is enough.
+ * Returns whether it has failed already, and let its stream go on. */
 MSCC_API int mscc_await_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
                                   uint64_t ticket);
+
+typedef struct mscc_unused_failures {
+    uint64_t count, first_ticket;
+} mscc_unused_failures;
+
+/* The batches with a ticket that have failed before anybody used them, and so held no stream. */
+MSCC_API mscc_unused_failures mscc_comm_unused_failures(mscc_comm *comm);
 
 /* Says that this thread is not blocked, as any call does: see MSCC_MAYBE_AWAITED. */
 MSCC_API void mscc_note_progress(void);

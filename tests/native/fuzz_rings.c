@@ -31,9 +31,10 @@ static void on_host(input *from, const mscc_transfer transfers[]) {
     mscc_matcher matcher = {.comm = comm,
                             .pairs = &(mscc_pairing){.segments[MSCC_SEND].base = ring}};
     mscc_posting postings[TRANSFERS];
+    mscc_batch_terms terms = {.serial = 1};
     mscc_status status = MSCC_OK;
     for (int i = 0; i < TRANSFERS && status == MSCC_OK; i++) {
-        postings[i] = (mscc_posting){.transfer = transfers[i], .owner = postings};
+        postings[i] = (mscc_posting){.transfer = transfers[i], .batch = &terms};
         status = mscc_matcher_post(&matcher, &postings[i]);
         for (bool moved = true; moved && status == MSCC_OK;) {
             moved = false;

@@ -37,6 +37,7 @@ class CommOptions(Growable):
         ("token", c_char_p),
         ("defaults", pointer),
         ("cancel", pointer),
+        ("beyond_job", c_int64),
     )
 
 
@@ -54,6 +55,8 @@ class CallOptions(Growable):
         ("algorithm", pointer),
         ("factor_on_host", pointer),
         ("blocks", c_int64),
+        ("interest", pointer),
+        ("ticket", pointer),
     )
 
 

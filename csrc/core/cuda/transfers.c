@@ -159,6 +159,7 @@ static mscc_status enqueue(draft *self, const mscc_gpu *gpu, const entry *first,
         channel->watch.thread = mscc_own_activity();
         MSCC_TRY(mscc_order_before(&channel->order, self->stream, &self->captured));
         if (self->captured) MSCC_TRY(mscc_order_count_graph(&channel->order, self->stream));
+        if (self->captured || !ticket) channel->watch.in_use = MSCC_IN_USE;
     }
     if (self->captured) self->comm->has_unseen_work = true;
     for (const entry *one = first; one < end; one++) {
