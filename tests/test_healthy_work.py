@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import worlds
 from faults import fails, ones, strike, within
 from helpers import (
     MIB,
@@ -66,20 +67,25 @@ def test_polling_a_second_group_after_a_death_ends_nobody():
 
 
 @pytest.mark.ranks(3, "2+1")
-def test_a_receive_that_was_once_polled_may_outlast_its_sender(device):
+@pytest.mark.parametrize("then", ["wait", "poll", "drain"])
+def test_a_receive_that_is_polled_now_and_then_may_outlast_its_sender(device, then):
     group, message = dist.new_group(), ones(device)
     assert_sums(device, group=group)
+    work = None if rank() else dist.irecv(message, 1, group)
+    meet("posted")
+    for _ in range(0 if rank() == 1 else 40):
+        time.sleep(0.025)
+        assert rank() or not work.is_completed()
+        (dist.recv if rank() else dist.send)(ones(device), 2 - rank(), group)
+    if rank() == 2:
+        synchronize(device)
+        worlds.store().set("received", "")
     if rank() == 0:
-        work = dist.irecv(message, 1, group)
-        assert not work.is_completed()
-    meet("polled")
-    if rank() != 1:
-        time.sleep(1)
-        (dist.recv if rank() else dist.send)(other := ones(device), 2 - rank(), group)
-        assert other.tolist() == [1] * 8
-    if rank() == 0:
-        with fails(device, "rank 1 .*destroy"):
-            work.wait() if device == "cuda" else group._wait_for_pending_works()
+        worlds.store().wait(["received"])
+        with fails(device, "rank 1 .*destroy", seconds=3):
+            if then == "poll":
+                eventually(work.is_completed)
+            group._wait_for_pending_works() if (then, device) == ("drain", "cpu") else work.wait()
     dist.destroy_process_group(group)
 
 

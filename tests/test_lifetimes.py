@@ -123,3 +123,23 @@ def test_a_blocking_call_outlives_data_that_another_thread_replaces(call):
     time.sleep(0.5 * rank())
     call(tensor)
     assert len(tensor) == 1 if rank() == 0 else bool(tensor.eq(tensor[0]).all())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("move", ["resize_", "share_memory_"])
+@pytest.mark.parametrize("step", [1, 2])
+def test_an_output_that_moves_under_its_call_is_an_error(move, step):
+    whole = torch.ones(1000)
+    if rank() == 1:
+        meet("moved")
+    work = dist.all_reduce(whole[::step], async_op=True)
+    if rank() == 0:
+        whole.resize_(2000) if move == "resize_" else whole.share_memory_()
+        meet("moved")
+        for ask in (work.wait, work.result):
+            with pytest.raises(dist.DistBackendError, match="resized or moved"):
+                ask()
+    else:
+        work.wait()
+        assert whole[0] == 2
+    assert_sums("cpu")

@@ -4,6 +4,7 @@
 #include <c10/core/RefcountedDeleter.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <algorithm>
 #include <mutex>
 
 namespace mscc {
@@ -42,6 +43,22 @@ const c10::Storage &Storages::keep(const at::Tensor &tensor, bool evenIfResized)
     if (!canShare(storage)) return storage;
     hasShared_ = true;
     return owners_.emplace_back(c10::newStorageImplFromRefcountedDataPtr(storage));
+}
+
+void Storages::noteOutput(const at::Tensor &tensor) {
+    if (hasShared_ && isShared(tensor.storage()))
+        outputs_.emplace_back(tensor.storage().unsafeGetStorageImpl(), tensor.storage().data());
+}
+
+bool Storages::hasMovedOutput() const {
+    return std::ranges::any_of(outputs_, [](const auto &output) {
+        return output.first->nbytes() != 0 && output.first->data() != output.second;
+    });
+}
+
+void Storages::releaseAllocations() {
+    owners_.clear();
+    outputs_.clear();
 }
 
 void Storages::recordOn(c10::Stream stream) const {

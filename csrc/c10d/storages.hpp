@@ -14,16 +14,21 @@ class Storages {
     // of the allocation, where it comes from torch's own allocator for the CPU.
     const c10::Storage &keep(const at::Tensor &tensor, bool evenIfResized);
 
+    // Follows keep(), for a tensor that the call writes to. One that is freed has not moved.
+    void noteOutput(const at::Tensor &tensor);
+    bool hasMovedOutput() const;
+
     // For a GPU's allocator: the memory is not to be reused before `stream` has got past now.
     void recordOn(c10::Stream stream) const;
 
     // Once the call is over. Any thread may do the first. The second also takes back what made room
     // for a second owner, so only a thread that may touch the tensors does it.
-    void releaseAllocations() { owners_.clear(); }
+    void releaseAllocations();
     void release();
 
   private:
     std::vector<c10::Storage> storages_, owners_;
+    std::vector<std::pair<const c10::StorageImpl *, const void *>> outputs_;
     bool hasShared_ = false;
 };
 

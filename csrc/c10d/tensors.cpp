@@ -159,6 +159,7 @@ Buffer Tensors::written(const at::Tensor &tensor, const char *argument, bool als
     if (isPlain(tensor) && !overlapsOutput(tensor)) {
         const Buffer buffer = bufferOf(tensor, tensor.mutable_data_ptr());
         keep(tensor);
+        storages.noteOutput(tensor);
         noteOutput(tensor);
         return buffer;
     }
@@ -179,7 +180,9 @@ Buffer Tensors::update(const at::Tensor &tensor, const char *argument) {
 
 void Tensors::mirror(const at::Tensor &tensor, const at::Tensor &source) {
     noteOutput(tensor);
-    if (source.defined()) copies_.emplace_back(aliasOf(tensor, keep(tensor)), source);
+    if (!source.defined()) return;
+    copies_.emplace_back(aliasOf(tensor, keep(tensor)), source);
+    storages.noteOutput(tensor);
 }
 
 void Tensors::prepare() const {

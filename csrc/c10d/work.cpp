@@ -115,6 +115,10 @@ void HostWork::seal() {
     if (--pending_ != 0) return;
     try {
         if (!failure_ && transfers_) tensors_.writeBack();
+        if (!failure_ && tensors_.storages.hasMovedOutput())
+            raiseBackendError(c10::str(tensors_.operation(),
+                                       ": an output's storage was resized or moved while the call "
+                                       "was pending, and so lacks the result; wait() first"));
     } catch (...) {
         failure_ = std::current_exception();
     }
@@ -165,6 +169,14 @@ std::exception_ptr HostWork::exception() const {
     auto failure = Work::exception();
     if (const auto comm = failure ? handle_->find() : nullptr) mscc_comm_check(comm.get());
     return failure;
+}
+
+std::vector<at::Tensor> HostWork::result() {
+    if (const auto failure = Work::exception()) {
+        handle_->check();
+        std::rethrow_exception(failure);
+    }
+    return tensors_.outputs();
 }
 
 // As with gloo, the callbacks of its future have run when it ends, unless a callback asks.
@@ -266,10 +278,18 @@ bool CudaWork::use() const {
            mscc_await_transfers(comm.get(), transfers_.data(), transfers_.size(), ticket_) != 0;
 }
 
+bool CudaWork::isOver() const {
+    const bool isDone = done_.query();
+    const auto comm = transfers_.empty() ? nullptr : handle_->find();
+    if (!comm) return isDone;
+    return mscc_poll_transfers(comm.get(), transfers_.data(), transfers_.size(), ticket_) == 0 &&
+           isDone;
+}
+
 bool CudaWork::isCompleted() {
     handle_->refuseIfInherited();
     mscc_note_progress();
-    if (!done_.query()) return false;
+    if (!isOver()) return false;
     if (!transfers_.empty() && use()) requireCheck(*handle_);
     return true;
 }
@@ -301,10 +321,8 @@ void CudaWork::pollUntilDone(std::chrono::milliseconds timeout) {
     handle_->refuseIfInherited();
     std::optional<LongerTimeout> longer;
     if (transfers_.empty()) longer.emplace(*handle_, extraFor(timeout));
-    if (const auto comm = handle_->find())
-        mscc_await_transfers(comm.get(), transfers_.data(), transfers_.size(), 0);
     const auto began = std::chrono::steady_clock::now();
-    while (!done_.query()) {
+    while (!isOver()) {
         if (!transfers_.empty()) mscc_note_progress();
         handle_->check();
         if (isLimit(timeout) && std::chrono::steady_clock::now() - began > timeout)

@@ -51,6 +51,7 @@ class HostWork : public OperationWork {
     bool isCompleted() override;
     bool isSuccess() const override { return !exception(); }
     std::exception_ptr exception() const override;
+    std::vector<at::Tensor> result() override;
     bool wait(std::chrono::milliseconds timeout) override;
     FuturePtr getFuture() override;
 
@@ -90,6 +91,7 @@ class CudaWork : public OperationWork {
 
   private:
     bool use() const;
+    bool isOver() const;
     void pollUntilDone(std::chrono::milliseconds timeout);
 
     c10::Stream stream_, callers_;

@@ -6,6 +6,7 @@
 
 #include "base/activity.h"
 #include "base/system.h"
+#include "core/polls.h"
 #include "core/service.h"
 
 /* Calls of one class wait for nothing but the peer's calls of one class: on each engine, sends for
@@ -58,7 +59,8 @@ typedef struct mscc_watch {
     _Atomic(const mscc_activity *) thread; /* that made or awaited the latest */
     _Atomic uint64_t in_use;               /* the latest ticket whose output is */
     _Atomic uint64_t first_failed;         /* ticket, or 0 */
-    atomic_bool cancelled;                 /* we are closing, and have given a receive up */
+    mscc_polls polls;
+    atomic_bool cancelled; /* we are closing, and have given a receive up */
 } mscc_watch;
 
 /* For the objects of mscc_channels.h. */

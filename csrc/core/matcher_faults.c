@@ -91,17 +91,12 @@ static int64_t time_blocked(const mscc_matcher *matcher, mscc_batch_terms *batch
     return now - MSCC_MAX_OF(batch->blocked_since, active_at);
 }
 
-/* Whether a receive whose sender has left is of no use to the program. Earlier polls do not count.
- */
-static bool is_unused(mscc_batch_terms *batch, mscc_interest interest) {
-    mscc_interest polled = MSCC_POLLED;
-    if (interest == MSCC_POLLED && !batch->has_lost_sender) {
-        __atomic_compare_exchange_n(batch->interest, &polled, MSCC_NOT_AWAITED, false,
-                                    __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-        interest = MSCC_NOT_AWAITED;
-    }
-    batch->has_lost_sender = true;
-    return interest == MSCC_NOT_AWAITED;
+/* Of a receive whose sender has left. */
+static bool is_unused(const mscc_comm *comm, mscc_batch_terms *batch, mscc_interest interest) {
+    if (interest != MSCC_POLLED) return interest == MSCC_NOT_AWAITED;
+    __atomic_compare_exchange_n(batch->interest, &interest, MSCC_NOT_AWAITED, false,
+                                __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    return !mscc_polls_are_a_wait(&batch->polls, comm->journal);
 }
 
 static mscc_status judge(mscc_matcher *matcher, const mscc_posting *posting, mscc_interest interest,
@@ -113,7 +108,7 @@ static mscc_status judge(mscc_matcher *matcher, const mscc_posting *posting, msc
         from.blamed < 0 ? 0 : mscc_messages_so_far(matcher, transfer->direction, from.blamed);
     if (from.ranks.count != 0 && from.present == 0) {
         if (transfer->direction == MSCC_RECV && guilt_of(comm, from.blamed) <= 1 &&
-            is_unused(posting->batch, interest))
+            is_unused(comm, posting->batch, interest))
             return MSCC_OK;
         mscc_transfer theirs = *transfer;
         theirs.peer = from.blamed;

@@ -32,6 +32,11 @@ int mscc_await_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t
     return 0;
 }
 
+int mscc_poll_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
+                        uint64_t ticket) {
+    return mscc_await_transfers(comm, transfers, count, ticket);
+}
+
 mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
                                       mscc_direction direction, void **stream) {
     (void)comm, (void)device, (void)peer, (void)direction, (void)stream;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/activity.h"
+#include "core/polls.h"
 #include "kernels/ring.h"
 
 /* What the transfers of one batch share. */
@@ -12,7 +13,7 @@ typedef struct mscc_batch_terms {
     const mscc_activity *thread;
     int64_t unawaited_at;  /* when it was posted, or last seen with nobody waiting */
     int64_t blocked_since; /* or 0 */
-    bool has_lost_sender;
+    mscc_polls polls;
 } mscc_batch_terms;
 
 /* One send or receive, or else a message that came before its receive and waits on the heap. */

@@ -236,8 +236,7 @@ typedef enum mscc_engine { MSCC_HOST = 0, MSCC_CUDA = 1 } mscc_engine;
 typedef enum mscc_interest {
     MSCC_MAYBE_AWAITED = 0, /* its timeout starts again whenever its thread makes another call */
     MSCC_NOT_AWAITED = 1,   /* it has no timeout, and a receive may outlast its sender's group */
-    MSCC_POLLED = 2,  /* it has no timeout. Store this at every poll: when a sender leaves, the
-                         library sets it back to MSCC_NOT_AWAITED once */
+    MSCC_POLLED = 2,  /* no timeout either. Store it at each poll, since the library may reset it */
     MSCC_AWAITED = 3, /* a thread is blocked until it is over */
     MSCC_AWAITED_A_WHILE = 4, /* the same, with a limit of its own in place of the timeout */
 } mscc_interest;
@@ -463,11 +462,16 @@ MSCC_API mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int 
 MSCC_API mscc_status mscc_run_in_turn(mscc_comm *comm, mscc_status (*function)(void *context),
                                       void *context, const mscc_call_options *options);
 
-/* Says that this thread is about to use the batch that got `ticket`; for 0, only that its progress
- * counts for the timeout. One transfer for each of the batch's peers and directions is enough.
- * Returns whether it has failed already, and let its stream go on. */
+/* Says that this thread is about to use the batch that got `ticket`. One transfer for each of its
+ * peers and directions is enough. Returns whether it has failed already, and let its stream go on.
+ */
 MSCC_API int mscc_await_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
                                   uint64_t ticket);
+
+/* Says that this thread is polling it. Returns whether it should count as pending though its stream
+ * has gone on: its sender has left, and the program does not seem to need the message. */
+MSCC_API int mscc_poll_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
+                                 uint64_t ticket);
 
 typedef struct mscc_unused_failures {
     uint64_t count, first_ticket;

@@ -53,6 +53,7 @@ static uint32_t enlarge(mscc_comm *comm) {
         members[peer].link = mscc_link_retain(link_to_self);
     }
     mscc_unlock();
+    OK(mscc_host_transfers_create(comm));
     OK(mscc_cache_join(comm, &lender, 0, 1 << 20, &control));
     mscc_call call = {.captured = true, .bulk_sends = 2, .route[1] = {.send = "", .send_bytes = 1}};
     mscc_cache_name_routes(comm, &call);

@@ -251,6 +251,17 @@ int mscc_await_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t
     return has_failed;
 }
 
+int mscc_poll_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
+                        uint64_t ticket) {
+    if (count == 0 || ticket == MSCC_IN_USE) return false;
+    for (size_t i = 0; i < count; i++)
+        channel_of(comm->cuda, &transfers[i])->watch.thread = mscc_own_activity();
+    mscc_watch *watch = &channel_of(comm->cuda, transfers)->watch;
+    return watch->first_failed != 0 && watch->first_failed <= ticket &&
+           mscc_is_unused_receive(watch, ticket) && mscc_comm_peek(comm) == MSCC_OK &&
+           !mscc_polls_are_a_wait(&watch->polls, comm->journal);
+}
+
 mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
                                       mscc_direction direction, void **stream) {
     if (!comm || !stream) return mscc_fail(MSCC_ERR_ARGUMENT, "comm or stream is NULL");
