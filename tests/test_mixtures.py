@@ -4,12 +4,13 @@ asynchronous calls. Each rank also plays all ranks' part on plain tensors, and c
 import contextlib
 import random
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_equal, group_with, meet, rank, size
+from helpers import assert_equal, group_with, rank, size
 
 STEPS = 60
 
@@ -106,12 +107,10 @@ class Program:
         parts = [value.chunk(size()) for value in self.values(source)]
         self.store(output, lambda peer: torch.cat([theirs[peer] for theirs in parts]))
 
-    def make_collectives(self):
+    def collectives(self):
         steps = [self.all_reduce, self.all_reduce_coalesced, self.broadcast, self.all_gather]
         steps += [self.all_gather_a_temporary, self.reduce_scatter, self.all_to_all, self.settle]
-        for step in self.draw.choices(steps, k=STEPS):
-            step()
-        self.settle()
+        return [*self.draw.choices(steps, k=STEPS), self.settle]
 
     # ---- Transfers
 
@@ -141,37 +140,42 @@ class Program:
             self.store(target, lambda peer, d=distance, v=values: v[(peer - d) % size()])
         self.settle()
 
-    def make_transfers(self):
-        for step in self.draw.choices([self.shift, self.abandon_a_batch], [4, 1], k=STEPS // 2):
-            step()
+    def transfers(self):
+        return self.draw.choices([self.shift, self.abandon_a_batch], [4, 1], k=STEPS + 1)
 
 
-def play(role, seed, device, group):
+def play(role, seed, device, group, own_turn, next_turn):
     on_own_stream = contextlib.nullcontext()
     if device == "cuda":
         torch.cuda.set_device(rank() % torch.cuda.device_count())
         on_own_stream = torch.cuda.stream(torch.cuda.Stream())
     with on_own_stream:
-        role(Program(seed, device, group))
+        for step in role(Program(seed, device, group)):
+            assert own_turn.acquire(timeout=40), "another thread has failed"
+            step()
+            next_turn.release()
 
 
 @pytest.mark.ranks(2, 3, "2+1")
 @pytest.mark.parametrize("seed", range(4))
 def test_a_mixed_program_gives_the_values_of_its_reference(device, seed):
-    """First in turn, which also loads the GPU's kernels, and then on a thread for each role."""
+    """On the CPU the threads run freely. On a GPU their streams can share a work queue, so they
+    make their calls in one order on all ranks, as programs must."""
     interval = sys.getswitchinterval()
+    turns = [threading.Semaphore(STEPS + 1 if device == "cpu" else int(i == 0)) for i in range(3)]
     with group_with() as shared, group_with() as other, ThreadPoolExecutor(3) as threads:
         roles = [
-            (Program.make_collectives, 3 * seed, device, shared),
-            (Program.make_transfers, 3 * seed + 1, device, shared),
-            (Program.make_collectives, 3 * seed + 2, device, other),
+            (Program.collectives, shared),
+            (Program.transfers, shared),
+            (Program.collectives, other),
         ]
-        for role in roles:
-            play(*role)
-        meet("played in turn")
         sys.setswitchinterval(1e-5)
         try:
-            for outcome in [threads.submit(play, *role) for role in roles]:
+            outcomes = [
+                threads.submit(play, role, 3 * seed + i, device, group, turns[i], turns[i - 2])
+                for i, (role, group) in enumerate(roles)
+            ]
+            for outcome in outcomes:
                 outcome.result()
         finally:
             sys.setswitchinterval(interval)
