@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -277,6 +278,8 @@ def work_and_be_left_busy(device):
     (dist.recv if rank() else dist.send)(tensor, 1 - rank())
     synchronize(device)
     dist.irecv(tensor, 1 - rank())
+    meet("busy")
+    time.sleep(100)
 
 
 def kill_a_job(device):
@@ -284,7 +287,8 @@ def kill_a_job(device):
     worlds.World(1, {}, join=False).close()  # the server that forks ranks has files of its own
     before = [sorted(Path(folder).rglob("*")) for folder in ("/dev/shm", os.environ["TMPDIR"])]
     world = worlds.World(2, {}, join=True)
-    assert world.run(work_and_be_left_busy, {"device": device}, victims=()) == []
+    world.run(work_and_be_left_busy, {"device": device}, victims=(0, 1))
+    world.store.wait([f"test 0/busy/{peer}" for peer in range(2)], timedelta(seconds=90))
     children = [
         task.read_text()
         for process in world.processes

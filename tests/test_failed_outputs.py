@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
-from faults import ones, shorten_time_out, strike, within
+from faults import ones, shorten_time_out, within
 from helpers import MIB, assert_sums, capture, group_with, launch, meet, rank
 
 pytestmark = pytest.mark.gpu
@@ -143,13 +143,11 @@ def test_a_death_comes_before_the_read_and_the_survivor_may_take_its_time(device
     assert_sums(device)
     assert_sums(device, group=other)
     meet("set up")
-    if rank() == 0:
-        dist.all_reduce(ones(device), group=other, async_op=True)
-    strike(1, lambda: (time.sleep(0.3), os._exit(3)))
-    with pytest.raises(dist.DistBackendError, match="rank 1 died"):
-        time.sleep(0.5)
-        dist.all_reduce(tensor)
-        tensor.cpu()
+    if rank() == 1:
+        time.sleep(1)
+        os._exit(3)
+    dist.all_reduce(ones(device), group=other, async_op=True)
+    assert_raises_first(lambda: dist.all_reduce(tensor), tensor, "rank 1 died", seconds=3)
     time.sleep(11)
     assert tensor.fill_(5).tolist() == [5] * 8
 

@@ -17,6 +17,7 @@ from helpers import (
     data,
     eventually,
     group_with,
+    launch,
     meet,
     native_log,
     rank,
@@ -283,24 +284,36 @@ def test_a_captured_call_waits_for_the_kernel_that_it_overlaps(device, overlap):
                 assert_equal(result, torch.full_like(result, 4 * depth * (2 * value + 1)))
 
 
-@pytest.mark.ranks(2, "1+1", env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
-def test_a_graph_may_have_allocation_nodes(device):
-    tensor, results = torch.ones(MIB, device=device), []
+ALLOCATING = """
+import os, sys, torch, torch.distributed as dist
+rank = int(os.environ["RANK"])
+os.environ["MSCC_HOST_ID"] = str(rank % int(sys.argv[1]))
+torch.cuda.set_device(rank % torch.cuda.device_count())
+assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+dist.init_process_group("mscc")
+tensor, results = torch.ones(1 << 20, device="cuda"), torch.zeros(3, device="cuda")
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    for i, count in enumerate((8, 8, 1 << 20)):
+        dist.all_reduce(part := tensor[:count] * 2)
+        results[i : i + 1].copy_(part[-1:])
+        del part
+    swap = [dist.P2POp(op, tensor, 1 - rank) for op in (dist.isend, dist.irecv)]
+    dist.batch_isend_irecv(swap)[0].wait()
+    dist.all_reduce(tensor[:8])
+for value in (1, 2):
+    tensor.fill_(value + rank)
+    graph.replay()
+    assert results.tolist() == [4 * value + 2] * 3
+    assert tensor[7:9].tolist() == [2 * value + 1, value + 1 - rank]
+print("right")
+"""
 
-    def body():
-        for count in (8, 8, MIB):
-            dist.all_reduce(part := tensor[:count] * 2)
-            results.append(part[:8].clone())
-        swap = [dist.P2POp(op, tensor, 1 - rank()) for op in (dist.isend, dist.irecv)]
-        dist.batch_isend_irecv(swap)[0].wait()
-        dist.all_reduce(tensor[:8])
 
-    graph = capture(body)
-    for value in (1, 2):
-        tensor.fill_(value + rank())
-        graph.replay()
-        assert torch.cat(results).tolist() == [4 * value + 2] * 24
-        assert tensor[7:9].tolist() == [2 * value + 1, value + 1 - rank()]
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_graph_may_have_allocation_nodes(nodes, tmp_path):
+    (program := tmp_path / "program.py").write_text(ALLOCATING)
+    done = launch(2, program, nodes, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+    assert done.stdout.count("right") == 2
 
 
 EARLY_READER = b"""
@@ -324,14 +337,14 @@ def early_reader():
     assert driver.cuModuleGetFunction(ctypes.byref(kernel), module, b"copy") == 0
     attribute = (ctypes.c_int * 18)(6, 0, torch.cuda.get_device_capability() >= (9, 0))
 
-    def launch(*tensors):
+    def copy(*tensors):
         stream = torch.cuda.current_stream().cuda_stream
         config = struct.pack("7IPPI4x", *[1] * 6, 0, stream, ctypes.addressof(attribute), 1)
         values = [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
         arguments = (ctypes.c_void_p * 2)(*map(ctypes.addressof, values))
         assert driver.cuLaunchKernelEx(config, kernel, arguments, None) == 0
 
-    return launch
+    return copy
 
 
 @pytest.mark.ranks(2)
