@@ -256,7 +256,7 @@ def test_a_monitored_barrier_names_the_absent_ranks():
         meet("set up")
         if rank() in (0, 3):
             with fails("cpu", "for rank 1 and rank 2 in barrier", seconds=1.5):
-                group.monitored_barrier(timedelta(seconds=0.5))
+                dist.monitored_barrier(group, timedelta(seconds=0.5))
         meet("timed out")
 
 

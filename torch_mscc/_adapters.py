@@ -115,13 +115,34 @@ def _extend_timeouts(original: Callable[..., None], timeout: timedelta) -> None:
             backend._add_ephemeral_timeout(timeout)
 
 
+def _monitored_barrier(
+    original: Callable[..., None],
+    group: Any = None,
+    timeout: Any = None,
+    wait_all_ranks: bool = False,
+) -> None:
+    """Before 2.14, torch refuses it to any backend that is not called gloo."""
+    chosen: Any = group or c10d.GroupMember.WORLD
+    is_ours = backends_of(chosen) and torch.device("cpu") in chosen._device_types
+    if not is_ours or dist.get_backend(chosen) == "gloo":
+        return original(group, timeout, wait_all_ranks)
+    if isinstance(timeout, float):
+        timeout = timedelta(seconds=timeout)
+    limit = dist.default_pg_timeout if timeout is None else timeout
+    chosen.monitored_barrier(limit, wait_all_ranks=wait_all_ranks)
+    return None
+
+
 @functools.cache
 def wrap_at_once() -> None:
     """Programs import these by name."""
-    for name, wrapper in (
-        ("_coalescing_manager", _coalescing),
-        ("destroy_process_group", _destroy),
-    ):
+    wrappers: dict[str, Callable[..., Any]] = {
+        "_coalescing_manager": _coalescing,
+        "destroy_process_group": _destroy,
+    }
+    if torch.__version__ < (2, 14):  # type: ignore[operator]
+        wrappers["monitored_barrier"] = _monitored_barrier
+    for name, wrapper in wrappers.items():
         _wrap(c10d, name, wrapper)
         setattr(dist, name, getattr(c10d, name))
 
