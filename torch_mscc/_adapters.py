@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torch_mscc import _groups
+from torch_mscc._groups import NAME, wrap_function
 
 _native: ModuleType | None = None
 
@@ -27,15 +27,12 @@ def backends_of(group: dist.ProcessGroup) -> list[Any]:
     return [one for one in unwrapped if isinstance(one, _native.Backend)]
 
 
-def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets the original, and then the arguments."""
-    original = getattr(owner, name)
+def _all_backends() -> list[Any]:
+    return [backend for group in c10d._world.pg_map for backend in backends_of(group)]
 
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
 
-    setattr(owner, name, wrapped)
+def _is_ours_with_cpu(group: dist.ProcessGroup) -> bool:
+    return bool(backends_of(group)) and torch.device("cpu") in group._device_types
 
 
 # ---- Batches. While one is open, torch puts off the group's collectives, from any thread, and
@@ -75,7 +72,7 @@ def _keep_batches_by_thread() -> None:
 def _name(original: Callable[..., str], group: dist.ProcessGroup) -> str:
     """torch calls every plug-in "custom"."""
     name = original(group)
-    return _groups.NAME if name == "custom" and backends_of(group) else name
+    return NAME if name == "custom" and backends_of(group) else name
 
 
 def _replay(original: Callable[..., Any], graph: Any) -> Any:
@@ -95,14 +92,14 @@ def _synchronize(original: Callable[..., Any], *args: Any) -> None:
 def _destroy(original: Callable[..., None], group: Any = None) -> None:
     """torch ends the groups in turn, but a peer may be waiting in any of them."""
     if _native is not None and (group is None or group is c10d.GroupMember.WORLD):
-        _native.close_together([one for each in c10d._world.pg_map for one in backends_of(each)])
+        _native.close_together(_all_backends())
     original(group)
 
 
 def _preferred_device(original: Callable[..., torch.device], sharded: Any) -> torch.device:
     """ShardedTensor.gather takes a backend that serves GPUs for one that serves nothing else."""
     cpu, group = torch.device("cpu"), sharded._process_group or c10d._get_default_group()
-    if not backends_of(group) or cpu not in group._device_types:
+    if not _is_ours_with_cpu(group):
         return original(sharded)
     on_cpu = all(shard.placement.device() == cpu for shard in sharded.metadata().shards_metadata)
     return cpu if on_cpu else original(sharded)
@@ -110,9 +107,8 @@ def _preferred_device(original: Callable[..., torch.device], sharded: Any) -> to
 
 def _extend_timeouts(original: Callable[..., None], timeout: timedelta) -> None:
     original(timeout)
-    for group in c10d._world.pg_map:
-        for backend in backends_of(group):
-            backend._add_ephemeral_timeout(timeout)
+    for backend in _all_backends():
+        backend._add_ephemeral_timeout(timeout)
 
 
 def _monitored_barrier(
@@ -123,8 +119,7 @@ def _monitored_barrier(
 ) -> None:
     """Before 2.14, torch refuses it to any backend that is not called gloo."""
     chosen: Any = group or c10d.GroupMember.WORLD
-    is_ours = backends_of(chosen) and torch.device("cpu") in chosen._device_types
-    if not is_ours or dist.get_backend(chosen) == "gloo":
+    if not _is_ours_with_cpu(chosen) or dist.get_backend(chosen) == "gloo":
         return original(group, timeout, wait_all_ranks)
     if isinstance(timeout, float):
         timeout = timedelta(seconds=timeout)
@@ -143,7 +138,7 @@ def wrap_at_once() -> None:
     if torch.__version__ < (2, 14):  # type: ignore[operator]
         wrappers["monitored_barrier"] = _monitored_barrier
     for name, wrapper in wrappers.items():
-        _wrap(c10d, name, wrapper)
+        wrap_function(c10d, name, wrapper)
         setattr(dist, name, getattr(c10d, name))
 
 
@@ -153,11 +148,11 @@ def adapt_torch(native: ModuleType) -> None:
     global _native
     _native = native
     _keep_batches_by_thread()
-    _wrap(dist.ProcessGroup, "name", _name)
-    _wrap(torch.cuda.CUDAGraph, "replay", _replay)
+    wrap_function(dist.ProcessGroup, "name", _name)
+    wrap_function(torch.cuda.CUDAGraph, "replay", _replay)
     if torch.backends.cuda.is_built():
-        _wrap(torch._C, "_cuda_synchronize", _synchronize)
-        _wrap(torch._C, "_accelerator_synchronizeDevice", _synchronize)
-    _wrap(ShardedTensor, "_get_preferred_device", _preferred_device)
+        wrap_function(torch._C, "_cuda_synchronize", _synchronize)
+        wrap_function(torch._C, "_accelerator_synchronizeDevice", _synchronize)
+    wrap_function(ShardedTensor, "_get_preferred_device", _preferred_device)
     if torch.__version__ < (2, 14):  # type: ignore[operator]
-        _wrap(c10d, "_add_ephemeral_timeout_for_all_pgs", _extend_timeouts)
+        wrap_function(c10d, "_add_ephemeral_timeout_for_all_pgs", _extend_timeouts)

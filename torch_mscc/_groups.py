@@ -85,8 +85,17 @@ def _create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return group, store
 
 
+def wrap_function(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the original, and then the arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
 @functools.cache
 def wrap() -> None:
-    original = c10d._new_process_group_helper
-    wrapper = functools.partial(_create_group, original)
-    c10d._new_process_group_helper = functools.update_wrapper(wrapper, original)
+    wrap_function(c10d, "_new_process_group_helper", _create_group)
