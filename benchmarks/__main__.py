@@ -131,7 +131,7 @@ def _measure(arguments: argparse.Namespace) -> None:
     if not _binding.find():
         _binding.load()  # compiles it, which is no part of starting up
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # no import may initialise CUDA before a fork
-    if {"decode", "train"} & set(arguments.only):
+    if set(plan.END_TO_END) & set(arguments.only):
         importlib.import_module("benchmarks.training")
     daemon = mps.Daemon()
     try:

@@ -14,6 +14,7 @@ RANKS, CPU_RANKS = (2, 4, 8), (2, 8)
 CROWDED_RANKS, CROWDED_CORES = 4, 2
 NODES, NODE_RANKS, NODE_SIZES = 2, (2, 4), (KIB, 16 * KIB, 256 * KIB, 4 * MIB, 32 * MIB)
 OTHERS = ("all_gather", "reduce_scatter", "all_to_all", "broadcast")
+TRAINING, END_TO_END = ("DDP", "FSDP2"), ("decode", "train", "train_expandable")
 PLANS, PACKETS, STAGED = "plans", "packets", "staged"  # contenders of our own
 NCCL, GLOO = ("NCCL",), ("gloo",)
 
@@ -52,12 +53,12 @@ def _sweep(
 def _end_to_end(peers: tuple[str, ...], graph: bool) -> list[Task]:
     return [
         *_sweep("decode", ["decode"], BATCHES, peers, graph),
-        *_sweep("train", ["DDP", "FSDP2"], [0], peers, False),
+        *_sweep("train", TRAINING, [0], peers, False),
     ]
 
 
 # Start-up needs fresh processes, so it is first. Eager calls precede captures, after which NCCL
-# orders its streams with more events. Staging changes the allocator, so it is last.
+# orders its streams with more events. Expandable segments change the allocator, so they are last.
 UNDER_MPS = (
     Task("startup", "all_reduce", KIB, NCCL),
     *_sweep("eager", ["all_reduce"], SMALL_SIZES, NCCL, False),
@@ -70,6 +71,8 @@ UNDER_MPS = (
     *_end_to_end(NCCL, True),
     *_sweep("staged", ["all_reduce"], GPU_SIZES, NCCL, True),
     *_sweep("staged_collectives", OTHERS, GPU_SIZES, NCCL, True),
+    *_sweep("expandable", ["all_reduce"], GPU_SIZES[-3:], (), True),
+    *_sweep("train_expandable", TRAINING, [0], NCCL, False),
 )
 WITHOUT_MPS = (
     Task("no_mps", "all_reduce", KIB, (), graph=True),

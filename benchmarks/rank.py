@@ -35,8 +35,8 @@ ROUND_SECONDS = {"cuda": 0.004, "cpu": 0.01}
 # Long enough for a round's most calls, since the slowest rank loses milliseconds now and then.
 EAGER_ROUND_SECONDS = 0.03
 # The host's cores pace these parts, and their rounds differ by more than the margins to be judged.
-NOISY_PARTS, NOISY_ROUNDS = ("eager", "train", "cpu"), 35
-RELEASE_FROM = 64 * plan.MIB  # smaller cases cannot add up to the mapping budget
+NOISY_PARTS, NOISY_ROUNDS = ("eager", "train", "train_expandable", "cpu"), 35
+RELEASE_FROM = 64 * plan.MIB  # smaller cases leave little in torch's cache
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Orders:
 
 def _use_expandable_segments() -> None:
     """PYTORCH_CUDA_ALLOC_CONF from now on. A new stream is served from new segments only."""
-    gpu.release_memory()
+    torch.cuda.empty_cache()
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     torch.cuda.set_stream(torch.cuda.Stream())
 
@@ -67,13 +67,14 @@ class Rank:
     def __init__(self, orders: Orders) -> None:
         self.orders, self.job, self.number = orders, orders.job, int(os.environ["RANK"])
         self.log = orders.log if self.number == 0 else None
-        self.trail, self.index, self.staged = os.open(orders.trail, os.O_WRONLY), 0, False
+        self.trail, self.index, self.expandable = os.open(orders.trail, os.O_WRONLY), 0, False
         self.watchdog = Watchdog(orders.patience, self._mark)
         self.watchdog.turn("")
         self.device = torch.device("cuda:0" if self.job.on_gpu else "cpu")
         self._take_hardware()
         self.startup = self._join()
         self.ours = contenders.ours(None)
+        self.unmapped = Group(OURS, OURS, contenders.group_under(MSCC_CACHE_BYTES="0"))
         sizes = [task.size for task in self.job.tasks]
         peers = partial(Peers, self.device, self.job.ranks, max(sizes), self.watchdog, self._note)
         self.peers, self.peers_in_decoding = peers(), peers(narrow=True)
@@ -135,16 +136,14 @@ class Rank:
         return replace(timer, round_seconds=EAGER_ROUND_SECONDS) if task.part == "eager" else timer
 
     def _collective(self, task: plan.Task) -> list[Timing]:
-        field = [self.ours, *self.peers.get(task.peers)]
+        ours = self.unmapped if task.part.startswith("staged") else self.ours
+        field = [ours, *self.peers.get(task.peers)]
         if task.part == "plans":
             field += self._plans_and_their_models(task.size)
         self.watchdog.turn(OURS)
-        if task.part.startswith("staged") and not self.staged:
-            _use_expandable_segments()
-            self.staged = True
         dtype = torch.bfloat16 if self.job.on_gpu else torch.float32
         case = Case(task.op, task.size, dtype, self.device)
-        assert not self.staged or _is_expandable(case.buffers.input)
+        assert not self.expandable or _is_expandable(case.buffers.input)
         return self._timer_for(task).measure(case, field, task.graph)
 
     def _end_to_end(self, task: plan.Task) -> list[Timing]:
@@ -162,7 +161,10 @@ class Rank:
 
     def _run(self, task: plan.Task) -> None:
         self.watchdog.turn(OURS)
-        end_to_end = task.part in ("decode", "train")
+        end_to_end = task.part in plan.END_TO_END
+        if task.part.endswith("expandable") and not self.expandable:
+            _use_expandable_segments()
+            self.expandable = True
         if task.part == "startup":
             timings = self._start_up(task)
         elif end_to_end:
@@ -175,7 +177,7 @@ class Rank:
                 self.log.add_time(task, self.job.ranks, kind, name, timing.rounds_us, timing.path)
         gc.collect()  # never by itself: within a capture, it could destroy another graph
         if self.job.on_gpu and (end_to_end or task.size >= RELEASE_FROM):
-            gpu.release_memory()
+            torch.cuda.empty_cache()
         if task.part == "all_reduce" and task.size == plan.GPU_SIZES[-1]:
             rate = gpu.copy_rate()
             if self.log:

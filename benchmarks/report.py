@@ -18,7 +18,8 @@ def _figure(microseconds: float) -> str:
 
 def _heading(verdict: Verdict) -> str:
     key, target = verdict.key, verdict.target
-    names = {"decode": f"batch {key.size}", "train": "step", "startup": "start-up"}
+    names = {"decode": f"batch {key.size}", "startup": "start-up"}
+    names |= {"train": "step", "train_expandable": "step"}
     goal = f"≥ {COPY_SHARE:.0%}" if COPY in target.yardsticks else f"≤ {target.limit:g}"
     return f"{names.get(key.part) or spell_bytes(key.size)} ({goal})"
 

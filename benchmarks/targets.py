@@ -8,7 +8,8 @@ from torch_mscc._bench.contenders import OURS
 from torch_mscc._bench.nccl import LAYER
 from torch_mscc._bench.peers import KINDS
 
-COPY, CEILING = "copy", "ceiling"  # yardsticks that are not contenders
+# Yardsticks that are not contenders.
+COPY, CEILING, DEFAULT_ALLOCATOR = "copy", "ceiling", "default"
 COPY_SHARE, CEILING_US = 0.92, 400.0
 MPI = ("Open MPI",)
 
@@ -58,7 +59,11 @@ def targets(part: str, size: int) -> list[Target]:
         case "eager":
             return [Target("Eager", 0.3, NCCL)]
         case "staged" | "staged_collectives":
-            return [Target("Staged (expandable segments), in a graph", 0.8, NCCL)]
+            return [Target("Staged, in a graph", 0.8, NCCL)]
+        case "expandable":
+            return [Target("With expandable segments, in a graph", 1.1, (DEFAULT_ALLOCATOR,))]
+        case "train_expandable":
+            return [Target("A step of training, with expandable segments", 1.0, NCCL)]
         case "send_recv":
             return [Target("Send and receive round a ring, in a graph", 0.8, NCCL)]
         case "startup":
@@ -94,6 +99,8 @@ def verdicts(results: Results) -> list[Verdict]:
         times = {**measured, CEILING: CEILING_US}
         if rate := results.setup.get("copy_gbps"):
             times[COPY] = 2 * key.size * key.ranks / rate / 1000
+        if ours := results.times.get(key._replace(part="all_reduce"), {}).get(OURS):
+            times[DEFAULT_ALLOCATOR] = ours
         for target in targets(key.part, key.size):
             present = [(times[kind], kind) for kind in target.yardsticks if kind in times]
             theirs, kind = min(present) if present else (None, None)

@@ -33,7 +33,7 @@ enum {
     MSCC_MAX_RANKS = 16, /* of a node, and of one step between nodes */
     MSCC_MAX_TEAMS = 128,
     MSCC_BLOCK_THREADS = 512, /* a warp for each of MSCC_MAX_RANKS */
-    MSCC_CACHE_SLOTS = 1024,
+    MSCC_CACHE_SLOTS = 4096,
     MSCC_GREETING_FIELDS = 8,
 };
 
@@ -82,8 +82,8 @@ typedef enum mscc_path {
     MSCC_PATHS,
 } mscc_path;
 
-/* Where one peer has mapped one of our allocations. A `ref` names an allocation for good, and its
- * remainder by MSCC_CACHE_SLOTS is its slot; 0 is none. */
+/* Where one peer has mapped some of our memory. A `ref` names that memory, and its remainder by
+ * MSCC_CACHE_SLOTS is its slot; 0 is none. */
 typedef struct __attribute__((aligned(16))) mscc_mapping {
     uint64_t ref;
     uint64_t shift; /* the peer's address minus ours */
@@ -105,7 +105,6 @@ typedef struct mscc_state {
     uint64_t spoilt; /* 1 + the latest call whose outputs one team has spoilt for all */
     uint32_t drawn;  /* the tiles that a direct call's teams have drawn; 0 after a good one */
     uint32_t sealed; /* the arenas have been freed, though a graph may still have the kernels */
-    mscc_mappings mappings; /* what the teams have seen of mscc_control.mappings */
 } mscc_state;
 
 typedef enum mscc_fault_kind {
@@ -163,7 +162,7 @@ typedef struct mscc_beacon {
 /* In host memory too. */
 typedef struct mscc_control {
     mscc_beacon beacon;
-    mscc_mappings mappings; /* from the service thread */
+    mscc_mappings *mappings; /* from the service thread; NULL once the group has been freed */
 } mscc_control;
 
 /* In host memory that all ranks map, where they take turns on a GPU: see gate.h. */
@@ -239,6 +238,8 @@ typedef struct mscc_call {
     float scale;
     uint64_t factor; /* MSCC_PREMUL_SUM: as from mscc_read_factor */
     const void *factor_at;
+
+    mscc_mappings *mappings; /* what the teams have seen of mscc_control.mappings */
 
     mscc_route own; /* route[rank] again, but for its refs: a GPU is slow to index its arguments */
     mscc_route route[MSCC_MAX_RANKS];

@@ -8,9 +8,11 @@
  * enough. */
 MSCC_COLD uint64_t mscc_learn_offer(const mscc_call *call, uint32_t peer, uint32_t ref,
                                     uint64_t address) {
-    const mscc_mapping *confirmed = &call->control->mappings[ref % MSCC_CACHE_SLOTS][peer];
-    mscc_mapping *known = &call->state->mappings[ref % MSCC_CACHE_SLOTS][peer];
-    if (ref == 0 || mscc_load_acquire(&confirmed->ref) != ref) return 0;
+    mscc_mappings *table = ref == 0 ? NULL : call->control->mappings;
+    if (!table) return 0;
+    const mscc_mapping *confirmed = &(*table)[ref % MSCC_CACHE_SLOTS][peer];
+    mscc_mapping *known = &(*call->mappings)[ref % MSCC_CACHE_SLOTS][peer];
+    if (mscc_load_acquire(&confirmed->ref) != ref) return 0;
     const uint64_t shift = mscc_load_relaxed(&confirmed->shift);
     mscc_store_relaxed(&known->shift, shift);
     mscc_store_relaxed(&known->ref, ref);
@@ -19,8 +21,7 @@ MSCC_COLD uint64_t mscc_learn_offer(const mscc_call *call, uint32_t peer, uint32
 }
 
 MSCC_FN mscc_mapping mscc_recall_mapping(const mscc_call *call, uint32_t peer, uint32_t ref) {
-    const mscc_pair words =
-        mscc_pair_load(&call->state->mappings[ref % MSCC_CACHE_SLOTS][peer].ref);
+    const mscc_pair words = mscc_pair_load(&(*call->mappings)[ref % MSCC_CACHE_SLOTS][peer].ref);
     const mscc_mapping mapping = {words.low, words.high};
     return mapping;
 }

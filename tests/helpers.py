@@ -20,6 +20,7 @@ import torch_mscc
 
 ROOT = Path(__file__).resolve().parent.parent
 FAMILIES = ("auto", "one_shot", "two_shot", "direct", "staged")
+ALLOCATORS = ("default", "expandable")
 FILLER = 99
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 MIB = 1 << 20
@@ -96,6 +97,38 @@ def paths_taken(device):
     synchronize(device)
     after = torch_mscc.stats()["calls"][device]
     taken.update({path: after[path] - before[path] for path in after if after[path] > before[path]})
+
+
+def path_of_sum(tensor, key=0, group=None):
+    tensor.copy_(data(rank(), len(tensor), key=key, device="cuda"))
+    with paths_taken("cuda") as taken:
+        dist.all_reduce(tensor, group=group)
+    assert_equal(tensor, total(len(tensor), key=key, device="cuda"))
+    (path,) = taken
+    return path
+
+
+def sum_until_direct(tensor, group=None):
+    eventually(lambda: path_of_sum(tensor, group=group) == "direct")
+
+
+def path_of_replay(graph, tensor, key=0):
+    """For a graph that all-reduces `tensor`."""
+    tensor.copy_(data(rank(), len(tensor), key=key, device="cuda"))
+    with paths_taken("cuda") as taken:
+        graph.replay()
+    assert_equal(tensor, total(len(tensor), key=key, device="cuda"))
+    (path,) = taken
+    return path
+
+
+def use_allocator(name):
+    """For a fresh world, before its first allocation."""
+    torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{name == 'expandable'}")
+
+
+def mapped_bytes():
+    return torch_mscc.stats()["mapped_bytes"]
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ SANITIZERS = {
 }
 FUZZER = ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 LINK_FLAGS = {
+    "cache": ["-Wl,--wrap=mscc_redirect_import"],
     "driver": ["-Wl,--wrap=dlopen,--wrap=dlsym,--wrap=dlclose"],
     "fuzz_store": ["-Wl,--wrap=mscc_socket_connect,--wrap=mscc_tcp_connect"],
     "stress_transfers": ["-Wl,--wrap=mscc_futex_wait"],

@@ -1,19 +1,28 @@
-"""The channel cache on a GPU. tests/native/cache.c has its logic, against a stand-in."""
+"""What the channel cache maps, on a GPU. test_freed_memory.py has what it gives back, and
+tests/native/cache.c its logic."""
+
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from helpers import (
+    ALLOCATORS,
     MIB,
     assert_equal,
     capture,
     data,
     eventually,
     group_with,
+    mapped_bytes,
     meet,
+    path_of_replay,
+    path_of_sum,
     paths_taken,
     rank,
+    sum_until_direct,
     total,
+    use_allocator,
 )
 
 import torch_mscc
@@ -22,24 +31,11 @@ pytestmark = pytest.mark.gpu
 COUNT = 6 * MIB  # 24 MiB, which gets a segment of torch's allocator to itself
 
 
-def path_of_sum(tensor, key=0, group=None):
-    tensor.copy_(data(rank(), len(tensor), key=key, device="cuda"))
-    with paths_taken("cuda") as taken:
-        dist.all_reduce(tensor, group=group)
-    assert_equal(tensor, total(len(tensor), key=key, device="cuda"))
-    (path,) = taken
-    return path
-
-
-def sum_until_direct(tensor, group=None):
-    eventually(lambda: path_of_sum(tensor, group=group) == "direct")
-
-
 @pytest.mark.ranks(3, fresh=True)
-def test_an_allocation_is_mapped_once_it_recurs(device):
+def test_a_storage_is_mapped_once_it_recurs(device):
     tensor = torch.empty(COUNT, device=device)
     assert path_of_sum(tensor) == "staged"
-    assert torch_mscc.stats()["mapped_bytes"] == 0
+    assert mapped_bytes() == 0
     sum_until_direct(tensor)
     before = torch_mscc.stats()
     assert (before["mapped_bytes"], before["mapped_allocations"]) == (4 * COUNT, 1)
@@ -88,7 +84,7 @@ def test_a_mapping_confirmed_in_mid_launch_takes_effect_in_a_later_call(device):
     with paths_taken(device) as taken:
         if rank() == 0:
             dist.all_reduce(tensor)
-            torch_mscc.trim()  # peers answer it after the request to map
+            time.sleep(0.3)
             assert not torch.cuda.current_stream().query()
         meet("confirmed")
         if rank() != 0:
@@ -99,68 +95,100 @@ def test_a_mapping_confirmed_in_mid_launch_takes_effect_in_a_later_call(device):
 
 
 @pytest.mark.ranks(3, fresh=True)
-def test_a_graph_captured_on_a_miss_turns_direct(device):
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_a_graph_captured_on_a_miss_turns_direct(device, allocator):
+    use_allocator(allocator)
     tensor = torch.empty(COUNT, device=device)
     graph = capture(lambda: dist.all_reduce(tensor))
     assert (torch_mscc.stats()["hits"], torch_mscc.stats()["misses"]) == (0, 1)
+    eventually(lambda: path_of_replay(graph, tensor) == "direct")
 
-    def replay_is_direct():
-        tensor.copy_(data(rank(), COUNT, device=device))
-        with paths_taken(device) as taken:
-            graph.replay()
-        assert_equal(tensor, total(COUNT, device=device))
-        return taken == {"direct": 1}
 
-    eventually(replay_is_direct)
+@pytest.mark.ranks(2, fresh=True)
+def test_passing_tensors_in_a_cached_segment_stay_staged(device):
+    addresses = set()
+    for key in range(6):
+        tensor = torch.empty(COUNT, device=device)
+        addresses.add(tensor.data_ptr())
+        assert path_of_sum(tensor, key) == "staged"
+        del tensor
+    assert len(addresses) < 4 and mapped_bytes() == 0
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_a_storage_that_is_resized_away_is_unmapped(device):
+    tensor = torch.empty(COUNT, device=device)
+    sum_until_direct(tensor)
+    tensor.untyped_storage().resize_(0)
+    eventually(lambda: mapped_bytes() == 0)
 
 
 @pytest.mark.ranks(2, env={"MSCC_CACHE_BYTES": "60M"})
-def test_over_budget_new_allocations_stay_staged_until_freed_ones_are_closed(device):
+def test_beyond_a_budget_that_the_user_sets_new_allocations_stay_staged(device):
     first, second, third = (torch.empty(COUNT, device=device) for _ in range(3))
     sum_until_direct(first)
     sum_until_direct(second)
     assert {path_of_sum(third, key) for key in range(5)} == {"staged"}
-    assert path_of_sum(first) == "direct"
+    assert path_of_sum(first) == "direct" and mapped_bytes() == 48 * MIB
     del first
-    torch.cuda.empty_cache()
-    assert {path_of_sum(third, key) for key in range(5)} == {"staged"}
-    assert torch_mscc.stats()["mapped_bytes"] == 48 * MIB
-    meet("freed")
     torch_mscc.trim()
     sum_until_direct(third)
-    assert torch_mscc.stats()["mapped_bytes"] == 48 * MIB
+    assert mapped_bytes() == 48 * MIB
 
 
-@pytest.mark.ranks(2, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
-def test_expandable_segments_are_staged(device):
+@pytest.mark.ranks(3, fresh=True)
+def test_tensors_that_span_pages_go_direct_while_their_segment_grows_and_shrinks(device):
+    use_allocator("expandable")
+    _skew = torch.empty((1 + 2 * rank()) * MIB, device=device)
+    kept = torch.empty(3 * COUNT + 5, device=device)
+    sum_until_direct(kept)
+    graph = capture(lambda: dist.all_reduce(kept))
+    for pages in (6, 2, 9):
+        torch.cuda.empty_cache()
+        before = mapped_bytes()
+        passing = torch.empty(pages * 5 * MIB, device=device)
+        sum_until_direct(passing)
+        assert mapped_bytes() > before
+        del passing
+        torch.cuda.empty_cache()
+        assert mapped_bytes() <= torch.cuda.memory_reserved()
+        assert path_of_sum(kept, pages) == path_of_replay(graph, kept, pages) == "direct"
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_a_new_tensor_on_mapped_pages_goes_direct_at_once_on_one_rank_alone(device):
+    use_allocator("expandable")
+    whole = torch.empty(4 * COUNT, device=device)
+    sum_until_direct(whole)
+    for key in range(3):
+        start = key * (COUNT + 1024) if rank() == 0 else 0
+        assert path_of_sum(whole[start : start + COUNT], key) == "direct"
+    del whole
+    assert path_of_sum(torch.empty(COUNT, device=device)) == "direct"
+
+
+@pytest.mark.ranks(2, fresh=True)
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_a_graph_stays_right_when_one_rank_gets_new_memory_at_the_same_address(device, allocator):
+    use_allocator(allocator)
+    tensor = torch.empty(10 * COUNT, device=device)
+    graph, address = capture(lambda: dist.all_reduce(tensor)), tensor.data_ptr()
+    eventually(lambda: path_of_replay(graph, tensor) == "direct")
+    torch.cuda.empty_cache()
+    if rank() == 0:
+        tensor.untyped_storage().resize_(0)
+        torch.cuda.empty_cache()
+        assert mapped_bytes() == 0
+        tensor.untyped_storage().resize_(40 * COUNT)
+    assert tensor.data_ptr() == address, "the address was not reused, so this proves nothing"
+    assert path_of_replay(graph, tensor, key=1) == "staged"
+
+
+@pytest.mark.ranks(2, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+def test_an_allocator_that_tells_nobody_of_its_frees_is_staged(device):
     tensor = torch.empty(COUNT, device=device)
     assert {path_of_sum(tensor, key) for key in range(5)} == {"staged"}
-    graph = capture(lambda: dist.all_reduce(tensor))
-    for key in range(3):
-        tensor.copy_(data(rank(), COUNT, key=key, device=device))
-        graph.replay()
-        assert_equal(tensor, total(COUNT, key=key, device=device))
-    assert torch_mscc.stats()["mapped_bytes"] == 0
-
-
-@pytest.mark.alone
-@pytest.mark.ranks(2, fresh=True)
-@pytest.mark.parametrize("way", ["trim", "barrier"])
-def test_freed_memory_comes_back(device, way):
-    tensor = torch.empty(128 * MIB, device=device)
-    sum_until_direct(tensor)
-    del tensor
-    torch.cuda.empty_cache()
-    meet("freed")
-    pinned = torch.cuda.mem_get_info()[0]
-    assert torch_mscc.stats()["mapped_bytes"] == 512 * MIB
-    meet("measured")
-    if way == "trim":
-        torch_mscc.trim()
-    for _ in range(100 if way == "barrier" else 0):
-        dist.barrier()
-    eventually(lambda: torch_mscc.stats()["mapped_bytes"] == 0)
-    eventually(lambda: torch.cuda.mem_get_info()[0] - pinned >= 500 * MIB)
+    assert mapped_bytes() == 0
 
 
 @pytest.mark.ranks(2, fresh=True)
@@ -172,4 +200,4 @@ def test_groups_share_mappings_and_the_last_one_closes_them(device):
             sum_until_direct(tensor, inner)
             assert torch_mscc.stats()["mapped_allocations"] == 1
         assert path_of_sum(tensor, 1, outer) == "direct"
-    eventually(lambda: torch_mscc.stats()["mapped_bytes"] == 0)
+    eventually(lambda: mapped_bytes() == 0)

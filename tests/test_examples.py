@@ -28,8 +28,10 @@ def test_training_matches_one_process(device, example):
 
 
 @pytest.mark.gpu
-def test_every_replay_of_the_inference_example_goes_direct():
-    output = torchrun(4, "examples/graph_inference.py").stdout
+@pytest.mark.parametrize("expandable", [False, True])
+def test_every_replay_of_the_inference_example_goes_direct(expandable):
+    allocator = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
+    output = torchrun(4, "examples/graph_inference.py", env=allocator).stdout
     assert "{'one_shot': 0, 'two_shot': 0, 'direct': 20, 'staged': 0, 'plan': 0}" in output
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import MIB, assert_sums, eventually, group_with, meet, rank, size
+from helpers import MIB, assert_sums, capture, eventually, group_with, meet, rank, size
 
 import torch_mscc
 
@@ -59,6 +59,25 @@ def test_a_group_costs_at_most_64_mib_on_the_gpu_and_32_on_the_host(device):
         print(f"{size()} ranks, {device}: host {host / MIB:.1f} MiB, GPU {gpu / MIB:.1f} MiB")
     assert 0 < scratch["cpu"] <= 32 * MIB and host <= 32 * MIB
     assert device == "cpu" or (0 < scratch["cuda"] <= 64 * MIB and 0 < gpu <= 64 * MIB)
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2, env={"TORCH_FR_BUFFER_SIZE": "0"})
+def test_a_destroyed_group_that_was_captured_keeps_next_to_nothing(device):
+    tensor = torch.ones(MIB, device=device)
+
+    def cycles(count):
+        for _ in range(count):
+            with group_with() as group:
+                capture(lambda group=group: dist.all_reduce(tensor, group=group)).replay()
+        dist.barrier()
+
+    cycles(10)
+    host, gpu = host_bytes(), free_gpu_bytes(device, "one")
+    cycles(100)
+    host, gpu = host_bytes() - host, gpu - free_gpu_bytes(device, "two")
+    print(f"a group keeps {host / 100:.0f} bytes on the host, and {gpu / 200:.0f} on the GPU")
+    assert host < 4 * MIB and gpu <= 4 * MIB
 
 
 @pytest.mark.ranks(2, "1+1", env={"TORCH_FR_BUFFER_SIZE": "0"})  # torch's own record would grow

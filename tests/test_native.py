@@ -120,3 +120,11 @@ def test_the_channel_cache_keeps_its_promises(passes):
 
 def test_the_benchmark_of_the_checks_still_finds_them():
     assert [cut for name, cut, _ in CUTS if cut not in (ROOT / name).read_text()] == []
+
+
+@pytest.mark.parametrize("binding", ["-Wl,-z,lazy", "-Wl,-z,now,-z,relro", "-fno-plt"])
+def test_an_imported_function_is_redirected_however_it_is_bound(tmp_path, binding):
+    sources = native_build.description.files("tests/native/redirect.c", "csrc/base/*.c")
+    command = ["cc", *native_build.description.C_FLAGS, binding, *sources, "-ldl"]
+    program = native_build.description.make(tmp_path / "redirect", [], command)
+    assert native_build.run(program).stdout == "passed\n"

@@ -1,10 +1,12 @@
-"""A short run of soak.py."""
+"""Short runs of soak.py and soak_memory.py."""
 
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
+from helpers import ALLOCATORS, use_allocator
 from soak import soak
+from soak_memory import soak_memory
 
 
 @pytest.mark.ranks(3, "2+1")
@@ -21,3 +23,13 @@ def test_the_soak_notices_a_call_that_did_nothing(device):
         pytest.raises(AssertionError, match="wrong elements in"),
     ):
         soak(device, 50, seed=7)
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.ranks(3, fresh=True)
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_random_allocations_and_frees_leave_right_values_and_no_memory(device, allocator):
+    use_allocator(allocator)
+    made = soak_memory(2000, seed=7)
+    assert min(made[what] for what in ("replayed", "emptied", "direct", "staged")) > 0

@@ -1,9 +1,11 @@
 """Where torch offers a backend no hook, but a program needs one. Other backends' groups behave as
 before, and all but `wrap_at_once` happens only once this process creates a group of ours."""
 
+import collections
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from types import ModuleType
@@ -64,6 +66,32 @@ def _keep_batches_by_thread() -> None:
     batches = _Batches()
     batches.open = c10d._world.pg_coalesce_state
     setattr(c10d._World, "pg_coalesce_state", property(lambda _: batches.open))  # noqa: B010
+
+
+# ---- Graphs. Peers map a private pool's memory for as long as any graph has the pool.
+
+_graphs_in: collections.Counter[tuple[int, int]] = collections.Counter()
+
+
+def _leave_pool(pool: tuple[int, int]) -> None:
+    assert _native is not None
+    _graphs_in[pool] -= 1
+    if _graphs_in[pool] == 0:
+        del _graphs_in[pool]
+        _native.note_pool_unused(pool)
+
+
+def _capture_end(original: Callable[..., None], graph: Any) -> None:
+    original(graph)
+    _graphs_in[graph.pool()] += 1
+    graph._mscc_leave_pool = weakref.finalize(graph, _leave_pool, graph.pool())
+    graph._mscc_leave_pool.atexit = False
+
+
+def _reset(original: Callable[..., None], graph: Any) -> None:
+    original(graph)
+    if hasattr(graph, "_mscc_leave_pool"):
+        graph._mscc_leave_pool()
 
 
 # ---- The rest
@@ -150,7 +178,10 @@ def adapt_torch(native: ModuleType) -> None:
     _keep_batches_by_thread()
     wrap_function(dist.ProcessGroup, "name", _name)
     wrap_function(torch.cuda.CUDAGraph, "replay", _replay)
+    wrap_function(torch.cuda.CUDAGraph, "capture_end", _capture_end)
+    wrap_function(torch.cuda.CUDAGraph, "reset", _reset)
     if torch.backends.cuda.is_built():
+        torch.cuda._lazy_call(native.watch_allocator)  # type: ignore[no-untyped-call]
         wrap_function(torch._C, "_cuda_synchronize", _synchronize)
         wrap_function(torch._C, "_accelerator_synchronizeDevice", _synchronize)
     wrap_function(ShardedTensor, "_get_preferred_device", _preferred_device)

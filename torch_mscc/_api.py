@@ -31,7 +31,7 @@ def stats() -> Stats:
     """Counters for all of this process's groups, destroyed ones included.
 
     `hits` and `misses` count the allocations that a call, when it was made, found mapped or not
-    mapped by all peers. `mapped_bytes` is what the budget MSCC_CACHE_BYTES limits. `calls` is
+    mapped by all peers. `mapped_bytes` is what MSCC_CACHE_BYTES limits. `calls` is
     counted by the kernels themselves, graph replays too, so synchronise the device first.
     `connections` and `bytes_sent`, by "tcp" and "verbs", count data for other nodes.
     """
@@ -41,10 +41,9 @@ def stats() -> Stats:
 
 
 def trim() -> None:
-    """Closes this process's mappings of GPU memory that peers have freed.
+    """Waits, for a few seconds at most, for unmapping that is under way in the background.
 
-    A rank gets freed memory back once all its peers have done this; `dist.barrier()` does it too,
-    for what it has heard of. Not a collective. It closes nothing while a call is pending.
+    No program needs it to get freed GPU memory back. Not a collective.
     """
     from torch_mscc import _library
 

@@ -58,9 +58,18 @@ def _cpp_extension() -> ModuleType:
         logger.disabled = was_disabled
 
 
+def _cuda_headers() -> list[Path]:
+    """torch's allocator needs the runtime's. Where no toolkit is installed, Triton has them."""
+    toolkit, triton = _cpp_extension().CUDA_HOME, importlib.util.find_spec("triton")
+    folders = [Path(toolkit, "include")] if toolkit else []
+    if triton and triton.origin:
+        folders.append(Path(triton.origin).parent / "backends/nvidia/include")
+    return [folder for folder in folders if (folder / "crt/host_defines.h").exists()][:1]
+
+
 def compile_flags(sources: Path = SOURCES) -> list[str]:
     """All that the compiler needs but the name of module.cpp, into which the rest is included."""
-    system = [*_cpp_extension().include_paths(), sysconfig.get_path("include")]
+    system = [*_cpp_extension().include_paths(), sysconfig.get_path("include"), *_cuda_headers()]
     parts = [path for path in sorted(sources.glob("*.cpp")) if path.name != "module.cpp"]
     return [
         "-std=c++20",

@@ -108,10 +108,10 @@ def _gpus(problems: list[str], ranks: int) -> Rows:
     allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get(
         "PYTORCH_ALLOC_CONF", ""
     )
-    if "expandable_segments:True" in allocator or "cudaMallocAsync" in allocator:
+    if "cudaMallocAsync" in allocator:
         problems.append(
             "this allocator's memory cannot be mapped, so large collectives are staged: "
-            "use torch's default allocator for the direct path"
+            "use torch's native allocator for the direct path"
         )
 
 

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "allocator.hpp"
 #include "backend.hpp"
 
 namespace mscc {
@@ -207,7 +208,10 @@ bool Backend::allreduceAtOnce(const at::Tensor &tensor, const c10d::AllreduceOpt
     const std::optional<Buffer> both = outputAsItIs(tensor);
     if (!both || !mayUse(tensor.device())) return false;
     const mscc_reduction how = reductionOf(opts.reduceOp, tensor, "all_reduce").kind;
-    const mscc_call_options options = callOptions(tensor.device(), opts.timeout);
+    mscc_call_options options = callOptions(tensor.device(), opts.timeout);
+    const auto block = tensor.is_cuda() ? watchedBlockOf(tensor.storage()) : std::nullopt;
+    options.storages = block ? &*block : nullptr;
+    options.storage_count = block ? 1 : 0;
     const c10::Storage kept = tensor.is_cpu() ? tensor.storage() : c10::Storage();
     ++sequence_;
     const auto comm = handle_->get();

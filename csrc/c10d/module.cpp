@@ -3,6 +3,7 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "allocator.hpp"
 #include "group.hpp"
 #include "interrupts.hpp"
 
@@ -127,6 +128,8 @@ PYBIND11_MODULE(_c10d, module) {
     module.def("note_told", [](int status, const std::string &text) {
         mscc::noteTold(static_cast<mscc_status>(status), text);
     });
+    module.def("watch_allocator", mscc::watchAllocator, WithoutGil());
+    module.def("note_pool_unused", mscc::notePoolUnused, WithoutGil());
     module.def("check_all", checkAll, WithoutGil());
     module.def("check_unused_transfers", checkUnusedTransfers, WithoutGil());
     module.def("close_together", closeTogether, WithoutGil());

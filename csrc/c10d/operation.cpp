@@ -134,6 +134,9 @@ WorkPtr Operation::run(const std::shared_ptr<Handle> &handle, uint64_t sequence)
     mscc_call_options options = callOptions(device, timeout);
     options.factor = factor;
     options.factor_at = factorAt;
+    const auto blocks = std::move(tensors.watchedBlocks);  // the tensors may move to a Work
+    options.storages = blocks.data();
+    options.storage_count = blocks.size();
     if (steps.size() > 1 || tensors.needsPreparing() || (asynchronous && device.is_cuda())) {
         // Bad input must not leave half of the calls made, or our stream forked from a capture.
         options.check_only = 1;

@@ -5,6 +5,8 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 
+#include "allocator.hpp"
+
 namespace mscc {
 namespace {
 
@@ -105,7 +107,13 @@ void Tensors::admit(const at::Tensor &tensor, const char *argument) {
             tensor.device(), ", but another tensor of the call is on ", *device_);
 }
 
+void Tensors::watch(const at::Tensor &tensor) {
+    if (!tensor.is_cuda() || !tensor.has_storage()) return;
+    if (const auto block = watchedBlockOf(tensor.storage())) watchedBlocks.push_back(*block);
+}
+
 const c10::Storage &Tensors::keep(const at::Tensor &tensor) {
+    watch(tensor);
     if (asynchronous_) return storages.keep(tensor, tensor.is_cpu());
     return tensor.is_cpu() ? storages.keep(tensor, false)
                            : tensor.storage();  // other threads run on
@@ -138,6 +146,7 @@ at::Tensor Tensors::view(const at::Tensor &tensor, const char *argument) {
 at::Tensor Tensors::standIn(const at::Tensor &tensor, bool filled) {
     const BelowAutograd guard;
     const at::Tensor copy = at::empty(tensor.sizes(), tensor.options());
+    watch(copy);
     storages.keep(copy, false);
     if (filled) beforehand([copy, from = aliasOf(tensor, keep(tensor))] { copy.copy_(from); });
     return copy;

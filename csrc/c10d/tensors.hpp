@@ -66,9 +66,11 @@ class Tensors {
     const std::vector<at::Tensor> &outputs() const { return outputs_; }
 
     Storages storages;
+    c10::SmallVector<mscc_block, 2> watchedBlocks;  // for mscc_call_options.storages
 
   private:
     void admit(const at::Tensor &tensor, const char *argument);
+    void watch(const at::Tensor &tensor);
     const c10::Storage &keep(const at::Tensor &tensor);
     at::Tensor standIn(const at::Tensor &tensor, bool filled);
     Buffer written(const at::Tensor &tensor, const char *argument, bool alsoRead);

@@ -5,7 +5,6 @@
 #include "base/system.h"
 #include "core/algorithms.h"
 #include "core/arguments.h"
-#include "core/cache.h"
 #include "core/engine.h"
 #include "core/health.h"
 #include "core/overlaps.h"
@@ -161,15 +160,10 @@ static mscc_status check_even(const draft *call, const char *list) {
 mscc_status mscc_barrier(mscc_comm *comm, const mscc_call_options *options) {
     DRAFT(call);
     MSCC_TRY(begin(&call, comm, options, MSCC_OP_BARRIER, MSCC_UINT8, MSCC_SUM, 0));
-    /* A caller who is prepared to wait has time for the cache's housekeeping. */
-    const bool blocks_caller =
-        call.options.engine == MSCC_HOST && !call.options.done && !call.options.check_only;
-    if (blocks_caller) mscc_cache_sweep();
     MSCC_TRY(submit(&call, 0));
-    if (!blocks_caller) return MSCC_OK;
-    /* The caller may have put a barrier on the GPU beside this one, which is about to end too. */
-    if (mscc_cache_is_untidy()) mscc_cuda_engine_drain(comm, mscc_now() + 50 * MSCC_MS);
-    mscc_cache_tidy();
+    /* A caller who is prepared to wait has time to free what destroyed groups left behind. */
+    if (call.options.engine == MSCC_HOST && !call.options.done && !call.options.check_only)
+        mscc_cuda_settle();
     return MSCC_OK;
 }
 

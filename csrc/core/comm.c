@@ -9,7 +9,7 @@
 #include "base/text.h"
 #include "core/board.h"
 #include "core/bootstrap.h"
-#include "core/cache.h"
+#include "core/cache/cache.h"
 #include "core/cluster/cluster.h"
 #include "core/engine.h"
 #include "core/health.h"
@@ -227,12 +227,13 @@ void mscc_comm_destroy(mscc_comm *comm) {
     mscc_lock();
     mscc_health_on_destroy(comm);
     mscc_holds_on_destroy(comm, !gpu_is_idle);
+    const bool has_used_cache = comm->cache != NULL;
+    mscc_cache_leave(comm);
     mscc_comm **at = &mscc_comms;
     while (*at != comm) at = &(*at)->next;
     *at = comm->next;
     mscc_message leave = mscc_message_of_leaving(false);
     mscc_comm_send_to_all(comm, &leave, -1);
-    mscc_cache_leave(comm);
     mscc_mail_discard(comm);
     for (int peer = 0; peer < comm->size; peer++) mscc_link_release(comm->members[peer].link);
     mscc_unlock();
@@ -241,7 +242,8 @@ void mscc_comm_destroy(mscc_comm *comm) {
     mscc_cluster_destroy(comm);
     mscc_host_engine_destroy(comm);
     mscc_cuda_engine_destroy(comm, gpu_is_idle);
-    mscc_cache_tidy();
+    if (has_used_cache) mscc_cache_flush();
+    mscc_cuda_settle();
     mscc_tuning_destroy(comm->tuning);
     free(comm);
 }

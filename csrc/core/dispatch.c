@@ -3,7 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "core/cache.h"
+#include "core/cache/cache.h"
 #include "core/closing.h"
 #include "core/cluster/cluster.h"
 #include "core/health.h"
@@ -49,11 +49,11 @@ void mscc_on_message(mscc_link *link, const mscc_message *message, int descripto
         case MSCC_ASK:
         case MSCC_TIDINGS: mscc_cluster_on_message(link, comm, message); break;
         case MSCC_MAP:
-        case MSCC_SWEEP:
-        case MSCC_FREED:
-        case MSCC_SWEPT: mscc_borrower_on_message(link, message, &descriptor); break;
+        case MSCC_REVOKE:
+        case MSCC_HURRY: mscc_imports_on_message(link, message, &descriptor); break;
         case MSCC_MAPPED:
-        case MSCC_CLOSED: mscc_lender_on_message(link, comm, message); break;
+        case MSCC_REVOKED:
+        case MSCC_BUSY: mscc_exports_on_message(link, comm, message); break;
         default:
             if (message->kind == MSCC_CANCEL && mscc_meeting_on_cancel(message)) break;
             if (comm && (int)message->from < comm->size)
@@ -95,8 +95,7 @@ void mscc_on_lost_link(mscc_link *link) {
         }
     }
     mscc_meeting_on_lost_link(link);
-    mscc_lender_on_lost_link(link);
-    mscc_borrower_on_lost_link(link);
+    mscc_cache_on_lost_link(link);
     mscc_announce_news();
 }
 
@@ -105,6 +104,7 @@ void mscc_on_tick(void) {
     mscc_closing_tick();
     mscc_holds_tick();
     mscc_meeting_tick();
+    mscc_imports_tick();
 }
 
 void mscc_on_fork(void) {
@@ -112,6 +112,5 @@ void mscc_on_fork(void) {
     mscc_comms = NULL;
     mscc_meeting_on_fork();
     mscc_holds_on_fork();
-    mscc_lender_on_fork();
-    mscc_borrower_on_fork();
+    mscc_cache_on_fork();
 }

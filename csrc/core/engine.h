@@ -71,9 +71,9 @@ static inline uint32_t mscc_pending_transfers(mscc_comm *comm, int peer) {
 /* Of an engine that has its scratch. Also writes its GPU's name, unless `name` is NULL. */
 const mscc_site *mscc_cuda_site(const mscc_comm *comm, char *name, size_t capacity);
 
-/* Frees what destroyed communicators had to leave behind. Returns whether no CUDA call of any
- * communicator is pending, so that it is safe to do something that waits for the device. */
-bool mscc_cuda_settle(void);
+/* Frees what destroyed communicators had to leave behind, as far as no pending call is in the way.
+ */
+void mscc_cuda_settle(void);
 
 static inline void mscc_add_path_counts(mscc_path_counts *total, const uint64_t calls[MSCC_PATHS]) {
     total->one_shot += __atomic_load_n(&calls[MSCC_PATH_ONE_SHOT], __ATOMIC_RELAXED);

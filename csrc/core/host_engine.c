@@ -3,7 +3,6 @@
  */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "base/dtypes.h"
 #include "base/system.h"
@@ -39,17 +38,12 @@ typedef struct queued_job {
     mscc_range all_ranges[];
 } queued_job;
 
-/* Most of it is for mappings, which the host never touches. */
-typedef struct private_memory {
-    mscc_state state;
-    mscc_control control;
-} private_memory;
-
 typedef struct mscc_host_engine {
     mscc_comm *comm;
     mscc_site site;
     mscc_segment arenas[MSCC_MAX_RANKS];
-    private_memory *memory;
+    mscc_state state;
+    mscc_control control;
     mscc_watch watch;
 
     pthread_mutex_t lock;
@@ -277,14 +271,7 @@ mscc_status mscc_host_engine_create(mscc_comm *comm) {
     mscc_note_job(comm);
     mscc_host_engine *engine = calloc(1, sizeof *engine);
     if (!engine) return mscc_fail_errno("allocate a communicator");
-    void *memory = mmap(NULL, sizeof(private_memory), PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) {
-        free(engine);
-        return mscc_fail_errno("allocate a communicator");
-    }
     engine->comm = comm;
-    engine->memory = memory;
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->changed, NULL);
     mscc_site *site = &engine->site;
@@ -292,8 +279,8 @@ mscc_status mscc_host_engine_create(mscc_comm *comm) {
                         .algorithm = (mscc_preference)comm->settings.algorithm,
                         .rank = comm->rank,
                         .grid = {1, 1},
-                        .state = &engine->memory->state,
-                        .control = &engine->memory->control};
+                        .state = &engine->state,
+                        .control = &engine->control};
     const size_t staging =
         MSCC_MIN_OF((size_t)STAGING_BYTES, 4 * (size_t)comm->world * LARGEST_SLOT);
     const size_t bytes = mscc_site_lay_out(site, MSCC_HOST_INBOX_BYTES, staging);
@@ -336,10 +323,9 @@ void mscc_host_engine_destroy(mscc_comm *comm) {
     if (engine->has_worker) pthread_join(engine->worker, NULL);
 
     mscc_lock();
-    mscc_add_path_counts(&counts_of_destroyed, engine->memory->state.calls);
+    mscc_add_path_counts(&counts_of_destroyed, engine->state.calls);
     mscc_unlock();
     for (int rank = 0; rank < comm->world; rank++) mscc_shm.release(&engine->arenas[rank]);
-    munmap(engine->memory, sizeof *engine->memory);
     pthread_cond_destroy(&engine->changed);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
@@ -350,7 +336,7 @@ void mscc_host_engine_stats(mscc_stats *stats) {
     stats->calls[MSCC_HOST] = counts_of_destroyed;
     for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         if (!comm->host) continue;
-        mscc_add_path_counts(&stats->calls[MSCC_HOST], comm->host->memory->state.calls);
+        mscc_add_path_counts(&stats->calls[MSCC_HOST], comm->host->state.calls);
         stats->scratch_bytes[MSCC_HOST] += comm->host->arenas[comm->rank].bytes;
         if (!comm->cluster) continue;
         const mscc_dock_layout layout = mscc_lay_out_docks(&comm->cluster->nodes, MSCC_HOST);

@@ -119,6 +119,10 @@ bool mscc_link_is_lost(const mscc_link *link) {
     return link->socket < 0;
 }
 
+bool mscc_link_leads_to(const mscc_link *link, uint64_t process) {
+    return link && link->process == process;
+}
+
 const mscc_journal *mscc_link_journal(const mscc_link *link) {
     return (const mscc_journal *)link->journal.base;
 }

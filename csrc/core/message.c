@@ -55,6 +55,13 @@ static bool ranks_are_sound(const mscc_ranks *ranks) {
     return true;
 }
 
+static bool map_request_is_sound(const mscc_map_request *request) {
+    enum { MOST_PAGES = 1 << 22 };
+    const uint64_t pages =
+        request->bytes == 0 ? 0 : request->bytes / (request->page_bytes ?: request->bytes);
+    return request->page < pages && pages <= MOST_PAGES;
+}
+
 bool mscc_verdict_is_sound(const mscc_verdict *verdict) {
     return verdict->status != MSCC_OK && verdict->status <= UINT8_MAX && ENDS(verdict->text);
 }
@@ -73,6 +80,7 @@ bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
         case MSCC_ABSENT: return ranks_are_sound(&message->absent);
         case MSCC_LEAVE: return is_departure(message->presence);
         case MSCC_DEPARTURE: return is_departure(message->departure.presence);
+        case MSCC_MAP: return map_request_is_sound(&message->map);
         case MSCC_ROSTER: return roster_is_sound(&message->roster);
         case MSCC_READY:
         case MSCC_GO: return ENDS(message->ready.objection);

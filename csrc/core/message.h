@@ -11,7 +11,7 @@
 #include "transport/transport.h"
 
 enum {
-    MSCC_WIRE_VERSION = 8,
+    MSCC_WIRE_VERSION = 9,
     MSCC_SECRET_BYTES = 16,
     MSCC_PARCEL_BYTES = 272,
     MSCC_LARGEST_GROUP = 1 << 15,
@@ -139,45 +139,52 @@ typedef struct mscc_parcel {
     unsigned char bytes[MSCC_PARCEL_BYTES];
 } mscc_parcel;
 
-typedef struct mscc_loan {
-    uint64_t ref;
+/* One page of an export of the channel cache. */
+typedef struct mscc_map_request {
+    uint64_t export, page, ticket;
     uint64_t process, comm; /* the owner's */
+    uint64_t bytes;         /* of the whole allocation */
+    uint64_t page_bytes;    /* 0: it is from cudaMalloc, and has only page 0 */
     mscc_handle handle;
-} mscc_loan;
+} mscc_map_request;
 
-typedef struct mscc_receipt {
-    uint64_t ref;
-    uint64_t address; /* 0: it could not be mapped */
-    uint64_t fresh;   /* 1: a new mapping, for which a CLOSED will follow some day */
-} mscc_receipt;
+typedef struct mscc_map_answer {
+    uint64_t export, page, ticket;
+    uint64_t address; /* of the whole allocation; 0 if the page could not be mapped */
+} mscc_map_answer;
+
+typedef struct mscc_revocation {
+    uint64_t export;
+    uint64_t first, end; /* pages that no kernel uses any more; with an `end` of 0, the export */
+} mscc_revocation;
 
 /*  kind      body          field */
-#define MSCC_MESSAGES(X)                                                                           \
-    X(HELLO, mscc_hello, hello)       /* first on every connection */                              \
-    X(WELCOME, uint64_t, welcome)     /* the answer: the process, and its journal */               \
-    X(JOIN, mscc_join, join)          /* to the process that hosts a meeting */                    \
-    X(ABSENT, mscc_ranks, absent)     /* from it: those that it still waits for */                 \
-    X(ROSTER, mscc_roster, roster)    /* from it: everyone has come */                             \
-    X(UNKNOWN, uint64_t, unknown)     /* from it: there is no such meeting */                      \
-    X(CANCEL, mscc_verdict, cancel)   /* to or from it: the meeting has failed */                  \
-    X(PARCEL, mscc_parcel, parcel)    /* set-up data between ranks, maybe with a descriptor */     \
-    X(VERDICT, mscc_verdict, verdict) /* the communicator has failed */                            \
-    X(CLOSING, uint64_t, finished)    /* a mask of the classes of calls that it is done with */    \
-    X(LEAVE, uint64_t, presence)      /* the sender destroyed its communicator, or aborted it */   \
-    X(MAP, mscc_loan, loan)           /* please map this allocation */                             \
-    X(MAPPED, mscc_receipt, receipt)  /* the answer */                                             \
-    X(FREED, uint64_t, freed)         /* the ref of an allocation that is no more */               \
-    X(CLOSED, uint64_t, closed)       /* the ref of an allocation that the sender has unmapped */  \
-    X(SWEEP, uint64_t, sweep)         /* please look for freed allocations now */                  \
-    X(SWEPT, uint64_t, swept)         /* the answer, after any FREED */                            \
-    X(NODES, mscc_node_page, nodes)   /* from a meeting: the node of each rank, page by page */    \
-    X(LOOK_UP, uint64_t, look_up)     /* to it: a rank */                                          \
-    X(CARD, mscc_card, card)          /* the answer */                                             \
-    X(READY, mscc_readiness, ready)   /* to it */                                                  \
-    X(GO, mscc_readiness, go)         /* from it: all are */                                       \
-    X(ASK, mscc_question, question)   /* how are you doing? Tell me when you leave or fail, too */ \
-    X(TIDINGS, mscc_tidings, tidings) /* the answer, unless that is a LEAVE or a VERDICT */        \
-    X(DEPARTURE, mscc_departure, departure) /* of another rank, whose links may still be open */   \
+#define MSCC_MESSAGES(X)                                                                          \
+    X(HELLO, mscc_hello, hello)        /* first on every connection */                            \
+    X(WELCOME, uint64_t, welcome)      /* the answer: the process, and its journal */             \
+    X(JOIN, mscc_join, join)           /* to the process that hosts a meeting */                  \
+    X(ABSENT, mscc_ranks, absent)      /* from it: those that it still waits for */               \
+    X(ROSTER, mscc_roster, roster)     /* from it: everyone has come */                           \
+    X(UNKNOWN, uint64_t, unknown)      /* from it: there is no such meeting */                    \
+    X(CANCEL, mscc_verdict, cancel)    /* to or from it: the meeting has failed */                \
+    X(PARCEL, mscc_parcel, parcel)     /* set-up data between ranks, maybe with a descriptor */   \
+    X(VERDICT, mscc_verdict, verdict)  /* the communicator has failed */                          \
+    X(CLOSING, uint64_t, finished)     /* a mask of the classes of calls that it is done with */  \
+    X(LEAVE, uint64_t, presence)       /* the sender destroyed its communicator, or aborted it */ \
+    X(MAP, mscc_map_request, map)      /* please map this */                                      \
+    X(MAPPED, mscc_map_answer, mapped) /* the answer */                                           \
+    X(REVOKE, mscc_revocation, revoke) /* please unmap this */                                    \
+    X(REVOKED, uint64_t, revoked)      /* the answer, once that is done: the export */            \
+    X(HURRY, uint64_t, hurry)          /* the sender is blocked until it has those answers */     \
+    X(BUSY, uint64_t, busy)         /* they cannot come while our kernel waits for that sender */ \
+    X(NODES, mscc_node_page, nodes) /* from a meeting: the node of each rank, page by page */     \
+    X(LOOK_UP, uint64_t, look_up)   /* to it: a rank */                                           \
+    X(CARD, mscc_card, card)        /* the answer */                                              \
+    X(READY, mscc_readiness, ready) /* to it */                                                   \
+    X(GO, mscc_readiness, go)       /* from it: all are */                                        \
+    X(ASK, mscc_question, question) /* how are you doing? Tell me when you leave or fail, too */  \
+    X(TIDINGS, mscc_tidings, tidings)       /* the answer, unless that is a LEAVE or a VERDICT */ \
+    X(DEPARTURE, mscc_departure, departure) /* of another rank, whose links may still be open */  \
     X(WIRE, mscc_wire_request, wire)
 
 typedef enum mscc_kind {

@@ -1,5 +1,6 @@
 /* Takes the place of the CUDA engine in a build without nvcc. */
 #include "core/algorithms.h"
+#include "core/cache/driver.h"
 #include "core/engine.h"
 #include "core/user/gpu.h"
 
@@ -94,9 +95,9 @@ const mscc_site *mscc_cuda_site(const mscc_comm *comm, char *name, size_t capaci
     return &none;
 }
 
-bool mscc_cuda_settle(void) {
-    return true;
-}
+void mscc_cuda_settle(void) {}
+
+const mscc_cache_driver *mscc_cache_gpu;
 
 int mscc_has_cuda(void) {
     return 0;

@@ -221,6 +221,7 @@ void mscc_describe_call(const mscc_site *site, const mscc_request *request, mscc
     memcpy(call, &blank, offsetof(mscc_call, own));
     call->state = site->state;
     call->control = site->control;
+    call->mappings = site->mappings;
     /* Field by field, so that equal calls have equal padding too (core/cuda/repeats.h). */
     const mscc_signature signature =
         request->part_of ? *request->part_of : mscc_request_signature(request);

@@ -52,6 +52,9 @@ mscc_link *mscc_link_retain(mscc_link *link);
 void mscc_link_release(mscc_link *link); /* accepts NULL */
 bool mscc_link_is_lost(const mscc_link *link);
 
+/* Whether we opened it to that process. Accepts NULL. */
+bool mscc_link_leads_to(const mscc_link *link, uint64_t process);
+
 /* What the process at the other end of a link that we opened shows of itself, once it has answered:
  * its journal, or else NULL, and whether its service thread has stood still for a while. */
 const mscc_journal *mscc_link_journal(const mscc_link *link);

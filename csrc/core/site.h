@@ -42,6 +42,7 @@ typedef struct mscc_site {
     mscc_layout layout;
     mscc_state *state;
     mscc_control *control;
+    mscc_mappings *mappings;
     char *arena[MSCC_MAX_RANKS];
     struct {
         mscc_operation operation;

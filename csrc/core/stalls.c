@@ -179,3 +179,34 @@ void mscc_judge_stall(mscc_comm *comm, mscc_watch *watch, int64_t now) {
         judge_barrier(comm, wait, now);
     }
 }
+
+static bool has_awaited(const mscc_comm *comm, const mscc_watch *watch, uint64_t process,
+                        int64_t since) {
+    for (int place = 0; watch->engine == MSCC_CUDA && place < watch->places; place++) {
+        if (watch->sighted[place] <= since) continue;
+        const int peer = mscc_watched_rank(comm, watch, (uint32_t)place);
+        if (process == 0 || mscc_link_leads_to(comm->members[peer].link, process)) return true;
+    }
+    return false;
+}
+
+bool mscc_gpu_has_awaited(uint64_t process, int64_t since) {
+    for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
+        for (const mscc_watch *watch = comm->watches; watch; watch = watch->next) {
+            if (has_awaited(comm, watch, process, since)) return true;
+        }
+    }
+    return false;
+}
+
+/* Its latest sighting is at most two ticks old, and is not its first. */
+bool mscc_gpu_is_stalled(void) {
+    const int64_t recently = mscc_now() - 45 * MSCC_MS;
+    for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
+        for (const mscc_watch *watch = comm->watches; watch; watch = watch->next) {
+            if (has_awaited(comm, watch, 0, MSCC_MAX_OF(recently, watch->stalled_since)))
+                return true;
+        }
+    }
+    return false;
+}

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/system.h"
-#include "core/cache.h"
+#include "core/cache/cache.h"
 #include "core/cluster/proxy.h"
 #include "core/engine.h"
 #include "core/selection.h"

@@ -285,6 +285,11 @@ typedef struct mscc_call_options {
     /* Transfers on a GPU: NULL, or where to put a ticket for mscc_await_transfers. Until that is
      * called their outputs count as unused, so a failure does not hold the stream. */
     uint64_t *ticket;
+
+    /* Collectives on a GPU: the caching allocator's blocks that hold the call's buffers, with their
+     * sizes in bytes. Each must be reported as MSCC_BUFFER_FREED when it goes. */
+    const mscc_block *storages;
+    size_t storage_count;
 } mscc_call_options;
 
 /* In what follows `count` is the number of elements in one rank's block. A buffer named `inputs`
@@ -511,6 +516,38 @@ MSCC_API void mscc_set_start_folder(const char *path);
 
 /* ---- The channel cache and counters ---------------------------------------------------------- */
 
+/* Large collectives are zero-copy on memory that peers have mapped. A mapping keeps memory
+ * allocated, so peers map only what the library will hear the end of: memory from mscc_alloc, and
+ * that of the allocators below. Any other memory gives the same results, through scratch. */
+
+/* Has the calls of cudaMalloc and cudaFree in one loaded library pass through libmscc from now on.
+ * `library` is its soname, or NULL for the program, and it must use the shared CUDA runtime. Its
+ * allocations are then mapped while a graph has them, or a buffer in them is registered or keeps
+ * coming. cudaFree waits until peers have unmapped one. If a peer's kernel is waiting for this
+ * process it returns at once instead, and the memory is freed later. */
+MSCC_API mscc_status mscc_hook_allocator(const char *library);
+
+typedef enum mscc_memory_event {
+    /* Of a hooked library's cudaMalloc: an allocation that is older than the hook, */
+    MSCC_SEGMENT_ALLOCATED = 0,
+    MSCC_SEGMENT_UNUSED = 1, /* and one whose graphs have all been destroyed */
+
+    /* Within such an allocation: a buffer that will be used again and again, and the end of that
+     * or of one of mscc_call_options.storages. */
+    MSCC_BUFFER_REGISTERED = 2,
+    MSCC_BUFFER_FREED = 3,
+
+    /* Of an allocator that maps pages of one size into a reserved range, with cuMemMap. The second
+     * may come just before or after the fact, when no pending call uses the pages. It returns once
+     * peers have unmapped them. */
+    MSCC_PAGES_MAPPED = 4,
+    MSCC_PAGES_UNMAPPED = 5,
+} mscc_memory_event;
+
+/* For allocators, which may hold their own locks meanwhile. Memory that the library does not know
+ * is ignored. `device` matters only for pages. */
+MSCC_API void mscc_note_memory(mscc_memory_event event, int device, const void *data, size_t bytes);
+
 /* Collectives that have finished, by the path that they took when they ran. */
 typedef struct mscc_path_counts {
     uint64_t one_shot, two_shot, direct, staged, plan;
@@ -519,8 +556,8 @@ typedef struct mscc_path_counts {
 /* Totals for this process. */
 typedef struct mscc_stats {
     uint32_t struct_size;
-    uint32_t mapped_allocations; /* our allocations that peers map, freed but unclosed ones too */
-    uint64_t mapped_bytes;       /* their size: this is what the budget limits */
+    uint32_t mapped_allocations; /* our allocations that peers map, or have yet to unmap */
+    uint64_t mapped_bytes;       /* how much of them: this is what MSCC_CACHE_BYTES limits */
     uint64_t hits;               /* allocations that all peers had mapped when a call was made */
     uint64_t misses;             /* and those that they had not */
     uint64_t scratch_bytes[2];   /* held by live communicators, by mscc_engine */
@@ -542,9 +579,8 @@ MSCC_API mscc_status mscc_all_reduce_path(mscc_engine engine, int world_size, si
  * why there is none. */
 MSCC_API mscc_status mscc_net_path(const char *net, char *text, size_t capacity);
 
-/* Closes this process's mappings of allocations that peers have freed, which gives the memory back
- * once every peer has done so. Not a collective. Waits for the GPU, so it closes nothing while a
- * call is pending. */
+/* Waits, for a few seconds at most, for the unmapping and freeing that is under way in the
+ * background. No program needs it to get memory back. Not a collective. */
 MSCC_API mscc_status mscc_trim(void);
 
 /* ---- Settings -------------------------------------------------------------------------------- */

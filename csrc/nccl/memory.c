@@ -1,4 +1,4 @@
-/* Allocation, and registration. That is a hint: the channel cache maps any buffer that recurs. */
+/* Allocation, and registration, which tells the channel cache that a buffer is long-lived. */
 #include "nccl/handles.h"
 
 NCCL_API ncclResult_t ncclMemAlloc(void **data, size_t bytes) {
@@ -25,6 +25,7 @@ static ncclResult_t enrol(const char *function, ncclComm_t handle, nccl_kind kin
     if (!buffer || bytes == 0) return ncclSuccess;
     int number = 0;
     NCCL_TRY(nccl_item_add(comm, kind, (nccl_item){.at = buffer}, &number));
+    mscc_note_memory(MSCC_BUFFER_REGISTERED, comm->device, buffer, bytes);
     *out = (void *)(intptr_t)number;
     return ncclSuccess;
 }
@@ -38,6 +39,7 @@ static ncclResult_t look_up(const char *function, ncclComm_t handle, nccl_kind k
                          "%s: this communicator has no such %s, or no longer has it", function,
                          kind == NCCL_WINDOW ? "window" : "registration");
     }
+    if (remove) mscc_note_memory(MSCC_BUFFER_FREED, comm->device, item.at, 1);
     *buffer = item.at;
     return ncclSuccess;
 }

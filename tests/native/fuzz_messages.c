@@ -3,7 +3,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "core/cache.h"
+#include "core/cache/cache.h"
 #include "core/cluster/nodes.h"
 #include "core/engine.h"
 #include "core/grid.h"
@@ -11,36 +11,20 @@
 #include "core/meeting.h"
 #include "core/socket.h"
 #include "core/stream.h"
+#include "fake_gpu.h"
 #include "fuzz.h"
 
 enum { WORLD = 4 };
 
 static mscc_address own;
 static mscc_link *link_to_self;
-static mscc_control control;
+static mscc_mappings confirmed, known;
+static mscc_control control = {.mappings = &confirmed};
 
-static bool identify(int device, uint64_t address, mscc_allocation *allocation) {
-    (void)device;
-    *allocation = (mscc_allocation){.id = 1, .base = address, .bytes = 1};
-    return true;
-}
-
-static mscc_status lend(int device, const mscc_allocation *allocation, mscc_handle *handle) {
-    *handle = (mscc_handle){.base = allocation->base, .device = device};
-    return MSCC_OK;
-}
-
-static mscc_status borrow(int device, const mscc_handle *handle, bool same, uint64_t *address) {
-    (void)device, (void)same;
-    *address = handle->base;
-    return MSCC_OK;
-}
-
-static const mscc_transport lender = {
-    .identify = identify, .lend = lend, .borrow = borrow, .give_back = mscc_give_back_nothing};
-
-/* One with peers, which are all this process, and with a loan. Returns the loan's ref. */
-static uint32_t enlarge(mscc_comm *comm) {
+/* One with peers, which are all this process, and with an export. Returns the export's id. */
+static uint64_t enlarge(mscc_comm *comm) {
+    static uint64_t exports;
+    use_fake_gpu();
     mscc_lock();
     OK(mscc_service_start(&own));
     if (!link_to_self) OK(mscc_link_open(&own, &link_to_self));
@@ -54,10 +38,12 @@ static uint32_t enlarge(mscc_comm *comm) {
     }
     mscc_unlock();
     OK(mscc_host_transfers_create(comm));
-    OK(mscc_cache_join(comm, &lender, 0, 1 << 20, &control));
-    mscc_call call = {.captured = true, .bulk_sends = 2, .route[1] = {.send = "", .send_bytes = 1}};
-    mscc_cache_name_routes(comm, &call);
-    return call.route[1].send_ref;
+    OK(mscc_cache_join(comm, 0, UINT64_MAX, &control, &known));
+    grow(0, 1);
+    mscc_call call = {
+        .captured = true, .bulk_sends = 2, .route[1] = {.send = page_at(0), .send_bytes = 1}};
+    mscc_cache_name_routes(comm, &(mscc_cache_request){0}, &call);
+    return ++exports;
 }
 
 static void come_as_stranger(input *from) {
@@ -68,7 +54,7 @@ static void come_as_stranger(input *from) {
 }
 
 /* Random bytes would never hit an id or a size, so `hints` may put the right ones in. */
-static void come_as_peer(input *from, const mscc_comm *comm, uint64_t meeting, uint32_t ref) {
+static void come_as_peer(input *from, const mscc_comm *comm, uint64_t meeting, uint64_t export) {
     const uint32_t hints = take_below(from, 32);
     mscc_message message = {0};
     size_t bytes = take_below(from, sizeof message);
@@ -80,7 +66,7 @@ static void come_as_peer(input *from, const mscc_comm *comm, uint64_t meeting, u
         bytes = mscc_message_size((mscc_kind)message.kind);
     }
     if (hints & 2) message.to = hints & 4 ? comm->id : meeting;
-    if (hints & 8) message.receipt.ref = ref;
+    if (hints & 8) message.mapped.export = export;
     if (hints & 16) {
         message.join.world %= WORLD;
         message.join.card.rank = (int32_t)message.from;
@@ -128,14 +114,14 @@ static void read_mail(mscc_comm *comm) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     input from = {data, size};
     mscc_comm *comm = lone_comm();
-    const uint32_t ref = enlarge(comm);
+    const uint64_t export = enlarge(comm);
     if (take_below(&from, 8) == 0) come_as_stranger(&from);
     come_from_far(from);
 
     uint64_t meeting = 0;
     mscc_lock();
     OK(mscc_meeting_open(&meeting));
-    while (from.left != 0) come_as_peer(&from, comm, meeting, ref);
+    while (from.left != 0) come_as_peer(&from, comm, meeting, export);
     read_mail(comm);
     mscc_on_lost_link(link_to_self);
     mscc_meeting_on_cancel(&(mscc_message){.to = meeting, .cancel.status = MSCC_ERR_PEER});

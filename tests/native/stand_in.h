@@ -43,7 +43,7 @@ typedef struct object {
 static struct range {
     CUdeviceptr base;
     size_t bytes;
-    int gpu;
+    int gpu, file; /* the second is what is mapped there, or -1 */
 } ranges[MOST_RANGES];
 static pthread_mutex_t ranges_lock = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local CUcontext current;
@@ -251,7 +251,7 @@ static CUresult MemAddressReserve(CUdeviceptr *base, size_t bytes) {
     munmap(wide, skew);
     munmap(wide + skew + bytes, GRANULE - skew);
     pthread_mutex_lock(&ranges_lock);
-    *range_of(0) = (struct range){*base = (CUdeviceptr)wide + skew, bytes, own_gpu()};
+    *range_of(0) = (struct range){*base = (CUdeviceptr)wide + skew, bytes, own_gpu(), -1};
     pthread_mutex_unlock(&ranges_lock);
     live_ranges++;
     return CUDA_SUCCESS;
@@ -261,6 +261,7 @@ static CUresult MemAddressFree(CUdeviceptr base, size_t bytes) {
     pthread_mutex_lock(&ranges_lock);
     struct range *range = range_of(base);
     CHECK(range && range->base == base && range->bytes == bytes);
+    if (range->file >= 0) close(range->file);
     *range = (struct range){0};
     pthread_mutex_unlock(&ranges_lock);
     live_ranges--;
@@ -273,7 +274,31 @@ static CUresult MemMap(void *base, size_t bytes, size_t offset,
     struct stat file;
     CHECK(fstat((int)handle, &file) == 0 && offset + bytes <= (size_t)file.st_size);
     CHECK(map_unwritten(base, bytes, MAP_SHARED | MAP_FIXED, (int)handle) == base);
+    pthread_mutex_lock(&ranges_lock);
+    struct range *range = range_of((CUdeviceptr)base);
+    if (range->file >= 0) close(range->file);
+    range->file = dup((int)handle);
+    pthread_mutex_unlock(&ranges_lock);
     return CUDA_SUCCESS;
+}
+
+/* Here a range has only one page. */
+static CUresult MemGetAddressRange(CUdeviceptr *base, size_t *bytes, CUdeviceptr address) {
+    pthread_mutex_lock(&ranges_lock);
+    CHECK(!base && range_of(address));
+    *bytes = range_of(address)->bytes;
+    pthread_mutex_unlock(&ranges_lock);
+    return CUDA_SUCCESS;
+}
+
+static CUresult MemRetainAllocationHandle(CUmemGenericAllocationHandle *handle,
+                                          CUdeviceptr address) {
+    pthread_mutex_lock(&ranges_lock);
+    const struct range *range = range_of(address);
+    if (range) *handle = dup(range->file);
+    pthread_mutex_unlock(&ranges_lock);
+    live_handles += range != NULL;
+    return range ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 static CUresult MemSetAccess(void *base, size_t bytes) {
@@ -539,6 +564,8 @@ static const struct {
     HAS(MemAddressReserve),
     HAS(MemAddressFree),
     HAS(MemMap),
+    HAS(MemGetAddressRange),
+    HAS(MemRetainAllocationHandle),
     HAS(MemSetAccess),
     HAS(MemUnmap),
     HAS(PointerGetAttributes),

@@ -223,7 +223,7 @@ static void confirm_mappings(void) {
             const uint32_t ref = ranks[rank].wanted_ref;
             MSCC_FOR_RANKS (peer, below(&jitter_state, 1u << world)) {
                 mscc_mapping *mapping =
-                    &ranks[rank].site.control->mappings[ref % MSCC_CACHE_SLOTS][peer];
+                    &(*ranks[rank].site.control->mappings)[ref % MSCC_CACHE_SLOTS][peer];
                 __atomic_store_n(&mapping->ref, ref, __ATOMIC_RELEASE);
             }
         }
@@ -255,7 +255,8 @@ int main(int argc, char **argv) {
                             .topology = {.world = world, .sharers = world},
                             .grid = {(uint32_t)teams, (uint32_t)teams},
                             .state = calloc(1, sizeof(mscc_state)),
-                            .control = calloc(1, sizeof(mscc_control))};
+                            .control = control_with_mappings(),
+                            .mappings = calloc(1, sizeof(mscc_mappings))};
         const size_t staging = (size_t)(teams + 1) * 2 * (size_t)world * STAGING_SLOT;
         site->arena[rank] = calloc(1, mscc_site_lay_out(site, INBOX_BYTES, staging));
         ranks[rank].wanted_ref = MSCC_CACHE_SLOTS;

@@ -19,7 +19,7 @@ static void plan_all_reduce(int rank, size_t bytes) {
         .operation = MSCC_OP_ALL_REDUCE, .dtype = MSCC_FLOAT32, .count = bytes / 4};
     for (int peer = 0; peer < RANKS; peer++) {
         sites[rank].arena[peer] = sites[peer].arena[peer];
-        sites[rank].control->mappings[REF][peer].ref = REF;
+        (*sites[rank].control->mappings)[REF][peer].ref = REF;
         request.send[peer] = request.recv[peer] = (mscc_range){tensors[rank], bytes};
     }
     mscc_planner plan = mscc_planner_begin(&sites[rank], &request);
@@ -78,7 +78,8 @@ int main(void) {
                             .has_given_grid = true,
                             .may_map = true,
                             .state = calloc(1, sizeof(mscc_state)),
-                            .control = calloc(1, sizeof(mscc_control))};
+                            .control = control_with_mappings(),
+                            .mappings = calloc(1, sizeof(mscc_mappings))};
         site->arena[rank] = calloc(1, mscc_site_lay_out(site, MSCC_HOST_INBOX_BYTES, 1 << 20));
     }
     for (int rank = 0; rank < RANKS; rank++) plan_all_reduce(rank, ONE_ROUND);

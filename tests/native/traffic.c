@@ -7,6 +7,7 @@
 
 #include "base/system.h"
 #include "check.h"
+#include "control.h"
 #include "core/planner.h"
 #include "core/selection.h"
 #include "kernels/host/run.h"
@@ -112,14 +113,15 @@ int main(int argc, char **argv) {
                             .grid = {TEAMS, TEAMS},
                             .may_map = true,
                             .state = calloc(1, sizeof(mscc_state)),
-                            .control = calloc(1, sizeof(mscc_control))};
+                            .control = control_with_mappings(),
+                            .mappings = calloc(1, sizeof(mscc_mappings))};
         arena_bytes = mscc_site_lay_out(site, MSCC_GPU_INBOX_BYTES, 1 << 20);
         ranks[rank].memory = calloc(1, arena_bytes + 2 * (uint64_t)world * bytes);
     }
     for (int rank = 0; rank < world; rank++) {
         for (int peer = 0; peer < world; peer++) {
             ranks[rank].site.arena[peer] = ranks[peer].memory;
-            ranks[rank].site.control->mappings[REF][peer].ref = REF;
+            (*ranks[rank].site.control->mappings)[REF][peer].ref = REF;
         }
     }
     for (operation = MSCC_OP_ALL_REDUCE; operation <= MSCC_OP_ALL_TO_ALL; operation++) {

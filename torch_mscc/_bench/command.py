@@ -272,7 +272,7 @@ def _run_rank(arguments: argparse.Namespace) -> None:
                 report.write_json(arguments.json, setup, rows)
             del case
             if device.type == "cuda":
-                gpu.release_memory()
+                torch.cuda.empty_cache()
 
     if rank == 0 and arguments.plot:
         report.write_plot(arguments.plot, title, rows)

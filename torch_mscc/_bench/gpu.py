@@ -7,7 +7,6 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from torch_mscc import _library
 from torch_mscc._bench.agreement import largest
 
 COPY_BYTES = 1 << 30
@@ -39,13 +38,6 @@ def captured(run: Callable[[], object]) -> Callable[[], None]:
         finally:
             graph.capture_end()
     return graph.replay
-
-
-def release_memory() -> None:
-    """So that one case does not spend the mapping budget of the next."""
-    torch.cuda.empty_cache()
-    dist.barrier()
-    _library.trim()
 
 
 def _own_copy_rate() -> float:

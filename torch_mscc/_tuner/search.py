@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from torch_mscc import ext
-from torch_mscc._bench import contenders, gpu, timing
+from torch_mscc._bench import contenders, timing
 from torch_mscc._bench.named import COLLECTIVES, Named
 from torch_mscc._bench.operations import Case, fitted_size
 from torch_mscc._channels import membership
@@ -69,7 +69,7 @@ class Search:
         size, timings = case.size, self.timer.measure(case, field, graph=on_gpu)
         del case
         if on_gpu and size >= RELEASE_FROM:
-            gpu.release_memory()
+            torch.cuda.empty_cache()
         return size, timings
 
     def explore(self, op: str, sizes: Sequence[int]) -> list[Rule]:

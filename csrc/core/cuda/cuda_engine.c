@@ -28,9 +28,16 @@ static void release_scratch(mscc_cuda_engine *engine) {
         if (channel->owns_beacons) mscc_pool_return(channel->beacon);
     }
     mscc_visit visit;
-    if (engine->replays && mscc_gpu_enter(engine->device, &visit) == MSCC_OK) {
-        mscc_repeats_release(&engine->repeats);
+    if (engine->repeats && mscc_gpu_enter(engine->device, &visit) == MSCC_OK) {
+        mscc_repeats_release(engine->repeats);
         mscc_gpu_leave(&visit);
+    }
+    free(engine->repeats);
+    /* Such a node still reads the GPU's table, which the pool never frees, and then gives up. */
+    mscc_pool_return(engine->site.mappings);
+    if (engine->site.control) {
+        mscc_pool_return(engine->site.control->mappings);
+        engine->site.control->mappings = NULL;
     }
     mscc_cuda_release_far(&engine->far);
     mscc_multicast_release(&engine->multicast);
@@ -246,8 +253,17 @@ static void retire(mscc_cuda_engine *engine) {
     }
 }
 
-bool mscc_cuda_settle(void) {
-    if (owner != getpid()) return true;
+bool mscc_cuda_device_is_idle(int device) {
+    bool idle = true;
+    pthread_mutex_lock(&lock);
+    for (const mscc_cuda_engine *engine = engines; engine && idle; engine = engine->next)
+        idle = engine->device != device || is_idle(engine);
+    pthread_mutex_unlock(&lock);
+    return idle;
+}
+
+void mscc_cuda_settle(void) {
+    if (owner != getpid()) return;
     bool all_idle = true;
     pthread_mutex_lock(&lock);
     for (const mscc_cuda_engine *engine = engines; engine && all_idle; engine = engine->next) {
@@ -264,7 +280,6 @@ bool mscc_cuda_settle(void) {
         retire(engine);
     }
     pthread_mutex_unlock(&lock);
-    return all_idle;
 }
 
 static void count_scratch(const mscc_transport *transport, const mscc_segment *segment,
@@ -285,7 +300,7 @@ mscc_status mscc_cuda_engine_stats(mscc_stats *stats) {
         }
         if (!engine->ready) continue;
         status = add_counts(engine, &stats->calls[MSCC_CUDA]);
-        stats->scratch_bytes[MSCC_CUDA] += sizeof(mscc_state);
+        stats->scratch_bytes[MSCC_CUDA] += sizeof(mscc_state) + sizeof(mscc_mappings);
         count_scratch(engine->transport, &engine->arenas[engine->site.rank], stats);
         stats->scratch_bytes[MSCC_HOST] += engine->far.docks.bytes;
         stats->scratch_bytes[MSCC_CUDA] +=

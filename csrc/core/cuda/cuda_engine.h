@@ -53,8 +53,7 @@ typedef struct mscc_cuda_engine {
     atomic_bool ready;
     mscc_order order;
     uint64_t launches;
-    bool replays;
-    mscc_repeats repeats;
+    mscc_repeats *repeats; /* NULL where calls are not replayed */
     mscc_site site;
     mscc_watch watch;
     const mscc_transport *transport;
@@ -81,6 +80,10 @@ typedef struct mscc_cuda_engine {
 
 /* The communicator's engine, which is made on `gpu` if there is none. During a visit to it. */
 mscc_status mscc_cuda_engine_get(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_engine **engine);
+
+/* Whether no communicator, destroyed or not, has a call pending on `device`. Never waits for one.
+ */
+bool mscc_cuda_device_is_idle(int device);
 
 /* Makes the scratch for collectives, together with all peers. During a visit. */
 mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);

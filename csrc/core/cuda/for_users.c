@@ -36,30 +36,23 @@ void mscc_gpu_drain(int device) {
     mscc_gpu_leave(&visit);
 }
 
-/* Evaluates `work` during a visit, and returns its status. */
-#define RETURN_ON_GPU(device, visit, work)      \
-    mscc_visit visit;                           \
-    MSCC_TRY(mscc_gpu_enter(device, &(visit))); \
-    const mscc_status outcome = (work);         \
-    mscc_gpu_leave(&(visit));                   \
-    return outcome
-
 mscc_status mscc_copier_open(mscc_copier *copier, int device) {
     copier->device = device;
-    RETURN_ON_GPU(device, visit,
-                  mscc_pool_take_stream(visit.gpu, true, (CUstream *)&copier->stream));
+    MSCC_RETURN_ON_GPU(device, visit,
+                       mscc_pool_take_stream(visit.gpu, true, (CUstream *)&copier->stream));
 }
 
 mscc_status mscc_copier_start(mscc_copier *copier, void *to, const void *from, size_t bytes) {
     copier->busy = true;
-    RETURN_ON_GPU(copier->device, visit,
-                  MSCC_CU(MemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, copier->stream));
+    MSCC_RETURN_ON_GPU(
+        copier->device, visit,
+        MSCC_CU(MemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, copier->stream));
 }
 
 mscc_status mscc_copier_finish(mscc_copier *copier) {
     if (!copier->busy) return MSCC_OK;
     copier->busy = false;
-    RETURN_ON_GPU(copier->device, visit, MSCC_CU(StreamSynchronize, copier->stream));
+    MSCC_RETURN_ON_GPU(copier->device, visit, MSCC_CU(StreamSynchronize, copier->stream));
 }
 
 void mscc_copier_close(mscc_copier *copier) {
@@ -83,7 +76,7 @@ static mscc_status load(const void *image, const char *name, CUfunction *kernel)
 
 mscc_status mscc_kernel_load(int device, const void *image, const char *name, void **kernel) {
     if (!image || !name || !kernel) return mscc_fail_null("image, name or kernel");
-    RETURN_ON_GPU(device, visit, load(image, name, (CUfunction *)kernel));
+    MSCC_RETURN_ON_GPU(device, visit, load(image, name, (CUfunction *)kernel));
 }
 
 mscc_status mscc_kernel_launch(void *kernel, const mscc_launch_options *given, void **arguments) {
@@ -94,6 +87,6 @@ mscc_status mscc_kernel_launch(void *kernel, const mscc_launch_options *given, v
                                 .threads = options.threads,
                                 .stream = options.stream,
                                 .overlap = options.overlap != 0};
-    RETURN_ON_GPU(options.device, visit,
-                  mscc_launch_foreign(kernel, launch, options.shared_bytes, arguments));
+    MSCC_RETURN_ON_GPU(options.device, visit,
+                       mscc_launch_foreign(kernel, launch, options.shared_bytes, arguments));
 }

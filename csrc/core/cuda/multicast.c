@@ -125,8 +125,6 @@ static mscc_status join(const mscc_party *party, int descriptor, mscc_multicast 
 }
 
 static mscc_status bind_and_map(const mscc_gpu *gpu, size_t granule, mscc_multicast *made) {
-    const CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, gpu->device},
-                                    CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     CUdeviceptr base = 0;
     MSCC_TRY(MSCC_CU(MulticastBindAddr, made->object, 0, (CUdeviceptr)made->channel.local.data,
                      made->bytes, 0));
@@ -135,7 +133,7 @@ static mscc_status bind_and_map(const mscc_gpu *gpu, size_t granule, mscc_multic
     made->channel.multicast = (char *)base;
     MSCC_TRY(MSCC_CU(MemMap, base, made->bytes, 0, made->object, 0));
     made->is_mapped = true;
-    return MSCC_CU(MemSetAccess, base, made->bytes, &access, 1);
+    return mscc_gpu_grant_access(gpu, base, made->bytes);
 }
 
 mscc_status mscc_multicast_bind(const mscc_party *party, void *data, size_t bytes,

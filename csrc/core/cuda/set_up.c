@@ -1,12 +1,13 @@
 /* What the first collective on a GPU does once, with all ranks: agree on a grid, make scratch, and
  * find out with real data whether the GPUs can reach each other's. The caller's stream is left
  * alone, since it may be capturing. */
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/log.h"
 #include "base/system.h"
-#include "core/cache.h"
+#include "core/cache/cache.h"
 #include "core/cuda/cuda_engine.h"
 #include "core/cuda/pool.h"
 #include "core/grid.h"
@@ -198,21 +199,27 @@ static bool may_replay_repeats(const mscc_comm *comm) {
     return comm->settings.replay_repeats && !comm->cluster && in_process <= 1;
 }
 
+static mscc_status join_cache(mscc_comm *comm, mscc_site *site, const mscc_gpu *gpu) {
+    size_t gpu_bytes = 0;
+    MSCC_TRY(MSCC_CU(DeviceTotalMem, &gpu_bytes, gpu->device));
+    MSCC_TRY(mscc_pool_take_pinned(gpu, sizeof(mscc_mappings), (void **)&site->control->mappings));
+    MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof(mscc_mappings), (void **)&site->mappings));
+    return mscc_cache_join(comm, gpu->ordinal, mscc_bytes_of(comm->settings.cache_bytes, gpu_bytes),
+                           site->control, site->mappings);
+}
+
 mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
     mscc_site *site = &engine->site;
     *site = (mscc_site){.algorithm = (mscc_preference)comm->settings.algorithm, .rank = comm->rank};
-    size_t gpu_bytes = 0;
-    MSCC_TRY(MSCC_CU(DeviceTotalMem, &gpu_bytes, gpu->device));
     MSCC_TRY(mscc_pool_take_pinned(gpu, sizeof(mscc_control), (void **)&site->control));
     MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof(mscc_state), (void **)&site->state));
     /* A peer may ask us to map something as soon as it has finished the last exchange. */
-    MSCC_TRY(mscc_cache_join(comm, &mscc_cuda_ipc, gpu->ordinal,
-                             mscc_bytes_of(comm->settings.cache_bytes, gpu_bytes), site->control));
+    MSCC_TRY(join_cache(comm, site, gpu));
 
     mscc_gpu_card cards[MSCC_MAX_RANKS];
     MSCC_TRY(learn_topology(comm, engine, gpu, cards));
     MSCC_TRY(make_scratch(comm, engine, gpu, cards));
-    engine->replays = may_replay_repeats(comm);
+    if (may_replay_repeats(comm)) engine->repeats = calloc(1, sizeof *engine->repeats);
     if (site->topology.in_turns) MSCC_TRY(make_gates(comm, engine, gpu));
     for (int rank = 0; rank < comm->world; rank++) site->arena[rank] = engine->arenas[rank].base;
     mscc_health_watch(comm, &engine->watch, &site->control->beacon,

@@ -1,7 +1,7 @@
 /* A collective on a GPU. After set-up it only enqueues. */
 #include "base/system.h"
 #include "core/algorithms.h"
-#include "core/cache.h"
+#include "core/cache/cache.h"
 #include "core/cluster/cluster.h"
 #include "core/cluster/hierarchy.h"
 #include "core/cuda/cuda_engine.h"
@@ -18,6 +18,7 @@ typedef struct queue {
     mscc_cuda_engine *engine;
     CUstream stream;
     bool captured;
+    mscc_cache_request buffers;
 } queue;
 
 /* Where ranks take turns on a GPU: see kernels/gate.h. A graph that may hold no event nodes may
@@ -51,7 +52,7 @@ static mscc_status send_scout(const mscc_cuda_engine *engine, mscc_call call, ms
 
 /* Whether the host's time matters more than overlapping the kernel with the one ahead of it. */
 static bool may_replay(const queue *to, mscc_kernel kernel, const mscc_call *call) {
-    return !to->captured && to->engine->replays && kernel <= mscc_any_collective &&
+    return !to->captured && to->engine->repeats && kernel <= mscc_any_collective &&
            call->family != MSCC_BULK && !call->posted;
 }
 
@@ -71,7 +72,7 @@ static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *c
      */
     call->overlaps = launch.overlap && call->reduces;
     if (may_replay(to, kernel, call))
-        return mscc_repeats_launch(&to->engine->repeats, engine->module, launch, call);
+        return mscc_repeats_launch(to->engine->repeats, engine->module, launch, call);
     if (wide) MSCC_TRY(send_scout(engine, *call, launch));
     MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));
     /* One in bulk takes its ticket before it waits for the stream, and so has to be invited. */
@@ -85,7 +86,7 @@ static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *c
 }
 
 static mscc_status enqueue_within(void *argument, const mscc_request *request) {
-    const queue *to = argument;
+    queue *to = argument;
     mscc_site copy;
     mscc_planner plan =
         mscc_planner_begin(mscc_site_for(&to->engine->site, request, &copy), request);
@@ -96,7 +97,7 @@ static mscc_status enqueue_within(void *argument, const mscc_request *request) {
     for (mscc_call call; mscc_planner_next(&plan, &call);) {
         call.captured = to->captured;
         to->engine->launches++;
-        if (call.may_map) mscc_cache_name_routes(to->comm, &call);
+        if (call.may_map) mscc_cache_name_routes(to->comm, &to->buffers, &call);
         MSCC_TRY(pass_gate(to, &call));
         MSCC_TRY(launch_call(to, mscc_kernel_for(&call), &call));
     }
@@ -225,7 +226,11 @@ static mscc_status submit(queue *to, const mscc_gpu *gpu, const mscc_request *re
         MSCC_TRY(mscc_switch_prepare(to->comm, to->engine, gpu, request, &step));
         through_switch = &step;
     }
+    /* Set-up waits for peers and the user's functions may free memory, so those need the closer. */
+    const bool only_launches = to->engine->ready && !request->function && !request->run;
+    if (only_launches) mscc_cache_begin_launch();
     const mscc_status status = enqueue(to, gpu, request, through_switch);
+    if (only_launches) mscc_cache_end_launch();
     if (status == MSCC_OK || status == MSCC_ERR_ARGUMENT) return status;
     return mscc_health_fail_here(to->comm, status);
 }
@@ -239,7 +244,9 @@ mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request
     if (status == MSCC_OK) {
         mscc_nvtx_push(request->function ? "copy" : mscc_operation_of(request->operation)->name);
         pthread_mutex_lock(&engine->lock);
-        status = submit(&(queue){comm, engine, options->stream, false}, visit.gpu, request);
+        queue to = {
+            comm, engine, options->stream, false, {options->storages, options->storage_count, 0}};
+        status = submit(&to, visit.gpu, request);
         pthread_mutex_unlock(&engine->lock);
         mscc_nvtx_pop();
     }

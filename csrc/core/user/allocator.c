@@ -16,6 +16,8 @@ mscc_status mscc_alloc(int device, size_t bytes, void **data) {
         return mscc_fail(MSCC_ERR_ARGUMENT, "cannot allocate a buffer of %zu bytes", bytes);
     MSCC_TRY(mscc_transport_for(device, false, &transport));
     MSCC_TRY(mscc_heap_alloc(transport, device, bytes, &segment));
+    if (device != MSCC_CPU)
+        mscc_note_memory(MSCC_PAGES_MAPPED, device, segment.base, segment.bytes);
     *data = segment.base;
     return MSCC_OK;
 }
@@ -23,7 +25,12 @@ mscc_status mscc_alloc(int device, size_t bytes, void **data) {
 mscc_status mscc_free(void *data) {
     size_t room = 0;
     if (!data) return MSCC_OK;
-    mscc_gpu_drain(mscc_gpu_holding(data, &room));
+    const int device = mscc_gpu_holding(data, &room);
+    mscc_gpu_drain(device);
+    mscc_allocation ours;
+    if (device != MSCC_CPU && mscc_heap_identify(device, (uint64_t)data, &ours) &&
+        ours.base == (uint64_t)data)
+        mscc_note_memory(MSCC_PAGES_UNMAPPED, device, data, ours.bytes);
     return mscc_heap_free(data);
 }
 

@@ -119,6 +119,13 @@ void mscc_gpu_leave(mscc_visit *visit) {
     if (visit->context != visit->gpu->context) mscc_cu.CtxSetCurrent(visit->context);
 }
 
+mscc_status mscc_gpu_grant_access(const mscc_gpu *gpu, CUdeviceptr address, size_t bytes) {
+    const CUmemAccessDesc access = {
+        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->device},
+        .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    return MSCC_CU(MemSetAccess, address, bytes, &access, 1);
+}
+
 mscc_status mscc_copy_on_stream(void *to, const void *from, size_t bytes, void *stream) {
     return MSCC_CU(MemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, stream);
 }

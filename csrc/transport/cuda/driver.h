@@ -54,6 +54,17 @@ typedef struct mscc_visit {
 mscc_status mscc_gpu_enter(int64_t ordinal, mscc_visit *visit);
 void mscc_gpu_leave(mscc_visit *visit);
 
+/* Evaluates `work` during a visit, and returns its status. */
+#define MSCC_RETURN_ON_GPU(device, visit, work) \
+    mscc_visit visit;                           \
+    MSCC_TRY(mscc_gpu_enter(device, &(visit))); \
+    const mscc_status outcome = (work);         \
+    mscc_gpu_leave(&(visit));                   \
+    return outcome
+
+/* Lets the GPU read and write what has been mapped there. */
+mscc_status mscc_gpu_grant_access(const mscc_gpu *gpu, CUdeviceptr address, size_t bytes);
+
 mscc_status mscc_copy_on_stream(void *to, const void *from, size_t bytes, void *stream);
 
 /* Both work on the private stream, and wait for it. */

@@ -38,13 +38,11 @@ static void ipc_release(mscc_segment *segment) {
 /* The mapping keeps the memory alive, so the caller may release `memory` afterwards. */
 static mscc_status map(const mscc_gpu *gpu, CUmemGenericAllocationHandle memory, size_t bytes,
                        mscc_segment *segment) {
-    const CUmemAccessDesc access = {.location = properties_for(gpu).location,
-                                    .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     CUdeviceptr base = 0;
     MSCC_TRY(MSCC_CU(MemAddressReserve, &base, bytes, 0, 0, 0));
     *segment = (mscc_segment){.base = (char *)base, .bytes = bytes, .device = gpu->ordinal};
     MSCC_TRY(MSCC_CU(MemMap, base, bytes, 0, memory, 0));
-    return MSCC_CU(MemSetAccess, base, bytes, &access, 1);
+    return mscc_gpu_grant_access(gpu, base, bytes);
 }
 
 static mscc_status create_on(const mscc_gpu *gpu, size_t bytes, mscc_segment *segment,

@@ -1,0 +1,94 @@
+#include "transport/cuda/pages.h"
+
+#include <fcntl.h>
+
+#include "base/system.h"
+#include "transport/cuda/driver.h"
+
+/* CU_MEM_HANDLE_TYPE_FABRIC, which CUDA has from 12.3 on. Such a handle is 64 bytes. */
+#define FABRIC ((CUmemAllocationHandleType)8)
+
+bool mscc_pages_find_range(int device, uint64_t address, mscc_allocation *range,
+                           uint64_t *page_bytes) {
+    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                                   CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    *range = (mscc_allocation){0};
+    void *values[] = {&range->base, &range->bytes};
+    size_t mapped = 0;
+    mscc_visit visit;
+    if (mscc_gpu_enter(device, &visit) != MSCC_OK) return false;
+    const bool found =
+        mscc_cu.PointerGetAttributes(MSCC_COUNT(names), names, values, address) == CUDA_SUCCESS &&
+        mscc_cu.MemGetAddressRange(NULL, &mapped, address) == CUDA_SUCCESS;
+    mscc_gpu_leave(&visit);
+    *page_bytes = mapped;
+    return found && mapped != 0;
+}
+
+/* Where the machine has an NVLink fabric, torch makes its pages for that kind of handle alone. */
+static mscc_status export_page(uint64_t address, uint64_t bytes, mscc_handle *handle) {
+    CUmemGenericAllocationHandle memory = 0;
+    MSCC_TRY(MSCC_CU(MemRetainAllocationHandle, &memory, (void *)address));
+    int descriptor = -1;
+    mscc_status status = MSCC_CU(MemExportToShareableHandle, &descriptor, memory,
+                                 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    if (status == MSCC_OK) {
+        fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+        handle->bytes = bytes;
+        handle->descriptor = descriptor;
+    } else if (mscc_cu.MemExportToShareableHandle(handle->opaque, memory, FABRIC, 0) ==
+               CUDA_SUCCESS) {
+        status = MSCC_OK;
+    }
+    mscc_cu.MemRelease(memory);
+    return status;
+}
+
+mscc_status mscc_pages_export(int device, uint64_t address, uint64_t bytes, mscc_handle *handle) {
+    *handle = (mscc_handle){.base = address, .device = device, .descriptor = -1};
+    MSCC_RETURN_ON_GPU(device, visit, export_page(address, bytes, handle));
+}
+
+mscc_status mscc_pages_reserve(int device, uint64_t bytes, uint64_t *address) {
+    MSCC_RETURN_ON_GPU(device, visit,
+                       MSCC_CU(MemAddressReserve, (CUdeviceptr *)address, bytes, 0, 0, 0));
+}
+
+static mscc_status import_page(const mscc_handle *handle, CUmemGenericAllocationHandle *memory) {
+    if (handle->bytes == 0)
+        return MSCC_CU(MemImportFromShareableHandle, memory, (void *)handle->opaque, FABRIC);
+    return MSCC_CU(MemImportFromShareableHandle, memory, (void *)(intptr_t)handle->descriptor,
+                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+}
+
+/* From then on the mapping alone keeps the page allocated. */
+static mscc_status map_page(const mscc_gpu *gpu, uint64_t address, uint64_t bytes,
+                            const mscc_handle *handle) {
+    CUmemGenericAllocationHandle memory = 0;
+    MSCC_TRY(import_page(handle, &memory));
+    mscc_status status = MSCC_CU(MemMap, address, bytes, 0, memory, 0);
+    mscc_cu.MemRelease(memory);
+    MSCC_TRY(status);
+    status = mscc_gpu_grant_access(gpu, address, bytes);
+    if (status != MSCC_OK) mscc_cu.MemUnmap(address, bytes);
+    return status;
+}
+
+mscc_status mscc_pages_map(int device, uint64_t address, uint64_t bytes,
+                           const mscc_handle *handle) {
+    MSCC_RETURN_ON_GPU(device, visit, map_page(visit.gpu, address, bytes, handle));
+}
+
+void mscc_pages_unmap(int device, uint64_t address, uint64_t bytes) {
+    mscc_visit visit;
+    if (mscc_gpu_enter(device, &visit) != MSCC_OK) return;
+    mscc_cu.MemUnmap(address, bytes);
+    mscc_gpu_leave(&visit);
+}
+
+void mscc_pages_free_range(int device, uint64_t address, uint64_t bytes) {
+    mscc_visit visit;
+    if (mscc_gpu_enter(device, &visit) != MSCC_OK) return;
+    mscc_cu.MemAddressFree(address, bytes);
+    mscc_gpu_leave(&visit);
+}

@@ -1,0 +1,14 @@
+/* GPU memory that an allocator has mapped page by page, as torch does for expandable segments. A
+ * peer maps each page at the same offset of a range of its own. core/cache/driver.h says more. */
+#pragma once
+
+#include "transport/transport.h"
+
+bool mscc_pages_find_range(int device, uint64_t address, mscc_allocation *range,
+                           uint64_t *page_bytes);
+mscc_status mscc_pages_export(int device, uint64_t address, uint64_t bytes, mscc_handle *handle);
+
+mscc_status mscc_pages_reserve(int device, uint64_t bytes, uint64_t *address);
+mscc_status mscc_pages_map(int device, uint64_t address, uint64_t bytes, const mscc_handle *handle);
+void mscc_pages_unmap(int device, uint64_t address, uint64_t bytes);
+void mscc_pages_free_range(int device, uint64_t address, uint64_t bytes);
