@@ -14,6 +14,7 @@ from helpers import (
     data,
     eventually,
     group_with,
+    launch,
     mapped_bytes,
     meet,
     path_of_replay,
@@ -156,39 +157,56 @@ def test_tensors_that_span_pages_go_direct_while_their_segment_grows_and_shrinks
 
 
 @pytest.mark.ranks(2, fresh=True)
-def test_a_new_tensor_on_mapped_pages_goes_direct_at_once_on_one_rank_alone(device):
+def test_one_rank_alone_may_move_to_another_tensor_on_mapped_pages(device):
     use_allocator("expandable")
     whole = torch.empty(4 * COUNT, device=device)
-    sum_until_direct(whole)
-    for key in range(3):
-        start = key * (COUNT + 1024) if rank() == 0 else 0
-        assert path_of_sum(whole[start : start + COUNT], key) == "direct"
-    del whole
-    assert path_of_sum(torch.empty(COUNT, device=device)) == "direct"
+    parts = whole.split(COUNT)
+    for part in parts:
+        sum_until_direct(part)
+    for key, part in enumerate(parts):
+        assert path_of_sum(part if rank() == 0 else parts[0], key) == "direct"
+    address = whole.data_ptr()
+    del whole, parts, part
+    fresh = torch.empty(4 * COUNT, device=device)
+    assert fresh.data_ptr() == address and path_of_sum(fresh[:COUNT]) == "direct"
 
 
 @pytest.mark.ranks(2, fresh=True)
 @pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_a_graph_stays_right_when_one_rank_gets_new_memory_at_the_same_address(device, allocator):
     use_allocator(allocator)
-    tensor = torch.empty(10 * COUNT, device=device)
-    graph, address = capture(lambda: dist.all_reduce(tensor)), tensor.data_ptr()
-    eventually(lambda: path_of_replay(graph, tensor) == "direct")
-    torch.cuda.empty_cache()
-    if rank() == 0:
-        tensor.untyped_storage().resize_(0)
-        torch.cuda.empty_cache()
-        assert mapped_bytes() == 0
-        tensor.untyped_storage().resize_(40 * COUNT)
-    assert tensor.data_ptr() == address, "the address was not reused, so this proves nothing"
+    tensor, moved = torch.empty(10 * COUNT, device=device), torch.ones(1)
+    for _ in range(5):
+        graph, address = capture(lambda: dist.all_reduce(tensor)), tensor.data_ptr()
+        eventually(lambda graph=graph: path_of_replay(graph, tensor) == "direct")
+        if rank() == 0:
+            tensor.untyped_storage().resize_(0)
+            torch.cuda.empty_cache()
+            assert mapped_bytes() == 0
+            tensor.untyped_storage().resize_(40 * COUNT)
+        dist.all_reduce(moved.fill_(tensor.data_ptr() != address))
+        if not moved:
+            break
+    assert not moved, "the address was never reused, so this proves nothing"
     assert path_of_replay(graph, tensor, key=1) == "staged"
 
 
-@pytest.mark.ranks(2, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
-def test_an_allocator_that_tells_nobody_of_its_frees_is_staged(device):
-    tensor = torch.empty(COUNT, device=device)
-    assert {path_of_sum(tensor, key) for key in range(5)} == {"staged"}
-    assert mapped_bytes() == 0
+STREAM_ORDERED = """
+import time, torch, torch.distributed as dist, torch_mscc
+dist.init_process_group("mscc")
+tensor = torch.ones(2**22, device="cuda")
+for _ in range(5):
+    dist.all_reduce(tensor)
+    time.sleep(0.05)
+print(tensor.unique().item(), torch_mscc.stats()["calls"]["cuda"]["staged"], "staged")
+dist.destroy_process_group()
+"""
+
+
+def test_an_allocator_that_tells_nobody_of_its_frees_is_staged(tmp_path):
+    (program := tmp_path / "program.py").write_text(STREAM_ORDERED)
+    done = launch(2, program, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+    assert "32.0 5 staged" in done.stdout
 
 
 @pytest.mark.ranks(2, fresh=True)

@@ -64,7 +64,7 @@ def use(how):
     else:
         kept = capture(lambda: dist.all_reduce(large().zero_()))
         eventually(lambda: goes_direct(kept.replay))
-    assert mapped_bytes() >= BYTES
+    assert mapped_bytes() >= BYTES // 2  # a rank's own slice needs no mapping
     return [kept]
 
 
