@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "control.h"
 #include "core/planner.h"
 #include "hooks.h"
 #include "kernels/host/run.h"

@@ -3,6 +3,7 @@
  * ever. Where tiles are drawn, it also stays for its own rank's teams. */
 #include <string.h>
 
+#include "control.h"
 #include "core/planner.h"
 #include "hooks.h"
 #include "kernels/host/run.h"
