@@ -41,7 +41,7 @@ lint: build
 prediction:
 	@mkdir -p build
 	@$(CC) -I. -Icsrc -Icsrc/include -D_GNU_SOURCE -o build/prediction benchmarks/prediction.c \
-		$(addprefix csrc/core/,model.c selection.c signature.c site.c)
+		$(addprefix csrc/core/,algorithm_table.c model.c selection.c signature.c site.c)
 	@build/prediction
 
 clean:

@@ -86,10 +86,14 @@ def build_libraries(folder: Path, pool: ThreadPoolExecutor, strict: bool) -> lis
     compiler = shlex.split(os.environ.get("CC", "cc"))
     extra = shlex.split(os.environ.get("CFLAGS", ""))
     flags = [*C_FLAGS, *C_WARNINGS, "-O3", "-fPIC", "-fvisibility=hidden", *["-Werror"] * strict]
-    shared = files("kernels/**/*.h", "csrc/include/*.h", "csrc/base/dtypes.*", "csrc/base/system.h")
-    headers = files(
-        "kernels/*.h", "kernels/host/*.h", "kernels/*/*.def", "csrc/**/*.h", "csrc/**/*.def"
+    shared = files(
+        "kernels/**/*.h",
+        "kernels/*.def",
+        "csrc/include/*.h",
+        "csrc/base/dtypes.*",
+        "csrc/base/system.h",
     )
+    headers = files("kernels/**/*.h", "kernels/**/*.def", "csrc/**/*.h", "csrc/**/*.def")
     fatbin = folder / "kernels.fatbin"
 
     if nvcc := find_nvcc():

@@ -8,12 +8,11 @@
 enum { WORLD = 8 };
 
 static void print_cell(const mscc_site *site, mscc_operation operation, uint64_t whole_bytes) {
-    static const char *const families[] = {"one shot", "two shot", "direct"};
     const bool in_blocks = operation != MSCC_OP_ALL_REDUCE && operation != MSCC_OP_BROADCAST;
     const uint64_t bytes = in_blocks ? whole_bytes / WORLD : whole_bytes;
     const mscc_method method = mscc_select(site, operation, bytes);
     const double microseconds = mscc_time_of(site, operation, method, bytes) / 1000;
-    printf(" %.*f, %s |", microseconds < 10, microseconds, families[method.family]);
+    printf(" %.*f, %s |", microseconds < 10, microseconds, mscc_algos[method.algo].name);
 }
 
 int main(void) {
@@ -22,7 +21,8 @@ int main(void) {
     static const unsigned kibibytes[] = {1, 16, 256, 1 << 10, 4 << 10, 32 << 10, 256 << 10};
     const uint32_t blocks = mscc_model_blocks(MSCC_NVLINK);
     mscc_site site = {.topology = {.fabric = MSCC_NVLINK, .world = WORLD},
-                      .grid = {blocks, blocks}};
+                      .grid = {blocks, blocks},
+                      .may_map = true};
     mscc_site_lay_out(&site, MSCC_GPU_INBOX_BYTES, 0);
     printf("| Size |");
     for (size_t i = 0; i < MSCC_COUNT(operations); i++)

@@ -76,9 +76,9 @@ def main() -> None:
         graph.replay()
         torch.testing.assert_close(outputs, forward_alone(inputs, weights), rtol=0, atol=0)
 
-    paths = torch_mscc.stats()["calls"]["cuda"]
+    calls = {name: count for name, count in torch_mscc.stats()["calls"]["cuda"].items() if count}
     if dist.get_rank() == 0:
-        print(f"{REPLAYS} replays match one process bit for bit; all-reduces by path: {paths}")
+        print(f"{REPLAYS} replays match one process bit for bit; calls by algorithm: {calls}")
     dist.destroy_process_group()
 
 

@@ -71,16 +71,30 @@ typedef struct mscc_layout {
     uint32_t staging_slot; /* bytes */
 } mscc_layout;
 
-/* ---- Memory that only this rank's teams and host see ----------------------------------------- */
+/* ---- Algorithms ------------------------------------------------------------------------------ */
 
-typedef enum mscc_path {
-    MSCC_PATH_ONE_SHOT,
-    MSCC_PATH_TWO_SHOT,
-    MSCC_PATH_DIRECT,
-    MSCC_PATH_STAGED,
-    MSCC_PATH_PLAN,
-    MSCC_PATHS,
-} mscc_path;
+typedef enum mscc_algo {
+    MSCC_ALGO_AUTO,
+#define MSCC_ALGORITHM(id, ...) MSCC_ALGO_##id,
+#include "kernels/algorithms.def"
+#undef MSCC_ALGORITHM
+    /* These have kernels of their own, and run only when they are asked for by name. */
+    MSCC_ALGO_NVLS_PACKETS,
+    MSCC_ALGO_NVLS_COPY,
+    MSCC_ALGO_NVLS_IN_PLACE,
+    MSCC_ALGO_PLAN,
+    MSCC_ALGOS,
+} mscc_algo;
+
+typedef enum mscc_protocol { MSCC_LL, MSCC_BULK } mscc_protocol;
+#define MSCC_SIMPLE MSCC_BULK
+
+typedef enum mscc_trait {
+    MSCC_MAPS_TENSORS = 1, /* it reads or writes peers' own tensors, through the channel cache */
+    MSCC_SPECIALISED = 2,  /* it is also in the kernels for exactly 2, 4 and 8 ranks */
+} mscc_trait;
+
+/* ---- Memory that only this rank's teams and host see ----------------------------------------- */
 
 /* Where one peer has mapped some of our memory. A `ref` names that memory, and its remainder by
  * MSCC_CACHE_SLOTS is its slot; 0 is none. */
@@ -101,7 +115,7 @@ typedef struct mscc_state {
     uint64_t left;
     uint64_t failed; /* 0, MSCC_FAILED or MSCC_DESTROYED; one load gets it and `left` */
     uint64_t entered;
-    uint64_t calls[MSCC_PATHS];
+    uint64_t calls[MSCC_ALGOS];
     uint64_t spoilt; /* 1 + the latest call whose outputs one team has spoilt for all */
     uint32_t drawn;  /* the tiles that a direct call's teams have drawn; 0 after a good one */
     uint32_t sealed; /* the arenas have been freed, though a graph may still have the kernels */
@@ -184,8 +198,6 @@ typedef enum mscc_pattern {
     MSCC_RELAY,  /* each rank reduces a slice, or takes it from the root, and passes it on */
 } mscc_pattern;
 
-typedef enum mscc_family { MSCC_ONE_SHOT, MSCC_TWO_SHOT, MSCC_BULK } mscc_family;
-
 /* This rank's dealings with one rank, itself included. */
 typedef struct mscc_route {
     char *arena;
@@ -201,11 +213,11 @@ typedef struct mscc_call {
     mscc_signature signature;
     mscc_layout layout;
     uint8_t rank, world, teams;
-    uint8_t family, pattern, dtype, reduction;
+    uint8_t algo, protocol, pattern, dtype, reduction;
     uint8_t root;          /* MSCC_RELAY: the only source, unless `reduces` */
     bool reduces;          /* all ranks are sources */
     bool same_send;        /* all ranks get the range that this one sends to itself */
-    bool may_map;          /* the direct family is allowed */
+    bool may_map;          /* headers say where peers have mapped the tensors */
     bool captured;         /* this is a graph's node */
     bool overlaps;         /* the next kernel may be invited to start before this one ends */
     bool counted;          /* false for the later pieces of a call that was cut up */
@@ -214,7 +226,6 @@ typedef struct mscc_call {
     bool per_pair;         /* signatures hold each pair's own count */
     bool is_short;         /* it may be direct, and then takes one round of whole vectors */
     bool regular;          /* all packet routes are as long, and are aligned, whole words */
-    bool outgrows_cache;   /* a direct sum within one GPU, whose tensors exceed its cache */
     uint8_t element_shift; /* from a count to bytes */
     uint8_t nan;           /* what to fill the outputs with on giving up; 0 leaves them */
 

@@ -52,33 +52,22 @@ MSCC_FN void mscc_direct_move(mscc_team *team) {
     }
 }
 
-/* Whether this is an all-reduce that streams from memory, and is in place on every rank. */
-MSCC_FN bool mscc_rewrites(const mscc_team *team) {
-    const mscc_notes *notes = team->notes;
-    bool in_place = team->call->outgrows_cache && mscc_targets(team) == mscc_sources(team);
-    MSCC_FOR_RANKS (rank, in_place ? mscc_sources(team) : 0) {
-        in_place &= notes->heard[MSCC_SAYS_SEND][rank] == notes->heard[MSCC_SAYS_RECV][rank];
-    }
-    return in_place;
-}
-
 /* A rank greets itself too, so the notes have its own ranges like any other's. */
 MSCC_FN void mscc_direct_combine(mscc_team *team, bool aligned) {
     const mscc_call *call = team->call;
     const uint64_t *sends = team->notes->heard[MSCC_SAYS_SEND];
     const uint64_t *recvs = team->notes->heard[MSCC_SAYS_RECV];
-    const bool rewritten = mscc_rewrites(team);
     MSCC_FOR_TOUR (tour, team, call->slice) {
         const uint64_t at = tour.at;
-        const mscc_spread outputs = {recvs,   at,    NULL,     mscc_targets(team),
-                                     aligned, false, rewritten};
-        const mscc_spread inputs = {sends, at, NULL, mscc_sources(team), aligned, false, rewritten};
+        const mscc_spread outputs = {recvs, at, NULL, mscc_targets(team), aligned, false};
+        const mscc_spread inputs = {sends, at, NULL, mscc_sources(team), aligned, false};
         mscc_combine(team, outputs, NULL, inputs, mscc_clip(call->slice, at, call->tile));
     }
 }
 
-MSCC_FN void mscc_direct(mscc_team *team, uint32_t obstacles) {
+MSCC_FN bool mscc_direct(mscc_team *team, uint32_t obstacles) {
     const mscc_call *call = team->call;
+    if (obstacles % MSCC_UNALIGNED != 0) return false; /* some rank's tensor is not mapped */
     if (mscc_only_moves(team)) {
         mscc_direct_move(team);
     } else {
@@ -87,6 +76,7 @@ MSCC_FN void mscc_direct(mscc_team *team, uint32_t obstacles) {
     mscc_invite(team, obstacles);
     const uint32_t partners = mscc_partners_at(team, (uint64_t)team->index * call->tile);
     mscc_meet(team, partners, 1, call->pattern == MSCC_RELAY);
+    return true;
 }
 
 /* The same for a short sum with nothing in its way. A GPU is slow to fetch instructions that it
@@ -95,9 +85,9 @@ MSCC_FN void mscc_direct_shortly(mscc_team *team) {
     const mscc_call *call = team->call;
     const uint32_t at = team->index * call->tile;
     const mscc_spread outputs = {
-        team->notes->heard[MSCC_SAYS_RECV], at, NULL, mscc_targets(team), true, false, false};
+        team->notes->heard[MSCC_SAYS_RECV], at, NULL, mscc_targets(team), true, false};
     const mscc_spread inputs = {
-        team->notes->heard[MSCC_SAYS_SEND], at, NULL, mscc_sources(team), true, false, false};
+        team->notes->heard[MSCC_SAYS_SEND], at, NULL, mscc_sources(team), true, false};
     const uint32_t bytes = mscc_clip((uint32_t)call->slice, at, call->tile);
     mscc_combine(team, outputs, NULL, inputs, bytes / MSCC_VECTOR * MSCC_VECTOR);
     mscc_meet(team, mscc_routes(team, call->bulk_recvs), 1, call->pattern == MSCC_RELAY);

@@ -119,9 +119,8 @@ MSCC_FN void mscc_exchange_take(mscc_team *team, const mscc_exchange *step) {
                       mscc_clip(route->recv_bytes, at, call->tile), MSCC_UNSTAGED);
         }
     } else if (at < call->own.recv_bytes) {
-        const mscc_spread output = {slots, 0,    call->own.recv + at, mscc_self(call), false,
-                                    false, false};
-        const mscc_spread inputs = {slots, at,   call->own.send + at, mscc_everyone(call), false,
+        const mscc_spread output = {slots, 0, call->own.recv + at, mscc_self(call), false, false};
+        const mscc_spread inputs = {slots, at,   call->own.send + at, mscc_everyone(call),
                                     false, false};
         mscc_combine(team, output, NULL, inputs, mscc_clip(call->own.recv_bytes, at, call->tile));
     }

@@ -124,6 +124,6 @@ MSCC_FN void mscc_run_plan(mscc_team *team, mscc_run_of_plan run, uint32_t has) 
         } while (has != MSCC_HAS_WORDS && run.at < plan->chunk && mscc_sync(team));
         if ((has & MSCC_HAS_PORT) && plan->far.state) mscc_close_port(team, &run);
     }
-    mscc_leave(team, MSCC_PATH_PLAN);
+    mscc_leave(team, MSCC_ALGO_PLAN);
     if (MSCC_RARELY(team->failed)) mscc_spoil_plan(plan, run.copy);
 }

@@ -51,7 +51,7 @@ MSCC_FN void mscc_receive_packets(mscc_team *team) {
 }
 
 MSCC_FN void mscc_leave_packets(mscc_team *team) {
-    mscc_leave(team, team->call->family == MSCC_TWO_SHOT ? MSCC_PATH_TWO_SHOT : MSCC_PATH_ONE_SHOT);
+    mscc_leave(team, (mscc_algo)team->call->algo);
 }
 
 /* The same steps, side by side: the checks then put no instruction in the way of the data. The
@@ -130,24 +130,31 @@ MSCC_FN bool mscc_open_bulk(mscc_team *team, bool posted) {
 
 /* Follows mscc_hear, which has told this lane of `obstacles`. Where sizes differ from pair to pair,
  * the short routes go as packets beside the others. */
-MSCC_FN mscc_path mscc_finish_bulk(mscc_team *team, bool has_packets, uint32_t obstacles) {
+MSCC_FN mscc_algo mscc_finish_bulk(mscc_team *team, bool has_packets, uint32_t obstacles) {
     const mscc_call *call = team->call;
     if (mscc_is_greeter()) {
         obstacles = mscc_sum_over_peers(obstacles);
         if (mscc_lane() == mscc_lanes() - 1) team->notes->obstacles = obstacles;
     }
-    if (!mscc_sync(team)) return MSCC_PATH_STAGED;
+    if (!mscc_sync(team)) return MSCC_ALGO_STAGED;
     obstacles = team->notes->obstacles;
     /* A successor holds its multiprocessors while it waits, so a long call invites it late. */
     enum { FEW_ROUNDS = 4 };
     if (call->longest <= FEW_ROUNDS * call->stride) mscc_invite(team, obstacles);
     if (has_packets) mscc_one_shot_move(team);
-    if (!call->may_map || obstacles % MSCC_UNALIGNED != 0) {
-        mscc_staged(team);
-        return MSCC_PATH_STAGED;
+#define MSCC_TRY_LL(...)
+#define MSCC_TRY_SIMPLE(id, traits, function)                                                   \
+    if (((traits) & MSCC_SPECIALISED || !mscc_is_full(team)) && call->algo == MSCC_ALGO_##id && \
+        MSCC_ALGO_##id != MSCC_ALGO_STAGED && function(team, obstacles)) {                      \
+        return MSCC_ALGO_##id;                                                                  \
     }
-    mscc_direct(team, obstacles);
-    return MSCC_PATH_DIRECT;
+#define MSCC_ALGORITHM(id, name, suffix, protocol, whole, sliced, trips, traits, fallback, \
+                       function)                                                           \
+    MSCC_TRY_##protocol(id, traits, function)
+#include "kernels/algorithms.def"
+#undef MSCC_ALGORITHM
+    mscc_staged(team, obstacles);
+    return MSCC_ALGO_STAGED;
 }
 
 MSCC_FN void mscc_run_bulk(mscc_team *team) {
@@ -164,14 +171,14 @@ MSCC_FN void mscc_run_bulk(mscc_team *team) {
         mscc_all(call->is_short & ((team->failed | obstacles % MSCC_UNSTARTED) == 0))) {
         mscc_invite(team, obstacles);
         mscc_direct_shortly(team);
-        return mscc_leave(team, MSCC_PATH_DIRECT);
+        return mscc_leave(team, MSCC_ALGO_DIRECT);
     }
     mscc_leave(team, mscc_finish_bulk(team, has_packets, obstacles));
 }
 
 /* A whole call, in a kernel that is built for `families`. */
 MSCC_FN void mscc_run(mscc_team *team, mscc_families families) {
-    const bool bulk = families == MSCC_SERVES_ALL ? team->call->family == MSCC_BULK
+    const bool bulk = families == MSCC_SERVES_ALL ? team->call->protocol == MSCC_BULK
                                                   : families == MSCC_SERVES_BULK;
     if (bulk) {
         mscc_run_bulk(team);

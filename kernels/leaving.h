@@ -94,19 +94,19 @@ MSCC_FN void mscc_count_on(const mscc_team *team, uint64_t *counter, uint64_t va
     mscc_count(team, counter, value);
 }
 
-MSCC_FN void mscc_count_call(const mscc_team *team, mscc_path path) {
+MSCC_FN void mscc_count_call(const mscc_team *team, mscc_algo algo) {
     const mscc_call *call = team->call;
-    if (team->index == 0 && call->counted) mscc_count_on(team, &call->state->calls[path], 1);
+    if (team->index == 0 && call->counted) mscc_count_on(team, &call->state->calls[algo], 1);
 }
 
 /* The last team to leave wipes this call's half.
  * Everything that peers put there has been awaited, and they come back only two calls later. */
-MSCC_FN void mscc_leave_and_wipe(const mscc_team *team, mscc_path path) {
+MSCC_FN void mscc_leave_and_wipe(const mscc_team *team, mscc_algo algo) {
     const mscc_call *call = team->call;
     const uint64_t share = mscc_ticket_share(team);
     bool last = false;
     if (mscc_lane() == 0) {
-        mscc_count_call(team, path);
+        mscc_count_call(team, algo);
         last = (mscc_add_ordered(&call->state->left, share) + share) % MSCC_TICKET == 0;
     }
     if (!mscc_any_apart(last)) return;
@@ -117,18 +117,18 @@ MSCC_FN void mscc_leave_and_wipe(const mscc_team *team, mscc_path path) {
     mscc_fence();
 }
 
-MSCC_COLD void mscc_leave_slowly(mscc_team team, mscc_path path) {
+MSCC_COLD void mscc_leave_slowly(mscc_team team, mscc_algo algo) {
     if (team.failed) return mscc_give_up(&team);
-    mscc_leave_and_wipe(&team, path);
+    mscc_leave_and_wipe(&team, algo);
 }
 
 /* Nothing overlaps the end of a kernel, so the usual way out is a handful of instructions. */
-MSCC_FN void mscc_leave(mscc_team *team, mscc_path path) {
+MSCC_FN void mscc_leave(mscc_team *team, mscc_algo algo) {
     if (MSCC_RARELY(mscc_any_of(team, team->failed | mscc_wipes(team)))) {
         mscc_sync(team);
-        return mscc_leave_slowly(*team, path);
+        return mscc_leave_slowly(*team, algo);
     }
     if (!mscc_is_doorkeeper()) return;
     mscc_count_on(team, &team->call->state->left, mscc_ticket_share(team));
-    mscc_count_call(team, path);
+    mscc_count_call(team, algo);
 }

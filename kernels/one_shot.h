@@ -74,10 +74,9 @@ MSCC_FN void mscc_unpack_and_combine(mscc_team *team) {
         if (team->failed) break;
     }
     if (!mscc_sync(team)) return;
-    const mscc_spread output = {unpacked, 0,    own->recv + start, mscc_self(call), true,
-                                false,    false};
-    const mscc_spread inputs = {unpacked, start, own->send + start, mscc_everyone(call), true,
-                                false,    false};
+    const mscc_spread output = {unpacked, 0, own->recv + start, mscc_self(call), true, false};
+    const mscc_spread inputs = {unpacked, start, own->send + start, mscc_everyone(call),
+                                true,     false};
     mscc_combine(team, output, NULL, inputs, mscc_clip(slice, start, call->packet_tile));
     mscc_sync(team);
 }

@@ -96,25 +96,24 @@ MSCC_FN void mscc_staged_combine(mscc_team *team, uint32_t step, uint64_t at) {
                                 call->own.recv + at,
                                 served,
                                 true,
-                                true,
-                                false};
+                                true};
     const mscc_spread inputs = {arenas,
                                 mscc_slot(team, step, mscc_slot_for(call, call->rank)),
                                 call->own.send + at,
                                 mscc_sources(team),
                                 true,
-                                true,
-                                false};
+                                true};
     char *for_peers = targets & ~served ? mscc_slice_slot(team, step, call->rank) : NULL;
     if (at >= call->slice) return;
     mscc_combine(team, output, for_peers, inputs, mscc_clip(call->slice, at, call->tile));
 }
 
-MSCC_FN void mscc_staged(mscc_team *team) {
+MSCC_FN bool mscc_staged(mscc_team *team, uint32_t obstacles) {
+    (void)obstacles;
     const mscc_call *call = team->call;
     const bool relay = call->pattern == MSCC_RELAY;
     const uint64_t first = (uint64_t)team->index * call->tile;
-    if (first >= call->longest) return;
+    if (first >= call->longest) return true;
     MSCC_FOR_PEERS (peer, team) team->notes->arena[peer] = (uint64_t)call->route[peer].arena;
     uint32_t step = 0;
     /* A relay takes one more step, to collect the last tile. */
@@ -124,7 +123,7 @@ MSCC_FN void mscc_staged(mscc_team *team) {
         if (step != 0 || !mscc_is_early(team)) {
             mscc_staged_post(team, step, at);
             mscc_meet(team, mscc_partners_at(team, relay ? first : at), step + 1, true);
-            if (!mscc_sync(team)) return;
+            if (!mscc_sync(team)) break;
         }
         if (mscc_only_moves(team)) {
             mscc_staged_collect(team, step, at, mscc_everyone(call), false);
@@ -136,4 +135,5 @@ MSCC_FN void mscc_staged(mscc_team *team) {
         }
         step++;
     }
+    return true;
 }

@@ -144,9 +144,9 @@ MSCC_FN void mscc_run_switch(mscc_team *team, const mscc_switch_call *step) {
         if (step->form == MSCC_SWITCH_COPY) mscc_switch_copy(team, step);
         if (step->form == MSCC_SWITCH_IN_PLACE) mscc_switch_in_place(team, step);
     }
-    mscc_leave(team, step->form == MSCC_SWITCH_PACKETS ? MSCC_PATH_ONE_SHOT
-                     : step->form == MSCC_SWITCH_COPY  ? MSCC_PATH_STAGED
-                                                       : MSCC_PATH_DIRECT);
+    mscc_leave(team, step->form == MSCC_SWITCH_PACKETS ? MSCC_ALGO_ONE_SHOT
+                     : step->form == MSCC_SWITCH_COPY  ? MSCC_ALGO_STAGED
+                                                       : MSCC_ALGO_DIRECT);
 }
 
 /* Set-up's data check: one thread adds up a vector of floats, and stores it to all. */

@@ -87,9 +87,8 @@ typedef struct mscc_spread {
     uint64_t offset;
     const char *own;
     uint32_t ranks;
-    bool aligned;   /* all but `own` are known to start at a multiple of MSCC_VECTOR */
-    bool staged;    /* all but `own` are in scratch: see mscc_passage */
-    bool rewritten; /* they outgrow the cache, and are both the sources and the targets */
+    bool aligned; /* all but `own` are known to start at a multiple of MSCC_VECTOR */
+    bool staged;  /* all but `own` are in scratch: see mscc_passage */
 } mscc_spread;
 
 /* What a list of ranges has. */

@@ -17,9 +17,10 @@ import torch.distributed as dist
 import worlds
 
 import torch_mscc
+from torch_mscc import _library
 
 ROOT = Path(__file__).resolve().parent.parent
-FAMILIES = ("auto", "one_shot", "two_shot", "direct", "staged")
+FAMILIES = ("auto", *_library.choices("MSCC_ALGORITHM"))
 ALLOCATORS = ("default", "expandable")
 FILLER = 99
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from channeling import new_group, others
 from faults import fails
 from helpers import (
+    FAMILIES,
     MIB,
     assert_equal,
     assert_sums,
@@ -50,7 +51,8 @@ def test_every_algorithm_is_right_and_takes_its_path(device):
         scratch_buffer=scratch.data_ptr(), scratch_buffer_size=scratch.nbytes, rank=rank()
     )
     ordinary = [algorithm for algorithm in algorithms if "nvls" not in algorithm.name]
-    assert (len(algorithms), len(ordinary)) == (21, 18)
+    assert len(algorithms) - 3 == len(ordinary) >= 18
+    assert sum(each.collective == "allreduce" for each in ordinary) == len(FAMILIES)
     for algorithm in ordinary:
         assert algorithm.available and algorithm.name.split("_")[1] == algorithm.collective
         for count in (1, 30_011):

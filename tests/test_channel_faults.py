@@ -27,7 +27,7 @@ from faults import fails, signal_self, within
 from helpers import eventually, launch, meet, rank, synchronize
 
 import torch_mscc
-from torch_mscc import (
+from torch_mscc import _abi, (
     EndpointConfig,
     Host2DeviceSemaphore,
     Host2HostSemaphore,
@@ -40,7 +40,7 @@ from torch_mscc import (
 
 
 def shorten_time_out(group):
-    _library.load().mscc_comm_set_timeout(group.bootstrap._comm, ctypes.c_int64(300))
+    _abi.load().mscc_comm_set_timeout(group.bootstrap._comm, ctypes.c_int64(300))
 
 
 def connected(device, net=False, timeout=30):

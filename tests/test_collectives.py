@@ -97,7 +97,8 @@ def test_the_counters_name_the_forced_family(device, family):
         for operation in (all_reduce, broadcast):
             with paths_taken(device) as taken:
                 Call(operation, 700_001, torch.float32, device, group).run_and_check()
-            assert taken == {"staged" if family == "direct" else family: 1}
+            has_it = operation is all_reduce or family.endswith("shot")
+            assert taken == {family if has_it and family != "direct" else "staged": 1}
 
 
 @pytest.mark.ranks(3)

@@ -32,7 +32,7 @@ def test_training_matches_one_process(device, example):
 def test_every_replay_of_the_inference_example_goes_direct(expandable):
     allocator = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
     output = torchrun(4, "examples/graph_inference.py", env=allocator).stdout
-    assert "{'one_shot': 0, 'two_shot': 0, 'direct': 20, 'staged': 0, 'plan': 0}" in output
+    assert "by algorithm: {'direct': 20}" in output
 
 
 @pytest.mark.gpu

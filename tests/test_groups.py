@@ -186,8 +186,8 @@ def test_the_options_of_nccl_are_accepted(device):
     assert tensor.tolist() == [2] * 3
 
 
-@pytest.mark.ranks(2, env={"TORCH_FR_BUFFER_SIZE": "0"})  # the flight recorder would be watching
-def test_an_all_reduce_skips_the_dispatcher_only_while_nobody_watches(device):
+@pytest.mark.ranks(2, env={"TORCH_FR_BUFFER_SIZE": "0"})  # or torch would add a hook of its own
+def test_modes_hooks_and_users_kernels_see_an_all_reduce(device):
     seen, group = [], dist.group.WORLD
     assert type(group) is dist.ProcessGroup
 
@@ -216,9 +216,8 @@ def test_an_all_reduce_skips_the_dispatcher_only_while_nobody_watches(device):
 
     with torch.library._scoped_library("c10d", "IMPL") as library:
         library.impl("allreduce_", refuse, f"Autograd{device.upper()}")
-        sums(torch.ones(3, device=device))
         with pytest.raises(LookupError):
-            dist.all_reduce(torch.ones(3, device=device, requires_grad=True) * 1)
+            dist.all_reduce(torch.ones(3, device=device))
 
 
 @pytest.mark.ranks(2)

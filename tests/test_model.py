@@ -4,7 +4,7 @@ import subprocess
 
 import native_build
 import pytest
-from helpers import ROOT
+from helpers import FAMILIES, ROOT
 
 
 def formula(operation, family, ranks, block):
@@ -30,12 +30,14 @@ def test_each_family_sends_the_bytes_of_its_formula(ranks, tmp_path):
     seen = set()
     for line in native_build.output_of("traffic", "address", ranks, block).splitlines():
         operation, family, *numbers = line.split()
-        total, busiest, model_total, model_busiest, control = map(int, numbers)
+        total, busiest, model_total, model_busiest, control, fetched = map(int, numbers)
         assert (total, busiest) == formula(operation, family, ranks, block), line
         assert (total, busiest) == (model_total, model_busiest), line
         assert 0 < control <= 128 * ranks * (ranks - 1), line
+        assert (fetched != 0) == (family in ("direct", "staged")), line  # the others only write
         seen.add((operation, family))
-    assert len(seen) == 8 * 3 + 2  # only all_reduce and broadcast have two shots
+    assert {family for operation, family in seen if operation == "all_reduce"} == {*FAMILIES[1:]}
+    assert len({each for each in seen if each[1] in FAMILIES[1:5]}) == 8 * 3 + 2  # in two shots
 
 
 def test_grids_and_families_follow_the_topology(tmp_path):

@@ -7,7 +7,7 @@ import native_build
 import planning
 import pytest
 from check_cost import CUTS
-from helpers import ROOT
+from helpers import FAMILIES, ROOT
 
 
 @pytest.fixture(params=native_build.SANITIZERS)
@@ -31,11 +31,10 @@ def passes(request, tmp_path):
 def test_collectives_survive_stress(passes, seed, ranks, teams, calls):
     words = passes("stress_collectives", seed, ranks, teams, calls).split()
     taken = {path for path, count in zip(words[::2], words[1::2], strict=True) if int(count)}
-    assert taken >= ({"one_shot", "two_shot", "direct", "staged"} if ranks > 1 else {"one_shot"})
+    assert taken >= ({*FAMILIES[1:]} if ranks > 1 else {"one_shot"})
     assert taken >= ({"ragged", "regular", "full"} if ranks in (2, 4, 8) else {"ragged"})
     assert "scout" in taken or 1 in (ranks, teams)
     assert "tour" in taken or ranks == 1
-    assert "relayed_gather" in taken or ranks not in (2, 3, 4)
 
 
 def test_a_team_that_gives_up_outwaits_a_peer_that_may_still_write(passes):
@@ -101,11 +100,6 @@ def test_users_channels_join_the_gpus_of_a_stand_in_driver(tmp_path):
 def test_a_wide_call_has_top_priority_on_a_stand_in_driver(tmp_path):
     native_build.require("address", tmp_path)
     assert native_build.output_of("driver_priority", "address") == "passed\n"
-
-
-def test_repeated_launches_become_graphs_on_a_stand_in_driver(tmp_path):
-    native_build.require("address", tmp_path)
-    assert native_build.output_of("driver_repeats", "address") == "passed\n"
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])

@@ -170,10 +170,7 @@ def test_a_c_program_is_ended_before_it_reads_a_failed_calls_output(tmp_path):
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_the_inference_example_goes_direct_under_torchs_nccl_backend(ranks):
     command = (*TORCHRUN, f"--nproc-per-node={ranks}", "examples/graph_inference.py", "nccl")
-    assert (
-        "{'one_shot': 0, 'two_shot': 0, 'direct': 20, 'staged': 0, 'plan': 0}"
-        in python(*RUN, sys.executable, *command).stdout
-    )
+    assert "by algorithm: {'direct': 20}" in python(*RUN, sys.executable, *command).stdout
 
 
 @pytest.mark.gpu
@@ -181,7 +178,7 @@ def test_a_plan_serves_torchs_nccl_backend(tmp_path):
     planning.program("ring").compile(2).save(plan := tmp_path / "ring.json")
     command = (*TORCHRUN, "--nproc-per-node=2", "examples/graph_inference.py", "nccl")
     output = python(*RUN, sys.executable, *command, env={"MSCC_PLANS": str(plan)}).stdout
-    assert "'direct': 0, 'staged': 0, 'plan': 20}" in output
+    assert "by algorithm: {'plan': 20}" in output
 
 
 @pytest.mark.gpu

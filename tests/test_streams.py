@@ -1,6 +1,5 @@
 """A group's calls keep their order across streams and graphs."""
 
-import contextlib
 import ctypes
 import struct
 import time
@@ -8,7 +7,6 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-import worlds
 from helpers import (
     MIB,
     assert_equal,
@@ -19,7 +17,6 @@ from helpers import (
     group_with,
     launch,
     meet,
-    native_log,
     rank,
     size,
     total,
@@ -103,28 +100,15 @@ def test_graphs_and_eager_calls_on_unrelated_streams_keep_their_order(device):
         assert_summed(tensors, key)
 
 
-@contextlib.contextmanager
-def group_that_makes(graphs, **settings):
-    """Ranks that take turns on a GPU make none, and rank 0 is warned of that."""
-    with native_log() as log, group_with(log_level="debug", **settings) as group:
-        yield group
-    store = worlds.store()
-    if rank() == 0:
-        store.set("in turns", str(int("without MPS" in log.getvalue())))
-    expected = 0 if int(store.get("in turns")) else graphs
-    assert log.getvalue().count("gets a graph") == expected
-
-
-@pytest.mark.ranks(2, 3, 8, fresh=True)
-@pytest.mark.parametrize("replays", ["on", "off"])
-def test_repeated_calls_get_new_data_on_any_stream(device, replays):
+@pytest.mark.ranks(2, 3, 8)
+def test_repeated_calls_get_new_data_on_any_stream(device):
     streams, whole = (
         [torch.cuda.current_stream(), torch.cuda.Stream()],
         torch.empty(3000, device=device),
     )
     calls = [(1000, dist.ReduceOp.SUM), (1000, dist.ReduceOp.MAX), (3000, dist.ReduceOp.SUM)]
     results = torch.empty(100, len(calls), 1000, device=device)
-    with group_that_makes(len(calls) if replays == "on" else 0, replay_repeats=replays) as group:
+    with group_with() as group:
         for step in range(100):
             for i, (count, op) in enumerate(calls):
                 stream = streams[step // 7 % 2]
@@ -142,7 +126,7 @@ def test_repeated_calls_get_new_data_on_any_stream(device, replays):
 @pytest.mark.parametrize("async_op", [False, True])
 def test_repeated_calls_do_not_make_the_host_wait_for_a_late_peer(device, async_op):
     tensor = torch.ones(8, device=device)
-    with group_that_makes(1) as group:
+    with group_with() as group:
         dist.all_reduce(tensor, group=group)
         torch.cuda.synchronize()
         if rank() == 1:
@@ -156,19 +140,10 @@ def test_repeated_calls_do_not_make_the_host_wait_for_a_late_peer(device, async_
 
 
 @pytest.mark.ranks(2, fresh=True)
-def test_a_repeated_call_that_falls_out_of_use_makes_room_for_others(device):
-    tensors = torch.ones(3000, 8, dtype=torch.float64, device=device)
-    with group_that_makes(2) as group:
-        for tensor in [*[tensors[0]] * 80, *tensors[1:], *[tensors[0]] * 80]:
-            dist.all_reduce(tensor, group=group)
-    assert tensors[:, 0].tolist() == [2.0**160] + [2.0] * 2999
-
-
-@pytest.mark.ranks(2, fresh=True)
-def test_a_group_with_repeated_calls_may_end_during_a_capture(device):
+def test_a_group_may_end_during_a_capture(device):
     tensor, graph = torch.ones(8, device=device), torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
-        with group_that_makes(1) as group:
+        with group_with() as group:
             for _ in range(80):
                 dist.all_reduce(tensor, group=group)
             tensor.add_(0)

@@ -15,8 +15,8 @@ from channeling import kernel
 from helpers import ROOT
 
 import torch_mscc
-from torch_mscc import _library
-from torch_mscc._channels import abi, compiler
+from torch_mscc import _abi, _library
+from torch_mscc._channels import compiler
 
 
 @pytest.mark.ranks(2)
@@ -41,7 +41,7 @@ def test_a_raw_buffer_is_zeroed_and_lives_as_long_as_its_tensors(device):
     del tensor
     gc.collect()
     with pytest.raises(ValueError, match="not from mscc_alloc, or has been freed"):
-        abi.call("free", address)
+        _abi.call("free", address)
 
 
 @pytest.mark.ranks(2)
@@ -112,9 +112,9 @@ def test_users_kernels_compile_for_a_gpu_without_warnings(architecture):
     )
     entries = compiler.compile_source(source, "echo", architecture, options).entries
     assert " ".join(f"{kind}{size}" for kind, size in entries["echo"]) == "u8 u1 u8 f4 f8 b4"
-    assert entries["use_memory"][0].size == ctypes.sizeof(abi.MemoryChannel)
-    assert entries["use_port"][0].size == ctypes.sizeof(abi.PortChannel)
-    assert entries["use_semaphore"][0].size == ctypes.sizeof(abi.SemaphoreHandle)
+    assert entries["use_memory"][0].size == ctypes.sizeof(_abi.MemoryChannel)
+    assert entries["use_port"][0].size == ctypes.sizeof(_abi.PortChannel)
+    assert entries["use_semaphore"][0].size == ctypes.sizeof(_abi.SemaphoreHandle)
 
 
 def test_a_text_is_compiled_again_for_a_gpu_when_a_header_changes(tmp_path, monkeypatch):
@@ -158,13 +158,14 @@ def test_the_switch_all_reduces_compile_to_multimem_instructions(tmp_path):
 
 def test_python_has_the_layout_of_every_struct(tmp_path):
     structs = {
-        "comm_options": abi.CommOptions,
-        "call_options": abi.CallOptions,
-        "invocation": abi.Invocation,
-        "algorithm": abi.Algorithm,
-        "launch_options": abi.LaunchOptions,
-        "transfer": abi.Transfer,
-        "switch_channel": abi.SwitchChannel,
+        "comm_options": _abi.CommOptions,
+        "call_options": _abi.CallOptions,
+        "invocation": _abi.Invocation,
+        "algorithm": _abi.Algorithm,
+        "launch_options": _abi.LaunchOptions,
+        "transfer": _abi.Transfer,
+        "setting": _abi.Setting,
+        "switch_channel": _abi.SwitchChannel,
     }
     facts = []
     for name, struct in structs.items():
@@ -182,3 +183,18 @@ def test_python_has_the_layout_of_every_struct(tmp_path):
     lines = ["#include <mscc.h>", *(f'_Static_assert({fact}, "{fact}");' for fact in facts)]
     command = [os.environ.get("CC", "cc"), "-fsyntax-only", f"-I{_library.INCLUDE}", "-xc", "-"]
     subprocess.run(command, input="\n".join(lines), text=True, check=True)
+
+
+def test_python_has_the_parameters_of_every_function():
+    headers = "".join(path.read_text() for path in _library.INCLUDE.glob("mscc*.h"))
+    declared = dict(re.findall(r"MSCC_API [^(;]*?\bmscc_(\w+)\(([^;]*?)\);", headers))
+
+    def letter(parameter):
+        if "*" in parameter or "visitor" in parameter:
+            return "p"
+        kind = parameter.split()[0]
+        return {"size_t": "z", "uint64_t": "z", "uint32_t": "u", "unsigned": "u"}.get(kind, "i")
+
+    for name, (letters, _) in _abi.PROTOTYPES.items():
+        parameters = [each for each in declared[name].split(",") if each != "void"]
+        assert letters == "".join(map(letter, parameters)), name

@@ -5,7 +5,8 @@ from typing import TypedDict
 
 
 class PathCounts(TypedDict):
-    """Collectives that have finished, by the path that they took when they ran."""
+    """Collectives that have finished, by the algorithm that ran. Each choice of MSCC_ALGORITHM
+    has a key."""
 
     one_shot: int
     two_shot: int

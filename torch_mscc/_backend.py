@@ -6,7 +6,6 @@ import sys
 from types import ModuleType
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from torch_mscc import _adapters, _groups
@@ -50,21 +49,7 @@ def _create(given: Any, pg_options: Any) -> Any:
     options.global_ranks_in_group = given.global_ranks_in_group
     options.beyond_job = dist.is_initialized() and not given.global_ranks_in_group
     options.is_high_priority_stream = bool(getattr(pg_options, "is_high_priority_stream", False))
-    backend = native().create(given.store, given.group_rank, given.group_size, options)
-    order = _groups.own_order()
-    return backend if order is None else _group_around(backend, given, order)
-
-
-def _group_around(backend: Any, given: Any, order: _groups.Order) -> Any:
-    """What torch would build, but with a faster all-reduce (csrc/c10d/group.hpp)."""
-    group = native().create_group(given.store.underlying_store, given.group_rank, given.group_size)
-    custom = dist.ProcessGroup.BackendType.CUSTOM
-    group._set_default_backend(custom)
-    if order.bound_device:
-        group.bound_device_id = order.bound_device
-    for device in order.devices:
-        group._register_backend(torch.device(device), custom, backend)
-    return group
+    return native().create(given.store, given.group_rank, given.group_size, options)
 
 
 def check() -> None:

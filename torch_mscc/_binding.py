@@ -15,7 +15,7 @@ from types import ModuleType
 
 import torch
 
-from torch_mscc import _library
+from torch_mscc import _abi, _library
 
 SOURCES = _library.PACKAGE / "src"
 IN_PACKAGE = _library.PATH.parent
@@ -127,7 +127,7 @@ def build_ahead() -> Path:
 
 @functools.cache
 def load() -> ModuleType:
-    _library.load()
+    _abi.load()
     spec = importlib.util.spec_from_file_location(
         "torch_mscc._c10d", find() or build(cache_folder())
     )

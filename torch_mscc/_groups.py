@@ -3,8 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,12 +13,6 @@ NAME = "mscc"
 TAKEN_OVER = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy", "gloo")
 
 _taking_over = False
-_arguments: ContextVar[dict[str, Any]] = ContextVar("the group that torch is creating")
-
-
-class Order(NamedTuple):
-    devices: list[str]
-    bound_device: torch.device | None
 
 
 def devices() -> list[str]:
@@ -31,17 +24,6 @@ def take_over() -> None:
     global _taking_over
     _taking_over = True
     wrap()
-
-
-def own_order() -> Order | None:
-    """For the group that torch is creating, unless it needs another backend or a debug wrapper."""
-    arguments = _arguments.get(None)
-    if arguments is None or dist.get_debug_level() == dist.DebugLevel.DETAIL:
-        return None
-    config = _config_of(arguments["backend"])
-    if set(config.values()) != {NAME}:
-        return None
-    return Order(list(config), arguments.get("device_id"))
 
 
 def _substitute(config: dict[str, str]) -> str:
@@ -72,11 +54,7 @@ def _create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     replaced = _taking_over and any(name in TAKEN_OVER for name in _config_of(asked).values())
     if replaced:
         call.arguments["backend"] = _substitute(_config_of(asked))
-    token = _arguments.set(call.arguments)
-    try:
-        group, store = original(*call.args, **call.kwargs)
-    finally:
-        _arguments.reset(token)
+    group, store = original(*call.args, **call.kwargs)
     if isinstance(group, dist.ProcessGroup):
         _repair_type(group, _config_of(call.arguments["backend"]))
         if replaced:

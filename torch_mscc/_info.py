@@ -15,8 +15,7 @@ from pathlib import Path
 
 import torch
 
-from torch_mscc import _binding, _library, _units, plans
-from torch_mscc._channels import abi
+from torch_mscc import _abi, _binding, _library, _units, plans
 
 MPS_ENABLED = 133  # CU_DEVICE_ATTRIBUTE_MPS_ENABLED
 Rows = Iterator[tuple[str, str]]
@@ -119,7 +118,7 @@ def _network(problems: list[str]) -> Rows:
     yield "interfaces", ", ".join(name for _, name in socket.if_nameindex())
     adapters = sorted(nic.name for nic in Path("/sys/class/infiniband").glob("*"))
     yield "RDMA", ", ".join(adapters) or "none"
-    for net in _library.NETS:
+    for net in _library.choices("MSCC_NET"):
         try:
             yield net, _library.net_path(net)
         except (ValueError, RuntimeError) as error:
@@ -131,7 +130,7 @@ def _network(problems: list[str]) -> Rows:
 
 def _read_files(name: str, value: str) -> None:
     if name == "MSCC_TUNING":
-        abi.call("tuning_check", os.fsencode(value))
+        _abi.call("tuning_check", os.fsencode(value))
     for path in filter(None, value.split(":") if name == "MSCC_PLANS" else ()):
         plans.load(path)
 

@@ -42,6 +42,18 @@ typedef struct row {
 #define DURATION SYNTAX(AS_DURATION, "a time, such as 90 s", 1, INT64_MAX / 2000000)
 #define TEXT(text, other) SYNTAX(AS_TEXT, text, 0, 1), .fallback = (other)
 
+static const char ALGORITHMS[] = "auto"
+#define MSCC_ALGORITHM(id, name, ...) "|" name
+#include "kernels/algorithms.def"
+#undef MSCC_ALGORITHM
+    ;
+
+static const char NETS[] = "auto"
+#define MSCC_NET(name) "|" #name
+#include "base/nets.def"
+#undef MSCC_NET
+    ;
+
 static const row rows[] = {
 #define MSCC_SETTING(name_, field, syntax_, default_, scope_, help_) \
     {.public.name = "MSCC_" #name_,                                  \

@@ -4,7 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "allocator.hpp"
-#include "group.hpp"
+#include "backend.hpp"
 #include "interrupts.hpp"
 
 namespace py = pybind11;
@@ -19,11 +19,6 @@ c10::intrusive_ptr<Backend> create(const c10::intrusive_ptr<c10d::Store> &store,
     mscc::watchInterrupts();
     const py::gil_scoped_release released;
     return c10::make_intrusive<Backend>(*store, rank, size, options);
-}
-
-c10::intrusive_ptr<c10d::ProcessGroup> createGroup(const c10::intrusive_ptr<c10d::Store> &store,
-                                                   int rank, int size) {
-    return c10::make_intrusive<mscc::Group>(store, rank, size);
 }
 
 // Both are addresses that ctypes has made.
@@ -121,7 +116,6 @@ PYBIND11_MODULE(_c10d, module) {
         .def("deregister_mem_pool", nothing);
 
     module.def("create", create);
-    module.def("create_group", createGroup);
     module.def("watch_interrupts", mscc::watchInterrupts);
     module.def("watch_failures", watchFailures);
     module.def("note_launch", mscc::noteLaunch);

@@ -1,5 +1,6 @@
 #include "core/algorithms.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "core/health.h"
@@ -16,32 +17,38 @@ _Static_assert((int)MSCC_ALL_REDUCE == MSCC_OP_ALL_REDUCE &&
 
 typedef struct built_in {
     mscc_algorithm algorithm;
-    mscc_preference preference;
+    mscc_algo algo;
+    char name[64];
 } built_in;
 
-#define ROW(collective, name, preference)                                      \
-    {{sizeof(mscc_algorithm), MSCC_##collective, "default_" name, NULL, NULL}, \
-     MSCC_USE_##preference}
-#define FAMILIES(collective, name)                                                  \
-    ROW(collective, name, AUTO), ROW(collective, name "_allpair_packet", ONE_SHOT), \
-        ROW(collective, name "_fullmesh", DIRECT), ROW(collective, name "_staged", STAGED)
+static const char *const stems[] = {[MSCC_ALL_REDUCE] = "allreduce",
+                                    [MSCC_BROADCAST] = "broadcast",
+                                    [MSCC_REDUCE_SCATTER] = "reducescatter",
+                                    [MSCC_ALL_GATHER] = "allgather"};
 
-static const built_in table[] = {
-    FAMILIES(ALL_REDUCE, "allreduce"),
-    ROW(ALL_REDUCE, "allreduce_packet", TWO_SHOT),
-    ROW(ALL_REDUCE, "allreduce_nvls_packet", SWITCH_PACKETS),
-    ROW(ALL_REDUCE, "allreduce_nvls_with_copy", SWITCH_COPY),
-    ROW(ALL_REDUCE, "allreduce_nvls_zero_copy", SWITCH_IN_PLACE),
-    FAMILIES(ALL_GATHER, "allgather"),
-    FAMILIES(REDUCE_SCATTER, "reducescatter"),
-    FAMILIES(BROADCAST, "broadcast"),
-    ROW(BROADCAST, "broadcast_packet", TWO_SHOT),
-};
+/* Each algorithm has a name for each of those collectives that it has. */
+static built_in table[MSCC_COUNT(stems) * MSCC_ALGOS];
+static size_t table_size;
+
+__attribute__((constructor)) static void fill_table(void) {
+    for (mscc_collective collective = 0; collective < MSCC_COUNT(stems); collective++) {
+        for (mscc_algo algo = 0; stems[collective] && algo < MSCC_ALGOS; algo++) {
+            if (!mscc_algo_has(algo, (mscc_operation)collective)) continue;
+            built_in *row = &table[table_size++];
+            const char *suffix = mscc_algos[algo].suffix;
+            snprintf(row->name, sizeof row->name, "default_%s%s%s", stems[collective],
+                     suffix ? "_" : "", suffix ?: "");
+            row->algorithm =
+                (mscc_algorithm){sizeof(mscc_algorithm), collective, row->name, NULL, NULL};
+            row->algo = algo;
+        }
+    }
+}
 
 static _Thread_local const mscc_comm *running_for;
 
 const mscc_algorithm *mscc_algorithm_at(size_t index) {
-    return index < MSCC_COUNT(table) ? &table[index].algorithm : NULL;
+    return index < table_size ? &table[index].algorithm : NULL;
 }
 
 static const built_in *find(const mscc_algorithm *algorithm) {
@@ -49,18 +56,9 @@ static const built_in *find(const mscc_algorithm *algorithm) {
     return offset < sizeof table ? &table[offset / sizeof(built_in)] : NULL;
 }
 
-const char *mscc_preference_name(unsigned preference) {
-    for (const built_in *row = table; row->algorithm.collective == MSCC_ALL_REDUCE; row++) {
-        if (row->preference == preference && preference != MSCC_USE_AUTO)
-            return row->algorithm.name + sizeof "default_allreduce";
-    }
-    return "unknown";
-}
-
-bool mscc_find_preference(mscc_collective collective, const char *name,
-                          mscc_preference *preference) {
-    for (const built_in *row = table; row < table + MSCC_COUNT(table); row++) {
-        *preference = row->preference;
+bool mscc_find_algo(mscc_collective collective, const char *name, mscc_algo *algo) {
+    for (const built_in *row = table; row < table + table_size; row++) {
+        *algo = row->algo;
         if (row->algorithm.collective == collective && strcmp(row->algorithm.name, name) == 0)
             return true;
     }
@@ -71,20 +69,20 @@ uint32_t mscc_blocks_for(const mscc_comm *comm, mscc_engine engine, bool is_plan
     return engine == MSCC_CUDA && (is_plan || !comm->cluster) ? blocks : 0;
 }
 
-mscc_status mscc_refuse_switch(mscc_preference preference, const char *reason) {
+mscc_status mscc_refuse_switch(mscc_algo algo, const char *reason) {
     return mscc_fail(MSCC_ERR_UNSUPPORTED,
                      "default_allreduce_%s is not available: %s; use default_allreduce_%s instead",
-                     mscc_preference_name(preference), reason,
-                     preference == MSCC_USE_SWITCH_PACKETS ? "packet" : "fullmesh");
+                     mscc_algo_suffix(algo), reason,
+                     algo == MSCC_ALGO_NVLS_PACKETS ? "packet" : "fullmesh");
 }
 
 mscc_status mscc_algorithm_check(const mscc_algorithm *algorithm, int device) {
     if (!algorithm) return mscc_fail(MSCC_ERR_ARGUMENT, "algorithm is NULL");
     const built_in *row = find(algorithm);
-    if (!row || !mscc_uses_switch(row->preference)) return MSCC_OK;
-    if (device == MSCC_CPU) return mscc_refuse_switch(row->preference, "multicast needs a GPU");
+    if (!row || !mscc_uses_switch(row->algo)) return MSCC_OK;
+    if (device == MSCC_CPU) return mscc_refuse_switch(row->algo, "multicast needs a GPU");
     if (mscc_gpu_check_multicast(device) == MSCC_OK) return MSCC_OK;
-    return mscc_refuse_switch(row->preference, mscc_last_error());
+    return mscc_refuse_switch(row->algo, mscc_last_error());
 }
 
 mscc_status mscc_comm_set_selector(mscc_comm *comm, mscc_selector selector, void *context) {
@@ -97,19 +95,18 @@ mscc_status mscc_comm_set_selector(mscc_comm *comm, mscc_selector selector, void
 /* Whether the GPUs have multicast is for all ranks to agree on, when the call is made. */
 static mscc_status check_built_in(const mscc_comm *comm, const built_in *row,
                                   const mscc_invocation *call) {
-    const mscc_preference preference = row->preference;
-    if (comm->cluster && preference != MSCC_USE_AUTO) {
-        while (row->preference != MSCC_USE_AUTO) row--;
+    const mscc_algo algo = row->algo;
+    if (comm->cluster && algo != MSCC_ALGO_AUTO) {
+        while (row->algo != MSCC_ALGO_AUTO) row--;
         return mscc_fail(MSCC_ERR_UNSUPPORTED, "over several nodes the only algorithm is %s",
                          row->algorithm.name);
     }
-    if (!mscc_uses_switch(preference)) return MSCC_OK;
+    if (!mscc_uses_switch(algo)) return MSCC_OK;
     if (call->device == MSCC_CPU) return mscc_algorithm_check(&row->algorithm, MSCC_CPU);
-    if (comm->world > MSCC_SWITCH_RANKS)
-        return mscc_refuse_switch(preference, "it is for up to 8 ranks");
+    if (comm->world > MSCC_SWITCH_RANKS) return mscc_refuse_switch(algo, "it is for up to 8 ranks");
     if (call->reduction == MSCC_SUM && call->dtype >= MSCC_FLOAT16 && call->dtype <= MSCC_FLOAT32)
         return MSCC_OK;
-    return mscc_refuse_switch(preference, "it only adds up float16, bfloat16 and float32");
+    return mscc_refuse_switch(algo, "it only adds up float16, bfloat16 and float32");
 }
 
 static mscc_status check_plan(const mscc_comm *comm, const mscc_request *request) {
@@ -155,11 +152,11 @@ mscc_status mscc_choose_algorithm(const mscc_comm *comm, const mscc_call_options
     request->blocks = mscc_blocks_for(comm, options->engine, request->schedule != NULL,
                                       (uint32_t)options->blocks);
     if (request->schedule) {
-        request->preference = MSCC_USE_PLAN;
+        request->algo = MSCC_ALGO_PLAN;
         return check_plan(comm, request);
     }
     if (row) {
-        request->preference = row->preference;
+        request->algo = row->algo;
         return check_built_in(comm, row, call);
     }
     if (!copy.run) return mscc_fail(MSCC_ERR_ARGUMENT, "%s has no function to run", name);

@@ -15,18 +15,14 @@ mscc_status mscc_run_users_algorithm(mscc_comm *comm, const mscc_request *reques
 /* Fails on a thread that is in one of `comm`: its call would wait for itself. */
 mscc_status mscc_check_not_in_algorithm(const mscc_comm *comm);
 
-/* Of the all-reduce that has it. Accepts any number, a peer's too. */
-const char *mscc_preference_name(unsigned preference);
-
 /* False if the library has no algorithm of that name for the collective. */
-bool mscc_find_preference(mscc_collective collective, const char *name,
-                          mscc_preference *preference);
+bool mscc_find_algo(mscc_collective collective, const char *name, mscc_algo *algo);
 
 /* `blocks`, or 0 where a limit on them has no meaning. */
 uint32_t mscc_blocks_for(const mscc_comm *comm, mscc_engine engine, bool is_plan, uint32_t blocks);
 
 /* Fails with a message that names an algorithm to use instead. */
-mscc_status mscc_refuse_switch(mscc_preference preference, const char *reason);
+mscc_status mscc_refuse_switch(mscc_algo algo, const char *reason);
 
 /* In core/cuda/switch.c. */
 mscc_status mscc_gpu_check_multicast(int device);

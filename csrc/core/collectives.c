@@ -48,7 +48,7 @@ static mscc_status begin(draft *call, mscc_comm *comm, const mscc_call_options *
         MSCC_TRY(mscc_check_factor(&call->options, dtype, &request->factor));
     request->part_of = NULL;
     request->is_chosen = request->is_flat = false;
-    request->preference = MSCC_USE_AUTO;
+    request->algo = MSCC_ALGO_AUTO;
     request->blocks = 0;
     request->schedule = NULL;
     request->run = NULL;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/activity.h"
+#include "base/counters.h"
 #include "base/system.h"
 #include "core/polls.h"
 #include "core/service.h"

@@ -11,7 +11,6 @@ typedef struct mscc_doorway {
     _Alignas(64) uint32_t transfers_doorbell;
     /* Whether the channel from each sender to this rank has been made, or is being made. */
     _Alignas(64) atomic_bool claimed[MSCC_ENGINES][MSCC_MAX_RANKS];
-    _Atomic uint64_t cores; /* a hash of this rank's affinity; see seat.c */
 } mscc_doorway;
 
 _Static_assert(sizeof(mscc_doorway) <= MSCC_DOORBELL_BYTES, "it lies before the first half");
@@ -26,7 +25,7 @@ mscc_status mscc_host_engine_submit(mscc_comm *comm, const mscc_request *request
                                     const mscc_call_options *options);
 bool mscc_host_engine_drain(mscc_comm *comm, int64_t deadline);
 void mscc_host_engine_destroy(mscc_comm *comm);
-void mscc_host_engine_stats(mscc_stats *stats);
+void mscc_host_engine_count(mscc_counters *counters);
 
 /* Sends and receives, whose arguments have been checked. Destroying cancels what is left. */
 mscc_status mscc_host_transfers_create(mscc_comm *comm);
@@ -43,7 +42,7 @@ mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request
                                     const mscc_call_options *options);
 bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline);
 void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle);
-mscc_status mscc_cuda_engine_stats(mscc_stats *stats);
+mscc_status mscc_cuda_engine_count(mscc_counters *counters);
 
 /* Neither waits. `kind` is MSCC_COLLECTIVES, or the direction of transfers with `peer`. */
 bool mscc_cuda_is_idle(const mscc_comm *comm);
@@ -74,11 +73,3 @@ const mscc_site *mscc_cuda_site(const mscc_comm *comm, char *name, size_t capaci
 /* Frees what destroyed communicators had to leave behind, as far as no pending call is in the way.
  */
 void mscc_cuda_settle(void);
-
-static inline void mscc_add_path_counts(mscc_path_counts *total, const uint64_t calls[MSCC_PATHS]) {
-    total->one_shot += __atomic_load_n(&calls[MSCC_PATH_ONE_SHOT], __ATOMIC_RELAXED);
-    total->two_shot += __atomic_load_n(&calls[MSCC_PATH_TWO_SHOT], __ATOMIC_RELAXED);
-    total->direct += __atomic_load_n(&calls[MSCC_PATH_DIRECT], __ATOMIC_RELAXED);
-    total->staged += __atomic_load_n(&calls[MSCC_PATH_STAGED], __ATOMIC_RELAXED);
-    total->plan += __atomic_load_n(&calls[MSCC_PATH_PLAN], __ATOMIC_RELAXED);
-}

@@ -22,8 +22,7 @@ int mscc_sharers_of(const mscc_gpu_card cards[], int world, int rank) {
 }
 
 mscc_topology mscc_topology_of(const mscc_gpu_card cards[], int world) {
-    mscc_topology topology = {
-        .fabric = MSCC_ONE_GPU, .world = world, .cache_bytes = cards[0].cache_bytes};
+    mscc_topology topology = {.fabric = MSCC_ONE_GPU, .world = world};
     for (int rank = 0; rank < world; rank++) {
         topology.sharers = MSCC_MAX_OF(topology.sharers, mscc_sharers_of(cards, world, rank));
         for (int peer = 0; peer < rank; peer++) {

@@ -13,7 +13,6 @@
 #include "core/health.h"
 #include "core/mail.h"
 #include "core/plans/fitting.h"
-#include "core/seat.h"
 #include "core/tuning.h"
 #include "kernels/host/run.h"
 
@@ -55,14 +54,13 @@ typedef struct mscc_host_engine {
     pthread_t worker;
 } mscc_host_engine;
 
-static mscc_path_counts counts_of_destroyed; /* under the service lock */
+static uint64_t counts_of_destroyed[MSCC_ALGOS]; /* under the service lock */
 
 /* A step that gives up has reported why, so its status says nothing more. */
 static mscc_status run_within(void *argument, const mscc_request *request) {
     mscc_host_engine *engine = argument;
     mscc_site copy;
     mscc_planner plan = mscc_planner_begin(mscc_site_for(&engine->site, request, &copy), request);
-    mscc_take_seat(engine->comm, plan.bytes);
     if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
         memcpy(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes);
     }
@@ -268,7 +266,6 @@ mscc_status mscc_host_engine_submit(mscc_comm *comm, const mscc_request *request
 }
 
 mscc_status mscc_host_engine_create(mscc_comm *comm) {
-    mscc_note_job(comm);
     mscc_host_engine *engine = calloc(1, sizeof *engine);
     if (!engine) return mscc_fail_errno("allocate a communicator");
     engine->comm = comm;
@@ -276,7 +273,7 @@ mscc_status mscc_host_engine_create(mscc_comm *comm) {
     pthread_cond_init(&engine->changed, NULL);
     mscc_site *site = &engine->site;
     *site = (mscc_site){.topology = {.fabric = MSCC_CPU_CACHES, .world = comm->world},
-                        .algorithm = (mscc_preference)comm->settings.algorithm,
+                        .algorithm = (mscc_algo)comm->settings.algorithm,
                         .rank = comm->rank,
                         .grid = {1, 1},
                         .state = &engine->state,
@@ -323,7 +320,7 @@ void mscc_host_engine_destroy(mscc_comm *comm) {
     if (engine->has_worker) pthread_join(engine->worker, NULL);
 
     mscc_lock();
-    mscc_add_path_counts(&counts_of_destroyed, engine->state.calls);
+    mscc_add_calls(counts_of_destroyed, engine->state.calls);
     mscc_unlock();
     for (int rank = 0; rank < comm->world; rank++) mscc_shm.release(&engine->arenas[rank]);
     pthread_cond_destroy(&engine->changed);
@@ -331,16 +328,16 @@ void mscc_host_engine_destroy(mscc_comm *comm) {
     free(engine);
 }
 
-void mscc_host_engine_stats(mscc_stats *stats) {
+void mscc_host_engine_count(mscc_counters *counters) {
     mscc_lock();
-    stats->calls[MSCC_HOST] = counts_of_destroyed;
+    mscc_add_calls(counters->calls[MSCC_HOST], counts_of_destroyed);
     for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         if (!comm->host) continue;
-        mscc_add_path_counts(&stats->calls[MSCC_HOST], comm->host->state.calls);
-        stats->scratch_bytes[MSCC_HOST] += comm->host->arenas[comm->rank].bytes;
+        mscc_add_calls(counters->calls[MSCC_HOST], comm->host->state.calls);
+        counters->host_scratch_bytes += comm->host->arenas[comm->rank].bytes;
         if (!comm->cluster) continue;
         const mscc_dock_layout layout = mscc_lay_out_docks(&comm->cluster->nodes, MSCC_HOST);
-        stats->scratch_bytes[MSCC_HOST] += layout.slots_bytes + layout.work_bytes;
+        counters->host_scratch_bytes += layout.slots_bytes + layout.work_bytes;
     }
     mscc_unlock();
 }

@@ -226,6 +226,7 @@ static void on_join(meeting *hosted, mscc_link *link, const mscc_join *join) {
 
 static void on_ready(meeting *hosted, int rank, const mscc_readiness *said) {
     mscc_readiness *all = &hosted->readiness;
+    all->unusable |= said->unusable;
     all->has_adapter |= said->has_adapter;
     if (!*all->objection) memcpy(all->objection, said->objection, sizeof all->objection);
     if (check_off(hosted, rank)) end(hosted, &(mscc_message){.kind = MSCC_GO, .go = *all});

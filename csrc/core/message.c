@@ -6,7 +6,7 @@
 #include "kernels/fifo.h"
 
 _Static_assert(offsetof(mscc_message, hello) == 16, "a new header needs a new MSCC_WIRE_VERSION");
-_Static_assert(sizeof(mscc_card) == 296, "so does a new card, and so a new setting");
+_Static_assert(sizeof(mscc_card) == 288, "so does a new card, and so a new setting");
 
 mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text) {
     mscc_message message = {.kind = (uint16_t)kind};

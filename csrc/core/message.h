@@ -105,8 +105,8 @@ typedef struct mscc_node_page {
 
 /* Of one rank, or of all together. */
 typedef struct mscc_readiness {
-    uint64_t has_adapter;
-    char objection[504]; /* to verbs, or "" */
+    uint32_t unusable, has_adapter; /* masks of the nets */
+    char objection[504];            /* to one of them, or "" */
 } mscc_readiness;
 
 typedef struct mscc_departure {

@@ -30,9 +30,9 @@ const char *mscc_fabric_name(mscc_fabric fabric) {
 
 mscc_traffic mscc_model_traffic(int world, mscc_operation operation, mscc_method method,
                                 double bytes) {
-    const double peers = world - 1, each = method.family == MSCC_BULK ? bytes : 2 * bytes;
+    const double peers = world - 1, each = mscc_is_ll(method) ? 2 * bytes : bytes;
     const double slices = peers * each / world; /* all but one */
-    if (method.pattern != MSCC_RELAY || operation == MSCC_OP_ALL_GATHER) {
+    if (method.pattern != MSCC_RELAY) {
         const double senders = mscc_operation_of(operation)->rooted ? 1 : world;
         return (mscc_traffic){senders * peers * each, peers * each};
     }
@@ -41,56 +41,32 @@ mscc_traffic mscc_model_traffic(int world, mscc_operation operation, mscc_method
     return (mscc_traffic){2 * peers * each, 2 * slices};
 }
 
-/* A GPU's bulk call greets, reads, and meets, and a relay first waits for its writes. Within one
- * GPU most of a trip is the instructions before it, which a second shot does not repeat, unless as
- * in a broadcast it has to wait for a root's. The host's first tile goes with the greeting, but is
- * fetched only after it, and a relay does that twice. */
-static double trips_of(mscc_fabric fabric, mscc_operation operation, mscc_method method) {
+/* In bulk, a relay also waits for its writes. The host sends its first tile with the greeting,
+ * which saves it half of the trips, but of a relay it fetches two. */
+static double trips_of(mscc_fabric fabric, mscc_method method) {
+    const double trips = mscc_algos[method.algo].trips;
     const bool relay = method.pattern == MSCC_RELAY;
-    if (method.family == MSCC_ONE_SHOT) return 1;
-    if (method.family == MSCC_TWO_SHOT && fabric != MSCC_ONE_GPU) return 2;
-    if (method.family == MSCC_TWO_SHOT) return operation == MSCC_OP_BROADCAST ? 2.5 : 1.4;
-    if (fabric == MSCC_CPU_CACHES) return relay ? 3 : 1.5;
-    return relay ? 3.5 : 3;
-}
-
-/* Within one GPU, ranks that fetch the same block each read it from memory, once their outputs have
- * pushed it out of the cache. A relay reads it once. */
-static bool reads_again(const mscc_topology *topology, mscc_operation operation, mscc_method method,
-                        double bytes) {
-    return topology->fabric == MSCC_ONE_GPU && operation == MSCC_OP_ALL_GATHER &&
-           method.family == MSCC_BULK && method.pattern == MSCC_MOVE &&
-           bytes * topology->world * topology->world > topology->cache_bytes;
-}
-
-/* A root's own blocks reach about twice their share of a GPU's rate. That does not hold back a
- * scatter in bulk, whose receivers do the copying. */
-static double crossing_one_gpu(const mscc_topology *topology, mscc_operation operation,
-                               mscc_method method, mscc_traffic traffic) {
-    if (operation == MSCC_OP_SCATTER && method.family == MSCC_BULK) return traffic.total;
-    return MSCC_MAX_OF(traffic.total, traffic.busiest * topology->world / 2);
+    if (mscc_is_ll(method)) return trips;
+    if (fabric == MSCC_CPU_CACHES) return relay ? trips : trips / 2;
+    return relay ? trips + 0.5 : trips;
 }
 
 double mscc_model_nanoseconds(const mscc_topology *topology, mscc_operation operation,
                               mscc_method method, double bytes, double kernels) {
     const __typeof__(fabrics[0]) *fabric = &fabrics[topology->fabric];
     const double sharers = MSCC_MAX_OF(topology->sharers, 1);
-    const double trips = trips_of(topology->fabric, operation, method);
+    const double trips = trips_of(topology->fabric, method);
     double waits = trips * (fabric->trip + (topology->world - 1) * fabric->per_peer);
     if (topology->in_turns) waits = (sharers - 1) * (short_turn + (trips - 1) * whole_turn);
     const mscc_traffic traffic = mscc_model_traffic(topology->world, operation, method, bytes);
-    double crossing = topology->fabric == MSCC_ONE_GPU
-                          ? crossing_one_gpu(topology, operation, method, traffic)
-                          : traffic.busiest * sharers;
+    double crossing = traffic.busiest * sharers;
     /* A core's own bytes cost it half as much as a peer's, and a relay leaves it a slice of them.
      */
     if (topology->fabric == MSCC_CPU_CACHES) {
         crossing += bytes / 2 / (method.pattern == MSCC_RELAY ? topology->world : 1);
     }
-    if (reads_again(topology, operation, method, bytes))
-        crossing *= 2.0 * topology->world / (topology->world + 1);
     return kernels * (fabric->launch + waits) +
-           crossing / (method.family == MSCC_BULK ? fabric->bulk : fabric->packets);
+           crossing / (mscc_is_ll(method) ? fabric->packets : fabric->bulk);
 }
 
 /* Twice what it takes, since a block spends part of its time in meetings. */

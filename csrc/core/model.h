@@ -3,7 +3,7 @@
  * inputs are agreed between the ranks, so all get the same answer. */
 #pragma once
 
-#include "core/signature.h"
+#include "core/algorithm_table.h"
 
 /* What carries the bytes from rank to rank. */
 typedef enum mscc_fabric {
@@ -18,15 +18,18 @@ const char *mscc_fabric_name(mscc_fabric fabric);
 typedef struct mscc_topology {
     mscc_fabric fabric;
     int world;
-    int sharers;     /* the most ranks of the job on any one GPU; 0 counts as 1 */
-    bool in_turns;   /* some of them share it without MPS */
-    int cache_bytes; /* of a GPU's second level: the first rank's */
+    int sharers;   /* the most ranks of the job on any one GPU; 0 counts as 1 */
+    bool in_turns; /* some of them share it without MPS */
 } mscc_topology;
 
 typedef struct mscc_method {
-    mscc_family family;
+    mscc_algo algo;
     mscc_pattern pattern;
 } mscc_method;
+
+static inline bool mscc_is_ll(mscc_method method) {
+    return mscc_algos[method.algo].protocol == MSCC_LL;
+}
 
 /* The bytes that cross between ranks, flags included: in all, and one way on the busiest link. */
 typedef struct mscc_traffic {

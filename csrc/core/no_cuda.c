@@ -83,8 +83,8 @@ void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle) {
     (void)comm, (void)was_idle;
 }
 
-mscc_status mscc_cuda_engine_stats(mscc_stats *stats) {
-    (void)stats;
+mscc_status mscc_cuda_engine_count(mscc_counters *counters) {
+    (void)counters;
     return MSCC_OK;
 }
 

@@ -55,7 +55,7 @@ mscc_status mscc_check_overlaps(mscc_request *request, int rank, int size) {
             request->copies_inputs |= !stays && mscc_overlap(recv[out], send[in]);
         }
     }
-    if (request->copies_inputs && mscc_uses_switch(request->preference))
+    if (request->copies_inputs && mscc_uses_switch(request->algo))
         return mscc_fail(MSCC_ERR_ARGUMENT,
                          "NVLS: the output overlaps the input, and is not in place");
     for (int out = first; out < end && !in_order; out++) {

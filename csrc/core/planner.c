@@ -37,8 +37,13 @@ mscc_planner mscc_planner_begin(mscc_site *site, const mscc_request *request) {
     const bool alone = site->topology.world == 1;
     if (alone && own_send->at == own_recv->at && request->reduction != MSCC_PREMUL_SUM)
         plan.bytes = 0;
-    plan.method = request->uneven ? mscc_select_uneven(request->operation)
-                                  : method_for(site, request->operation, plan.bytes);
+    if (mscc_uses_switch(site->algorithm)) {
+        plan.method = (mscc_method){site->algorithm, MSCC_REDUCE};
+    } else if (request->uneven) {
+        plan.method = mscc_select_uneven(site, request->operation);
+    } else {
+        plan.method = method_for(site, request->operation, plan.bytes);
+    }
     plan.piece = mscc_capacity_of(site, request->operation, plan.method);
     if (plan.method.pattern == MSCC_RELAY && request->operation == MSCC_OP_BROADCAST) {
         plan.copy_to = *own_recv;
@@ -102,14 +107,6 @@ static bool is_in_place(const mscc_call *call) {
     return call->route[call->rank].send == call->route[call->rank].recv;
 }
 
-/* An all-gather as a relay: each rank is the root of its own block, which is its slice. */
-static void route_own_block(const mscc_planner *plan, uint64_t bytes, mscc_call *call) {
-    route_whole(plan, bytes, call);
-    MSCC_FOR_RANKS (peer, mscc_everyone(call) & ~mscc_self(call)) call->route[peer].send_bytes = 0;
-    call->root = call->rank;
-    call->targets = (uint16_t)(mscc_everyone(call) & ~(is_in_place(call) ? mscc_self(call) : 0));
-}
-
 static uint32_t weight_of(int sender, int receiver, uint64_t bytes) {
     uint64_t mixed = bytes * 0x9e3779b97f4a7c15 + (uint64_t)(sender * MSCC_MAX_RANKS + receiver);
     for (int round = 0; round < 2; round++) mixed = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93;
@@ -156,13 +153,6 @@ static uint64_t teams_for(uint64_t bytes, uint64_t each, uint64_t most) {
     return teams < 1 ? 1 : MSCC_MIN_OF(teams, most);
 }
 
-/* Between GPUs the links are the limit, and not the memory behind a cache. */
-static bool outgrows_cache(const mscc_planner *plan) {
-    const mscc_topology *topology = &plan->site->topology;
-    return topology->fabric == MSCC_ONE_GPU &&
-           plan->bytes * (uint64_t)topology->world > (uint64_t)topology->cache_bytes;
-}
-
 /* Both ends of a bulk route must cut it alike. Returns how many teams this rank needs. */
 static uint64_t cut_bulk(const mscc_planner *plan, mscc_call *call) {
     const mscc_site *site = plan->site;
@@ -185,14 +175,13 @@ static uint64_t cut_bulk(const mscc_planner *plan, mscc_call *call) {
     const uint64_t own = call->pattern == MSCC_MOVE ? call->longest : call->slice;
     if (call->may_map && own > call->stride) call->draws = (uint32_t)mscc_divide_up(own, tile);
     call->is_short = call->may_map && call->draws == 0 && own % MSCC_VECTOR == 0;
-    call->outgrows_cache = call->may_map && call->reduces && outgrows_cache(plan);
     return teams_for(call->longest, tile, teams);
 }
 
 /* Packets carry their own flags, so each rank may cut them as it likes. A thread has more to do for
  * each word when there are more ranks, so then a team gets fewer words. */
 static void cut_routes(const mscc_planner *plan, mscc_call *call) {
-    uint64_t teams = call->family == MSCC_BULK ? cut_bulk(plan, call) : 1;
+    uint64_t teams = call->protocol == MSCC_BULK ? cut_bulk(plan, call) : 1;
     uint64_t tile = MSCC_MAX_OF(call->packet_bytes, 1u);
     if (plan->site->grid.most > 1) {
         const uint64_t for_one_team = MSCC_BRIEF_TILE / (call->world > 4 ? 2u : 1u);
@@ -200,7 +189,6 @@ static void cut_routes(const mscc_planner *plan, mscc_call *call) {
         tile = mscc_divide_up(tile, teams);
     }
     call->teams = (uint8_t)teams;
-    call->posted = teams > plan->site->grid.waiting;
     call->packet_tile = (uint32_t)mscc_round_up(tile, MSCC_GRAIN);
 }
 
@@ -222,15 +210,12 @@ void mscc_describe_call(const mscc_site *site, const mscc_request *request, mscc
     call->state = site->state;
     call->control = site->control;
     call->mappings = site->mappings;
-    /* Field by field, so that equal calls have equal padding too (core/cuda/repeats.h). */
-    const mscc_signature signature =
-        request->part_of ? *request->part_of : mscc_request_signature(request);
-    call->signature.count = signature.count;
-    call->signature.kind = signature.kind;
+    call->signature = request->part_of ? *request->part_of : mscc_request_signature(request);
     call->layout = site->layout;
     call->rank = (uint8_t)site->rank;
     call->world = (uint8_t)site->topology.world;
-    call->family = (uint8_t)method.family;
+    call->algo = (uint8_t)method.algo;
+    call->protocol = (uint8_t)mscc_algos[method.algo].protocol;
     call->pattern = (uint8_t)method.pattern;
     call->dtype = (uint8_t)request->dtype;
     call->reduction = (uint8_t)request->reduction;
@@ -239,9 +224,8 @@ void mscc_describe_call(const mscc_site *site, const mscc_request *request, mscc
     call->same_send =
         whole_sum || (method.pattern == MSCC_MOVE &&
                       (operation == MSCC_OP_ALL_GATHER || operation == MSCC_OP_BROADCAST));
-    call->may_map = method.family == MSCC_BULK && site->may_map &&
-                    site->algorithm != MSCC_USE_STAGED && !whole_sum;
-    call->early = site->grid.most == 1 && !site->has_given_grid && !call->may_map;
+    call->may_map = mscc_algos[method.algo].traits & MSCC_MAPS_TENSORS;
+    call->early = method.algo == MSCC_ALGO_STAGED && site->grid.most == 1 && !site->has_given_grid;
     call->counted = operation != MSCC_OP_BARRIER;
     call->per_pair = request->uneven;
     call->element_shift = (uint8_t)__builtin_ctz(dtype->size);
@@ -262,17 +246,18 @@ bool mscc_planner_next(mscc_planner *plan, mscc_call *call) {
     const uint64_t bytes = MSCC_MIN_OF(plan->bytes - plan->done, plan->piece);
     if (call->pattern != MSCC_RELAY) {
         route_whole(plan, request->uneven ? UINT64_MAX : bytes, call);
-    } else if (request->operation == MSCC_OP_ALL_GATHER) {
-        route_own_block(plan, bytes, call);
     } else {
         route_slices(plan, bytes, call);
     }
     if (request->uneven) {
         call->balance = balance_of(call);
         sort_routes(mscc_uneven_packet_limit(plan->site, request->operation), call);
-        if (call->longest == 0) call->family = MSCC_ONE_SHOT;
+        if (call->longest == 0) {
+            call->algo = MSCC_ALGO_ONE_SHOT;
+            call->protocol = MSCC_LL;
+        }
     } else {
-        sort_routes(call->family == MSCC_BULK ? 0 : UINT64_MAX, call);
+        sort_routes(call->protocol == MSCC_BULK ? 0 : UINT64_MAX, call);
     }
     cut_routes(plan, call);
     call->own = call->route[call->rank];

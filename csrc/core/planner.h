@@ -33,7 +33,7 @@ typedef struct mscc_request {
     /* An algorithm that was asked for: one of ours, a plan or, with `run`, the user's. */
     bool is_chosen; /* by the program */
     bool is_flat;   /* `invocation` has its buffers */
-    mscc_preference preference;
+    mscc_algo algo;
     uint32_t blocks; /* at most, or 0 */
     const struct mscc_schedule *schedule;
     mscc_status (*run)(void *context, const mscc_invocation *call);
@@ -51,7 +51,7 @@ static inline mscc_signature mscc_request_signature(const mscc_request *request)
     return (mscc_signature){request->count | variant << MSCC_VARIANT_AT,
                             mscc_pack_kind(request->operation, request->dtype, request->reduction,
                                            root, request->uneven) |
-                                (uint32_t)request->preference << MSCC_KIND_PREFERENCE_AT};
+                                (uint32_t)request->algo << MSCC_KIND_ALGO_AT};
 }
 
 /* The calls that carry out a request. There is one, unless packets carry a message that does not
@@ -67,12 +67,12 @@ typedef struct mscc_planner {
     const char *copy_from;
 } mscc_planner;
 
-/* `site`, or a `copy` of it that has the request's preference and blocks in place of its own. */
+/* `site`, or a `copy` of it that has the request's algo and blocks in place of its own. */
 static inline mscc_site *mscc_site_for(mscc_site *site, const mscc_request *request,
                                        mscc_site *copy) {
-    if (MSCC_USUALLY(request->preference == MSCC_USE_AUTO && request->blocks == 0)) return site;
+    if (MSCC_USUALLY(request->algo == MSCC_ALGO_AUTO && request->blocks == 0)) return site;
     *copy = *site;
-    if (request->preference != MSCC_USE_AUTO) copy->algorithm = request->preference;
+    if (request->algo != MSCC_ALGO_AUTO) copy->algorithm = request->algo;
     copy->has_given_grid = request->blocks != 0;
     if (copy->has_given_grid && request->blocks < site->grid.most)
         copy->grid.most = request->blocks;

@@ -11,7 +11,7 @@ mscc_method mscc_select(const mscc_site *site, mscc_operation operation, uint64_
 uint64_t mscc_capacity_of(const mscc_site *site, mscc_operation operation, mscc_method method);
 
 /* For an uneven operation, which has no agreed size. Its routes go as packets up to the limit. */
-mscc_method mscc_select_uneven(mscc_operation operation);
+mscc_method mscc_select_uneven(const mscc_site *site, mscc_operation operation);
 uint64_t mscc_uneven_packet_limit(const mscc_site *site, mscc_operation operation);
 
 /* How many ranks have a slice in a relay. A broadcast's root has none: it has all to serve. */

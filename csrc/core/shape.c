@@ -1,5 +1,6 @@
 #include "core/shape.h"
 
+#include "core/algorithm_table.h"
 #include "kernels/script.h"
 #include "kernels/team.h"
 
@@ -20,7 +21,7 @@ const mscc_kernel_info mscc_kernels[MSCC_KERNELS] = {
 
 /* What a kernel must be built for to serve `call`, unless it is for any work. */
 static int work_of(const mscc_call *call) {
-    const bool bulk = call->family == MSCC_BULK;
+    const bool bulk = call->protocol == MSCC_BULK;
     if (call->posted && !bulk) return MSCC_ANY_WORK;
     if (!call->reduces) return MSCC_MOVES;
     const bool scales = call->reduction == MSCC_AVG || call->reduction == MSCC_PREMUL_SUM;
@@ -29,19 +30,21 @@ static int work_of(const mscc_call *call) {
 }
 
 static bool is_full(const mscc_call *call) {
-    const uint32_t both_ways = call->family == MSCC_BULK ? call->bulk_sends & call->bulk_recvs
-                                                         : call->packet_sends & call->packet_recvs;
+    const uint32_t both_ways = call->protocol == MSCC_BULK
+                                   ? call->bulk_sends & call->bulk_recvs
+                                   : call->packet_sends & call->packet_recvs;
     return call->reduces && call->scale != 0 && !call->per_pair && both_ways == mscc_everyone(call);
 }
 
 static mscc_fit fit_of(const mscc_call *call) {
     if (!call->regular) return MSCC_RAGGED;
-    if (!is_full(call)) return MSCC_REGULAR;
+    if (!is_full(call) || !(mscc_algos[call->algo].traits & MSCC_SPECIALISED)) return MSCC_REGULAR;
     return call->packet_tile <= MSCC_BRIEF_TILE ? MSCC_BRIEF : MSCC_FULL;
 }
 
 mscc_kernel mscc_kernel_for(const mscc_call *call) {
-    const mscc_families family = call->family == MSCC_BULK ? MSCC_SERVES_BULK : MSCC_SERVES_PACKETS;
+    const mscc_families family =
+        call->protocol == MSCC_BULK ? MSCC_SERVES_BULK : MSCC_SERVES_PACKETS;
     const int work = work_of(call);
     const mscc_fit fit = fit_of(call);
     for (mscc_kernel kernel = 0; kernel < mscc_any_collective; kernel++) {

@@ -25,7 +25,7 @@ mscc_kind_fields mscc_unpack_kind(uint32_t kind) {
     return (mscc_kind_fields){.operation = kind & (MSCC_KIND_UNEVEN - 1),
                               .dtype = kind >> MSCC_KIND_DTYPE_AT & 0xff,
                               .reduction = kind >> MSCC_KIND_REDUCTION_AT & 0xf,
-                              .preference = kind >> MSCC_KIND_PREFERENCE_AT & 0xf,
+                              .algo = kind >> MSCC_KIND_ALGO_AT & 0xf,
                               .root = kind >> MSCC_KIND_ROOT_AT,
                               .uneven = (kind & MSCC_KIND_UNEVEN) != 0};
 }

@@ -29,7 +29,7 @@ const mscc_operation_info *mscc_operation_of(unsigned operation);
 enum {
     MSCC_KIND_UNEVEN = 0x80, /* beside the operation: the count differs from pair to pair */
     MSCC_KIND_REDUCTION_AT = 16,
-    MSCC_KIND_PREFERENCE_AT = 20, /* that of an algorithm that was asked for by name */
+    MSCC_KIND_ALGO_AT = 20, /* that of an algorithm that was asked for by name */
     MSCC_KIND_ROOT_AT = 24,
 };
 
@@ -46,7 +46,7 @@ enum { MSCC_VARIANT_AT = 48 };
 
 /* All of them. A peer's may be out of range. */
 typedef struct mscc_kind_fields {
-    unsigned operation, dtype, reduction, root, preference;
+    unsigned operation, dtype, reduction, root, algo;
     bool uneven;
 } mscc_kind_fields;
 

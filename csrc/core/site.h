@@ -3,23 +3,6 @@
 
 #include "core/model.h"
 
-/* MSCC_ALGORITHM, in the order of settings.def, then mscc_switch_form, and then a plan. */
-typedef enum mscc_preference {
-    MSCC_USE_AUTO,
-    MSCC_USE_ONE_SHOT,
-    MSCC_USE_TWO_SHOT,
-    MSCC_USE_DIRECT,
-    MSCC_USE_STAGED,
-    MSCC_USE_SWITCH_PACKETS,
-    MSCC_USE_SWITCH_COPY,
-    MSCC_USE_SWITCH_IN_PLACE,
-    MSCC_USE_PLAN,
-} mscc_preference;
-
-static inline bool mscc_uses_switch(mscc_preference preference) {
-    return preference >= MSCC_USE_SWITCH_PACKETS && preference <= MSCC_USE_SWITCH_IN_PLACE;
-}
-
 enum {
     MSCC_GRAIN = 128, /* slots, slices and tiles are whole cache lines, and so whole elements */
     MSCC_ROUND = 32 << 10, /* of a block's copy and sum loops */
@@ -34,7 +17,7 @@ typedef struct mscc_grid {
 
 typedef struct mscc_site {
     mscc_topology topology;
-    mscc_preference algorithm;
+    mscc_algo algorithm;
     int rank;
     mscc_grid grid;
     bool has_given_grid; /* which bulk takes whole, whatever the model says */

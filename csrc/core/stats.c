@@ -3,22 +3,67 @@
 #include <string.h>
 
 #include "base/system.h"
+#include "base/text.h"
 #include "core/cache/cache.h"
 #include "core/cluster/proxy.h"
 #include "core/engine.h"
 #include "core/selection.h"
+
+static mscc_status collect(mscc_counters *counters) {
+    *counters = (mscc_counters){0};
+    mscc_cache_count(counters);
+    mscc_host_engine_count(counters);
+    mscc_proxy_count(counters);
+    return mscc_cuda_engine_count(counters);
+}
+
+mscc_status mscc_counters_visit(mscc_counter_visitor visit, void *context) {
+    if (!visit) return mscc_fail(MSCC_ERR_ARGUMENT, "visit is NULL");
+    mscc_counters all;
+    MSCC_TRY(collect(&all));
+#define MSCC_COUNTER(field, name) visit(context, name, all.field);
+#include "base/counters.def"
+#undef MSCC_COUNTER
+    for (int engine = 0; engine < MSCC_ENGINES; engine++) {
+        for (int algo = 0; algo < MSCC_ALGOS; algo++) {
+            if (!mscc_algos[algo].name) continue;
+            const char *device = engine == MSCC_HOST ? "cpu" : "cuda";
+            visit(context, mscc_say(MSCC_TEXT(64), "calls.%s.%s", device, mscc_algos[algo].name),
+                  all.calls[engine][algo]);
+        }
+    }
+    for (int net = 0; net < MSCC_NETS; net++) {
+        visit(context, mscc_say(MSCC_TEXT(64), "bytes_sent.%s", mscc_nets[net]->name),
+              all.bytes_sent[net]);
+    }
+    return MSCC_OK;
+}
+
+static mscc_path_counts path_counts_of(const uint64_t calls[MSCC_ALGOS]) {
+    return (mscc_path_counts){calls[MSCC_ALGO_ONE_SHOT], calls[MSCC_ALGO_TWO_SHOT],
+                              calls[MSCC_ALGO_DIRECT], calls[MSCC_ALGO_STAGED],
+                              calls[MSCC_ALGO_PLAN]};
+}
 
 mscc_status mscc_stats_get(mscc_stats *stats) {
     if (!stats) return mscc_fail(MSCC_ERR_ARGUMENT, "stats is NULL");
     if (stats->struct_size < sizeof stats->struct_size) {
         return mscc_fail(MSCC_ERR_ARGUMENT, "set mscc_stats.struct_size to sizeof(mscc_stats)");
     }
-    mscc_stats all = {.struct_size = stats->struct_size};
-    mscc_cache_stats(&all);
-    mscc_host_engine_stats(&all);
-    mscc_proxy_stats(&all);
-    MSCC_TRY(mscc_cuda_engine_stats(&all));
-    memcpy(stats, &all, MSCC_MIN_OF((size_t)all.struct_size, sizeof all));
+    mscc_counters all;
+    MSCC_TRY(collect(&all));
+    const mscc_stats whole = {
+        .struct_size = stats->struct_size,
+        .mapped_allocations = (uint32_t)all.mapped_allocations,
+        .mapped_bytes = all.mapped_bytes,
+        .hits = all.hits,
+        .misses = all.misses,
+        .scratch_bytes = {all.host_scratch_bytes, all.gpu_scratch_bytes},
+        .calls = {path_counts_of(all.calls[MSCC_HOST]), path_counts_of(all.calls[MSCC_CUDA])},
+        .connections = all.connections,
+        .tcp_bytes = all.bytes_sent[MSCC_NET_tcp],
+        .verbs_bytes = all.bytes_sent[MSCC_NET_verbs]};
+    memcpy(stats, &whole, MSCC_MIN_OF((size_t)whole.struct_size, sizeof whole));
     return MSCC_OK;
 }
 
@@ -35,26 +80,24 @@ mscc_status mscc_all_reduce_path(mscc_engine engine, int world_size, size_t byte
                                : settings.peer_access ? MSCC_NVLINK
                                                       : MSCC_PCIE;
     mscc_site site = {.topology = {.fabric = fabric, .world = world_size},
-                      .algorithm = (mscc_preference)settings.algorithm,
+                      .algorithm = (mscc_algo)settings.algorithm,
                       .grid = {1, 1}};
     mscc_site_lay_out(&site, engine == MSCC_HOST ? MSCC_HOST_INBOX_BYTES : MSCC_GPU_INBOX_BYTES, 0);
-    const bool maps = engine == MSCC_CUDA && settings.peer_access && settings.cache_bytes != 0 &&
-                      site.algorithm != MSCC_USE_STAGED;
-    const char *const names[] = {[MSCC_ONE_SHOT] = "one_shot",
-                                 [MSCC_TWO_SHOT] = "two_shot",
-                                 [MSCC_BULK] = maps ? "direct" : "staged"};
-    *path = names[mscc_select(&site, MSCC_OP_ALL_REDUCE, bytes).family];
+    site.may_map = engine == MSCC_CUDA && settings.peer_access && settings.cache_bytes != 0;
+    *path = mscc_algos[mscc_select(&site, MSCC_OP_ALL_REDUCE, bytes).algo].name;
     return MSCC_OK;
 }
 
 mscc_status mscc_net_path(const char *net, char *text, size_t capacity) {
-    if (!net || !text || (strcmp(net, mscc_tcp.name) != 0 && strcmp(net, mscc_verbs.name) != 0))
-        return mscc_fail(MSCC_ERR_ARGUMENT, "net is neither tcp nor verbs, or text is NULL");
+    const int index = net ? mscc_net_index(net) : MSCC_NETS;
+    if (index == MSCC_NETS || !text)
+        return mscc_fail(MSCC_ERR_ARGUMENT, "net is no choice of MSCC_NET, or text is NULL");
     mscc_settings settings;
     MSCC_TRY(mscc_settings_read(NULL, &settings));
-    if (strcmp(net, mscc_verbs.name) == 0) {
+    if (!mscc_nets[index]->uses_sockets) {
         const mscc_nic *nic = NULL;
-        MSCC_TRY(mscc_verbs.choose_nic((mscc_nic_wish){.gid_index = settings.ib_gid_index}, &nic));
+        MSCC_TRY(mscc_nets[index]->choose_nic((mscc_nic_wish){.gid_index = settings.ib_gid_index},
+                                              &nic));
         snprintf(text, capacity, "%s", nic->name);
         return MSCC_OK;
     }

@@ -94,7 +94,7 @@ mscc_status mscc_tuning_settle(mscc_comm *comm, mscc_engine engine) {
     static atomic_flag warned[MSCC_ENGINES] = {ATOMIC_FLAG_INIT, ATOMIC_FLAG_INIT};
     mscc_tuning *tuning = comm->tuning;
     if (tuning && engine == MSCC_HOST) drop_unfit_plans(comm);
-    if (!tuning || !comm->settings.tuning || comm->settings.algorithm != MSCC_USE_AUTO)
+    if (!tuning || !comm->settings.tuning || comm->settings.algorithm != MSCC_ALGO_AUTO)
         return MSCC_OK;
     const mscc_hardware own = mscc_hardware_of(comm, engine);
     bool has_engine = false, has_nodes = false;
@@ -155,7 +155,7 @@ const mscc_request *mscc_apply_rules(const mscc_comm *comm, mscc_engine engine,
         rule = first_fit(tuning->table.rules + entry->first, entry->count, request, bytes);
     if (!rule) return request;
     *copy = *request;
-    copy->preference = rule->preference;
+    copy->algo = rule->algo;
     copy->schedule = rule->schedule;
     copy->blocks = mscc_blocks_for(comm, engine, rule->schedule != NULL, rule->blocks);
     return copy;

@@ -20,7 +20,7 @@ static mscc_status add_rule(mscc_tuning_table *table, mscc_rule rule) {
     table->rules = rules;
     rules[table->rule_count++] = rule;
     const uint64_t said[] = {rule.collective, rule.least,
-                             rule.most,       rule.preference,
+                             rule.most,       rule.algo,
                              rule.blocks,     rule.schedule ? rule.schedule->fingerprint : 0};
     table->fingerprint = mscc_hash_more(table->fingerprint, said, sizeof said);
     return MSCC_OK;
@@ -46,7 +46,7 @@ static mscc_status read_plan(const mscc_json *value, const mscc_tuning_entry *en
                            &rule->schedule) != MSCC_OK) {
         return mscc_json_fail(value, "%s", mscc_last_error());
     }
-    rule->preference = MSCC_USE_PLAN;
+    rule->algo = MSCC_ALGO_PLAN;
     if (rule->schedule->algorithm.collective != rule->collective)
         return mscc_json_fail(value, "this plan is for another collective");
     if (memcmp(&rule->schedule->sizes, &entry->sizes, sizeof entry->sizes) == 0) return MSCC_OK;
@@ -60,14 +60,14 @@ static mscc_status read_algorithm(const mscc_json *item, const mscc_tuning_entry
     const char *name = NULL;
     MSCC_TRY(mscc_json_string(item, "algorithm", &name));
     const mscc_json *value = mscc_json_member(item, "algorithm");
-    if (!mscc_find_preference(rule->collective, name, &rule->preference))
+    if (!mscc_find_algo(rule->collective, name, &rule->algo))
         return mscc_json_fail(value,
                               "this collective has no algorithm %.64s; names are as in "
                               "default_allreduce_staged (see docs/algorithms.md)",
                               name);
-    if (mscc_uses_switch(rule->preference))
+    if (mscc_uses_switch(rule->algo))
         return mscc_json_fail(value, "NVLS runs only when a program asks for it");
-    if (entry->sizes.nodes == 1 || rule->preference == MSCC_USE_AUTO) return MSCC_OK;
+    if (entry->sizes.nodes == 1 || rule->algo == MSCC_ALGO_AUTO) return MSCC_OK;
     return mscc_json_fail(value, "%s works only within one node", name);
 }
 
@@ -150,7 +150,7 @@ mscc_status mscc_tuning_table_read(const char *path, mscc_tuning_table *table) {
 
 mscc_status mscc_tuning_table_of_plans(const char *paths, mscc_tuning_table *table) {
     for (size_t length; *paths; paths += length + (paths[length] != '\0')) {
-        mscc_rule rule = {.most = UINT64_MAX, .preference = MSCC_USE_PLAN};
+        mscc_rule rule = {.most = UINT64_MAX, .algo = MSCC_ALGO_PLAN};
         length = strcspn(paths, ":");
         if (length == 0) continue;
         MSCC_TRY(mscc_schedule_load(mscc_find_named_file(paths, length, (char[PATH_MAX]){""}),

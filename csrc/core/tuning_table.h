@@ -7,7 +7,7 @@
 typedef struct mscc_rule {
     mscc_collective collective;
     uint64_t least, most; /* bytes of a rank's larger buffer */
-    mscc_preference preference;
+    mscc_algo algo;
     uint32_t blocks;
     const mscc_schedule *schedule;
 } mscc_rule;

@@ -5,7 +5,7 @@
 
 #include "base/dtypes.h"
 #include "base/system.h"
-#include "core/algorithms.h"
+#include "core/algorithm_table.h"
 #include "core/cluster/cluster.h"
 #include "core/cluster/hierarchy.h"
 #include "core/signature.h"
@@ -82,10 +82,9 @@ static const char *say_signature(mscc_text *text, mscc_signature signature, int 
              kind.uneven ? " for this pair" : "", mscc_dtype_of(kind.dtype)->name);
     if (operation->reduces) mscc_say(text, ", op=%s", mscc_reduction_name(kind.reduction));
     if (operation->rooted) mscc_say(text, ", root=%d", root);
-    if (kind.preference == MSCC_USE_PLAN)
+    if (kind.algo == MSCC_ALGO_PLAN)
         return mscc_say(text, ", a plan with the checksum %02x%04x)", kind.root, variant);
-    if (kind.preference != 0)
-        mscc_say(text, ", algorithm=%s", mscc_preference_name(kind.preference));
+    if (kind.algo != 0) mscc_say(text, ", algorithm=%s", mscc_algo_suffix(kind.algo));
     if (variant != 0) mscc_say(text, ", blocks=%u", variant);
     return mscc_say(text, ")");
 }
@@ -93,7 +92,7 @@ static const char *say_signature(mscc_text *text, mscc_signature signature, int 
 static const char *say_side(mscc_text *text, const mscc_comm *comm, mscc_signature signature) {
     const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
     uint64_t root = kind.root;
-    if (comm->cluster && kind.preference != MSCC_USE_PLAN) {
+    if (comm->cluster && kind.algo != MSCC_ALGO_PLAN) {
         root = signature.count >> MSCC_FAR_ROOT_AT;
         signature.count -= root << MSCC_FAR_ROOT_AT;
     }

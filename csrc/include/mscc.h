@@ -553,7 +553,12 @@ typedef struct mscc_path_counts {
     uint64_t one_shot, two_shot, direct, staged, plan;
 } mscc_path_counts;
 
-/* Totals for this process. */
+/* Calls `visit` for each of this process's counters, with a name such as "calls.cuda.direct". Later
+ * releases may have more. The name is valid during the call. */
+typedef void (*mscc_counter_visitor)(void *context, const char *name, uint64_t value);
+MSCC_API mscc_status mscc_counters_visit(mscc_counter_visitor visit, void *context);
+
+/* The most used of those counters. */
 typedef struct mscc_stats {
     uint32_t struct_size;
     uint32_t mapped_allocations; /* our allocations that peers map, or have yet to unmap */

@@ -6,7 +6,7 @@
 
 #include <stdbool.h>
 
-#include "mscc.h"
+#include "base/counters.h"
 
 enum { MSCC_MOST_SOCKETS = 8, MSCC_WIRE_CARD_BYTES = 96 };
 
@@ -111,4 +111,12 @@ typedef struct mscc_net {
     void (*close)(mscc_wire *wire);
 } mscc_net;
 
-extern const mscc_net mscc_tcp, mscc_verbs;
+#define MSCC_NET(name) extern const mscc_net mscc_##name;
+#include "base/nets.def"
+#undef MSCC_NET
+
+/* In the order of nets.def. */
+extern const mscc_net *const mscc_nets[MSCC_NETS];
+
+/* The net's position there, or MSCC_NETS. */
+int mscc_net_index(const char *name);

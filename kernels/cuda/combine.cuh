@@ -183,9 +183,7 @@ struct Vectors {
 #pragma unroll
             for (uint32_t row = 0; row < kRows; row++) {
                 const bool wanted = i < mscc_world(team) && at + row * kRow < end;
-                of[row][i] = from.rewritten
-                                 ? mscc_load_and_hold_if(wanted, source + row * kRow)
-                                 : mscc_load_if(wanted, source + row * kRow, from.staged);
+                of[row][i] = mscc_load_if(wanted, source + row * kRow, from.staged);
             }
         }
     }
@@ -203,12 +201,7 @@ MSCC_FN void store_result(const mscc_team *team, mscc_spread to, char *also, uin
 #pragma unroll
     for (uint32_t i = 0; i < kRanks; i++) {
         char *target = address_of(team, to, i) + at;
-        if (!(to.ranks >> i & 1)) continue;
-        if (to.rewritten) {
-            mscc_store_and_let_go(target, bits);
-        } else {
-            mscc_store_global(target, bits);
-        }
+        if (to.ranks >> i & 1) mscc_store_global(target, bits);
     }
 }
 
@@ -350,20 +343,6 @@ static __device__ __noinline__ void sum_rest(const mscc_call *call, mscc_spread 
         reduce_any<kDtype>(call->world, targets, call->reduction, call->world, start, end);
 }
 
-/* Picks the loop, and makes `rewritten` a constant in it. */
-template <int kDtype, bool kRewritten>
-MSCC_FN void sum_aligned(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
-                         uint32_t end) {
-    to.rewritten = from.rewritten = kRewritten;
-    if (mscc_is_full(team) && mscc_world(team) == 2) {
-        sum_vectors<kDtype, 2>(team, to, also, from, end);
-    } else if (mscc_world(team) <= 4) {
-        sum_vectors<kDtype, 4>(team, to, also, from, end);
-    } else {
-        sum_vectors<kDtype, 8>(team, to, also, from, end);
-    }
-}
-
 template <int kDtype>
 MSCC_FN void sum_ranges(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
                         uint32_t bytes) {
@@ -372,10 +351,12 @@ MSCC_FN void sum_ranges(const mscc_team *team, mscc_spread to, char *also, mscc_
                          mscc_is_aligned<ulonglong2>(from.own) && mscc_is_aligned<ulonglong2>(also);
     const bool plain = mscc_is_full(team) || (team->call->scale != 0 && world <= 8);
     const uint32_t end = aligned && plain ? bytes - bytes % kVector : 0;
-    if (from.rewritten) {
-        sum_aligned<kDtype, true>(team, to, also, from, end);
+    if (mscc_is_full(team) && world == 2) {
+        sum_vectors<kDtype, 2>(team, to, also, from, end);
+    } else if (world <= 4) {
+        sum_vectors<kDtype, 4>(team, to, also, from, end);
     } else {
-        sum_aligned<kDtype, false>(team, to, also, from, end);
+        sum_vectors<kDtype, 8>(team, to, also, from, end);
     }
     if (MSCC_RARELY(end < bytes)) sum_rest<kDtype>(team->call, to, also, from, end, bytes);
 }

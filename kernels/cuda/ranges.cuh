@@ -35,29 +35,6 @@ MSCC_FN ulonglong2 mscc_load_if(bool wanted, const char *at, bool once = false) 
     return vector;
 }
 
-/* For a line that is read and then written. The load holds it in the cache, and the store lets it
- * go again, so that nothing stays held after a call. Memory then streams about 4% faster. */
-MSCC_FN ulonglong2 mscc_load_and_hold_if(bool wanted, const char *at) {
-    ulonglong2 vector = {};
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %2, 0; "
-        "@p ld.relaxed.sys.global.L2::cache_hint.v2.b64 {%0, %1}, [%3], %4; }"
-        : "+l"(vector.x), "+l"(vector.y)
-        : "r"((uint32_t)wanted), "l"(at), "l"(policy)
-        : "memory");
-    return vector;
-}
-
-MSCC_FN void mscc_store_and_let_go(char *at, ulonglong2 vector) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("st.global.L2::cache_hint.v2.b64 [%2], {%0, %1}, %3;" ::"l"(vector.x),
-                 "l"(vector.y), "l"(at), "l"(policy)
-                 : "memory");
-}
-
 template <class T>
 MSCC_FN bool mscc_is_aligned(const char *at) {
     return reinterpret_cast<uintptr_t>(at) % sizeof(T) == 0;

@@ -35,7 +35,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     input from = {data, size};
     state.entered = state.left = state.failed = 0;
     control.beacon = (mscc_beacon){.abort = 1};
-    mscc_site site = {.algorithm = (mscc_preference)take_below(&from, MSCC_USE_STAGED + 1),
+    mscc_site site = {.algorithm = (mscc_algo)take_below(&from, MSCC_ALGO_NVLS_PACKETS),
                       .topology = {.fabric = MSCC_CPU_CACHES, .world = WORLD},
                       .grid = {1, 1},
                       .state = &state,

@@ -48,9 +48,10 @@ static mscc_grid widest(mscc_site site) {
     for (size_t i = 0; i < MSCC_COUNT(operations); i++) {
         for (uint64_t bytes = 1; bytes < 1ull << 33; bytes += bytes / 2 + 1) {
             const mscc_call call = call_for(&site, operations[i], bytes);
-            CHECK(!call.posted || call.family == MSCC_BULK);
+            const bool has_scout = call.teams > site.grid.waiting;
+            CHECK(!has_scout || call.protocol == MSCC_BULK);
             grid.most = MSCC_MAX_OF(grid.most, call.teams);
-            if (!call.posted) grid.waiting = MSCC_MAX_OF(grid.waiting, call.teams);
+            if (!has_scout) grid.waiting = MSCC_MAX_OF(grid.waiting, call.teams);
         }
     }
     return grid;
@@ -76,36 +77,27 @@ static void ranks_that_wait_leave_half_of_a_shared_gpu_free(int world, int gpus)
 static void ranks_that_take_turns_need_no_scout_and_few_trips(int world) {
     mscc_site site = site_for(world, 1, false, 0);
     CHECK(site.topology.in_turns && widest(site).waiting == widest(site).most);
-    CHECK(call_for(&site, MSCC_OP_ALL_REDUCE, 64 << 10).family == MSCC_ONE_SHOT);
+    CHECK(call_for(&site, MSCC_OP_ALL_REDUCE, 64 << 10).algo == MSCC_ALGO_ONE_SHOT);
 }
 
 static void families_follow_each_other_as_messages_grow(int world, mscc_fabric fabric) {
     mscc_site site = site_for(world, world, false, 0);
     site.topology.fabric = fabric;
-    mscc_family last = MSCC_ONE_SHOT;
-    CHECK(mscc_select(&site, MSCC_OP_ALL_REDUCE, 4).family == last);
+    mscc_algo last = MSCC_ALGO_ONE_SHOT;
+    CHECK(mscc_select(&site, MSCC_OP_ALL_REDUCE, 4).algo == last);
     for (uint64_t bytes = 4; bytes < 1 << 30; bytes += bytes / 4) {
-        const mscc_family family = mscc_select(&site, MSCC_OP_ALL_REDUCE, bytes).family;
+        const mscc_algo family = mscc_select(&site, MSCC_OP_ALL_REDUCE, bytes).algo;
         CHECK(family >= last);
         last = family;
     }
-    CHECK(last == MSCC_BULK);
+    CHECK(last == MSCC_ALGO_DIRECT);
 }
 
 static void a_slower_link_gives_packets_up_sooner(void) {
     mscc_site site = site_for(8, 8, false, 0);
-    CHECK(mscc_select(&site, MSCC_OP_ALL_REDUCE, 256 << 10).family == MSCC_TWO_SHOT);
+    CHECK(mscc_select(&site, MSCC_OP_ALL_REDUCE, 256 << 10).algo == MSCC_ALGO_TWO_SHOT);
     site.topology.fabric = MSCC_PCIE;
-    CHECK(mscc_select(&site, MSCC_OP_ALL_REDUCE, 256 << 10).family == MSCC_BULK);
-}
-
-static void an_all_gather_that_outgrows_a_shared_cache_is_relayed(int world) {
-    mscc_site shared = site_for(world, 1, true, 0), apart = site_for(world, world, false, 0);
-    const uint64_t fitting = CACHE_BYTES / world / world / MSCC_GRAIN * MSCC_GRAIN;
-    CHECK(call_for(&shared, MSCC_OP_ALL_GATHER, fitting).pattern == MSCC_MOVE);
-    CHECK(call_for(&shared, MSCC_OP_ALL_GATHER, 2 * fitting).pattern == MSCC_RELAY);
-    CHECK(call_for(&shared, MSCC_OP_ALL_GATHER, 2 * fitting + 2).pattern == MSCC_MOVE);
-    CHECK(call_for(&apart, MSCC_OP_ALL_GATHER, 2 * fitting).pattern == MSCC_MOVE);
+    CHECK(mscc_select(&site, MSCC_OP_ALL_REDUCE, 256 << 10).algo == MSCC_ALGO_DIRECT);
 }
 
 static void staging_fits_the_cache_and_the_setting(void) {
@@ -119,27 +111,8 @@ static void staging_fits_the_cache_and_the_setting(void) {
 static void long_calls_go_in_whole_rows_and_short_ones_use_all_teams(int world) {
     mscc_site site = site_for(world, 1, true, 0);
     CHECK(call_for(&site, MSCC_OP_ALL_REDUCE, 256 << 20).tile % (MSCC_BLOCK_THREADS * 16) == 0);
-    site.algorithm = MSCC_USE_DIRECT;
+    site.algorithm = MSCC_ALGO_DIRECT;
     CHECK(call_for(&site, MSCC_OP_ALL_REDUCE, 1 << 20).teams + 1u >= site.grid.waiting);
-}
-
-static void a_broadcasts_root_shares_its_work_on_one_gpu(void) {
-    const mscc_site site = site_for(8, 1, true, 0);
-    CHECK(mscc_select(&site, MSCC_OP_BROADCAST, 64 << 10).pattern == MSCC_MOVE);
-    CHECK(mscc_select(&site, MSCC_OP_BROADCAST, 256 << 10).pattern == MSCC_RELAY);
-    CHECK(mscc_select(&site, MSCC_OP_BROADCAST, 512 << 10).family == MSCC_BULK);
-    CHECK(mscc_select(&site, MSCC_OP_REDUCE, 256 << 10).family == MSCC_BULK);
-    const mscc_method bulk = {MSCC_BULK, MSCC_MOVE};
-    CHECK(mscc_time_of(&site, MSCC_OP_SCATTER, bulk, 1 << 20) <
-          mscc_time_of(&site, MSCC_OP_GATHER, bulk, 1 << 20));
-}
-
-static void only_a_sum_that_outgrows_the_cache_holds_its_lines(int world) {
-    mscc_site shared = site_for(world, 1, true, 0), apart = site_for(world, world, false, 0);
-    CHECK(!call_for(&shared, MSCC_OP_ALL_REDUCE, CACHE_BYTES / world).outgrows_cache);
-    CHECK(call_for(&shared, MSCC_OP_ALL_REDUCE, CACHE_BYTES).outgrows_cache);
-    CHECK(!call_for(&apart, MSCC_OP_ALL_REDUCE, 2ull * CACHE_BYTES).outgrows_cache);
-    CHECK(!call_for(&shared, MSCC_OP_ALL_GATHER, CACHE_BYTES).outgrows_cache);
 }
 
 int main(void) {
@@ -148,15 +121,12 @@ int main(void) {
         ranks_that_wait_leave_half_of_a_shared_gpu_free(world, 1);
         if (world > 3) ranks_that_wait_leave_half_of_a_shared_gpu_free(world, 2);
         ranks_that_take_turns_need_no_scout_and_few_trips(world);
-        an_all_gather_that_outgrows_a_shared_cache_is_relayed(world);
-        only_a_sum_that_outgrows_the_cache_holds_its_lines(world);
         if (world <= 8) long_calls_go_in_whole_rows_and_short_ones_use_all_teams(world);
         for (mscc_fabric fabric = MSCC_ONE_GPU; fabric <= MSCC_PCIE; fabric++)
             families_follow_each_other_as_messages_grow(world, fabric);
     }
     a_slower_link_gives_packets_up_sooner();
     staging_fits_the_cache_and_the_setting();
-    a_broadcasts_root_shares_its_work_on_one_gpu();
     puts("passed");
     return 0;
 }

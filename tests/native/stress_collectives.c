@@ -16,7 +16,7 @@ enum { INBOX_BYTES = 24 << 10, STAGING_SLOT = 2 << 10 };
 static uint64_t seed, calls;
 static int world, teams;
 static atomic_bool finished;
-static atomic_ulong scouts, relayed_gathers, tours;
+static atomic_ulong scouts, tours;
 
 static struct rank {
     mscc_site site;
@@ -56,7 +56,7 @@ static job draw_job(uint64_t *random, mscc_site *site) {
     drawn.uneven =
         drawn.operation == MSCC_OP_ALL_TO_ALL || (may_be_uneven && below(random, 3) == 0);
     drawn.in_place = below(random, 2);
-    site->algorithm = (mscc_preference)below(random, MSCC_USE_STAGED + 1);
+    site->algorithm = (mscc_algo)below(random, MSCC_ALGO_NVLS_PACKETS);
     site->topology.fabric = (mscc_fabric)below(random, MSCC_PCIE + 1);
     site->topology.in_turns = below(random, 4) == 0;
     site->grid.waiting =
@@ -188,12 +188,6 @@ static void lead(struct rank *self, int rank) {
         if (below(&jitter_state, 4 * (uint32_t)world) == 0)
             self->wanted_ref += MSCC_CACHE_SLOTS / 2;
         mscc_planner plan = mscc_planner_begin(&self->site, &request);
-        /* The model would relay only all-gathers that are far larger than these. */
-        if (call.operation == MSCC_OP_ALL_GATHER && !call.uneven && world > 1 &&
-            plan.method.family == MSCC_BULK && call.key % 2 == 0) {
-            plan.method.pattern = MSCC_RELAY;
-            atomic_fetch_add_explicit(&relayed_gathers, 1, memory_order_relaxed);
-        }
         if (plan.copy_to.bytes != 0) memmove(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes);
         while (mscc_planner_next(&plan, &self->call)) {
             for (int peer = 0; peer < world; peer++) {
@@ -201,11 +195,12 @@ static void lead(struct rank *self, int rank) {
                     self->wanted_ref;
             }
             self->gated = self->site.topology.in_turns;
-            if (self->gated) self->call.posted = self->call.family != MSCC_BULK;
-            const uint64_t direct = self->site.state->calls[MSCC_PATH_DIRECT];
+            self->call.posted = self->gated ? self->call.protocol == MSCC_LL
+                                            : self->call.teams > self->site.grid.waiting;
+            const uint64_t direct = self->site.state->calls[MSCC_ALGO_DIRECT];
             launch(self, 0);
             CHECK(self->site.state->drawn == 0);
-            if (self->call.draws != 0 && self->site.state->calls[MSCC_PATH_DIRECT] != direct)
+            if (self->call.draws != 0 && self->site.state->calls[MSCC_ALGO_DIRECT] != direct)
                 atomic_fetch_add_explicit(&tours, 1, memory_order_relaxed);
         }
         verify(&call, rank, &request);
@@ -270,10 +265,9 @@ int main(int argc, char **argv) {
     }
     on_threads(world * teams + 1, play);
 
-    const uint64_t *paths = ranks[0].site.state->calls;
-    printf("one_shot %lu two_shot %lu direct %lu staged %lu\n", paths[MSCC_PATH_ONE_SHOT],
-           paths[MSCC_PATH_TWO_SHOT], paths[MSCC_PATH_DIRECT], paths[MSCC_PATH_STAGED]);
-    printf("scout %lu relayed_gather %lu tour %lu ragged %lu regular %lu full %lu\n", scouts,
-           relayed_gathers, tours, fits[MSCC_RAGGED], fits[MSCC_REGULAR], fits[MSCC_FULL]);
+    MSCC_FOR_ALGORITHMS (algo)
+        printf("%s %lu\n", mscc_algos[algo].name, ranks[0].site.state->calls[algo]);
+    printf("scout %lu tour %lu ragged %lu regular %lu full %lu\n", scouts, tours, fits[MSCC_RAGGED],
+           fits[MSCC_REGULAR], fits[MSCC_FULL]);
     return 0;
 }

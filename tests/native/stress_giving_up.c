@@ -74,7 +74,7 @@ int main(void) {
         mscc_site *site = &sites[rank];
         *site = (mscc_site){.rank = rank,
                             .topology = {.fabric = MSCC_NVLINK, .world = RANKS},
-                            .algorithm = MSCC_USE_DIRECT,
+                            .algorithm = MSCC_ALGO_DIRECT,
                             .grid = {TEAMS, 1},
                             .has_given_grid = true,
                             .may_map = true,

@@ -1,6 +1,7 @@
 /* Counts the bytes that cross between ranks in each family, planned as for GPUs on NVLink. Prints a
  * line for each operation and family: its name, the family taken, the data in all and on the
- * busiest link, the same two according to the cost model, and the bytes of greetings and signals.
+ * busiest link, the same two according to the cost model, the bytes of greetings and signals, and
+ * those of the data that were read from peers.
  *
  * usage: traffic RANKS BYTES_OF_A_BLOCK */
 #include <stdatomic.h>
@@ -25,7 +26,7 @@ static struct rank {
     atomic_ulong sent, received;
 } ranks[MSCC_MAX_RANKS];
 
-static atomic_ulong control;
+static atomic_ulong control, fetched;
 
 static bool is_control(uint64_t offset) {
     const uint64_t half = ranks[0].site.layout.half_bytes, in_halves = offset - MSCC_DOORBELL_BYTES;
@@ -39,6 +40,7 @@ void mscc_test_traffic(const void *at, uint64_t length, bool writes) {
         if (is_control(offset)) {
             control += length;
         } else {
+            fetched += writes ? 0 : length;
             ranks[writes ? own_rank : owner].sent += length;
             ranks[writes ? owner : own_rank].received += length;
         }
@@ -80,13 +82,12 @@ static void *play(void *argument) {
     return NULL;
 }
 
-static void count(mscc_preference algorithm) {
-    static const char *const paths[] = {"one_shot", "two_shot", "direct", "staged"};
+static void count(mscc_algo algorithm) {
     mscc_site *site = &ranks[0].site;
-    for (int path = 0; path < MSCC_PATHS; path++) site->state->calls[path] = 0;
+    for (int algo = 0; algo < MSCC_ALGOS; algo++) site->state->calls[algo] = 0;
     for (struct rank *rank = ranks; rank < ranks + world; rank++) {
         rank->site.algorithm = algorithm;
-        rank->sent = rank->received = rank->site.latest.bytes = control = 0;
+        rank->sent = rank->received = rank->site.latest.bytes = control = fetched = 0;
     }
     on_threads(world, play);
     uint64_t total = 0, busiest = 0;
@@ -94,12 +95,12 @@ static void count(mscc_preference algorithm) {
         total += rank->sent;
         busiest = MSCC_MAX_OF(busiest, MSCC_MAX_OF(rank->sent, rank->received));
     }
-    int path = 0;
-    while (site->state->calls[path] == 0) path++;
+    int algo = 0;
+    while (site->state->calls[algo] == 0) algo++;
     const mscc_traffic model =
         mscc_model_traffic(world, operation, mscc_select(site, operation, bytes), (double)bytes);
-    printf("%s %s %lu %lu %.0f %.0f %lu\n", mscc_operation_of(operation)->name, paths[path], total,
-           busiest, model.total, model.busiest, control);
+    printf("%s %s %lu %lu %.0f %.0f %lu %lu\n", mscc_operation_of(operation)->name,
+           mscc_algos[algo].name, total, busiest, model.total, model.busiest, control, fetched);
 }
 
 int main(int argc, char **argv) {
@@ -125,7 +126,7 @@ int main(int argc, char **argv) {
         }
     }
     for (operation = MSCC_OP_ALL_REDUCE; operation <= MSCC_OP_ALL_TO_ALL; operation++) {
-        for (mscc_preference use = MSCC_USE_ONE_SHOT; use <= MSCC_USE_STAGED; use++) count(use);
+        MSCC_FOR_ALGORITHMS (algo) count(algo);
     }
     return 0;
 }

@@ -120,9 +120,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--algorithm",
-        type=names_from(("auto", *_library.FAMILIES)),
+        type=names_from(("auto", *_library.choices("MSCC_ALGORITHM"))),
         default=[None],
-        help=f"any of auto, {', '.join(_library.FAMILIES)}, side by side",
+        help="any choices of MSCC_ALGORITHM, side by side",
     )
     add(
         "--compare",

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from torch_mscc import _abi
 from torch_mscc._bench.agreement import Unable
 from torch_mscc._bench.contenders import PLAN, Contender, Group, Method, group_under
 from torch_mscc._bench.operations import Case
-from torch_mscc._channels import abi, membership
+from torch_mscc._channels import membership
 from torch_mscc._channels.algorithms import Algorithm
 from torch_mscc._plans.plan import Plan
 from torch_mscc._units import spell_nodes
@@ -51,11 +52,11 @@ class Named(Contender):
             call = functools.partial(algorithm.execute, *given, blocks=self.blocks)
             return Method(case.buffers, call, name)
         function, arguments = algorithm._prepare(*given)
-        entry = abi.function(function)
+        entry = _abi.function(function)
 
         def run() -> None:
             if status := entry(*arguments):
-                raise abi.failure(status)
+                raise _abi.failure(status)
 
         return Method(case.buffers, run, name)
 

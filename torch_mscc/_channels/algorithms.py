@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_mscc._channels import abi, buffers, devices, dtypes, membership
+from torch_mscc import _abi
+from torch_mscc._channels import buffers, devices, dtypes, membership
 from torch_mscc._channels.communicator import Communicator
 from torch_mscc._channels.dtypes import DataType, ReduceOp
 from torch_mscc._channels.ownership import expect
@@ -51,7 +52,7 @@ class Invocation:
     stream: int
 
 
-def read_invocation(call: abi.Invocation) -> Invocation:
+def read_invocation(call: _abi.Invocation) -> Invocation:
     collective, dtype = _NAMES[call.collective], DataType(call.dtype)
     inputs, outputs = _blocks(collective, call.world_size)
     return Invocation(
@@ -74,8 +75,8 @@ def report(error: BaseException, prefix: str = "") -> int:
     """An exception cannot pass through C, so its text does."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     text = f"{prefix}{type(error).__name__}: {error} ({place.filename}:{place.lineno})"
-    abi.function("set_last_error")(text.encode(errors="replace"))
-    return abi.ERR_ARGUMENT
+    _abi.function("set_last_error")(text.encode(errors="replace"))
+    return _abi.ERR_ARGUMENT
 
 
 def _run_users(context: int, call: Any) -> int:
@@ -86,13 +87,13 @@ def _run_users(context: int, call: Any) -> int:
     return 0
 
 
-_RUN_USERS = abi.Run(_run_users)
+_RUN_USERS = _abi.Run(_run_users)
 
 
 @functools.cache
 def _is_available(built_in: int, device: int) -> bool:
     try:
-        abi.call("algorithm_check", built_in, device)
+        _abi.call("algorithm_check", built_in, device)
     except dist.DistBackendError:
         return False
     return True
@@ -110,7 +111,7 @@ class Algorithm:
         if not callable(run):
             raise TypeError(f"mscc: run must be a function, not a {type(run).__name__}")
         self._run = run
-        self._struct = abi.Algorithm(
+        self._struct = _abi.Algorithm(
             collective=_NUMBERS[collective],
             name=expect(name, str, "the name").encode(),
             run=_RUN_USERS,
@@ -153,7 +154,7 @@ class Algorithm:
         function, arguments = self._prepare(
             comm, input_buffer, output_buffer, sizes, dtype, op, stream, root, blocks
         )
-        abi.call(function, *arguments)
+        _abi.call(function, *arguments)
         return 0
 
     def _prepare(
@@ -183,12 +184,12 @@ class Algorithm:
         target = buffers.span(output_buffer, output_size, "the output", any_order=same)
         if source.device != target.device:
             raise ArgumentError("mscc: the input and the output are on different devices")
-        options = abi.CallOptions(
-            engine=target.device != abi.CPU,
+        options = _abi.CallOptions(
+            engine=target.device != _abi.CPU,
             stream=devices.stream_handle(stream, target.device),
             device=max(target.device, 0),
             algorithm=ctypes.addressof(self._struct),
-            blocks=abi.fit(blocks, ctypes.c_int64, "blocks"),
+            blocks=_abi.fit(blocks, ctypes.c_int64, "blocks"),
         )
         function, extras = self._function(op, root)
         count = self._count(source.bytes, target.bytes, kind, world_size)
@@ -219,7 +220,7 @@ class Algorithm:
 @functools.cache
 def _built_in() -> tuple[Algorithm, ...]:
     found = []
-    for struct in itertools.takewhile(bool, map(abi.function("algorithm_at"), itertools.count())):
+    for struct in itertools.takewhile(bool, map(_abi.function("algorithm_at"), itertools.count())):
         found.append(Algorithm.__new__(Algorithm))
         found[-1]._struct = struct.contents
     return tuple(found)

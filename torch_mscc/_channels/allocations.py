@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils import dlpack
 
-from torch_mscc import _library
-from torch_mscc._channels import abi, devices, dtypes
+from torch_mscc import _abi, _library
+from torch_mscc._channels import devices, dtypes
 from torch_mscc._channels.ownership import Owned
 from torch_mscc._errors import ArgumentError
 
@@ -19,8 +19,8 @@ class _RawBuffer(Owned):
     _ends_at_exit = False
 
     def __init__(self, size: int, device: int) -> None:
-        self._size, self._device = abi.fit(size, ctypes.c_size_t, "the size"), device
-        super().__init__(abi.result(ctypes.c_void_p, "alloc", device, size), "free")
+        self._size, self._device = _abi.fit(size, ctypes.c_size_t, "the size"), device
+        super().__init__(_abi.result(ctypes.c_void_p, "alloc", device, size), "free")
 
     def data(self) -> int:
         return self._as_parameter_.value or 0
@@ -57,7 +57,7 @@ class RawGpuBuffer(_RawBuffer):
     """Zeroed memory on a GPU, by default the current one."""
 
     def __init__(self, bytes: int, device: devices.Device = "cuda") -> None:
-        if (number := devices.ordinal(device)) == abi.CPU:
+        if (number := devices.ordinal(device)) == _abi.CPU:
             raise ArgumentError("mscc: a RawGpuBuffer needs a GPU; for the CPU, use RawHostBuffer")
         super().__init__(bytes, number)
 
@@ -76,7 +76,7 @@ class RawHostBuffer(_RawBuffer):
     """Zeroed host memory."""
 
     def __init__(self, bytes: int) -> None:
-        super().__init__(bytes, abi.CPU)
+        super().__init__(bytes, _abi.CPU)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def zeros(
     """A tensor on a RawGpuBuffer or a RawHostBuffer of its own."""
     like = torch.empty(*shape, dtype=dtypes.data_type(dtype).torch_dtype, device="meta")
     number = devices.ordinal(device)
-    buffer = RawHostBuffer(like.nbytes) if number == abi.CPU else RawGpuBuffer(like.nbytes, number)
+    buffer = RawHostBuffer(like.nbytes) if number == _abi.CPU else RawGpuBuffer(like.nbytes, number)
     return buffer.tensor(dtype, like.shape)
 
 

@@ -5,8 +5,8 @@ import ctypes
 import math
 from datetime import timedelta
 
-from torch_mscc import _backend
-from torch_mscc._channels import abi, buffers, futures
+from torch_mscc import _abi, _backend
+from torch_mscc._channels import buffers, futures
 from torch_mscc._channels.ownership import Comm
 from torch_mscc._errors import ArgumentError
 
@@ -33,7 +33,7 @@ def _text(value: str, name: str) -> bytes:
 
 def _on_host(buffer: buffers.Buffer, size: int | None, *, writes: bool) -> buffers.Span:
     found = buffers.span(buffer, size, "the buffer", writes=writes)
-    if found.device != abi.CPU:
+    if found.device != _abi.CPU:
         raise ArgumentError("mscc: a bootstrap moves host memory, but the buffer is on a GPU")
     return found
 
@@ -42,8 +42,8 @@ class TcpBootstrap:
     """Ranks of one node talk through shared memory, and others over TCP."""
 
     def __init__(self, rank: int, size: int) -> None:
-        self.size = abi.fit(size, ctypes.c_int32, "the size")
-        self.rank = abi.fit(rank, ctypes.c_int32, "the rank")
+        self.size = _abi.fit(size, ctypes.c_int32, "the size")
+        self.rank = _abi.fit(rank, ctypes.c_int32, "the rank")
         if not 0 <= rank < size:
             raise ArgumentError(f"mscc: rank {rank} is not one of {size} ranks")
         self._joined: Comm | None = None
@@ -56,7 +56,7 @@ class TcpBootstrap:
     @staticmethod
     def create_unique_id() -> bytes:
         """A secret for one `initialize` of all ranks. This process must live until that is over."""
-        return bytes(abi.result(ctypes.c_char * _ID_BYTES, "unique_id_create"))
+        return bytes(_abi.result(ctypes.c_char * _ID_BYTES, "unique_id_create"))
 
     def initialize(
         self, rendezvous: bytes | str, timeout: Timeout = None, *, token: str | None = None
@@ -66,7 +66,7 @@ class TcpBootstrap:
         give a `token`. `timeout`, in seconds, is for all later waits too; see MSCC_TIMEOUT."""
         if self._joined:
             raise ArgumentError("mscc: the bootstrap has been initialized already")
-        options = abi.CommOptions(
+        options = _abi.CommOptions(
             rank=self.rank, world_size=self.size, timeout_ms=_milliseconds(timeout)
         )
         if isinstance(rendezvous, str):
@@ -96,17 +96,17 @@ class TcpBootstrap:
 
     def get_n_ranks_per_node(self) -> int:
         """On this rank's node."""
-        abi.call("comm_check", self._comm)
-        return int(abi.function("comm_ranks_on_node")(self._comm))
+        _abi.call("comm_check", self._comm)
+        return int(_abi.function("comm_ranks_on_node")(self._comm))
 
     def barrier(self) -> None:
         """Waits for no GPU."""
-        abi.call("barrier", self._comm, None)
+        _abi.call("barrier", self._comm, None)
 
     def all_gather(self, buffer: buffers.Buffer, size: int) -> None:
         """In place: `buffer` has `size` bytes for each rank, and this rank's are filled in."""
         start = _on_host(buffer, size * self.size, writes=True).address
-        abi.call("all_gather", self._comm, start + self.rank * size, start, size, 0, None)
+        _abi.call("all_gather", self._comm, start + self.rank * size, start, size, 0, None)
 
     def send(self, buffer: buffers.Buffer, size: int | None, peer: int, tag: int = 0) -> None:
         """Needs no receiver while it fits in MSCC_PAIR_BYTES."""
@@ -117,9 +117,9 @@ class TcpBootstrap:
         self._transfer(_RECV, _on_host(buffer, size, writes=True), peer, tag)
 
     def _transfer(self, direction: int, span: buffers.Span, peer: int, tag: int) -> None:
-        peer, tag = abi.fit(peer, ctypes.c_int32, "the peer"), abi.fit(tag, ctypes.c_int32, "tag")
-        transfer = abi.Transfer(span.address, span.bytes, 0, direction, peer, tag)
-        abi.call("batch", self._comm, ctypes.byref(transfer), 1, None)
+        peer, tag = _abi.fit(peer, ctypes.c_int32, "the peer"), _abi.fit(tag, ctypes.c_int32, "tag")
+        transfer = _abi.Transfer(span.address, span.bytes, 0, direction, peer, tag)
+        _abi.call("batch", self._comm, ctypes.byref(transfer), 1, None)
 
     def __call__(self) -> "TcpBootstrap":
         """Programs write both `communicator.bootstrap` and `communicator.bootstrap()`."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torch_mscc._channels import abi
+from torch_mscc import _abi
 from torch_mscc._errors import ArgumentError
 
 Buffer = Any
@@ -68,11 +68,11 @@ def span(
     """`size` bytes of it, or all. Fails unless the process has that memory. With `any_order` its
     axes may be permuted, as in channels_last."""
     if size is not None:
-        size = abi.fit(size, ctypes.c_size_t, f"the size of {name}")
+        size = _abi.fit(size, ctypes.c_size_t, f"the size of {name}")
     if is_address(buffer):
         if size is None:
             raise ArgumentError(f"mscc: {name} is an address, so it needs a size")
-        address = abi.fit(buffer, ctypes.c_size_t, name)
+        address = _abi.fit(buffer, ctypes.c_size_t, name)
     else:
         address, room = _extent(buffer, name, writes, any_order)
         if size is None:
@@ -80,7 +80,7 @@ def span(
         if size > room:
             raise ArgumentError(f"mscc: {name} has {room} bytes, not {size}")
     if size == 0 and address == 0:
-        return Span(0, 0, buffer.get_device() if isinstance(buffer, torch.Tensor) else abi.CPU)
+        return Span(0, 0, buffer.get_device() if isinstance(buffer, torch.Tensor) else _abi.CPU)
     if address == 0:
         raise ArgumentError(f"mscc: {name} is a null pointer")
-    return Span(address, size, abi.result(ctypes.c_int, "locate", address, size).value)
+    return Span(address, size, _abi.result(ctypes.c_int, "locate", address, size).value)

@@ -2,7 +2,8 @@
 
 import ctypes
 
-from torch_mscc._channels import abi, buffers
+from torch_mscc import _abi
+from torch_mscc._channels import buffers
 from torch_mscc._channels.communicator import Communicator, Connection, RegisteredMemory, register
 from torch_mscc._channels.handles import Channel, DeviceHandle
 from torch_mscc._channels.ownership import Comm, Owned, expect
@@ -40,7 +41,7 @@ class MemoryChannel(Channel):
             _own_memory(comm, local, "the local memory"),
             None if scratch is None else _own_memory(comm, scratch, "the scratch"),
         )
-        struct = abi.result(abi.MemoryChannel, "memory_channel_get", *parts)
+        struct = _abi.result(_abi.MemoryChannel, "memory_channel_get", *parts)
         self._handle = DeviceHandle(struct, *parts)
 
 
@@ -49,7 +50,9 @@ class PortChannel(Channel):
 
     def __init__(self, service: "ProxyService", semaphore: int, remote: int, local: int) -> None:
         expect(service, ProxyService, "the service")
-        struct = abi.result(abi.PortChannel, "port_channel_get", service, semaphore, remote, local)
+        struct = _abi.result(
+            _abi.PortChannel, "port_channel_get", service, semaphore, remote, local
+        )
         self._handle = DeviceHandle(struct, service)
 
 
@@ -57,18 +60,18 @@ class ProxyService(Owned):
     """A thread for the port channels of one device. It keeps what is added to it."""
 
     def __init__(self) -> None:
-        made = abi.result(ctypes.c_void_p, "proxy_service_create")
+        made = _abi.result(ctypes.c_void_p, "proxy_service_create")
         super().__init__(made, "proxy_service_destroy")
 
     def start_proxy(self) -> None:
-        abi.call("proxy_service_start", self)
+        _abi.call("proxy_service_start", self)
 
     def stop_proxy(self) -> None:
         """First finishes what kernels have asked for so far."""
-        abi.function("proxy_service_stop")(self)
+        _abi.function("proxy_service_stop")(self)
 
     def _add(self, function: str, item: Owned) -> int:
-        number = abi.result(ctypes.c_uint32, function, self, item)
+        number = _abi.result(ctypes.c_uint32, function, self, item)
         self._kept.append(item)
         return int(number.value)
 
@@ -87,4 +90,4 @@ class ProxyService(Owned):
 
     def base_port_channel(self, semaphore_id: int) -> PortChannel:
         """One whose kernel sets `remote_id` and `local_id`, or only signals and waits."""
-        return PortChannel(self, semaphore_id, abi.NO_MEMORY, abi.NO_MEMORY)
+        return PortChannel(self, semaphore_id, _abi.NO_MEMORY, _abi.NO_MEMORY)

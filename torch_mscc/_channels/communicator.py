@@ -2,7 +2,8 @@
 
 import ctypes
 
-from torch_mscc._channels import abi, buffers, devices
+from torch_mscc import _abi
+from torch_mscc._channels import buffers, devices
 from torch_mscc._channels.bootstrap import TcpBootstrap
 from torch_mscc._channels.futures import Future
 from torch_mscc._channels.ownership import Comm, Owned, expect
@@ -22,8 +23,8 @@ class RegisteredMemory(Owned):
     def __init__(self, made: ctypes.c_void_p, comm: Comm, buffer: buffers.Buffer = None) -> None:
         super().__init__(made, "memory_destroy", comm, buffer)
         self._comm = comm
-        self._data: int = abi.function("memory_data")(self) or 0
-        self._size: int = abi.function("memory_size")(self)
+        self._data: int = _abi.function("memory_data")(self) or 0
+        self._size: int = _abi.function("memory_size")(self)
 
     def data(self) -> int:
         """Its address in this process, or 0 for a peer's that only a network reaches."""
@@ -35,7 +36,7 @@ class RegisteredMemory(Owned):
 
 def register(comm: Comm, buffer: buffers.Buffer, size: int | None, mask: int) -> RegisteredMemory:
     found = buffers.span(buffer, size, "the buffer", writes=mask != 0, any_order=True)
-    made = abi.result(ctypes.c_void_p, "memory_register", comm, found.address, found.bytes, mask)
+    made = _abi.result(ctypes.c_void_p, "memory_register", comm, found.address, found.bytes, mask)
     comm.memories.add(memory := RegisteredMemory(made, comm, buffer))
     return memory
 
@@ -47,12 +48,12 @@ class Connection(Owned):
         self._comm, self._transport, self._peer, self._tag = comm, config.transport, peer, tag
         self._device = devices.of_ordinal(device)
         arguments = (comm, peer, tag, config.transport.value, device)
-        made = abi.result(ctypes.c_void_p, "connection_open", *arguments)
+        made = _abi.result(ctypes.c_void_p, "connection_open", *arguments)
         self._unflushed: set[RegisteredMemory] = set()
         super().__init__(made, "connection_destroy", comm, self._unflushed)
 
     def _finish(self) -> "Connection":
-        abi.call("connection_finish", self)
+        _abi.call("connection_finish", self)
         return self
 
     def transport(self) -> Transport:
@@ -76,14 +77,14 @@ class Connection(Owned):
         source must be ready, and stay as it is until a flush."""
         expect(dst, RegisteredMemory, "the destination")
         expect(src, RegisteredMemory, "the source")
-        abi.call("connection_write", self, dst, dst_offset, src, src_offset, size)
+        _abi.call("connection_write", self, dst, dst_offset, src, src_offset, size)
         if self._transport is Transport.CudaIpc:  # the others have copied it by now
             self._unflushed.update((dst, src))
 
     def flush(self) -> None:
         """Waits until all that has been written is there."""
         written = self._unflushed.copy()
-        abi.call("connection_flush", self)
+        _abi.call("connection_flush", self)
         self._unflushed -= written
 
 
@@ -111,19 +112,19 @@ class Communicator:
         """Never waits. Keep the memory for as long as the peer uses it."""
         if expect(memory, RegisteredMemory, "the memory")._comm is not self._comm:
             raise ArgumentError("mscc: the memory belongs to another communicator")
-        abi.call("memory_send", memory, peer, tag)
+        _abi.call("memory_send", memory, peer, tag)
 
     def recv_memory(
         self, peer: int, tag: int = 0, *, device: devices.Device = None
     ) -> Future[RegisteredMemory]:
         """GPU memory of this node is mapped for `device`, by default the current one."""
-        if not 0 <= abi.fit(peer, ctypes.c_int, "the peer") < self.bootstrap.size:
+        if not 0 <= _abi.fit(peer, ctypes.c_int, "the peer") < self.bootstrap.size:
             raise ArgumentError(f"mscc: the peer {peer} is not one of {self.bootstrap.size} ranks")
         comm = self._comm
-        arguments = (comm, peer, abi.fit(tag, ctypes.c_int, "tag"), devices.ordinal(device))
+        arguments = (comm, peer, _abi.fit(tag, ctypes.c_int, "tag"), devices.ordinal(device))
         return Future(
             self.bootstrap._queues["memory", peer, tag],
-            lambda: RegisteredMemory(abi.result(ctypes.c_void_p, "memory_recv", *arguments), comm),
+            lambda: RegisteredMemory(_abi.result(ctypes.c_void_p, "memory_recv", *arguments), comm),
         )
 
     def connect(self, endpoint: Endpoint, peer: int, tag: int = 0) -> Future[Connection]:
@@ -133,4 +134,4 @@ class Communicator:
 
     def check(self) -> None:
         """Raises the fault of any of its channels. Synchronise the device first."""
-        abi.call("comm_check", self._comm)
+        _abi.call("comm_check", self._comm)

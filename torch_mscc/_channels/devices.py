@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_mscc._channels import abi
+from torch_mscc import _abi
 from torch_mscc._errors import ArgumentError
 
 Device = torch.device | str | int | None
@@ -13,7 +13,7 @@ Device = torch.device | str | int | None
 def ordinal(device: Device) -> int:
     """None is the current GPU, or the CPU where there is none."""
     if device is None:
-        return torch.cuda.current_device() if torch.cuda.is_available() else abi.CPU
+        return torch.cuda.current_device() if torch.cuda.is_available() else _abi.CPU
     try:
         named = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except RuntimeError:
@@ -21,19 +21,19 @@ def ordinal(device: Device) -> int:
     if named is None or named.type not in ("cpu", "cuda"):
         raise ArgumentError(f"mscc: the device {device!r} is neither the CPU nor a CUDA GPU")
     if named.type == "cpu":
-        return abi.CPU
+        return _abi.CPU
     if (named.index or 0) >= (count := torch.cuda.device_count()):
         raise ArgumentError(f"mscc: there is no device {named}: this process sees {count} GPUs")
     return torch.cuda.current_device() if named.index is None else named.index
 
 
 def of_ordinal(number: int) -> torch.device:
-    return torch.device("cpu") if number == abi.CPU else torch.device("cuda", number)
+    return torch.device("cpu") if number == _abi.CPU else torch.device("cuda", number)
 
 
 def stream_handle(stream: Any, device: int) -> int:
     """Takes torch's, CuPy's or a raw one. None is torch's current stream."""
-    if device == abi.CPU:
+    if device == _abi.CPU:
         return 0
     if stream is None:
         return int(torch.cuda.current_stream(device).cuda_stream)

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_mscc import _backend, _library
-from torch_mscc._channels import abi, buffers, compiler, devices
+from torch_mscc import _abi, _backend
+from torch_mscc._channels import buffers, compiler, devices
 from torch_mscc._channels.handles import DeviceHandle
 from torch_mscc._errors import ArgumentError
 
@@ -51,7 +51,7 @@ def _is_pinned(argument: Any) -> bool:
 @functools.cache
 def _load(device: int, cubin: Path, name: str) -> ctypes.c_void_p:
     arguments = (device, cubin.read_bytes(), name.encode())
-    function: ctypes.c_void_p = abi.result(ctypes.c_void_p, "kernel_load", *arguments)
+    function: ctypes.c_void_p = _abi.result(ctypes.c_void_p, "kernel_load", *arguments)
     return function
 
 
@@ -60,8 +60,8 @@ class Kernel:
 
     def __init__(self, compiled: compiler.Compiled, name: str, device: int) -> None:
         self.name, self.path, self._device = name, compiled.path, device
-        if device == abi.CPU:
-            _library.load()
+        if device == _abi.CPU:
+            _abi.load()
             self._host = ctypes.CDLL(str(compiled.path))
             self._host.mscc_entry_parameters.restype = ctypes.POINTER(ctypes.c_uint)
             codes = itertools.takewhile(bool, self._host.mscc_entry_parameters())
@@ -115,17 +115,17 @@ class Kernel:
         packed = map(self._pack, itertools.count(1), arguments, self._parameters)
         pointers = (ctypes.c_char_p * len(arguments))(*packed)
         grid = {"blocks": blocks, "threads": threads, "shared_bytes": shared_bytes}
-        options = abi.LaunchOptions(
+        options = _abi.LaunchOptions(
             device=self._device,
             stream=devices.stream_handle(stream, self._device),
             overlap=overlap,
-            **{name: abi.fit(value, ctypes.c_uint32, name) for name, value in grid.items()},
+            **{name: _abi.fit(value, ctypes.c_uint32, name) for name, value in grid.items()},
         )
-        if self._device != abi.CPU:
+        if self._device != _abi.CPU:
             _backend.note_launch()
-            abi.call("kernel_launch", self._function, ctypes.byref(options), pointers)
+            _abi.call("kernel_launch", self._function, ctypes.byref(options), pointers)
             return
-        with abi.in_call():
+        with _abi.in_call():
             self._host.mscc_entry_run(pointers)
 
 
@@ -147,7 +147,7 @@ def compile_kernel(
             f"mscc: {source[:80]!r} is no source code; give a file as a pathlib.Path"
         )
     architecture = None
-    if (number := devices.ordinal(device)) != abi.CPU:
+    if (number := devices.ordinal(device)) != _abi.CPU:
         major, minor = torch.cuda.get_device_capability(number)
         architecture = 10 * major + minor
     flags = [f"-D{key}={value}" for key, value in (defines or {}).items()]

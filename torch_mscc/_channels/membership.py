@@ -6,8 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_mscc import _adapters
-from torch_mscc._channels import abi, devices
+from torch_mscc import _abi, _adapters
+from torch_mscc._channels import devices
 from torch_mscc._channels.communicator import Communicator
 from torch_mscc._channels.ownership import expect
 from torch_mscc._errors import ArgumentError
@@ -30,5 +30,5 @@ def communicator_of(comm: object) -> tuple[Any, int]:
 def describe(comm: object, device: devices.Device) -> dict[str, Any]:
     """See mscc_comm_describe."""
     text = ctypes.create_string_buffer(1024)
-    abi.call("comm_describe", communicator_of(comm)[0], devices.ordinal(device), text, len(text))
+    _abi.call("comm_describe", communicator_of(comm)[0], devices.ordinal(device), text, len(text))
     return dict(json.loads(text.value))

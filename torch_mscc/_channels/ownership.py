@@ -11,8 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from torch_mscc import _backend, _library
-from torch_mscc._channels import abi
+from torch_mscc import _abi, _backend
 
 T = TypeVar("T")
 
@@ -28,7 +27,7 @@ def _destroy_due() -> None:
     with contextlib.suppress(IndexError):
         while True:
             destructor, address, _kept_until_now = _put_off.pop(0)
-            abi.function(destructor)(address)
+            _abi.function(destructor)(address)
 
 
 def _release(process: int, destructor: str, address: int | None, kept: list[Any]) -> None:
@@ -60,8 +59,8 @@ class Owned:
 class Comm(Owned):
     """An mscc_comm, which all objects that are made from it share."""
 
-    def __init__(self, options: abi.CommOptions) -> None:
-        made = abi.result(ctypes.c_void_p, "comm_create", ctypes.byref(options))
+    def __init__(self, options: _abi.CommOptions) -> None:
+        made = _abi.result(ctypes.c_void_p, "comm_create", ctypes.byref(options))
         super().__init__(made, "comm_destroy")
         _backend.native().watch_failures(made.value)
         self.process = os.getpid()
@@ -77,7 +76,7 @@ def check_all() -> None:
     errors = []
     for comm in _own_comms():
         try:
-            abi.call("comm_check", comm)
+            _abi.call("comm_check", comm)
         except torch.distributed.DistBackendError as error:
             errors.append(error)
     if errors:
@@ -97,12 +96,12 @@ def expect(value: object, kind: type[T], name: str) -> T:
 def _leave() -> None:
     """Peers may still need what this rank has sent. Memory stays, as tensors may be using it."""
     if _own_comms():
-        _library.load().mscc_announce_exit()
+        _abi.load().mscc_announce_exit()
     if hasattr(sys, "last_value"):
         for comm in _own_comms():
-            abi.function("comm_abort")(comm)
+            _abi.function("comm_abort")(comm)
     for one in sorted(_living, key=lambda one: one._number, reverse=True):
-        if abi.threads_in_calls or not one._ends_at_exit:
+        if _abi.threads_in_calls or not one._ends_at_exit:
             one._finalizer.detach()
         else:
             one._finalizer()

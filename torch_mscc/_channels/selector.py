@@ -9,7 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_mscc._channels import abi, membership
+from torch_mscc import _abi
+from torch_mscc._channels import membership
 from torch_mscc._channels.algorithms import Algorithm, Invocation, read_invocation, report
 from torch_mscc._channels.ownership import expect
 
@@ -42,7 +43,7 @@ def _select(context: int, call: Any, out: Any) -> int:
     return 0
 
 
-_SELECT = abi.Selector(_select)
+_SELECT = _abi.Selector(_select)
 
 
 def set_algorithm_selector(

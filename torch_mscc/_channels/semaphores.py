@@ -2,7 +2,7 @@
 
 import ctypes
 
-from torch_mscc._channels import abi
+from torch_mscc import _abi
 from torch_mscc._channels.communicator import Communicator, Connection
 from torch_mscc._channels.handles import DeviceHandle
 from torch_mscc._channels.ownership import Owned, expect
@@ -18,7 +18,7 @@ class Semaphore(Owned):
         self._connection = expect(connection, Connection, "the connection")
         if expect(communicator, Communicator, "the communicator")._comm is not connection._comm:
             raise ArgumentError("mscc: the connection belongs to another communicator")
-        made = abi.result(ctypes.c_void_p, "semaphore_create", connection, self._kind)
+        made = _abi.result(ctypes.c_void_p, "semaphore_create", connection, self._kind)
         super().__init__(made, "semaphore_destroy", connection)
 
     def connection(self) -> Connection:
@@ -28,24 +28,24 @@ class Semaphore(Owned):
 class _FromHost(Semaphore):
     def signal(self) -> None:
         """Arrives after the connection's earlier writes."""
-        abi.call("semaphore_signal", self)
+        _abi.call("semaphore_signal", self)
 
 
 class _ToKernel(Semaphore):
     def device_handle(self) -> DeviceHandle:
         """An mscc_semaphore_handle."""
-        return DeviceHandle(abi.result(abi.SemaphoreHandle, "semaphore_get_handle", self), self)
+        return DeviceHandle(_abi.result(_abi.SemaphoreHandle, "semaphore_get_handle", self), self)
 
 
 class Host2HostSemaphore(_FromHost):
     _kind = 0
 
     def wait(self) -> None:
-        abi.call("semaphore_wait", self)
+        _abi.call("semaphore_wait", self)
 
     def poll(self) -> bool:
         """Takes a signal if one has come."""
-        return bool(abi.result(ctypes.c_int, "semaphore_poll", self))
+        return bool(_abi.result(ctypes.c_int, "semaphore_poll", self))
 
 
 class Host2DeviceSemaphore(_FromHost, _ToKernel):

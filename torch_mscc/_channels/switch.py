@@ -3,7 +3,8 @@
 import ctypes
 from collections.abc import Iterable
 
-from torch_mscc._channels import abi, buffers, devices
+from torch_mscc import _abi
+from torch_mscc._channels import buffers, devices
 from torch_mscc._channels.communicator import Communicator
 from torch_mscc._channels.handles import Channel, DeviceHandle
 from torch_mscc._channels.ownership import Owned, expect
@@ -22,10 +23,10 @@ class NvlsConnection:
 
     def __init__(self, communicator: Communicator, ranks: Iterable[int], most: int | None) -> None:
         self._comm = expect(communicator, Communicator, "the communicator")._comm
-        numbers = [abi.fit(rank, ctypes.c_int, "a rank") for rank in ranks]
+        numbers = [_abi.fit(rank, ctypes.c_int, "a rank") for rank in ranks]
         self._party = ((ctypes.c_int * len(numbers))(*numbers), len(numbers), devices.ordinal(None))
         self._most = most
-        abi.call("switch_check", self._comm, *self._party)
+        _abi.call("switch_check", self._comm, *self._party)
 
     def bind_allocated_memory(
         self, buffer: buffers.Buffer, size: int | None = None
@@ -39,7 +40,7 @@ class NvlsConnection:
             )
         binding = ctypes.c_void_p()
         arguments = (*self._party, found.address, found.bytes, ctypes.byref(binding))
-        struct = abi.result(abi.SwitchChannel, "switch_bind", self._comm, *arguments)
+        struct = _abi.result(_abi.SwitchChannel, "switch_bind", self._comm, *arguments)
         return SwitchChannel(
             DeviceHandle(struct, Owned(binding, "switch_unbind", self._comm, buffer))
         )

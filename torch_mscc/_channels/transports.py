@@ -4,7 +4,8 @@ import dataclasses
 import enum
 from collections.abc import Iterable
 
-from torch_mscc._channels import abi, devices
+from torch_mscc import _abi
+from torch_mscc._channels import devices
 from torch_mscc._channels.ownership import expect
 
 
@@ -87,7 +88,7 @@ class EndpointConfig:
     def _ordinal(self) -> int:
         transport = expect(self.transport, Transport, "the endpoint")
         if self.device is None and transport is Transport.SharedMemory:
-            return abi.CPU
+            return _abi.CPU
         return devices.ordinal(self.device)
 
 

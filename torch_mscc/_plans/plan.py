@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from torch_mscc._channels import abi, membership
+from torch_mscc import _abi
+from torch_mscc._channels import membership
 from torch_mscc._channels.algorithms import Algorithm
 from torch_mscc._plans import drawing, writer
 from torch_mscc._plans.language import Schedule
@@ -24,7 +25,7 @@ class Plan(Algorithm):
     """A proved schedule for one layout of ranks. It comes from `Program.compile` or `load`."""
 
     def __init__(self, address: int, text: str) -> None:
-        self._struct, self.text = abi.Algorithm.from_address(address), text
+        self._struct, self.text = _abi.Algorithm.from_address(address), text
 
     @property
     def nodes(self) -> tuple[int, ...]:
@@ -45,7 +46,7 @@ class Plan(Algorithm):
 def _parse(text: str, origin: str | None) -> Plan:
     data = text.encode()
     name = origin and origin.encode()
-    address = abi.result(ctypes.c_void_p, "plan_parse", data, len(data), name)
+    address = _abi.result(ctypes.c_void_p, "plan_parse", data, len(data), name)
     return Plan(address.value, text.removeprefix("\ufeff"))
 
 
@@ -56,7 +57,7 @@ def loads(text: str) -> Plan:
 
 def load(path: File) -> Plan:
     """The same for the file."""
-    address = abi.result(ctypes.c_void_p, "plan_load", os.fsencode(path))
+    address = _abi.result(ctypes.c_void_p, "plan_load", os.fsencode(path))
     return Plan(address.value, Path(path).read_text(encoding="utf-8-sig", errors="replace"))
 
 

@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch_mscc import _units
+from torch_mscc import _abi, _units
 from torch_mscc._bench.named import COLLECTIVES
-from torch_mscc._channels import abi
 from torch_mscc._plans.plan import Plan
 from torch_mscc._plans.writer import lay_out
 from torch_mscc._tuner.rules import Rule
@@ -23,7 +22,7 @@ def read(path: Path) -> dict[str, Any]:
     """An empty table if there is no file. One that cannot be read is never overwritten."""
     if not path.exists():
         return {"format": FORMAT, "version": VERSION, "entries": []}
-    abi.call("tuning_check", os.fsencode(path))
+    _abi.call("tuning_check", os.fsencode(path))
     return dict(json.loads(path.read_text(encoding="utf-8-sig")))
 
 

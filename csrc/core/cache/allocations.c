@@ -344,10 +344,10 @@ void mscc_cache_name_routes(mscc_comm *comm, mscc_cache_request *request, mscc_c
     mscc_unlock();
 }
 
-void mscc_cache_stats(mscc_stats *stats) {
+void mscc_cache_count(mscc_counters *counters) {
     mscc_lock();
-    stats->mapped_bytes = mscc_exports_bytes(&stats->mapped_allocations);
-    stats->hits = table.hits;
-    stats->misses = table.misses;
+    counters->mapped_bytes = mscc_exports_bytes(&counters->mapped_allocations);
+    counters->hits = table.hits;
+    counters->misses = table.misses;
     mscc_unlock();
 }

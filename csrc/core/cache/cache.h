@@ -38,7 +38,7 @@ void mscc_cache_end_launch(void);
  * do the same. */
 void mscc_cache_flush(void);
 
-void mscc_cache_stats(mscc_stats *stats);
+void mscc_cache_count(mscc_counters *counters);
 
 /* These are under the lock. The first may let go of it meanwhile. */
 

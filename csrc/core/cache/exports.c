@@ -327,7 +327,7 @@ void mscc_exports_leave(mscc_comm *comm) {
     comm->cache = NULL;
 }
 
-uint64_t mscc_exports_bytes(uint32_t *count) {
+uint64_t mscc_exports_bytes(uint64_t *count) {
     *count = 0;
     for (const mscc_export *export = mscc_exports.first; export; export = export->next)
         *count += export->live_bytes + export->revoked_bytes != 0;

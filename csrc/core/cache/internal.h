@@ -76,7 +76,7 @@ bool mscc_exports_expect_answers(void);
 mscc_status mscc_exports_join(mscc_comm *comm, int device, uint64_t budget, mscc_control *control,
                               mscc_mappings *known);
 void mscc_exports_leave(mscc_comm *comm);
-uint64_t mscc_exports_bytes(uint32_t *count);
+uint64_t mscc_exports_bytes(uint64_t *count);
 void mscc_exports_on_lost_link(const mscc_link *link);
 void mscc_exports_on_fork(void);
 

@@ -11,7 +11,6 @@
 #include "core/health.h"
 #include "core/mail.h"
 
-enum { AUTO, TCP, VERBS }; /* MSCC_NET, in the order of settings.def */
 enum { FAST_MEGABITS = 10000, SOCKETS_WHEN_FAST = 4 };
 
 typedef struct visit {
@@ -88,11 +87,12 @@ static mscc_status learn_partners(const visit *self) {
 }
 
 /* With as much memory as both engines' docks take, so that a low limit shows now. */
-static mscc_status try_verbs(const mscc_comm *comm, const mscc_nic **nic) {
+static mscc_status try_net(const mscc_comm *comm, const mscc_net *net, const mscc_nic **nic) {
     mscc_region region = {.dma_buf = -1};
     mscc_segment memory;
     int descriptor = -1;
-    MSCC_TRY(mscc_verbs.choose_nic(mscc_cluster_wish(comm, NULL), nic));
+    MSCC_TRY(net->choose_nic(mscc_cluster_wish(comm, NULL), nic));
+    if (net->uses_sockets) return MSCC_OK;
     for (int engine = 0; engine < MSCC_ENGINES; engine++) {
         region.bytes += mscc_lay_out_docks(&comm->cluster->nodes, (mscc_engine)engine).slots_bytes;
     }
@@ -100,40 +100,55 @@ static mscc_status try_verbs(const mscc_comm *comm, const mscc_nic **nic) {
     close(descriptor);
     region.data = memory.base;
     region.nic = *nic;
-    const mscc_status status = mscc_verbs.enrol(&region);
-    mscc_verbs.withdraw(&region);
+    const mscc_status status = net->enrol(&region);
+    net->withdraw(&region);
     mscc_shm.release(&memory);
     return status;
 }
 
-static mscc_status agree_on_net(const visit *self) {
-    mscc_comm *comm = self->comm;
-    mscc_cluster *cluster = comm->cluster;
-    mscc_message message = {.kind = MSCC_READY};
-    if (comm->settings.net != TCP) {
-        mscc_unlock();
-        const mscc_status status = try_verbs(comm, &cluster->nic);
-        mscc_lock();
-        message.ready.has_adapter = cluster->nic != NULL;
-        if (status != MSCC_OK) {
-            snprintf(message.ready.objection, sizeof message.ready.objection,
-                     "rank %d cannot use verbs: %.400s", mscc_own_job_rank(comm),
-                     mscc_last_error());
-        }
+/* Lets go of the lock meanwhile. A net that MSCC_NET rules out counts as unusable. */
+static mscc_readiness try_nets(const mscc_comm *comm, const mscc_nic *nics[MSCC_NETS]) {
+    mscc_readiness own = {0};
+    mscc_unlock();
+    for (int i = MSCC_NETS - 1; i >= 0; i--) {
+        const bool is_allowed = comm->settings.net == 0 || comm->settings.net == i + 1;
+        if (is_allowed && try_net(comm, mscc_nets[i], &nics[i]) == MSCC_OK) continue;
+        own.unusable |= 1u << i;
+        if (!is_allowed || *own.objection) continue;
+        snprintf(own.objection, sizeof own.objection, "rank %d cannot use %s: %.400s",
+                 mscc_own_job_rank(comm), mscc_nets[i]->name, mscc_last_error());
     }
+    mscc_lock();
+    for (int i = 0; i < MSCC_NETS; i++)
+        own.has_adapter |= (uint32_t)(nics[i] && !mscc_nets[i]->uses_sockets) << i;
+    return own;
+}
+
+/* The most preferred net that every rank can use. */
+static mscc_status agree_on_net(const visit *self) {
+    const mscc_comm *comm = self->comm;
+    const mscc_nic *nics[MSCC_NETS] = {0};
+    mscc_message message = {.kind = MSCC_READY, .ready = try_nets(comm, nics)};
+    const uint32_t own = message.ready.unusable;
     tell_host(self, &message);
     MSCC_TRY(hear(self, MSCC_GO, &message));
-    const char *objection = message.go.objection;
-    cluster->net = comm->settings.net != TCP && !*objection ? &mscc_verbs : &mscc_tcp;
-    if (cluster->net == &mscc_verbs) return MSCC_OK;
-    if (comm->settings.net == VERBS)
-        return mscc_fail(MSCC_ERR_UNSUPPORTED, "MSCC_NET is verbs, but %s", objection);
-    /* Whoever has paid for adapters will want to know. */
-    if (*objection && comm->group_rank == 0) {
-        mscc_log(message.go.has_adapter ? MSCC_LOG_WARNING : MSCC_LOG_INFO,
-                 "group %s uses TCP between nodes, because %s", comm->name, objection);
+    const mscc_readiness *all = &message.go;
+    int chosen = MSCC_NETS - 1;
+    while (chosen >= 0 && (all->unusable | own) >> chosen & 1) chosen--;
+    if (chosen < 0) {
+        return mscc_fail(MSCC_ERR_UNSUPPORTED, "MSCC_NET is %s, but %s",
+                         comm->settings.net == 0 ? "auto" : mscc_nets[comm->settings.net - 1]->name,
+                         all->objection);
     }
-    return mscc_tcp.choose_nic((mscc_nic_wish){0}, &cluster->nic);
+    comm->cluster->net = mscc_nets[chosen];
+    comm->cluster->nic = nics[chosen];
+    /* Whoever has paid for adapters will want to know. */
+    if (*all->objection && comm->group_rank == 0) {
+        mscc_log(all->has_adapter >> (chosen + 1) != 0 ? MSCC_LOG_WARNING : MSCC_LOG_INFO,
+                 "group %s uses %s between nodes, because %s", comm->name,
+                 mscc_nets[chosen]->uses_sockets ? "TCP" : mscc_nets[chosen]->name, all->objection);
+    }
+    return MSCC_OK;
 }
 
 mscc_status mscc_cluster_meet(mscc_comm *comm, mscc_link *host, uint64_t meeting, int64_t since) {

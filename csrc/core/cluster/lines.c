@@ -20,12 +20,11 @@ enum {
     SOCKETS_EVERY = 64, /* rounds, where sockets only say that a peer has come or gone */
 };
 
-static _Atomic uint64_t connections, bytes_sent[2];
+static _Atomic uint64_t connections, bytes_sent[MSCC_NETS];
 
-void mscc_proxy_stats(mscc_stats *stats) {
-    stats->connections = connections;
-    stats->tcp_bytes = bytes_sent[0];
-    stats->verbs_bytes = bytes_sent[1];
+void mscc_proxy_count(mscc_counters *counters) {
+    counters->connections = connections;
+    for (int net = 0; net < MSCC_NETS; net++) counters->bytes_sent[net] = bytes_sent[net];
 }
 
 void mscc_line_make_busy(mscc_proxy *proxy, mscc_line *line) {
@@ -174,7 +173,7 @@ static mscc_status post(mscc_proxy *proxy, mscc_engine engine, const mscc_port_r
     MSCC_TRY(queue(proxy, line,
                    (mscc_put){request->from, request->to, request->bytes, request->signal,
                               request->value, request->flush}));
-    bytes_sent[proxy->net == &mscc_verbs] += request->bytes;
+    bytes_sent[proxy->net_index] += request->bytes;
     if (line->state == MSCC_LINE_CLOSED) drop_puts(line);
     mscc_line_make_busy(proxy, line);
     return MSCC_OK;

@@ -9,16 +9,11 @@
 #include "base/system.h"
 #include "core/cluster/proxy_state.h"
 #include "core/engine.h"
+#include "core/fifo_reader.h"
 #include "core/health.h"
 #include "core/socket.h"
 #include "kernels/host/primitives.h"
 
-/* Nothing tells the host that a kernel has posted, so a GPU's FIFO is polled: all the time just
- * after a call, then between short naps, and at last between long ones. */
-#define POLL_FOR (2 * MSCC_MS)
-#define NAP_FOR (200 * MSCC_MS)
-#define SHORT_NAP (MSCC_MS / 20)
-#define LONG_NAP MSCC_MS
 #define FOR_EVER (-1)
 
 /* A wire that lacks one stripe stays readable on its other sockets. */
@@ -45,9 +40,8 @@ static bool read_fifo(mscc_proxy *proxy, mscc_engine engine) {
     if (!fifo) return false;
     const uint64_t first = mscc_load_relaxed(&fifo->taken);
     uint64_t next = first;
-    for (; mscc_load_acquire(&fifo->entries[next % MSCC_FIFO_ENTRIES].stamp) == next + 1; next++) {
-        mscc_lines_post(proxy, engine, &fifo->entries[next % MSCC_FIFO_ENTRIES].request);
-    }
+    for (const mscc_port_request *request; (request = mscc_fifo_peek(fifo, next)); next++)
+        mscc_lines_post(proxy, engine, request);
     if (next == first) return false;
     mscc_store_release(&fifo->taken, next);
     if (engine == MSCC_CUDA) proxy->gpu_busy_at = mscc_now();
@@ -106,9 +100,7 @@ bool mscc_proxy_delegate(void *argument, bool leaving) {
     mscc_proxy *proxy = argument;
     if (!proxy->has_cores) return mscc_proxy_help(proxy, leaving);
     const mscc_fifo *fifo = fifo_of(proxy, MSCC_HOST);
-    const uint64_t next = mscc_load_relaxed(&fifo->taken);
-    const bool unread =
-        mscc_load_relaxed(&fifo->entries[next % MSCC_FIFO_ENTRIES].stamp) == next + 1;
+    const bool unread = mscc_fifo_peek(fifo, mscc_load_relaxed(&fifo->taken)) != NULL;
     const bool was_helped = proxy->helped_at != 0 && atomic_exchange(&proxy->helped_at, 0) != 0;
     if (unread || was_helped) mscc_proxy_wake(proxy);
     return false;
@@ -134,9 +126,7 @@ static bool sleep_for(mscc_proxy *proxy, int64_t nanoseconds, bool watches_lines
 }
 
 static int64_t nap_for_gpu(const mscc_proxy *proxy, int64_t now) {
-    if (!proxy->fifos[MSCC_CUDA]) return FOR_EVER;
-    const int64_t idle = now - proxy->gpu_busy_at;
-    return idle < POLL_FOR ? 0 : idle < NAP_FOR ? SHORT_NAP : LONG_NAP;
+    return proxy->fifos[MSCC_CUDA] ? mscc_fifo_nap(now - proxy->gpu_busy_at) : FOR_EVER;
 }
 
 /* While a team of the host helps, the thread keeps away from the lines, or each packet would wake
@@ -148,11 +138,11 @@ static void *serve(void *argument) {
         const bool moved = do_round(proxy);
         if (moved) proxy->idle_wakings = 0;
         const int64_t now = mscc_now();
-        if (now - proxy->helped_at > LONG_NAP) proxy->helped_at = 0;
+        if (now - proxy->helped_at > MSCC_LONG_NAP) proxy->helped_at = 0;
         const bool helped = proxy->helped_at != 0;
         proxy->asleep = true; /* before we look at the GPU's time: see mscc_proxy_expect */
         int64_t nap = nap_for_gpu(proxy, now);
-        if (helped && nap == FOR_EVER) nap = LONG_NAP;
+        if (helped && nap == FOR_EVER) nap = MSCC_LONG_NAP;
         if (moved && !helped) nap = 0;
         if (nap != 0 && !helped) {
             mscc_lines_arm(proxy);
@@ -161,7 +151,8 @@ static void *serve(void *argument) {
         if (nap == 0) proxy->asleep = false;
         const bool in_vain = nap != 0 && proxy->idle_wakings > MOST_IDLE_WAKINGS;
         if (in_vain) proxy->idle_wakings--;
-        if (sleep_for(proxy, in_vain ? LONG_NAP : nap, !helped && !in_vain)) proxy->idle_wakings++;
+        if (sleep_for(proxy, in_vain ? MSCC_LONG_NAP : nap, !helped && !in_vain))
+            proxy->idle_wakings++;
     }
     pthread_mutex_unlock(&proxy->lock);
     return NULL;
@@ -213,6 +204,7 @@ mscc_status mscc_proxy_create(mscc_comm *comm, mscc_proxy **out) {
 mscc_status mscc_proxy_start(mscc_proxy *proxy, const mscc_net *net, const mscc_nic *nic) {
     mscc_lent_memory fifo;
     proxy->net = net;
+    proxy->net_index = mscc_net_index(net->name);
     proxy->has_cores = net->uses_sockets && mscc_has_cores_to_spare();
     proxy->nics[MSCC_HOST] = proxy->nics[MSCC_CUDA] = nic;
     MSCC_TRY(mscc_proxy_fifo(proxy, MSCC_HOST, &fifo));

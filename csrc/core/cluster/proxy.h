@@ -59,4 +59,4 @@ void mscc_proxy_expect(mscc_proxy *proxy);
 void mscc_proxy_on_wire(mscc_proxy *proxy, int peer, const mscc_wire_request *request, int socket);
 void mscc_proxy_on_departure(mscc_proxy *proxy);
 
-void mscc_proxy_stats(mscc_stats *stats);
+void mscc_proxy_count(mscc_counters *counters);

@@ -65,6 +65,7 @@ struct mscc_proxy {
     mscc_comm *comm;
     pthread_mutex_t lock;
     const mscc_net *net;
+    int net_index;
     const mscc_nic *nics[MSCC_ENGINES];
     int events, alarm; /* an epoll and an eventfd */
     mscc_area *fifos[MSCC_ENGINES], *docks[MSCC_ENGINES];

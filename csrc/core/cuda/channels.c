@@ -6,7 +6,7 @@
 #include "core/channel.h"
 #include "core/cluster/cluster.h"
 #include "core/cuda/pool.h"
-#include "core/grid.h"
+#include "core/cuda/shared_gpu.h"
 #include "core/health.h"
 
 static bool sees_all_gpus(int visible) {

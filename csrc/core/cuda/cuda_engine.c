@@ -11,7 +11,7 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static mscc_cuda_engine *engines, *remains;
-static mscc_path_counts counts_of_freed;
+static uint64_t counts_of_freed[MSCC_ALGOS];
 static _Atomic pid_t owner; /* the child of a fork must keep away from CUDA, and from the lock */
 
 /* All but what the nodes of an unseen graph still use. */
@@ -27,12 +27,6 @@ static void release_scratch(mscc_cuda_engine *engine) {
         mscc_pool_return(channel->stream);
         if (channel->owns_beacons) mscc_pool_return(channel->beacon);
     }
-    mscc_visit visit;
-    if (engine->repeats && mscc_gpu_enter(engine->device, &visit) == MSCC_OK) {
-        mscc_repeats_release(engine->repeats);
-        mscc_gpu_leave(&visit);
-    }
-    free(engine->repeats);
     /* Such a node still reads the GPU's table, which the pool never frees, and then gives up. */
     mscc_pool_return(engine->site.mappings);
     if (engine->site.control) {
@@ -164,15 +158,15 @@ bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline) {
     return true;
 }
 
-static mscc_status add_counts(const mscc_cuda_engine *engine, mscc_path_counts *total) {
+static mscc_status add_counts(const mscc_cuda_engine *engine, uint64_t total[MSCC_ALGOS]) {
     if (!engine->ready) return MSCC_OK;
-    uint64_t calls[MSCC_PATHS];
+    uint64_t calls[MSCC_ALGOS];
     mscc_visit visit;
     MSCC_TRY(mscc_gpu_enter(engine->device, &visit));
     const mscc_status status =
         mscc_gpu_copy(visit.gpu, calls, engine->site.state->calls, sizeof calls);
     mscc_gpu_leave(&visit);
-    if (status == MSCC_OK) mscc_add_path_counts(total, calls);
+    if (status == MSCC_OK) mscc_add_calls(total, calls);
     return status;
 }
 
@@ -242,7 +236,7 @@ static bool seal(const mscc_cuda_engine *engine) {
 static void retire(mscc_cuda_engine *engine) {
     mscc_holds_disown(&engine->far.watch);
     MSCC_FOR_CHANNELS (channel, engine) mscc_holds_disown(&channel->watch);
-    add_counts(engine, &counts_of_freed);
+    add_counts(engine, counts_of_freed);
     if (engine->in_unseen_graphs) {
         release_scratch(engine);
         engine->next = remains;
@@ -283,27 +277,28 @@ void mscc_cuda_settle(void) {
 }
 
 static void count_scratch(const mscc_transport *transport, const mscc_segment *segment,
-                          mscc_stats *stats) {
-    stats->scratch_bytes[transport == &mscc_cuda_ipc ? MSCC_CUDA : MSCC_HOST] += segment->bytes;
+                          mscc_counters *counters) {
+    *(transport == &mscc_cuda_ipc ? &counters->gpu_scratch_bytes : &counters->host_scratch_bytes) +=
+        segment->bytes;
 }
 
-mscc_status mscc_cuda_engine_stats(mscc_stats *stats) {
+mscc_status mscc_cuda_engine_count(mscc_counters *counters) {
     if (owner != getpid()) return MSCC_OK;
     mscc_status status = MSCC_OK;
     pthread_mutex_lock(&lock);
-    stats->calls[MSCC_CUDA] = counts_of_freed;
+    mscc_add_calls(counters->calls[MSCC_CUDA], counts_of_freed);
     for (const mscc_cuda_engine *engine = engines; engine && status == MSCC_OK;
          engine = engine->next) {
         MSCC_FOR_CHANNELS (channel, engine) {
             if (channel->ready && channel->direction == MSCC_RECV)
-                count_scratch(channel->transport, &channel->segment, stats);
+                count_scratch(channel->transport, &channel->segment, counters);
         }
         if (!engine->ready) continue;
-        status = add_counts(engine, &stats->calls[MSCC_CUDA]);
-        stats->scratch_bytes[MSCC_CUDA] += sizeof(mscc_state) + sizeof(mscc_mappings);
-        count_scratch(engine->transport, &engine->arenas[engine->site.rank], stats);
-        stats->scratch_bytes[MSCC_HOST] += engine->far.docks.bytes;
-        stats->scratch_bytes[MSCC_CUDA] +=
+        status = add_counts(engine, counters->calls[MSCC_CUDA]);
+        counters->gpu_scratch_bytes += sizeof(mscc_state) + sizeof(mscc_mappings);
+        count_scratch(engine->transport, &engine->arenas[engine->site.rank], counters);
+        counters->host_scratch_bytes += engine->far.docks.bytes;
+        counters->gpu_scratch_bytes +=
             engine->far.state.bytes + engine->far.work.bytes + engine->far.slots.bytes;
     }
     pthread_mutex_unlock(&lock);

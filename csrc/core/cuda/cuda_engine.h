@@ -8,7 +8,6 @@
 #include "core/cuda/module.h"
 #include "core/cuda/multicast.h"
 #include "core/cuda/order.h"
-#include "core/cuda/repeats.h"
 #include "core/engine.h"
 #include "kernels/batch.h"
 #include "kernels/switch_call.h"
@@ -53,7 +52,6 @@ typedef struct mscc_cuda_engine {
     atomic_bool ready;
     mscc_order order;
     uint64_t launches;
-    mscc_repeats *repeats; /* NULL where calls are not replayed */
     mscc_site site;
     mscc_watch watch;
     const mscc_transport *transport;
@@ -78,6 +76,13 @@ typedef struct mscc_cuda_engine {
 #define MSCC_FOR_CHANNELS(channel, engine) \
     for (mscc_cuda_channel *channel = (engine)->channels; (channel); (channel) = (channel)->next)
 
+/* How a built-in kernel is launched. */
+static inline mscc_launch mscc_launch_of(const mscc_comm *comm, mscc_kernel kernel, unsigned teams,
+                                         CUstream stream) {
+    return (mscc_launch){kernel, teams, MSCC_BLOCK_THREADS, stream, comm->settings.overlap_launches,
+                         0};
+}
+
 /* The communicator's engine, which is made on `gpu` if there is none. During a visit to it. */
 mscc_status mscc_cuda_engine_get(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_engine **engine);
 
@@ -100,10 +105,6 @@ mscc_status mscc_switch_prepare(mscc_comm *comm, mscc_cuda_engine *engine, const
 mscc_status mscc_switch_enqueue(const mscc_comm *comm, mscc_cuda_engine *engine,
                                 const mscc_request *request, mscc_switch_call *step,
                                 CUstream stream, bool captured);
-
-/* How many of the job's ranks use a GPU, as the largest group that has been set up on it found, or
- * 0 before the first. */
-int mscc_cuda_sharers_of(int device);
 
 /* Whether a group of all the job's ranks has tested peer access, and found that it works. */
 bool mscc_cuda_job_has_peer_access(void);

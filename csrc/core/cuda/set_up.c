@@ -1,7 +1,6 @@
 /* What the first collective on a GPU does once, with all ranks: agree on a grid, make scratch, and
  * find out with real data whether the GPUs can reach each other's. The caller's stream is left
  * alone, since it may be capturing. */
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -10,7 +9,7 @@
 #include "core/cache/cache.h"
 #include "core/cuda/cuda_engine.h"
 #include "core/cuda/pool.h"
-#include "core/grid.h"
+#include "core/cuda/shared_gpu.h"
 #include "core/health.h"
 #include "core/mail.h"
 #include "core/tuning.h"
@@ -50,23 +49,6 @@ static bool has_nvlink_to_all(const mscc_gpu *gpu, const mscc_gpu_card cards[], 
     return atomics;
 }
 
-static _Atomic struct census {
-    int32_t world, sharers;
-} largest_group_on[MSCC_MAX_GPUS];
-
-int mscc_cuda_sharers_of(int device) {
-    const struct census known = largest_group_on[device];
-    return known.sharers;
-}
-
-static void note_sharers(int device, struct census found) {
-    struct census known = largest_group_on[device];
-    while (known.world <= found.world &&
-           !atomic_compare_exchange_weak(&largest_group_on[device], &known, found)) {
-        continue;
-    }
-}
-
 static mscc_status learn_topology(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
                                   mscc_gpu_card cards[]) {
     int mps = 1;
@@ -80,8 +62,6 @@ static mscc_status learn_topology(mscc_comm *comm, mscc_cuda_engine *engine, con
                      gpu->device));
     MSCC_TRY(MSCC_CU(DeviceGetCount, &own.visible_gpus));
     MSCC_TRY(mscc_mail_exchange(comm, MSCC_TOPIC_CUDA, &own, cards, sizeof own));
-    note_sharers(gpu->ordinal,
-                 (struct census){comm->world, mscc_sharers_of(cards, comm->world, comm->rank)});
     mscc_topology *topology = &engine->site.topology;
     *topology = mscc_topology_of(cards, comm->world);
     if (topology->fabric == MSCC_ONE_GPU) return MSCC_OK;
@@ -89,18 +69,6 @@ static mscc_status learn_topology(mscc_comm *comm, mscc_cuda_engine *engine, con
     MSCC_TRY(all_say(comm, &nvlink));
     if (!nvlink) topology->fabric = MSCC_PCIE;
     return MSCC_OK;
-}
-
-static mscc_status make_gates(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
-    static atomic_flag warned = ATOMIC_FLAG_INIT;
-    if (comm->rank == 0 && !atomic_flag_test_and_set(&warned)) {
-        mscc_log(
-            MSCC_LOG_WARNING,
-            "ranks share a GPU without MPS, so they take turns on it and a collective costs "
-            "up to milliseconds instead of microseconds; run `nvidia-cuda-mps-control -d` first");
-    }
-    return mscc_mail_share_segments(comm, MSCC_TOPIC_CUDA, &mscc_pinned_shm, gpu->ordinal,
-                                    sizeof(mscc_gate), engine->gates, NULL);
 }
 
 /* The test of peer access borrows the doorbell's bytes, which GPUs do not use. */
@@ -188,17 +156,6 @@ static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const
                      "memory; MSCC_LOG_LEVEL=info says more");
 }
 
-/* Launching a graph may wait for the process's other work, which may be a peer's kernel that waits
- * for this rank. */
-static bool may_replay_repeats(const mscc_comm *comm) {
-    int in_process = 0;
-    mscc_lock();
-    for (int rank = 0; rank < comm->size; rank++)
-        in_process += mscc_comm_find(comm->members[rank].id) != NULL;
-    mscc_unlock();
-    return comm->settings.replay_repeats && !comm->cluster && in_process <= 1;
-}
-
 static mscc_status join_cache(mscc_comm *comm, mscc_site *site, const mscc_gpu *gpu) {
     size_t gpu_bytes = 0;
     MSCC_TRY(MSCC_CU(DeviceTotalMem, &gpu_bytes, gpu->device));
@@ -210,7 +167,7 @@ static mscc_status join_cache(mscc_comm *comm, mscc_site *site, const mscc_gpu *
 
 mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
     mscc_site *site = &engine->site;
-    *site = (mscc_site){.algorithm = (mscc_preference)comm->settings.algorithm, .rank = comm->rank};
+    *site = (mscc_site){.algorithm = (mscc_algo)comm->settings.algorithm, .rank = comm->rank};
     MSCC_TRY(mscc_pool_take_pinned(gpu, sizeof(mscc_control), (void **)&site->control));
     MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof(mscc_state), (void **)&site->state));
     /* A peer may ask us to map something as soon as it has finished the last exchange. */
@@ -219,8 +176,7 @@ mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const ms
     mscc_gpu_card cards[MSCC_MAX_RANKS];
     MSCC_TRY(learn_topology(comm, engine, gpu, cards));
     MSCC_TRY(make_scratch(comm, engine, gpu, cards));
-    if (may_replay_repeats(comm)) engine->repeats = calloc(1, sizeof *engine->repeats);
-    if (site->topology.in_turns) MSCC_TRY(make_gates(comm, engine, gpu));
+    MSCC_TRY(mscc_shared_gpu_set_up(comm, engine, gpu, cards));
     for (int rank = 0; rank < comm->world; rank++) site->arena[rank] = engine->arenas[rank].base;
     mscc_health_watch(comm, &engine->watch, &site->control->beacon,
                       (mscc_gate *)engine->gates[comm->rank].host_base, MSCC_CUDA,

@@ -7,7 +7,7 @@
 #include "core/cuda/cuda_engine.h"
 #include "core/cuda/head_start.h"
 #include "core/cuda/nvtx.h"
-#include "core/grid.h"
+#include "core/cuda/shared_gpu.h"
 #include "core/health.h"
 #include "core/plans/fitting.h"
 #include "core/tuning.h"
@@ -21,68 +21,20 @@ typedef struct queue {
     mscc_cache_request buffers;
 } queue;
 
-/* Where ranks take turns on a GPU: see kernels/gate.h. A graph that may hold no event nodes may
- * hold no waits for a word either. */
-static bool is_gated(const queue *to) {
-    return to->engine->site.topology.in_turns && (!to->captured || to->comm->settings.order_graphs);
-}
-
-/* It sets `posted`, on which the choice of a kernel depends. */
-static mscc_status pass_gate(const queue *to, mscc_call *call) {
-    if (!is_gated(to)) return MSCC_OK;
-    mscc_gates gates = {0};
-    for (int rank = 0; rank < call->world; rank++) {
-        gates.of[rank] = (mscc_gate *)to->engine->gates[rank].base;
-    }
-    call->posted = call->family != MSCC_BULK;
-    const mscc_launch launch = {.kernel = mscc_arrival,
-                                .blocks = call->posted ? call->teams : 1u,
-                                .threads = MSCC_BLOCK_THREADS,
-                                .stream = to->stream};
-    MSCC_TRY(mscc_module_launch(to->engine->module, launch, (void *[]){call, &gates}));
-    return MSCC_CU(StreamWaitValue32, to->stream, (CUdeviceptr)&gates.of[call->rank]->open, 1,
-                   CU_STREAM_WAIT_VALUE_EQ);
-}
-
-static mscc_status send_scout(const mscc_cuda_engine *engine, mscc_call call, mscc_launch launch) {
-    launch.kernel = mscc_scout;
-    launch.blocks = call.teams = 1;
-    return mscc_module_launch(engine->module, launch, (void *[]){&call});
-}
-
-/* Whether the host's time matters more than overlapping the kernel with the one ahead of it. */
-static bool may_replay(const queue *to, mscc_kernel kernel, const mscc_call *call) {
-    return !to->captured && to->engine->repeats && kernel <= mscc_any_collective &&
-           call->family != MSCC_BULK && !call->posted;
-}
-
-/* `call` has passed the gate, and is the start of the kernel's argument. */
+/* `call` is the start of the kernel's argument. For `kernel`, MSCC_KERNELS has one chosen here. */
 static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *call) {
-    const mscc_cuda_engine *engine = to->engine;
-    const bool gated = is_gated(to), wide = call->posted && !gated;
-    /* A GPU places kernels in order of priority, then of arrival. Peers' blocks of a wide call may
-     * leave no room for a matrix product, which would hold up ours if it stood before them. */
-    const mscc_launch launch = {.kernel = kernel,
-                                .blocks = call->teams,
-                                .threads = MSCC_BLOCK_THREADS,
-                                .stream = to->stream,
-                                .overlap = to->comm->settings.overlap_launches && !gated,
-                                .priority = wide ? engine->module->top_priority : 0};
-    /* A kernel that starts early may read its weights at once, and a move may be what writes them.
-     */
+    mscc_cuda_engine *engine = to->engine;
+    mscc_launch launch = mscc_launch_of(to->comm, kernel, call->teams, to->stream);
+    engine->launches++;
+    /* A kernel that starts early may read its weights at once, which a move may be writing. */
     call->overlaps = launch.overlap && call->reduces;
-    if (may_replay(to, kernel, call))
-        return mscc_repeats_launch(to->engine->repeats, engine->module, launch, call);
-    if (wide) MSCC_TRY(send_scout(engine, *call, launch));
+    MSCC_TRY(mscc_prelaunch(to->comm, call, &launch));
+    if (kernel == MSCC_KERNELS) launch.kernel = mscc_kernel_for(call);
     MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));
     /* One in bulk takes its ticket before it waits for the stream, and so has to be invited. */
-    const bool in_bulk = kernel <= mscc_any_collective && call->family == MSCC_BULK;
+    const bool in_bulk = kernel == MSCC_KERNELS && call->protocol == MSCC_BULK;
     if (!call->captured || !launch.overlap || in_bulk) return MSCC_OK;
-    /* The kernel ahead may be that of a larger group, which has less room to wait in. */
-    const uint32_t room =
-        mscc_waiting_blocks(engine->module->multiprocessors, mscc_cuda_sharers_of(engine->device));
-    return mscc_give_head_start(engine->module, to->stream,
-                                MSCC_MIN_OF(room, engine->site.grid.waiting));
+    return mscc_give_head_start(engine->module, to->stream, mscc_room_to_wait(engine));
 }
 
 static mscc_status enqueue_within(void *argument, const mscc_request *request) {
@@ -96,21 +48,15 @@ static mscc_status enqueue_within(void *argument, const mscc_request *request) {
     }
     for (mscc_call call; mscc_planner_next(&plan, &call);) {
         call.captured = to->captured;
-        to->engine->launches++;
         if (call.may_map) mscc_cache_name_routes(to->comm, &to->buffers, &call);
-        MSCC_TRY(pass_gate(to, &call));
-        MSCC_TRY(launch_call(to, mscc_kernel_for(&call), &call));
+        MSCC_TRY(launch_call(to, MSCC_KERNELS, &call));
     }
     return MSCC_OK;
 }
 
 static mscc_status launch_step(const queue *to, mscc_kernel kernel, unsigned teams, void *step) {
-    const mscc_launch launch = {.kernel = kernel,
-                                .blocks = teams,
-                                .threads = MSCC_BLOCK_THREADS,
-                                .stream = to->stream,
-                                .overlap = to->comm->settings.overlap_launches};
-    return mscc_module_launch(to->engine->module, launch, &step);
+    return mscc_module_launch(to->engine->module,
+                              mscc_launch_of(to->comm, kernel, teams, to->stream), &step);
 }
 
 static mscc_status enqueue_between(void *argument, mscc_exchange *exchange) {
@@ -124,8 +70,6 @@ static mscc_status enqueue_repacking(void *argument, mscc_repacking *repacking) 
 static mscc_status enqueue_plan(void *argument, mscc_plan_call *plan, mscc_kernel kernel) {
     const queue *to = argument;
     plan->call.captured = to->captured;
-    to->engine->launches++;
-    MSCC_TRY(pass_gate(to, &plan->call));
     return launch_call(to, kernel, &plan->call);
 }
 
@@ -222,7 +166,7 @@ static mscc_status enqueue(queue *to, const mscc_gpu *gpu, const mscc_request *r
 /* Under the engine's lock. That a switch cannot be used is not final. */
 static mscc_status submit(queue *to, const mscc_gpu *gpu, const mscc_request *request) {
     mscc_switch_call step, *through_switch = NULL;
-    if (mscc_uses_switch(request->preference)) {
+    if (mscc_uses_switch(request->algo)) {
         MSCC_TRY(mscc_switch_prepare(to->comm, to->engine, gpu, request, &step));
         through_switch = &step;
     }

@@ -136,8 +136,8 @@ mscc_status mscc_switch_prepare(mscc_comm *comm, mscc_cuda_engine *engine, const
             snprintf(engine->no_multicast, sizeof engine->no_multicast, "%.399s",
                      mscc_last_error());
     }
-    if (*engine->no_multicast) return mscc_refuse_switch(request->preference, engine->no_multicast);
-    step->form = request->preference - MSCC_USE_SWITCH_PACKETS;
+    if (*engine->no_multicast) return mscc_refuse_switch(request->algo, engine->no_multicast);
+    step->form = request->algo - MSCC_ALGO_NVLS_PACKETS;
     step->from = step->to = engine->multicast.channel;
     step->from_name = step->to_name = 0;
     if (step->form != MSCC_SWITCH_IN_PLACE || request->count == 0) return MSCC_OK;
@@ -152,18 +152,14 @@ mscc_status mscc_switch_enqueue(const mscc_comm *comm, mscc_cuda_engine *engine,
     site.grid.most = site.grid.waiting =
         MSCC_MIN_OF(site.grid.waiting, (uint32_t)MSCC_SWITCH_TEAMS);
     site.layout.staging_slot = MSCC_SWITCH_TILE;
-    const bool packets = step->form == MSCC_SWITCH_PACKETS;
+    site.algorithm = request->algo;
     mscc_planner plan = mscc_planner_begin(&site, request);
-    plan.method = (mscc_method){packets ? MSCC_ONE_SHOT : MSCC_BULK, MSCC_REDUCE};
-    plan.piece = packets ? MSCC_SWITCH_PIECE : UINT64_MAX;
+    if (mscc_is_ll(plan.method)) plan.piece = MSCC_SWITCH_PIECE;
     while (mscc_planner_next(&plan, &step->call)) {
         step->call.captured = captured;
         engine->launches++;
-        const mscc_launch launch = {.kernel = mscc_switch_float16 + (request->dtype - MSCC_FLOAT16),
-                                    .blocks = step->call.teams,
-                                    .threads = MSCC_BLOCK_THREADS,
-                                    .stream = stream,
-                                    .overlap = comm->settings.overlap_launches};
+        const mscc_kernel kernel = mscc_switch_float16 + (request->dtype - MSCC_FLOAT16);
+        const mscc_launch launch = mscc_launch_of(comm, kernel, step->call.teams, stream);
         MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){step}));
     }
     return MSCC_OK;

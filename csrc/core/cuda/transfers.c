@@ -99,11 +99,8 @@ static mscc_status launch(draft *self) {
     if (far) call->port = self->engine->far.stepper.port;
     if (far && !self->captured) mscc_proxy_expect(self->comm->cluster->proxy);
     call->teams = (uint8_t)mscc_teams_of_batch(self->comm, self->engine, call);
-    const mscc_launch kernel = {.kernel = far ? mscc_far_transfers : mscc_transfers,
-                                .blocks = call->teams,
-                                .threads = MSCC_BLOCK_THREADS,
-                                .stream = self->stream,
-                                .overlap = self->comm->settings.overlap_launches};
+    const mscc_launch kernel = mscc_launch_of(self->comm, far ? mscc_far_transfers : mscc_transfers,
+                                              call->teams, self->stream);
     return mscc_module_launch(self->engine->module, kernel, (void *[]){call});
 }
 

@@ -56,7 +56,7 @@ static mscc_status measure(const mscc_plan_runner *runner, const mscc_request *r
         2ull * site->grid.most * (uint64_t)site->topology.world * site->layout.staging_slot;
     const bool only_words = mscc_schedule_needs(schedule) == MSCC_HAS_WORDS;
     const uint64_t bytes = request->count * mscc_dtype_of(request->dtype)->size;
-    const mscc_method like = {MSCC_BULK,
+    const mscc_method like = {MSCC_ALGO_PLAN,
                               request->operation == MSCC_OP_ALL_REDUCE ? MSCC_RELAY : MSCC_MOVE};
     uint32_t blocks = only_words ? site->grid.waiting
                       : request->blocks != 0
@@ -156,8 +156,7 @@ static void describe(const mscc_plan_runner *runner, const mscc_request *request
     mscc_call *call = &plan->call;
     memset(plan, 0, offsetof(mscc_plan_call, script));
     memset(&plan->far, 0, sizeof plan->far);
-    mscc_describe_call(runner->site, request, (mscc_method){MSCC_BULK, MSCC_REDUCE}, call);
-    call->may_map = call->early = false;
+    mscc_describe_call(runner->site, request, (mscc_method){MSCC_ALGO_PLAN, MSCC_REDUCE}, call);
     call->scale = mscc_scale_of(request->reduction, schedule->sizes.ranks);
     plan->nan = call->nan;
     call->nan = 0;
@@ -243,7 +242,6 @@ mscc_status mscc_run_schedule(const mscc_plan_runner *runner, const mscc_request
         const uint64_t copies = cut(schedule, space, &plan);
         const mscc_kernel kernel = cast(runner, schedule, space.alone, &plan);
         plan.call.teams = (uint8_t)(copies * plan.script.teams);
-        plan.call.posted = plan.call.teams > runner->site->grid.waiting;
         plan.call.counted = done == 0;
         MSCC_TRY(runner->run(runner->engine, &plan, kernel));
     }

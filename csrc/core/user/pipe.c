@@ -36,7 +36,7 @@ mscc_status mscc_pipe_open(mscc_connection *connection, mscc_pipe_card *own) {
     mscc_pipe *pipe = connection->pipe = calloc(1, sizeof *pipe);
     if (!pipe) return mscc_fail_errno("allocate a connection");
     pipe->connection = connection;
-    pipe->net = connection->medium == MSCC_ETHERNET ? &mscc_tcp : &mscc_verbs;
+    pipe->net = mscc_nets[mscc_net_index(connection->medium == MSCC_ETHERNET ? "tcp" : "verbs")];
     pipe->region.dma_buf = -1;
     pipe->in = (mscc_wire){.region = &pipe->region, .sockets = {-1}, .socket_count = 1};
     pipe->out = pipe->in;

@@ -3,16 +3,11 @@
 #include <sched.h>
 #include <stdlib.h>
 
+#include "core/fifo_reader.h"
 #include "core/health.h"
 #include "core/user/objects.h"
 #include "kernels/host/primitives.h"
 
-/* A kernel rings no doorbell, so its FIFO is polled: all the time just after a request, then
- * between short naps, and at last between long ones. */
-#define POLL_FOR (2 * MSCC_MS)
-#define NAP_FOR (200 * MSCC_MS)
-#define SHORT_NAP (MSCC_MS / 20)
-#define LONG_NAP MSCC_MS
 #define HOST_NAP (100 * MSCC_MS)
 
 typedef struct list {
@@ -98,19 +93,13 @@ static void fail_all(mscc_proxy_service *service) {
     }
 }
 
-static bool has_request(const mscc_fifo *fifo, uint64_t number) {
-    return mscc_load_acquire(&fifo->entries[number % MSCC_FIFO_ENTRIES].stamp) == number + 1;
-}
-
 static void nap(const mscc_proxy_service *service, mscc_fifo *fifo, uint64_t next, int64_t idle) {
-    if (idle < POLL_FOR) return (void)sched_yield();
+    if (mscc_fifo_nap(idle) == 0) return (void)sched_yield();
     __atomic_store_n(&fifo->proxy_doorbell, 1, __ATOMIC_RELAXED);
     mscc_fence();
-    if (has_request(fifo, next) || service->stopping) return;
+    if (mscc_fifo_peek(fifo, next) || service->stopping) return;
     mscc_futex_wait(&fifo->proxy_doorbell, 1,
-                    service->device == MSCC_CPU ? HOST_NAP
-                    : idle < NAP_FOR            ? SHORT_NAP
-                                                : LONG_NAP);
+                    service->device == MSCC_CPU ? HOST_NAP : mscc_fifo_nap(idle));
 }
 
 static void *serve(void *argument) {
@@ -120,8 +109,9 @@ static void *serve(void *argument) {
     mscc_health_work_for_kernels();
     for (uint64_t next = mscc_load_relaxed(&fifo->taken);;) {
         const bool stopping = service->stopping;
-        if (has_request(fifo, next)) {
-            serve_request(service, fifo->entries[next % MSCC_FIFO_ENTRIES].request);
+        const mscc_port_request *request = mscc_fifo_peek(fifo, next);
+        if (request) {
+            serve_request(service, *request);
             mscc_store_release(&fifo->taken, ++next);
             mscc_wake(&fifo->doorbell);
             busy_at = mscc_now();

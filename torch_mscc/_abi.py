@@ -1,20 +1,21 @@
-"""The structs and prototypes of mscc.h, and how a status becomes an exception."""
+"""libmscc.so through ctypes: its structs and prototypes, and how a status becomes an exception."""
 
 import contextlib
 import ctypes
 import functools
 import operator
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from ctypes import c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64
 from ctypes import c_void_p as pointer
+from pathlib import Path
 from typing import Any, ClassVar
 
-import torch.distributed as dist
-
-from torch_mscc import _backend, _library
+from torch_mscc import _autoload
 from torch_mscc._errors import ArgumentError
 
+PATH = Path(__file__).resolve().parent / "lib" / "libmscc.so"
 CPU = -1
 ERR_ARGUMENT, ERR_INTERRUPTED = 1, 10
 NO_MEMORY = 2**32 - 1
@@ -57,6 +58,8 @@ class CallOptions(Growable):
         ("blocks", c_int64),
         ("interest", pointer),
         ("ticket", pointer),
+        ("storages", pointer),
+        ("storage_count", c_size_t),
     )
 
 
@@ -98,15 +101,23 @@ class Transfer(ctypes.Structure):
     )
 
 
+class Setting(ctypes.Structure):
+    _fields_ = tuple((name, c_char_p) for name in ("name", "accepts", "default_value", "help"))
+
+
+CounterVisitor = ctypes.CFUNCTYPE(None, pointer, c_char_p, c_uint64)
+
 # To Python a handle is only so many bytes.
 SemaphoreHandle, MemoryChannel = c_uint64 * 3, c_uint64 * 9
 PortChannel, SwitchChannel = c_uint64 * 7, c_uint64 * 3
 
-_LETTERS = {"p": pointer, "i": c_int, "u": c_uint32, "z": c_size_t}
+# A prototype has a letter for each parameter.
+LETTERS = {"p": pointer, "i": c_int, "u": c_uint32, "z": c_size_t}
 _RETURN_A_STATUS = {
     "algorithm_check": "pi",
     "all_gather": "pppzip",
     "all_reduce": "pppziip",
+    "all_reduce_path": "iizp",
     "alloc": "izp",
     "barrier": "pp",
     "batch": "ppzp",
@@ -118,6 +129,7 @@ _RETURN_A_STATUS = {
     "connection_flush": "p",
     "connection_open": "piiuip",
     "connection_write": "ppzpzz",
+    "counters_visit": "pp",
     "free": "p",
     "kernel_launch": "ppp",
     "kernel_load": "ippp",
@@ -126,6 +138,7 @@ _RETURN_A_STATUS = {
     "memory_recv": "piiip",
     "memory_register": "ppzup",
     "memory_send": "pii",
+    "net_path": "ppz",
     "plan_load": "pp",
     "plan_parse": "pzpp",
     "port_channel_get": "puuup",
@@ -139,12 +152,19 @@ _RETURN_A_STATUS = {
     "semaphore_poll": "pp",
     "semaphore_signal": "p",
     "semaphore_wait": "p",
+    "setting_value": "pp",
     "switch_bind": "ppiipzpp",
     "switch_check": "ppii",
+    "trim": "",
     "tuning_check": "p",
     "unique_id_create": "p",
 }
-_OTHERS: dict[str, tuple[str, Any]] = {
+PROTOTYPES: dict[str, tuple[str, Any]] = {
+    **{name: (letters, c_int) for name, letters in _RETURN_A_STATUS.items()},
+    "dump": ("pz", c_size_t),
+    "has_cuda": ("", c_int),
+    "setting_at": ("z", ctypes.POINTER(Setting)),
+    **dict.fromkeys(("last_error", "version"), ("", c_char_p)),
     "algorithm_at": ("z", ctypes.POINTER(Algorithm)),
     "comm_ranks_on_node": ("p", c_int),
     "memory_data": ("p", pointer),
@@ -158,10 +178,19 @@ threads_in_calls: list[int] = []
 
 
 @functools.cache
+def load() -> ctypes.CDLL:
+    if not PATH.exists():
+        raise RuntimeError(f"{PATH} is missing: build torch_mscc with `pip install .` or `make`")
+    library = ctypes.CDLL(str(PATH), ctypes.RTLD_GLOBAL)  # the binding's symbols resolve to it
+    library.mscc_set_start_folder(_autoload.START_FOLDER)
+    return library
+
+
+@functools.cache
 def function(name: str) -> Any:
-    letters, result = _OTHERS.get(name) or (_RETURN_A_STATUS[name], c_int)
-    prototype = ctypes.CFUNCTYPE(result, *(_LETTERS[letter] for letter in letters))
-    return prototype((f"mscc_{name}", _library.load()))
+    letters, result = PROTOTYPES[name]
+    prototype = ctypes.CFUNCTYPE(result, *(LETTERS[letter] for letter in letters))
+    return prototype((f"mscc_{name}", load()))
 
 
 def fit(value: Any, kind: Any, name: str = "an argument") -> int:
@@ -186,11 +215,14 @@ def failure(status: int) -> BaseException:
     """What the backend would raise for the status that this thread has just been given."""
     if status == ERR_INTERRUPTED:
         return KeyboardInterrupt()
-    text = _library.load().mscc_last_error().decode(errors="replace")
+    text = function("last_error")().decode(errors="replace")
     if status == ERR_ARGUMENT:
         return ArgumentError(f"mscc: {text}")
-    _backend.note_told(status, text)
-    return dist.DistBackendError(f"mscc: {text}")
+    if backend := sys.modules.get("torch_mscc._backend"):
+        backend.note_told(status, text)
+    from torch.distributed import DistBackendError
+
+    return DistBackendError(f"mscc: {text}")
 
 
 def call(name: str, *arguments: Any) -> None:
