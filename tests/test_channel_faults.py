@@ -27,7 +27,7 @@ from faults import fails, signal_self, within
 from helpers import eventually, launch, meet, rank, synchronize
 
 import torch_mscc
-from torch_mscc import _abi, (
+from torch_mscc import (
     EndpointConfig,
     Host2DeviceSemaphore,
     Host2HostSemaphore,
@@ -35,7 +35,7 @@ from torch_mscc import _abi, (
     MemoryDevice2DeviceSemaphore,
     ProxyService,
     Transport,
-    _library,
+    _abi,
 )
 
 

@@ -159,15 +159,16 @@ def test_torch_reuses_a_buffer_that_was_dropped_while_the_peer_waits(device):
 
 
 @pytest.mark.ranks(2, fresh=True)
-def test_memory_comes_back_while_the_hosts_run_ahead_of_the_gpu(device):
+@pytest.mark.parametrize("replays", [False, True])
+def test_memory_comes_back_while_the_hosts_run_ahead_of_the_gpu(device, replays):
     kept, other = use("eager"), torch.zeros(32 * MIB, device=device)
+    graph = capture(lambda: dist.all_reduce(other))
     meet("used")
-    before = mapped_bytes()
     for step in range(8000):
-        dist.all_reduce(other)
+        graph.replay() if replays else dist.all_reduce(other)
         if step == 500 and rank() == 0:
             kept.clear()
-    assert rank() != 0 or mapped_bytes() <= before - BYTES + other.nbytes
+    assert rank() != 0 or mapped_bytes() == other.nbytes
 
 
 @pytest.mark.ranks(2, fresh=True)
@@ -252,11 +253,15 @@ assert (paths["staged"], paths["direct"]) == (4, 1), paths
 time.sleep(0.5)  # torch's watchdog lets go of the tensor
 dist.barrier(side)
 if dist.get_rank() == 0:
-    before = torch.cuda.mem_get_info()[0]
     del graph, tensor
+time.sleep(0.3)
+if dist.get_rank() == 0:
+    time.sleep(0.3)  # until rank 1 is waiting
+    before = torch.cuda.mem_get_info()[0]
     torch.cuda.empty_cache()
     print("came back:", round((torch.cuda.mem_get_info()[0] - before) / 2**30), "GiB")
-dist.barrier(side)
+dist.all_reduce(small)
+torch.cuda.synchronize()
 graph = None
 dist.destroy_process_group()
 """

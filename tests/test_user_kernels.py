@@ -189,11 +189,13 @@ def test_python_has_the_parameters_of_every_function():
     headers = "".join(path.read_text() for path in _library.INCLUDE.glob("mscc*.h"))
     declared = dict(re.findall(r"MSCC_API [^(;]*?\bmscc_(\w+)\(([^;]*?)\);", headers))
 
+    unsigned = ("uint32_t", "unsigned", "mscc_medium")
+
     def letter(parameter):
         if "*" in parameter or "visitor" in parameter:
             return "p"
         kind = parameter.split()[0]
-        return {"size_t": "z", "uint64_t": "z", "uint32_t": "u", "unsigned": "u"}.get(kind, "i")
+        return {"size_t": "z", "uint64_t": "z"}.get(kind, "u" if kind in unsigned else "i")
 
     for name, (letters, _) in _abi.PROTOTYPES.items():
         parameters = [each for each in declared[name].split(",") if each != "void"]

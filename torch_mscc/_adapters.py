@@ -103,13 +103,6 @@ def _name(original: Callable[..., str], group: dist.ProcessGroup) -> str:
     return NAME if name == "custom" and backends_of(group) else name
 
 
-def _replay(original: Callable[..., Any], graph: Any) -> Any:
-    """The thread that replays a graph must get the errors of its calls."""
-    assert _native is not None
-    _native.note_launch()
-    return original(graph)
-
-
 def _synchronize(original: Callable[..., Any], *args: Any) -> None:
     """A wait for the whole GPU is also one for receives whose Works nobody has used."""
     assert _native is not None
@@ -177,7 +170,7 @@ def adapt_torch(native: ModuleType) -> None:
     _native = native
     _keep_batches_by_thread()
     wrap_function(dist.ProcessGroup, "name", _name)
-    wrap_function(torch.cuda.CUDAGraph, "replay", _replay)
+    wrap_function(torch.cuda.CUDAGraph, "replay", native.replay)
     wrap_function(torch.cuda.CUDAGraph, "capture_end", _capture_end)
     wrap_function(torch.cuda.CUDAGraph, "reset", _reset)
     if torch.backends.cuda.is_built():

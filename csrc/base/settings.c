@@ -38,7 +38,8 @@ typedef struct row {
 #define CHOICE(names) SYNTAX(AS_CHOICE, names, 0, INT64_MAX)
 #define INTEGER(low, high) SYNTAX(AS_INTEGER, #low " to " #high, low, high)
 #define BYTES(low, high) SYNTAX(AS_BYTES, "a size, such as 8M", low, high)
-#define BYTES_OR_PERCENT SYNTAX(AS_SHARE, "a size, or a percentage of the GPU", -10000, INT64_MAX)
+#define BYTES_OR_PERCENT \
+    SYNTAX(AS_SHARE, "a size, or a percentage of the GPU", MSCC_ALL_OF_IT, INT64_MAX)
 #define DURATION SYNTAX(AS_DURATION, "a time, such as 90 s", 1, INT64_MAX / 2000000)
 #define TEXT(text, other) SYNTAX(AS_TEXT, text, 0, 1), .fallback = (other)
 

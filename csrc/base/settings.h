@@ -28,5 +28,7 @@ int64_t mscc_launched_ranks(void); /* 0 if it does not say */
 mscc_status mscc_settings_compare(const mscc_settings *ours, int rank, const mscc_settings *theirs,
                                   int peer);
 
+enum { MSCC_ALL_OF_IT = -10000 }; /* 100% as a BYTES_OR_PERCENT value */
+
 /* A BYTES_OR_PERCENT value in bytes, given what 100% is. */
 uint64_t mscc_bytes_of(int64_t value, uint64_t whole);

@@ -17,11 +17,12 @@ void note(mscc_memory_event event, int device, size_t address, size_t bytes) {
     mscc_note_memory(event, device, reinterpret_cast<const void *>(address), bytes);
 }
 
-// Under the allocator's lock. A graph goes on using what has been freed into its private pool.
+// Under the allocator's lock.
 void onTrace(const TraceEntry &entry) {
     const int device = static_cast<uint8_t>(entry.device_);
-    if (entry.action_ == TraceEntry::FREE_REQUESTED && entry.mempool_ == kNoPool) {
-        note(MSCC_BUFFER_FREED, device, entry.addr_, entry.size_);
+    if (entry.action_ == TraceEntry::FREE_REQUESTED) {
+        note(entry.mempool_ == kNoPool ? MSCC_BUFFER_FREED : MSCC_BUFFER_FREED_INTO_POOL, device,
+             entry.addr_, entry.size_);
     } else if (entry.action_ == TraceEntry::SEGMENT_MAP) {
         note(MSCC_PAGES_MAPPED, device, entry.addr_, entry.size_);
     } else if (entry.action_ == TraceEntry::SEGMENT_UNMAP) {

@@ -1,5 +1,6 @@
 // The Python module. The build compiles the other .cpp files into this one, because torch's headers
 // take far longer than our code.
+#include <c10/util/ScopeExit.h>
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -36,6 +37,17 @@ uintptr_t addressOfCommunicator(const Backend &backend) {
 // For a communicator of users' channels.
 void watchFailures(uintptr_t comm) {
     mscc::Readers::watchAnyThread(reinterpret_cast<mscc_comm *>(comm));
+}
+
+// The thread that replays a graph must get the errors of its calls.
+py::object replay(const py::function &original, const py::handle &graph) {
+    mscc::noteLaunch();
+    {
+        const py::gil_scoped_release released;
+        mscc_begin_launch();
+    }
+    const auto end = c10::make_scope_exit(mscc_end_launch);
+    return original(graph);
 }
 
 // Collects every group's error, and raises the first.
@@ -118,6 +130,7 @@ PYBIND11_MODULE(_c10d, module) {
     module.def("create", create);
     module.def("watch_interrupts", mscc::watchInterrupts);
     module.def("watch_failures", watchFailures);
+    module.def("replay", replay);
     module.def("note_launch", mscc::noteLaunch);
     module.def("note_told", [](int status, const std::string &text) {
         mscc::noteTold(static_cast<mscc_status>(status), text);

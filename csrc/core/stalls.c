@@ -200,11 +200,12 @@ bool mscc_gpu_has_awaited(uint64_t process, int64_t since) {
 }
 
 /* Its latest sighting is at most two ticks old, and is not its first. */
-bool mscc_gpu_is_stalled(void) {
+bool mscc_gpu_is_stalled(int64_t nanoseconds) {
     const int64_t recently = mscc_now() - 45 * MSCC_MS;
     for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         for (const mscc_watch *watch = comm->watches; watch; watch = watch->next) {
-            if (has_awaited(comm, watch, 0, MSCC_MAX_OF(recently, watch->stalled_since)))
+            if (has_awaited(comm, watch, 0,
+                            MSCC_MAX_OF(recently, watch->stalled_since + nanoseconds)))
                 return true;
         }
     }

@@ -287,7 +287,7 @@ typedef struct mscc_call_options {
     uint64_t *ticket;
 
     /* Collectives on a GPU: the caching allocator's blocks that hold the call's buffers, with their
-     * sizes in bytes. Each must be reported as MSCC_BUFFER_FREED when it goes. */
+     * sizes in bytes. mscc_note_memory must be told when each is freed. */
     const mscc_block *storages;
     size_t storage_count;
 } mscc_call_options;
@@ -507,6 +507,11 @@ MSCC_API void mscc_comm_set_failure_handler(mscc_comm *comm, mscc_failure_handle
  * undoes that, for a program that is about to replay a graph. */
 MSCC_API void mscc_hold_streams_again(void);
 
+/* These two go around the launch of a graph that may hold calls, on one thread. The first waits
+ * while a peer's memory is being unmapped, which would otherwise wait for the graph. */
+MSCC_API void mscc_begin_launch(void);
+MSCC_API void mscc_end_launch(void);
+
 /* Peers are told of the communicators that end from now on that this process has exited. */
 MSCC_API void mscc_announce_exit(void);
 
@@ -536,6 +541,7 @@ typedef enum mscc_memory_event {
      * or of one of mscc_call_options.storages. */
     MSCC_BUFFER_REGISTERED = 2,
     MSCC_BUFFER_FREED = 3,
+    MSCC_BUFFER_FREED_INTO_POOL = 6, /* where a graph that has captured it goes on using it */
 
     /* Of an allocator that maps pages of one size into a reserved range, with cuMemMap. The second
      * may come just before or after the fact, when no pending call uses the pages. It returns once

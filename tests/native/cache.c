@@ -53,9 +53,9 @@ static void join(struct group *self) {
 }
 
 static void launch(void) {
-    mscc_cache_begin_launch();
+    mscc_begin_launch();
     gpu->has_pending[process] = true;
-    mscc_cache_end_launch();
+    mscc_end_launch();
 }
 
 static _Atomic int64_t launched_at;
@@ -171,6 +171,7 @@ typedef struct call {
     uint64_t bytes; /* half a span, if 0 */
     bool captured, has_no_storage;
     int group;
+    uint64_t graph;
     uint32_t ref;
 } call;
 
@@ -179,11 +180,11 @@ static call make(call self) {
     mscc_call made = {.world = 2, .bulk_sends = 2, .captured = self.captured};
     made.route[1] = (mscc_route){.send = self.at, .send_bytes = self.bytes};
     const mscc_block storage = {(void *)self.at, self.bytes};
-    mscc_cache_request request = {&storage, !self.has_no_storage, 0};
-    mscc_cache_begin_launch();
+    mscc_cache_request request = {&storage, !self.has_no_storage, .graph = self.graph ?: 1};
+    mscc_begin_launch();
     for (int piece = 0; piece < 2; piece++) /* which must not count as coming again */
         mscc_cache_name_routes(groups[self.group].comm, &request, &made);
-    mscc_cache_end_launch();
+    mscc_end_launch();
     self.ref = made.route[1].send_ref;
     return self;
 }
@@ -279,6 +280,34 @@ static void a_segment_stays_mapped_until_its_last_long_lived_buffer_goes(void) {
     hooked_free(segment);
 }
 
+static void a_graph_keeps_memory_mapped_for_as_long_as_it_exists(void) {
+    char *segment = allocate();
+    make((call){segment, .captured = true, .has_no_storage = true, .graph = 2});
+    const call last = make((call){segment, .captured = true, .has_no_storage = true, .graph = 3});
+    mscc_cache_on_graph_end((void *)2);
+    EVENTUALLY(goes_direct(last));
+    mscc_cache_on_graph_end((void *)3);
+    EVENTUALLY(mappings_of(segment) == 0);
+
+    for (int i = 0; i < 3; i++) { /* in a pool, only what has been captured stays in use */
+        CHECK(make((call){segment}).ref == 0);
+        mscc_note_memory(MSCC_BUFFER_FREED_INTO_POOL, 0, segment, SPAN / 2);
+    }
+    const call pooled = make((call){segment, .captured = true});
+    mscc_note_memory(MSCC_BUFFER_FREED_INTO_POOL, 0, segment, SPAN / 2);
+    EVENTUALLY(goes_direct(pooled));
+    hooked_free(segment);
+}
+
+static void a_graph_whose_replays_we_cannot_see_gets_no_such_mapping(void) {
+    char *segment = allocate();
+    repeat_until_direct((call){segment});
+    groups[0].comm->settings.order_graphs = false;
+    CHECK(make((call){segment, .captured = true}).ref == 0);
+    groups[0].comm->settings.order_graphs = true;
+    hooked_free(segment);
+}
+
 static void a_drop_waits_for_the_calls_that_may_use_the_mapping(void) {
     char *segment = allocate();
     repeat_until_direct((call){segment});
@@ -293,6 +322,7 @@ static void a_drop_waits_for_the_calls_that_may_use_the_mapping(void) {
 
 static void *finish_soon(void *unused) {
     mscc_sleep(200 * MSCC_MS);
+    gpu->has_pending[0] = false;
     tell(FINISH);
     return unused;
 }
@@ -301,6 +331,19 @@ static void a_free_waits_for_a_peer_that_is_only_busy(void) {
     char *segment = allocate();
     repeat_until_direct((call){segment});
     tell(LAUNCH);
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, finish_soon, NULL) == 0);
+    hooked_free(segment);
+    CHECK(!is_allocated(segment));
+    pthread_join(thread, NULL);
+}
+
+static void a_free_waits_for_the_call_that_the_peer_is_waiting_for(void) {
+    char *segment = allocate();
+    repeat_until_direct((call){segment});
+    tell(AWAIT_RANK);
+    drop(segment);
+    launch();
     pthread_t thread;
     CHECK(pthread_create(&thread, NULL, finish_soon, NULL) == 0);
     hooked_free(segment);
@@ -363,6 +406,25 @@ static void pages_come_back_at_once_even_while_the_peer_waits_for_us(void) {
     tell(FINISH);
 }
 
+static void a_failed_group_does_not_leave_anothers_graph_with_old_pages(void) {
+    grow(0, 3);
+    create(1, UINT64_MAX);
+    repeat_until_direct((call){page_at(0), .group = 1});
+    const call graph = make((call){page_at(1), .captured = true});
+    EVENTUALLY(goes_direct(graph));
+    mscc_comm_abort(groups[1].comm);
+    launch();
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, finish_soon, NULL) == 0);
+    shrink(0, 1);
+    shrink(1, 1);
+    grow(1, 1);
+    CHECK(!goes_direct(graph));
+    pthread_join(thread, NULL);
+    destroy(1);
+    shrink(1, 2);
+}
+
 static void what_a_peer_cannot_map_is_not_asked_for_at_every_call(void) {
     char *segment = allocate();
     const int opened = gpu->opened;
@@ -419,7 +481,8 @@ static void stress(int steps) {
         char **segment = &segments[below(&seed, 4)];
         const int page = (int)below(&seed, 8), what = (int)below(&seed, 100);
         call *graph = &graphs[below(&seed, 8)];
-        call next = below(&seed, 2) ? (call){*segment, SPAN / 2} : (call){page_at(page), 2ull * SPAN};
+        call next =
+            below(&seed, 2) ? (call){*segment, SPAN / 2} : (call){page_at(page), 2ull * SPAN};
         if (what < 3) {
             hooked_free(*segment);
             *segment = allocate();
@@ -453,13 +516,17 @@ static void lead(void) {
     memory_whose_end_we_would_not_hear_of_is_never_exported();
     a_free_returns_the_memory_and_a_graph_does_not_take_its_successor_for_it();
     a_segment_stays_mapped_until_its_last_long_lived_buffer_goes();
+    a_graph_keeps_memory_mapped_for_as_long_as_it_exists();
+    a_graph_whose_replays_we_cannot_see_gets_no_such_mapping();
     a_drop_waits_for_the_calls_that_may_use_the_mapping();
+    a_free_waits_for_the_call_that_the_peer_is_waiting_for();
     a_free_waits_for_a_peer_that_is_only_busy();
     a_free_is_deferred_while_the_peer_waits_for_us();
     a_peer_that_always_has_a_call_pending_closes_all_the_same();
     buffers_that_keep_going_soon_are_exported_ever_less();
     pages_come_back_at_once_even_while_the_peer_waits_for_us();
     what_a_peer_cannot_map_is_not_asked_for_at_every_call();
+    a_failed_group_does_not_leave_anothers_graph_with_old_pages();
     groups_share_mappings_and_each_keeps_to_its_budget();
     stress(10000);
     the_last_group_takes_the_mappings_with_it();

@@ -62,7 +62,7 @@ static job draw_job(uint64_t *random, mscc_site *site) {
     site->grid.waiting =
         site->topology.in_turns ? site->grid.most : 1 + below(random, site->grid.most);
     site->latest.bytes = 0;
-    site->may_map = below(random, 4) != 0;
+    site->may_map = site->topology.fabric != MSCC_CPU_CACHES && below(random, 8) != 0;
     return drawn;
 }
 

@@ -12,12 +12,13 @@ enum {
     FILTER_SIZE = 4099,
 };
 
-/* A storage or a registered buffer, within a cudaMalloc allocation. */
+/* Within a cudaMalloc allocation: a storage, a registered buffer, or whatever else a graph has. */
 typedef struct buffer {
     struct buffer *next;
     uint64_t base, bytes;
     uint64_t uses, used_in; /* a request's serial */
-    bool is_long_lived;
+    uint64_t graph;         /* for the last kind, which has no bytes */
+    bool is_long_lived, is_captured;
 } buffer;
 
 typedef struct page {
@@ -32,8 +33,7 @@ typedef struct allocation {
     /* From cudaMalloc. Its device is -1 until a call has used it. */
     uint64_t id, checked_in;
     buffer *buffers;
-    bool is_in_graph; /* by a range that lies in none of those */
-    int wastes;       /* exports in a row that were not worthwhile */
+    int wastes; /* exports in a row that were not worthwhile */
 
     /* Paged. */
     uint64_t mapped_pages;
@@ -95,7 +95,7 @@ static void remove_buffer(buffer **at) {
 static bool is_needed(const allocation *known) {
     const buffer *kept = known->buffers;
     while (kept && !kept->is_long_lived) kept = kept->next;
-    return kept || known->is_in_graph;
+    return kept != NULL;
 }
 
 /* Twice, and ever more often where buffers keep going soon after they were exported. */
@@ -110,12 +110,13 @@ static void end_if_unneeded(allocation *known) {
     mscc_exports_await(known->extent.base, MSCC_BRIEFLY);
 }
 
-static void on_buffer_freed(uint64_t base) {
+/* A graph goes on using what is freed into its pool. */
+static void on_buffer_freed(uint64_t base, bool into_pool) {
     allocation *known = find(base, 1);
     if (!known) return;
     for (buffer **at = &known->buffers; *at;) {
         const buffer *each = *at;
-        if (each->base != base) {
+        if (each->base != base || each->graph != 0 || (into_pool && each->is_captured)) {
             at = &(*at)->next;
             continue;
         }
@@ -134,11 +135,27 @@ static void on_buffer_registered(uint64_t base, uint64_t bytes) {
     if (added) added->is_long_lived = true;
 }
 
+static void forget_graph(const void *node, VISIT visit, void *graph) {
+    allocation *known = *(allocation *const *)node;
+    if (visit != leaf && visit != postorder) return;
+    for (buffer **at = &known->buffers; *at; at = &(*at)->next) {
+        if ((*at)->graph != (uint64_t)graph) continue;
+        remove_buffer(at);
+        if (!is_needed(known)) mscc_export_end(known->export);
+        return;
+    }
+}
+
+void mscc_cache_on_graph_end(void *graph) {
+    mscc_lock();
+    twalk_r(table.tree, forget_graph, graph);
+    mscc_unlock();
+}
+
 static void on_segment_unused(uint64_t base) {
     allocation *known = find(base, 1);
     if (!known || known->extent.is_paged) return;
     while (known->buffers) remove_buffer(&known->buffers);
-    known->is_in_graph = false;
     end_if_unneeded(known);
 }
 
@@ -202,15 +219,17 @@ static void on_pages_unmapped(uint64_t address, uint64_t bytes) {
         known->mapped_pages -= known->pages[i].is_mapped;
         known->pages[i] = (page){0};
     }
-    mscc_export_revoke_pages(known->export, pages);
+    mscc_exports_clear_slots(base, pages);
     known = find(address, 1);
+    if (known && known->extent.is_paged) mscc_export_revoke_pages(known->export, pages);
     if (known && known->extent.is_paged && known->mapped_pages == 0) forget(known);
     mscc_exports_await(base, MSCC_URGENTLY);
 }
 
 void mscc_note_memory(mscc_memory_event event, int device, const void *data, size_t bytes) {
     const uint64_t address = (uint64_t)data;
-    if (event == MSCC_BUFFER_FREED && filter[address % FILTER_SIZE] == 0) return;
+    const bool is_free = event == MSCC_BUFFER_FREED || event == MSCC_BUFFER_FREED_INTO_POOL;
+    if (is_free && filter[address % FILTER_SIZE] == 0) return;
     if (!mscc_cache_gpu || !data || bytes == 0) return;
     mscc_lock();
     switch (event) {
@@ -219,7 +238,10 @@ void mscc_note_memory(mscc_memory_event event, int device, const void *data, siz
         case MSCC_PAGES_MAPPED: on_pages_mapped(device, address, bytes); break;
         case MSCC_PAGES_UNMAPPED: on_pages_unmapped(address, bytes); break;
         case MSCC_BUFFER_REGISTERED: on_buffer_registered(address, bytes); break;
-        case MSCC_BUFFER_FREED: on_buffer_freed(address); break;
+        case MSCC_BUFFER_FREED:
+        case MSCC_BUFFER_FREED_INTO_POOL:
+            on_buffer_freed(address, event != MSCC_BUFFER_FREED);
+            break;
     }
     mscc_unlock();
 }
@@ -234,7 +256,7 @@ void mscc_allocations_on_fork(void) {
 /* One call's ranges. Each allocation counts once, as a hit if all its ranges are mapped. */
 typedef struct lookup {
     mscc_comm *comm;
-    const mscc_cache_request *request;
+    mscc_cache_request *request;
     bool captured;
     int count;
     uint64_t bases[2 * MSCC_MAX_RANKS]; /* 0 stands for all memory that we do not know */
@@ -283,19 +305,26 @@ static buffer *buffer_of(const lookup *self, allocation *known, uint64_t address
     return found;
 }
 
+static buffer *buffer_of_graph(const lookup *self, allocation *known) {
+    buffer *found = known->buffers;
+    while (found && found->graph != self->request->graph) found = found->next;
+    if (!found && (found = add_buffer(known, known->extent.base, 0)))
+        found->graph = self->request->graph;
+    self->request->needs_graph_end = true;
+    return found;
+}
+
 /* A peer cannot close such a mapping while its kernel waits for us, so only memory that will stay
  * in use gets one: that of a graph, or a buffer that keeps coming. */
 static void export_whole(const lookup *self, allocation *known, uint64_t address, uint64_t bytes) {
     buffer *used = buffer_of(self, known, address, bytes);
-    if (used) {
-        used->uses += used->used_in != self->request->serial;
-        used->used_in = self->request->serial;
-        used->is_long_lived |= self->captured || used->uses >= uses_to_export(known);
-    } else {
-        known->is_in_graph |= self->captured;
-    }
-    if (used ? used->is_long_lived : self->captured)
-        mscc_export_page(self->comm, &known->export, &known->extent, 0);
+    if (!used && self->captured) used = buffer_of_graph(self, known);
+    if (!used) return;
+    used->uses += used->used_in != self->request->serial;
+    used->used_in = self->request->serial;
+    used->is_captured |= self->captured;
+    used->is_long_lived |= self->captured || used->uses >= uses_to_export(known);
+    if (used->is_long_lived) mscc_export_page(self->comm, &known->export, &known->extent, 0);
 }
 
 /* Pages can be taken back at any time, so any that comes again is worth it. */
@@ -312,7 +341,10 @@ static void export_pages(const lookup *self, allocation *known, mscc_pages pages
 static uint32_t name_range(lookup *self, const void *data, uint64_t bytes) {
     const uint64_t address = (uint64_t)data;
     allocation *known = find_checked(self, address);
-    if (!known || !contains(known->extent.base, known->extent.bytes, address, bytes)) {
+    /* With no event after each replay, we could not tell when a mapping may be closed. */
+    const bool is_unordered = self->captured && !self->comm->settings.order_graphs;
+    if (!known || !contains(known->extent.base, known->extent.bytes, address, bytes) ||
+        (is_unordered && !known->extent.is_paged)) {
         count(self, NULL, false);
         return 0;
     }

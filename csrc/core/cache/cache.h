@@ -17,7 +17,9 @@
 typedef struct mscc_cache_request {
     const mscc_block *storages; /* as in mscc_call_options */
     size_t storage_count;
-    uint64_t serial; /* 0 at first */
+    uint64_t serial;      /* 0 at first */
+    uint64_t graph;       /* the id of the capture that it is part of */
+    bool needs_graph_end; /* set if mscc_cache_on_graph_end must follow, with that id */
 } mscc_cache_request;
 
 /* These take the service lock themselves. */
@@ -29,10 +31,7 @@ mscc_status mscc_cache_join(mscc_comm *comm, int device, uint64_t budget, mscc_c
 /* Sets the refs of the ranges that peers would touch if `call` ran direct. Never waits. */
 void mscc_cache_name_routes(mscc_comm *comm, mscc_cache_request *request, mscc_call *call);
 
-/* These two go around the launches of a call that may wait for a peer. The first waits while a
- * cudaMalloc mapping is being closed. */
-void mscc_cache_begin_launch(void);
-void mscc_cache_end_launch(void);
+void mscc_cache_on_graph_end(void *graph);
 
 /* Follows mscc_cache_leave. Closes what no communicator uses any more, and gives peers a moment to
  * do the same. */

@@ -6,8 +6,9 @@
 #include "core/cache/internal.h"
 #include "core/stalls.h"
 
-#define URGENT_FOR (2000 * MSCC_MS) /* as long as an owner waits */
-#define FRESH_AFTER (25 * MSCC_MS)  /* over a tick: a sighting may be of a wait that has ended */
+#define URGENT_FOR (2000 * MSCC_MS) /* an owner that still waits says so again by then */
+#define LONG_STALL (500 * MSCC_MS)
+#define FRESH_AFTER (25 * MSCC_MS) /* over a tick: a sighting may be of a wait that has ended */
 
 typedef struct user {
     struct user *next;
@@ -143,7 +144,7 @@ static void serve_map(mscc_link *owner, const mscc_message *message) {
                            .mapped = {wish->export, wish->page, wish->ticket, 0}};
     const int device = mscc_cache_device_of(comm);
     import *found = NULL;
-    FOR_IMPORTS(each) {
+    FOR_IMPORTS (each) {
         if (each->owner == owner && each->export == wish->export && each->extent.device == device &&
             !each->is_closing) {
             found = each;
@@ -201,7 +202,7 @@ static void close_import(import *self) {
     while (*at != self) at = &(*at)->next;
     *at = self->next;
     bool answers = self->is_revoked;
-    FOR_IMPORTS(each) answers &= each->owner != self->owner || each->export != self->export;
+    FOR_IMPORTS (each) answers &= each->owner != self->owner || each->export != self->export;
     if (answers) answer_revocation(self->owner, self->export);
     mscc_link_release(self->owner);
     remove_user(self, NULL);
@@ -211,7 +212,7 @@ static void close_import(import *self) {
 
 /* No kernel uses the pages any more, so they go at once, whatever the GPU is doing. */
 static void serve_revoke_pages(mscc_link *owner, const mscc_revocation *what) {
-    FOR_IMPORTS(each) {
+    FOR_IMPORTS (each) {
         if (each->owner == owner && each->export == what->export && !each->is_closing)
             unmap_pages(each, (mscc_pages){what->first, what->end});
     }
@@ -225,7 +226,7 @@ static bool closes_at_once(const import *self) {
 
 static void serve_revoke_all(mscc_link *owner, uint64_t export) {
     bool has_any = false;
-    FOR_IMPORTS(each) {
+    FOR_IMPORTS (each) {
         if (each->owner == owner && each->export == export) has_any = each->is_revoked = true;
     }
     if (!has_any) answer_revocation(owner, export);
@@ -241,7 +242,7 @@ static void serve_revoke_all(mscc_link *owner, uint64_t export) {
 }
 
 static void serve_hurry(const mscc_link *owner) {
-    FOR_IMPORTS(each) {
+    FOR_IMPORTS (each) {
         if (each->owner == owner && each->is_revoked) each->hurried_at = mscc_now();
     }
     mscc_announce_news();
@@ -250,7 +251,6 @@ static void serve_hurry(const mscc_link *owner) {
 bool mscc_imports_serve_next(void) {
     request *next = imports.first_request;
     if (!next) return false;
-    imports.first_request = next->next;
     const mscc_message *message = &next->message;
     if (message->kind == MSCC_MAP) {
         serve_map(next->link, message);
@@ -262,6 +262,7 @@ bool mscc_imports_serve_next(void) {
     } else {
         serve_revoke_all(next->link, message->revoke.export);
     }
+    imports.first_request = next->next; /* only now, so that a fork finds its descriptor */
     mscc_link_release(next->link);
     free(next);
     return true;
@@ -289,12 +290,12 @@ void mscc_imports_on_message(mscc_link *link, const mscc_message *message, int *
 
 uint64_t mscc_imports_unwanted(void) {
     uint64_t devices = 0;
-    FOR_IMPORTS(each) devices |= is_unwanted(each) ? mscc_device_bit(each->extent.device) : 0;
+    FOR_IMPORTS (each) devices |= is_unwanted(each) ? mscc_device_bit(each->extent.device) : 0;
     return devices;
 }
 
 bool mscc_imports_close_next(int device) {
-    FOR_IMPORTS(each) {
+    FOR_IMPORTS (each) {
         if (each->extent.device != device || !is_unwanted(each) || each->is_busy ||
             each->is_closing)
             continue;
@@ -309,32 +310,36 @@ static bool is_urgent(const import *self) {
 }
 
 bool mscc_imports_are_urgent(void) {
-    FOR_IMPORTS(each) {
+    FOR_IMPORTS (each) {
         if (is_urgent(each)) return true;
     }
     return false;
 }
 
+/* A kernel that has long been waiting for a third rank may be waiting for the owner through it. */
+static bool keeps_owner_waiting(const import *self) {
+    return mscc_gpu_has_awaited(self->process, self->hurried_at + FRESH_AFTER) ||
+           (mscc_now() - self->hurried_at > LONG_STALL && mscc_gpu_is_stalled(LONG_STALL));
+}
+
 /* An owner that waits for us while our kernel waits for it is told to go on. */
 void mscc_imports_tick(void) {
-    FOR_IMPORTS(each) {
-        if (!is_urgent(each) ||
-            !mscc_gpu_has_awaited(each->process, each->hurried_at + FRESH_AFTER))
-            continue;
+    FOR_IMPORTS (each) {
+        if (!is_urgent(each) || !keeps_owner_waiting(each)) continue;
         mscc_link_send(each->owner, &(mscc_message){.kind = MSCC_BUSY}, -1);
-        FOR_IMPORTS(other) {
+        FOR_IMPORTS (other) {
             if (other->owner == each->owner) other->hurried_at = 0;
         }
     }
 }
 
 void mscc_imports_leave(const mscc_comm *comm) {
-    FOR_IMPORTS(each) remove_user(each, comm);
+    FOR_IMPORTS (each) remove_user(each, comm);
     if (mscc_imports_unwanted() != 0) mscc_wake_closer();
 }
 
 void mscc_imports_on_lost_link(const mscc_link *link) {
-    FOR_IMPORTS(each) {
+    FOR_IMPORTS (each) {
         if (each->owner == link) mscc_wake_closer();
     }
 }

@@ -37,6 +37,9 @@ int mscc_cache_device_of(const mscc_comm *comm);
 void mscc_export_page(mscc_comm *comm, mscc_export **home, const mscc_extent *extent,
                       uint64_t page);
 
+/* Makes the graphs that have any of those pages go staged. Unlocks. */
+void mscc_exports_clear_slots(uint64_t base, mscc_pages pages);
+
 /* These accept NULL. */
 
 bool mscc_export_is_mapped(const mscc_export *export, const mscc_comm *comm, mscc_pages pages);
@@ -45,7 +48,7 @@ bool mscc_export_is_mapped(const mscc_export *export, const mscc_comm *comm, msc
 uint32_t mscc_export_ref(mscc_export *export, const mscc_comm *comm, mscc_pages pages,
                          bool captured);
 
-/* Revokes pages that their allocator has unmapped, and that no pending call uses. Unlocks. */
+/* Revokes pages that no pending call and no graph's slot has. */
 void mscc_export_revoke_pages(mscc_export *export, mscc_pages pages);
 
 /* Revokes all of it, once the calls that may be using it are over. */
@@ -113,6 +116,9 @@ void mscc_frees_on_fork(void);
 /* ---- threads.c ------------------------------------------------------------------------------- */
 
 void mscc_wake_closer(void);
+
+/* Whether any call has been launched since this was last asked. */
+bool mscc_has_launched_since(void);
 
 /* False once the process is exiting, when the threads do no more. */
 bool mscc_cache_is_running(void);

@@ -5,12 +5,13 @@
 #include "core/cache/exports_state.h"
 
 #define BRIEF_WAIT (10 * MSCC_MS)
-#define URGENT_WAIT (2000 * MSCC_MS) /* a stopped peer must not hold up its owner */
+#define URGENT_WAIT (10000 * MSCC_MS) /* for a peer that may be waiting in another library */
+#define HURRY_EVERY (1000 * MSCC_MS)
 #define ANSWERS_WITHIN (5 * MSCC_MS)
-#define SAME_BURST (2 * MSCC_MS)
+#define SAME_BURST (1000 * MSCC_MS)
 
 /* An allocator frees many segments in a row. A peer that has not closed one in time is not awaited
- * again for the others. */
+ * again for the others, unless it answers or we launch a call that it may have been waiting for. */
 static struct {
     int64_t at;
     const mscc_link *link; /* only ever compared; NULL if our own calls were in the way */
@@ -118,10 +119,14 @@ static bool has_failed_share(const mscc_export *export) {
     return share != NULL;
 }
 
+void mscc_exports_clear_slots(uint64_t base, mscc_pages pages) {
+    for (const mscc_export *export = mscc_exports.first; export;) {
+        const bool has_cleared = export->extent.base == base && clear_next_slot(export, pages);
+        export = has_cleared ? mscc_exports.first : export->next;
+    }
+}
+
 void mscc_export_revoke_pages(mscc_export *export, mscc_pages pages) {
-    if (!export) return;
-    const uint64_t id = export->id;
-    while (export && clear_next_slot(export, pages)) export = mscc_export_find(id);
     if (!export || export->state != MSCC_EXPORT_LIVE) return;
     uint64_t bytes = 0;
     for (uint64_t page = pages.first; page < pages.end; page++) {
@@ -132,7 +137,8 @@ void mscc_export_revoke_pages(mscc_export *export, mscc_pages pages) {
         for (mscc_share *share = export->shares; share; share = share->next)
             mscc_share_reset_page(share, page);
     }
-    if (bytes != 0) tell_importers(export, (mscc_revocation){id, pages.first, pages.end}, bytes);
+    if (bytes != 0)
+        tell_importers(export, (mscc_revocation){export->id, pages.first, pages.end}, bytes);
 }
 
 /* ---- For the closer -------------------------------------------------------------------------- */
@@ -190,14 +196,14 @@ bool mscc_exports_are_pending(uint64_t base) {
 
 /* Whether that peer is in the way; for NULL, whether our own calls are. */
 static bool is_held_up_by(uint64_t base, const mscc_link *link) {
-    FOR_PENDING(export, base) {
+    FOR_PENDING (export, base) {
         if (link ? awaits(export, link) : is_draining(export)) return true;
     }
     return false;
 }
 
 static const mscc_link *first_awaited(uint64_t base) {
-    FOR_PENDING(export, base) {
+    FOR_PENDING (export, base) {
         for (int i = 0; i < export->importer_count; i++) {
             if (export->importers[i].unanswered != 0) return export->importers[i].link;
         }
@@ -206,7 +212,7 @@ static const mscc_link *first_awaited(uint64_t base) {
 }
 
 static void hurry_importers(uint64_t base) {
-    FOR_PENDING(export, base) {
+    FOR_PENDING (export, base) {
         for (int i = 0; export->state == MSCC_EXPORT_REVOKED && i < export->importer_count; i++) {
             if (export->importers[i].unanswered != 0)
                 mscc_link_send(export->importers[i].link, &(mscc_message){.kind = MSCC_HURRY}, -1);
@@ -216,7 +222,9 @@ static void hurry_importers(uint64_t base) {
 
 /* Unlocks. */
 static bool has_own_calls(uint64_t base) {
-    const int device = next_pending(mscc_exports.first, base)->extent.device;
+    const mscc_export *export = next_pending(mscc_exports.first, base);
+    if (!export) return false;
+    const int device = export->extent.device;
     mscc_unlock();
     const bool is_idle = mscc_cache_gpu->is_idle(device);
     mscc_lock();
@@ -224,31 +232,40 @@ static bool has_own_calls(uint64_t base) {
 }
 
 static bool give_up(const mscc_link *link, mscc_urgency urgency) {
+    mscc_has_launched_since();
     latest_failure.at = mscc_now();
     latest_failure.link = link;
     latest_failure.urgency = urgency;
     return false;
 }
 
+static bool is_hopeless(uint64_t base, int64_t hurried_at, int64_t deadline) {
+    const mscc_link *awaited = first_awaited(base);
+    return mscc_now() > deadline || !mscc_cache_is_running() ||
+           (awaited && mscc_link_is_stopped(awaited)) ||
+           (hurried_at != 0 && latest_refusal.at > hurried_at &&
+            is_held_up_by(base, latest_refusal.link));
+}
+
 bool mscc_exports_await(uint64_t base, mscc_urgency urgency) {
-    const int64_t start = mscc_now(), limit = urgency == MSCC_BRIEFLY ? BRIEF_WAIT : URGENT_WAIT;
+    const int64_t limit = urgency == MSCC_BRIEFLY ? BRIEF_WAIT : URGENT_WAIT;
+    if (mscc_has_launched_since()) latest_failure.at = 0;
     const bool is_in_burst =
-        start - latest_failure.at < SAME_BURST && urgency == latest_failure.urgency;
+        mscc_now() - latest_failure.at < SAME_BURST && urgency == latest_failure.urgency;
     const mscc_link *const late = latest_failure.link;
-    bool has_hurried = urgency == MSCC_BRIEFLY;
-    for (int64_t deadline = start + limit;
+    for (int64_t deadline = mscc_now() + limit, hurried_at = 0;
          mscc_exports_are_pending(base) || (base != 0 && mscc_exports.being_exported == base);
          mscc_await_news(mscc_now() + MSCC_MS)) {
         if (is_in_burst && is_held_up_by(base, late)) return give_up(late, urgency);
-        if (latest_refusal.at > start && is_held_up_by(base, latest_refusal.link))
-            return give_up(latest_refusal.link, urgency);
-        if (mscc_now() > deadline || !mscc_cache_is_running())
+        if (urgency == MSCC_AS_CUDA_FREE && has_own_calls(base) && mscc_cache_is_running()) {
+            deadline = mscc_now() + limit;
+            hurried_at = 0;
+        } else if (is_hopeless(base, hurried_at, deadline)) {
             return give_up(first_awaited(base), urgency);
-        if (is_held_up_by(base, NULL)) {
-            if (urgency == MSCC_AS_CUDA_FREE && has_own_calls(base)) deadline = mscc_now() + limit;
-        } else if (!has_hurried) {
+        } else if (urgency != MSCC_BRIEFLY && !is_held_up_by(base, NULL) &&
+                   mscc_now() - hurried_at > HURRY_EVERY) {
+            hurried_at = mscc_now();
             hurry_importers(base);
-            has_hurried = true;
         }
     }
     return true;
@@ -272,6 +289,7 @@ void mscc_revocations_on_message(const mscc_link *link, const mscc_message *mess
         latest_refusal.link = link;
         return;
     }
+    if (link == latest_failure.link) latest_failure.at = 0;
     mscc_export *export = mscc_export_find(message->revoked);
     if (export) count_answers(export, link, false);
 }

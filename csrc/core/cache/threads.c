@@ -29,11 +29,18 @@ static struct {
     int working; /* threads that may be in the driver */
 } threads;
 
-void mscc_cache_begin_launch(void) {
+static atomic_bool has_launched;
+
+void mscc_begin_launch(void) {
     pthread_rwlock_rdlock(&launches);
+    atomic_store_explicit(&has_launched, true, memory_order_relaxed);
 }
 
-void mscc_cache_end_launch(void) {
+bool mscc_has_launched_since(void) {
+    return atomic_exchange(&has_launched, false);
+}
+
+void mscc_end_launch(void) {
     pthread_rwlock_unlock(&launches);
 }
 
@@ -64,7 +71,7 @@ static bool is_idle(int device) {
         if (rest & 1)
 
 static bool can_work(void) {
-    FOR_DEVICES(device, devices_with_work()) {
+    FOR_DEVICES (device, devices_with_work()) {
         if (is_idle((int)device)) return true;
     }
     return false;
@@ -91,7 +98,7 @@ static bool stop_launches(int64_t deadline) {
 /* Ranks tend to drop their buffers together. Waiting a moment for answers lets their revocations
  * arrive before our next call, which would keep us from serving them. */
 static bool has_reason_to_hold(int64_t deadline) {
-    return !threads.is_exiting && mscc_now() < deadline && !mscc_gpu_is_stalled() &&
+    return !threads.is_exiting && mscc_now() < deadline && !mscc_gpu_is_stalled(0) &&
            (devices_with_work() != 0 || mscc_exports_expect_answers());
 }
 
@@ -99,7 +106,7 @@ static bool has_reason_to_hold(int64_t deadline) {
 static void close_by(int64_t deadline) {
     if (!stop_launches(mscc_now() + LAUNCHES_END_WITHIN)) return;
     for (;; mscc_await_news(mscc_now() + POLL_IN_HOLD)) {
-        FOR_DEVICES(device, devices_with_work()) work_while_idle((int)device);
+        FOR_DEVICES (device, devices_with_work()) work_while_idle((int)device);
         if (!has_reason_to_hold(deadline)) break;
     }
     pthread_rwlock_unlock(&launches);
@@ -131,7 +138,7 @@ static void close_until_done(void) {
     int64_t next_hold = 0;
     for (int holds = 0; devices_with_work() != 0;) {
         begin_work();
-        if ((mscc_now() >= next_hold || mscc_imports_are_urgent()) && !mscc_gpu_is_stalled()) {
+        if ((mscc_now() >= next_hold || mscc_imports_are_urgent()) && !mscc_gpu_is_stalled(0)) {
             close_by(mscc_now() + LONGEST_HOLD);
             next_hold = mscc_now() + (FIRST_PAUSE << holds);
             holds += holds < MOST_DOUBLINGS;

@@ -52,6 +52,7 @@ typedef struct mscc_cuda_engine {
     atomic_bool ready;
     mscc_order order;
     uint64_t launches;
+    uint64_t graph_in_cache; /* the latest capture whose end the channel cache will hear of */
     mscc_site site;
     mscc_watch watch;
     const mscc_transport *transport;

@@ -48,17 +48,22 @@ static void forget_graph(void *order) {
     ((mscc_order *)order)->graphs--;
 }
 
-mscc_status mscc_order_count_graph(mscc_order *order, CUstream stream) {
+mscc_status mscc_at_graph_end(CUstream stream, CUhostFn function, void *argument) {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     CUgraph graph = NULL;
     CUuserObject token = NULL;
-    if (order->is_counted) return MSCC_OK;
     MSCC_TRY(MSCC_CU(StreamGetCaptureInfo, stream, &status, NULL, &graph, NULL, NULL));
-    MSCC_TRY(MSCC_CU(UserObjectCreate, &token, order, forget_graph, 1,
+    MSCC_TRY(MSCC_CU(UserObjectCreate, &token, argument, function, 1,
                      CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+    return MSCC_CU(GraphRetainUserObject, graph, token, 1, CU_GRAPH_USER_OBJECT_MOVE);
+}
+
+mscc_status mscc_order_count_graph(mscc_order *order, CUstream stream) {
+    if (order->is_counted) return MSCC_OK;
+    MSCC_TRY(mscc_at_graph_end(stream, forget_graph, order));
     order->graphs++;
     order->is_counted = true;
-    return MSCC_CU(GraphRetainUserObject, graph, token, 1, CU_GRAPH_USER_OBJECT_MOVE);
+    return MSCC_OK;
 }
 
 /* The driver runs a chain of kernels faster if it ends where two branches meet: a step of decoding

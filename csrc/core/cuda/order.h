@@ -37,9 +37,12 @@ void mscc_order_destroy(mscc_order *order); /* accepts a zeroed one */
 mscc_status mscc_order_before(mscc_order *order, CUstream stream, bool *captured);
 mscc_status mscc_order_after(mscc_order *order, CUstream stream, bool captured);
 
-/* Between those two, for a captured call: counts its graph in `graphs` for as long as it exists.
+/* Has a thread of the driver call `function` once the graph that `stream` is capturing is no more.
  * The driver then tells the host of the end of every replay, which adds 16 us to each where 4 ranks
  * share an H100, and 36 us for 8. */
+mscc_status mscc_at_graph_end(CUstream stream, CUhostFn function, void *argument);
+
+/* Between those two, for a captured call: counts its graph in `graphs` for as long as it exists. */
 mscc_status mscc_order_count_graph(mscc_order *order, CUstream stream);
 
 /* Whether all calls that the host can know of are over. Any thread may ask. */

@@ -161,7 +161,10 @@ static mscc_status join_cache(mscc_comm *comm, mscc_site *site, const mscc_gpu *
     MSCC_TRY(MSCC_CU(DeviceTotalMem, &gpu_bytes, gpu->device));
     MSCC_TRY(mscc_pool_take_pinned(gpu, sizeof(mscc_mappings), (void **)&site->control->mappings));
     MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof(mscc_mappings), (void **)&site->mappings));
-    return mscc_cache_join(comm, gpu->ordinal, mscc_bytes_of(comm->settings.cache_bytes, gpu_bytes),
+    /* A process may have several GPUs, and all of each is to be within the default. */
+    const uint64_t budget = mscc_bytes_of(comm->settings.cache_bytes, gpu_bytes);
+    return mscc_cache_join(comm, gpu->ordinal,
+                           comm->settings.cache_bytes == MSCC_ALL_OF_IT ? UINT64_MAX : budget,
                            site->control, site->mappings);
 }
 

@@ -153,6 +153,7 @@ static mscc_status enqueue(queue *to, const mscc_gpu *gpu, const mscc_request *r
     mscc_order *order = &to->engine->order;
     MSCC_TRY(mscc_order_before(order, to->stream, &to->captured));
     if (to->captured) to->comm->has_unseen_work = true;
+    to->buffers.graph = order->capture;
     if (!request->function) {
         mscc_comm_note_call(to->comm, MSCC_CUDA, mscc_request_signature(request),
                             request->run ? 0 : number_call(to->comm, to->engine), request->root,
@@ -160,6 +161,10 @@ static mscc_status enqueue(queue *to, const mscc_gpu *gpu, const mscc_request *r
     }
     MSCC_TRY(request->copies_inputs ? enqueue_on_copies(to, gpu, *request)
                                     : enqueue_any(to, gpu, request, through_switch));
+    if (to->buffers.needs_graph_end && to->engine->graph_in_cache != order->capture) {
+        MSCC_TRY(mscc_at_graph_end(to->stream, mscc_cache_on_graph_end, (void *)order->capture));
+        to->engine->graph_in_cache = order->capture;
+    }
     return mscc_order_after(order, to->stream, to->captured);
 }
 
@@ -172,9 +177,9 @@ static mscc_status submit(queue *to, const mscc_gpu *gpu, const mscc_request *re
     }
     /* Set-up waits for peers and the user's functions may free memory, so those need the closer. */
     const bool only_launches = to->engine->ready && !request->function && !request->run;
-    if (only_launches) mscc_cache_begin_launch();
+    if (only_launches) mscc_begin_launch();
     const mscc_status status = enqueue(to, gpu, request, through_switch);
-    if (only_launches) mscc_cache_end_launch();
+    if (only_launches) mscc_end_launch();
     if (status == MSCC_OK || status == MSCC_ERR_ARGUMENT) return status;
     return mscc_health_fail_here(to->comm, status);
 }
@@ -188,8 +193,11 @@ mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request
     if (status == MSCC_OK) {
         mscc_nvtx_push(request->function ? "copy" : mscc_operation_of(request->operation)->name);
         pthread_mutex_lock(&engine->lock);
-        queue to = {
-            comm, engine, options->stream, false, {options->storages, options->storage_count, 0}};
+        queue to = {comm,
+                    engine,
+                    options->stream,
+                    false,
+                    {.storages = options->storages, .storage_count = options->storage_count}};
         status = submit(&to, visit.gpu, request);
         pthread_mutex_unlock(&engine->lock);
         mscc_nvtx_pop();

@@ -5,7 +5,6 @@
 #include "base/dtypes.h"
 #include "base/system.h"
 #include "core/arguments.h"
-#include "core/cache/cache.h"
 #include "core/channel.h"
 #include "core/cluster/cluster.h"
 #include "core/cuda/channels.h"
@@ -225,9 +224,9 @@ mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_checked_batch
                                                                   : "recv");
         pthread_mutex_lock(&engine->transfers_lock);
         status = mscc_comm_check(comm);
-        mscc_cache_begin_launch();
+        mscc_begin_launch();
         if (status == MSCC_OK) status = submit(comm, engine, visit.gpu, batch, options);
-        mscc_cache_end_launch();
+        mscc_end_launch();
         if (status != MSCC_OK && status != MSCC_ERR_ARGUMENT)
             status = mscc_health_fail_here(comm, status);
         pthread_mutex_unlock(&engine->transfers_lock);
