@@ -3,8 +3,9 @@
 # make lint   run the linters
 # make prediction   print what the cost model expects of eight GPUs on NVLink
 #
-# The first three use PYTHON, or else the active Python if it has torch, and then build in place and install
-# nothing into it. Otherwise they create .venv.
+# The first three use PYTHON, or else the active Python if it has torch, and then build in place and
+# install nothing into it. Otherwise they create .venv. They compile kernels for this machine's GPUs;
+# for others, set CUDAARCHS, such as "80;90".
 
 HAS_TORCH = import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))
 ifndef PYTHON
@@ -17,6 +18,7 @@ endif
 
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export OMP_NUM_THREADS ?= 1
+export CUDAARCHS ?= native
 
 .PHONY: build demo test lint prediction clean
 
@@ -41,7 +43,7 @@ lint: build
 prediction:
 	@mkdir -p build
 	@$(CC) -I. -Icsrc -Icsrc/include -D_GNU_SOURCE -o build/prediction benchmarks/prediction.c \
-		$(addprefix csrc/core/,algorithm_table.c model.c selection.c signature.c site.c)
+		$(addprefix csrc/select/,algorithm_table.c context.c cost_model.c selection.c signature.c)
 	@build/prediction
 
 clean:

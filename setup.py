@@ -1,7 +1,8 @@
 """The one description of the native build.
 
-CC and CFLAGS choose the C compiler; nvcc is found through CUDA_HOME or PATH, and CUDAARCHS (such as
-"80;90") limits the GPUs that it compiles for. Without nvcc the library handles CPU tensors only.
+CC and CFLAGS choose the C compiler, and nvcc is found through CUDA_HOME or PATH. CUDAARCHS limits
+the GPUs that it compiles for: "80;90", or "native" for those of this machine. Without nvcc, or with
+no GPU to compile for, the library handles CPU tensors only.
 """
 
 import hashlib
@@ -20,7 +21,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-INCLUDES = [f"-I{ROOT / folder}" for folder in (".", "csrc", "csrc/include")]
+INCLUDES = [f"-I{ROOT / folder}" for folder in (".", "csrc", "csrc/include", "kernels")]
 # No fused multiply-add in either compiler: a sum must have the same bits on CPU and GPU.
 C_FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-pthread", "-ffp-contract=off", *INCLUDES]
 C_WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes"]
@@ -34,11 +35,14 @@ def files(*patterns: str) -> list[Path]:
 
 def c_sources(with_cuda: bool) -> list[Path]:
     """Of libmscc.so."""
-    every = files("kernels/host/*.c", "csrc/**/*.c")
-    common = [path for path in every if path.parent.name not in ("cuda", "nccl")]
-    if not with_cuda:
-        return common
-    return [path for path in common if path.name != "no_cuda.c"] + files("csrc/*/cuda/*.c")
+    every = {*files("kernels/**/*.c", "csrc/**/*.c")} - {*files("csrc/nccl/*.c")}
+    return sorted(every - {*files("csrc/api/cuda_stub.c" if with_cuda else "csrc/*/cuda/*.c")})
+
+
+def algorithm_headers() -> list[str]:
+    """Flags for a source that includes kernels/entry/dispatch.h, so that no file lists them."""
+    names = (f"algorithms/{header.name}" for header in files("kernels/algorithms/*.h"))
+    return [word for name in names for word in ("-include", name)]
 
 
 def find_nvcc() -> Path | None:
@@ -55,14 +59,23 @@ def cuda_include(nvcc: Path) -> Path:
     return next(Path(word) for word in listing.decode().split() if word.endswith("/cuda.h")).parent
 
 
-def gencodes(nvcc: Path) -> list[str]:
-    """Machine code for each architecture, and the newest one's PTX for later GPUs."""
-    wanted = sorted(map(int, re.findall(r"\d+", os.environ.get("CUDAARCHS", ""))))
-    if not wanted:
-        known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
-        wanted = [arch for arch in ARCHITECTURES if f"sm_{arch}" in known]
-    if wanted[0] < ARCHITECTURES[0]:
+def architectures(nvcc: Path) -> list[int]:
+    asked = os.environ.get("CUDAARCHS", "")
+    known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
+    if asked == "native":
+        query = "nvidia-smi --query-gpu=compute_cap --format=csv,noheader"
+        found = re.findall(r"^(\d+)\.(\d)$", subprocess.getoutput(query), re.MULTILINE)
+        present = {int(major + minor) for major, minor in found}
+        newest = max(int(code[3:]) for code in known if code[3:].isdigit())
+        return sorted({min(arch, newest) for arch in present if arch >= ARCHITECTURES[0]})
+    wanted = sorted(map(int, re.findall(r"\d+", asked)))
+    if wanted and wanted[0] < ARCHITECTURES[0]:
         sys.exit(f"CUDAARCHS holds {wanted[0]}, but torch_mscc needs sm_80 or later")
+    return wanted or [arch for arch in ARCHITECTURES if f"sm_{arch}" in known]
+
+
+def gencodes(wanted: list[int]) -> list[str]:
+    """Machine code for each architecture, and the newest one's PTX for later GPUs."""
     codes = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in wanted]
     return [*codes, f"-gencode=arch=compute_{wanted[-1]},code=compute_{wanted[-1]}"]
 
@@ -86,35 +99,32 @@ def build_libraries(folder: Path, pool: ThreadPoolExecutor, strict: bool) -> lis
     compiler = shlex.split(os.environ.get("CC", "cc"))
     extra = shlex.split(os.environ.get("CFLAGS", ""))
     flags = [*C_FLAGS, *C_WARNINGS, "-O3", "-fPIC", "-fvisibility=hidden", *["-Werror"] * strict]
-    shared = files(
-        "kernels/**/*.h",
-        "kernels/*.def",
-        "csrc/include/*.h",
-        "csrc/base/dtypes.*",
-        "csrc/base/system.h",
-    )
-    headers = files("kernels/**/*.h", "kernels/**/*.def", "csrc/**/*.h", "csrc/**/*.def")
-    fatbin = folder / "kernels.fatbin"
+    for_kernels = files("kernels/**/*.*h", "kernels/**/*.def", "csrc/include/*.h")
+    for_kernels += files("csrc/base/dtypes.*", "csrc/base/system.h")
+    headers = for_kernels + files("csrc/**/*.h", "csrc/**/*.def")
+    fatbin, entries = folder / "kernels.fatbin", ROOT / "kernels/entry/kernels.cu"
 
-    if nvcc := find_nvcc():
+    nvcc = find_nvcc()
+    wanted = architectures(nvcc) if nvcc else []
+    if nvcc and wanted:
+        print(f"CUDA kernels for sm_{', sm_'.join(map(str, wanted))}: a minute or two for each")
         flags += ["-isystem", str(cuda_include(nvcc)), f'-DMSCC_FATBIN="{fatbin}"']
-        command = [nvcc, *NVCC_FLAGS, *gencodes(nvcc), "--threads=0", "-Xfatbin=-compress-all"]
-        command += ["--Werror=all-warnings"] * strict + [
-            "-fatbin",
-            ROOT / "kernels/cuda/kernels.cu",
-        ]
-        kernels = pool.submit(make, fatbin, shared + files("kernels/cuda/*"), command)
+        command = [nvcc, *NVCC_FLAGS, *gencodes(wanted), "--threads=0", "-Xfatbin=-compress-all"]
+        command += [*["--Werror=all-warnings"] * strict, *algorithm_headers(), "-fatbin", entries]
+        kernels = pool.submit(make, fatbin, [entries, *for_kernels], command)
     else:
-        print("nvcc was not found: libmscc will handle CPU tensors only", file=sys.stderr)
+        cause = "no GPU of sm_80 or later is here (see CUDAARCHS)" if nvcc else "nvcc was not found"
+        print(f"{cause}: libmscc will handle CPU tensors only", file=sys.stderr)
 
     def compile_c(source: Path) -> Path:
         name = "-".join(source.relative_to(ROOT).with_suffix(".o").parts)
-        inputs = [source, *(shared if name.startswith("kernels") else headers)]
+        inputs = [source, *(for_kernels if name.startswith("kernels") else headers)]
         if source.name == "module.c":
             inputs.append(kernels.result())
-        return make(folder / name, inputs, [*compiler, *flags, *extra, "-c", source])
+        forced = algorithm_headers() if source.parent == entries.parent else []
+        return make(folder / name, inputs, [*compiler, *flags, *extra, *forced, "-c", source])
 
-    sources = sorted(c_sources(nvcc is not None), key=lambda source: source.name == "module.c")
+    sources = sorted(c_sources(bool(wanted)), key=lambda source: source.name == "module.c")
     objects = list(pool.map(compile_c, sources))
 
     def link(name: str, inputs: list[Path], options: str) -> Path:

@@ -1,4 +1,4 @@
-"""Runs ruff, mypy, clang-format and clang-tidy. Those of this Python's environment come first."""
+"""Runs ruff, mypy, clang-format, clang-tidy and layers.py. This Python's own tools come first."""
 
 import importlib
 import os
@@ -17,6 +17,11 @@ files = description.files
 def nccl_include() -> Path:
     """NVIDIA's header comes with torch."""
     return Path(sysconfig.get_path("purelib"), "nvidia/nccl/include")
+
+
+def forced(source: Path) -> list[str]:
+    dispatches = source.parent.name == "entry" or source.name.startswith("driver_")
+    return list(description.algorithm_headers()) if dispatches else []
 
 
 def commands() -> list[list[object]]:
@@ -42,7 +47,8 @@ def commands() -> list[list[object]]:
         [sys.executable, "-m", "ruff", "check", ".", ".ci"],
         [sys.executable, "-m", "ruff", "format", "--check", ".", ".ci"],
         ["clang-format", "--dry-run", "--Werror", *native],
-        *(["clang-tidy", "--quiet", source, "--", *flags] for source in sources),
+        [sys.executable, description.ROOT / ".ci/layers.py"],
+        *(["clang-tidy", "--quiet", source, "--", *flags, *forced(source)] for source in sources),
     ]
 
 

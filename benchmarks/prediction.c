@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "base/system.h"
-#include "core/selection.h"
+#include "select/selection.h"
 
 enum { WORLD = 8 };
 

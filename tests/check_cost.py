@@ -26,21 +26,29 @@ from torch_mscc import _launch, _library
 from torch_mscc._bench import gpu
 
 CUTS = (  # the file, what to change in it, and into what
-    ("kernels/families.h", "mscc_greet_for_packets(team);", ""),
+    ("kernels/entry/dispatch.h", "mscc_greet_for_packets(team);", ""),
     (
-        "kernels/families.h",
+        "kernels/entry/dispatch.h",
         "mscc_hear_and_invite(team, mscc_packet_form(team))",
         "mscc_invite(team, 0)",
     ),
-    ("kernels/families.h", "mscc_greet_briefly(team)", "(void)0"),
-    ("kernels/protocol.h", "mscc_pair_store(fields[MSCC_SAYS_COUNT]", "(void)(fields[0]"),
-    ("kernels/protocol.h", "lacks = mscc_pair_lacks(count, team->flag);", "lacks = 0;"),
-    ("kernels/protocol.h", "if (MSCC_RARELY(kinds_differ | counts_differ))", "if (0)"),
-    ("kernels/protocol.h", "return (ticket.failed |", "return false && (ticket.failed |"),
-    ("kernels/brief.h", "looks == MSCC_BRIEF_LOOKS", "false"),
-    ("kernels/wait.h", "gone = mscc_look_for_faults(", "gone = true ? 0 : mscc_look_for_faults("),
-    ("csrc/core/host_engine.c", "    mscc_comm_note_call(", "    if (false) mscc_comm_note_call("),
-    ("csrc/core/collectives.c", "    MSCC_TRY(mscc_comm_check(comm));\n", ""),
+    ("kernels/entry/dispatch.h", "mscc_greet_briefly(team)", "(void)0"),
+    ("kernels/protocol/header.h", "mscc_pair_store(fields[MSCC_SAYS_COUNT]", "(void)(fields[0]"),
+    ("kernels/protocol/header.h", "lacks = mscc_pair_lacks(count, team->flag);", "lacks = 0;"),
+    ("kernels/protocol/header.h", "if (MSCC_RARELY(kinds_differ | counts_differ))", "if (0)"),
+    ("kernels/protocol/header.h", "return (ticket.failed |", "return false && (ticket.failed |"),
+    ("kernels/algorithms/ll_single_word.h", "looks == MSCC_BRIEF_LOOKS", "false"),
+    (
+        "kernels/protocol/wait.h",
+        "gone = mscc_look_for_faults(",
+        "gone = true ? 0 : mscc_look_for_faults(",
+    ),
+    (
+        "csrc/engine/host/engine.c",
+        "    mscc_comm_note_call(",
+        "    if (false) mscc_comm_note_call(",
+    ),
+    ("csrc/api/collectives.c", "    MSCC_TRY(mscc_comm_check(comm));\n", ""),
 )
 BYTES, ROUNDS = 1024, 15
 # Of each library: where a group's scratch happens to lie changes its time by some percent.

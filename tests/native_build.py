@@ -69,13 +69,17 @@ def build(program, sanitizer, overlay=None):
         sources += [path for path in description.files("csrc/nccl/*.c") if path.stem != "loader"]
         for_main = [*for_driver, "-isystem", nccl_folder() / "include"]
 
+    in_overlay = [f"-I{overlay}", f"-I{overlay}/kernels"] if overlay else []
+
     def compile_c(source):
         name, extra, where = "-".join(source.relative_to(ROOT).parts) + ".o", [], folder
         if source == main or source.parent.name == "cuda":
             extra = for_main if source == main else for_driver
-        if kind in HOOKS and source in (main, ROOT / "kernels/host/run.c"):
-            name, extra = f"{kind}-{name}", [*HOOKS[kind], *([f"-I{overlay}"] if overlay else [])]
+        if kind in HOOKS and source in (main, ROOT / "kernels/entry/host.c"):
+            name, extra = f"{kind}-{name}", [*HOOKS[kind], *in_overlay]
             where = overlay or folder
+        if source == ROOT / "kernels/entry/host.c" or (source == main and with_driver):
+            extra = [*extra, *description.algorithm_headers()]
         return description.make(
             where / name, [source, *inputs], [compiler, *extra, *flags, "-c", source]
         )

@@ -7,7 +7,7 @@ import native_build
 import pytest
 from helpers import ROOT
 
-PRIMITIVES, PROTOCOL = "kernels/host/primitives.h", "kernels/protocol.h"
+PRIMITIVES, PROTOCOL = "kernels/prims/host/primitives.h", "kernels/protocol/header.h"
 MUTATIONS = {  # the file, what to change in it, and into what
     "acquire": (PRIMITIVES, "__ATOMIC_ACQUIRE", "__ATOMIC_RELAXED"),
     "release": (PRIMITIVES, "__ATOMIC_RELEASE", "__ATOMIC_RELAXED"),
@@ -18,8 +18,8 @@ MUTATIONS = {  # the file, what to change in it, and into what
     "acquire of a signal": (PROTOCOL, "mscc_load_acquire(&signals", "mscc_load_relaxed(&signals"),
     "release of a signal": (PROTOCOL, "mscc_store_release(signal", "mscc_store_relaxed(signal"),
     "end of reads": (PRIMITIVES, "mscc_store_release(at, value)", "mscc_store_relaxed(at, value)"),
-    "acquire of a ring": ("kernels/ring.h", "mscc_load_acquire", "mscc_load_relaxed"),
-    "release of a ring": ("kernels/ring.h", "mscc_store_release", "mscc_store_relaxed"),
+    "acquire of a ring": ("kernels/p2p/ring.h", "mscc_load_acquire", "mscc_load_relaxed"),
+    "release of a ring": ("kernels/p2p/ring.h", "mscc_store_release", "mscc_store_relaxed"),
     "wipe before flags wrap": (PROTOCOL, "team->flag >= MSCC_FLAG_PERIOD - 1", "false"),
 }
 
@@ -41,7 +41,7 @@ def test_the_stress_tests_notice_a_weakened_protocol(name, tmp_path):
     assert "WARNING: ThreadSanitizer" in done.stderr or "does not hold" in done.stderr
 
 
-WORDS = "kernels/cuda/words.cuh"
+WORDS = "kernels/prims/cuda/words.cuh"
 PROMISES = {  # a use of each CUDA primitive, and the instruction that the PTX memory model needs
     "*out = mscc_load_relaxed(at)": r"ld\.relaxed\.sys",
     "*out = mscc_load_acquire(at)": r"ld\.acquire\.sys",

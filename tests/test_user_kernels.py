@@ -142,7 +142,7 @@ def test_the_switch_all_reduces_compile_to_multimem_instructions(tmp_path):
         for dtype in dtypes
     )
     (source := tmp_path / "uses.cu").write_text(
-        "\n".join(['#include "kernels/switch.h"', *kernels])
+        "\n".join(['#include "kernels/nvls/all_reduce.h"', *kernels])
     )
     command = [cuda_tool("nvcc"), *native_build.description.NVCC_FLAGS, "-w", "-arch=sm_90"]
     subprocess.run([*command, "-cubin", "--keep", source], check=True, cwd=tmp_path)

@@ -1,7 +1,7 @@
 /* What each part of the library adds to when the counters are read. */
 #pragma once
 
-#include "kernels/call.h"
+#include "kernels/args/call.h"
 
 enum {
 #define MSCC_NET(name) MSCC_NET_##name,

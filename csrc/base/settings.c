@@ -45,7 +45,7 @@ typedef struct row {
 
 static const char ALGORITHMS[] = "auto"
 #define MSCC_ALGORITHM(id, name, ...) "|" name
-#include "kernels/algorithms.def"
+#include "kernels/args/algorithms.def"
 #undef MSCC_ALGORITHM
     ;
 

@@ -7,9 +7,9 @@
 #ifndef MSCC_DEVICE_H
 #define MSCC_DEVICE_H
 
-#include "kernels/lookout.h"
-#include "kernels/multimem.h"
-#include "kernels/port.h"
+#include "kernels/prims/multimem.h"
+#include "kernels/protocol/channel_wait.h"
+#include "kernels/protocol/port.h"
 
 /* ---- Kernels for both engines ---------------------------------------------------------------- */
 

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "check.h"
-#include "transport/verbs/choice.h"
+#include "transport/net/verbs/device_select.h"
 
 static void print_port(const char *sysfs, const char *gpu, uint32_t local_rank, char **devices) {
     mscc_candidate candidates[16];

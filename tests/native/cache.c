@@ -5,9 +5,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "core/cache/cache.h"
-#include "core/health.h"
+#include "comm/watchdog.h"
 #include "fake_gpu.h"
+#include "regcache/regcache.h"
 
 typedef enum order {
     IDLE,
@@ -189,7 +189,8 @@ static call make(call self) {
     return self;
 }
 
-/* As kernels/offers.h. A call that goes direct must find its very memory in the peer. */
+/* As kernels/protocol/peer_pointers.h. A call that goes direct must find its very memory in the
+ * peer. */
 static bool goes_direct(call self) {
     const mscc_mapping *confirmed = &groups[self.group].confirmed[self.ref % MSCC_CACHE_SLOTS][1];
     mscc_mapping *known = &groups[self.group].known[self.ref % MSCC_CACHE_SLOTS][1];

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "kernels/call.h"
+#include "kernels/args/call.h"
 
 /* One allocation holds both. */
 static mscc_control *control_with_mappings(void) {

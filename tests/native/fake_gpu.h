@@ -8,7 +8,7 @@
 
 #include "base/system.h"
 #include "check.h"
-#include "core/cache/driver.h"
+#include "regcache/driver.h"
 
 enum { SPAN = 1 << 20, SEGMENTS = 8, PAGES = 32, PLACES = SEGMENTS + PAGES, MIRRORS = 64 };
 #define SHIFT (1ull << 32) /* a peer's nth mirror of the owner's addresses is at n times this */

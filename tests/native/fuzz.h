@@ -5,7 +5,7 @@
 
 #include "base/system.h"
 #include "check.h"
-#include "core/comm.h"
+#include "comm/comm.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

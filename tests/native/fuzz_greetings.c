@@ -1,10 +1,10 @@
 /* What peers put in a rank's arena: greetings, signals and packets. The addresses in the greeting
  * of a direct call are not fuzzed: a peer that maps our memory is trusted. */
-#include "core/planner.h"
-#include "core/wording.h"
+#include "comm/error_text.h"
 #include "fuzz.h"
-#include "kernels/host/run.h"
-#include "kernels/team.h"
+#include "kernels/entry/host.h"
+#include "kernels/prims/team.h"
+#include "select/tiling.h"
 
 enum { WORLD = 3, MOST = 40 };
 

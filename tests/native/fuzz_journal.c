@@ -1,5 +1,5 @@
 /* A peer's journal, and the words for its entries. */
-#include "core/wording.h"
+#include "comm/error_text.h"
 #include "fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

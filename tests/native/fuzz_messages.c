@@ -3,16 +3,16 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "core/cache/cache.h"
-#include "core/cluster/nodes.h"
-#include "core/engine.h"
-#include "core/grid.h"
-#include "core/mail.h"
-#include "core/meeting.h"
-#include "core/socket.h"
-#include "core/stream.h"
+#include "bootstrap/root.h"
+#include "comm/oob.h"
+#include "control/tcp_framing.h"
+#include "control/unix_socket.h"
+#include "engine/engine.h"
 #include "fake_gpu.h"
 #include "fuzz.h"
+#include "regcache/regcache.h"
+#include "select/grid.h"
+#include "select/topology.h"
 
 enum { WORLD = 4 };
 
@@ -71,7 +71,8 @@ static void come_as_peer(input *from, const mscc_comm *comm, uint64_t meeting, u
         message.join.world %= WORLD;
         message.join.card.rank = (int32_t)message.from;
     }
-    if (mscc_message_is_sound(&message, bytes)) mscc_on_message(link_to_self, &message, -1);
+    if (mscc_message_is_sound(&message, bytes))
+        mscc_handlers.on_message(link_to_self, &message, -1);
 }
 
 /* The same bytes as a TCP connection brings them, and as the list of nodes. */
@@ -123,7 +124,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     OK(mscc_meeting_open(&meeting));
     while (from.left != 0) come_as_peer(&from, comm, meeting, export);
     read_mail(comm);
-    mscc_on_lost_link(link_to_self);
+    mscc_handlers.on_lost_link(link_to_self);
     mscc_meeting_on_cancel(&(mscc_message){.to = meeting, .cancel.status = MSCC_ERR_PEER});
     mscc_unlock();
     mscc_comm_destroy(comm);

@@ -1,7 +1,7 @@
 /* The slots that a user's connection over a network brings, and the memory that they name. */
 #include <sys/eventfd.h>
 
-#include "core/user/pipe_state.h"
+#include "channels/net_connection_state.h"
 #include "fuzz.h"
 
 enum { BYTES = 1000 };

@@ -4,11 +4,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "core/plans/fitting.h"
-#include "core/plans/library.h"
-#include "core/tuning_table.h"
 #include "fuzz.h"
-#include "kernels/operands.h"
+#include "kernels/plan/operands.h"
+#include "plans/registry.h"
+#include "tuning/plan_launch.h"
+#include "tuning/tuning_table.h"
 
 #define ADDRESS(number) ((uint64_t)(number) << 40)
 enum { INPUT = 1, OUTPUT, SLOTS, ARENAS };

@@ -1,7 +1,7 @@
 /* The positions and envelopes of a ring, as the host's matcher and a GPU's batch read them. */
-#include "core/matcher.h"
 #include "fuzz.h"
-#include "kernels/transfers.h"
+#include "kernels/p2p/transfers.h"
+#include "p2p/tag_match.h"
 
 enum { TRANSFERS = 3 };
 

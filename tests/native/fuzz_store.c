@@ -1,7 +1,7 @@
 /* What a store or an id holds: invitations and notices. It is linked so that it connects nowhere.
  */
-#include "core/board.h"
-#include "core/socket.h"
+#include "comm/store_errors.h"
+#include "control/unix_socket.h"
 #include "fuzz.h"
 
 /* NOLINTNEXTLINE(bugprone-reserved-identifier): the linker's name for it */

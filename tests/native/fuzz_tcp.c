@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "fuzz.h"
-#include "transport/net.h"
+#include "transport/net/net.h"
 
 enum { BYTES = 160 << 10, WORDS = 4, PUTS = 6, SOCKETS = 3, STRIPED_FROM = 128 << 10, UNIT = 4096 };
 

@@ -7,7 +7,7 @@
 
 #include "base/system.h"
 #include "check.h"
-#include "core/shape.h"
+#include "select/kernel_table.h"
 
 static _Thread_local uint64_t jitter_state;
 static atomic_ulong fits[MSCC_FULL + 1];

@@ -1,9 +1,9 @@
 /* Grids, staging and the choice of family, for machines that need not be here. */
 #include "base/system.h"
 #include "check.h"
-#include "core/grid.h"
-#include "core/planner.h"
-#include "core/selection.h"
+#include "select/grid.h"
+#include "select/selection.h"
+#include "select/tiling.h"
 
 enum { MULTIPROCESSORS = 132, CACHE_BYTES = 50 << 20, STAGING_BYTES = 32 << 20 };
 

@@ -11,9 +11,9 @@
 #include <unistd.h>
 
 #include "check.h"
-#include "kernels/families.h"
-#include "kernels/switch.h"
-#include "kernels/transfers.h"
+#include "kernels/entry/dispatch.h"
+#include "kernels/nvls/all_reduce.h"
+#include "kernels/p2p/transfers.h"
 #include "transport/cuda/driver.h"
 
 enum { GPUS = 8, GRANULE = 2 << 20, MOST_RANGES = 512 };

@@ -7,9 +7,9 @@
 #include <string.h>
 
 #include "control.h"
-#include "core/planner.h"
 #include "hooks.h"
-#include "kernels/host/run.h"
+#include "kernels/entry/host.h"
+#include "select/tiling.h"
 
 enum { INBOX_BYTES = 24 << 10, STAGING_SLOT = 2 << 10 };
 

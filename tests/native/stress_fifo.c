@@ -1,6 +1,6 @@
 /* Teams that post to a port faster than its proxy reads. */
 #include "hooks.h"
-#include "kernels/port.h"
+#include "kernels/protocol/port.h"
 
 enum { TEAMS = 4, EACH = 5 * MSCC_FIFO_ENTRIES };
 

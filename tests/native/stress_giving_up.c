@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "control.h"
-#include "core/planner.h"
 #include "hooks.h"
-#include "kernels/host/run.h"
+#include "kernels/entry/host.h"
+#include "select/tiling.h"
 
 enum { RANKS = 2, TEAMS = 2, ONE_ROUND = 64 << 10, ROUNDS = 4 << 20, REF = 1 };
 

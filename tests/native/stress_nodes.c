@@ -10,9 +10,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "core/cluster/cluster.h"
 #include "hooks.h"
-#include "kernels/host/run.h"
+#include "internode/internode.h"
+#include "kernels/entry/host.h"
 
 enum { MOST_RANKS = 512, MOST_TEAMS = 3 };
 

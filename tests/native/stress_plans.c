@@ -5,10 +5,10 @@
  * usage: stress_plans SEED TEAMS CALLS PLAN...   The plans are for one node of the same size. */
 #include <string.h>
 
-#include "core/plans/fitting.h"
-#include "core/plans/library.h"
 #include "hooks.h"
-#include "kernels/host/run.h"
+#include "kernels/entry/host.h"
+#include "plans/registry.h"
+#include "tuning/plan_launch.h"
 
 enum { STAGING_SLOT = 2 << 10, MOST_PLANS = 16 };
 

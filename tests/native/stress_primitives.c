@@ -1,7 +1,7 @@
 /* Hands plain data from one thread to another through each pair of ordering primitives. If either
  * half of a pair is weakened, ThreadSanitizer sees a race. */
 #include "hooks.h"
-#include "kernels/primitives.h"
+#include "kernels/prims/primitives.h"
 
 static int data[3];
 static uint64_t word, counter;

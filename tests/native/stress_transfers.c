@@ -3,7 +3,7 @@
  *
  * usage: stress_transfers SEED RANKS BATCHES */
 #include "hooks.h"
-#include "kernels/transfers.h"
+#include "kernels/p2p/transfers.h"
 
 enum { CAPACITY = 8 * MSCC_RING_UNIT, MOST_TEAMS = 4, MOST_MESSAGES = 3 };
 

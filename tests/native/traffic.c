@@ -9,9 +9,9 @@
 #include "base/system.h"
 #include "check.h"
 #include "control.h"
-#include "core/planner.h"
-#include "core/selection.h"
-#include "kernels/host/run.h"
+#include "kernels/entry/host.h"
+#include "select/selection.h"
+#include "select/tiling.h"
 
 enum { TEAMS = 2, ROOT = 1, REF = 1 };
 

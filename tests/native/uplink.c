@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 #include "check.h"
-#include "transport/endpoint.h"
+#include "transport/net/endpoint.h"
 
 static void await(int socket, short event) {
     CHECK(poll(&(struct pollfd){socket, event, 0}, 1, 20000) == 1);

@@ -1,4 +1,4 @@
-/* The contract of transport/net.h, with both ends of each wire in this process. They take local
+/* The contract of transport/net/net.h, with both ends of each wire in this process. They take local
  * ranks 0 and 1, and so two adapters where there are two.
  *
  *   wires NET                 everything but a cut
@@ -13,7 +13,7 @@
 
 #include "base/system.h"
 #include "check.h"
-#include "transport/net.h"
+#include "transport/net/net.h"
 
 enum { KIB = 1 << 10, MIB = 1 << 20, GUARD = 4 * KIB, WORDS = 64, MOST_PUTS = 1000 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "transport/cuda/driver.h"
-#include "transport/transport.h"
+#include "transport/mem/transport.h"
 
 /* Makes at least `bytes` zeroed bytes that an adapter may be able to reach, during a visit.
  * `*dma_buf` becomes a descriptor for them that the caller closes, if the driver has such;

@@ -7,7 +7,7 @@
 
 #include "base/system.h"
 #include "transport/cuda/for_nic.h"
-#include "transport/heap.h"
+#include "transport/mem/heap.h"
 
 static CUmemAllocationProp properties_for(const mscc_gpu *gpu) {
     return (CUmemAllocationProp){

@@ -1,8 +1,8 @@
 /* GPU memory that an allocator has mapped page by page, as torch does for expandable segments. A
- * peer maps each page at the same offset of a range of its own. core/cache/driver.h says more. */
+ * peer maps each page at the same offset of a range of its own. regcache/driver.h says more. */
 #pragma once
 
-#include "transport/transport.h"
+#include "transport/mem/transport.h"
 
 bool mscc_pages_find_range(int device, uint64_t address, mscc_allocation *range,
                            uint64_t *page_bytes);

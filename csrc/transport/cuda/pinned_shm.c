@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "transport/cuda/driver.h"
-#include "transport/transport.h"
+#include "transport/mem/transport.h"
 
 static void pinned_release(mscc_segment *segment) {
     mscc_visit visit;

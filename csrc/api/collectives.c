@@ -1,0 +1,328 @@
+/* The collectives of mscc.h: each checks its arguments, and says what goes to and from whom. */
+#include <stdlib.h>
+
+#include "base/dtypes.h"
+#include "base/system.h"
+#include "comm/arguments.h"
+#include "comm/overlaps.h"
+#include "comm/watchdog.h"
+#include "engine/engine.h"
+#include "tuning/algorithms.h"
+
+/* A call while it is being put together. */
+typedef struct draft {
+    mscc_comm *comm;
+    mscc_call_options options;
+    mscc_request request;
+    mscc_range *send, *recv; /* by rank of the group */
+} draft;
+
+static void discard(draft *call) {
+    if (call->request.all_ranges) free(call->request.all_ranges);
+}
+
+/* NOLINTBEGIN(clang-analyzer-unix.Malloc): the analyser does not see the clean-up */
+#define DRAFT(name) __attribute__((cleanup(discard))) draft name
+
+static mscc_status begin(draft *call, mscc_comm *comm, const mscc_call_options *options,
+                         mscc_operation operation, mscc_dtype dtype, mscc_reduction reduction,
+                         int root) {
+    call->request.all_ranges = NULL;
+    MSCC_TRY(mscc_comm_check(comm));
+    if (comm->selector.running != 0) MSCC_TRY(mscc_check_not_in_algorithm(comm));
+    MSCC_TRY(mscc_read_call_options(options, &call->options));
+    MSCC_TRY(mscc_check_dtype(dtype));
+    MSCC_TRY(mscc_check_reduction(dtype, reduction));
+    MSCC_TRY(mscc_check_rank(comm, root, "root"));
+    call->comm = comm;
+    /* Clearing the ranges of all possible ranks would be a tenth of a small call on the host. */
+    mscc_request *request = &call->request;
+    request->operation = operation;
+    request->dtype = dtype;
+    request->reduction = reduction;
+    request->root = root;
+    request->uneven = false;
+    request->factor = 0;
+    request->factor_at = call->options.factor_at;
+    if (reduction == MSCC_PREMUL_SUM && !request->factor_at)
+        MSCC_TRY(mscc_check_factor(&call->options, dtype, &request->factor));
+    request->part_of = NULL;
+    request->is_chosen = request->is_flat = false;
+    request->algo = MSCC_ALGO_AUTO;
+    request->blocks = 0;
+    request->schedule = NULL;
+    request->run = NULL;
+    request->function = NULL;
+    if (comm->cluster) {
+        request->all_ranges = calloc(2 * (size_t)comm->size, sizeof(mscc_range));
+        if (!request->all_ranges)
+            return mscc_health_fail_here(comm, mscc_fail_errno("queue a call"));
+        call->send = request->all_ranges;
+        call->recv = request->all_ranges + comm->size;
+        return MSCC_OK;
+    }
+    call->send = request->send;
+    call->recv = request->recv;
+    for (int rank = 0; rank < comm->size; rank++)
+        call->send[rank] = call->recv[rank] = (mscc_range){0};
+    return MSCC_OK;
+}
+
+/* Makes `block` the range for one rank, or for all if `rank` is EVERY_RANK. */
+enum { EVERY_RANK = -1 };
+
+static mscc_status put(draft *call, mscc_range ranges[], int rank, mscc_block block,
+                       const char *name) {
+    mscc_range range;
+    MSCC_TRY(mscc_check_block(block, call->request.dtype, name, &range));
+    for (int peer = 0; peer < call->comm->size; peer++) {
+        if (rank == EVERY_RANK || rank == peer) ranges[peer] = range;
+    }
+    return MSCC_OK;
+}
+
+static mscc_block block_of(const void *data, size_t count) {
+    return (mscc_block){(void *)data, count};
+}
+
+/* A block for each rank: those of a list, or else `first` and the ones that follow it in memory. */
+typedef struct blocks {
+    bool listed;
+    const mscc_block *list;
+    mscc_block first;
+} blocks;
+
+static blocks listed(const mscc_block *list) {
+    return (blocks){.listed = true, .list = list};
+}
+
+static blocks flat(const void *data, size_t count) {
+    return (blocks){.first = block_of(data, count)};
+}
+
+static mscc_status put_each(draft *call, mscc_range ranges[], blocks given, const char *name) {
+    if (given.listed && !given.list) return mscc_fail(MSCC_ERR_ARGUMENT, "%s is NULL", name);
+    for (int peer = 0; peer < call->comm->size; peer++) {
+        MSCC_TRY(mscc_check_block(given.listed ? given.list[peer] : given.first,
+                                  call->request.dtype, name, &ranges[peer]));
+        call->request.uneven |= ranges[peer].bytes != ranges[0].bytes;
+        given.first.data = (void *)((uintptr_t)given.first.data + ranges[peer].bytes);
+    }
+    return MSCC_OK;
+}
+
+static mscc_status enqueue(mscc_comm *comm, const mscc_request *request,
+                           const mscc_call_options *options) {
+    return options->engine == MSCC_CUDA ? mscc_cuda_engine_submit(comm, request, options)
+                                        : mscc_host_engine_submit(comm, request, options);
+}
+
+static mscc_status submit(draft *call, size_t count) {
+    if (call->options.algorithm)
+        return mscc_fail(MSCC_ERR_ARGUMENT, "only an mscc_collective can be given an algorithm");
+    MSCC_TRY(mscc_check_overlaps(&call->request, call->comm->group_rank, call->comm->size));
+    if (call->options.check_only) return MSCC_OK;
+    call->request.count = call->request.uneven ? 0 : count;
+    if (MSCC_RARELY(call->comm->timeouts.has_ephemeral))
+        mscc_use_ephemeral_timeout(call->comm, false);
+    return enqueue(call->comm, &call->request, &call->options);
+}
+
+/* For the functions whose algorithm can be chosen. */
+static mscc_status choose_and_submit(draft *call, const void *input, void *output, size_t count) {
+    call->request.is_flat = true;
+    call->request.invocation.input = input;
+    call->request.invocation.output = output;
+    call->request.invocation.count = count;
+    if (call->options.algorithm || call->comm->selector.function) {
+        MSCC_TRY(mscc_choose_algorithm(call->comm, &call->options, &call->request));
+        call->options.algorithm = NULL;
+    }
+    return submit(call, count);
+}
+
+static mscc_status check_own_count(const draft *call, const mscc_range *own,
+                                   const mscc_range ranges[], const char *name, const char *list) {
+    const int rank = call->comm->group_rank;
+    const uint64_t size = mscc_dtype_of(call->request.dtype)->size;
+    if (own[rank].bytes == ranges[rank].bytes) return MSCC_OK;
+    return mscc_fail(MSCC_ERR_ARGUMENT, "%s: the %s has %zu elements, but %s[%d] has %zu",
+                     mscc_operation_of(call->request.operation)->name, name,
+                     (size_t)(own[rank].bytes / size), list, rank,
+                     (size_t)(ranges[rank].bytes / size));
+}
+
+static mscc_status check_even(const draft *call, const char *list) {
+    if (!call->request.uneven) return MSCC_OK;
+    return mscc_fail(MSCC_ERR_ARGUMENT, "%s: all %s must have the same number of elements",
+                     mscc_operation_of(call->request.operation)->name, list);
+}
+
+mscc_status mscc_barrier(mscc_comm *comm, const mscc_call_options *options) {
+    DRAFT(call);
+    MSCC_TRY(begin(&call, comm, options, MSCC_OP_BARRIER, MSCC_UINT8, MSCC_SUM, 0));
+    MSCC_TRY(submit(&call, 0));
+    /* A caller who is prepared to wait has time to free what destroyed groups left behind. */
+    if (call.options.engine == MSCC_HOST && !call.options.done && !call.options.check_only)
+        mscc_cuda_settle();
+    return MSCC_OK;
+}
+
+mscc_status mscc_run_in_turn(mscc_comm *comm, mscc_status (*function)(void *context), void *context,
+                             const mscc_call_options *given) {
+    mscc_call_options options;
+    MSCC_TRY(mscc_comm_check(comm));
+    MSCC_TRY(mscc_check_not_in_algorithm(comm));
+    MSCC_TRY(mscc_read_call_options(given, &options));
+    if (!function) return mscc_fail(MSCC_ERR_ARGUMENT, "function is NULL");
+    if (options.check_only) return MSCC_OK;
+    return enqueue(comm, &(mscc_request){.function = function, .context = context}, &options);
+}
+
+mscc_status mscc_all_reduce(mscc_comm *comm, const void *input, void *output, size_t count,
+                            mscc_dtype dtype, mscc_reduction reduction,
+                            const mscc_call_options *options) {
+    DRAFT(call);
+    MSCC_TRY(begin(&call, comm, options, MSCC_OP_ALL_REDUCE, dtype, reduction, 0));
+    MSCC_TRY(put(&call, call.send, EVERY_RANK, block_of(input, count), "input"));
+    MSCC_TRY(put(&call, call.recv, EVERY_RANK, block_of(output, count), "output"));
+    return choose_and_submit(&call, input, output, count);
+}
+
+mscc_status mscc_reduce(mscc_comm *comm, const void *input, void *output, size_t count,
+                        mscc_dtype dtype, mscc_reduction reduction, int root,
+                        const mscc_call_options *options) {
+    DRAFT(call);
+    MSCC_TRY(begin(&call, comm, options, MSCC_OP_REDUCE, dtype, reduction, root));
+    MSCC_TRY(put(&call, call.send, root, block_of(input, count), "input"));
+    if (comm->group_rank == root) {
+        MSCC_TRY(put(&call, call.recv, EVERY_RANK, block_of(output, count), "output"));
+    }
+    return submit(&call, count);
+}
+
+mscc_status mscc_broadcast(mscc_comm *comm, const void *input, void *output, size_t count,
+                           mscc_dtype dtype, int root, const mscc_call_options *options) {
+    DRAFT(call);
+    MSCC_TRY(begin(&call, comm, options, MSCC_OP_BROADCAST, dtype, MSCC_SUM, root));
+    if (comm->group_rank == root) {
+        MSCC_TRY(put(&call, call.send, EVERY_RANK, block_of(input, count), "input"));
+    }
+    MSCC_TRY(put(&call, call.recv, root, block_of(output, count), "output"));
+    return choose_and_submit(&call, input, output, count);
+}
+
+static mscc_status reduce_scatter(mscc_comm *comm, blocks inputs, mscc_block output,
+                                  mscc_dtype dtype, mscc_reduction reduction,
+                                  const mscc_call_options *options) {
+    DRAFT(call);
+    MSCC_TRY(begin(&call, comm, options, MSCC_OP_REDUCE_SCATTER, dtype, reduction, 0));
+    MSCC_TRY(put_each(&call, call.send, inputs, "inputs"));
+    MSCC_TRY(put(&call, call.recv, EVERY_RANK, output, "output"));
+    MSCC_TRY(check_own_count(&call, call.recv, call.send, "output", "inputs"));
+    if (inputs.listed) return submit(&call, output.count);
+    return choose_and_submit(&call, inputs.first.data, output.data, output.count);
+}
+
+static mscc_status all_gather(mscc_comm *comm, mscc_block input, blocks outputs, mscc_dtype dtype,
+                              const mscc_call_options *options) {
+    DRAFT(call);
+    MSCC_TRY(begin(&call, comm, options, MSCC_OP_ALL_GATHER, dtype, MSCC_SUM, 0));
+    MSCC_TRY(put(&call, call.send, EVERY_RANK, input, "input"));
+    MSCC_TRY(put_each(&call, call.recv, outputs, "outputs"));
+    MSCC_TRY(check_own_count(&call, call.send, call.recv, "input", "outputs"));
+    if (outputs.listed) return submit(&call, input.count);
+    return choose_and_submit(&call, input.data, outputs.first.data, input.count);
+}
+
+static mscc_status gather(mscc_comm *comm, mscc_block input, blocks outputs, mscc_dtype dtype,
+                          int root, const mscc_call_options *options) {
+    DRAFT(call);
+    MSCC_TRY(begin(&call, comm, options, MSCC_OP_GATHER, dtype, MSCC_SUM, root));
+    MSCC_TRY(put(&call, call.send, root, input, "input"));
+    if (comm->group_rank == root) {
+        MSCC_TRY(put_each(&call, call.recv, outputs, "outputs"));
+        MSCC_TRY(check_even(&call, "outputs"));
+        MSCC_TRY(check_own_count(&call, call.send, call.recv, "input", "outputs"));
+    }
+    return submit(&call, input.count);
+}
+
+static mscc_status scatter(mscc_comm *comm, blocks inputs, mscc_block output, mscc_dtype dtype,
+                           int root, const mscc_call_options *options) {
+    DRAFT(call);
+    MSCC_TRY(begin(&call, comm, options, MSCC_OP_SCATTER, dtype, MSCC_SUM, root));
+    MSCC_TRY(put(&call, call.recv, root, output, "output"));
+    if (comm->group_rank == root) {
+        MSCC_TRY(put_each(&call, call.send, inputs, "inputs"));
+        MSCC_TRY(check_even(&call, "inputs"));
+        MSCC_TRY(check_own_count(&call, call.recv, call.send, "output", "inputs"));
+    }
+    return submit(&call, output.count);
+}
+
+static mscc_status all_to_all(mscc_comm *comm, blocks inputs, blocks outputs, mscc_dtype dtype,
+                              const mscc_call_options *options) {
+    DRAFT(call);
+    MSCC_TRY(begin(&call, comm, options, MSCC_OP_ALL_TO_ALL, dtype, MSCC_SUM, 0));
+    MSCC_TRY(put_each(&call, call.send, inputs, "inputs"));
+    MSCC_TRY(put_each(&call, call.recv, outputs, "outputs"));
+    MSCC_TRY(check_own_count(&call, call.send, call.recv, "input for this rank", "outputs"));
+    call.request.uneven = true; /* even blocks here say nothing about other pairs' */
+    return submit(&call, 0);
+}
+
+mscc_status mscc_reduce_scatter(mscc_comm *comm, const void *inputs, void *output, size_t count,
+                                mscc_dtype dtype, mscc_reduction reduction,
+                                const mscc_call_options *options) {
+    return reduce_scatter(comm, flat(inputs, count), block_of(output, count), dtype, reduction,
+                          options);
+}
+
+mscc_status mscc_all_gather(mscc_comm *comm, const void *input, void *outputs, size_t count,
+                            mscc_dtype dtype, const mscc_call_options *options) {
+    return all_gather(comm, block_of(input, count), flat(outputs, count), dtype, options);
+}
+
+mscc_status mscc_gather(mscc_comm *comm, const void *input, void *outputs, size_t count,
+                        mscc_dtype dtype, int root, const mscc_call_options *options) {
+    return gather(comm, block_of(input, count), flat(outputs, count), dtype, root, options);
+}
+
+mscc_status mscc_scatter(mscc_comm *comm, const void *inputs, void *output, size_t count,
+                         mscc_dtype dtype, int root, const mscc_call_options *options) {
+    return scatter(comm, flat(inputs, count), block_of(output, count), dtype, root, options);
+}
+
+mscc_status mscc_all_to_all(mscc_comm *comm, const void *inputs, void *outputs, size_t count,
+                            mscc_dtype dtype, const mscc_call_options *options) {
+    return all_to_all(comm, flat(inputs, count), flat(outputs, count), dtype, options);
+}
+
+mscc_status mscc_reduce_scatter_blocks(mscc_comm *comm, const mscc_block *inputs, mscc_block output,
+                                       mscc_dtype dtype, mscc_reduction reduction,
+                                       const mscc_call_options *options) {
+    return reduce_scatter(comm, listed(inputs), output, dtype, reduction, options);
+}
+
+mscc_status mscc_all_gather_blocks(mscc_comm *comm, mscc_block input, const mscc_block *outputs,
+                                   mscc_dtype dtype, const mscc_call_options *options) {
+    return all_gather(comm, input, listed(outputs), dtype, options);
+}
+
+mscc_status mscc_gather_blocks(mscc_comm *comm, mscc_block input, const mscc_block *outputs,
+                               mscc_dtype dtype, int root, const mscc_call_options *options) {
+    return gather(comm, input, listed(outputs), dtype, root, options);
+}
+
+mscc_status mscc_scatter_blocks(mscc_comm *comm, const mscc_block *inputs, mscc_block output,
+                                mscc_dtype dtype, int root, const mscc_call_options *options) {
+    return scatter(comm, listed(inputs), output, dtype, root, options);
+}
+
+mscc_status mscc_all_to_all_blocks(mscc_comm *comm, const mscc_block *inputs,
+                                   const mscc_block *outputs, mscc_dtype dtype,
+                                   const mscc_call_options *options) {
+    return all_to_all(comm, listed(inputs), listed(outputs), dtype, options);
+}
+/* NOLINTEND(clang-analyzer-unix.Malloc) */

@@ -1,0 +1,261 @@
+/* The life of a communicator. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/system.h"
+#include "base/text.h"
+#include "bootstrap/address_store.h"
+#include "bootstrap/bootstrap.h"
+#include "channels/objects.h"
+#include "comm/oob.h"
+#include "comm/store_errors.h"
+#include "comm/stream_holds.h"
+#include "comm/watchdog.h"
+#include "engine/engine.h"
+#include "internode/internode.h"
+#include "regcache/regcache.h"
+#include "tuning/table_key.h"
+#include "tuning/tuning.h"
+
+static mscc_status check_options(const mscc_comm_options *options) {
+    if (options->world_size < 1) {
+        return mscc_fail(MSCC_ERR_ARGUMENT, "world_size is %d", options->world_size);
+    }
+    if (options->world_size > MSCC_LARGEST_GROUP) {
+        return mscc_fail(MSCC_ERR_UNSUPPORTED, "world_size is %d; a group has at most %d ranks",
+                         options->world_size, MSCC_LARGEST_GROUP);
+    }
+    if (options->rank < 0 || options->rank >= options->world_size) {
+        return mscc_fail(MSCC_ERR_ARGUMENT, "rank is %d; it must be from 0 to %d", options->rank,
+                         options->world_size - 1);
+    }
+    if (options->timeout_ms < 0) return mscc_fail(MSCC_ERR_ARGUMENT, "timeout_ms is negative");
+    if (!!options->store + !!options->id + !!options->address != 1) {
+        return mscc_fail(MSCC_ERR_ARGUMENT,
+                         "give either a store or an id or an address, and no two");
+    }
+    if (options->token && !options->address)
+        return mscc_fail(MSCC_ERR_ARGUMENT, "a token is for an address; an id has its own secret");
+    if (options->store && (!options->store->set || !options->store->get)) {
+        return mscc_fail(MSCC_ERR_ARGUMENT, "the store lacks its set or its get function");
+    }
+    for (int rank = 0; options->job_ranks && rank < options->world_size; rank++) {
+        if (options->job_ranks[rank] >= 0) continue;
+        return mscc_fail(MSCC_ERR_ARGUMENT, "job_ranks[%d] is negative", rank);
+    }
+    return MSCC_OK;
+}
+
+static void destroy(mscc_comm *comm);
+
+static int job_rank_of(const mscc_comm_options *options, int rank) {
+    return options->job_ranks ? options->job_ranks[rank] : rank;
+}
+
+static mscc_status allocate(const mscc_comm_options *options, mscc_creation *creation,
+                            mscc_comm **out) {
+    mscc_settings settings;
+    uint64_t id = 0;
+    MSCC_TRY(mscc_settings_read(options->defaults, &settings));
+    MSCC_TRY(mscc_random(&id, sizeof id));
+    mscc_tuning *tuning = NULL;
+    MSCC_TRY(mscc_tuning_read(&settings, &tuning));
+    mscc_comm *comm = calloc(1, sizeof *comm + (size_t)options->world_size * sizeof(mscc_member));
+    struct mscc_fault_state *faults = mscc_health_create();
+    struct mscc_hub *hub = mscc_hub_create();
+    if (!comm || !faults || !hub) {
+        mscc_tuning_destroy(tuning);
+        mscc_hub_release(hub);
+        free(faults);
+        free(comm);
+        return mscc_fail_errno("allocate a communicator");
+    }
+    comm->faults = faults;
+    comm->hub = hub;
+    comm->tuning = tuning;
+    comm->id = id;
+    comm->holders = 1;
+    comm->destroy = destroy;
+    comm->group_rank = options->rank;
+    comm->size = options->world_size;
+    comm->members = (mscc_member *)(comm + 1);
+    mscc_copy_name(comm->name, options->name ? options->name : "");
+    for (int rank = 0; rank < comm->size; rank++) {
+        comm->members[rank].job_rank = job_rank_of(options, rank);
+        comm->members[rank].place = -1;
+    }
+    comm->scope = options->beyond_job  ? MSCC_BEYOND_JOB
+                  : options->job_ranks ? MSCC_PART_OF_JOB
+                  : options->store     ? MSCC_WHOLE_JOB
+                                       : MSCC_UNKNOWN_JOB;
+    comm->high_priority = options->high_priority != 0;
+    comm->settings = settings;
+    comm->creation = creation;
+    mscc_comm_set_timeout(comm, options->timeout_ms);
+    mscc_lock();
+    comm->next = mscc_comms;
+    mscc_comms = comm;
+    mscc_unlock();
+    *out = comm;
+    return MSCC_OK;
+}
+
+/* A rank that has failed may look dead to us, and the board then knows better. */
+static mscc_status fail_to_create(mscc_comm *comm, mscc_status status) {
+    mscc_verdict posted;
+    if (status == MSCC_ERR_PEER && mscc_board_read(comm->creation->board, &posted)) {
+        mscc_lock();
+        mscc_health_on_verdict(comm, &posted);
+        mscc_unlock();
+    }
+    status = mscc_health_fail_here(comm, status);
+    /* A rank that was only late may come to the next attempt, and must not find this one's end. */
+    if (status != MSCC_ERR_TIMEOUT && !mscc_health_was_interrupted(comm)) {
+        mscc_board_post(comm->creation->board, status, mscc_last_error());
+    }
+    return status;
+}
+
+/* Over several nodes, a first collective tells every rank how to reach every other. */
+static mscc_status spread_addresses(mscc_comm *comm) {
+    mscc_rank_address own = {.comm = comm->id}, *all = malloc((size_t)comm->size * sizeof own);
+    if (!all) return mscc_fail_errno("allocate a communicator");
+    mscc_lock();
+    mscc_status status = mscc_service_start(&own.service);
+    mscc_unlock();
+    if (status == MSCC_OK) status = mscc_all_gather(comm, &own, all, sizeof own, MSCC_UINT8, NULL);
+    mscc_lock();
+    if (status == MSCC_OK) memcpy(comm->remote->addresses, all, (size_t)comm->size * sizeof own);
+    mscc_unlock();
+    free(all);
+    return status;
+}
+
+static mscc_status create(const mscc_comm_options *options, const char *interface,
+                          mscc_board *board, mscc_comm **out) {
+    mscc_comm *comm = NULL;
+    mscc_creation creation = {board, options->cancel};
+    mscc_status status = allocate(options, &creation, &comm);
+    if (status != MSCC_OK) {
+        const int rank = job_rank_of(options, options->rank);
+        mscc_board_post(
+            board, MSCC_ERR_PEER,
+            mscc_say(MSCC_TEXT(MSCC_MESSAGE_BYTES), "rank %d: %s", rank, mscc_last_error()));
+        return status;
+    }
+    status = mscc_host_transfers_create(comm);
+    if (status == MSCC_OK) status = mscc_bootstrap(comm, options, interface, mscc_cluster_meet);
+    const int64_t met_at = mscc_now(); /* no rank gets through the next step before this */
+    if (status == MSCC_OK) status = mscc_host_engine_create(comm);
+    if (status == MSCC_OK && comm->cluster) status = mscc_cluster_start(comm);
+    if (status == MSCC_OK && comm->cluster) status = spread_addresses(comm);
+    if (status == MSCC_OK && comm->tuning)
+        status = mscc_tuning_settle(comm, MSCC_HOST, mscc_hardware_of(comm, NULL, NULL));
+    if (status != MSCC_OK) {
+        status = fail_to_create(comm, status);
+        mscc_comm_destroy(comm);
+        return status;
+    }
+    mscc_lock();
+    comm->creation = NULL;
+    mscc_unlock();
+    if (comm->scope != MSCC_PART_OF_JOB && comm->scope != MSCC_BEYOND_JOB)
+        mscc_board_forget_before(met_at);
+    mscc_log(MSCC_LOG_INFO, "rank %d has joined group %s, which has %d", mscc_own_job_rank(comm),
+             comm->name, comm->size);
+    *out = comm;
+    return MSCC_OK;
+}
+
+mscc_status mscc_comm_create(const mscc_comm_options *given, mscc_comm **out) {
+    if (!given || !out) return mscc_fail(MSCC_ERR_ARGUMENT, "options or out is NULL");
+    mscc_comm_options options;
+    MSCC_TRY(mscc_read_struct(&options, sizeof options, given, "mscc_comm_options"));
+    MSCC_TRY(check_options(&options));
+    mscc_rendezvous *rendezvous = NULL;
+    const char *interface = NULL;
+    mscc_status status =
+        options.address ? mscc_rendezvous_open(&options, &interface, &rendezvous) : MSCC_OK;
+    if (status == MSCC_OK) {
+        mscc_board board = mscc_board_open(options.store, options.name);
+        status = create(&options, interface, &board, out);
+        mscc_board_close(&board);
+    }
+    return mscc_rendezvous_close(rendezvous, status);
+}
+
+void mscc_comm_destroy(mscc_comm *comm) {
+    mscc_comm_release(comm);
+}
+
+static void destroy(mscc_comm *comm) {
+    mscc_comm_close(comm, -1);
+    /* A failed communicator's calls give up at once, unless the user's own work is in their way. */
+    while (!mscc_host_engine_drain(comm, mscc_now() + 100 * MSCC_MS)) continue;
+    mscc_host_transfers_destroy(comm);
+    const bool gpu_is_idle = mscc_cuda_engine_drain(comm, mscc_now() + 500 * MSCC_MS);
+
+    if (comm->cluster) mscc_proxy_stop(comm->cluster->proxy);
+
+    mscc_lock();
+    mscc_health_on_destroy(comm);
+    mscc_holds_on_destroy(comm, !gpu_is_idle);
+    const bool has_used_cache = comm->cache != NULL;
+    mscc_cache_leave(comm);
+    mscc_comm **at = &mscc_comms;
+    while (*at != comm) at = &(*at)->next;
+    *at = comm->next;
+    mscc_message leave = mscc_message_of_leaving(false);
+    mscc_comm_send_to_all(comm, &leave, -1);
+    mscc_mail_discard(comm);
+    for (int peer = 0; peer < comm->size; peer++) mscc_link_release(comm->members[peer].link);
+    mscc_unlock();
+
+    mscc_hub_release(comm->hub);
+    mscc_cluster_destroy(comm);
+    mscc_host_engine_destroy(comm);
+    mscc_cuda_engine_destroy(comm, gpu_is_idle);
+    if (has_used_cache) mscc_cache_flush();
+    mscc_cuda_settle();
+    mscc_tuning_destroy(comm->tuning);
+    free(comm->faults);
+    free(comm);
+}
+
+mscc_status mscc_comm_drain(mscc_comm *comm, int64_t limit_ms) {
+    if (!comm) return mscc_fail(MSCC_ERR_ARGUMENT, "comm is NULL");
+    if (comm->inherited) return MSCC_OK;
+    const int64_t deadline = mscc_deadline_in(limit_ms);
+    comm->draining++;
+    const bool idle = mscc_host_engine_drain(comm, deadline) &&
+                      mscc_host_transfers_drain(comm, deadline) &&
+                      mscc_cuda_engine_drain(comm, deadline);
+    const mscc_status status = mscc_comm_check(comm);
+    comm->draining--;
+    if (status != MSCC_OK || idle) return status;
+    return mscc_fail(MSCC_ERR_TIMEOUT,
+                     "calls are still pending on rank %d after the timeout of %lld ms",
+                     mscc_own_job_rank(comm), (long long)limit_ms);
+}
+
+int mscc_comm_is_idle(mscc_comm *comm) {
+    return comm->inherited || (mscc_host_engine_drain(comm, 0) &&
+                               mscc_host_transfers_drain(comm, 0) && mscc_cuda_is_idle(comm));
+}
+
+uint64_t mscc_comm_hash(const mscc_comm *comm) {
+    return comm->hash;
+}
+
+int mscc_comm_rank(const mscc_comm *comm) {
+    return comm->group_rank;
+}
+
+int mscc_comm_world_size(const mscc_comm *comm) {
+    return comm->size;
+}
+
+int mscc_comm_ranks_on_node(const mscc_comm *comm) {
+    return comm->world;
+}

@@ -1,0 +1,297 @@
+#include "bootstrap/bootstrap.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/system.h"
+#include "bootstrap/root.h"
+#include "comm/oob.h"
+#include "comm/store_errors.h"
+#include "comm/watchdog.h"
+#include "select/signature.h"
+
+#define MAGIC "mscc-id"
+#define REACH_WITHIN (3000 * MSCC_MS) /* then the store may have a newer invitation */
+
+/* The content of an mscc_unique_id, and of our one key in a store. A store may still hold the
+ * invitation of an earlier communicator; its host is then gone, or no longer knows the meeting.
+ * The layout is the same in every version, so that a rank can tell when it has met another. */
+typedef struct invitation {
+    char magic[8];
+    uint64_t wire_version;
+    uint64_t meeting;
+    mscc_address host;
+} invitation;
+
+_Static_assert(sizeof(invitation) <= sizeof(mscc_unique_id), "an id holds an invitation");
+
+static mscc_status invite(invitation *made) {
+    *made = (invitation){.magic = MAGIC, .wire_version = MSCC_WIRE_VERSION};
+    mscc_lock();
+    mscc_status status = mscc_service_start(&made->host);
+    if (status == MSCC_OK) status = mscc_meeting_open(&made->meeting);
+    mscc_unlock();
+    return status;
+}
+
+static const char *host_id_of(const char *given) {
+    return given ? given : mscc_setting_text("MSCC_HOST_ID");
+}
+
+/* A group that is known to stay within one node opens no port. The launcher's variables say so only
+ * for the job itself and its parts: an id, or any other group, may bring in another job. */
+static bool may_span_nodes(const mscc_comm *comm, const mscc_comm_options *options,
+                           const char *host_id) {
+    const bool within_job =
+        options->store && (comm->scope == MSCC_PART_OF_JOB ||
+                           (comm->scope == MSCC_WHOLE_JOB && comm->size == mscc_launched_ranks()));
+    return comm->size > 1 &&
+           (!within_job || !mscc_job_is_on_one_node() || *host_id || comm->size > MSCC_MAX_RANKS);
+}
+
+mscc_status mscc_unique_id_create(mscc_unique_id *out) {
+    if (!out) return mscc_fail(MSCC_ERR_ARGUMENT, "out is NULL");
+    invitation made;
+    mscc_service_listen_far(NULL, NULL);
+    MSCC_TRY(invite(&made));
+    memset(out, 0, sizeof *out);
+    memcpy(out, &made, sizeof made);
+    return MSCC_OK;
+}
+
+typedef struct attempt {
+    mscc_nodes_step *for_nodes;
+    mscc_comm *comm;
+    mscc_card card;
+    int64_t since;
+    bool may_be_stale; /* the failure could be that of an invitation that is out of date */
+    bool can_retry;
+    char unreached[MSCC_ENDPOINT_TEXT]; /* where the latest attempt found no host on another node */
+    mscc_roster roster;
+} attempt;
+
+static mscc_status take_seat(attempt *self) {
+    mscc_comm *comm = self->comm;
+    const mscc_roster *roster = &self->roster;
+    const int count = (int)roster->count;
+    int own = 0;
+    while (own < count && roster->cards[own].rank != comm->group_rank) own++;
+    if (own == count || roster->cards[count - 1].rank >= comm->size)
+        return mscc_fail(MSCC_ERR_PEER, "the group's roster is damaged");
+    for (int place = 0; place < count; place++) {
+        comm->mates[place] = roster->cards[place].rank;
+        mscc_mate(comm, place)->place = place;
+        mscc_mate(comm, place)->id = roster->cards[place].comm;
+    }
+    comm->rank = own;
+    comm->world = count;
+    comm->machine_ranks = (int)roster->on_machine;
+    return MSCC_OK;
+}
+
+static mscc_membership members_of(const mscc_comm *comm) {
+    mscc_membership members = {0};
+    for (int rank = 0; rank < comm->size; rank++) {
+        const int32_t job_rank = comm->members[rank].job_rank;
+        members.hash = mscc_hash_more(members.hash, &job_rank, sizeof job_rank);
+        if (rank < (int)MSCC_COUNT(members.first)) members.first[rank] = job_rank;
+    }
+    return members;
+}
+
+static mscc_status go_through_meeting(attempt *self, mscc_link *host, uint64_t meeting) {
+    mscc_comm *comm = self->comm;
+    mscc_message message = {.kind = MSCC_JOIN, .to = meeting};
+    message.join =
+        (mscc_join){.world = (uint64_t)comm->size, .members = members_of(comm), .card = self->card};
+    mscc_link_send(host, &message, -1);
+    const mscc_status status =
+        mscc_mail_hear_host(comm, host, MSCC_ROSTER, MSCC_JOINING, self->since, &message);
+    self->may_be_stale =
+        comm->status == MSCC_OK && status != MSCC_OK &&
+        (status == MSCC_ERR_ARGUMENT || (mscc_link_is_lost(host) && !mscc_mail_knows_absent(comm)));
+    MSCC_TRY(status);
+    self->roster = message.roster;
+    MSCC_TRY(take_seat(self));
+    comm->hash = mscc_hash_more(0, &meeting, sizeof meeting);
+    if (!*comm->name) snprintf(comm->name, sizeof comm->name, "%06x", (unsigned)(meeting >> 40));
+    return comm->world == comm->size ? MSCC_OK : self->for_nodes(comm, host, meeting, self->since);
+}
+
+static mscc_status join(attempt *self, mscc_link *host, uint64_t meeting) {
+    mscc_comm *comm = self->comm;
+    mscc_mail_discard(comm); /* of an earlier attempt */
+    const mscc_status status = go_through_meeting(self, host, meeting);
+    if (status == MSCC_OK || self->may_be_stale) return status;
+    mscc_health_fail(comm, status);
+    mscc_message message = mscc_message_of_verdict(comm, MSCC_CANCEL);
+    message.to = meeting;
+    mscc_link_send(host, &message, -1);
+    return comm->status;
+}
+
+/* We join only once the host has answered, so that another attempt cannot make us join twice. */
+static mscc_status reach_far(attempt *self, const mscc_address *address, mscc_link **host) {
+    const int64_t began = mscc_now();
+    MSCC_TRY(mscc_service_check_far());
+    mscc_service_spell(address, self->unreached);
+    const mscc_status status = mscc_link_open_far(address, host);
+    /* Unless the invitation is an old one, no amount of waiting will give it a way to its host. */
+    if (status == MSCC_ERR_SYSTEM && (!self->can_retry || began - self->since > REACH_WITHIN)) {
+        *self->unreached = '\0';
+        return mscc_fail(status, "cannot reach rank %d: %s", self->comm->members[0].job_rank,
+                         mscc_last_error());
+    }
+    while (status == MSCC_OK && !mscc_link_has_reached(*host) && !mscc_link_is_lost(*host) &&
+           !(self->can_retry && mscc_now() - began > REACH_WITHIN)) {
+        MSCC_TRY(mscc_mail_await(self->comm, MSCC_JOINING, MSCC_ONLY(0), self->since, INT64_MAX));
+    }
+    self->may_be_stale = status != MSCC_OK || !mscc_link_has_reached(*host);
+    if (self->may_be_stale)
+        return mscc_fail(MSCC_ERR_PEER, "the process that made the group's id cannot be reached");
+    *self->unreached = '\0';
+    return MSCC_OK;
+}
+
+static mscc_status reach_near(attempt *self, const mscc_address *address, mscc_link **host) {
+    const mscc_status status = mscc_link_open(address, host);
+    self->may_be_stale = status == MSCC_ERR_PEER || status == MSCC_ERR_TIMEOUT;
+    if (status == MSCC_ERR_PEER) mscc_set_error("the process that made the group's id has gone");
+    return status;
+}
+
+/* Under the lock. */
+static mscc_status attend(attempt *self, const invitation *invited) {
+    const mscc_comm *comm = self->comm;
+    const bool near = invited->host.node == self->card.address.node;
+    const bool understood = invited->wire_version == MSCC_WIRE_VERSION;
+    mscc_link *host = NULL;
+    self->may_be_stale = false;
+    if (memcmp(invited->magic, MAGIC, sizeof invited->magic) != 0) {
+        self->may_be_stale = true;
+        return mscc_fail(MSCC_ERR_ARGUMENT, "the id is not one that mscc_unique_id_create made");
+    }
+    comm->creation->board->meeting = invited->meeting;
+    mscc_status status = near         ? reach_near(self, &invited->host, &host)
+                         : understood ? reach_far(self, &invited->host, &host)
+                                      : MSCC_OK;
+    if (status == MSCC_OK) {
+        status = understood ? join(self, host, invited->meeting)
+                            : mscc_fail(MSCC_ERR_MISMATCH,
+                                        "libmscc is version " MSCC_VERSION
+                                        " on rank %d but another on rank %d; "
+                                        "give all ranks the same install",
+                                        mscc_own_job_rank(comm), comm->members[0].job_rank);
+    }
+    mscc_link_release(host);
+    return status;
+}
+
+static mscc_status attend_unlocked(attempt *self, const invitation *invited) {
+    mscc_lock();
+    const mscc_status status = attend(self, invited);
+    mscc_unlock();
+    return status;
+}
+
+static mscc_status host_through_store(attempt *self, const mscc_store *store) {
+    invitation made;
+    MSCC_TRY(invite(&made));
+    const mscc_status status =
+        store->set(store->context, MSCC_INVITATION_KEY, &made, sizeof made) == 0
+            ? attend_unlocked(self, &made)
+            : mscc_fail(MSCC_ERR_SYSTEM, "cannot write to the store");
+    if (status == MSCC_OK) return MSCC_OK;
+    /* The meeting must end even if we could not reach it through a socket. */
+    mscc_lock();
+    mscc_health_fail(self->comm, status);
+    mscc_message cancel = mscc_message_of_verdict(self->comm, MSCC_CANCEL);
+    cancel.to = made.meeting;
+    mscc_meeting_on_cancel(&cancel);
+    mscc_unlock();
+    return status;
+}
+
+static mscc_status attend_through_store(attempt *self, const mscc_store *store) {
+    for (int64_t pause = MSCC_MS / 10;; pause = MSCC_MIN_OF(pause * 2, 20 * MSCC_MS)) {
+        invitation found = {0};
+        size_t bytes = 0;
+        if (store->get(store->context, MSCC_INVITATION_KEY, &found, sizeof found, &bytes) != 0) {
+            return mscc_fail(MSCC_ERR_SYSTEM,
+                             "cannot read from the store; has its host, often rank 0, died?");
+        }
+        mscc_status status = attend_unlocked(self, &found);
+        if (status == MSCC_OK || !self->may_be_stale) return status;
+        mscc_lock();
+        status = mscc_mail_await(self->comm, MSCC_JOINING, MSCC_ONLY(0), self->since, 0);
+        mscc_unlock();
+        MSCC_TRY(status);
+        mscc_sleep(pause + self->comm->size * MSCC_STORE_TURN);
+    }
+}
+
+/* Under the lock. Links to all that it can, so that they hear of a failure. */
+static mscc_status link_to_mates(attempt *self) {
+    mscc_comm *comm = self->comm;
+    mscc_status outcome = MSCC_OK;
+    for (int place = 0; place < comm->world; place++) {
+        if (place == comm->rank) continue;
+        const int peer = comm->mates[place];
+        const mscc_address *address = &self->roster.cards[place].address;
+        mscc_link *link = NULL;
+        mscc_status status;
+        while ((status = mscc_link_open(address, &link)) == MSCC_ERR_TIMEOUT) {
+            MSCC_TRY(mscc_mail_await(comm, MSCC_SETTING_UP, MSCC_ONLY(peer), self->since, MSCC_MS));
+        }
+        comm->members[peer].link = link;
+        if (status == MSCC_ERR_PEER) mscc_describe_set_up_departure(comm, peer, MSCC_HAS_DIED);
+        if (status != MSCC_OK) outcome = status;
+    }
+    return outcome;
+}
+
+static mscc_status meet(attempt *self, const mscc_comm_options *options) {
+    if (options->id) {
+        invitation given;
+        memcpy(&given, options->id, sizeof given);
+        return attend_unlocked(self, &given);
+    }
+    self->can_retry = true;
+    return options->rank == 0 ? host_through_store(self, options->store)
+                              : attend_through_store(self, options->store);
+}
+
+mscc_status mscc_bootstrap(mscc_comm *comm, const mscc_comm_options *options, const char *interface,
+                           mscc_nodes_step *for_nodes) {
+    const char *host_id = host_id_of(options->host_id);
+    attempt self = {.for_nodes = for_nodes, .comm = comm, .since = mscc_now()};
+    self.card = (mscc_card){.comm = comm->id,
+                            .version = MSCC_VERSION,
+                            .host = mscc_hash(host_id),
+                            .rank = comm->group_rank,
+                            .job_rank = mscc_own_job_rank(comm),
+                            .settings = comm->settings};
+    mscc_lock();
+    mscc_status status = mscc_service_start(&self.card.address);
+    mscc_unlock();
+    MSCC_TRY(status);
+    if (may_span_nodes(comm, options, host_id))
+        mscc_service_listen_far(options->rendezvous_host, interface);
+    mscc_lock();
+    mscc_service_start(&self.card.address);
+    mscc_unlock();
+    comm->journal = mscc_own_journal();
+    const mscc_signature creation = {0, mscc_pack_kind(MSCC_OP_CREATE, 0, MSCC_SUM, 0, false)};
+    mscc_comm_note_call(comm, MSCC_HOST, creation, 0, 0, false);
+
+    status = meet(&self, options);
+    if (status != MSCC_OK && *self.unreached) {
+        mscc_set_error("%s; rank %d got no answer from %s: " MSCC_NETWORK_ADVICE, mscc_last_error(),
+                       mscc_own_job_rank(comm), self.unreached);
+    }
+    MSCC_TRY(status);
+    mscc_lock();
+    status = link_to_mates(&self);
+    mscc_unlock();
+    return status;
+}

@@ -1,0 +1,15 @@
+/* How a new communicator finds its peers. */
+#pragma once
+
+#include "comm/comm.h"
+
+#define MSCC_INVITATION_KEY "mscc/invitation" /* in a store */
+
+/* Goes on with a meeting whose ranks are on several nodes. Under the service lock. */
+typedef mscc_status mscc_nodes_step(mscc_comm *comm, mscc_link *host, uint64_t meeting,
+                                    int64_t since);
+
+/* Joins the meeting that `id` names, or that rank 0 opens and posts in `store`. Then checks that
+ * the ranks agree, and links to each. Takes the lock itself. */
+mscc_status mscc_bootstrap(mscc_comm *comm, const mscc_comm_options *options, const char *interface,
+                           mscc_nodes_step *for_nodes);

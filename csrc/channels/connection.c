@@ -1,0 +1,167 @@
+/* Connections: copies into a peer's mapped memory, or a pipe. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "channels/net_connection.h"
+#include "comm/arguments.h"
+#include "comm/oob.h"
+#include "comm/watchdog.h"
+
+typedef struct offer {
+    uint64_t id, medium;
+    mscc_pipe_card pipe;
+} offer;
+
+_Static_assert(sizeof(offer) <= MSCC_PARCEL_BYTES, "an offer travels as a parcel");
+
+const char *mscc_medium_name(unsigned medium) {
+    if (medium >= MSCC_IB0) return "IB";
+    if (medium & MSCC_ETHERNET) return "Ethernet";
+    return medium & MSCC_SHARED_MEMORY ? "SharedMemory" : "CudaIpc";
+}
+
+static mscc_status check_medium(const mscc_comm *comm, int peer, mscc_medium medium, int device) {
+    const char *name = mscc_medium_name(medium);
+    if ((unsigned)medium > MSCC_ALL_MEDIA || __builtin_popcount(medium) != 1)
+        return mscc_fail(MSCC_ERR_ARGUMENT, "%#x is not one transport (mscc_medium)", medium);
+    if (medium >= MSCC_ETHERNET) return mscc_check_device(device);
+    if (comm->members[peer].place < 0) {
+        return mscc_fail(MSCC_ERR_ARGUMENT,
+                         "rank %d is on another node, which %s cannot reach; use Ethernet or IB0",
+                         peer, name);
+    }
+    if (medium == MSCC_CUDA_IPC ? device >= 0 : device == MSCC_CPU) return MSCC_OK;
+    return mscc_fail(MSCC_ERR_ARGUMENT, "%s is for %s", name,
+                     medium == MSCC_CUDA_IPC ? "a GPU; without one, use SharedMemory"
+                                             : "the CPU; for a GPU, use CudaIpc");
+}
+
+static mscc_status make_offer(mscc_connection *connection) {
+    MSCC_TRY(mscc_random(&connection->id, sizeof connection->id));
+    offer own = {.id = connection->id, .medium = connection->medium};
+    if (connection->device != MSCC_CPU)
+        MSCC_TRY(mscc_copier_open(&connection->copier, connection->device));
+    if (connection->medium >= MSCC_ETHERNET) MSCC_TRY(mscc_pipe_open(connection, &own.pipe));
+    mscc_mail_send(connection->comm, connection->peer,
+                   mscc_tagged(MSCC_TAGS_OF_CONNECTIONS, connection->tag), &own, sizeof own, -1);
+    return MSCC_OK;
+}
+
+mscc_status mscc_connection_open(mscc_comm *comm, int peer, int tag, mscc_medium medium, int device,
+                                 mscc_connection **out) {
+    MSCC_TRY(mscc_comm_check(comm));
+    MSCC_TRY(mscc_check_rank(comm, peer, "the peer"));
+    MSCC_TRY(check_medium(comm, peer, medium, device));
+    if (!out) return mscc_fail_null("out");
+    mscc_connection *connection = malloc(sizeof *connection);
+    if (!connection) return mscc_fail_errno("allocate a connection");
+    *connection = (mscc_connection){.holders = 1,
+                                    .comm = MSCC_HOLD(comm),
+                                    .peer = peer,
+                                    .tag = tag,
+                                    .device = device,
+                                    .medium = medium};
+    pthread_mutex_init(&connection->lock, NULL);
+    pthread_mutex_init(&connection->slabs_lock, NULL);
+    for (int kind = 0; kind < MSCC_SEMAPHORE_KINDS; kind++) {
+        pthread_mutex_init(&connection->slabs[kind].peers_lock, NULL);
+    }
+    const mscc_status status = make_offer(connection);
+    if (status == MSCC_OK) {
+        *out = connection;
+    } else {
+        mscc_connection_destroy(connection);
+    }
+    return status;
+}
+
+static mscc_status accept_offer(mscc_connection *connection) {
+    offer theirs;
+    MSCC_TRY(mscc_mail_receive(connection->comm, connection->peer,
+                               mscc_tagged(MSCC_TAGS_OF_CONNECTIONS, connection->tag), &theirs,
+                               sizeof theirs, NULL));
+    const char *ours = mscc_medium_name(connection->medium);
+    const char *other = mscc_medium_name((unsigned)theirs.medium);
+    if (ours != other) {
+        return mscc_fail(MSCC_ERR_MISMATCH,
+                         "ranks disagree on the connection with tag %d: rank %d has %s, but rank "
+                         "%d has %s",
+                         connection->tag, connection->comm->group_rank, ours, connection->peer,
+                         other);
+    }
+    connection->peer_id = theirs.id;
+    return connection->pipe ? mscc_pipe_connect(connection->pipe, &theirs.pipe) : MSCC_OK;
+}
+
+/* Ends what a function began by taking the lock. */
+static mscc_status conclude(mscc_connection *connection, mscc_status status) {
+    pthread_mutex_unlock(&connection->lock);
+    return status == MSCC_OK ? MSCC_OK : mscc_health_fail_here(connection->comm, status);
+}
+
+mscc_status mscc_connection_finish(mscc_connection *connection) {
+    if (!connection) return mscc_fail_null("connection");
+    MSCC_TRY(mscc_comm_check(connection->comm));
+    pthread_mutex_lock(&connection->lock);
+    const mscc_status status = connection->finished ? MSCC_OK : accept_offer(connection);
+    connection->finished = status == MSCC_OK;
+    return conclude(connection, status);
+}
+
+mscc_status mscc_check_connection(const mscc_connection *connection) {
+    if (!connection) return mscc_fail_null("connection");
+    MSCC_TRY(mscc_comm_check(connection->comm));
+    if (connection->finished) return MSCC_OK;
+    return mscc_fail(MSCC_ERR_ARGUMENT, "call mscc_connection_finish first");
+}
+
+static mscc_status copy(mscc_connection *connection, const mscc_memory *to, uint64_t to_offset,
+                        const mscc_memory *from, uint64_t from_offset, uint64_t bytes) {
+    if (connection->pipe)
+        return mscc_pipe_write(connection->pipe, to, to_offset, from, from_offset, bytes);
+    if (connection->device == MSCC_CPU) {
+        memmove(to->data + to_offset, from->data + from_offset, bytes);
+        return MSCC_OK;
+    }
+    return mscc_copier_start(&connection->copier, to->data + to_offset, from->data + from_offset,
+                             bytes);
+}
+
+mscc_status mscc_connection_write(mscc_connection *connection, mscc_memory *to, uint64_t to_offset,
+                                  mscc_memory *from, uint64_t from_offset, uint64_t bytes) {
+    MSCC_TRY(mscc_check_connection(connection));
+    MSCC_TRY(mscc_check_memory(connection, to, true, "the destination"));
+    MSCC_TRY(mscc_check_memory(connection, from, false, "the source"));
+    MSCC_TRY(mscc_check_range(to, to_offset, bytes, "the destination"));
+    MSCC_TRY(mscc_check_range(from, from_offset, bytes, "the source"));
+    if (bytes == 0) return MSCC_OK;
+    pthread_mutex_lock(&connection->lock);
+    return conclude(connection, copy(connection, to, to_offset, from, from_offset, bytes));
+}
+
+mscc_status mscc_connection_flush(mscc_connection *connection) {
+    MSCC_TRY(mscc_check_connection(connection));
+    pthread_mutex_lock(&connection->lock);
+    return conclude(connection, connection->pipe ? mscc_pipe_flush(connection->pipe)
+                                                 : mscc_copier_finish(&connection->copier));
+}
+
+void mscc_connection_destroy(mscc_connection *connection) {
+    if (!connection || connection->comm->inherited || --connection->holders != 0) return;
+    /* Unpinning would wait for the GPU too, and keep proxies out of the driver meanwhile. */
+    if (connection->pipe || connection->slabs[MSCC_HOST_TO_KERNEL].own ||
+        connection->slabs[MSCC_KERNEL_TO_KERNEL].own) {
+        mscc_gpu_drain(connection->device);
+    }
+    mscc_pipe_close(connection->pipe);
+    mscc_copier_close(&connection->copier);
+    for (int kind = 0; kind < MSCC_SEMAPHORE_KINDS; kind++) {
+        mscc_memory_destroy(connection->slabs[kind].own);
+        mscc_memory_destroy(connection->slabs[kind].peers);
+        pthread_mutex_destroy(&connection->slabs[kind].peers_lock);
+    }
+    pthread_mutex_destroy(&connection->lock);
+    pthread_mutex_destroy(&connection->slabs_lock);
+    mscc_comm_release(connection->comm);
+    free(connection);
+}

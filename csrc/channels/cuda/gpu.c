@@ -1,0 +1,92 @@
+/* The CUDA side of users' channels and kernels. */
+#include <dlfcn.h>
+
+#include "channels/objects.h"
+#include "engine/cuda/module.h"
+#include "engine/cuda/pool.h"
+
+mscc_status mscc_gpu_transport(bool pinned, const mscc_transport **transport) {
+    *transport = pinned ? &mscc_pinned_shm : &mscc_cuda_ipc;
+    return MSCC_OK;
+}
+
+/* A process that has GPU memory has loaded and started the driver. */
+int mscc_gpu_holding(const void *data, size_t *room) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    if (!driver) return MSCC_CPU;
+    __typeof__(mscc_cu.PointerGetAttributes) ask;
+    *(void **)&ask = dlsym(driver, "cuPointerGetAttributes");
+    CUpointer_attribute names[] = {
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    int type = 0, device = MSCC_CPU;
+    uint64_t base = 0, bytes = 0;
+    const bool known =
+        ask && ask(MSCC_COUNT(names), names, (void *[]){&type, &device, &base, &bytes},
+                   (CUdeviceptr)data) == CUDA_SUCCESS;
+    dlclose(driver);
+    *room = base + bytes - (uint64_t)data;
+    return known && type == CU_MEMORYTYPE_DEVICE ? device : MSCC_CPU;
+}
+
+void mscc_gpu_drain(int device) {
+    mscc_visit visit;
+    if (device == MSCC_CPU || mscc_gpu_enter(device, &visit) != MSCC_OK) return;
+    mscc_cu.CtxSynchronize();
+    mscc_gpu_leave(&visit);
+}
+
+mscc_status mscc_copier_open(mscc_copier *copier, int device) {
+    copier->device = device;
+    MSCC_RETURN_ON_GPU(device, visit,
+                       mscc_pool_take_stream(visit.gpu, true, (CUstream *)&copier->stream));
+}
+
+mscc_status mscc_copier_start(mscc_copier *copier, void *to, const void *from, size_t bytes) {
+    copier->busy = true;
+    MSCC_RETURN_ON_GPU(
+        copier->device, visit,
+        MSCC_CU(MemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, copier->stream));
+}
+
+mscc_status mscc_copier_finish(mscc_copier *copier) {
+    if (!copier->busy) return MSCC_OK;
+    copier->busy = false;
+    MSCC_RETURN_ON_GPU(copier->device, visit, MSCC_CU(StreamSynchronize, copier->stream));
+}
+
+void mscc_copier_close(mscc_copier *copier) {
+    mscc_copier_finish(copier);
+    mscc_pool_return(copier->stream);
+}
+
+/* ---- Kernels --------------------------------------------------------------------------------- */
+
+static mscc_status load(const void *image, const char *name, CUfunction *kernel) {
+    CUmodule module = NULL;
+    int blocks = 0;
+    MSCC_TRY(MSCC_CU(ModuleLoadData, &module, image));
+    if (mscc_cu.ModuleGetFunction(kernel, module, name) != CUDA_SUCCESS) {
+        return mscc_fail(MSCC_ERR_ARGUMENT, "there is no kernel %s; begin it with MSCC_GLOBAL",
+                         name);
+    }
+    /* Asking makes a lazy driver load the function. */
+    return MSCC_CU(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks, *kernel, 1, 0);
+}
+
+mscc_status mscc_kernel_load(int device, const void *image, const char *name, void **kernel) {
+    if (!image || !name || !kernel) return mscc_fail_null("image, name or kernel");
+    MSCC_RETURN_ON_GPU(device, visit, load(image, name, (CUfunction *)kernel));
+}
+
+mscc_status mscc_kernel_launch(void *kernel, const mscc_launch_options *given, void **arguments) {
+    if (!kernel || !given) return mscc_fail_null("kernel or options");
+    mscc_launch_options options;
+    MSCC_TRY(mscc_read_struct(&options, sizeof options, given, "mscc_launch_options"));
+    const mscc_launch launch = {.blocks = options.blocks,
+                                .threads = options.threads,
+                                .stream = options.stream,
+                                .overlap = options.overlap != 0};
+    MSCC_RETURN_ON_GPU(options.device, visit,
+                       mscc_launch_foreign(kernel, launch, options.shared_bytes, arguments));
+}

@@ -1,0 +1,113 @@
+/* The objects of mscc_channels.h. Each counts its holders, and its destroy function takes one. */
+#pragma once
+
+#include "channels/gpu.h"
+#include "comm/comm.h"
+#include "kernels/args/semaphore.h"
+
+enum { MSCC_SEMAPHORE_KINDS = 3, MSCC_CELLS = 4096 };
+
+#define MSCC_HOLD(object) (atomic_fetch_add(&(object)->holders, 1), (object))
+
+struct mscc_memory {
+    atomic_int holders;
+    mscc_comm *comm;
+    mscc_memory *next; /* among this rank's */
+    uint64_t id, bytes;
+    char *data; /* NULL for a peer's that is not mapped */
+    int owner;
+    int device; /* that `data` is for; for a peer's that is not mapped, the peer's */
+    unsigned media;
+    bool is_received;
+    const mscc_transport *transport; /* that peers map it through, or that mapped it here */
+    mscc_allocation allocation;
+    bool holds_heap;
+    uint64_t mapping; /* to give back */
+};
+
+/* The cells of a connection's semaphores of one kind. */
+typedef struct mscc_slab {
+    mscc_memory *own, *peers;
+    pthread_mutex_t peers_lock; /* held while waiting for those */
+    mscc_cell *cells;           /* `own`, as its waiter addresses it */
+    mscc_lookout *lookout;
+    uint32_t used;
+} mscc_slab;
+
+struct mscc_connection {
+    atomic_int holders;
+    mscc_comm *comm;
+    int peer, tag, device;
+    mscc_medium medium;
+    uint64_t id, peer_id;
+    atomic_bool finished;
+    struct mscc_pipe *pipe; /* over a network */
+
+    pthread_mutex_t lock; /* for writes, flushes and signals */
+    mscc_copier copier;
+    pthread_mutex_t slabs_lock;
+    mscc_slab slabs[MSCC_SEMAPHORE_KINDS];
+};
+
+struct mscc_semaphore {
+    atomic_int holders;
+    mscc_connection *connection;
+    mscc_semaphore_kind kind;
+    uint32_t index;
+    uint64_t sent; /* from the host; under the connection's lock */
+};
+
+/* ---- state.c -----------------------------------------------------------------------------------
+ */
+
+/* Where waits for `peer` on `device` report to. It lasts as long as the communicator. */
+mscc_status mscc_lookout_for(mscc_comm *comm, int peer, int device, mscc_lookout **lookout);
+
+/* After the communicator has left the service's list. */
+/* What a communicator keeps for these objects. */
+typedef struct mscc_hub {
+    pthread_rwlock_t memories_lock; /* read while a write from the network lands */
+    mscc_memory *memories;
+    pthread_mutex_t posts_lock;
+    struct mscc_post *posts;
+} mscc_hub;
+
+mscc_hub *mscc_hub_create(void);
+void mscc_hub_release(mscc_hub *hub); /* accepts NULL */
+
+/* The transport of host memory that `device` can reach, or of its own memory. */
+mscc_status mscc_transport_for(int device, bool on_host, const mscc_transport **transport);
+
+/* A segment of that transport, which no peer is going to map. */
+mscc_status mscc_make_segment(int device, bool on_host, size_t bytes,
+                              const mscc_transport **transport, mscc_segment *segment);
+
+mscc_status mscc_check_device(int device);
+
+static inline mscc_status mscc_fail_null(const char *names) {
+    return mscc_fail(MSCC_ERR_ARGUMENT, "%s is NULL", names);
+}
+
+/* ---- memory.c -------------------------------------------------------------------------------- */
+
+/* mscc_memory_send and mscc_memory_recv, by topic. */
+mscc_status mscc_memory_post(const mscc_memory *memory, int peer, uint64_t topic);
+mscc_status mscc_memory_take(mscc_comm *comm, int peer, uint64_t topic, int device,
+                             mscc_memory **out);
+
+/* Whether `connection` can reach it, as its peer's memory or as this rank's. */
+mscc_status mscc_check_memory(const mscc_connection *connection, const mscc_memory *memory,
+                              bool is_peers, const char *name);
+mscc_status mscc_check_range(const mscc_memory *memory, uint64_t offset, uint64_t bytes,
+                             const char *name);
+
+/* ---- connection.c ---------------------------------------------------------------------------- */
+
+const char *mscc_medium_name(unsigned medium);
+mscc_status mscc_check_connection(const mscc_connection *connection);
+
+/* Topics that only this connection has: one for each kind of semaphore, and its socket's. */
+enum { MSCC_SOCKET_TOPIC = MSCC_SEMAPHORE_KINDS };
+static inline uint64_t mscc_topic_of(uint64_t connection_id, unsigned which) {
+    return 1ull << 63 | connection_id << 2 | which;
+}

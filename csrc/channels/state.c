@@ -1,0 +1,83 @@
+/* What a communicator keeps for users' channels. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "channels/objects.h"
+#include "comm/watchdog.h"
+
+typedef struct mscc_post {
+    struct mscc_post *next;
+    int peer, device;
+    const mscc_transport *transport;
+    mscc_segment segment;
+    mscc_watch watch;
+} mscc_post;
+
+mscc_status mscc_check_device(int device) {
+    if (device >= MSCC_CPU) return MSCC_OK;
+    return mscc_fail(MSCC_ERR_ARGUMENT, "device is %d; it must be a CUDA ordinal or MSCC_CPU",
+                     device);
+}
+
+mscc_status mscc_transport_for(int device, bool on_host, const mscc_transport **transport) {
+    *transport = &mscc_shm;
+    MSCC_TRY(mscc_check_device(device));
+    return device == MSCC_CPU ? MSCC_OK : mscc_gpu_transport(on_host, transport);
+}
+
+mscc_status mscc_make_segment(int device, bool on_host, size_t bytes,
+                              const mscc_transport **transport, mscc_segment *segment) {
+    int descriptor = -1;
+    MSCC_TRY(mscc_transport_for(device, on_host, transport));
+    MSCC_TRY((*transport)->create(device, bytes, segment, &descriptor));
+    close(descriptor);
+    return MSCC_OK;
+}
+
+static mscc_status add_post(mscc_comm *comm, int peer, int device, mscc_post **out) {
+    mscc_post *post = calloc(1, sizeof *post);
+    if (!post) return mscc_fail_errno("allocate a semaphore");
+    const mscc_status status =
+        mscc_make_segment(device, true, sizeof(mscc_lookout), &post->transport, &post->segment);
+    if (status != MSCC_OK) {
+        free(post);
+        return status;
+    }
+    post->peer = peer;
+    post->device = device;
+    mscc_lookout *lookout = post->segment.host_base;
+    mscc_health_watch_channels(comm, &post->watch, &lookout->beacon,
+                               device == MSCC_CPU ? MSCC_HOST : MSCC_CUDA, peer);
+    post->next = comm->hub->posts;
+    comm->hub->posts = *out = post;
+    return MSCC_OK;
+}
+
+mscc_status mscc_lookout_for(mscc_comm *comm, int peer, int device, mscc_lookout **lookout) {
+    pthread_mutex_lock(&comm->hub->posts_lock);
+    mscc_post *post = comm->hub->posts;
+    while (post && (post->peer != peer || post->device != device)) post = post->next;
+    const mscc_status status = post ? MSCC_OK : add_post(comm, peer, device, &post);
+    pthread_mutex_unlock(&comm->hub->posts_lock);
+    if (status == MSCC_OK) *lookout = (mscc_lookout *)post->segment.base;
+    return status;
+}
+
+mscc_hub *mscc_hub_create(void) {
+    mscc_hub *hub = calloc(1, sizeof *hub);
+    if (!hub) return NULL;
+    pthread_rwlock_init(&hub->memories_lock, NULL);
+    pthread_mutex_init(&hub->posts_lock, NULL);
+    return hub;
+}
+
+void mscc_hub_release(mscc_hub *hub) {
+    if (!hub) return;
+    for (mscc_post *post; (post = hub->posts); free(post)) {
+        hub->posts = post->next;
+        post->transport->release(&post->segment);
+    }
+    pthread_mutex_destroy(&hub->posts_lock);
+    pthread_rwlock_destroy(&hub->memories_lock);
+    free(hub);
+}

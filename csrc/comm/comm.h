@@ -1,0 +1,210 @@
+/* A communicator, as the core sees it. */
+#pragma once
+
+#include <stdatomic.h>
+#include <string.h>
+
+#include "base/activity.h"
+#include "base/counters.h"
+#include "base/system.h"
+#include "comm/polls.h"
+#include "control/service.h"
+
+/* Calls of one class wait for nothing but the peer's calls of one class: on each engine, sends for
+ * receives, receives for sends, and collectives for collectives. */
+enum { MSCC_COLLECTIVES = MSCC_RECV + 1, MSCC_CALL_CLASSES = 3 * MSCC_ENGINES };
+
+/* `kind` is an mscc_direction, or MSCC_COLLECTIVES. */
+static inline int mscc_class_of(mscc_engine engine, int kind) {
+    return 3 * (int)engine + kind;
+}
+
+static inline int mscc_matching_class(mscc_engine engine, int kind) {
+    return mscc_class_of(engine, kind == MSCC_COLLECTIVES ? kind : 1 - kind);
+}
+
+/* One rank of the group. Under the service lock, but for what is fixed or atomic. */
+typedef struct mscc_member {
+    int job_rank; /* what messages call it */
+    /* By class of its calls: 0, or when nothing more was to come, as mscc_comm.gone counts. */
+    _Atomic int gone_as[MSCC_CALL_CLASSES];
+    _Atomic int64_t heard_at; /* when data last came from it, if it is on another node */
+    int place; /* in this node, or -1; fixed once the communicator has been created */
+    _Atomic mscc_presence presence; /* changes once, under the service lock */
+    int64_t lost_at;                /* when we learnt that it had died or aborted, or 0 */
+    mscc_presence farewell;         /* how it left the job, even if only other ranks have told us */
+    uint32_t finished;              /* the classes that it has said it is done with */
+    int64_t finished_at;
+    uint32_t told_finished; /* and those that we have */
+    int pipes;              /* of users' connections with it, that may still bring something */
+    uint64_t id;            /* of its communicator */
+    mscc_link *link;        /* to every other rank of this node, and to those of others as needed */
+} mscc_member;
+
+/* The service thread's watch over the waits that report to one beacon. */
+typedef struct mscc_watch {
+    struct mscc_watch *next;
+    mscc_beacon *beacon;
+    mscc_gate *gate; /* if the stream waits at one */
+    mscc_engine engine;
+    int kind;                   /* of its calls: an mscc_direction, or MSCC_COLLECTIVES */
+    int places;                 /* how many of the beacon's are in use */
+    bool has_partners;          /* teams say whom they stand for */
+    bool for_channels;          /* users' */
+    _Atomic int64_t timeout_ms; /* of the call that is running, if it has one of its own */
+    uint64_t stalled_call;      /* 1 + its number, or 0 */
+    int64_t stalled_since, progressed_at;
+    int64_t sighted[MSCC_MAX_RANKS]; /* when a team last said that it was waiting for a rank */
+
+    /* Of transfers. */
+    _Atomic(const mscc_activity *) thread; /* that made or awaited the latest */
+    _Atomic uint64_t in_use;               /* the latest ticket whose output is */
+    _Atomic uint64_t first_failed;         /* ticket, or 0 */
+    mscc_polls polls;
+    atomic_bool cancelled; /* we are closing, and have given a receive up */
+} mscc_watch;
+
+/* The start of each rank's host scratch, which all ranks of the node map. */
+typedef struct mscc_doorway {
+    _Alignas(64) uint32_t collectives_doorbell;
+    _Alignas(64) uint32_t transfers_doorbell;
+    /* Whether the channel from each sender to this rank has been made, or is being made. */
+    _Alignas(64) atomic_bool claimed[MSCC_ENGINES][MSCC_MAX_RANKS];
+} mscc_doorway;
+
+_Static_assert(sizeof(mscc_doorway) <= MSCC_DOORBELL_BYTES, "it lies before the first half");
+
+/* What a communicator has only while it is being created. */
+typedef struct mscc_creation {
+    struct mscc_board *board;
+    const int *cancel; /* as in mscc_comm_options */
+} mscc_creation;
+
+/* How a communicator's ranks relate to those of this process's job. */
+typedef enum mscc_scope {
+    MSCC_WHOLE_JOB,   /* made through a store, with no job_ranks */
+    MSCC_PART_OF_JOB, /* job_ranks were given */
+    MSCC_UNKNOWN_JOB, /* made from an id or an address */
+    MSCC_BEYOND_JOB,  /* its job ranks say nothing about those of other communicators */
+} mscc_scope;
+
+typedef struct mscc_timeouts {
+    _Atomic int64_t base_ms;
+    _Atomic int64_t extra_ms;  /* is added to every timeout */
+    atomic_bool has_ephemeral; /* part of that is */
+    struct {
+        int64_t new_ms, used_ms; /* the first has had no call yet */
+        bool by_transfer;
+    } ephemeral; /* under the service lock */
+} mscc_timeouts;
+
+struct mscc_comm {
+    /* Its identity, which is fixed once it has been created. */
+    uint64_t id;   /* random, and another on each rank */
+    uint64_t hash; /* and the same on all */
+    char name[MSCC_NAME_BYTES];
+    int group_rank, size;
+    mscc_member *members;
+    int rank, world;           /* the same within this node, as its collectives number the ranks */
+    int mates[MSCC_MAX_RANKS]; /* the group's number for each of those */
+    int machine_ranks;         /* of this node and any other that the same machine plays */
+    mscc_scope scope;
+    bool high_priority;
+    bool inherited; /* this process is a fork of the one that made it */
+    mscc_settings settings;
+
+    /* Each module's own state, which only that module can look into. */
+    struct mscc_fault_state *faults;
+    struct mscc_remote *remote; /* these two are NULL if all ranks are on this node */
+    struct mscc_cluster *cluster;
+    struct mscc_tuning *tuning; /* NULL without a table or plans */
+    struct mscc_host_engine *host;
+    struct mscc_host_transfers *transfers;
+    _Atomic(struct mscc_cuda_engine *) cuda; /* from the first use of a GPU on */
+    struct mscc_cache_view *cache;           /* under the service lock */
+    struct mscc_hub *hub;
+    mscc_doorway *doorways[MSCC_MAX_RANKS];
+    mscc_journal *journal; /* this process's */
+    struct {
+        mscc_selector function;
+        void *context;
+        atomic_int running; /* users' algorithms */
+    } selector;
+    struct {
+        struct mscc_switch_binding *first;
+        uint64_t made;
+    } nvls_bindings; /* under the service lock */
+
+    /* What any thread may read at any time. */
+    _Atomic mscc_status status;    /* set once, after the verdict */
+    _Atomic int gone;              /* counts the changes to members' gone_as */
+    atomic_bool has_unseen_work;   /* graphs, or users' kernels */
+    atomic_int draining;           /* threads that wait for all calls, and will return a failure */
+    _Atomic int64_t closing_since; /* or 0 */
+    mscc_timeouts timeouts;
+
+    /* Its life. */
+    atomic_int holders; /* its creator, and objects of mscc_channels.h */
+    void (*destroy)(mscc_comm *comm);
+    mscc_creation *creation; /* these two are under the service lock */
+    mscc_comm *next;
+};
+
+/* Gives up one of its holders' references. The last destroys it. Accepts NULL. */
+void mscc_comm_release(mscc_comm *comm);
+
+static inline mscc_member *mscc_mate(const mscc_comm *comm, int place) {
+    return &comm->members[comm->mates[place]];
+}
+
+static inline int mscc_own_job_rank(const mscc_comm *comm) {
+    return comm->members[comm->group_rank].job_rank;
+}
+
+/* `own_ms`, or the communicator's timeout if that is 0, with all that lengthens it. */
+static inline int64_t mscc_timeout_of(const mscc_comm *comm, int64_t own_ms) {
+    return MSCC_MIN_OF(own_ms != 0 ? own_ms : comm->timeouts.base_ms, MSCC_LONGEST_MS) +
+           comm->timeouts.extra_ms;
+}
+
+/* Before each call, if `has_ephemeral`. Takes the lock itself. */
+void mscc_use_ephemeral_timeout(mscc_comm *comm, bool by_transfer);
+
+/* The group's numbers for a mask of this node's ranks. */
+mscc_ranks mscc_mates_of(const mscc_comm *comm, uint32_t mask);
+
+/* All of this process's communicators, and the one with this id. Under the lock. */
+extern mscc_comm *mscc_comms;
+mscc_comm *mscc_comm_find(uint64_t id);
+
+/* Addresses a message to a rank of the group and sends it, if there is a link. Under the lock. */
+void mscc_comm_send(mscc_comm *comm, int peer, mscc_message *message, int descriptor);
+void mscc_comm_send_to_all(mscc_comm *comm, mscc_message *message, int descriptor);
+
+/* The link to `peer`. Before there is one, that of another communicator of the job, or NULL. Under
+ * the lock. */
+const mscc_link *mscc_comm_link_to(const mscc_comm *comm, int peer);
+
+/* How `peer` has left the job, as this process's other communicators know. Under the lock. */
+mscc_presence mscc_farewell_of(const mscc_comm *comm, int peer);
+
+/* Writes a call in this process's journal. `number` counts from 1, or is 0; `peer` is the root, or
+ * the other end of a transfer. */
+MSCC_FN void mscc_comm_note_call(const mscc_comm *comm, mscc_engine engine,
+                                 mscc_signature signature, uint64_t number, int peer,
+                                 bool captured) {
+    mscc_entry entry = {.at = mscc_roughly_now(),
+                        .number = number,
+                        .count = signature.count,
+                        .kind = signature.kind,
+                        .rank = mscc_own_job_rank(comm),
+                        .peer = peer == MSCC_ANY_RANK ? peer : comm->members[peer].job_rank,
+                        .engine = (uint8_t)engine,
+                        .captured = captured};
+    memcpy(entry.group, comm->name, sizeof entry.group);
+    mscc_journal_write(comm->journal, entry);
+    mscc_note_activity(entry.at);
+}
+
+/* The most ranks that a communicator of this process has on this machine: the job's. */
+int mscc_job_size(void);

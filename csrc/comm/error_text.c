@@ -1,0 +1,422 @@
+#include "comm/error_text.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/dtypes.h"
+#include "base/system.h"
+#include "comm/fault_state.h"
+#include "comm/remote_status.h"
+#include "select/algorithm_table.h"
+#include "select/signature.h"
+
+#define PHRASE MSCC_TEXT(320)
+
+/* ---- Phrases --------------------------------------------------------------------------------- */
+
+#define STILL_HELD_UP (250 * MSCC_MS)
+
+static int job_rank(const mscc_comm *comm, int rank) {
+    return comm->members[rank].job_rank;
+}
+
+static const char *engine_name(unsigned engine) {
+    return engine == MSCC_HOST ? "CPU" : "CUDA";
+}
+
+static const char *departure(mscc_presence presence) {
+    static const char *const texts[] = {
+        [MSCC_IS_HERE] = "gave up",
+        [MSCC_HAS_LEFT] = "destroyed its group",
+        [MSCC_HAS_EXITED] = "exited",
+        [MSCC_HAS_ABORTED] = "aborted its group",
+        [MSCC_HAS_ABORTED_AND_EXITED] = "aborted its group and exited",
+        [MSCC_HAS_DIED] = "died or exited",
+        [MSCC_IS_OUT_OF_REACH] = "had ended or could not be reached",
+    };
+    return texts[presence];
+}
+
+/* Of a peer that a call needs in vain. */
+static const char *departure_of(const mscc_member *member) {
+    if (member->presence != MSCC_IS_HERE || member->finished == 0)
+        return departure(member->presence);
+    return "was exiting or destroying its group";
+}
+
+static const char *say_group(mscc_text *text, const char *name) {
+    return mscc_say(text, "%s%s", *name ? "group " : "a new group", name);
+}
+
+/* "rank 1, rank 2 and rank 3". A call that waits for no peer waits for a transfer of our own. */
+static const char *say_ranks(mscc_text *text, const mscc_comm *comm, mscc_ranks ranks) {
+    if (ranks.count == 0) ranks = MSCC_ONLY(comm->group_rank);
+    MSCC_FOR_LISTED (rank, ranks) {
+        const char *joint = rank == ranks.of                     ? ""
+                            : rank == ranks.of + ranks.count - 1 ? " and "
+                                                                 : ", ";
+        mscc_say(text, "%srank %d", joint, job_rank(comm, *rank));
+    }
+    if (ranks.count > MSCC_MAX_RANKS) mscc_say(text, " and %d more", ranks.count - MSCC_MAX_RANKS);
+    return text->at;
+}
+
+/* " at 10.0.0.2:4711" for a rank on another node. */
+static const char *say_address(mscc_text *text, const mscc_comm *comm, int peer) {
+    if (!comm->remote || comm->members[peer].place >= 0 || comm->remote->addresses[peer].comm == 0)
+        return "";
+    return mscc_say(
+        text, " at %s",
+        mscc_service_spell(&comm->remote->addresses[peer].service, (char[MSCC_ENDPOINT_TEXT]){""}));
+}
+
+/* "reduce(count=8, dtype=float32, op=SUM, root=2)". `root` is the job's number for it. */
+static const char *say_signature(mscc_text *text, mscc_signature signature, int root) {
+    const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
+    const mscc_operation_info *operation = mscc_operation_of(kind.operation);
+    if (kind.operation == MSCC_OP_BARRIER) return mscc_say(text, "%s", operation->name);
+    const unsigned variant = (unsigned)(signature.count >> MSCC_VARIANT_AT);
+    signature.count -= (uint64_t)variant << MSCC_VARIANT_AT;
+    mscc_say(text, "%s(count=%" PRIu64 "%s, dtype=%s", operation->name, signature.count,
+             kind.uneven ? " for this pair" : "", mscc_dtype_of(kind.dtype)->name);
+    if (operation->reduces) mscc_say(text, ", op=%s", mscc_reduction_name(kind.reduction));
+    if (operation->rooted) mscc_say(text, ", root=%d", root);
+    if (kind.algo == MSCC_ALGO_PLAN)
+        return mscc_say(text, ", a plan with the checksum %02x%04x)", kind.root, variant);
+    if (kind.algo != 0) mscc_say(text, ", algorithm=%s", mscc_algo_suffix(kind.algo));
+    if (variant != 0) mscc_say(text, ", blocks=%u", variant);
+    return mscc_say(text, ")");
+}
+
+static const char *say_side(mscc_text *text, const mscc_comm *comm, mscc_signature signature) {
+    const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
+    uint64_t root = kind.root;
+    if (comm->remote && kind.algo != MSCC_ALGO_PLAN) {
+        root = signature.count >> MSCC_FAR_ROOT_AT;
+        signature.count -= root << MSCC_FAR_ROOT_AT;
+    }
+    if (comm->remote && kind.uneven && kind.operation != MSCC_OP_ALL_TO_ALL) {
+        const bool reduces = mscc_operation_of(kind.operation)->reduces;
+        return mscc_say(text, "%s(counts with the checksum %" PRIx64 ", dtype=%s%s%s)",
+                        mscc_operation_of(kind.operation)->name, signature.count,
+                        mscc_dtype_of(kind.dtype)->name, reduces ? ", op=" : "",
+                        reduces ? mscc_reduction_name(kind.reduction) : "");
+    }
+    return say_signature(text, signature, job_rank(comm, (int)(root % (uint64_t)comm->size)));
+}
+
+/* "all_reduce (CUDA call 7 of group 0)". Over several nodes teams count steps, so only the host
+ * knows its call's number. */
+static const char *say_call(mscc_text *text, const mscc_comm *comm, mscc_wait wait) {
+    const unsigned operation = mscc_unpack_kind(wait.kind).operation;
+    const bool pair = mscc_is_transfer(operation);
+    if (comm->creation) return mscc_say(text, "the set-up of group %s", comm->name);
+    if (operation >= MSCC_AWAITS_SIGNAL) {
+        return mscc_say(text, "a channel's wait for %s (on the %s, in group %s)",
+                        operation == MSCC_AWAITS_SIGNAL   ? "a signal"
+                        : operation == MSCC_AWAITS_PACKET ? "a packet"
+                                                          : "its proxy",
+                        wait.engine == MSCC_HOST ? "CPU" : "GPU", comm->name);
+    }
+    if (comm->remote && !pair && wait.engine == MSCC_CUDA) {
+        return mscc_say(text, "%s (a CUDA call of group %s)", mscc_operation_of(operation)->name,
+                        comm->name);
+    }
+    if (comm->remote && !pair) wait.number = comm->remote->entered[MSCC_HOST] - 2;
+    return mscc_say(text, "%s (%s %s %" PRIu64 " of %sgroup %s)",
+                    mscc_operation_of(operation)->name, engine_name(wait.engine),
+                    pair ? "message" : "call", wait.number + 1, pair ? "the pair in " : "",
+                    comm->name);
+}
+
+/* ---- Journals -------------------------------------------------------------------------------- */
+
+const char *mscc_say_entry(mscc_text *text, const mscc_entry *entry) {
+    const mscc_kind_fields kind = mscc_unpack_kind(entry->kind);
+    const char *engine = engine_name(entry->engine);
+    if (kind.operation == MSCC_OP_CREATE) {
+        mscc_say(text, "the set-up of ");
+        return say_group(text, entry->group);
+    }
+    if (kind.uneven) {
+        mscc_say(text, "%s(dtype=%s)", mscc_operation_of(kind.operation)->name,
+                 mscc_dtype_of(kind.dtype)->name);
+    } else {
+        say_signature(text, (mscc_signature){entry->count, entry->kind}, entry->peer);
+    }
+    if (mscc_is_transfer(kind.operation)) {
+        mscc_say(text, "%s ", kind.operation == MSCC_OP_SEND ? " to" : " from");
+        mscc_say(text, entry->peer == MSCC_ANY_RANK ? "any rank" : "rank %d", entry->peer);
+    }
+    if (entry->number != 0) {
+        mscc_say(text, " as %s call %" PRIu64 " of ", engine, entry->number);
+    } else {
+        mscc_say(text, " as a %s%s call of ", entry->captured ? "captured " : "", engine);
+    }
+    return say_group(text, entry->group);
+}
+
+void mscc_say_recent_calls(mscc_text *text, int most) {
+    mscc_entry entries[MSCC_JOURNAL_ENTRIES];
+    const int64_t now = mscc_roughly_now();
+    for (int i = mscc_journal_read(mscc_own_journal(), entries, most); i-- > 0;) {
+        mscc_say(text, "\n  %.2f s ago: rank %d entered %s",
+                 (double)MSCC_MAX_OF(now - entries[i].at, 0) / (1000 * MSCC_MS), entries[i].rank,
+                 mscc_say_entry(PHRASE, &entries[i]));
+    }
+}
+
+static bool find_last_call(const mscc_comm *comm, int peer, mscc_entry *last) {
+    const mscc_link *link = mscc_comm_link_to(comm, peer);
+    const mscc_journal *journal = peer == comm->group_rank ? mscc_own_journal()
+                                  : link                   ? mscc_link_journal(link)
+                                                           : NULL;
+    mscc_entry entries[MSCC_JOURNAL_ENTRIES];
+    const int count = mscc_journal_read(journal, entries, MSCC_JOURNAL_ENTRIES);
+    for (int i = 0; i < count; i++) {
+        *last = entries[i];
+        /* The peer's process may hold other ranks of this group too. */
+        if (strcmp(last->group, comm->name) != 0 || last->rank == job_rank(comm, peer)) return true;
+    }
+    return false;
+}
+
+/* "stopped running, and last entered ...", or nothing if we have never met the peer. */
+static void say_state(mscc_text *text, const mscc_comm *comm, int peer, const mscc_wait *wait) {
+    mscc_entry last;
+    if (comm->remote && comm->members[peer].place < 0 && mscc_remote_is_silent(comm, peer)) {
+        mscc_say(text, "does not answer%s, so it has been stopped or the network to it is down",
+                 say_address(PHRASE, comm, peer));
+        return;
+    }
+    if (!find_last_call(comm, peer, &last)) return;
+    if (comm->members[peer].presence != MSCC_IS_HERE) {
+        mscc_say(text, "%s, and ", departure(comm->members[peer].presence));
+    } else if (peer != comm->group_rank && mscc_link_is_stopped(mscc_comm_link_to(comm, peer))) {
+        mscc_say(text, "stopped running, and ");
+    }
+    mscc_say(text, "last entered ");
+    mscc_say_entry(text, &last);
+    if (!wait && !comm->members[peer].link && peer != comm->group_rank &&
+        strcmp(last.group, comm->name) == 0) {
+        mscc_say(text, ", and may have given up before this rank came");
+    }
+    if (wait && !comm->remote && wait->engine == MSCC_CUDA && last.engine == MSCC_CUDA &&
+        !mscc_is_transfer(mscc_unpack_kind(wait->kind).operation) && last.number > wait->number &&
+        strcmp(last.group, comm->name) == 0) {
+        mscc_say(text, ", but the GPU has not got that far");
+    }
+}
+
+/* Who holds things up: `peer`, or one behind it. A mate's journal is newer than its answer. */
+static void trace(const mscc_comm *comm, int peer, const mscc_wait *wait, mscc_tidings *found) {
+    const mscc_tidings *heard = comm->remote ? mscc_remote_tidings(comm, peer) : NULL;
+    mscc_text text = {found->state, sizeof found->state, 0};
+    *found = heard ? *heard : (mscc_tidings){.rank = (uint64_t)peer};
+    if (found->rank == (uint64_t)comm->group_rank && heard) {
+        *found = (mscc_tidings){.rank = (uint64_t)peer};
+        mscc_say(&text, "is waiting for rank %d in turn", mscc_own_job_rank(comm));
+    } else if (found->rank == (uint64_t)peer && (!heard || comm->members[peer].place >= 0)) {
+        say_state(&text, comm, peer, wait);
+    }
+}
+
+void mscc_tell_tidings(const mscc_comm *comm, mscc_tidings *tidings) {
+    const bool held_up = mscc_now() - comm->faults->held_up_at < STILL_HELD_UP;
+    trace(comm, held_up ? comm->faults->held_up_by : comm->group_rank, NULL, tidings);
+    for (int i = 0; i < MSCC_ENGINES; i++) {
+        tidings->own[i] = comm->remote->entered[i];
+        if (!held_up) tidings->entered[i] = tidings->own[i];
+    }
+}
+
+/* "; rank 1 and rank 2 last entered ...; rank 3 ...". `wait` is NULL for a set-up. */
+static const char *say_whereabouts(mscc_text *text, const mscc_comm *comm, mscc_ranks absent,
+                                   const mscc_wait *wait) {
+    char states[MSCC_MAX_RANKS][320] = {""};
+    const int count = MSCC_MIN_OF(absent.count, MSCC_MAX_RANKS);
+    for (int i = 0; i < count; i++) {
+        mscc_text state = {states[i], sizeof states[i], 0};
+        mscc_tidings found;
+        trace(comm, absent.of[i], wait, &found);
+        if (found.rank != (uint64_t)absent.of[i])
+            mscc_say(&state, "waited for rank %d%s", job_rank(comm, (int)found.rank),
+                     *found.state ? ", which " : "");
+        mscc_say(&state, "%s", found.state);
+    }
+    for (int i = 0; i < count; i++) {
+        mscc_ranks alike = MSCC_ONLY(absent.of[i]);
+        for (int other = i + 1; other < count && *states[i]; other++) {
+            if (strcmp(states[i], states[other]) != 0) continue;
+            mscc_ranks_add(&alike, absent.of[other]);
+            *states[other] = '\0';
+        }
+        if (*states[i]) mscc_say(text, "; %s %s", say_ranks(PHRASE, comm, alike), states[i]);
+    }
+    return text->at;
+}
+
+#define WHEREABOUTS(comm, absent, wait) \
+    say_whereabouts(MSCC_TEXT(MSCC_MESSAGE_BYTES), comm, absent, wait)
+
+/* ---- Calls ----------------------------------------------------------------------------------- */
+
+static mscc_status describe_misuse(const mscc_comm *comm, const mscc_fault *fault, int peer) {
+    mscc_text *deed = PHRASE;
+    if (fault->kind == MSCC_FAULT_RANGE) {
+        mscc_say(deed,
+                 "%" PRIu64 " bytes at offset %" PRIu64 " lie outside its %" PRIu64
+                 " registered bytes",
+                 fault->ours.count, fault->number, fault->theirs.count);
+    } else {
+        mscc_say(deed, fault->kind == MSCC_FAULT_UNALIGNED
+                           ? "memory for packets must start at a multiple of 8"
+                           : "only the host can signal that semaphore");
+    }
+    return mscc_fail(MSCC_ERR_PEER, "a kernel of rank %d misused its channel to rank %d: %s",
+                     mscc_own_job_rank(comm), peer, deed->at);
+}
+
+mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
+                                mscc_engine engine) {
+    const char *call =
+        say_call(PHRASE, comm, (mscc_wait){engine, fault->ours.kind, fault->number, {0}});
+    const int peer = job_rank(comm, (int)fault->peer);
+    if (fault->kind == MSCC_FAULT_MISMATCH && fault->our_tag != fault->their_tag) {
+        return mscc_fail(MSCC_ERR_MISMATCH,
+                         "ranks disagree in %s: rank %d has tag %d, but rank %d has tag %d; a GPU "
+                         "receives messages in the order in which they were sent",
+                         call, mscc_own_job_rank(comm), fault->our_tag, peer, fault->their_tag);
+    }
+    switch (fault->kind) {
+        case MSCC_FAULT_MISMATCH:
+            return mscc_fail(MSCC_ERR_MISMATCH,
+                             "ranks disagree in %s: rank %d has %s, but rank %d has %s", call,
+                             mscc_own_job_rank(comm), say_side(PHRASE, comm, fault->ours), peer,
+                             say_side(PHRASE, comm, fault->theirs));
+        case MSCC_FAULT_OVERLAP:
+            return mscc_fail(
+                MSCC_ERR_OVERLAP,
+                "%s started on rank %d while an earlier call of its group was running; "
+                "order a graph's replay after the group's other calls, or leave "
+                "MSCC_ORDER_GRAPHS on",
+                call, mscc_own_job_rank(comm));
+        case MSCC_FAULT_PLACES:
+            return mscc_fail(MSCC_ERR_MISMATCH,
+                             "ranks disagree in %s: the buffers of rank %d and rank %d are not at "
+                             "the same offsets of the same bindings",
+                             call, mscc_own_job_rank(comm), peer);
+        case MSCC_FAULT_RANGE:
+        case MSCC_FAULT_UNALIGNED:
+        case MSCC_FAULT_NOT_OURS: return describe_misuse(comm, fault, peer);
+        default: break;
+    }
+    const mscc_presence presence = comm->members[fault->peer].presence;
+    const bool unreached = presence == MSCC_IS_OUT_OF_REACH;
+    return mscc_fail(MSCC_ERR_PEER, "rank %d %s%s while rank %d waited for it in %s%s", peer,
+                     departure_of(&comm->members[fault->peer]),
+                     unreached ? say_address(PHRASE, comm, (int)fault->peer) : "",
+                     mscc_own_job_rank(comm), call,
+                     unreached ? "; if it runs, " MSCC_NETWORK_ADVICE : "");
+}
+
+mscc_status mscc_describe_time_out(const mscc_comm *comm, mscc_wait wait, int64_t timeout_ms) {
+    if (mscc_unpack_kind(wait.kind).operation == MSCC_AWAITS_PROXY) {
+        return mscc_fail(MSCC_ERR_TIMEOUT,
+                         "a kernel of rank %d waited %g s for the proxy of its channel to %s; that "
+                         "is the timeout of its group, so start "
+                         "the proxy service, and synchronise before loading a kernel or freeing",
+                         mscc_own_job_rank(comm), (double)timeout_ms / 1000,
+                         say_ranks(PHRASE, comm, wait.absent));
+    }
+    return mscc_fail(MSCC_ERR_TIMEOUT,
+                     "rank %d waited %g s for %s in %s%s; check that every rank makes its call, or "
+                     "raise the timeout of the group",
+                     mscc_own_job_rank(comm), (double)timeout_ms / 1000,
+                     say_ranks(PHRASE, comm, wait.absent), say_call(PHRASE, comm, wait),
+                     WHEREABOUTS(comm, wait.absent, &wait));
+}
+
+mscc_status mscc_describe_interrupt(const mscc_comm *comm, mscc_wait wait) {
+    return mscc_fail(MSCC_ERR_INTERRUPTED, "rank %d was interrupted while it waited for %s in %s%s",
+                     mscc_own_job_rank(comm), say_ranks(PHRASE, comm, wait.absent),
+                     say_call(PHRASE, comm, wait), WHEREABOUTS(comm, wait.absent, &wait));
+}
+
+mscc_status mscc_describe_early_gpu_call(const mscc_comm *comm, mscc_wait barrier, int peer) {
+    mscc_entry last;
+    return mscc_fail(MSCC_ERR_MISMATCH,
+                     "ranks disagree in %s: rank %d has barrier, but rank %d has %s",
+                     say_call(PHRASE, comm, barrier), mscc_own_job_rank(comm), job_rank(comm, peer),
+                     find_last_call(comm, peer, &last) && last.engine == MSCC_CUDA
+                         ? mscc_say_entry(PHRASE, &last)
+                         : "a CUDA collective");
+}
+
+mscc_status mscc_describe_reset(const mscc_comm *comm, int peer) {
+    return mscc_fail(MSCC_ERR_PEER,
+                     "a connection between rank %d and rank %d%s in group %s was reset while both "
+                     "were running; " MSCC_NETWORK_ADVICE,
+                     mscc_own_job_rank(comm), job_rank(comm, peer), say_address(PHRASE, comm, peer),
+                     comm->name);
+}
+
+mscc_status mscc_describe_gone_receiver(const mscc_comm *comm, int peer) {
+    return mscc_fail(MSCC_ERR_PEER, "rank %d %s before a send of rank %d to it in group %s",
+                     job_rank(comm, peer), departure_of(&comm->members[peer]),
+                     mscc_own_job_rank(comm), comm->name);
+}
+
+/* ---- Set-up ---------------------------------------------------------------------------------- */
+
+mscc_status mscc_describe_set_up_departure(const mscc_comm *comm, int peer,
+                                           mscc_presence presence) {
+    return mscc_fail(MSCC_ERR_PEER, "rank %d %s while rank %d waited for it in the set-up of %s",
+                     job_rank(comm, peer), departure(presence), mscc_own_job_rank(comm),
+                     say_group(PHRASE, comm->name));
+}
+
+mscc_status mscc_describe_set_up_time_out(const mscc_comm *comm, mscc_stage stage,
+                                          mscc_ranks absent) {
+    static const struct {
+        const char *deed, *advice;
+    } stages[] = {
+        [MSCC_JOINING] = {"join", "started, and create their groups in the same order"},
+        [MSCC_SETTING_UP] = {"finish setting up", "are running"},
+        [MSCC_STARTING_GPU] = {"make the first CUDA collective of", "make that call"},
+        [MSCC_PAIRING] = {"send the matching memory, connection or semaphore in",
+                          "make the matching calls, with the same tags"},
+        [MSCC_DELIVERING] = {"take what a connection sent in",
+                             "are running and have finished connecting"},
+    };
+    return mscc_fail(MSCC_ERR_TIMEOUT,
+                     "%s did not %s %s within %g s%s; check that all %d ranks %s, or raise the "
+                     "timeout of the group",
+                     say_ranks(PHRASE, comm, absent), stages[stage].deed,
+                     say_group(PHRASE, comm->name), (double)mscc_timeout_of(comm, 0) / 1000,
+                     WHEREABOUTS(comm, absent, NULL), comm->size, stages[stage].advice);
+}
+
+mscc_status mscc_describe_set_up_interrupt(const mscc_comm *comm, mscc_ranks absent) {
+    return mscc_fail(MSCC_ERR_INTERRUPTED,
+                     "rank %d was interrupted while it waited for %s in the set-up of %s%s",
+                     mscc_own_job_rank(comm), say_ranks(PHRASE, comm, absent),
+                     say_group(PHRASE, comm->name), WHEREABOUTS(comm, absent, NULL));
+}
+
+/* ---- The dump -------------------------------------------------------------------------------- */
+
+size_t mscc_dump(char *buffer, size_t capacity) {
+    mscc_text text = {.capacity = buffer ? capacity : 0};
+    text.at = buffer;
+    mscc_say(&text, "recent calls, oldest first:");
+    mscc_lock();
+    mscc_say_recent_calls(&text, MSCC_JOURNAL_ENTRIES);
+    for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
+        if (comm->status == MSCC_OK) continue;
+        mscc_say(&text, "\n%s has failed: %s", say_group(PHRASE, comm->name),
+                 comm->faults->verdict);
+    }
+    mscc_unlock();
+    return text.length;
+}

@@ -1,0 +1,47 @@
+/* The words for faults and calls. They give each rank's number in the job, and docs/errors.md
+ * explains each of them. Everything here is under the service lock. */
+#pragma once
+
+#include "base/text.h"
+#include "comm/comm.h"
+
+/* A call that was waiting. */
+typedef struct mscc_wait {
+    mscc_engine engine;
+    uint32_t kind;     /* of its signature */
+    uint64_t number;   /* from 0 */
+    mscc_ranks absent; /* the ranks that it waited for */
+} mscc_wait;
+
+/* A set-up's wait, by what the absent ranks have yet to do. */
+typedef enum mscc_stage {
+    MSCC_JOINING,
+    MSCC_SETTING_UP,
+    MSCC_STARTING_GPU,
+    MSCC_PAIRING,
+    MSCC_DELIVERING
+} mscc_stage;
+
+#define MSCC_NETWORK_ADVICE \
+    "check the network and its firewall, or choose an interface with MSCC_SOCKET_IFNAME"
+
+/* These set this thread's message and return its status. */
+mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault, mscc_engine engine);
+mscc_status mscc_describe_time_out(const mscc_comm *comm, mscc_wait wait, int64_t timeout_ms);
+mscc_status mscc_describe_interrupt(const mscc_comm *comm, mscc_wait wait);
+mscc_status mscc_describe_early_gpu_call(const mscc_comm *comm, mscc_wait barrier, int peer);
+mscc_status mscc_describe_reset(const mscc_comm *comm, int peer);
+mscc_status mscc_describe_gone_receiver(const mscc_comm *comm, int peer);
+mscc_status mscc_describe_set_up_departure(const mscc_comm *comm, int peer, mscc_presence presence);
+mscc_status mscc_describe_set_up_time_out(const mscc_comm *comm, mscc_stage stage,
+                                          mscc_ranks absent);
+mscc_status mscc_describe_set_up_interrupt(const mscc_comm *comm, mscc_ranks absent);
+
+/* What to answer a peer that asks how this rank is doing. */
+void mscc_tell_tidings(const mscc_comm *comm, mscc_tidings *tidings);
+
+/* Appends a line for each of this process's latest `most` calls, oldest first. */
+void mscc_say_recent_calls(mscc_text *text, int most);
+
+/* Appends "all_reduce(count=8, dtype=float32, op=SUM) as CUDA call 7 of group 0". */
+const char *mscc_say_entry(mscc_text *text, const mscc_entry *entry);

@@ -1,0 +1,34 @@
+/* What the files of this folder keep about a communicator's health. Under the service lock, but for
+ * what is atomic. */
+#pragma once
+
+#include "comm/comm.h"
+
+typedef struct mscc_fault_state {
+    _Atomic(mscc_watch *) watches; /* only ever grows at its head */
+    char verdict[MSCC_MESSAGE_BYTES];
+    bool interrupted; /* the verdict is that this rank or another was */
+    bool collected;   /* the program has been told the verdict */
+    int64_t suspect_since;
+    int lost;                        /* the first rank that died or aborted, if any has */
+    int deaths_told, farewells_told; /* to other nodes */
+    int held_up_by;                  /* a rank that a collective was waiting for, and when */
+    int64_t held_up_at;
+    bool has_closing_peers;            /* whose gone_as has yet to follow what they said */
+    atomic_bool is_left_with_receives; /* and with no other call, since it began to close */
+    mscc_ranks absent;                 /* at the meeting, as far as its host has told us */
+    struct mscc_letter *mailbox;
+    struct {
+        mscc_failure_handler handler;
+        void *context;
+        int64_t since;      /* a stream has been held, or 0 */
+        bool may_be_unused; /* only receives have done so, and their senders left in order */
+        int64_t exposed_at; /* a failed call's output on the host, or 0 */
+        _Atomic uint64_t unused_failures, first_unused;
+    } hold;
+} mscc_fault_state;
+
+/* When we first learnt that a rank had died or aborted, or 0. Under the lock. */
+static inline int64_t mscc_first_loss_at(const mscc_comm *comm) {
+    return comm->members[comm->faults->lost].lost_at;
+}

@@ -1,0 +1,19 @@
+/* A program may poll a receive now and then as it works, for a message that need never come, or in
+ * a loop because it needs it. That matters once the sender has left in good order. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "control/flight_recorder.h"
+
+typedef struct mscc_polls {
+    _Atomic uint64_t in_a_row, calls; /* of this process, before the first of them */
+} mscc_polls;
+
+/* Counts a poll. True once so many have come with no call between that the program is waiting. */
+static inline bool mscc_polls_are_a_wait(mscc_polls *polls, const mscc_journal *journal) {
+    enum { MOST_IN_A_ROW = 25 };
+    const uint64_t calls = __atomic_load_n(&journal->written, __ATOMIC_RELAXED);
+    if (atomic_exchange(&polls->calls, calls) != calls) polls->in_a_row = 0;
+    return ++polls->in_a_row > MOST_IN_A_ROW;
+}

@@ -1,0 +1,52 @@
+/* What a rank knows of those on other nodes. Under the service lock, but for what is atomic. */
+#pragma once
+
+#include "comm/comm.h"
+
+/* How to reach a rank's communicator. */
+typedef struct mscc_rank_address {
+    mscc_address service;
+    uint64_t comm;
+} mscc_rank_address;
+
+/* What a peer has last answered when asked how it is doing. */
+typedef struct mscc_note {
+    int64_t asked_at, heard_at;
+    int64_t unanswered_since; /* or 0 */
+    int64_t doubted_at;       /* or 0 */
+    mscc_tidings tidings;
+} mscc_note;
+
+typedef struct mscc_remote {
+    mscc_rank_address *addresses; /* by rank */
+    atomic_bool *has_sent;        /* by rank: it has made a channel to us on the host */
+    mscc_note **notes;            /* by rank, made as needed */
+    bool has_doubts;
+
+    /* As in mscc_tidings: graphs make collectives that the host cannot count. */
+    _Atomic uint64_t entered[MSCC_ENGINES];
+
+    /* A rank that has left has gone only once all that it sent has been delivered. This tells the
+     * proxy, which answers with mscc_health_on_gone. It is NULL before there is one. */
+    void (*on_departure)(void *proxy);
+    void *proxy;
+} mscc_remote;
+
+/* Sees to it that we hear when `peer` leaves, dies or has a verdict. */
+void mscc_remote_watch(mscc_comm *comm, int peer);
+
+/* That, and asks it now and then how it is doing. For a wait that has lasted. */
+void mscc_remote_ask(mscc_comm *comm, int peer);
+
+/* A connection with it has ended. If it is still there, a later tick fails the communicator. */
+void mscc_remote_doubt(mscc_comm *comm, int peer);
+void mscc_remote_tick(mscc_comm *comm);
+
+/* Its latest answer, unless that is old or it owes one; then NULL. */
+const mscc_tidings *mscc_remote_tidings(const mscc_comm *comm, int peer);
+
+/* Whether it has been asked a while ago, and has not answered. */
+bool mscc_remote_is_silent(const mscc_comm *comm, int peer);
+
+/* An ASK or a TIDINGS. `comm` is NULL if it is no more. */
+void mscc_remote_on_message(mscc_link *link, mscc_comm *comm, const mscc_message *message);

@@ -1,0 +1,217 @@
+/* What processes say to each other. Integers are in the sender's byte order, so one with another
+ * order is taken for another version. No struct has hidden padding. */
+#pragma once
+
+#include "base/settings.h"
+#include "base/status.h"
+#include "base/system.h"
+#include "kernels/args/call.h"
+#include "transport/mem/transport.h"
+#include "transport/net/endpoint.h"
+#include "transport/net/net.h"
+
+enum {
+    MSCC_WIRE_VERSION = 9,
+    MSCC_SECRET_BYTES = 16,
+    MSCC_PARCEL_BYTES = 272,
+    MSCC_LARGEST_GROUP = 1 << 15,
+    MSCC_NODES_A_PAGE = 2048,
+    MSCC_ENGINES = 2,
+    MSCC_FOR_A_PIPE = 255, /* in place of a wire's region: see user/pipe.h */
+};
+
+/* What we know of a peer. */
+typedef enum mscc_presence {
+    MSCC_IS_HERE,
+    MSCC_HAS_LEFT,
+    MSCC_HAS_EXITED,
+    MSCC_HAS_ABORTED,
+    MSCC_HAS_ABORTED_AND_EXITED,
+    MSCC_HAS_DIED,
+    MSCC_IS_OUT_OF_REACH,
+} mscc_presence;
+
+static inline bool mscc_left_in_order(mscc_presence presence) {
+    return presence == MSCC_HAS_LEFT || presence == MSCC_HAS_EXITED;
+}
+
+/* Some of a group's ranks. It counts them all, and lists the first. */
+typedef struct mscc_ranks {
+    int32_t count, of[MSCC_MAX_RANKS];
+} mscc_ranks;
+
+#define MSCC_ONLY(rank) ((mscc_ranks){1, {rank}})
+
+static inline void mscc_ranks_add(mscc_ranks *ranks, int rank) {
+    if (ranks->count < MSCC_MAX_RANKS) ranks->of[ranks->count] = rank;
+    ranks->count++;
+}
+
+#define MSCC_FOR_LISTED(rank, ranks)       \
+    for (const int32_t *rank = (ranks).of; \
+         (rank) < (ranks).of + MSCC_MIN_OF((ranks).count, MSCC_MAX_RANKS); (rank)++)
+
+/* How to reach a process's service thread, and be let in. */
+typedef struct mscc_address {
+    uint64_t node;    /* processes with the same one reach each other's abstract sockets */
+    uint64_t process; /* random; names the socket */
+    unsigned char secret[MSCC_SECRET_BYTES];
+    mscc_endpoint endpoint; /* for other nodes; its port is 0 if the process does not listen */
+    uint32_t padding;
+} mscc_address;
+
+/* What a rank tells the others when it joins. */
+typedef struct mscc_card {
+    mscc_address address;
+    uint64_t comm; /* its communicator's id */
+    char version[16];
+    uint64_t host; /* a hash of the identity that it was given */
+    int32_t rank, job_rank;
+    mscc_settings settings;
+} mscc_card;
+
+/* A failure, as it travels. */
+typedef struct mscc_verdict {
+    uint64_t status;
+    char text[MSCC_MESSAGE_BYTES];
+} mscc_verdict;
+
+typedef struct mscc_hello {
+    unsigned char secret[MSCC_SECRET_BYTES];
+} mscc_hello;
+
+/* The job's numbers for a group's ranks. */
+typedef struct mscc_membership {
+    uint64_t hash;
+    int32_t first[8];
+} mscc_membership;
+
+typedef struct mscc_join {
+    uint64_t world;
+    mscc_membership members;
+    mscc_card card;
+} mscc_join;
+
+/* The ranks of the receiver's node, in order. */
+typedef struct mscc_roster {
+    uint32_t count;
+    uint32_t on_machine; /* how many of the group's are on this machine, whatever their nodes */
+    mscc_card cards[MSCC_MAX_RANKS];
+} mscc_roster;
+
+typedef struct mscc_node_page {
+    uint16_t of[MSCC_NODES_A_PAGE];
+} mscc_node_page;
+
+/* Of one rank, or of all together. */
+typedef struct mscc_readiness {
+    uint32_t unusable, has_adapter; /* masks of the nets */
+    char objection[504];            /* to one of them, or "" */
+} mscc_readiness;
+
+typedef struct mscc_departure {
+    uint32_t rank, presence;
+} mscc_departure;
+
+typedef struct mscc_question {
+    uint64_t comm; /* the asker's */
+    uint64_t rank; /* whom it asks */
+} mscc_question;
+
+/* About the sender, or about the rank that it is in the end waiting for. */
+typedef struct mscc_tidings {
+    uint64_t rank;
+    uint64_t entered[MSCC_ENGINES]; /* 1 + how many collectives that has made; 0 if unknown */
+    uint64_t own[MSCC_ENGINES];     /* the same of the sender */
+    char state[256];                /* such as "last entered ..." */
+} mscc_tidings;
+
+/* First on a socket of a wire, and in place of a HELLO. */
+typedef struct mscc_wire_request {
+    mscc_hello hello;
+    uint32_t engine, region; /* the sender's mscc_region_kind */
+    uint32_t socket, sockets;
+    mscc_wire_card card;
+} mscc_wire_request;
+
+typedef struct mscc_parcel {
+    uint64_t topic;
+    unsigned char bytes[MSCC_PARCEL_BYTES];
+} mscc_parcel;
+
+/* One page of an export of the channel cache. */
+typedef struct mscc_map_request {
+    uint64_t export, page, ticket;
+    uint64_t process, comm; /* the owner's */
+    uint64_t bytes;         /* of the whole allocation */
+    uint64_t page_bytes;    /* 0: it is from cudaMalloc, and has only page 0 */
+    mscc_handle handle;
+} mscc_map_request;
+
+typedef struct mscc_map_answer {
+    uint64_t export, page, ticket;
+    uint64_t address; /* of the whole allocation; 0 if the page could not be mapped */
+} mscc_map_answer;
+
+typedef struct mscc_revocation {
+    uint64_t export;
+    uint64_t first, end; /* pages that no kernel uses any more; with an `end` of 0, the export */
+} mscc_revocation;
+
+/*  kind      body          field */
+#define MSCC_MESSAGES(X)                                                                          \
+    X(HELLO, mscc_hello, hello)        /* first on every connection */                            \
+    X(WELCOME, uint64_t, welcome)      /* the answer: the process, and its journal */             \
+    X(JOIN, mscc_join, join)           /* to the process that hosts a meeting */                  \
+    X(ABSENT, mscc_ranks, absent)      /* from it: those that it still waits for */               \
+    X(ROSTER, mscc_roster, roster)     /* from it: everyone has come */                           \
+    X(UNKNOWN, uint64_t, unknown)      /* from it: there is no such meeting */                    \
+    X(CANCEL, mscc_verdict, cancel)    /* to or from it: the meeting has failed */                \
+    X(PARCEL, mscc_parcel, parcel)     /* set-up data between ranks, maybe with a descriptor */   \
+    X(VERDICT, mscc_verdict, verdict)  /* the communicator has failed */                          \
+    X(CLOSING, uint64_t, finished)     /* a mask of the classes of calls that it is done with */  \
+    X(LEAVE, uint64_t, presence)       /* the sender destroyed its communicator, or aborted it */ \
+    X(MAP, mscc_map_request, map)      /* please map this */                                      \
+    X(MAPPED, mscc_map_answer, mapped) /* the answer */                                           \
+    X(REVOKE, mscc_revocation, revoke) /* please unmap this */                                    \
+    X(REVOKED, uint64_t, revoked)      /* the answer, once that is done: the export */            \
+    X(HURRY, uint64_t, hurry)          /* the sender is blocked until it has those answers */     \
+    X(BUSY, uint64_t, busy)         /* they cannot come while our kernel waits for that sender */ \
+    X(NODES, mscc_node_page, nodes) /* from a meeting: the node of each rank, page by page */     \
+    X(LOOK_UP, uint64_t, look_up)   /* to it: a rank */                                           \
+    X(CARD, mscc_card, card)        /* the answer */                                              \
+    X(READY, mscc_readiness, ready) /* to it */                                                   \
+    X(GO, mscc_readiness, go)       /* from it: all are */                                        \
+    X(ASK, mscc_question, question) /* how are you doing? Tell me when you leave or fail, too */  \
+    X(TIDINGS, mscc_tidings, tidings)       /* the answer, unless that is a LEAVE or a VERDICT */ \
+    X(DEPARTURE, mscc_departure, departure) /* of another rank, whose links may still be open */  \
+    X(WIRE, mscc_wire_request, wire)
+
+typedef enum mscc_kind {
+#define MSCC_KIND(kind, body, field) MSCC_##kind,
+    MSCC_MESSAGES(MSCC_KIND)
+#undef MSCC_KIND
+        MSCC_KINDS
+} mscc_kind;
+
+typedef struct mscc_message {
+    uint16_t version, kind;
+    uint32_t from; /* a rank of the group */
+    uint64_t to;   /* the id of a communicator, or of a meeting */
+    union {
+#define MSCC_BODY(kind, body, field) body field;
+        MSCC_MESSAGES(MSCC_BODY)
+#undef MSCC_BODY
+    };
+} mscc_message;
+
+/* A VERDICT or a CANCEL. */
+mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text);
+
+/* How many bytes of a message of this kind travel. */
+size_t mscc_message_size(mscc_kind kind);
+
+/* Whether the `bytes` bytes that arrived are a message that a handler can rely on: a known kind of
+ * the right size, ranks in range, and texts that end. */
+bool mscc_message_is_sound(const mscc_message *message, size_t bytes);
+bool mscc_verdict_is_sound(const mscc_verdict *verdict);

@@ -1,0 +1,32 @@
+/* What the two halves of the service share: service.c has the thread and its listeners, and link.c
+ * the connections. Under the service lock. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "control/service.h"
+
+#define MSCC_HELLO_WITHIN (60000 * MSCC_MS)
+
+typedef struct mscc_service_state {
+    bool running;
+    int listener, events, journal_file;
+    int far_listener; /* if the address has a port */
+    mscc_uplink uplink;
+    char far_failure[400];
+    int accept_error; /* an errno, or 0 */
+    _Atomic(mscc_journal *) journal;
+    mscc_address address;
+    mscc_link *links;
+} mscc_service_state;
+
+extern mscc_service_state mscc_service;
+
+/* Sends and receives what a link can, after an event. */
+void mscc_link_attend(mscc_link *link);
+
+/* Accepts connections and reports losses. True if more may be waiting. */
+bool mscc_links_settle(void);
+
+void mscc_links_tick(int64_t now);
+void mscc_links_on_fork(void);

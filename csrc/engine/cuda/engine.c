@@ -1,0 +1,308 @@
+/* The life of CUDA engines, which may be longer than that of their communicators. */
+#include "engine/cuda/engine.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/system.h"
+#include "comm/stream_holds.h"
+#include "comm/watchdog.h"
+#include "engine/cuda/pool.h"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static mscc_cuda_engine *engines, *remains;
+static uint64_t counts_of_freed[MSCC_ALGOS];
+static _Atomic pid_t owner; /* the child of a fork must keep away from CUDA, and from the lock */
+
+/* All but what the nodes of an unseen graph still use. */
+static void release_scratch(mscc_cuda_engine *engine) {
+    for (int rank = 0; engine->transport && rank < MSCC_MAX_RANKS; rank++) {
+        engine->transport->release(&engine->arenas[rank]);
+        mscc_pinned_shm.release(&engine->gates[rank]);
+    }
+    for (mscc_cuda_channel *channel; (channel = engine->channels); free(channel)) {
+        engine->channels = channel->next;
+        if (channel->transport) channel->transport->release(&channel->segment);
+        mscc_order_destroy(&channel->order);
+        mscc_pool_return(channel->stream);
+        if (channel->owns_beacons) mscc_pool_return(channel->beacon);
+    }
+    /* Such a node still reads the GPU's table, which the pool never frees, and then gives up. */
+    mscc_pool_return(engine->site.mappings);
+    if (engine->site.control) {
+        mscc_pool_return(engine->site.control->mappings);
+        engine->site.control->mappings = NULL;
+    }
+    mscc_cuda_release_far(&engine->far);
+    mscc_multicast_release(&engine->multicast);
+    pthread_mutex_destroy(&engine->transfers_lock);
+    mscc_pool_return(engine->stream);
+    pthread_mutex_destroy(&engine->lock);
+}
+
+static void free_engine(mscc_cuda_engine *engine) {
+    release_scratch(engine);
+    mscc_order_destroy(&engine->order);
+    mscc_pool_return(engine->site.state);
+    mscc_pool_return(engine->site.control);
+    free(engine);
+}
+
+static mscc_status create(mscc_comm *comm, const mscc_gpu *gpu) {
+    mscc_cuda_engine *engine =
+        calloc(1, sizeof *engine + 2 * (size_t)comm->size * sizeof(mscc_cuda_channel *));
+    if (!engine) return mscc_fail_errno("allocate a communicator");
+    engine->device = gpu->ordinal;
+    pthread_mutex_init(&engine->lock, NULL);
+    pthread_mutex_init(&engine->transfers_lock, NULL);
+    pthread_mutex_init(&engine->far.lock, NULL);
+    mscc_status status = mscc_module_load(gpu, &engine->module);
+    if (status == MSCC_OK)
+        status = mscc_pool_take_stream(gpu, comm->high_priority, &engine->stream);
+    if (status == MSCC_OK) status = mscc_order_create(&engine->order, comm->settings.order_graphs);
+    if (status != MSCC_OK) {
+        free_engine(engine);
+        return mscc_health_fail_here(comm, status);
+    }
+    engine->next = engines;
+    engines = engine;
+    owner = getpid();
+    comm->cuda = engine;
+    return MSCC_OK;
+}
+
+mscc_status mscc_cuda_engine_get(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_engine **engine) {
+    if (!comm->cuda) {
+        pthread_mutex_lock(&lock);
+        const mscc_status status = comm->cuda ? MSCC_OK : create(comm, gpu);
+        pthread_mutex_unlock(&lock);
+        MSCC_TRY(status);
+    }
+    *engine = comm->cuda;
+    if ((*engine)->device == gpu->ordinal) return MSCC_OK;
+    return mscc_fail(MSCC_ERR_ARGUMENT,
+                     "the call is on device cuda:%d, but rank %d of this group uses cuda:%d",
+                     gpu->ordinal, mscc_own_job_rank(comm), (*engine)->device);
+}
+
+mscc_status mscc_comm_stream(mscc_comm *comm, int device, void **stream) {
+    if (!comm || !stream) return mscc_fail(MSCC_ERR_ARGUMENT, "comm or stream is NULL");
+    mscc_visit visit;
+    mscc_cuda_engine *engine = NULL;
+    MSCC_TRY(mscc_gpu_enter(device, &visit));
+    const mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
+    mscc_gpu_leave(&visit);
+    if (status == MSCC_OK) *stream = engine->stream;
+    return status;
+}
+
+mscc_hardware mscc_cuda_hardware(const mscc_comm *comm, uint32_t *blocks) {
+    const mscc_cuda_engine *engine = comm->cuda;
+    char name[256] = "";
+    mscc_cu.DeviceGetName(name, sizeof name, engine->device);
+    *blocks = engine->site.grid.most;
+    return mscc_hardware_of(comm, &engine->site, name);
+}
+
+static bool is_idle(const mscc_cuda_engine *engine) {
+    mscc_visit visit;
+    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return true;
+    bool idle = mscc_order_is_idle(&engine->order);
+    MSCC_FOR_CHANNELS (channel, engine) {
+        idle = idle && (!channel->ready || mscc_order_is_idle(&channel->order));
+    }
+    mscc_gpu_leave(&visit);
+    return idle;
+}
+
+bool mscc_cuda_is_idle(const mscc_comm *comm) {
+    const mscc_cuda_engine *engine = comm->cuda;
+    return !engine || is_idle(engine);
+}
+
+bool mscc_cuda_has_pending(const mscc_comm *comm, int kind, int peer) {
+    const mscc_cuda_engine *engine = comm->cuda;
+    if (!engine) return false;
+    const mscc_cuda_channel *channel =
+        kind == MSCC_COLLECTIVES ? NULL : engine->channel_of[2 * peer + kind];
+    if (kind != MSCC_COLLECTIVES && !(channel && channel->ready)) return false;
+    mscc_visit visit;
+    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return false;
+    const bool idle = mscc_order_is_idle(channel ? &channel->order : &engine->order);
+    mscc_gpu_leave(&visit);
+    return !idle;
+}
+
+static bool is_in_graphs(const mscc_cuda_engine *engine) {
+    bool held = engine->order.graphs != 0;
+    MSCC_FOR_CHANNELS (channel, engine) held |= channel->order.graphs != 0;
+    return held;
+}
+
+/* Without MSCC_ORDER_GRAPHS no event follows a replay, so only the whole device can be waited for.
+ */
+static void await_unordered_replays(const mscc_cuda_engine *engine) {
+    mscc_visit visit;
+    if (engine->order.across_graphs || !is_in_graphs(engine)) return;
+    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return;
+    mscc_cu.CtxSynchronize();
+    mscc_gpu_leave(&visit);
+}
+
+bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline) {
+    const mscc_cuda_engine *engine = comm->cuda;
+    if (engine) await_unordered_replays(engine);
+    for (int64_t pause = 1000; engine && !is_idle(engine);
+         pause = MSCC_MIN_OF(2 * pause, MSCC_MS)) {
+        if (mscc_now() >= deadline) return false;
+        mscc_sleep(pause);
+    }
+    return true;
+}
+
+static mscc_status add_counts(const mscc_cuda_engine *engine, uint64_t total[MSCC_ALGOS]) {
+    if (!engine->ready) return MSCC_OK;
+    uint64_t calls[MSCC_ALGOS];
+    mscc_visit visit;
+    MSCC_TRY(mscc_gpu_enter(engine->device, &visit));
+    const mscc_status status =
+        mscc_gpu_copy(visit.gpu, calls, engine->site.state->calls, sizeof calls);
+    mscc_gpu_leave(&visit);
+    if (status == MSCC_OK) mscc_add_calls(total, calls);
+    return status;
+}
+
+static bool release_waits(const mscc_cuda_engine *engine) {
+    bool waits = engine->site.topology.in_turns || engine->far.fifo.base ||
+                 engine->multicast.is_mapped ||
+                 (engine->transport && engine->transport->release_waits);
+    MSCC_FOR_CHANNELS (channel, engine) {
+        waits |= channel->transport && channel->transport->release_waits;
+    }
+    return waits;
+}
+
+/* Makes whatever a graph replays from now on give up, and be noticed. A collective must do so
+ * before it starts, since its peers may have closed their mappings; a transfer does when it has to
+ * wait. */
+static void close_to_graphs(const mscc_comm *comm, mscc_cuda_engine *engine) {
+    const uint64_t destroyed = MSCC_DESTROYED;
+    mscc_visit visit;
+    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return;
+    if (engine->ready && comm->status == MSCC_OK) {
+        mscc_gpu_copy(visit.gpu, &engine->site.state->failed, &destroyed, sizeof destroyed);
+    }
+    mscc_gpu_leave(&visit);
+}
+
+/* Calls that are still queued belong to a failure that the program has been told of. */
+static void abandon(const mscc_comm *comm, mscc_watch *watch, bool has_calls) {
+    if (!watch->beacon) return;
+    __atomic_store_n(&watch->beacon->abort, 1, __ATOMIC_RELAXED);
+    mscc_health_open_gate(watch);
+    if (!has_calls) mscc_holds_adopt(comm, watch);
+}
+
+void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle) {
+    mscc_cuda_engine *engine = comm->cuda;
+    if (!engine) return;
+    if (is_in_graphs(engine) || engine->in_unseen_graphs) close_to_graphs(comm, engine);
+    abandon(comm, &engine->watch, !was_idle);
+    abandon(comm, &engine->far.watch, !was_idle);
+    MSCC_FOR_CHANNELS (channel, engine) abandon(comm, &channel->watch, !was_idle);
+    pthread_mutex_lock(&lock);
+    engine->orphaned = true;
+    pthread_mutex_unlock(&lock);
+}
+
+static mscc_status write_seal(const mscc_gpu *gpu, mscc_state *state) {
+    uint64_t failed = 0;
+    MSCC_TRY(mscc_gpu_copy(gpu, &failed, &state->failed, sizeof failed));
+    if (failed == 0)
+        MSCC_TRY(mscc_gpu_copy(gpu, &state->failed, &(uint64_t){MSCC_FAILED}, sizeof failed));
+    return mscc_gpu_copy(gpu, &state->sealed, &(uint32_t){1}, sizeof state->sealed);
+}
+
+/* Makes all replays from now on keep away from the scratch, whether or not the group had failed.
+ * For an idle engine; false if that did not work, or it is idle no more. */
+static bool seal(const mscc_cuda_engine *engine) {
+    mscc_visit visit;
+    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return false;
+    const mscc_status status = write_seal(visit.gpu, engine->site.state);
+    mscc_gpu_leave(&visit);
+    return status == MSCC_OK && is_idle(engine);
+}
+
+/* An unseen graph may be replayed at any later time, so its engine's state, beacon and events stay
+ * for good. */
+static void retire(mscc_cuda_engine *engine) {
+    mscc_holds_disown(&engine->far.watch);
+    MSCC_FOR_CHANNELS (channel, engine) mscc_holds_disown(&channel->watch);
+    add_counts(engine, counts_of_freed);
+    if (engine->in_unseen_graphs) {
+        release_scratch(engine);
+        engine->next = remains;
+        remains = engine;
+    } else {
+        mscc_holds_disown(&engine->watch);
+        free_engine(engine);
+    }
+}
+
+bool mscc_cuda_device_is_idle(int device) {
+    bool idle = true;
+    pthread_mutex_lock(&lock);
+    for (const mscc_cuda_engine *engine = engines; engine && idle; engine = engine->next)
+        idle = engine->device != device || is_idle(engine);
+    pthread_mutex_unlock(&lock);
+    return idle;
+}
+
+void mscc_cuda_settle(void) {
+    if (owner != getpid()) return;
+    bool all_idle = true;
+    pthread_mutex_lock(&lock);
+    for (const mscc_cuda_engine *engine = engines; engine && all_idle; engine = engine->next) {
+        all_idle = is_idle(engine);
+    }
+    for (mscc_cuda_engine **at = &engines, *engine; (engine = *at);) {
+        if (!engine->orphaned || is_in_graphs(engine) ||
+            !(release_waits(engine) ? all_idle : is_idle(engine)) ||
+            (engine->in_unseen_graphs && !seal(engine))) {
+            at = &engine->next;
+            continue;
+        }
+        *at = engine->next;
+        retire(engine);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+static void count_scratch(const mscc_transport *transport, const mscc_segment *segment,
+                          mscc_counters *counters) {
+    *(transport == &mscc_cuda_ipc ? &counters->gpu_scratch_bytes : &counters->host_scratch_bytes) +=
+        segment->bytes;
+}
+
+mscc_status mscc_cuda_engine_count(mscc_counters *counters) {
+    if (owner != getpid()) return MSCC_OK;
+    mscc_status status = MSCC_OK;
+    pthread_mutex_lock(&lock);
+    mscc_add_calls(counters->calls[MSCC_CUDA], counts_of_freed);
+    for (const mscc_cuda_engine *engine = engines; engine && status == MSCC_OK;
+         engine = engine->next) {
+        MSCC_FOR_CHANNELS (channel, engine) {
+            if (channel->ready && channel->direction == MSCC_RECV)
+                count_scratch(channel->transport, &channel->segment, counters);
+        }
+        if (!engine->ready) continue;
+        status = add_counts(engine, counters->calls[MSCC_CUDA]);
+        counters->gpu_scratch_bytes += sizeof(mscc_state) + sizeof(mscc_mappings);
+        count_scratch(engine->transport, &engine->arenas[engine->site.rank], counters);
+        counters->host_scratch_bytes += engine->far.docks.bytes;
+        counters->gpu_scratch_bytes +=
+            engine->far.state.bytes + engine->far.work.bytes + engine->far.slots.bytes;
+    }
+    pthread_mutex_unlock(&lock);
+    return status;
+}

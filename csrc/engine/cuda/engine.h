@@ -1,0 +1,111 @@
+/* The CUDA engine of one communicator. */
+#pragma once
+
+#include <pthread.h>
+
+#include "engine/cuda/module.h"
+#include "engine/cuda/multicast.h"
+#include "engine/cuda/stream_order.h"
+#include "engine/engine.h"
+#include "internode/steps.h"
+#include "kernels/args/nvls.h"
+#include "kernels/args/p2p.h"
+#include "proxy/proxy.h"
+
+/* This rank's end of the transfers with one peer in one direction. */
+typedef struct mscc_cuda_channel {
+    struct mscc_cuda_channel *next;
+    int peer;
+    mscc_direction direction;
+    mscc_beacon *beacon;
+    bool owns_beacons; /* its own is the first of an allocation */
+    CUstream stream;
+    const mscc_transport *transport;
+    mscc_segment segment;
+    uint32_t ring_shift;
+    mscc_order order;
+    mscc_watch watch;
+    atomic_bool ready;
+} mscc_cuda_channel;
+
+/* For a communicator that spans nodes. */
+typedef struct mscc_cuda_far {
+    pthread_mutex_t lock; /* for opening the port, which collectives and transfers share */
+    bool nic_is_near;
+    mscc_stepper stepper;
+    mscc_watch watch;
+    mscc_segment fifo, docks;        /* the proxy's memory */
+    mscc_segment state, work, slots; /* in the GPU; the last only with GPUDirect */
+} mscc_cuda_far;
+
+typedef struct mscc_cuda_engine {
+    /* Fixed when the communicator first names a GPU, which involves no peer. */
+    struct mscc_cuda_engine *next;
+    int device;
+    const mscc_module *module;
+    CUstream stream;
+    bool orphaned; /* its communicator is gone, but a kernel or a graph may still need its memory */
+    bool in_unseen_graphs; /* which `order` does not count */
+
+    /* Made by the first collective. The lock is held for each call. */
+    pthread_mutex_t lock;
+    atomic_bool ready;
+    mscc_order order;
+    uint64_t launches;
+    uint64_t graph_in_cache; /* the latest capture whose end the channel cache will hear of */
+    mscc_site site;
+    mscc_watch watch;
+    const mscc_transport *transport;
+    mscc_segment arenas[MSCC_MAX_RANKS];
+    mscc_segment gates[MSCC_MAX_RANKS]; /* in pinned host memory, where ranks take turns */
+
+    /* By the first all-reduce through a switch, under the same lock: its scratch, or why not. */
+    mscc_multicast multicast;
+    char no_multicast[400];
+
+    /* Each is made by its first transfer. This lock is held for each batch. */
+    pthread_mutex_t transfers_lock;
+    _Atomic(mscc_cuda_channel *) channels; /* only ever grows at its head */
+    mscc_beacon *spare_beacons;
+    int spares;
+    uint64_t batches;
+
+    mscc_cuda_far far;
+    mscc_cuda_channel *channel_of[]; /* by 2 * peer + direction */
+} mscc_cuda_engine;
+
+#define MSCC_FOR_CHANNELS(channel, engine) \
+    for (mscc_cuda_channel *channel = (engine)->channels; (channel); (channel) = (channel)->next)
+
+/* How a built-in kernel is launched. */
+static inline mscc_launch mscc_launch_of(const mscc_comm *comm, mscc_kernel kernel, unsigned teams,
+                                         CUstream stream) {
+    return (mscc_launch){kernel, teams, MSCC_BLOCK_THREADS, stream, comm->settings.overlap_launches,
+                         0};
+}
+
+/* The communicator's engine, which is made on `gpu` if there is none. During a visit to it. */
+mscc_status mscc_cuda_engine_get(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_engine **engine);
+
+/* Whether no communicator, destroyed or not, has a call pending on `device`. Never waits for one.
+ */
+bool mscc_cuda_device_is_idle(int device);
+
+/* Makes the scratch for collectives, together with all peers. During a visit. */
+mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
+
+/* These three are during a visit too. The second follows that set-up. */
+mscc_status mscc_cuda_open_port(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
+mscc_status mscc_cuda_set_up_far(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
+mscc_status mscc_cuda_map_lent(const mscc_gpu *gpu, mscc_lent_memory lent, mscc_segment *segment);
+void mscc_cuda_release_far(mscc_cuda_far *far);
+
+/* The two halves of an all-reduce through a switch, during a visit. The first touches no stream. */
+mscc_status mscc_switch_prepare(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
+                                const mscc_request *request, mscc_switch_call *step);
+mscc_status mscc_switch_enqueue(const mscc_comm *comm, mscc_cuda_engine *engine,
+                                const mscc_request *request, mscc_switch_call *step,
+                                CUstream stream, bool captured);
+
+/* Whether a group of all the job's ranks has tested peer access, and found that it works. */
+bool mscc_cuda_job_has_peer_access(void);

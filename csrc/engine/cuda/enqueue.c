@@ -1,0 +1,223 @@
+/* A collective on a GPU. After set-up it only enqueues. */
+#include "base/system.h"
+#include "comm/watchdog.h"
+#include "engine/cuda/engine.h"
+#include "engine/cuda/graph_pdl.h"
+#include "engine/cuda/nvtx.h"
+#include "engine/cuda/shared_gpu.h"
+#include "internode/hierarchical.h"
+#include "internode/internode.h"
+#include "regcache/regcache.h"
+#include "tuning/algorithms.h"
+#include "tuning/plan_launch.h"
+#include "tuning/tuning.h"
+
+/* Where the steps of one collective go. */
+typedef struct queue {
+    mscc_comm *comm;
+    mscc_cuda_engine *engine;
+    CUstream stream;
+    bool captured;
+    mscc_cache_request buffers;
+} queue;
+
+/* `call` is the start of the kernel's argument. For `kernel`, MSCC_KERNELS has one chosen here. */
+static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *call) {
+    mscc_cuda_engine *engine = to->engine;
+    mscc_launch launch = mscc_launch_of(to->comm, kernel, call->teams, to->stream);
+    engine->launches++;
+    /* A kernel that starts early may read its weights at once, which a move may be writing. */
+    call->overlaps = launch.overlap && call->reduces;
+    MSCC_TRY(mscc_prelaunch(to->comm, call, &launch));
+    if (kernel == MSCC_KERNELS) launch.kernel = mscc_kernel_for(call);
+    MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));
+    /* One in bulk takes its ticket before it waits for the stream, and so has to be invited. */
+    const bool in_bulk = kernel == MSCC_KERNELS && call->protocol == MSCC_BULK;
+    if (!call->captured || !launch.overlap || in_bulk) return MSCC_OK;
+    return mscc_give_head_start(engine->module, to->stream, mscc_room_to_wait(engine));
+}
+
+static mscc_status enqueue_within(void *argument, const mscc_request *request) {
+    queue *to = argument;
+    mscc_site copy;
+    mscc_planner plan =
+        mscc_planner_begin(mscc_site_for(&to->engine->site, request, &copy), request);
+    if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
+        MSCC_TRY(
+            mscc_copy_on_stream(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes, to->stream));
+    }
+    for (mscc_call call; mscc_planner_next(&plan, &call);) {
+        call.captured = to->captured;
+        if (call.may_map) mscc_cache_name_routes(to->comm, &to->buffers, &call);
+        MSCC_TRY(launch_call(to, MSCC_KERNELS, &call));
+    }
+    return MSCC_OK;
+}
+
+static mscc_status launch_step(const queue *to, mscc_kernel kernel, unsigned teams, void *step) {
+    return mscc_module_launch(to->engine->module,
+                              mscc_launch_of(to->comm, kernel, teams, to->stream), &step);
+}
+
+static mscc_status enqueue_between(void *argument, mscc_exchange *exchange) {
+    return launch_step(argument, mscc_far_exchange, exchange->call.teams, exchange);
+}
+
+static mscc_status enqueue_repacking(void *argument, mscc_repacking *repacking) {
+    return launch_step(argument, mscc_repack, repacking->teams, repacking);
+}
+
+static mscc_status enqueue_plan(void *argument, mscc_plan_call *plan, mscc_kernel kernel) {
+    const queue *to = argument;
+    plan->call.captured = to->captured;
+    return launch_call(to, kernel, &plan->call);
+}
+
+static mscc_status enqueue_steps(queue *to, const mscc_request *request) {
+    mscc_plan_runner runner = {to->comm, &to->engine->site, NULL, to, enqueue_plan};
+    if (!to->comm->cluster)
+        return request->schedule ? mscc_run_schedule(&runner, request)
+                                 : enqueue_within(to, request);
+    mscc_stepper stepper = to->engine->far.stepper;
+    stepper.engine = to;
+    stepper.within = enqueue_within;
+    stepper.between = enqueue_between;
+    stepper.repack = enqueue_repacking;
+    runner.stepper = &stepper;
+    if (!to->captured) mscc_proxy_expect(to->comm->cluster->proxy);
+    return request->schedule ? mscc_run_schedule(&runner, request)
+                             : mscc_run_over_nodes(&stepper, request);
+}
+
+/* From 1. Replays pass the host by, so from the first capture on only the GPU can count calls. */
+static uint64_t number_call(const mscc_comm *comm, const mscc_cuda_engine *engine) {
+    if (!comm->cluster) return engine->order.ever_captured ? 0 : engine->launches + 1;
+    _Atomic uint64_t *entered = &comm->remote->entered[MSCC_CUDA];
+    return engine->order.ever_captured ? (*entered = 0) : (*entered)++;
+}
+
+static mscc_status get_ready(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
+    if (engine->ready) return MSCC_OK;
+    MSCC_TRY(mscc_comm_check(comm));
+    MSCC_TRY(mscc_cuda_set_up(comm, engine, gpu));
+    engine->ready = true;
+    return MSCC_OK;
+}
+
+/* Counting a graph slows its replays. It can be spared where an event follows each replay, and one
+ * that comes after the group's end touches nothing but the state (see engine.c). */
+static mscc_status note_graph(const queue *to) {
+    mscc_cuda_engine *engine = to->engine;
+    if (!to->captured) return MSCC_OK;
+    if (to->comm->cluster || engine->site.topology.in_turns || !engine->order.across_graphs)
+        return mscc_order_count_graph(&engine->order, to->stream);
+    engine->in_unseen_graphs = true;
+    return MSCC_OK;
+}
+
+/* `through_switch` is NULL for other algorithms. */
+static mscc_status enqueue_ours(queue *to, const mscc_gpu *gpu, const mscc_request *request,
+                                mscc_switch_call *through_switch) {
+    mscc_comm *comm = to->comm;
+    MSCC_TRY(get_ready(comm, to->engine, gpu));
+    MSCC_TRY(note_graph(to));
+    if (request->function) return request->function(request->context);
+    if (through_switch)
+        return mscc_switch_enqueue(comm, to->engine, request, through_switch, to->stream,
+                                   to->captured);
+    mscc_request tuned;
+    return enqueue_steps(to, mscc_tuned(comm, MSCC_CUDA, request, &tuned));
+}
+
+static mscc_status enqueue_any(queue *to, const mscc_gpu *gpu, const mscc_request *request,
+                               mscc_switch_call *through_switch) {
+    if (!request->run) return enqueue_ours(to, gpu, request, through_switch);
+    if (to->captured) MSCC_TRY(mscc_order_count_graph(&to->engine->order, to->stream));
+    return mscc_run_users_algorithm(to->comm, request);
+}
+
+/* Stream-ordered memory can be captured, and neither taking nor freeing it waits for the device. */
+static mscc_status enqueue_on_copies(queue *to, const mscc_gpu *gpu, mscc_request request) {
+    const int size = to->comm->size;
+    CUdeviceptr room = 0;
+    MSCC_TRY(MSCC_CU(MemAllocAsync, &room, mscc_room_for_inputs(&request, size), to->stream));
+    mscc_status status =
+        mscc_move_inputs(&request, size, (char *)room, mscc_copy_on_stream, to->stream);
+    if (status == MSCC_OK) status = enqueue_any(to, gpu, &request, NULL);
+    mscc_cu.MemFreeAsync(room, to->stream);
+    return status;
+}
+
+static mscc_status enqueue(queue *to, const mscc_gpu *gpu, const mscc_request *request,
+                           mscc_switch_call *through_switch) {
+    mscc_order *order = &to->engine->order;
+    MSCC_TRY(mscc_order_before(order, to->stream, &to->captured));
+    if (to->captured) to->comm->has_unseen_work = true;
+    to->buffers.graph = order->capture;
+    if (!request->function) {
+        mscc_comm_note_call(to->comm, MSCC_CUDA, mscc_request_signature(request),
+                            request->run ? 0 : number_call(to->comm, to->engine), request->root,
+                            to->captured);
+    }
+    MSCC_TRY(request->copies_inputs ? enqueue_on_copies(to, gpu, *request)
+                                    : enqueue_any(to, gpu, request, through_switch));
+    if (to->buffers.needs_graph_end && to->engine->graph_in_cache != order->capture) {
+        MSCC_TRY(mscc_at_graph_end(to->stream, mscc_cache_on_graph_end, (void *)order->capture));
+        to->engine->graph_in_cache = order->capture;
+    }
+    return mscc_order_after(order, to->stream, to->captured);
+}
+
+/* Under the engine's lock. That a switch cannot be used is not final. */
+static mscc_status submit(queue *to, const mscc_gpu *gpu, const mscc_request *request) {
+    mscc_switch_call step, *through_switch = NULL;
+    if (mscc_uses_switch(request->algo)) {
+        MSCC_TRY(mscc_switch_prepare(to->comm, to->engine, gpu, request, &step));
+        through_switch = &step;
+    }
+    /* Set-up waits for peers and the user's functions may free memory, so those need the closer. */
+    const bool only_launches = to->engine->ready && !request->function && !request->run;
+    if (only_launches) mscc_begin_launch();
+    const mscc_status status = enqueue(to, gpu, request, through_switch);
+    if (only_launches) mscc_end_launch();
+    if (status == MSCC_OK || status == MSCC_ERR_ARGUMENT) return status;
+    return mscc_health_fail_here(to->comm, status);
+}
+
+mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request,
+                                    const mscc_call_options *options) {
+    mscc_visit visit;
+    mscc_cuda_engine *engine = NULL;
+    MSCC_TRY(mscc_gpu_enter(options->device, &visit));
+    mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
+    if (status == MSCC_OK) {
+        mscc_nvtx_push(request->function ? "copy" : mscc_operation_of(request->operation)->name);
+        pthread_mutex_lock(&engine->lock);
+        queue to = {comm,
+                    engine,
+                    options->stream,
+                    false,
+                    {.storages = options->storages, .storage_count = options->storage_count}};
+        status = submit(&to, visit.gpu, request);
+        pthread_mutex_unlock(&engine->lock);
+        mscc_nvtx_pop();
+    }
+    mscc_gpu_leave(&visit);
+    return status;
+}
+
+mscc_status mscc_comm_prepare(mscc_comm *comm, int device) {
+    mscc_visit visit;
+    mscc_cuda_engine *engine = NULL;
+    MSCC_TRY(mscc_comm_check(comm));
+    MSCC_TRY(mscc_gpu_enter(device, &visit));
+    mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
+    if (status == MSCC_OK) {
+        pthread_mutex_lock(&engine->lock);
+        status = get_ready(comm, engine, visit.gpu);
+        if (status != MSCC_OK) status = mscc_health_fail_here(comm, status);
+        pthread_mutex_unlock(&engine->lock);
+    }
+    mscc_gpu_leave(&visit);
+    return status;
+}

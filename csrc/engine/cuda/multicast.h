@@ -1,0 +1,42 @@
+/* CUDA's multicast objects. All of this is during a visit to the GPU. */
+#pragma once
+
+#include "comm/comm.h"
+#include "transport/cuda/driver.h"
+
+/* Some ranks of a node. */
+typedef struct mscc_party {
+    mscc_comm *comm;
+    uint32_t places; /* a mask */
+    const mscc_gpu *gpu;
+} mscc_party;
+
+typedef struct mscc_multicast {
+    mscc_switch_channel channel;
+    int device;
+    CUmemGenericAllocationHandle object;
+    size_t bytes; /* of the object */
+    bool is_bound, is_mapped, holds_heap;
+} mscc_multicast;
+
+/* These two are collectives of the party, and fill a zeroed `made`, which needs releasing whatever
+ * happens. If any rank cannot go on, all get MSCC_ERR_UNSUPPORTED and its reason. The first makes
+ * zeroed memory of its own, and checks with data that the switch works; only after that has passed
+ * may the second be called. */
+mscc_status mscc_multicast_open(const mscc_party *party, size_t bytes, mscc_multicast *made);
+mscc_status mscc_multicast_bind(const mscc_party *party, void *data, size_t bytes,
+                                mscc_multicast *made);
+
+/* Makes a visit of its own. */
+void mscc_multicast_release(mscc_multicast *made);
+
+struct mscc_switch_binding {
+    mscc_switch_binding *next; /* among those of all ranks; under the service lock */
+    mscc_comm *comm;
+    uint64_t number; /* the same on all ranks, from 1; 0 if it is of only some */
+    mscc_multicast multicast;
+};
+
+static inline uint32_t mscc_all_places(const mscc_comm *comm) {
+    return (1u << comm->world) - 1;
+}

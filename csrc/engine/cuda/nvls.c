@@ -1,0 +1,65 @@
+/* The host's side of the all-reduces of kernels/nvls/all_reduce.h. */
+#include <stdio.h>
+
+#include "engine/cuda/engine.h"
+#include "tuning/algorithms.h"
+
+static mscc_status find_binding(const mscc_comm *comm, mscc_range range,
+                                mscc_switch_channel *channel, uint64_t *name) {
+    bool found = false;
+    mscc_lock();
+    for (const mscc_switch_binding *known = comm->nvls_bindings.first; known && !found;
+         known = known->next) {
+        *channel = known->multicast.channel;
+        const uint64_t offset = (uint64_t)range.at - (uint64_t)channel->local.data;
+        found = offset <= channel->local.bytes && range.bytes <= channel->local.bytes - offset;
+        *name = known->number << 48 | offset;
+    }
+    mscc_unlock();
+    if (found && ((uint64_t)range.at | range.bytes) % MSCC_VECTOR == 0) return MSCC_OK;
+    return mscc_fail(
+        MSCC_ERR_ARGUMENT,
+        "default_allreduce_nvls_zero_copy takes whole units of 16 bytes in memory that "
+        "all ranks have bound; for other buffers use default_allreduce_nvls_with_copy");
+}
+
+mscc_status mscc_switch_prepare(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
+                                const mscc_request *request, mscc_switch_call *step) {
+    if (!engine->multicast.is_mapped && !*engine->no_multicast) {
+        const mscc_party all = {comm, mscc_all_places(comm), gpu};
+        const mscc_status status =
+            mscc_multicast_open(&all, MSCC_SWITCH_SCRATCH, &engine->multicast);
+        if (status != MSCC_OK) mscc_multicast_release(&engine->multicast);
+        if (status != MSCC_OK && status != MSCC_ERR_UNSUPPORTED) return status;
+        if (status != MSCC_OK)
+            snprintf(engine->no_multicast, sizeof engine->no_multicast, "%.399s",
+                     mscc_last_error());
+    }
+    if (*engine->no_multicast) return mscc_refuse_switch(request->algo, engine->no_multicast);
+    step->form = request->algo - MSCC_ALGO_NVLS_PACKETS;
+    step->from = step->to = engine->multicast.channel;
+    step->from_name = step->to_name = 0;
+    if (step->form != MSCC_SWITCH_IN_PLACE || request->count == 0) return MSCC_OK;
+    MSCC_TRY(find_binding(comm, request->send[comm->rank], &step->from, &step->from_name));
+    return find_binding(comm, request->recv[comm->rank], &step->to, &step->to_name);
+}
+
+mscc_status mscc_switch_enqueue(const mscc_comm *comm, mscc_cuda_engine *engine,
+                                const mscc_request *request, mscc_switch_call *step,
+                                CUstream stream, bool captured) {
+    mscc_site site = engine->site;
+    site.grid.most = site.grid.waiting =
+        MSCC_MIN_OF(site.grid.waiting, (uint32_t)MSCC_SWITCH_TEAMS);
+    site.layout.staging_slot = MSCC_SWITCH_TILE;
+    site.algorithm = request->algo;
+    mscc_planner plan = mscc_planner_begin(&site, request);
+    if (mscc_is_ll(plan.method)) plan.piece = MSCC_SWITCH_PIECE;
+    while (mscc_planner_next(&plan, &step->call)) {
+        step->call.captured = captured;
+        engine->launches++;
+        const mscc_kernel kernel = mscc_switch_float16 + (request->dtype - MSCC_FLOAT16);
+        const mscc_launch launch = mscc_launch_of(comm, kernel, step->call.teams, stream);
+        MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){step}));
+    }
+    return MSCC_OK;
+}

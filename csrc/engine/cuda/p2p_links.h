@@ -1,0 +1,20 @@
+/* A GPU's ends of point-to-point channels, and how many rings and blocks they get. All of it
+ * happens during a visit, under the engine's lock for transfers. */
+#pragma once
+
+#include "engine/cuda/engine.h"
+
+/* Makes it if need be, with no memory yet. */
+mscc_status mscc_cuda_find_channel(mscc_cuda_engine *engine, mscc_direction direction, int peer,
+                                   mscc_cuda_channel **out);
+
+/* Gives the transfer's channel its memory, the first time. Waits for no call of the peer. */
+mscc_status mscc_cuda_open_channel(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
+                                   const mscc_transfer *transfer);
+
+/* The end that has that memory. */
+const mscc_cuda_channel *mscc_cuda_holder_of(const mscc_comm *comm, const mscc_cuda_engine *engine,
+                                             const mscc_transfer *transfer);
+
+uint32_t mscc_teams_of_batch(const mscc_comm *comm, const mscc_cuda_engine *engine,
+                             const mscc_batch_call *batch);

@@ -1,0 +1,28 @@
+/* What keeps ranks that share a GPU from blocking each other. With a GPU for each rank none of it
+ * launches anything. kernels/protocol/shared_gpu.h has the kernels' side.
+ *
+ * Under MPS, blocks that wait for a late rank can fill the GPU, so that the late rank never runs. A
+ * call with many blocks therefore starts with a one-block kernel, which waits until all ranks have
+ * arrived.
+ *
+ * Without MPS the processes take turns, and a kernel that spins keeps its turn for milliseconds. So
+ * there the stream waits for the other ranks, which gives the turn up. */
+#pragma once
+
+#include "engine/cuda/engine.h"
+#include "select/grid.h"
+
+/* For set-up, with all ranks. */
+mscc_status mscc_shared_gpu_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
+                                   const mscc_gpu_card cards[]);
+
+/* How many of the job's ranks use a GPU, as the largest group that has been set up on it found, or
+ * 0 before the first. */
+int mscc_cuda_sharers_of(int device);
+
+/* Launches what must go before `call`, and adjusts `launch` to that. It may set `call->posted`, on
+ * which the choice of a kernel depends. */
+mscc_status mscc_prelaunch(const mscc_comm *comm, mscc_call *call, mscc_launch *launch);
+
+/* How many blocks of ours may be on the GPU while they wait. */
+uint32_t mscc_room_to_wait(const mscc_cuda_engine *engine);

@@ -1,0 +1,342 @@
+/* Collectives on host memory. Calls take turns in the order in which they were made. A blocking one
+ * runs on its caller's thread; the others are the work of a thread that starts when first needed.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/dtypes.h"
+#include "base/system.h"
+#include "comm/oob.h"
+#include "comm/watchdog.h"
+#include "engine/engine.h"
+#include "internode/hierarchical.h"
+#include "internode/internode.h"
+#include "kernels/entry/host.h"
+#include "tuning/algorithms.h"
+#include "tuning/plan_launch.h"
+#include "tuning/tuning.h"
+
+enum {
+    STAGING_BYTES = 2 << 20,
+    LARGEST_SLOT = 128 << 10,
+};
+
+typedef struct job {
+    struct job *next;
+    const mscc_request *request;
+    int64_t timeout_ms;
+    void (*done)(void *context, mscc_status status); /* NULL: its caller waits, and owns it */
+    void *context;
+    bool over, succeeded;
+} job;
+
+/* One whose caller does not wait. */
+typedef struct queued_job {
+    job job;
+    mscc_request request;
+    mscc_range all_ranges[];
+} queued_job;
+
+typedef struct mscc_host_engine {
+    mscc_comm *comm;
+    mscc_site site;
+    mscc_segment arenas[MSCC_MAX_RANKS];
+    mscc_state state;
+    mscc_control control;
+    mscc_watch watch;
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    job *first, *last;
+    bool running;   /* some thread is in a call */
+    int unfinished; /* jobs whose `done` has not returned */
+    bool has_worker, stopping;
+    pthread_t worker;
+} mscc_host_engine;
+
+static uint64_t counts_of_destroyed[MSCC_ALGOS]; /* under the service lock */
+
+/* A step that gives up has reported why, so its status says nothing more. */
+static mscc_status run_within(void *argument, const mscc_request *request) {
+    mscc_host_engine *engine = argument;
+    mscc_site copy;
+    mscc_planner plan = mscc_planner_begin(mscc_site_for(&engine->site, request, &copy), request);
+    if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
+        memcpy(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes);
+    }
+    for (mscc_call call; mscc_planner_next(&plan, &call);) {
+        if (!mscc_host_run(&call, 0)) return MSCC_ERR_PEER;
+    }
+    return MSCC_OK;
+}
+
+static mscc_status run_between(void *engine, mscc_exchange *exchange) {
+    (void)engine;
+    if (exchange->call.longest >= MSCC_LARGE_PUT) exchange->port.help = mscc_proxy_delegate;
+    return mscc_host_exchange(exchange, 0) ? MSCC_OK : MSCC_ERR_PEER;
+}
+
+static mscc_status run_repacking(void *engine, mscc_repacking *repacking) {
+    (void)engine;
+    mscc_host_repack(repacking, 0);
+    return MSCC_OK;
+}
+
+static mscc_status run_plan(void *engine, mscc_plan_call *plan, mscc_kernel kernel) {
+    (void)engine, (void)kernel;
+    return mscc_host_run_plan(plan, 0) ? MSCC_OK : MSCC_ERR_PEER;
+}
+
+static mscc_status run_schedule(mscc_host_engine *engine, const mscc_stepper *stepper,
+                                const mscc_request *request) {
+    const mscc_plan_runner runner = {engine->comm, &engine->site, stepper, engine, run_plan};
+    return mscc_run_schedule(&runner, request);
+}
+
+static void spoil_outputs(const mscc_comm *comm, const mscc_request *request) {
+    const uint8_t nan = mscc_dtype_of(request->dtype)->nan;
+    const mscc_range *outputs = request->all_ranges + comm->size;
+    if (request->operation == MSCC_OP_BROADCAST && request->root == comm->group_rank) return;
+    for (int rank = 0; nan != 0 && rank < comm->size; rank++) {
+        const bool again =
+            rank > 0 && outputs[rank].at == outputs[rank - 1].at && outputs[rank - 1].bytes != 0;
+        if (outputs[rank].bytes != 0 && !again) memset(outputs[rank].at, nan, outputs[rank].bytes);
+    }
+}
+
+static bool run_over_nodes(mscc_host_engine *engine, const mscc_request *request,
+                           int64_t timeout_ms) {
+    mscc_cluster *cluster = engine->comm->cluster;
+    mscc_stepper *stepper = &cluster->stepper;
+    stepper->engine = engine;
+    stepper->node_state = engine->site.state;
+    stepper->within = run_within;
+    stepper->between = run_between;
+    stepper->repack = run_repacking;
+    cluster->watch.timeout_ms = timeout_ms;
+    const mscc_status status = request->schedule ? run_schedule(engine, stepper, request)
+                                                 : mscc_run_over_nodes(stepper, request);
+    if (status == MSCC_OK) return true;
+    spoil_outputs(engine->comm, request);
+    return false;
+}
+
+static bool run_collective(mscc_host_engine *engine, const mscc_request *request,
+                           int64_t timeout_ms) {
+    mscc_comm *comm = engine->comm;
+    if (request->run) {
+        mscc_comm_note_call(comm, MSCC_HOST, mscc_request_signature(request), 0, request->root,
+                            false);
+        return mscc_run_users_algorithm(comm, request) == MSCC_OK;
+    }
+    mscc_request tuned;
+    if (!comm->creation) { /* set-up's own call is not the user's */
+        request = mscc_tuned(comm, MSCC_HOST, request, &tuned);
+        const uint64_t number = comm->cluster ? comm->remote->entered[MSCC_HOST]++
+                                              : engine->site.state->entered / MSCC_TICKET + 1;
+        mscc_comm_note_call(comm, MSCC_HOST, mscc_request_signature(request), number, request->root,
+                            false);
+    }
+    atomic_store_explicit(&engine->watch.timeout_ms, timeout_ms, memory_order_relaxed);
+    if (comm->cluster) return run_over_nodes(engine, request, timeout_ms);
+    return (request->schedule ? run_schedule(engine, NULL, request)
+                              : run_within(engine, request)) == MSCC_OK;
+}
+
+static mscc_status copy_memory(void *to, const void *from, size_t bytes, void *unused) {
+    (void)unused;
+    memcpy(to, from, bytes);
+    return MSCC_OK;
+}
+
+static bool run_on_copies(mscc_host_engine *engine, mscc_request request, int64_t timeout_ms) {
+    char *room = malloc(mscc_room_for_inputs(&request, engine->comm->size));
+    if (!room) {
+        mscc_health_report(engine->comm, mscc_fail_errno("copy an input that an output overlaps"));
+        return false;
+    }
+    mscc_move_inputs(&request, engine->comm->size, room, copy_memory, NULL);
+    const bool succeeded = run_collective(engine, &request, timeout_ms);
+    free(room);
+    return succeeded;
+}
+
+static bool run(mscc_host_engine *engine, const mscc_request *request, int64_t timeout_ms) {
+    if (engine->comm->status != MSCC_OK) return false;
+    if (MSCC_RARELY(request->copies_inputs)) return run_on_copies(engine, *request, timeout_ms);
+    if (MSCC_USUALLY(!request->function)) return run_collective(engine, request, timeout_ms);
+    const mscc_status status = request->function(request->context);
+    if (status != MSCC_OK) mscc_health_report(engine->comm, status);
+    return status == MSCC_OK;
+}
+
+/* Runs the first job. The lock is held before and after, but not meanwhile. The turn passes on
+ * before `done` is called, so that `done` may make calls of its own. */
+static void run_first(mscc_host_engine *engine) {
+    job *current = engine->first;
+    engine->first = current->next;
+    engine->running = true;
+    pthread_mutex_unlock(&engine->lock);
+    const bool succeeded = run(engine, current->request, current->timeout_ms);
+    pthread_mutex_lock(&engine->lock);
+    engine->running = false;
+    current->over = true;
+    current->succeeded = succeeded;
+    if (current->done) {
+        pthread_cond_broadcast(&engine->changed);
+        pthread_mutex_unlock(&engine->lock);
+        current->done(current->context,
+                      succeeded ? MSCC_OK : mscc_health_explain(engine->comm, false));
+        free(current); /* NOLINT(clang-analyzer-unix.Malloc): only a job without `done` is local */
+        pthread_mutex_lock(&engine->lock);
+    }
+    engine->unfinished--;
+    pthread_cond_broadcast(&engine->changed);
+}
+
+static void *work(void *argument) {
+    mscc_host_engine *engine = argument;
+    pthread_mutex_lock(&engine->lock);
+    while (!engine->stopping) {
+        if (engine->first && engine->first->done && !engine->running) {
+            run_first(engine);
+        } else {
+            pthread_cond_wait(&engine->changed, &engine->lock);
+        }
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return NULL;
+}
+
+static void enqueue(mscc_host_engine *engine, job *added) {
+    *(engine->first ? &engine->last->next : &engine->first) = added;
+    engine->last = added;
+    engine->unfinished++;
+}
+
+static mscc_status run_now(mscc_host_engine *engine, const mscc_request *request,
+                           int64_t timeout_ms) {
+    job own = {.request = request, .timeout_ms = timeout_ms};
+    pthread_mutex_lock(&engine->lock);
+    enqueue(engine, &own);
+    while (!own.over) {
+        if (engine->first == &own && !engine->running) {
+            run_first(engine);
+        } else {
+            pthread_cond_wait(&engine->changed, &engine->lock);
+        }
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return own.succeeded ? MSCC_OK : mscc_health_explain(engine->comm, true);
+}
+
+static mscc_status run_later(mscc_host_engine *engine, const mscc_request *request,
+                             const mscc_call_options *options) {
+    const size_t ranges =
+        request->all_ranges ? 2 * (size_t)engine->comm->size * sizeof(mscc_range) : 0;
+    queued_job *added = malloc(sizeof *added + ranges);
+    if (!added) return mscc_fail_errno("queue a call");
+    added->request = *request;
+    if (ranges != 0)
+        added->request.all_ranges = memcpy(added->all_ranges, request->all_ranges, ranges);
+    added->job = (job){.request = &added->request,
+                       .timeout_ms = options->timeout_ms,
+                       .done = options->done,
+                       .context = options->context};
+    pthread_mutex_lock(&engine->lock);
+    const mscc_status status = engine->has_worker
+                                   ? MSCC_OK
+                                   : mscc_thread_start(&engine->worker, "mscc-host", work, engine);
+    if (status == MSCC_OK) {
+        engine->has_worker = true;
+        enqueue(engine, &added->job);
+        pthread_cond_broadcast(&engine->changed);
+    } else {
+        free(added);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return status;
+}
+
+mscc_status mscc_host_engine_submit(mscc_comm *comm, const mscc_request *request,
+                                    const mscc_call_options *options) {
+    if (!options->done) return run_now(comm->host, request, options->timeout_ms);
+    const mscc_status status = run_later(comm->host, request, options);
+    return status == MSCC_OK ? MSCC_OK : mscc_health_fail_here(comm, status);
+}
+
+mscc_status mscc_host_engine_create(mscc_comm *comm) {
+    mscc_host_engine *engine = calloc(1, sizeof *engine);
+    if (!engine) return mscc_fail_errno("allocate a communicator");
+    engine->comm = comm;
+    pthread_mutex_init(&engine->lock, NULL);
+    pthread_cond_init(&engine->changed, NULL);
+    mscc_site *site = &engine->site;
+    *site = (mscc_site){.topology = {.fabric = MSCC_CPU_CACHES, .world = comm->world},
+                        .algorithm = (mscc_algo)comm->settings.algorithm,
+                        .rank = comm->rank,
+                        .grid = {1, 1},
+                        .state = &engine->state,
+                        .control = &engine->control};
+    const size_t staging =
+        MSCC_MIN_OF((size_t)STAGING_BYTES, 4 * (size_t)comm->world * LARGEST_SLOT);
+    const size_t bytes = mscc_site_lay_out(site, MSCC_HOST_INBOX_BYTES, staging);
+    const mscc_status status =
+        mscc_mail_share_segments(comm, MSCC_TOPIC_HOST, &mscc_shm, 0, bytes, engine->arenas, NULL);
+    for (int rank = 0; rank < comm->world; rank++) {
+        site->arena[rank] = engine->arenas[rank].base;
+        comm->doorways[rank] = (mscc_doorway *)site->arena[rank];
+    }
+    mscc_lock();
+    comm->host = engine;
+    mscc_unlock();
+    MSCC_TRY(status);
+    mscc_health_watch(comm, &engine->watch, &site->control->beacon, NULL, MSCC_HOST,
+                      MSCC_WATCHES_MATES);
+    /* Nobody is done until everybody is, so a rank that fails here fails the others here too. */
+    return mscc_mail_exchange(comm, MSCC_TOPIC_HOST, NULL, NULL, 0);
+}
+
+bool mscc_host_engine_drain(mscc_comm *comm, int64_t deadline) {
+    mscc_host_engine *engine = comm->host;
+    if (!engine) return true;
+    pthread_mutex_lock(&engine->lock);
+    while (engine->unfinished != 0 && mscc_now() < deadline) {
+        mscc_wait_until(&engine->changed, &engine->lock, deadline);
+    }
+    const bool idle = engine->unfinished == 0;
+    pthread_mutex_unlock(&engine->lock);
+    return idle;
+}
+
+void mscc_host_engine_destroy(mscc_comm *comm) {
+    mscc_host_engine *engine = comm->host;
+    if (!engine) return;
+    pthread_mutex_lock(&engine->lock);
+    engine->stopping = true;
+    pthread_cond_broadcast(&engine->changed);
+    pthread_mutex_unlock(&engine->lock);
+    if (engine->has_worker) pthread_join(engine->worker, NULL);
+
+    mscc_lock();
+    mscc_add_calls(counts_of_destroyed, engine->state.calls);
+    mscc_unlock();
+    for (int rank = 0; rank < comm->world; rank++) mscc_shm.release(&engine->arenas[rank]);
+    pthread_cond_destroy(&engine->changed);
+    pthread_mutex_destroy(&engine->lock);
+    free(engine);
+}
+
+void mscc_host_engine_count(mscc_counters *counters) {
+    mscc_lock();
+    mscc_add_calls(counters->calls[MSCC_HOST], counts_of_destroyed);
+    for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
+        if (!comm->host) continue;
+        mscc_add_calls(counters->calls[MSCC_HOST], comm->host->state.calls);
+        counters->host_scratch_bytes += comm->host->arenas[comm->rank].bytes;
+        if (!comm->cluster) continue;
+        const mscc_dock_layout layout = mscc_lay_out_docks(&comm->cluster->nodes, MSCC_HOST);
+        counters->host_scratch_bytes += layout.slots_bytes + layout.work_bytes;
+    }
+    mscc_unlock();
+}

@@ -1,0 +1,36 @@
+/* Where the data of one collective lies on its way: see hierarchical.h. Lengths and offsets are in
+ * elements, unless they are called bytes. */
+#pragma once
+
+#include "internode/steps.h"
+
+typedef struct mscc_journey {
+    mscc_course *course;
+    const mscc_nodes *nodes;
+    const mscc_request *request;
+    const mscc_range *send, *recv; /* by rank of the group */
+    bool reduces, gathers;
+    bool in_blocks; /* the vector is a piece of each rank's block, sorted by rail and node */
+    bool small;
+    bool
+        swaps; /* the last level is of pairs, which swap all they have: as many bytes in one trip */
+    bool is_source; /* a broadcast's root: its shares lie in its input, which is only read */
+    bool in_output; /* shares lie in the user's output, and need no scratch */
+    mscc_conversion first, last;
+    uint32_t size, user_size; /* of an element */
+    uint64_t piece;           /* what a chunk takes of the vector, or of each block */
+    uint64_t chunks;
+    uint64_t share_bytes, shares; /* the scratch for the chunks that are on their way */
+    char *whole;                  /* and for all of one chunk */
+} mscc_journey;
+
+void mscc_journey_plan(mscc_journey *journey, mscc_course *course, const mscc_request *request);
+
+/* Where the part of `node` starts in a rail's share. One past the last node gives its length. */
+uint64_t mscc_offset_of(const mscc_journey *journey, uint64_t chunk, int rail, int node);
+
+/* The parts of the nodes from `first` up to `end` in this rank's share; a small vector whole. */
+mscc_range mscc_parts_of(const mscc_journey *journey, uint64_t chunk, int first, int end);
+
+mscc_status mscc_journey_enter(const mscc_journey *journey, uint64_t chunk);
+mscc_status mscc_journey_leave(const mscc_journey *journey, uint64_t chunk);

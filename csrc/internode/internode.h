@@ -1,0 +1,31 @@
+/* What a communicator has in addition when its ranks are on several nodes. */
+#pragma once
+
+#include "comm/remote_status.h"
+#include "internode/steps.h"
+#include "proxy/proxy.h"
+
+typedef struct mscc_cluster {
+    uint16_t *node_of;
+    mscc_nodes nodes;
+    const mscc_net *net;
+    const mscc_nic *nic;
+    mscc_proxy *proxy;
+    mscc_remote remote;
+
+    /* The host engine's. */
+    mscc_stepper stepper;
+    mscc_dock_state state;
+    mscc_beacon beacon;
+    mscc_watch watch;
+} mscc_cluster;
+
+/* A rank's second half of a meeting, once the roster has shown several nodes: it learns the nodes
+ * and its partners, and agrees on a net. Under the service lock, which it lets go of meanwhile. */
+mscc_status mscc_cluster_meet(mscc_comm *comm, mscc_link *host, uint64_t meeting, int64_t since);
+
+/* Starts the proxy, once the host engine exists. */
+mscc_status mscc_cluster_start(mscc_comm *comm);
+
+/* After the communicator has left the service's list, and before its engines go. */
+void mscc_cluster_destroy(mscc_comm *comm);

@@ -1,0 +1,208 @@
+#include "internode/internode.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/system.h"
+#include "comm/oob.h"
+#include "comm/watchdog.h"
+
+typedef struct visit {
+    mscc_comm *comm;
+    mscc_link *host;
+    uint64_t meeting;
+    int64_t since;
+} visit;
+
+static void tell_host(const visit *self, mscc_message *message) {
+    message->from = (uint32_t)self->comm->group_rank;
+    message->to = self->meeting;
+    mscc_link_send(self->host, message, -1);
+}
+
+static mscc_status hear(const visit *self, mscc_kind kind, mscc_message *message) {
+    return mscc_mail_hear_host(self->comm, self->host, kind, MSCC_SETTING_UP, self->since, message);
+}
+
+static mscc_status allocate(mscc_comm *comm) {
+    const size_t size = (size_t)comm->size;
+    mscc_cluster *cluster =
+        calloc(1, sizeof *cluster + size * (sizeof(mscc_rank_address) + sizeof(mscc_note *) +
+                                            sizeof(uint16_t) + sizeof(atomic_bool)));
+    if (!cluster) return mscc_fail_errno("allocate a communicator");
+    mscc_remote *remote = &cluster->remote;
+    remote->addresses = (mscc_rank_address *)(cluster + 1);
+    remote->notes = (mscc_note **)(remote->addresses + size);
+    cluster->node_of = (uint16_t *)(remote->notes + size);
+    remote->has_sent = (atomic_bool *)(cluster->node_of + size);
+    remote->entered[MSCC_HOST] = remote->entered[MSCC_CUDA] = 1;
+    comm->cluster = cluster;
+    comm->remote = remote;
+    return mscc_proxy_create(comm, &cluster->proxy);
+}
+
+static mscc_status learn_nodes(const visit *self) {
+    const mscc_comm *comm = self->comm;
+    mscc_cluster *cluster = comm->cluster;
+    for (int first = 0; first < comm->size; first += MSCC_NODES_A_PAGE) {
+        mscc_message page;
+        MSCC_TRY(hear(self, MSCC_NODES, &page));
+        memcpy(cluster->node_of + first, page.nodes.of,
+               (size_t)MSCC_MIN_OF(comm->size - first, MSCC_NODES_A_PAGE) * sizeof(uint16_t));
+    }
+    MSCC_TRY(mscc_nodes_create(&cluster->nodes, cluster->node_of, comm->size, comm->group_rank));
+    const mscc_nodes *nodes = &cluster->nodes;
+    if (nodes->count > 1 && nodes->place == comm->rank &&
+        mscc_ranks_on(nodes, nodes->node) == comm->world) {
+        return MSCC_OK;
+    }
+    return mscc_fail(MSCC_ERR_PEER, "the group's list of nodes is damaged");
+}
+
+static mscc_status learn_partners(const visit *self) {
+    mscc_cluster *cluster = self->comm->cluster;
+    const mscc_nodes *nodes = &cluster->nodes;
+    int partners[MSCC_DOCKS], count = 0;
+    for (const mscc_level *level = nodes->level; level < nodes->level + nodes->levels; level++) {
+        for (int member = 0; level->own >= 0 && member < level->count; member++) {
+            if (member != level->own) partners[count++] = level->members[member];
+        }
+    }
+    /* A rank off the rails needs a way to tell other nodes that its rail rank has died. */
+    if (count == 0) partners[count++] = mscc_rank_at(nodes, (nodes->node + 1) % nodes->count, 0);
+    for (int i = 0; i < count; i++) {
+        tell_host(self, &(mscc_message){.kind = MSCC_LOOK_UP, .look_up = (uint64_t)partners[i]});
+    }
+    for (int i = 0; i < count; i++) {
+        mscc_message message;
+        MSCC_TRY(hear(self, MSCC_CARD, &message));
+        cluster->remote.addresses[partners[i]] =
+            (mscc_rank_address){message.card.address, message.card.comm};
+    }
+    return MSCC_OK;
+}
+
+/* With as much memory as both engines' docks take, so that a low limit shows now. */
+static mscc_status try_net(const mscc_comm *comm, const mscc_net *net, const mscc_nic **nic) {
+    mscc_region region = {.dma_buf = -1};
+    mscc_segment memory;
+    int descriptor = -1;
+    MSCC_TRY(net->choose_nic(mscc_nic_wish_of(comm, NULL), nic));
+    if (net->uses_sockets) return MSCC_OK;
+    for (int engine = 0; engine < MSCC_ENGINES; engine++) {
+        region.bytes += mscc_lay_out_docks(&comm->cluster->nodes, (mscc_engine)engine).slots_bytes;
+    }
+    MSCC_TRY(mscc_shm.create(0, region.bytes, &memory, &descriptor));
+    close(descriptor);
+    region.data = memory.base;
+    region.nic = *nic;
+    const mscc_status status = net->enrol(&region);
+    net->withdraw(&region);
+    mscc_shm.release(&memory);
+    return status;
+}
+
+/* Lets go of the lock meanwhile. A net that MSCC_NET rules out counts as unusable. */
+static mscc_readiness try_nets(const mscc_comm *comm, const mscc_nic *nics[MSCC_NETS]) {
+    mscc_readiness own = {0};
+    mscc_unlock();
+    for (int i = MSCC_NETS - 1; i >= 0; i--) {
+        const bool is_allowed = comm->settings.net == 0 || comm->settings.net == i + 1;
+        if (is_allowed && try_net(comm, mscc_nets[i], &nics[i]) == MSCC_OK) continue;
+        own.unusable |= 1u << i;
+        if (!is_allowed || *own.objection) continue;
+        snprintf(own.objection, sizeof own.objection, "rank %d cannot use %s: %.400s",
+                 mscc_own_job_rank(comm), mscc_nets[i]->name, mscc_last_error());
+    }
+    mscc_lock();
+    for (int i = 0; i < MSCC_NETS; i++)
+        own.has_adapter |= (uint32_t)(nics[i] && !mscc_nets[i]->uses_sockets) << i;
+    return own;
+}
+
+/* The most preferred net that every rank can use. */
+static mscc_status agree_on_net(const visit *self) {
+    const mscc_comm *comm = self->comm;
+    const mscc_nic *nics[MSCC_NETS] = {0};
+    mscc_message message = {.kind = MSCC_READY, .ready = try_nets(comm, nics)};
+    const uint32_t own = message.ready.unusable;
+    tell_host(self, &message);
+    MSCC_TRY(hear(self, MSCC_GO, &message));
+    const mscc_readiness *all = &message.go;
+    int chosen = MSCC_NETS - 1;
+    while (chosen >= 0 && (all->unusable | own) >> chosen & 1) chosen--;
+    if (chosen < 0) {
+        return mscc_fail(MSCC_ERR_UNSUPPORTED, "MSCC_NET is %s, but %s",
+                         comm->settings.net == 0 ? "auto" : mscc_nets[comm->settings.net - 1]->name,
+                         all->objection);
+    }
+    comm->cluster->net = mscc_nets[chosen];
+    comm->cluster->nic = nics[chosen];
+    /* Whoever has paid for adapters will want to know. */
+    if (*all->objection && comm->group_rank == 0) {
+        mscc_log(all->has_adapter >> (chosen + 1) != 0 ? MSCC_LOG_WARNING : MSCC_LOG_INFO,
+                 "group %s uses %s between nodes, because %s", comm->name,
+                 mscc_nets[chosen]->uses_sockets ? "TCP" : mscc_nets[chosen]->name, all->objection);
+    }
+    return MSCC_OK;
+}
+
+mscc_status mscc_cluster_meet(mscc_comm *comm, mscc_link *host, uint64_t meeting, int64_t since) {
+    const visit self = {comm, host, meeting, since};
+    MSCC_TRY(mscc_service_check_far());
+    MSCC_TRY(allocate(comm));
+    MSCC_TRY(learn_nodes(&self));
+    MSCC_TRY(learn_partners(&self));
+    MSCC_TRY(agree_on_net(&self));
+    /* The partners' links join all ranks, and so carry a verdict everywhere. */
+    for (int peer = 0; peer < comm->size; peer++) mscc_remote_watch(comm, peer);
+    return MSCC_OK;
+}
+
+static mscc_status make_host_scratch(mscc_comm *comm) {
+    mscc_cluster *cluster = comm->cluster;
+    mscc_stepper *stepper = &cluster->stepper;
+    mscc_lent_memory fifo, docks;
+    *stepper = (mscc_stepper){.nodes = &cluster->nodes,
+                              .layout = mscc_lay_out_docks(&cluster->nodes, MSCC_HOST),
+                              .most_teams = 1,
+                              .state = &cluster->state,
+                              .beacon = &cluster->beacon};
+    MSCC_TRY(mscc_proxy_fifo(cluster->proxy, MSCC_HOST, &fifo));
+    MSCC_TRY(mscc_proxy_make_docks(cluster->proxy, MSCC_HOST, stepper->layout.slots_bytes, NULL,
+                                   &docks));
+    stepper->port =
+        (mscc_port){(mscc_fifo *)fifo.base, &cluster->state.port, mscc_proxy_help, cluster->proxy};
+    stepper->words = (uint64_t *)docks.base;
+    stepper->slots = (char *)(stepper->words + MSCC_DOCK_WORDS);
+    stepper->work = aligned_alloc(MSCC_GRAIN, stepper->layout.work_bytes);
+    if (!stepper->work) return mscc_fail_errno("allocate a communicator");
+    mscc_health_watch(comm, &cluster->watch, &cluster->beacon, NULL, MSCC_HOST,
+                      MSCC_WATCHES_PARTNERS);
+    return MSCC_OK;
+}
+
+mscc_status mscc_cluster_start(mscc_comm *comm) {
+    mscc_cluster *cluster = comm->cluster;
+    MSCC_TRY(mscc_proxy_start(cluster->proxy, cluster->net, cluster->nic));
+    MSCC_TRY(make_host_scratch(comm));
+    mscc_log(MSCC_LOG_INFO, "rank %d is on node %d of %d, and reaches the others over %s (%s)",
+             mscc_own_job_rank(comm), cluster->nodes.node, cluster->nodes.count, cluster->net->name,
+             cluster->net->uses_sockets ? mscc_service_uplink()->interface : cluster->nic->name);
+    return MSCC_OK;
+}
+
+void mscc_cluster_destroy(mscc_comm *comm) {
+    mscc_cluster *cluster = comm->cluster;
+    if (!cluster) return;
+    mscc_proxy_destroy(cluster->proxy);
+    for (int peer = 0; peer < comm->size; peer++) free(cluster->remote.notes[peer]);
+    mscc_nodes_destroy(&cluster->nodes);
+    free(cluster->stepper.work);
+    free(cluster);
+    comm->cluster = NULL;
+    comm->remote = NULL;
+}

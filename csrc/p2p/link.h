@@ -1,0 +1,27 @@
+/* The memory of a point-to-point channel. Whichever end needs it first makes it and mails it to the
+ * other, so neither ever waits for its peer to make a call, and no third rank takes part. */
+#pragma once
+
+#include "proxy/ring_sizes.h"
+
+/* What the maker of a channel chooses. */
+typedef struct mscc_channel_form {
+    uint32_t transport;  /* an index into mscc_channel_spec.transports */
+    uint32_t ring_shift; /* it has 1 << ring_shift rings: one on the host */
+} mscc_channel_form;
+
+typedef struct mscc_channel_spec {
+    mscc_engine engine;
+    int device, peer;                        /* by its place in this node */
+    mscc_direction direction;                /* of this end */
+    const mscc_transport *const *transports; /* in an order that both ends share */
+    uint32_t transport_count;
+    mscc_channel_form preferred;
+} mscc_channel_spec;
+
+/* Whether either end has begun to make the channel. */
+bool mscc_channel_exists(const mscc_comm *comm, const mscc_channel_spec *spec);
+
+/* Not for the receiving end of a rank's channel to itself, which is the sending end's memory. */
+mscc_status mscc_channel_open(mscc_comm *comm, const mscc_channel_spec *spec,
+                              mscc_channel_form *form, mscc_segment *segment);

@@ -1,0 +1,248 @@
+/* The proxy's thread: its rounds, and when it sleeps. */
+#include <poll.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/system.h"
+#include "comm/remote_status.h"
+#include "comm/watchdog.h"
+#include "control/unix_socket.h"
+#include "kernels/prims/host/primitives.h"
+#include "proxy/fifo_reader.h"
+#include "proxy/proxy_state.h"
+
+#define FOR_EVER (-1)
+
+/* A wire that lacks one stripe stays readable on its other sockets. */
+enum { MOST_IDLE_WAKINGS = 256 };
+
+void mscc_proxy_wake(mscc_proxy *proxy) {
+    eventfd_write(proxy->alarm, 1);
+}
+
+static mscc_fifo *fifo_of(const mscc_proxy *proxy, mscc_engine engine) {
+    return proxy->fifos[engine] ? (mscc_fifo *)proxy->fifos[engine]->segment.base : NULL;
+}
+
+void mscc_proxy_ring(const mscc_proxy *proxy) {
+    mscc_fence();
+    mscc_host_ring(&fifo_of(proxy, MSCC_HOST)->doorbell);
+    mscc_host_ring(&proxy->comm->doorways[proxy->comm->rank]->transfers_doorbell);
+}
+
+/* ---- One round ------------------------------------------------------------------------------- */
+
+static bool read_fifo(mscc_proxy *proxy, mscc_engine engine) {
+    mscc_fifo *fifo = fifo_of(proxy, engine);
+    if (!fifo) return false;
+    const uint64_t first = mscc_load_relaxed(&fifo->taken);
+    uint64_t next = first;
+    for (const mscc_port_request *request; (request = mscc_fifo_peek(fifo, next)); next++)
+        mscc_lines_post(proxy, engine, request);
+    if (next == first) return false;
+    mscc_store_release(&fifo->taken, next);
+    if (engine == MSCC_CUDA) proxy->gpu_busy_at = mscc_now();
+    return true;
+}
+
+static bool read_news(mscc_proxy *proxy) {
+    if (!proxy->has_news) return false;
+    mscc_lock();
+    proxy->has_news = false;
+    mscc_caller *callers = proxy->callers;
+    proxy->callers = NULL;
+    mscc_unlock();
+    for (mscc_caller *caller; (caller = callers); free(caller)) {
+        callers = caller->next;
+        mscc_lines_admit(proxy, caller);
+    }
+    return proxy->recount = true;
+}
+
+/* A peer that has left has gone only once all that it sent has been delivered. */
+static void count_the_gone(mscc_proxy *proxy) {
+    mscc_comm *comm = proxy->comm;
+    proxy->recount = false;
+    mscc_lock();
+    for (int peer = 0; peer < comm->size; peer++) {
+        const mscc_contact *contact = proxy->contacts[peer];
+        if (comm->members[peer].presence != MSCC_IS_HERE && (!contact || contact->incoming == 0))
+            mscc_health_on_gone(comm, peer);
+    }
+    mscc_unlock();
+}
+
+static bool do_round(mscc_proxy *proxy) {
+    bool moved = read_news(proxy);
+    moved |= read_fifo(proxy, MSCC_HOST);
+    moved |= read_fifo(proxy, MSCC_CUDA);
+    moved |= mscc_lines_advance(proxy);
+    if (proxy->recount) count_the_gone(proxy);
+    if (moved) mscc_proxy_ring(proxy);
+    return moved;
+}
+
+bool mscc_proxy_help(void *argument, bool leaving) {
+    mscc_proxy *proxy = argument;
+    pthread_mutex_lock(&proxy->lock);
+    const bool moved = do_round(proxy);
+    const bool hands_back = leaving && !moved;
+    if (hands_back ? proxy->helped_at != 0 : proxy->helped_at == 0) mscc_proxy_wake(proxy);
+    proxy->helped_at = hands_back ? 0 : mscc_now();
+    pthread_mutex_unlock(&proxy->lock);
+    return moved;
+}
+
+bool mscc_proxy_delegate(void *argument, bool leaving) {
+    mscc_proxy *proxy = argument;
+    if (!proxy->has_cores) return mscc_proxy_help(proxy, leaving);
+    const mscc_fifo *fifo = fifo_of(proxy, MSCC_HOST);
+    const bool unread = mscc_fifo_peek(fifo, mscc_load_relaxed(&fifo->taken)) != NULL;
+    const bool was_helped = proxy->helped_at != 0 && atomic_exchange(&proxy->helped_at, 0) != 0;
+    if (unread || was_helped) mscc_proxy_wake(proxy);
+    return false;
+}
+
+/* ---- The thread ------------------------------------------------------------------------------ */
+
+/* With the lock, which it lets go of meanwhile. True if a line has ended the sleep. */
+static bool sleep_for(mscc_proxy *proxy, int64_t nanoseconds, bool watches_lines) {
+    struct pollfd watched[] = {{.fd = proxy->alarm, .events = POLLIN},
+                               {.fd = proxy->events, .events = POLLIN}};
+    const struct timespec limit = {.tv_nsec = nanoseconds};
+    eventfd_t rings;
+    pthread_mutex_unlock(&proxy->lock);
+    if (nanoseconds == 0) {
+        sched_yield();
+    } else {
+        ppoll(watched, watches_lines ? 2 : 1, nanoseconds == FOR_EVER ? NULL : &limit, NULL);
+        if (watched[0].revents != 0) eventfd_read(proxy->alarm, &rings);
+    }
+    pthread_mutex_lock(&proxy->lock);
+    return watched[1].revents != 0;
+}
+
+static int64_t nap_for_gpu(const mscc_proxy *proxy, int64_t now) {
+    return proxy->fifos[MSCC_CUDA] ? mscc_fifo_nap(now - proxy->gpu_busy_at) : FOR_EVER;
+}
+
+/* While a team of the host helps, the thread keeps away from the lines, or each packet would wake
+ * it. A helper that goes on to other things is noticed after one nap. */
+static void *serve(void *argument) {
+    mscc_proxy *proxy = argument;
+    pthread_mutex_lock(&proxy->lock);
+    while (!proxy->stopping) {
+        const bool moved = do_round(proxy);
+        if (moved) proxy->idle_wakings = 0;
+        const int64_t now = mscc_now();
+        if (now - proxy->helped_at > MSCC_LONG_NAP) proxy->helped_at = 0;
+        const bool helped = proxy->helped_at != 0;
+        proxy->asleep = true; /* before we look at the GPU's time: see mscc_proxy_expect */
+        int64_t nap = nap_for_gpu(proxy, now);
+        if (helped && nap == FOR_EVER) nap = MSCC_LONG_NAP;
+        if (moved && !helped) nap = 0;
+        if (nap != 0 && !helped) {
+            mscc_lines_arm(proxy);
+            if (!proxy->net->uses_sockets && do_round(proxy)) nap = 0;
+        }
+        if (nap == 0) proxy->asleep = false;
+        const bool in_vain = nap != 0 && proxy->idle_wakings > MOST_IDLE_WAKINGS;
+        if (in_vain) proxy->idle_wakings--;
+        if (sleep_for(proxy, in_vain ? MSCC_LONG_NAP : nap, !helped && !in_vain))
+            proxy->idle_wakings++;
+    }
+    pthread_mutex_unlock(&proxy->lock);
+    return NULL;
+}
+
+void mscc_proxy_expect(mscc_proxy *proxy) {
+    proxy->gpu_busy_at = mscc_now();
+    if (atomic_exchange(&proxy->asleep, false)) mscc_proxy_wake(proxy);
+}
+
+static void on_departure(void *argument) {
+    mscc_proxy *proxy = argument;
+    proxy->has_news = true;
+    mscc_proxy_wake(proxy);
+}
+
+void mscc_proxy_on_wire(mscc_proxy *proxy, int peer, const mscc_wire_request *request, int socket) {
+    mscc_caller *caller = malloc(sizeof *caller);
+    if (!caller) {
+        mscc_health_fail(proxy->comm, mscc_fail_errno("accept a connection"));
+        mscc_socket_close(socket);
+        return;
+    }
+    *caller = (mscc_caller){proxy->callers, peer, socket, *request};
+    proxy->callers = caller;
+    proxy->has_news = true;
+    mscc_proxy_wake(proxy);
+}
+
+/* ---- Its life -------------------------------------------------------------------------------- */
+
+mscc_status mscc_proxy_create(mscc_comm *comm, mscc_proxy **out) {
+    mscc_proxy *proxy = calloc(1, sizeof *proxy);
+    mscc_contact **contacts = (mscc_contact **)calloc((size_t)comm->size, sizeof(mscc_contact *));
+    if (!proxy || !contacts) {
+        free(proxy);
+        free((void *)contacts);
+        return mscc_fail_errno("allocate a communicator");
+    }
+    *out = proxy;
+    proxy->comm = comm;
+    proxy->contacts = contacts;
+    comm->remote->on_departure = on_departure;
+    comm->remote->proxy = proxy;
+    pthread_mutex_init(&proxy->lock, NULL);
+    pthread_cond_init(&proxy->courier.changed, NULL);
+    proxy->events = epoll_create1(EPOLL_CLOEXEC);
+    proxy->alarm = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    return proxy->events < 0 || proxy->alarm < 0 ? mscc_fail_errno("watch other nodes") : MSCC_OK;
+}
+
+mscc_status mscc_proxy_start(mscc_proxy *proxy, const mscc_net *net, const mscc_nic *nic) {
+    mscc_lent_memory fifo;
+    proxy->net = net;
+    proxy->net_index = mscc_net_index(net->name);
+    proxy->has_cores = net->uses_sockets && mscc_has_cores_to_spare();
+    proxy->nics[MSCC_HOST] = proxy->nics[MSCC_CUDA] = nic;
+    MSCC_TRY(mscc_proxy_fifo(proxy, MSCC_HOST, &fifo));
+    MSCC_TRY(mscc_thread_start(&proxy->thread, "mscc-proxy", serve, proxy));
+    proxy->has_thread = true;
+    mscc_thread_keep_near(proxy->thread, nic->numa_node);
+    return MSCC_OK;
+}
+
+void mscc_proxy_stop(mscc_proxy *proxy) {
+    if (!proxy) return;
+    pthread_mutex_lock(&proxy->lock);
+    proxy->stopping = true;
+    pthread_cond_signal(&proxy->courier.changed);
+    mscc_proxy_wake(proxy);
+    pthread_mutex_unlock(&proxy->lock);
+    if (proxy->has_thread) pthread_join(proxy->thread, NULL);
+    if (proxy->courier.has_thread) pthread_join(proxy->courier.thread, NULL);
+    if (proxy->fifos[MSCC_CUDA]) mscc_store_relaxed(&fifo_of(proxy, MSCC_CUDA)->closed, 1);
+}
+
+void mscc_proxy_destroy(mscc_proxy *proxy) {
+    if (!proxy) return;
+    mscc_lines_release(proxy);
+    mscc_areas_release(proxy);
+    mscc_lock();
+    for (mscc_caller *caller; (caller = proxy->callers); free(caller)) {
+        proxy->callers = caller->next;
+        mscc_socket_close(caller->socket);
+    }
+    mscc_unlock();
+    if (proxy->events >= 0) close(proxy->events);
+    if (proxy->alarm >= 0) close(proxy->alarm);
+    pthread_cond_destroy(&proxy->courier.changed);
+    pthread_mutex_destroy(&proxy->lock);
+    free((void *)proxy->contacts);
+    free(proxy);
+}

@@ -1,0 +1,63 @@
+/* The proxy of a communicator that spans nodes: a thread that carries out what teams post to their
+ * FIFOs, and delivers what peers send. It makes no CUDA call, so no kernel can hold it up. It owns
+ * all memory that peers can write to, and connects to a peer only when there is something to send.
+ *
+ * Its lock comes before the service lock. */
+#pragma once
+
+#include "comm/comm.h"
+#include "kernels/args/fifo.h"
+#include "transport/net/net.h"
+
+typedef struct mscc_proxy mscc_proxy;
+
+/* Host memory that lasts as long as the proxy. The CUDA engine maps it again, by the descriptor,
+ * since its kernels may last longer. */
+typedef struct mscc_lent_memory {
+    char *base;
+    size_t bytes;
+    int descriptor;
+} mscc_lent_memory;
+
+/* `gpu` is a PCI address, or NULL. */
+mscc_nic_wish mscc_nic_wish_of(const mscc_comm *comm, const char *gpu);
+
+/* Until it is started it only collects the connections that peers make. */
+mscc_status mscc_proxy_create(mscc_comm *comm, mscc_proxy **out);
+mscc_status mscc_proxy_start(mscc_proxy *proxy, const mscc_net *net, const mscc_nic *nic);
+
+/* Stopping comes before the communicator leaves the service's list, and destroying after. Both
+ * accept NULL. */
+void mscc_proxy_stop(mscc_proxy *proxy);
+void mscc_proxy_destroy(mscc_proxy *proxy);
+
+/* The FIFO of an engine. From the first call for a GPU on, the proxy polls. */
+mscc_status mscc_proxy_fifo(mscc_proxy *proxy, mscc_engine engine, mscc_lent_memory *memory);
+
+/* Takes the adapter that is nearest to a GPU for what the CUDA engine needs from now on. */
+mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
+                                 const mscc_nic **chosen);
+
+/* An engine's docks: MSCC_DOCK_WORDS words and then `bytes` of slots. If `in_gpu` is set, the slots
+ * lie in its memory instead, and a failure only means that the adapter cannot reach that. */
+mscc_status mscc_proxy_make_docks(mscc_proxy *proxy, mscc_engine engine, size_t bytes,
+                                  const mscc_region *in_gpu, mscc_lent_memory *memory);
+
+/* This rank's end of a channel. A peer's first message makes it too. */
+mscc_status mscc_proxy_channel(mscc_proxy *proxy, mscc_engine engine, mscc_direction direction,
+                               int peer, mscc_lent_memory *memory);
+
+enum { MSCC_LARGE_PUT = 64 << 10 };
+
+/* For mscc_port.help. The second is for large messages: if there are cores to spare it leaves the
+ * work to the proxy, so that the team can copy meanwhile. */
+bool mscc_proxy_help(void *proxy, bool leaving);
+bool mscc_proxy_delegate(void *proxy, bool leaving);
+
+/* Says that a GPU is about to post. Takes no lock. */
+void mscc_proxy_expect(mscc_proxy *proxy);
+
+/* Takes over a socket on which a peer has said `request`. Under the service lock. */
+void mscc_proxy_on_wire(mscc_proxy *proxy, int peer, const mscc_wire_request *request, int socket);
+
+void mscc_proxy_count(mscc_counters *counters);

@@ -1,0 +1,39 @@
+/* One engine of one communicator, as far as selection and planning go. */
+#pragma once
+
+#include "select/cost_model.h"
+
+enum {
+    MSCC_GRAIN = 128, /* slots, slices and tiles are whole cache lines, and so whole elements */
+    MSCC_ROUND = 32 << 10, /* of a block's copy and sum loops */
+    MSCC_HOST_INBOX_BYTES = 32 << 10,
+    MSCC_GPU_INBOX_BYTES = 1 << 20,
+};
+
+/* The most teams of a call, and the most that may wait for a late peer. Both are at least 1. */
+typedef struct mscc_grid {
+    uint32_t most, waiting;
+} mscc_grid;
+
+typedef struct mscc_site {
+    mscc_topology topology;
+    mscc_algo algorithm;
+    int rank;
+    mscc_grid grid;
+    bool has_given_grid; /* which bulk takes whole, whatever the model says */
+    bool may_map;
+    mscc_layout layout;
+    mscc_state *state;
+    mscc_control *control;
+    mscc_mappings *mappings;
+    char *arena[MSCC_MAX_RANKS];
+    struct {
+        mscc_operation operation;
+        uint64_t bytes; /* 0: none yet */
+        mscc_method method;
+    } latest; /* selection */
+} mscc_site;
+
+/* Fills in the layout, given the world and the grid, and returns the size of an arena. The
+ * arguments are what one rank may receive in one of two shots, and what its staging may hold. */
+size_t mscc_site_lay_out(mscc_site *site, size_t inbox_bytes, size_t staging_bytes);

@@ -1,0 +1,30 @@
+/* A group's topology, and how many blocks its kernels may have, from what each rank says of its
+ * GPU. */
+#pragma once
+
+#include "select/context.h"
+
+typedef struct mscc_gpu_card {
+    char uuid[16];
+    int32_t cache_bytes; /* of its second level */
+    int32_t multiprocessors, resident_blocks, visible_gpus, job_size;
+    int32_t process; /* its id; 0 under MPS, where all processes' kernels run side by side */
+} mscc_gpu_card;
+
+/* How many of the job's ranks use the GPU of `rank`: at least 1. */
+int mscc_sharers_of(const mscc_gpu_card cards[], int world, int rank);
+
+/* Cards cannot tell what joins different GPUs, so this says NVLink for them. */
+mscc_topology mscc_topology_of(const mscc_gpu_card cards[], int world);
+
+/* How many blocks a rank may keep waiting for a late one. Blocks take a multiprocessor each while
+ * there are free ones, and the late rank may first have to run a kernel whose clusters need eight
+ * whole neighbouring ones, as cuBLAS's do. Half of a GPU always has such a place. */
+uint32_t mscc_waiting_blocks(int multiprocessors, int sharers);
+
+mscc_grid mscc_agree_on_grid(const mscc_gpu_card cards[], const mscc_topology *topology,
+                             int64_t setting);
+
+/* How much of `setting` a rank should stage in: what stays in its share of the GPU's cache. */
+size_t mscc_agree_on_staging(const mscc_gpu_card cards[], int world, mscc_grid grid,
+                             size_t setting);

@@ -1,0 +1,39 @@
+/* The kernels of the collectives, and which of them serves a call. */
+#pragma once
+
+#include "kernels/args/call.h"
+
+typedef enum mscc_kernel {
+#define MSCC_KERNEL(name, ...) name,
+#include "kernels/args/kernels.def"
+#undef MSCC_KERNEL
+#define MSCC_PLAN_KERNEL(name, ...) name,
+#include "kernels/args/plan_kernels.def"
+#undef MSCC_PLAN_KERNEL
+    mscc_arrival,
+    mscc_scout,
+    mscc_transfers,
+    mscc_far_transfers,
+    mscc_far_exchange,
+    mscc_repack,
+    mscc_copy_word,
+    mscc_switch_float16, /* in the order of mscc_dtype */
+    mscc_switch_bfloat16,
+    mscc_switch_float32,
+    mscc_switch_probe,
+    MSCC_KERNELS,
+} mscc_kernel;
+
+typedef struct mscc_kernel_info {
+    const char *name;
+    mscc_families families;
+    mscc_shape shape;
+    uint32_t has; /* in one for plans: see MSCC_HAS_WORDS */
+} mscc_kernel_info;
+
+extern const mscc_kernel_info mscc_kernels[MSCC_KERNELS];
+
+mscc_kernel mscc_kernel_for(const mscc_call *call);
+
+/* For a plan that `needs` that code, and whose steps on words have at most `shape.ranks` chunks. */
+mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_shape shape);

@@ -1,0 +1,26 @@
+/* Which algorithm carries out a call: the cheapest in the cost model, of those that the settings
+ * allow. It is a pure function of what all ranks agree on, and never of an address. */
+#pragma once
+
+#include "select/context.h"
+
+/* For an even operation on blocks of `bytes`. */
+mscc_method mscc_select(const mscc_site *site, mscc_operation operation, uint64_t bytes);
+
+/* How much of a block one call of `method` can carry. */
+uint64_t mscc_capacity_of(const mscc_site *site, mscc_operation operation, mscc_method method);
+
+/* For an uneven operation, which has no agreed size. Its routes go as packets up to the limit. */
+mscc_method mscc_select_uneven(const mscc_site *site, mscc_operation operation);
+uint64_t mscc_uneven_packet_limit(const mscc_site *site, mscc_operation operation);
+
+/* How many ranks have a slice in a relay. A broadcast's root has none: it has all to serve. */
+uint64_t mscc_slice_owners(const mscc_site *site, mscc_operation operation);
+
+/* The most teams that an even operation in bulk should have. */
+uint32_t mscc_bulk_teams(const mscc_site *site, mscc_operation operation, mscc_method method,
+                         uint64_t bytes);
+
+/* The nanoseconds that the model expects, with as many kernels as the inboxes' capacity takes. */
+double mscc_time_of(const mscc_site *site, mscc_operation operation, mscc_method method,
+                    uint64_t bytes);

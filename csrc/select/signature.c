@@ -1,0 +1,37 @@
+#include "select/signature.h"
+
+#include "base/system.h"
+
+const mscc_operation_info *mscc_operation_of(unsigned operation) {
+    static const mscc_operation_info unknown = {.name = "an unknown operation"};
+    static const mscc_operation_info table[] = {
+        [MSCC_OP_BARRIER] = {.name = "barrier"},
+        [MSCC_OP_ALL_REDUCE] = {.name = "all_reduce", .reduces = true},
+        [MSCC_OP_REDUCE] = {.name = "reduce", .reduces = true, .rooted = true},
+        [MSCC_OP_BROADCAST] = {.name = "broadcast", .rooted = true},
+        [MSCC_OP_REDUCE_SCATTER] = {.name = "reduce_scatter", .reduces = true},
+        [MSCC_OP_ALL_GATHER] = {.name = "all_gather"},
+        [MSCC_OP_GATHER] = {.name = "gather", .rooted = true},
+        [MSCC_OP_SCATTER] = {.name = "scatter", .rooted = true},
+        [MSCC_OP_ALL_TO_ALL] = {.name = "all_to_all"},
+        [MSCC_OP_SEND] = {.name = "send"},
+        [MSCC_OP_RECV] = {.name = "recv"},
+        [MSCC_OP_CREATE] = {.name = "set-up"},
+    };
+    return operation < MSCC_COUNT(table) ? &table[operation] : &unknown;
+}
+
+mscc_kind_fields mscc_unpack_kind(uint32_t kind) {
+    return (mscc_kind_fields){.operation = kind & (MSCC_KIND_UNEVEN - 1),
+                              .dtype = kind >> MSCC_KIND_DTYPE_AT & 0xff,
+                              .reduction = kind >> MSCC_KIND_REDUCTION_AT & 0xf,
+                              .algo = kind >> MSCC_KIND_ALGO_AT & 0xf,
+                              .root = kind >> MSCC_KIND_ROOT_AT,
+                              .uneven = (kind & MSCC_KIND_UNEVEN) != 0};
+}
+
+mscc_signature mscc_transfer_signature(const mscc_transfer *transfer) {
+    const mscc_operation operation = transfer->direction == MSCC_SEND ? MSCC_OP_SEND : MSCC_OP_RECV;
+    return (mscc_signature){transfer->block.count,
+                            mscc_pack_kind(operation, transfer->dtype & 0xff, MSCC_SUM, 0, false)};
+}

@@ -1,0 +1,68 @@
+/* The operations, and how a call's signature is packed. */
+#pragma once
+
+#include "kernels/args/semaphore.h"
+
+typedef enum mscc_operation {
+    MSCC_OP_BARRIER,
+    MSCC_OP_ALL_REDUCE,
+    MSCC_OP_REDUCE,
+    MSCC_OP_BROADCAST,
+    MSCC_OP_REDUCE_SCATTER,
+    MSCC_OP_ALL_GATHER,
+    MSCC_OP_GATHER,
+    MSCC_OP_SCATTER,
+    MSCC_OP_ALL_TO_ALL,
+    MSCC_OP_SEND,
+    MSCC_OP_RECV,
+    MSCC_OP_CREATE, /* of a communicator; only journals have it */
+} mscc_operation;
+
+typedef struct mscc_operation_info {
+    const char *name;
+    bool reduces, rooted;
+} mscc_operation_info;
+
+/* Accepts any number, a peer's too. */
+const mscc_operation_info *mscc_operation_of(unsigned operation);
+
+enum {
+    MSCC_KIND_UNEVEN = 0x80, /* beside the operation: the count differs from pair to pair */
+    MSCC_KIND_REDUCTION_AT = 16,
+    MSCC_KIND_ALGO_AT = 20, /* that of an algorithm that was asked for by name */
+    MSCC_KIND_ROOT_AT = 24,
+};
+
+static inline uint32_t mscc_pack_kind(mscc_operation operation, mscc_dtype dtype,
+                                      mscc_reduction reduction, int root, bool uneven) {
+    return (uint32_t)operation | (uneven ? MSCC_KIND_UNEVEN : 0) |
+           (uint32_t)dtype << MSCC_KIND_DTYPE_AT | (uint32_t)reduction << MSCC_KIND_REDUCTION_AT |
+           (uint32_t)root << MSCC_KIND_ROOT_AT;
+}
+
+/* Above this bit a count has the blocks that were asked for. For a plan it has, with the kind's
+ * root, a hash of those and of the plan. */
+enum { MSCC_VARIANT_AT = 48 };
+
+/* Over several nodes a count has the root above this bit, since the kind has no room for one. */
+enum { MSCC_FAR_ROOT_AT = 48 };
+
+/* All of them. A peer's may be out of range. */
+typedef struct mscc_kind_fields {
+    unsigned operation, dtype, reduction, root, algo;
+    bool uneven;
+} mscc_kind_fields;
+
+mscc_kind_fields mscc_unpack_kind(uint32_t kind);
+
+static inline bool mscc_is_transfer(unsigned operation) {
+    return operation == MSCC_OP_SEND || operation == MSCC_OP_RECV;
+}
+
+/* A transfer, or the wait of a user's channel. */
+static inline bool mscc_is_pairwise(uint32_t kind) {
+    const unsigned operation = mscc_unpack_kind(kind).operation;
+    return mscc_is_transfer(operation) || operation >= MSCC_AWAITS_SIGNAL;
+}
+
+mscc_signature mscc_transfer_signature(const mscc_transfer *transfer);

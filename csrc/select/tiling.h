@@ -1,0 +1,94 @@
+/* From what the user asked for to what the teams run. The tiles of bulk routes, like the method,
+ * are a pure function of what all ranks agree on, and never of an address. */
+#pragma once
+
+#include "select/context.h"
+
+typedef struct mscc_range {
+    char *at;
+    uint64_t bytes;
+} mscc_range;
+
+/* A collective whose arguments have been checked. */
+typedef struct mscc_request {
+    mscc_operation operation;
+    mscc_dtype dtype;
+    mscc_reduction reduction;
+    int root;
+    bool uneven;
+    uint64_t count;  /* of a block, unless uneven */
+    uint64_t factor; /* as in mscc_call */
+    const void *factor_at;
+    /* What goes to each rank, and where what comes from it lands. Empty if nothing does. */
+    mscc_range send[MSCC_MAX_RANKS], recv[MSCC_MAX_RANKS];
+    /* In their place, over several nodes: the sends for all ranks, and then the receives. */
+    mscc_range *all_ranges;
+    /* For a step of such a collective within a node. */
+    const mscc_signature *part_of;
+    bool spares_output; /* on giving up */
+    bool copies_inputs; /* first, because an output overlaps them */
+    /* In place of all else, with `context`: see mscc_run_in_turn. */
+    mscc_status (*function)(void *context);
+
+    /* An algorithm that was asked for: one of ours, a plan or, with `run`, the user's. */
+    bool is_chosen; /* by the program */
+    bool is_flat;   /* `invocation` has its buffers */
+    mscc_algo algo;
+    uint32_t blocks; /* at most, or 0 */
+    const struct mscc_schedule *schedule;
+    mscc_status (*run)(void *context, const mscc_invocation *call);
+    void *context;
+    mscc_invocation invocation;
+} mscc_request;
+
+/* A hash of 24 bits: see MSCC_VARIANT_AT. */
+uint64_t mscc_plan_variant(const mscc_request *request);
+
+static inline mscc_signature mscc_request_signature(const mscc_request *request) {
+    const bool planned = MSCC_RARELY(request->schedule);
+    const uint64_t variant = planned ? mscc_plan_variant(request) : request->blocks;
+    const int root = planned ? (int)(variant >> 16) : request->root;
+    return (mscc_signature){request->count | variant << MSCC_VARIANT_AT,
+                            mscc_pack_kind(request->operation, request->dtype, request->reduction,
+                                           root, request->uneven) |
+                                (uint32_t)request->algo << MSCC_KIND_ALGO_AT};
+}
+
+/* The calls that carry out a request. There is one, unless packets carry a message that does not
+ * fit an inbox. */
+typedef struct mscc_planner {
+    const mscc_site *site;
+    const mscc_request *request;
+    mscc_method method;
+    uint64_t bytes, piece, done; /* of a block */
+    bool started;
+    /* For the engine to copy first: a relay does not write to its root. */
+    mscc_range copy_to;
+    const char *copy_from;
+} mscc_planner;
+
+/* `site`, or a `copy` of it that has the request's algo and blocks in place of its own. */
+static inline mscc_site *mscc_site_for(mscc_site *site, const mscc_request *request,
+                                       mscc_site *copy) {
+    if (MSCC_USUALLY(request->algo == MSCC_ALGO_AUTO && request->blocks == 0)) return site;
+    *copy = *site;
+    if (request->algo != MSCC_ALGO_AUTO) copy->algorithm = request->algo;
+    copy->has_given_grid = request->blocks != 0;
+    if (copy->has_given_grid && request->blocks < site->grid.most)
+        copy->grid.most = request->blocks;
+    if (copy->grid.waiting > copy->grid.most) copy->grid.waiting = copy->grid.most;
+    copy->latest.bytes = 0;
+    return copy;
+}
+
+mscc_planner mscc_planner_begin(mscc_site *site, const mscc_request *request);
+
+/* Fills in the next call, apart from its refs. False if there is none. */
+bool mscc_planner_next(mscc_planner *plan, mscc_call *call);
+
+/* All of a first call that does not depend on its routes. */
+void mscc_describe_call(const mscc_site *site, const mscc_request *request, mscc_method method,
+                        mscc_call *call);
+
+/* For mscc_call.scale. */
+float mscc_scale_of(mscc_reduction reduction, int ranks);

@@ -1,0 +1,54 @@
+/* Which ranks share a node, and whom a rank exchanges with on the others. It is a pure function of
+ * each rank's node, so all ranks have the same picture.
+ *
+ * Rails. Every node has at least `rails` ranks. Those at the same place in their nodes form a rail,
+ * and carry that share of all data between nodes. Further ranks work through a rail rank.
+ *
+ * Levels. A rail's nodes exchange in small groups, one for each factor of their number. Nodes that
+ * are left over from the largest number with small factors are folded into a neighbour first. A
+ * unit is a node with the one that is folded into it, if any. */
+#pragma once
+
+#include "kernels/args/call.h"
+
+enum { MSCC_MOST_LEVELS = 12 };
+
+typedef struct mscc_level {
+    int count; /* of members */
+    int span;  /* the units that each member answers for; 0 in the fold */
+    int first_dock;
+    /* This rank's group. */
+    int own; /* its position there, or -1 if it has none */
+    int first_unit;
+    int members[MSCC_MAX_RANKS];
+} mscc_level;
+
+typedef struct mscc_nodes {
+    int size, count, rails, units;
+    int fullest; /* the most ranks that a unit has for one rail */
+    int rank, node, place, unit;
+    const uint16_t *node_of; /* by rank */
+    int *first;              /* by node, and one more: where its ranks start in `ranks` */
+    int *ranks;
+    int levels, docks;
+    mscc_level level[MSCC_MOST_LEVELS];
+} mscc_nodes;
+
+/* `node_of` must outlive the result. Fails unless nodes are numbered from 0 without a gap, and have
+ * at most MSCC_MAX_RANKS ranks. */
+mscc_status mscc_nodes_create(mscc_nodes *nodes, const uint16_t *node_of, int size, int rank);
+void mscc_nodes_destroy(mscc_nodes *nodes);
+
+/* The first node of a unit. One past the last unit gives the number of nodes. */
+int mscc_node_of_unit(const mscc_nodes *nodes, int unit);
+int mscc_unit_of_node(const mscc_nodes *nodes, int node);
+
+static inline int mscc_ranks_on(const mscc_nodes *nodes, int node) {
+    return nodes->first[node + 1] - nodes->first[node];
+}
+
+static inline int mscc_rank_at(const mscc_nodes *nodes, int node, int place) {
+    return nodes->ranks[nodes->first[node] + place];
+}
+
+int mscc_place_of(const mscc_nodes *nodes, int rank);

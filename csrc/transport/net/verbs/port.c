@@ -1,0 +1,217 @@
+#include "transport/net/verbs/port.h"
+
+#ifdef MSCC_WITH_VERBS
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/parse.h"
+#include "base/settings.h"
+#include "base/system.h"
+#include "base/text.h"
+
+enum { MOST_DEVICES = 128, MOST_PORTS = 128, MOST_GIDS = 256 };
+
+static const char sysfs[] = "/sys";
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct ibv_context *contexts[MOST_DEVICES];
+static mscc_port *chosen;
+
+/* The ports that could serve, and why the others cannot. */
+typedef struct survey {
+    mscc_port ports[MOST_PORTS];
+    mscc_candidate candidates[MOST_PORTS];
+    size_t count;
+    mscc_text *excuses;
+} survey;
+
+/* A child must neither use its parent's devices nor keep their queue pairs answering. The lock is
+ * made anew, since taking it for the fork would have to be ordered against the core's. */
+static void forget_in_child(void) {
+    for (size_t i = 0; i < MOST_DEVICES && contexts[i]; i++) {
+        close(contexts[i]->cmd_fd);
+        close(contexts[i]->async_fd);
+        contexts[i] = NULL;
+    }
+    chosen = NULL;
+    pthread_mutex_init(&lock, NULL);
+}
+
+static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, forget_in_child);
+}
+
+/* NULL, with errno set, on failure. */
+static struct ibv_context *context_of(struct ibv_device *device) {
+    for (size_t i = 0; i < MOST_DEVICES; i++) {
+        if (!contexts[i]) return contexts[i] = mscc_ibv.open_device(device);
+        if (contexts[i]->device == device) return contexts[i];
+    }
+    errno = EMFILE;
+    return NULL;
+}
+
+/* The exported function fills the start of the struct, which has all that we read. */
+static int query_port(const mscc_port *port, struct ibv_port_attr *state) {
+    *state = (struct ibv_port_attr){0};
+    return mscc_ibv.query_port(port->context, port->number, (void *)state);
+}
+
+mscc_status mscc_port_query(const mscc_port *port, struct ibv_port_attr *state,
+                            union ibv_gid *gid) {
+    const int code = query_port(port, state);
+    if (code != 0) return mscc_ibv_fail(code, "query the port", port->nic.name);
+    if (state->state == IBV_PORT_ACTIVE &&
+        mscc_ibv.query_gid(port->context, port->number, port->gid_index, gid) == 0 &&
+        gid->global.interface_id != 0) {
+        return MSCC_OK;
+    }
+    return mscc_fail(MSCC_ERR_SYSTEM,
+                     "%s has gone down or lost its address; check its cable and the fabric "
+                     "(ibv_devinfo), or set MSCC_NET=tcp",
+                     port->nic.name);
+}
+
+static void choose_gid(mscc_port *port, const struct ibv_port_attr *state, int64_t wanted) {
+    const int end = (int)MSCC_MIN_OF(state->gid_tbl_len, wanted < 0 ? MOST_GIDS : wanted + 1);
+    for (int index = (int)MSCC_MAX_OF(wanted, 0); index < end; index++) {
+        union ibv_gid gid;
+        if (mscc_ibv.query_gid(port->context, port->number, index, &gid) != 0) continue;
+        if (gid.global.interface_id == 0) continue;
+        const bool ethernet = state->link_layer == IBV_LINK_LAYER_ETHERNET;
+        const char *device = port->context->device->name;
+        const mscc_gid_kind kind = ethernet
+                                       ? mscc_roce_kind(sysfs, device, port->number, index, gid.raw)
+                                       : MSCC_GID_INFINIBAND;
+        const bool ideal = ethernet ? kind == MSCC_GID_IPV4 : mscc_routed_lid(gid.raw) != 0;
+        if (ideal || kind > port->gid_kind) {
+            port->gid_index = (uint8_t)index;
+            port->gid_kind = kind;
+        }
+        if (ideal) return;
+    }
+}
+
+static void excuse(survey *found, const char *name, const char *reason) {
+    mscc_say(found->excuses, "%s%s %s", found->excuses->length ? ", " : "", name, reason);
+}
+
+static void survey_port(survey *found, mscc_port port, int64_t gid_index) {
+    const char *device = port.context->device->name;
+    const char *name = mscc_say(&(mscc_text){port.nic.name, sizeof port.nic.name, 0}, "%s:%d",
+                                device, port.number);
+    struct ibv_port_attr state;
+    if (!mscc_list_admits(mscc_setting_text("MSCC_IB_HCA"), device, port.number)) {
+        excuse(found, name, "is left out by MSCC_IB_HCA (or NCCL_IB_HCA)");
+        return;
+    }
+    if (query_port(&port, &state) != 0 || state.state != IBV_PORT_ACTIVE) {
+        const bool waits = state.state == IBV_PORT_INIT || state.state == IBV_PORT_ARMED;
+        excuse(found, name, waits ? "waits for a subnet manager" : "is down");
+        return;
+    }
+    choose_gid(&port, &state, gid_index);
+    if (port.gid_kind == MSCC_GID_NONE) {
+        excuse(found, name, gid_index < 0 ? "has no address" : "has no GID at MSCC_IB_GID_INDEX");
+    } else if (found->count < MOST_PORTS) {
+        found->candidates[found->count] = mscc_candidate_at(sysfs, device, port.number);
+        port.nic.numa_node = found->candidates[found->count].place.numa_node;
+        found->ports[found->count++] = port;
+    }
+}
+
+static void survey_device(survey *found, struct ibv_device *device, int64_t gid_index) {
+    if (device->transport_type != IBV_TRANSPORT_IB) {
+        excuse(found, device->name, "is neither InfiniBand nor RoCE");
+        return;
+    }
+    struct ibv_context *context = context_of(device);
+    struct ibv_device_attr limits;
+    const int code = context ? mscc_ibv.query_device(context, &limits) : errno;
+    if (!context || code != 0) {
+        mscc_ibv_set_error(code, "open verbs", device->name);
+        excuse(found, device->name, mscc_say(MSCC_TEXT(400), "failed (%s)", mscc_last_error()));
+        return;
+    }
+    mscc_port port = {.context = context,
+                      .deepest_queue = (uint32_t)MSCC_MIN_OF(limits.max_qp_wr, limits.max_cqe - 1)};
+    for (int number = 1; number <= limits.phys_port_cnt; number++) {
+        port.number = (uint8_t)number;
+        survey_port(found, port, gid_index);
+    }
+}
+
+static int by_name(const void *one, const void *other) {
+    return strverscmp((*(struct ibv_device *const *)one)->name,
+                      (*(struct ibv_device *const *)other)->name);
+}
+
+static mscc_status survey_node(survey *found, int64_t gid_index) {
+    MSCC_TRY(mscc_ibv_load());
+    int count = 0;
+    struct ibv_device **devices = mscc_ibv.get_device_list(&count);
+    if (devices) {
+        /* So that equal local ranks of like nodes take the same rail. */
+        qsort((void *)devices, (size_t)count, sizeof(struct ibv_device *), by_name);
+        for (int i = 0; i < count; i++) survey_device(found, devices[i], gid_index);
+        mscc_ibv.free_device_list(devices);
+    }
+    if (found->count > 0) return MSCC_OK;
+    if (found->excuses->length > 0) {
+        return mscc_fail(MSCC_ERR_UNSUPPORTED, "no verbs port can be used: %s", found->excuses->at);
+    }
+    return mscc_fail(MSCC_ERR_UNSUPPORTED,
+                     "no verbs device was found; if there is an adapter, check its driver and "
+                     "provider (ibv_devinfo), and give a container /dev/infiniband");
+}
+
+static mscc_status keep(const mscc_port *port, const mscc_nic **nic) {
+    mscc_port *kept = chosen;
+    while (kept && !(kept->context == port->context && kept->number == port->number &&
+                     kept->gid_index == port->gid_index && kept->gid_kind == port->gid_kind &&
+                     kept->traffic_class == port->traffic_class &&
+                     kept->service_level == port->service_level)) {
+        kept = kept->next;
+    }
+    if (!kept) {
+        if (!(kept = malloc(sizeof *kept))) return mscc_fail_errno("describe an adapter");
+        *kept = *port;
+        kept->next = chosen;
+        chosen = kept;
+        mscc_log(MSCC_LOG_DEBUG, "verbs uses GID %d of %s", kept->gid_index, kept->nic.name);
+    }
+    *nic = &kept->nic;
+    return MSCC_OK;
+}
+
+/* Surveys anew each time, so that a group made after a fault avoids a port that has gone down. */
+mscc_status mscc_verbs_choose_nic(mscc_nic_wish wish, const mscc_nic **nic) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    survey *found = calloc(1, sizeof *found);
+    if (!found) return mscc_fail_errno("list the adapters");
+    found->excuses = MSCC_TEXT(MSCC_MESSAGE_BYTES / 2);
+    const mscc_place gpu = mscc_place_of_gpu(sysfs, wish.gpu);
+    pthread_mutex_lock(&lock);
+    mscc_status status = survey_node(found, wish.gid_index);
+    if (status == MSCC_OK && wish.port > found->count) {
+        status =
+            mscc_fail(MSCC_ERR_UNSUPPORTED, "there is no IB%u: the last usable port is IB%zu, %s",
+                      wish.port - 1, found->count - 1, found->ports[found->count - 1].nic.name);
+    }
+    if (status == MSCC_OK) {
+        const size_t best = wish.port != 0 ? wish.port - 1
+                                           : mscc_choose_port(found->candidates, found->count, &gpu,
+                                                              wish.local_rank);
+        found->ports[best].traffic_class = wish.traffic_class;
+        found->ports[best].service_level = wish.service_level;
+        status = keep(&found->ports[best], nic);
+    }
+    pthread_mutex_unlock(&lock);
+    free(found);
+    return status;
+}
+#endif

@@ -1,0 +1,286 @@
+/* What the core hands to an engine: one call, and the memory that its teams work in.
+ * Both the host compiler and nvcc read this file. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "mscc.h"
+
+#ifdef __CUDACC__
+#define MSCC_FN static __device__ __forceinline__
+#define MSCC_COLD static __device__ __noinline__
+#define MSCC_OUTLINED MSCC_COLD
+#define MSCC_UNROLLED _Pragma("unroll")
+#define MSCC_ROLLED _Pragma("unroll 1")
+#else
+#define MSCC_FN static inline __attribute__((always_inline, unused))
+#define MSCC_COLD static __attribute__((noinline, cold, unused))
+#define MSCC_OUTLINED static __attribute__((noinline, unused))
+#define MSCC_UNROLLED
+#define MSCC_ROLLED
+#endif
+
+#define MSCC_RARELY(condition) __builtin_expect(!!(condition), 0)
+#define MSCC_USUALLY(condition) __builtin_expect(!!(condition), 1)
+
+#define MSCC_FOR_RANKS(rank, mask)                                                               \
+    MSCC_ROLLED                                                                                  \
+    for (uint32_t rank##_rest = (mask), rank = 0; rank##_rest != 0; rank##_rest >>= 1, (rank)++) \
+        if (rank##_rest & 1)
+
+enum {
+    MSCC_MAX_RANKS = 16, /* of a node, and of one step between nodes */
+    MSCC_MAX_TEAMS = 128,
+    MSCC_BLOCK_THREADS = 512, /* a warp for each of MSCC_MAX_RANKS */
+    MSCC_CACHE_SLOTS = 4096,
+    MSCC_GREETING_FIELDS = 8,
+};
+
+/* ---- The arena: scratch that every rank owns and all its peers map
+ * -------------------------------
+ *
+ *   doorbell | half 0 | half 1 | unpacked | staging
+ *
+ * Only packets ever lie in a half, and calls use the two halves in turn. No offset depends on the
+ * size of a message. */
+
+/* Four bytes of data under the call's flag. Eight-byte stores are atomic on every link, so whoever
+ * sees the flag has the data. Flag 0 is never used. */
+typedef uint64_t mscc_packet;
+
+/* Flags repeat after this many calls, and each half is wiped before they do. Tests shrink it. */
+#ifndef MSCC_FLAG_PERIOD
+#define MSCC_FLAG_PERIOD 0x80000000u
+#endif
+
+/* The start of a half. An inbox for each sender follows. One shot may fill all of it, and each of
+ * two shots half. */
+typedef struct mscc_half {
+    mscc_packet greeting[MSCC_MAX_RANKS][MSCC_GREETING_FIELDS][2]; /* by sender */
+    mscc_packet signal[MSCC_MAX_TEAMS][MSCC_MAX_RANKS];            /* by team and sender */
+} mscc_half;
+
+enum { MSCC_DOORBELL_BYTES = 512 }; /* its first word is set while a team of the host sleeps */
+
+typedef struct mscc_layout {
+    uint32_t half_bytes;
+    uint32_t packet_slot;  /* the data bytes of half an inbox */
+    uint32_t unpacked_at;  /* private room for the data of all inboxes */
+    uint32_t staging_at;   /* slots by team, set (see staged.h) and receiver */
+    uint32_t staging_slot; /* bytes */
+} mscc_layout;
+
+/* ---- Algorithms ------------------------------------------------------------------------------ */
+
+typedef enum mscc_algo {
+    MSCC_ALGO_AUTO,
+#define MSCC_ALGORITHM(id, ...) MSCC_ALGO_##id,
+#include "kernels/args/algorithms.def"
+#undef MSCC_ALGORITHM
+    /* These have kernels of their own, and run only when they are asked for by name. */
+    MSCC_ALGO_NVLS_PACKETS,
+    MSCC_ALGO_NVLS_COPY,
+    MSCC_ALGO_NVLS_IN_PLACE,
+    MSCC_ALGO_PLAN,
+    MSCC_ALGOS,
+} mscc_algo;
+
+typedef enum mscc_protocol { MSCC_LL, MSCC_BULK } mscc_protocol;
+#define MSCC_SIMPLE MSCC_BULK
+
+typedef enum mscc_trait {
+    MSCC_MAPS_TENSORS = 1, /* it reads or writes peers' own tensors, through the channel cache */
+    MSCC_SPECIALISED = 2,  /* it is also in the kernels for exactly 2, 4 and 8 ranks */
+} mscc_trait;
+
+/* ---- Memory that only this rank's teams and host see ----------------------------------------- */
+
+/* Where one peer has mapped some of our memory. A `ref` names that memory, and its remainder by
+ * MSCC_CACHE_SLOTS is its slot; 0 is none. */
+typedef struct __attribute__((aligned(16))) mscc_mapping {
+    uint64_t ref;
+    uint64_t shift; /* the peer's address minus ours */
+} mscc_mapping;
+
+typedef mscc_mapping mscc_mappings[MSCC_CACHE_SLOTS][MSCC_MAX_RANKS];
+
+/* The teams of one call add MSCC_TICKET to `entered`, and again to `left`, between them. */
+enum { MSCC_TICKET = 256 };
+
+enum { MSCC_FAILED = 1, MSCC_DESTROYED = 2 /* while a graph may have its kernels */ };
+
+/* In the engine's own memory. Whatever changes from one replay to the next is here. */
+typedef struct mscc_state {
+    uint64_t left;
+    uint64_t failed; /* 0, MSCC_FAILED or MSCC_DESTROYED; one load gets it and `left` */
+    uint64_t entered;
+    uint64_t calls[MSCC_ALGOS];
+    uint64_t spoilt; /* 1 + the latest call whose outputs one team has spoilt for all */
+    uint32_t drawn;  /* the tiles that a direct call's teams have drawn; 0 after a good one */
+    uint32_t sealed; /* the arenas have been freed, though a graph may still have the kernels */
+} mscc_state;
+
+typedef enum mscc_fault_kind {
+    MSCC_FAULT_NONE,
+    MSCC_FAULT_ABORTED,  /* the host set the abort word */
+    MSCC_FAULT_MISMATCH, /* the peer made another call */
+    MSCC_FAULT_GONE,     /* the peer has gone, and this call needs it */
+    MSCC_FAULT_POISONED, /* the peer gave up on this call */
+    MSCC_FAULT_OVERLAP,  /* another call was still running */
+    MSCC_FAULT_PLACES,   /* the peer's buffers lie elsewhere in a switch's bindings */
+    /* Of users' channels. The first has the offset as `number`, and two sizes as counts. */
+    MSCC_FAULT_RANGE,
+    MSCC_FAULT_UNALIGNED,
+    MSCC_FAULT_NOT_OURS, /* a kernel has signalled where the host should */
+} mscc_fault_kind;
+
+/* What all ranks must agree on. `kind` has a byte each for the operation, the dtype, the reduction
+ * and the root. */
+enum { MSCC_KIND_DTYPE_AT = 8 };
+typedef struct mscc_signature {
+    uint64_t count;
+    uint32_t kind;
+} mscc_signature;
+
+typedef struct mscc_fault {
+    uint64_t kind; /* an mscc_fault_kind, written last */
+    uint64_t number;
+    mscc_signature ours, theirs;
+    uint32_t peer;
+    int32_t our_tag, their_tag; /* these three are a transfer's */
+    uint64_t ticket;
+} mscc_fault;
+
+/* The ticket of a call whose output is in use from the start, as all are but some transfers. */
+#define MSCC_IN_USE UINT64_MAX
+
+/* How teams and the service thread talk. It is in host memory, pinned for a GPU, and teams come
+ * here only in slow paths. */
+typedef struct mscc_beacon {
+    uint64_t abort;                   /* from the host: give up */
+    uint64_t gone;                    /* from the host: a mask of ranks that will send no more */
+    uint64_t awaited[MSCC_MAX_RANKS]; /* from the teams: 1 + the call that is waiting for a rank */
+    uint64_t waiting_kind;            /* from the teams: that call's mscc_signature.kind */
+    uint64_t waiting_ticket;          /* from the teams: its ticket, if it is a batch */
+    uint64_t progressed;              /* from the teams: a new wait has begun */
+    mscc_fault fault;                 /* from the teams: the first reason to give up */
+    uint64_t holds_from; /* from the host: 0, or the least ticket that must hold its stream */
+    uint64_t held;       /* from the teams: the ticket of a call that is doing so */
+
+    /* The rank of the group that each of those places stands for. In exchanges between nodes the
+     * teams write that, and the host answers with 1 + the rank if it has gone. */
+    uint64_t ranks[MSCC_MAX_RANKS], gone_ranks[MSCC_MAX_RANKS];
+} mscc_beacon;
+
+/* In host memory too. */
+typedef struct mscc_control {
+    mscc_beacon beacon;
+    mscc_mappings *mappings; /* from the service thread; NULL once the group has been freed */
+} mscc_control;
+
+/* In host memory that all ranks map, where they take turns on a GPU: see shared_gpu.h. */
+typedef struct mscc_gate {
+    uint64_t open;    /* the stream waits for its low half to be 1 */
+    uint64_t arrived; /* 1 + the latest call that this rank has come to */
+} mscc_gate;
+
+typedef struct mscc_gates {
+    mscc_gate *of[MSCC_MAX_RANKS];
+} mscc_gates;
+
+/* ---- One call -------------------------------------------------------------------------------- */
+
+/* Every collective is one of three patterns over its routes. */
+typedef enum mscc_pattern {
+    MSCC_MOVE,   /* what a rank sends to a peer lands in the peer's range for that rank */
+    MSCC_REDUCE, /* what all ranks send to a rank is reduced into that rank's own range */
+    MSCC_RELAY,  /* each rank reduces a slice, or takes it from the root, and passes it on */
+} mscc_pattern;
+
+/* This rank's dealings with one rank, itself included. */
+typedef struct mscc_route {
+    char *arena;
+    const char *send;
+    char *recv;
+    uint64_t send_bytes, recv_bytes;
+    uint32_t send_ref, recv_ref; /* the allocations that hold them, if they may be mapped */
+} mscc_route;
+
+typedef struct mscc_call {
+    mscc_state *state;
+    mscc_control *control;
+    mscc_signature signature;
+    mscc_layout layout;
+    uint8_t rank, world, teams;
+    uint8_t algo, protocol, pattern, dtype, reduction;
+    uint8_t root;          /* MSCC_RELAY: the only source, unless `reduces` */
+    bool reduces;          /* all ranks are sources */
+    bool same_send;        /* all ranks get the range that this one sends to itself */
+    bool may_map;          /* headers say where peers have mapped the tensors */
+    bool captured;         /* this is a graph's node */
+    bool overlaps;         /* the next kernel may be invited to start before this one ends */
+    bool counted;          /* false for the later pieces of a call that was cut up */
+    bool posted;           /* an earlier kernel has entered and greeted, and sent any one shot */
+    bool early;            /* the greeting follows the first staged tile, and is its meeting */
+    bool per_pair;         /* signatures hold each pair's own count */
+    bool is_short;         /* it may be direct, and then takes one round of whole vectors */
+    bool regular;          /* all packet routes are as long, and are aligned, whole words */
+    uint8_t element_shift; /* from a count to bytes */
+    uint8_t nan;           /* what to fill the outputs with on giving up; 0 leaves them */
+
+    /* Masks of the routes that go as packets and of those that go in bulk. */
+    uint16_t packet_sends, packet_recvs, bulk_sends, bulk_recvs;
+    uint16_t targets; /* MSCC_RELAY: the ranks that get the slices */
+
+    /* With `per_pair`: a hash of each size that this rank sends, minus that of each that it
+     * expects. All ranks' add up to 0 if every pair agrees. */
+    uint32_t balance;
+
+    uint32_t packet_bytes; /* of the longest packet route */
+    uint32_t packet_tile;  /* team t takes this many bytes of each packet route, from t times it */
+    uint32_t tile;         /* and of each bulk route, and again after every `stride` bytes */
+    uint32_t draws;        /* the tiles of a direct call, if they take several rounds; or else 0 */
+    uint64_t stride;
+    uint64_t longest; /* the bytes of the longest bulk route; of the longest slice in a relay */
+    uint64_t slice;   /* the bytes that this rank reduces or relays */
+
+    /* If not 0, the result is exactly the sum times this: a sum, or a mean of 2, 4, 8 or 16. */
+    float scale;
+    uint64_t factor; /* MSCC_PREMUL_SUM: as from mscc_read_factor */
+    const void *factor_at;
+
+    mscc_mappings *mappings; /* what the teams have seen of mscc_control.mappings */
+
+    mscc_route own; /* route[rank] again, but for its refs: a GPU is slow to index its arguments */
+    mscc_route route[MSCC_MAX_RANKS];
+} mscc_call;
+
+/* What a kernel is built for. These are constants on a GPU, where a small call's time goes into its
+ * instructions, and the compiler drops those that the kernel cannot need. */
+enum { MSCC_ANY_WORK = -1, MSCC_MOVES = -2 };
+
+typedef enum mscc_families {
+    MSCC_SERVES_PACKETS = 1,
+    MSCC_SERVES_BULK = 2,
+    MSCC_SERVES_ALL = 3,
+} mscc_families;
+
+/* Each promises what those before it do. */
+typedef enum mscc_fit {
+    MSCC_RAGGED,
+    MSCC_REGULAR, /* as in mscc_call */
+    MSCC_FULL,    /* exactly that many ranks, a sum with a `scale`, and no empty route */
+    MSCC_BRIEF,   /* a packet tile has at most MSCC_BRIEF_TILE bytes */
+} mscc_fit;
+
+/* A word for each of a block's threads, but for the warp that greets and the doorkeeper's. */
+enum { MSCC_BRIEF_TILE = (MSCC_BLOCK_THREADS - 64) * 8 };
+
+typedef struct mscc_shape {
+    int work;       /* MSCC_ANY_WORK, MSCC_MOVES, or the dtype of the sums that are all it does */
+    uint32_t ranks; /* at most */
+    mscc_fit fit;
+} mscc_shape;
+
+#define MSCC_ANY_SHAPE {MSCC_ANY_WORK, MSCC_MAX_RANKS, MSCC_RAGGED}

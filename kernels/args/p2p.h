@@ -1,0 +1,71 @@
+/* What the core hands to an engine for point-to-point transfers, and the memory that they use.
+ *
+ * A channel carries the messages of one sender to one receiver. Its memory is one or more rings, so
+ * that several teams can share the work: every message is cut into one stripe for each ring. */
+#pragma once
+
+#include "kernels/args/fifo.h"
+
+enum {
+    MSCC_CHANNELS = 2 * MSCC_MAX_RANKS, /* of one kernel */
+    MSCC_MOST_RINGS = 16,               /* of a channel, which has a power of two */
+    MSCC_RING_UNIT = 64,                /* an envelope takes one, and a stripe a whole number */
+    MSCC_BATCH_LEGS = 184,              /* what fits in a kernel's arguments */
+    MSCC_TAGGED_LEGS = 147,             /* and beside their tags */
+};
+
+/* Bytes and messages since the channel was made. Each end writes only its own. */
+typedef struct mscc_ring_end {
+    uint64_t bytes, messages;
+    uint64_t broken;  /* this end gave up, perhaps in mid-message, and must never move again */
+    uint64_t flushed; /* between nodes, from the proxy: the sender's bytes that have left */
+    uint64_t queued;  /* on the host: an mscc_tag_filter of the sends that wait for room */
+    uint64_t padding[11];
+} mscc_ring_end;
+
+/* Its data follows. */
+typedef struct mscc_ring {
+    mscc_ring_end end[2]; /* by mscc_direction */
+} mscc_ring;
+
+/* Goes before each stripe, and describes the whole message. */
+typedef struct mscc_envelope {
+    uint64_t count;
+    uint32_t dtype;
+    int32_t tag;
+} mscc_envelope;
+
+/* One transfer of a batch. */
+typedef struct mscc_leg {
+    char *data;
+    uint64_t count : 48, dtype : 8, element_bytes : 8;
+} mscc_leg;
+
+/* One end of a channel, and its transfers in a batch. */
+typedef struct mscc_batch_channel {
+    char *rings;
+    mscc_beacon *beacon; /* its first place stands for the peer */
+    uint32_t capacity;   /* of a ring's data */
+    uint32_t peer;
+    uint8_t ring_shift; /* it has 1 << ring_shift rings */
+    uint8_t direction, first_leg, legs;
+    bool far; /* the peer is on another node */
+} mscc_batch_channel;
+
+typedef struct mscc_batch_call {
+    mscc_port port; /* if a channel is far */
+    uint8_t teams;
+    uint8_t most_rings; /* of any of its channels */
+    uint8_t channels;   /* how many of the following are in use */
+    bool has_tags;      /* or else all are 0 */
+    uint32_t kinds[2];  /* by direction: a signature's kind, but for the dtype */
+    uint64_t ticket;
+    mscc_batch_channel channel[MSCC_CHANNELS];
+    union {
+        mscc_leg legs[MSCC_BATCH_LEGS]; /* each channel's are in order */
+        struct {
+            mscc_leg legs[MSCC_TAGGED_LEGS];
+            int32_t tags[MSCC_TAGGED_LEGS];
+        } tagged;
+    };
+} mscc_batch_call;

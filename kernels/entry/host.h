@@ -1,0 +1,18 @@
+/* The host engine's entry to the algorithms. */
+#pragma once
+
+#include "kernels/args/plan.h"
+#include "kernels/prims/team.h"
+
+/* Runs team number `index` of `call` on this thread. False if it gave up. All teams of one call
+ * must be over before any team of the rank's next call starts. */
+bool mscc_host_run(const mscc_call *call, uint32_t index);
+bool mscc_host_run_plan(const mscc_plan_call *plan, uint32_t index);
+bool mscc_host_exchange(const mscc_exchange *step, uint32_t index);
+void mscc_host_repack(const mscc_repacking *step, uint32_t index);
+
+/* The same for a plan's special kernels, and for the kernel before a gate or, without `gates`, for
+ * a scout. Only a GPU needs those: these forms are in builds with MSCC_TEST_SHAPES. */
+bool mscc_host_run_plan_as(const mscc_plan_call *plan, uint32_t index, mscc_shape shape,
+                           uint32_t has);
+void mscc_host_precede(const mscc_call *call, const mscc_gates *gates, uint32_t index);

@@ -1,0 +1,130 @@
+/* The CUDA engine's entries to the algorithms. The core loads them by name. */
+#include "kernels/entry/dispatch.h"
+#include "kernels/internode/exchange.h"
+#include "kernels/internode/repack.h"
+#include "kernels/nvls/all_reduce.h"
+#include "kernels/p2p/transfers.h"
+#include "kernels/plan/executor.h"
+
+/* Two blocks fit on a multiprocessor. */
+#define KERNEL extern "C" __global__ void __launch_bounds__(MSCC_BLOCK_THREADS, 2)
+
+/* The first word of line number `line` of the arguments from `start` to `end`. A warp for which
+ * there is none takes the very first, which costs it no further miss. */
+MSCC_FN uint32_t word_of_line(const mscc_call *call, uint32_t start, uint32_t end, uint32_t line) {
+    constexpr uint32_t kLine = 64;
+    const uint32_t at = start + line * kLine;
+    return *reinterpret_cast<const uint32_t *>(reinterpret_cast<const char *>(call) +
+                                               (at < end ? at : 0));
+}
+
+/* A launch costs by the byte, so a kernel takes only as much of its argument as it can need. */
+template <uint32_t kBytes>
+struct alignas(mscc_plan_call) StartOf {
+    char bytes[kBytes];
+};
+
+#define CALL_BYTES(ranks) (offsetof(mscc_call, route) + (ranks) * sizeof(mscc_route))
+
+/* Brings the arguments into the cache side by side: a line of the call in each of the warps that
+ * small calls leave idle, and one of what follows it, up to `bytes`. The comparison only keeps the
+ * loads alive. */
+MSCC_FN void fetch_arguments(const mscc_call *call, uint32_t ranks, uint32_t bytes) {
+    constexpr uint32_t kLastIdleWarp = MSCC_WARPS - 3;
+    const uint32_t warp = threadIdx.x / MSCC_WARP;
+    uint32_t word = word_of_line(call, 0, CALL_BYTES(ranks), kLastIdleWarp - warp);
+    if (bytes > sizeof *call) word &= word_of_line(call, sizeof *call, bytes, warp);
+    if (word == MSCC_POISON) block_notes.obstacles = 0;
+}
+
+/* The families wait for the stream themselves; any other kernel does so first. */
+MSCC_FN mscc_team this_block(const mscc_call *call, mscc_shape shape) {
+    return {call, &block_notes, shape, blockIdx.x, 0, 0, false};
+}
+
+#define MSCC_KERNEL(name, families, work, ranks, fit)                            \
+    KERNEL name(const __grid_constant__ StartOf<CALL_BYTES(ranks)> arguments) {  \
+        const mscc_call *call = reinterpret_cast<const mscc_call *>(&arguments); \
+        if (MSCC_SERVES_##families != MSCC_SERVES_ALL)                           \
+            fetch_arguments(call, ranks, sizeof arguments);                      \
+        mscc_team team = this_block(call, {work, ranks, fit});                   \
+        mscc_run(&team, MSCC_SERVES_##families);                                 \
+    }
+#include "kernels/args/kernels.def"
+
+/* A kernel for packets alone has a short script, and no port. */
+template <uint32_t kHas>
+struct PlanSize {
+    static constexpr bool kShort = kHas == MSCC_HAS_WORDS;
+    static constexpr uint32_t kWords = kShort ? MSCC_SHORT_SCRIPT_WORDS : MSCC_SCRIPT_WORDS;
+    static constexpr uint32_t kBytes =
+        kShort ? offsetof(mscc_plan_call, script.code) + kWords * sizeof(uint32_t)
+               : sizeof(mscc_plan_call);
+};
+
+#define MSCC_PLAN_KERNEL(name, has, work, width, fit)                                            \
+    KERNEL name(const __grid_constant__ StartOf<PlanSize<MSCC_HAS_##has>::kBytes> arguments) {   \
+        __shared__ mscc_operand table[MSCC_TABLE_FOR(PlanSize<MSCC_HAS_##has>::kWords)];         \
+        const mscc_plan_call *plan = reinterpret_cast<const mscc_plan_call *>(&arguments);       \
+        if (MSCC_HAS_##has == MSCC_HAS_WORDS)                                                    \
+            fetch_arguments(&plan->call, width, sizeof arguments);                               \
+        const mscc_run_of_plan run =                                                             \
+            mscc_lay_out_script(plan, blockIdx.x, (MSCC_HAS_##has & MSCC_HAS_PORT) != 0, table); \
+        mscc_await_stream();                                                                     \
+        mscc_team team = this_block(&plan->call, {work, width, fit});                            \
+        mscc_run_plan(&team, run, MSCC_HAS_##has);                                               \
+    }
+#include "kernels/args/plan_kernels.def"
+
+KERNEL mscc_arrival(const __grid_constant__ mscc_call call,
+                    const __grid_constant__ mscc_gates gates) {
+    mscc_team team = this_block(&call, MSCC_ANY_SHAPE);
+    mscc_run_arrival(&team, &gates);
+}
+
+KERNEL mscc_scout(const __grid_constant__ mscc_call call) {
+    mscc_team team = this_block(&call, MSCC_ANY_SHAPE);
+    mscc_run_scout(&team);
+}
+
+KERNEL mscc_transfers(const __grid_constant__ mscc_batch_call batch) {
+    __shared__ mscc_batch_notes notes;
+    mscc_await_stream();
+    mscc_run_batch(&batch, &notes, blockIdx.x, false);
+}
+
+KERNEL mscc_far_transfers(const __grid_constant__ mscc_batch_call batch) {
+    __shared__ mscc_batch_notes notes;
+    mscc_await_stream();
+    mscc_run_batch(&batch, &notes, blockIdx.x, true);
+}
+
+KERNEL mscc_far_exchange(const __grid_constant__ mscc_exchange step) {
+    mscc_await_stream();
+    mscc_team team = this_block(&step.call, MSCC_ANY_SHAPE);
+    mscc_run_exchange(&team, &step);
+}
+
+KERNEL mscc_repack(const __grid_constant__ mscc_repacking step) {
+    mscc_await_stream();
+    mscc_run_repacking(&step, blockIdx.x);
+}
+
+/* Set-up's test of peer access, which copies words to and from peers as the algorithms would. */
+extern "C" __global__ void mscc_copy_word(uint64_t *to, const uint64_t *from) {
+    mscc_store_release(to, mscc_load_acquire(from));
+}
+
+#define MSCC_SWITCH_KERNEL(name, dtype)                                                   \
+    KERNEL name(const __grid_constant__ mscc_switch_call step) {                          \
+        mscc_await_stream();                                                              \
+        mscc_team team = this_block(&step.call, {dtype, MSCC_SWITCH_RANKS, MSCC_RAGGED}); \
+        mscc_run_switch(&team, &step);                                                    \
+    }
+MSCC_SWITCH_KERNEL(mscc_switch_float16, MSCC_FLOAT16)
+MSCC_SWITCH_KERNEL(mscc_switch_bfloat16, MSCC_BFLOAT16)
+MSCC_SWITCH_KERNEL(mscc_switch_float32, MSCC_FLOAT32)
+
+extern "C" __global__ void mscc_switch_probe(mscc_switch_channel channel, uint64_t offset) {
+    mscc_probe_switch(&channel, offset);
+}

@@ -1,0 +1,160 @@
+/* An exchange between nodes, as each of its teams runs it.
+ *
+ * Teams copy their tiles into the outgoing slots, and the last to finish posts one put with a
+ * signal for each partner. Then each waits for the partners' messages, checks their signatures and
+ * reduces or copies its tiles out. No team waits for another, so ranks need not agree on a grid. */
+#pragma once
+
+#include "kernels/internode/rail_peers.h"
+#include "kernels/protocol/port.h"
+
+MSCC_FN mscc_partners mscc_partners_of(const mscc_exchange *step) {
+    const mscc_partners partners = {&step->call, step->state, step->beacon, step->partner};
+    return partners;
+}
+
+MSCC_FN uint32_t mscc_other_members(const mscc_exchange *step) {
+    return mscc_everyone(&step->call) & ~mscc_self(&step->call);
+}
+
+/* The number, at its dock, of this phase's message. */
+MSCC_FN uint64_t mscc_message_at(const mscc_exchange *step, mscc_phase phase, uint32_t member) {
+    if (step->restarts) return 0;
+    return mscc_load_relaxed(&step->state->messages[phase][step->partner[member].dock]);
+}
+
+MSCC_FN uint64_t mscc_slot_at(const mscc_exchange *step, uint32_t dock_at, mscc_phase phase,
+                              uint64_t message) {
+    const uint64_t slot = message % MSCC_DOCK_SLOTS + (phase == MSCC_POSTS ? MSCC_DOCK_SLOTS : 0);
+    return dock_at + slot * step->slot_bytes;
+}
+
+/* The first of a slot's two words. */
+MSCC_FN uint64_t mscc_dock_word(uint32_t dock, uint64_t message) {
+    return 2 * ((uint64_t)dock * MSCC_DOCK_SLOTS + message % MSCC_DOCK_SLOTS);
+}
+
+MSCC_FN char *mscc_own_dock_slot(const mscc_exchange *step, mscc_phase phase, uint32_t member) {
+    const uint64_t message = mscc_message_at(step, phase, member);
+    return step->slots + mscc_slot_at(step, step->partner[member].at, phase, message);
+}
+
+MSCC_FN void mscc_exchange_post(mscc_team *team, const mscc_exchange *step) {
+    const mscc_call *call = &step->call;
+    const uint64_t at = (uint64_t)team->index * call->tile;
+    MSCC_FOR_CREWS (crew, mscc_other_members(step)) {
+        const mscc_route *route = &call->route[crew.peer];
+        if (at >= route->send_bytes) continue;
+        char *slot = mscc_own_dock_slot(step, MSCC_POSTS, crew.peer) + MSCC_SLOT_HEADER;
+        mscc_copy(crew, slot + at, route->send + at, mscc_clip(route->send_bytes, at, call->tile),
+                  MSCC_UNSTAGED);
+    }
+    if (!mscc_is_last_through(step->state, MSCC_POSTS, call->teams)) return;
+    MSCC_FOR_PEERS (member, team) {
+        if (member == call->rank) continue;
+        const mscc_partner *partner = &step->partner[member];
+        const uint64_t message = mscc_message_at(step, MSCC_POSTS, member);
+        const mscc_port_request request = {
+            partner->rank,
+            MSCC_DOCK_REGION,
+            mscc_slot_at(step, partner->at, MSCC_POSTS, message),
+            mscc_slot_at(step, partner->their_at, MSCC_TAKES, message),
+            MSCC_SLOT_HEADER + call->route[member].send_bytes,
+            mscc_dock_word(partner->their_dock, message),
+            mscc_dock_word(partner->dock, message) + 1,
+            1};
+        const mscc_pair header = {partner->says, call->signature.kind};
+        mscc_pair_store((mscc_packet *)(step->slots + request.from), header);
+        mscc_store_relaxed(&step->state->messages[MSCC_POSTS][partner->dock], message + 1);
+        mscc_port_post(&step->port, request);
+    }
+    mscc_port_nudge(&step->port);
+}
+
+/* For the greeters. A rank may exit after its last call, so that also waits until its own messages
+ * have left. */
+MSCC_FN void mscc_await_partners(mscc_team *team, const mscc_exchange *step) {
+    const mscc_call *call = &step->call;
+    mscc_patience patience = mscc_new_patience();
+    for (uint32_t missing = mscc_other_members(step);;) {
+        uint32_t still = 0;
+        MSCC_FOR_PEERS (member, team) {
+            if (!(missing >> member & 1)) continue;
+            const mscc_partner *partner = &step->partner[member];
+            const uint64_t *words = &step->words[mscc_dock_word(
+                partner->dock, mscc_message_at(step, MSCC_TAKES, member))];
+            if (mscc_load_acquire(&words[0]) == 0 || mscc_load_acquire(&words[1]) == 0) {
+                still |= 1u << member;
+                continue;
+            }
+            const char *slot = mscc_own_dock_slot(step, MSCC_TAKES, member);
+            const mscc_pair header = mscc_pair_load((const mscc_packet *)slot);
+            team->notes->arena[member] = (uint64_t)slot + MSCC_SLOT_HEADER;
+            if (header.low == partner->expects && header.high == call->signature.kind) continue;
+            const mscc_signature theirs = {header.low, (uint32_t)header.high};
+            mscc_report_exchange(mscc_partners_of(step), MSCC_FAULT_MISMATCH, member, theirs);
+            team->failed = true;
+            return;
+        }
+        missing = still;
+        if (missing == 0) return;
+        if (!mscc_port_pause(&step->port, &patience)) continue;
+        patience.gone = mscc_look_for_partners(mscc_partners_of(step), missing, patience.gone);
+        team->failed = patience.gone == MSCC_GIVE_UP;
+        if (team->failed) return;
+    }
+}
+
+MSCC_FN void mscc_exchange_take(mscc_team *team, const mscc_exchange *step) {
+    const mscc_call *call = &step->call;
+    const uint64_t at = (uint64_t)team->index * call->tile;
+    const uint64_t *slots = team->notes->arena;
+    if (mscc_is_greeter()) mscc_await_partners(team, step);
+    if (!mscc_sync(team)) return;
+    if (call->pattern == MSCC_MOVE) {
+        MSCC_FOR_CREWS (crew, mscc_other_members(step)) {
+            const mscc_route *route = &call->route[crew.peer];
+            if (at >= route->recv_bytes) continue;
+            mscc_copy(crew, route->recv + at, (const char *)slots[crew.peer] + at,
+                      mscc_clip(route->recv_bytes, at, call->tile), MSCC_UNSTAGED);
+        }
+    } else if (at < call->own.recv_bytes) {
+        const mscc_spread output = {slots, 0, call->own.recv + at, mscc_self(call), false, false};
+        const mscc_spread inputs = {slots, at,   call->own.send + at, mscc_everyone(call),
+                                    false, false};
+        mscc_combine(team, output, NULL, inputs, mscc_clip(call->own.recv_bytes, at, call->tile));
+    }
+    if (!mscc_is_last_through(step->state, MSCC_TAKES, call->teams)) return;
+    MSCC_FOR_PEERS (member, team) {
+        const uint32_t dock = step->partner[member].dock;
+        if (member == call->rank) {
+            mscc_add(&step->state->exchanges, 1);
+            continue;
+        }
+        const uint64_t message = mscc_message_at(step, MSCC_TAKES, member);
+        const mscc_pair cleared = {0, 0};
+        mscc_pair_store(&step->words[mscc_dock_word(dock, message)], cleared);
+        mscc_store_relaxed(&step->state->messages[MSCC_TAKES][dock], message + 1);
+    }
+}
+
+MSCC_COLD void mscc_spoil_exchange(const mscc_exchange *step, uint32_t index) {
+    const mscc_call *call = &step->call;
+    const uint64_t at = (uint64_t)index * call->tile;
+    for (uint32_t member = 0; call->nan != 0 && member < call->world; member++) {
+        const mscc_route *route = &call->route[member];
+        if (at < route->recv_bytes)
+            mscc_fill(route->recv + at, call->nan, mscc_clip(route->recv_bytes, at, call->tile));
+    }
+}
+
+MSCC_FN void mscc_run_exchange(mscc_team *team, const mscc_exchange *step) {
+    team->failed = mscc_lane() == 0 && mscc_load_relaxed(&step->call.state->failed) != 0;
+    if (team->failed)
+        mscc_report_exchange(mscc_partners_of(step), MSCC_FAULT_ABORTED, 0, step->call.signature);
+    if (mscc_sync(team) && step->does[MSCC_POSTS]) mscc_exchange_post(team, step);
+    if (!team->failed && step->does[MSCC_TAKES]) mscc_exchange_take(team, step);
+    if (!team->failed) return;
+    if (step->does[MSCC_TAKES]) mscc_spoil_exchange(step, team->index);
+    if (mscc_lane() == 0) mscc_hold_stream(step->beacon, MSCC_IN_USE);
+}

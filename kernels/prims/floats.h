@@ -1,0 +1,112 @@
+/* Conversions between float and the 8- and 16-bit formats. All round to nearest, ties to even, and
+ * keep subnormals, so that both engines get the same bits. */
+#pragma once
+
+#include <string.h>
+
+#include "kernels/args/call.h"
+
+MSCC_FN uint32_t mscc_bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+MSCC_FN float mscc_float_of(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+/* A format with fewer exponent bits than float. Patterns are magnitudes, without the sign. */
+typedef struct mscc_format {
+    uint32_t bits, mantissa, bias;
+    uint32_t largest;  /* the pattern of the largest finite value */
+    uint32_t overflow; /* what anything larger becomes: infinity if there is one, or else NaN */
+    uint32_t nan;      /* the sign bit itself in a format whose only NaN takes the place of -0 */
+} mscc_format;
+
+enum { MSCC_FLOAT_INFINITY = 0x7f800000, MSCC_FLOAT_NAN = 0x7fc00000 };
+
+/* `when ? yes : no` with no branch, which would keep the host compiler from vectorising a loop. */
+MSCC_FN uint32_t mscc_pick(bool when, uint32_t yes, uint32_t no) {
+    const uint32_t mask = 0u - when;
+    return (yes & mask) | (no & ~mask);
+}
+
+MSCC_FN float mscc_decode(uint32_t pattern, mscc_format format) {
+    const uint32_t sign_bit = 1u << (format.bits - 1), magnitude = pattern & (sign_bit - 1);
+    const uint32_t normal = (magnitude << (23 - format.mantissa)) + ((127 - format.bias) << 23);
+    const float least = mscc_float_of((128 - format.bias - format.mantissa) << 23);
+    uint32_t bits = mscc_pick(magnitude >> format.mantissa == 0,
+                              mscc_bits_of((float)(int32_t)magnitude * least), normal);
+    bits = mscc_pick((magnitude > format.largest) | (pattern == format.nan), MSCC_FLOAT_NAN, bits);
+    bits = mscc_pick((magnitude == format.overflow) & (format.overflow != format.nan),
+                     MSCC_FLOAT_INFINITY, bits);
+    return mscc_float_of(bits | (pattern & sign_bit) << (32 - format.bits));
+}
+
+MSCC_FN uint32_t mscc_encode(float value, mscc_format format) {
+    const uint32_t sign_bit = 1u << (format.bits - 1), dropped = 23 - format.mantissa;
+    const uint32_t bits = mscc_bits_of(value), magnitude = bits & 0x7fffffff;
+    const uint32_t rounded = magnitude + (1u << (dropped - 1)) - 1 + (magnitude >> dropped & 1);
+    const uint32_t normal = (rounded - ((127 - format.bias) << 23)) >> dropped;
+    /* Adding a number whose last place is the least subnormal lets the adder do the rounding. */
+    const uint32_t anchor = (128 - format.bias + dropped) << 23;
+    const uint32_t small = mscc_bits_of(mscc_float_of(magnitude) + mscc_float_of(anchor)) - anchor;
+    uint32_t pattern = mscc_pick(magnitude < (128 - format.bias) << 23, small, normal);
+    pattern = mscc_pick(pattern > format.largest, format.overflow, pattern);
+    pattern = mscc_pick(magnitude > MSCC_FLOAT_INFINITY, format.nan, pattern);
+    const bool has_sign = (pattern != 0) | (format.nan != sign_bit);
+    return pattern | mscc_pick(has_sign, bits >> (32 - format.bits) & sign_bit, 0);
+}
+
+#define MSCC_FORMAT(name, stored, ...)                \
+    MSCC_FN float mscc_widen_##name(stored pattern) { \
+        const mscc_format format = {__VA_ARGS__};     \
+        return mscc_decode(pattern, format);          \
+    }                                                 \
+    MSCC_FN stored mscc_narrow_##name(float value) {  \
+        const mscc_format format = {__VA_ARGS__};     \
+        return (stored)mscc_encode(value, format);    \
+    }
+
+MSCC_FORMAT(FLOAT8_E4M3FN, uint8_t, 8, 3, 7, 0x7e, 0x7f, 0x7f)
+MSCC_FORMAT(FLOAT8_E5M2, uint8_t, 8, 2, 15, 0x7b, 0x7c, 0x7f)
+MSCC_FORMAT(FLOAT8_E4M3FNUZ, uint8_t, 8, 3, 8, 0x7f, 0x80, 0x80)
+MSCC_FORMAT(FLOAT8_E5M2FNUZ, uint8_t, 8, 2, 16, 0x7f, 0x80, 0x80)
+
+MSCC_FN float mscc_widen_BFLOAT16(uint16_t pattern) {
+    return mscc_float_of((uint32_t)pattern << 16);
+}
+
+#ifdef __CUDACC__
+
+MSCC_FN float mscc_widen_FLOAT16(uint16_t pattern) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(pattern));
+    return value;
+}
+
+MSCC_FN uint16_t mscc_narrow_FLOAT16(float value) {
+    uint16_t pattern;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(pattern) : "f"(value));
+    return pattern;
+}
+
+MSCC_FN uint16_t mscc_narrow_BFLOAT16(float value) {
+    uint16_t pattern;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(pattern) : "f"(value));
+    return pattern;
+}
+
+#else
+
+MSCC_FORMAT(FLOAT16, uint16_t, 16, 10, 15, 0x7bff, 0x7c00, 0x7e00)
+
+MSCC_FN uint16_t mscc_narrow_BFLOAT16(float value) {
+    const uint32_t bits = mscc_bits_of(value), rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (uint16_t)(mscc_pick(value != value, MSCC_FLOAT_NAN, rounded) >> 16);
+}
+
+#endif

@@ -1,0 +1,352 @@
+/* The primitives in host form: a team is one thread. kernels/prims/team.h lists them. */
+#pragma once
+
+#include <string.h>
+
+#include "kernels/args/fifo.h"
+#include "kernels/prims/host/copy.h"
+#include "kernels/prims/team.h"
+
+/* A test build calls this before every access that another thread may see, to add delays. */
+#ifdef MSCC_TEST_JITTER
+void mscc_test_jitter(void);
+#else
+#define mscc_test_jitter() ((void)0)
+#endif
+
+/* Another calls this for every access that may be to a peer's memory, to count bytes. */
+#ifdef MSCC_TEST_TRAFFIC
+void mscc_test_traffic(const void *at, uint64_t bytes, bool writes);
+#else
+#define mscc_test_traffic(at, bytes, writes) ((void)0)
+#endif
+
+/* ---- Lanes ----------------------------------------------------------------------------------- */
+
+MSCC_FN uint32_t mscc_lane(void) {
+    return 0;
+}
+
+MSCC_FN uint32_t mscc_lanes(void) {
+    return 1;
+}
+
+MSCC_FN bool mscc_any(bool mine) {
+    return mine;
+}
+
+MSCC_FN bool mscc_any_apart(bool mine) {
+    return mine;
+}
+
+MSCC_FN bool mscc_all(bool mine) {
+    return mine;
+}
+
+/* The greeters are a group of lanes that includes those of MSCC_FOR_PEERS. */
+MSCC_FN bool mscc_is_greeter(void) {
+    return true;
+}
+
+/* Adds up what the greeters have. All of them call it. */
+MSCC_FN uint32_t mscc_sum_over_peers(uint32_t mine) {
+    return mine;
+}
+
+MSCC_FN mscc_crew mscc_first_crew(uint32_t mask) {
+    if (mask == 0) return (mscc_crew){0};
+    return (mscc_crew){
+        .peer = (uint32_t)__builtin_ctz(mask), .lanes = 1, .rest = mask & (mask - 1)};
+}
+
+MSCC_FN void mscc_next_crew(mscc_crew *crew) {
+    *crew = mscc_first_crew(crew->rest);
+}
+
+/* ---- Words ----------------------------------------------------------------------------------- */
+
+MSCC_FN uint64_t mscc_load_relaxed(const uint64_t *at) {
+    mscc_test_traffic(at, sizeof *at, false);
+    return __atomic_load_n(at, __ATOMIC_RELAXED);
+}
+
+MSCC_FN uint64_t mscc_load_acquire(const uint64_t *at) {
+    mscc_test_jitter();
+    mscc_test_traffic(at, sizeof *at, false);
+    return __atomic_load_n(at, __ATOMIC_ACQUIRE);
+}
+
+MSCC_FN void mscc_store_relaxed(uint64_t *at, uint64_t value) {
+    mscc_test_traffic(at, sizeof value, true);
+    __atomic_store_n(at, value, __ATOMIC_RELAXED);
+}
+
+MSCC_FN void mscc_store_release(uint64_t *at, uint64_t value) {
+    mscc_test_jitter();
+    mscc_test_traffic(at, sizeof value, true);
+    __atomic_store_n(at, value, __ATOMIC_RELEASE);
+}
+
+/* Says that the team has finished reading, and nothing about what it wrote. */
+MSCC_FN void mscc_store_after_reads(uint64_t *at, uint64_t value) {
+    mscc_store_release(at, value);
+}
+
+/* These two return the earlier value. They and the next three work only on mscc_state. */
+MSCC_FN uint64_t mscc_add(uint64_t *at, uint64_t value) {
+    mscc_test_jitter();
+    return __atomic_fetch_add(at, value, __ATOMIC_RELAXED);
+}
+
+MSCC_FN uint64_t mscc_swap(uint64_t *at, uint64_t value) {
+    return __atomic_exchange_n(at, value, __ATOMIC_RELAXED);
+}
+
+/* mscc_add, for a caller that needs no answer. */
+MSCC_FN void mscc_tally(uint64_t *at, uint64_t value) {
+    mscc_add(at, value);
+}
+
+/* Counts from 0 to `last`, and then starts again. Returns the earlier value. */
+MSCC_FN uint32_t mscc_draw(uint32_t *at, uint32_t last) {
+    uint32_t earlier = __atomic_load_n(at, __ATOMIC_RELAXED);
+    mscc_test_jitter();
+    while (!__atomic_compare_exchange_n(at, &earlier, earlier >= last ? 0 : earlier + 1, true,
+                                        __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+        continue;
+    }
+    return earlier;
+}
+
+/* mscc_add that both releases and acquires. */
+MSCC_FN uint64_t mscc_add_ordered(uint64_t *at, uint64_t value) {
+    return __atomic_fetch_add(at, value, __ATOMIC_ACQ_REL);
+}
+
+MSCC_FN void mscc_fence(void) {
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+}
+
+/* ---- Packets --------------------------------------------------------------------------------- */
+
+MSCC_FN void mscc_pair_store(mscc_packet *at, mscc_pair pair) {
+    mscc_store_relaxed(at, pair.low);
+    mscc_store_relaxed(at + 1, pair.high);
+}
+
+MSCC_FN mscc_pair mscc_pair_load(const mscc_packet *at) {
+    return (mscc_pair){mscc_load_relaxed(at), mscc_load_relaxed(at + 1)};
+}
+
+MSCC_FN void mscc_pair_store_if(uint32_t wanted, mscc_packet *at, mscc_pair pair) {
+    if (wanted) mscc_pair_store(at, pair);
+}
+
+MSCC_FN void mscc_pair_load_if(uint32_t wanted, const mscc_packet *at, mscc_pair *pair) {
+    if (wanted) *pair = mscc_pair_load(at);
+}
+
+/* Publishes whatever this rank did before the call. */
+MSCC_FN void mscc_pair_store_on_entry(mscc_packet *at, mscc_pair pair) {
+    mscc_store_relaxed(at, pair.low);
+    mscc_store_release(at + 1, pair.high);
+}
+
+MSCC_FN mscc_pair mscc_pair_load_acquire(const mscc_packet *at) {
+    return (mscc_pair){mscc_load_relaxed(at), mscc_load_acquire(at + 1)};
+}
+
+/* The first `bytes` bytes at `at`, or the first eight, at any alignment. `whole` promises an
+ * aligned word. */
+MSCC_FN uint64_t mscc_read_word(const char *at, uint32_t bytes, bool whole) {
+    uint64_t word = 0;
+    if (whole || bytes >= sizeof word) {
+        memcpy(&word, at, sizeof word);
+    } else {
+        memcpy(&word, at, bytes);
+    }
+    return word;
+}
+
+MSCC_FN void mscc_write_word(char *at, uint64_t word, uint32_t bytes, bool whole) {
+    if (whole || bytes >= sizeof word) {
+        memcpy(at, &word, sizeof word);
+    } else {
+        memcpy(at, &word, bytes);
+    }
+}
+
+/* ---- Streams: on the host a call starts when the one before it is over ------------------------
+ */
+
+MSCC_FN void mscc_await_stream(void) {}
+MSCC_FN void mscc_invite_successor(void) {}
+
+/* ---- Waiting --------------------------------------------------------------------------------- */
+
+#ifdef __cplusplus
+extern "C" { /* users' host kernels may be C++ */
+#endif
+
+/* Lets a little time pass: spins, then yields the core, then sleeps on `doorbell`. True when it is
+ * time to look for faults. The caller polls again between any two calls. */
+MSCC_API bool mscc_host_pause(uint32_t *doorbell, mscc_patience *patience);
+
+/* Wakes whoever sleeps on `doorbell`. An mscc_fence must lie between the news and this. */
+MSCC_API void mscc_host_ring(uint32_t *doorbell);
+
+int64_t mscc_host_time_since(int64_t moment);
+
+#ifdef __cplusplus
+}
+#endif
+
+MSCC_FN bool mscc_pause(void *doorbell, mscc_patience *patience) {
+    return mscc_host_pause((uint32_t *)doorbell, patience);
+}
+
+/* When a wait became slow, and how long ago. For after an mscc_pause that says to look for faults.
+ */
+MSCC_FN int64_t mscc_slow_since(const mscc_patience *patience) {
+    return patience->since;
+}
+
+MSCC_FN int64_t mscc_slow_for(const mscc_patience *patience) {
+    return mscc_host_time_since(patience->since);
+}
+
+/* Follows a store that whoever sleeps on `doorbell` may be waiting for. */
+MSCC_FN void mscc_wake(uint32_t *doorbell) {
+    mscc_fence();
+    mscc_host_ring(doorbell);
+}
+
+/* Follows stores that the ranks of `mask` may be waiting for. */
+MSCC_FN void mscc_notify(const mscc_call *call, uint32_t mask) {
+    mscc_fence();
+    MSCC_FOR_RANKS (peer, mask) {
+        mscc_host_ring((uint32_t *)call->route[peer].arena);
+    }
+}
+
+/* mscc_pause, in a wait for what a proxy brings. */
+MSCC_FN bool mscc_port_pause(const mscc_port *port, mscc_patience *patience) {
+    if (!port->help(port->proxy, patience->armed))
+        return mscc_host_pause(&port->fifo->doorbell, patience);
+    *patience = (mscc_patience){.gone = patience->gone};
+    return false;
+}
+
+/* Follows posts. */
+MSCC_FN void mscc_port_nudge(const mscc_port *port) {
+    port->help(port->proxy, false);
+}
+
+/* ---- Ranges ---------------------------------------------------------------------------------- */
+
+MSCC_FN void mscc_copy(mscc_crew crew, char *to, const char *from, uint32_t bytes,
+                       mscc_passage passage) {
+    (void)crew;
+    mscc_test_jitter();
+    mscc_test_traffic(from, bytes, false);
+    mscc_test_traffic(to, bytes, true);
+    if (to == from || bytes == 0) return;
+    if (passage == MSCC_UNSTAGED) {
+        memcpy(to, from, bytes);
+    } else {
+        mscc_copy_lines(to, from, bytes, passage == MSCC_INTO_STAGING);
+    }
+}
+
+/* A haul is a copy out of staging for each of several crews, all done when it is closed. No copy
+ * may write what another reads. */
+MSCC_FN void mscc_open_haul(mscc_haul *haul) {
+    haul->count = 0;
+}
+
+MSCC_FN void mscc_collect(mscc_haul *haul, mscc_crew crew, char *to, const char *from,
+                          uint32_t bytes) {
+    (void)crew;
+    mscc_test_traffic(from, bytes, false);
+    mscc_test_traffic(to, bytes, true);
+    const mscc_load load = {to, from, bytes};
+    if (to != from && bytes != 0) haul->of[haul->count++] = load;
+}
+
+MSCC_FN void mscc_close_haul(const mscc_haul *haul) {
+    mscc_test_jitter();
+    mscc_haul_lines(haul);
+}
+
+/* One share of a copy, for each of any number of threads. */
+MSCC_FN void mscc_copy_by(uint32_t lane, uint32_t lanes, char *to, const char *from,
+                          uint64_t bytes) {
+    const uint64_t share = (bytes + lanes - 1) / lanes, at = share * lane;
+    if (at < bytes) memmove(to + at, from + at, bytes - at < share ? bytes - at : share);
+}
+
+MSCC_FN void mscc_fill(char *to, uint8_t byte, uint32_t bytes) {
+    memset(to, byte, bytes);
+}
+
+void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
+                       uint32_t bytes);
+
+/* Reduces the ranges of `from` in rank order, or takes its only one, and writes the result to each
+ * range of `to`, and to `also` if that is set. A target may be one of the sources. */
+MSCC_FN void mscc_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
+                          uint32_t bytes) {
+    mscc_test_jitter();
+    MSCC_FOR_RANKS (rank, from.ranks) {
+        mscc_test_traffic(mscc_spread_at(from, rank, team->call->rank), bytes, false);
+    }
+    MSCC_FOR_RANKS (rank, to.ranks) {
+        mscc_test_traffic(mscc_spread_at(to, rank, team->call->rank), bytes, true);
+    }
+    mscc_test_traffic(also, also ? bytes : 0, true);
+    mscc_host_combine(team, to, also, from, bytes);
+}
+
+/* ---- Lists ----------------------------------------------------------------------------------- */
+
+typedef mscc_ranges mscc_list;
+
+MSCC_FN uint32_t mscc_entry_lane(void) {
+    return 0;
+}
+
+MSCC_FN uint32_t mscc_entry_lanes(void) {
+    return 1;
+}
+
+/* The list for the next mscc_combine_list, which may be `spare`. */
+MSCC_FN mscc_list *mscc_open_list(mscc_list *spare) {
+    return spare;
+}
+
+void mscc_host_reduce(const mscc_ranges *work, uint32_t dtype, uint32_t bytes);
+
+/* Reduces the list's sources in their order into each of its targets. One may be a source. */
+MSCC_FN void mscc_combine_list(const mscc_team *team, mscc_list *list, mscc_listed listed,
+                               uint32_t bytes) {
+    mscc_test_jitter();
+    list->slots = listed.leaves ? 0 : 1;
+    list->factors = NULL;
+    list->sources = listed.sources;
+    list->targets = listed.targets;
+    list->ranks = listed.ranks;
+    list->reduction = team->call->reduction;
+    mscc_host_reduce(list, team->call->dtype, bytes);
+}
+
+/* The sum of the first `count` words times `scale`, which is 1 over a power of two. */
+MSCC_FN uint64_t mscc_sum_some(const mscc_team *team, mscc_words words, uint32_t count,
+                               float scale) {
+    uint64_t sum = 0;
+    mscc_list list;
+    for (uint32_t i = 0; i < count; i++) list.from[i] = (const char *)&words.of[i];
+    list.to[0] = (char *)&sum;
+    const mscc_listed listed = {count, 1, (uint32_t)(1 / scale), true};
+    mscc_combine_list(team, &list, listed, sizeof sum);
+    return sum;
+}

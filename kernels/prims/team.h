@@ -1,0 +1,209 @@
+/* A team runs one share of a call: a thread block on a GPU, a thread on the host. Its members are
+ * called lanes. These types and helpers are the same for both engines.
+ *
+ * An engine's primitives.h then supplies, under the same names:
+ *
+ *   lanes       mscc_lane, mscc_lanes, mscc_any, mscc_any_apart, mscc_all, mscc_is_greeter,
+ *               mscc_sum_over_peers, mscc_first_crew, mscc_next_crew
+ *   words       mscc_load_relaxed and _acquire, mscc_store_relaxed, _release and _after_reads,
+ *               mscc_add, mscc_add_ordered, mscc_tally, mscc_draw, mscc_swap, mscc_fence
+ *   packets     mscc_pair_store, _if and _on_entry, mscc_pair_load, _if and _acquire,
+ *               mscc_read_word, mscc_write_word, mscc_sum_some
+ *   streams     mscc_await_stream, mscc_invite_successor
+ *   waiting     mscc_pause, mscc_slow_since and _for, mscc_notify, mscc_wake,
+ *               mscc_port_pause, mscc_port_nudge
+ *   ranges      mscc_copy, mscc_copy_by, mscc_fill, mscc_combine,
+ *               mscc_haul, mscc_open_haul, mscc_collect, mscc_close_haul
+ *   lists       mscc_list, mscc_entry_lane and _lanes, mscc_open_list, mscc_combine_list */
+#pragma once
+
+#include "kernels/args/call.h"
+
+/* The fields of a greeting. */
+enum {
+    MSCC_SAYS_KIND,
+    MSCC_SAYS_COUNT,
+    MSCC_SAYS_SEND,
+    MSCC_SAYS_RECV,
+    MSCC_SAYS_FACTOR,
+    MSCC_SAYS,
+    MSCC_SAYS_STARTED = MSCC_SAYS /* has only its flag, and nobody depends on it */
+};
+
+/* What stands in the way of a direct call, of its fastest loop, and of inviting the next kernel.
+ * Each is a byte that counts ranks. */
+enum { MSCC_UNMAPPED = 1, MSCC_UNALIGNED = 1 << 8, MSCC_UNSTARTED = 1 << 16 };
+
+enum {
+    MSCC_VECTOR = 16,                            /* the bytes of a GPU's widest access */
+    MSCC_ROW = MSCC_BLOCK_THREADS * MSCC_VECTOR, /* what a block moves with one for each thread */
+};
+
+/* The state's words, as a team found them on entering a call. */
+typedef struct mscc_ticket {
+    uint64_t entered, left, failed;
+} mscc_ticket;
+
+/* What all lanes of a team share. */
+typedef struct __attribute__((aligned(16))) mscc_notes {
+    mscc_ticket ticket;
+    uint32_t flag, half_at;
+    uint32_t obstacles; /* all that mscc_hear found */
+    uint32_t drawn[2];  /* see direct.h */
+    uint64_t arena[MSCC_MAX_RANKS];
+    uint64_t unpacked[MSCC_MAX_RANKS];
+    uint64_t offer[2][MSCC_MAX_RANKS];         /* our send and recv ranges, as a peer maps them */
+    uint64_t heard[MSCC_SAYS][MSCC_MAX_RANKS]; /* the greetings */
+} mscc_notes;
+
+/* Each lane has its own copy. */
+typedef struct mscc_team {
+    const mscc_call *call;
+    mscc_notes *notes;
+    mscc_shape shape;
+    uint32_t index;
+    uint32_t flag;    /* of this call's packets */
+    uint32_t half_at; /* this call's half of every arena */
+    uint32_t failed;  /* 1: this lane has given up; mscc_sync tells the others */
+} mscc_team;
+
+/* Eight bytes for each rank of a batch: the ranks that a lane deals with at once. */
+enum { MSCC_WIDEST_BATCH = 8 };
+typedef struct mscc_words {
+    uint64_t of[MSCC_WIDEST_BATCH];
+} mscc_words;
+
+/* The lanes of a team that deal with one peer. A GPU serves all peers at once, with a crew of warps
+ * for each. The host serves them in turn. */
+typedef struct mscc_crew {
+    uint32_t peer, lane, lanes;
+    uint32_t rest; /* the peers that are still to come */
+} mscc_crew;
+
+/* One range on each of several ranks: `offset` past the rank's `base`, but `own`, if that is set,
+ * on this rank. */
+typedef struct mscc_spread {
+    const uint64_t *base;
+    uint64_t offset;
+    const char *own;
+    uint32_t ranks;
+    bool aligned; /* all but `own` are known to start at a multiple of MSCC_VECTOR */
+    bool staged;  /* all but `own` are in scratch: see mscc_passage */
+} mscc_spread;
+
+/* What a list of ranges has. */
+typedef struct mscc_listed {
+    uint32_t sources, targets;
+    uint32_t ranks; /* what a mean divides by */
+    bool leaves;    /* the first target is no scratch: see mscc_passage */
+} mscc_listed;
+
+/* Staging scratch is used again and again, and should stay in a GPU's cache. So what a copy has
+ * read on its way into or out of scratch, and what it writes elsewhere, is marked to leave the
+ * cache first. */
+typedef enum mscc_passage { MSCC_UNSTAGED, MSCC_INTO_STAGING, MSCC_OUT_OF_STAGING } mscc_passage;
+
+/* How long one wait has lasted. */
+typedef struct mscc_patience {
+    uint32_t spins;
+    uint32_t gone; /* the ranks that had gone before the latest poll */
+    bool armed;    /* host: the doorbell is set */
+    int64_t since; /* see mscc_slow_since */
+} mscc_patience;
+
+#define MSCC_FOR_LANES(i, count) for (uint32_t i = mscc_lane(); (i) < (count); (i) += mscc_lanes())
+
+/* A lane for each rank, from among the greeters. On a GPU this is no loop. */
+#define MSCC_FOR_PEERS(peer, team)                             \
+    for (uint32_t peer = mscc_lanes() - 1 - mscc_lane();       \
+         (peer) < mscc_world(team) && (peer) < MSCC_MAX_RANKS; \
+         (peer) = mscc_lanes() == 1 ? (peer) + 1 : (uint32_t)MSCC_MAX_RANKS)
+
+/* Shares up to a few dozen entries among the lanes of a list, or among the greeters. */
+#define MSCC_FOR_ENTRIES(i, count) \
+    for (uint32_t i = mscc_entry_lane(); (i) < (count); (i) += mscc_entry_lanes())
+
+#define MSCC_FOR_CREWS(crew, mask) \
+    for (mscc_crew crew = mscc_first_crew(mask); (crew).lanes != 0; mscc_next_crew(&(crew)))
+
+/* The offsets of this team's tiles within the first `bytes` bytes of a bulk route. */
+#define MSCC_FOR_TILES(at, team, bytes)                                              \
+    for (uint64_t at = (uint64_t)(team)->index * (team)->call->tile; (at) < (bytes); \
+         (at) += (team)->call->stride)
+
+/* How many of `total` bytes lie in the `most` bytes from `at` on. */
+MSCC_FN uint32_t mscc_clip(uint64_t total, uint64_t at, uint32_t most) {
+    if (at >= total) return 0;
+    return total - at < most ? (uint32_t)(total - at) : most;
+}
+
+/* Of the call, from 0. For after mscc_enter. */
+MSCC_FN uint64_t mscc_number(const mscc_team *team) {
+    return team->notes->ticket.entered / MSCC_TICKET;
+}
+
+MSCC_FN uint32_t mscc_everyone(const mscc_call *call) {
+    return (1u << (uint32_t)call->world) - 1;
+}
+
+MSCC_FN uint32_t mscc_self(const mscc_call *call) {
+    return 1u << call->rank;
+}
+
+MSCC_FN bool mscc_is_full(const mscc_team *team) {
+    return team->shape.fit >= MSCC_FULL;
+}
+
+MSCC_FN uint32_t mscc_world(const mscc_team *team) {
+    return mscc_is_full(team) ? team->shape.ranks : team->call->world;
+}
+
+/* `ranks`, one of the call's masks of routes. */
+MSCC_FN uint32_t mscc_routes(const mscc_team *team, uint32_t ranks) {
+    return mscc_is_full(team) ? (1u << team->shape.ranks) - 1 : ranks;
+}
+
+MSCC_FN bool mscc_reduces(const mscc_team *team) {
+    return team->shape.work == MSCC_ANY_WORK ? team->call->reduces : team->shape.work != MSCC_MOVES;
+}
+
+MSCC_FN bool mscc_only_moves(const mscc_team *team) {
+    return !mscc_reduces(team) && team->call->pattern == MSCC_MOVE;
+}
+
+MSCC_FN char *mscc_spread_at(mscc_spread spread, uint32_t rank, uint32_t own_rank) {
+    const bool own = spread.own && rank == own_rank;
+    return own ? (char *)spread.own : (char *)(spread.base[rank] + spread.offset);
+}
+
+MSCC_FN mscc_packet mscc_pack(uint32_t data, uint32_t flag) {
+    return (uint64_t)flag << 32 | data;
+}
+
+MSCC_FN uint32_t mscc_flag_of(mscc_packet packet) {
+    return (uint32_t)(packet >> 32);
+}
+
+/* Two packets side by side, which carry eight bytes. */
+typedef struct mscc_pair {
+    mscc_packet low, high;
+} mscc_pair;
+
+MSCC_FN mscc_pair mscc_pair_of(uint64_t data, uint32_t flag) {
+    const mscc_pair pair = {mscc_pack((uint32_t)data, flag),
+                            mscc_pack((uint32_t)(data >> 32), flag)};
+    return pair;
+}
+
+/* 0 if both have the flag. */
+MSCC_FN uint32_t mscc_pair_lacks(mscc_pair pair, uint32_t flag) {
+    return (mscc_flag_of(pair.low) ^ flag) | (mscc_flag_of(pair.high) ^ flag);
+}
+
+MSCC_FN bool mscc_pair_has(mscc_pair pair, uint32_t flag) {
+    return mscc_pair_lacks(pair, flag) == 0;
+}
+
+MSCC_FN uint64_t mscc_pair_data(mscc_pair pair) {
+    return pair.high << 32 | (uint32_t)pair.low;
+}

@@ -1,0 +1,29 @@
+/* Ranks that share a GPU without MPS take turns on it, and a kernel that spins keeps its turn for
+ * milliseconds. A stream that waits for a word gives its turn up. So there a kernel that waits for
+ * nothing goes before each call and shuts this rank's gate, the stream waits at the gate, and the
+ * last rank to arrive opens all gates.
+ *
+ * No result depends on a gate. The service thread opens it on every tick, after which the call's
+ * kernel waits as usual, under the usual watch. */
+#pragma once
+
+#include "kernels/protocol/header.h"
+
+/* For one lane. The fences make sure that of two ranks that arrive at once, one sees the other, and
+ * that whoever sees an arrival opens that gate after it was shut. The same goes for an abort. */
+MSCC_FN void mscc_knock(const mscc_call *call, const mscc_gates *gates) {
+    if (mscc_load_relaxed(&call->state->failed) != 0) return;
+    const uint64_t arrived = mscc_load_relaxed(&call->state->left) / MSCC_TICKET + 1;
+    mscc_gate *own = gates->of[call->rank];
+    mscc_store_relaxed(&own->open, 0);
+    mscc_store_release(&own->arrived, arrived);
+    mscc_fence();
+    bool last = true;
+    for (uint32_t peer = 0; peer < call->world; peer++) {
+        last &= mscc_load_acquire(&gates->of[peer]->arrived) >= arrived;
+    }
+    if (mscc_load_relaxed(&call->control->beacon.abort) != 0) mscc_store_relaxed(&own->open, 1);
+    for (uint32_t peer = 0; last && peer < call->world; peer++) {
+        mscc_store_relaxed(&gates->of[peer]->open, 1);
+    }
+}
