@@ -28,10 +28,10 @@ def commands() -> list[list[object]]:
     folders = ("benchmarks", "csrc", "examples", "kernels", "tests")
     suffixes = ("c", "h", "cpp", "hpp", "cu", "cuh")
     native = files(*(f"{folder}/**/*.{suffix}" for folder in folders for suffix in suffixes))
-    flags = [*description.C_FLAGS, '-DMSCC_FATBIN=""']
-    for_driver = files("csrc/*/cuda/*.c", "tests/native/driver_*.c", "tests/native/gpu_*.c")
+    flags = [*description.C_FLAGS, f"-I{description.ROOT}/tests/native", '-DMSCC_FATBIN=""']
+    for_driver = files("csrc/*/cuda/*.c", "tests/native/mock_cuda/*.c", "tests/native/gpu/*.c")
     programs = files(
-        "csrc/nccl/*.c", "tests/native/*.c", "benchmarks/prediction.c", "examples/c/*.c"
+        "csrc/nccl/*.c", "tests/native/*/*.c", "benchmarks/prediction.c", "examples/c/*.c"
     )
     sources = description.c_sources(with_cuda=False) + sorted({*programs} - {*for_driver})
     if nvcc := description.find_nvcc():

@@ -53,10 +53,10 @@ static mscc_status begin(draft *call, mscc_comm *comm, const mscc_call_options *
     request->schedule = NULL;
     request->run = NULL;
     request->function = NULL;
-    if (comm->cluster) {
+    if (comm->internode) {
         request->all_ranges = calloc(2 * (size_t)comm->size, sizeof(mscc_range));
         if (!request->all_ranges)
-            return mscc_health_fail_here(comm, mscc_fail_errno("queue a call"));
+            return mscc_watchdog_fail_here(comm, mscc_fail_errno("queue a call"));
         call->send = request->all_ranges;
         call->recv = request->all_ranges + comm->size;
         return MSCC_OK;
@@ -120,7 +120,7 @@ static mscc_status enqueue(mscc_comm *comm, const mscc_request *request,
 static mscc_status submit(draft *call, size_t count) {
     if (call->options.algorithm)
         return mscc_fail(MSCC_ERR_ARGUMENT, "only an mscc_collective can be given an algorithm");
-    MSCC_TRY(mscc_check_overlaps(&call->request, call->comm->group_rank, call->comm->size));
+    MSCC_TRY(mscc_check_overlaps(&call->request, call->comm->rank, call->comm->size));
     if (call->options.check_only) return MSCC_OK;
     call->request.count = call->request.uneven ? 0 : count;
     if (MSCC_RARELY(call->comm->timeouts.has_ephemeral))
@@ -143,7 +143,7 @@ static mscc_status choose_and_submit(draft *call, const void *input, void *outpu
 
 static mscc_status check_own_count(const draft *call, const mscc_range *own,
                                    const mscc_range ranges[], const char *name, const char *list) {
-    const int rank = call->comm->group_rank;
+    const int rank = call->comm->rank;
     const uint64_t size = mscc_dtype_of(call->request.dtype)->size;
     if (own[rank].bytes == ranges[rank].bytes) return MSCC_OK;
     return mscc_fail(MSCC_ERR_ARGUMENT, "%s: the %s has %zu elements, but %s[%d] has %zu",
@@ -195,7 +195,7 @@ mscc_status mscc_reduce(mscc_comm *comm, const void *input, void *output, size_t
     DRAFT(call);
     MSCC_TRY(begin(&call, comm, options, MSCC_OP_REDUCE, dtype, reduction, root));
     MSCC_TRY(put(&call, call.send, root, block_of(input, count), "input"));
-    if (comm->group_rank == root) {
+    if (comm->rank == root) {
         MSCC_TRY(put(&call, call.recv, EVERY_RANK, block_of(output, count), "output"));
     }
     return submit(&call, count);
@@ -205,7 +205,7 @@ mscc_status mscc_broadcast(mscc_comm *comm, const void *input, void *output, siz
                            mscc_dtype dtype, int root, const mscc_call_options *options) {
     DRAFT(call);
     MSCC_TRY(begin(&call, comm, options, MSCC_OP_BROADCAST, dtype, MSCC_SUM, root));
-    if (comm->group_rank == root) {
+    if (comm->rank == root) {
         MSCC_TRY(put(&call, call.send, EVERY_RANK, block_of(input, count), "input"));
     }
     MSCC_TRY(put(&call, call.recv, root, block_of(output, count), "output"));
@@ -240,7 +240,7 @@ static mscc_status gather(mscc_comm *comm, mscc_block input, blocks outputs, msc
     DRAFT(call);
     MSCC_TRY(begin(&call, comm, options, MSCC_OP_GATHER, dtype, MSCC_SUM, root));
     MSCC_TRY(put(&call, call.send, root, input, "input"));
-    if (comm->group_rank == root) {
+    if (comm->rank == root) {
         MSCC_TRY(put_each(&call, call.recv, outputs, "outputs"));
         MSCC_TRY(check_even(&call, "outputs"));
         MSCC_TRY(check_own_count(&call, call.send, call.recv, "input", "outputs"));
@@ -253,7 +253,7 @@ static mscc_status scatter(mscc_comm *comm, blocks inputs, mscc_block output, ms
     DRAFT(call);
     MSCC_TRY(begin(&call, comm, options, MSCC_OP_SCATTER, dtype, MSCC_SUM, root));
     MSCC_TRY(put(&call, call.recv, root, output, "output"));
-    if (comm->group_rank == root) {
+    if (comm->rank == root) {
         MSCC_TRY(put_each(&call, call.send, inputs, "inputs"));
         MSCC_TRY(check_even(&call, "inputs"));
         MSCC_TRY(check_own_count(&call, call.recv, call.send, "output", "inputs"));

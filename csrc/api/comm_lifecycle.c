@@ -49,7 +49,7 @@ static mscc_status check_options(const mscc_comm_options *options) {
 
 static void destroy(mscc_comm *comm);
 
-static int job_rank_of(const mscc_comm_options *options, int rank) {
+static int global_rank_of(const mscc_comm_options *options, int rank) {
     return options->job_ranks ? options->job_ranks[rank] : rank;
 }
 
@@ -62,28 +62,28 @@ static mscc_status allocate(const mscc_comm_options *options, mscc_creation *cre
     mscc_tuning *tuning = NULL;
     MSCC_TRY(mscc_tuning_read(&settings, &tuning));
     mscc_comm *comm = calloc(1, sizeof *comm + (size_t)options->world_size * sizeof(mscc_member));
-    struct mscc_fault_state *faults = mscc_health_create();
-    struct mscc_hub *hub = mscc_hub_create();
-    if (!comm || !faults || !hub) {
+    struct mscc_fault_state *faults = mscc_watchdog_create();
+    struct mscc_channel_state *channel_state = mscc_channel_state_create();
+    if (!comm || !faults || !channel_state) {
         mscc_tuning_destroy(tuning);
-        mscc_hub_release(hub);
+        mscc_channel_state_release(channel_state);
         free(faults);
         free(comm);
         return mscc_fail_errno("allocate a communicator");
     }
     comm->faults = faults;
-    comm->hub = hub;
+    comm->channel_state = channel_state;
     comm->tuning = tuning;
     comm->id = id;
-    comm->holders = 1;
+    comm->refcount = 1;
     comm->destroy = destroy;
-    comm->group_rank = options->rank;
+    comm->rank = options->rank;
     comm->size = options->world_size;
     comm->members = (mscc_member *)(comm + 1);
     mscc_copy_name(comm->name, options->name ? options->name : "");
     for (int rank = 0; rank < comm->size; rank++) {
-        comm->members[rank].job_rank = job_rank_of(options, rank);
-        comm->members[rank].place = -1;
+        comm->members[rank].global_rank = global_rank_of(options, rank);
+        comm->members[rank].local_rank = -1;
     }
     comm->scope = options->beyond_job  ? MSCC_BEYOND_JOB
                   : options->job_ranks ? MSCC_PART_OF_JOB
@@ -103,16 +103,16 @@ static mscc_status allocate(const mscc_comm_options *options, mscc_creation *cre
 
 /* A rank that has failed may look dead to us, and the board then knows better. */
 static mscc_status fail_to_create(mscc_comm *comm, mscc_status status) {
-    mscc_verdict posted;
-    if (status == MSCC_ERR_PEER && mscc_board_read(comm->creation->board, &posted)) {
+    mscc_comm_error posted;
+    if (status == MSCC_ERR_PEER && mscc_store_errors_read(comm->creation->store_errors, &posted)) {
         mscc_lock();
-        mscc_health_on_verdict(comm, &posted);
+        mscc_watchdog_on_comm_error(comm, &posted);
         mscc_unlock();
     }
-    status = mscc_health_fail_here(comm, status);
+    status = mscc_watchdog_fail_here(comm, status);
     /* A rank that was only late may come to the next attempt, and must not find this one's end. */
-    if (status != MSCC_ERR_TIMEOUT && !mscc_health_was_interrupted(comm)) {
-        mscc_board_post(comm->creation->board, status, mscc_last_error());
+    if (status != MSCC_ERR_TIMEOUT && !mscc_watchdog_was_interrupted(comm)) {
+        mscc_store_errors_post(comm->creation->store_errors, status, mscc_last_error());
     }
     return status;
 }
@@ -133,23 +133,23 @@ static mscc_status spread_addresses(mscc_comm *comm) {
 }
 
 static mscc_status create(const mscc_comm_options *options, const char *interface,
-                          mscc_board *board, mscc_comm **out) {
+                          mscc_store_errors *store_errors, mscc_comm **out) {
     mscc_comm *comm = NULL;
-    mscc_creation creation = {board, options->cancel};
+    mscc_creation creation = {store_errors, options->cancel};
     mscc_status status = allocate(options, &creation, &comm);
     if (status != MSCC_OK) {
-        const int rank = job_rank_of(options, options->rank);
-        mscc_board_post(
-            board, MSCC_ERR_PEER,
+        const int rank = global_rank_of(options, options->rank);
+        mscc_store_errors_post(
+            store_errors, MSCC_ERR_PEER,
             mscc_say(MSCC_TEXT(MSCC_MESSAGE_BYTES), "rank %d: %s", rank, mscc_last_error()));
         return status;
     }
     status = mscc_host_transfers_create(comm);
-    if (status == MSCC_OK) status = mscc_bootstrap(comm, options, interface, mscc_cluster_meet);
+    if (status == MSCC_OK) status = mscc_bootstrap(comm, options, interface, mscc_internode_setup);
     const int64_t met_at = mscc_now(); /* no rank gets through the next step before this */
     if (status == MSCC_OK) status = mscc_host_engine_create(comm);
-    if (status == MSCC_OK && comm->cluster) status = mscc_cluster_start(comm);
-    if (status == MSCC_OK && comm->cluster) status = spread_addresses(comm);
+    if (status == MSCC_OK && comm->internode) status = mscc_internode_start(comm);
+    if (status == MSCC_OK && comm->internode) status = spread_addresses(comm);
     if (status == MSCC_OK && comm->tuning)
         status = mscc_tuning_settle(comm, MSCC_HOST, mscc_hardware_of(comm, NULL, NULL));
     if (status != MSCC_OK) {
@@ -161,8 +161,8 @@ static mscc_status create(const mscc_comm_options *options, const char *interfac
     comm->creation = NULL;
     mscc_unlock();
     if (comm->scope != MSCC_PART_OF_JOB && comm->scope != MSCC_BEYOND_JOB)
-        mscc_board_forget_before(met_at);
-    mscc_log(MSCC_LOG_INFO, "rank %d has joined group %s, which has %d", mscc_own_job_rank(comm),
+        mscc_store_errors_forget_before(met_at);
+    mscc_log(MSCC_LOG_INFO, "rank %d has joined group %s, which has %d", mscc_own_global_rank(comm),
              comm->name, comm->size);
     *out = comm;
     return MSCC_OK;
@@ -178,9 +178,9 @@ mscc_status mscc_comm_create(const mscc_comm_options *given, mscc_comm **out) {
     mscc_status status =
         options.address ? mscc_rendezvous_open(&options, &interface, &rendezvous) : MSCC_OK;
     if (status == MSCC_OK) {
-        mscc_board board = mscc_board_open(options.store, options.name);
-        status = create(&options, interface, &board, out);
-        mscc_board_close(&board);
+        mscc_store_errors store_errors = mscc_store_errors_open(options.store, options.name);
+        status = create(&options, interface, &store_errors, out);
+        mscc_store_errors_close(&store_errors);
     }
     return mscc_rendezvous_close(rendezvous, status);
 }
@@ -196,10 +196,10 @@ static void destroy(mscc_comm *comm) {
     mscc_host_transfers_destroy(comm);
     const bool gpu_is_idle = mscc_cuda_engine_drain(comm, mscc_now() + 500 * MSCC_MS);
 
-    if (comm->cluster) mscc_proxy_stop(comm->cluster->proxy);
+    if (comm->internode) mscc_proxy_stop(comm->internode->proxy);
 
     mscc_lock();
-    mscc_health_on_destroy(comm);
+    mscc_watchdog_on_destroy(comm);
     mscc_holds_on_destroy(comm, !gpu_is_idle);
     const bool has_used_cache = comm->cache != NULL;
     mscc_cache_leave(comm);
@@ -208,12 +208,12 @@ static void destroy(mscc_comm *comm) {
     *at = comm->next;
     mscc_message leave = mscc_message_of_leaving(false);
     mscc_comm_send_to_all(comm, &leave, -1);
-    mscc_mail_discard(comm);
+    mscc_oob_discard(comm);
     for (int peer = 0; peer < comm->size; peer++) mscc_link_release(comm->members[peer].link);
     mscc_unlock();
 
-    mscc_hub_release(comm->hub);
-    mscc_cluster_destroy(comm);
+    mscc_channel_state_release(comm->channel_state);
+    mscc_internode_destroy(comm);
     mscc_host_engine_destroy(comm);
     mscc_cuda_engine_destroy(comm, gpu_is_idle);
     if (has_used_cache) mscc_cache_flush();
@@ -236,7 +236,7 @@ mscc_status mscc_comm_drain(mscc_comm *comm, int64_t limit_ms) {
     if (status != MSCC_OK || idle) return status;
     return mscc_fail(MSCC_ERR_TIMEOUT,
                      "calls are still pending on rank %d after the timeout of %lld ms",
-                     mscc_own_job_rank(comm), (long long)limit_ms);
+                     mscc_own_global_rank(comm), (long long)limit_ms);
 }
 
 int mscc_comm_is_idle(mscc_comm *comm) {
@@ -249,7 +249,7 @@ uint64_t mscc_comm_hash(const mscc_comm *comm) {
 }
 
 int mscc_comm_rank(const mscc_comm *comm) {
-    return comm->group_rank;
+    return comm->rank;
 }
 
 int mscc_comm_world_size(const mscc_comm *comm) {
@@ -257,5 +257,5 @@ int mscc_comm_world_size(const mscc_comm *comm) {
 }
 
 int mscc_comm_ranks_on_node(const mscc_comm *comm) {
-    return comm->world;
+    return comm->local_size;
 }

@@ -14,19 +14,19 @@
 
 static void on_comm_message(mscc_comm *comm, const mscc_message *message, int *descriptor) {
     switch (message->kind) {
-        case MSCC_VERDICT: mscc_health_on_verdict(comm, &message->verdict); break;
-        case MSCC_ABSENT: mscc_mail_on_absent(comm, &message->absent); break;
+        case MSCC_COMM_ERROR: mscc_watchdog_on_comm_error(comm, &message->comm_error); break;
+        case MSCC_ABSENT: mscc_oob_on_absent(comm, &message->absent); break;
         case MSCC_DEPARTURE:
             if (message->departure.rank < (uint32_t)comm->size)
-                mscc_health_on_report(comm, message->departure);
+                mscc_watchdog_on_report(comm, message->departure);
             break;
         case MSCC_CLOSING:
             mscc_closing_on_message(comm, (int)message->from, message->finished);
             break;
         case MSCC_LEAVE:
-            mscc_health_on_departure(comm, (int)message->from, (mscc_presence)message->presence);
+            mscc_watchdog_on_departure(comm, (int)message->from, (mscc_presence)message->presence);
             break;
-        default: mscc_mail_deliver(comm, message, descriptor);
+        default: mscc_oob_deliver(comm, message, descriptor);
     }
 }
 
@@ -34,13 +34,13 @@ static void on_message(mscc_link *link, const mscc_message *message, int descrip
     mscc_comm *comm = mscc_comm_find(message->to);
     switch (message->kind) {
         case MSCC_HELLO:
-        case MSCC_WIRE:
+        case MSCC_CONN:
         case MSCC_WELCOME: break;
         case MSCC_JOIN:
         case MSCC_LOOK_UP:
-        case MSCC_READY: mscc_meeting_on_message(link, message); break;
+        case MSCC_READY: mscc_bootstrap_on_message(link, message); break;
         case MSCC_ASK:
-        case MSCC_TIDINGS: mscc_remote_on_message(link, comm, message); break;
+        case MSCC_STATUS_REPLY: mscc_remote_on_message(link, comm, message); break;
         case MSCC_MAP:
         case MSCC_REVOKE:
         case MSCC_HURRY: mscc_imports_on_message(link, message, &descriptor); break;
@@ -48,7 +48,7 @@ static void on_message(mscc_link *link, const mscc_message *message, int descrip
         case MSCC_REVOKED:
         case MSCC_BUSY: mscc_exports_on_message(link, comm, message); break;
         default:
-            if (message->kind == MSCC_CANCEL && mscc_meeting_on_cancel(message)) break;
+            if (message->kind == MSCC_CANCEL && mscc_bootstrap_on_cancel(message)) break;
             if (comm && (int)message->from < comm->size)
                 on_comm_message(comm, message, &descriptor);
     }
@@ -56,24 +56,25 @@ static void on_message(mscc_link *link, const mscc_message *message, int descrip
     mscc_announce_news();
 }
 
-/* It waits in the mailbox, as a parcel on the topic that its card names. */
-static void on_pipe(mscc_comm *comm, const mscc_message *message, int socket) {
-    mscc_message parcel = {.kind = MSCC_PARCEL, .from = message->from};
-    memcpy(&parcel.parcel.topic, message->wire.card.bytes, sizeof parcel.parcel.topic);
+/* It waits in the mailbox, as a payload on the topic that its card names. */
+static void on_net_connection(mscc_comm *comm, const mscc_message *message, int socket) {
+    mscc_message oob_payload = {.kind = MSCC_OOB_PAYLOAD, .from = message->from};
+    memcpy(&oob_payload.oob_payload.oob_tag, message->conn.card.bytes,
+           sizeof oob_payload.oob_payload.oob_tag);
     int copy = fcntl(socket, F_DUPFD_CLOEXEC, 0);
-    if (copy < 0) mscc_health_fail(comm, mscc_fail_errno("accept a connection"));
-    if (copy >= 0) mscc_mail_deliver(comm, &parcel, &copy);
+    if (copy < 0) mscc_watchdog_fail(comm, mscc_fail_errno("accept a connection"));
+    if (copy >= 0) mscc_oob_deliver(comm, &oob_payload, &copy);
     if (copy >= 0) close(copy);
     mscc_socket_close(socket);
 }
 
-static void on_wire(const mscc_message *message, int socket) {
+static void on_conn(const mscc_message *message, int socket) {
     mscc_comm *comm = mscc_comm_find(message->to);
     const int peer = (int)message->from;
-    if (comm && peer < comm->size && message->wire.region == MSCC_FOR_A_PIPE) {
-        on_pipe(comm, message, socket);
-    } else if (comm && comm->cluster && comm->cluster->proxy && peer < comm->size) {
-        mscc_proxy_on_wire(comm->cluster->proxy, peer, &message->wire, socket);
+    if (comm && peer < comm->size && message->conn.region == MSCC_FOR_A_NET_CONNECTION) {
+        on_net_connection(comm, message, socket);
+    } else if (comm && comm->internode && comm->internode->proxy && peer < comm->size) {
+        mscc_proxy_on_conn(comm->internode->proxy, peer, &message->conn, socket);
     } else {
         mscc_socket_close(socket);
     }
@@ -84,30 +85,30 @@ static void on_lost_link(mscc_link *link) {
         mscc_link_has_reached(link) ? MSCC_HAS_DIED : MSCC_IS_OUT_OF_REACH;
     for (mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         for (int peer = 0; peer < comm->size; peer++) {
-            if (comm->members[peer].link == link) mscc_health_on_departure(comm, peer, presence);
+            if (comm->members[peer].link == link) mscc_watchdog_on_departure(comm, peer, presence);
         }
     }
-    mscc_meeting_on_lost_link(link);
+    mscc_bootstrap_on_lost_link(link);
     mscc_cache_on_lost_link(link);
     mscc_announce_news();
 }
 
 static void on_tick(void) {
-    mscc_health_tick();
+    mscc_watchdog_tick();
     mscc_closing_tick();
     mscc_holds_tick();
-    mscc_meeting_tick();
+    mscc_bootstrap_tick();
     mscc_imports_tick();
 }
 
 static void on_fork(void) {
     for (mscc_comm *comm = mscc_comms; comm; comm = comm->next) comm->inherited = true;
     mscc_comms = NULL;
-    mscc_meeting_on_fork();
+    mscc_bootstrap_on_fork();
     mscc_holds_on_fork();
     mscc_cache_on_fork();
 }
 
 __attribute__((constructor)) static void set_handlers(void) {
-    mscc_handlers = (mscc_service_handlers){on_message, on_wire, on_lost_link, on_tick, on_fork};
+    mscc_handlers = (mscc_service_handlers){on_message, on_conn, on_lost_link, on_tick, on_fork};
 }

@@ -23,7 +23,7 @@ static mscc_status check_receiver(mscc_comm *comm, int peer, mscc_engine engine)
     mscc_lock();
     const mscc_status status = mscc_describe_gone_receiver(comm, peer);
     mscc_unlock();
-    return mscc_health_fail_here(comm, status);
+    return mscc_watchdog_fail_here(comm, status);
 }
 
 static mscc_status submit(mscc_comm *comm, mscc_checked_batch *batch,
@@ -49,7 +49,7 @@ mscc_status mscc_batch(mscc_comm *comm, const mscc_transfer *transfers, size_t c
     if (!transfers && count != 0) return mscc_fail(MSCC_ERR_ARGUMENT, "transfers is NULL");
     mscc_checked_batch batch = {
         transfers, count, (const mscc_transfer **)calloc(count + 1, sizeof(mscc_transfer *)), 0};
-    if (!batch.outputs) return mscc_health_fail_here(comm, mscc_fail_errno("queue a transfer"));
+    if (!batch.outputs) return mscc_watchdog_fail_here(comm, mscc_fail_errno("queue a transfer"));
     const mscc_status status = submit(comm, &batch, &options);
     free((void *)batch.outputs);
     return status;

@@ -80,12 +80,13 @@ mscc_status mscc_all_reduce_path(mscc_engine engine, int world_size, size_t byte
     const mscc_fabric fabric = engine == MSCC_HOST    ? MSCC_CPU_CACHES
                                : settings.peer_access ? MSCC_NVLINK
                                                       : MSCC_PCIE;
-    mscc_site site = {.topology = {.fabric = fabric, .world = world_size},
-                      .algorithm = (mscc_algo)settings.algorithm,
-                      .grid = {1, 1}};
-    mscc_site_lay_out(&site, engine == MSCC_HOST ? MSCC_HOST_INBOX_BYTES : MSCC_GPU_INBOX_BYTES, 0);
-    site.may_map = engine == MSCC_CUDA && settings.peer_access && settings.cache_bytes != 0;
-    *path = mscc_algos[mscc_select(&site, MSCC_OP_ALL_REDUCE, bytes).algo].name;
+    mscc_select_context context = {.topology = {.fabric = fabric, .world = world_size},
+                                   .algorithm = (mscc_algo)settings.algorithm,
+                                   .grid = {1, 1}};
+    mscc_lay_out_scratch(&context,
+                         engine == MSCC_HOST ? MSCC_HOST_LL_SLOT_BYTES : MSCC_GPU_LL_SLOT_BYTES, 0);
+    context.may_map = engine == MSCC_CUDA && settings.peer_access && settings.cache_bytes != 0;
+    *path = mscc_algos[mscc_select(&context, MSCC_OP_ALL_REDUCE, bytes).algo].name;
     return MSCC_OK;
 }
 
@@ -97,17 +98,17 @@ mscc_status mscc_net_path(const char *net, char *text, size_t capacity) {
     MSCC_TRY(mscc_settings_read(NULL, &settings));
     if (!mscc_nets[index]->uses_sockets) {
         const mscc_nic *nic = NULL;
-        MSCC_TRY(mscc_nets[index]->choose_nic((mscc_nic_wish){.gid_index = settings.ib_gid_index},
+        MSCC_TRY(mscc_nets[index]->choose_nic((mscc_nic_hints){.gid_index = settings.ib_gid_index},
                                               &nic));
         snprintf(text, capacity, "%s", nic->name);
         return MSCC_OK;
     }
-    mscc_uplink uplink;
+    mscc_net_interface net_interface;
     char address[MSCC_ENDPOINT_TEXT];
-    MSCC_TRY(mscc_uplink_find(NULL, &uplink));
-    mscc_endpoint_text(&uplink, uplink.own, true, address);
+    MSCC_TRY(mscc_net_interface_find(NULL, &net_interface));
+    mscc_endpoint_text(&net_interface, net_interface.own, true, address);
     *strrchr(address, ':') = '\0';
-    snprintf(text, capacity, "%s, as %s", uplink.interface, address);
+    snprintf(text, capacity, "%s, as %s", net_interface.interface, address);
     return MSCC_OK;
 }
 

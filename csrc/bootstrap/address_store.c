@@ -19,7 +19,7 @@
 
 #define ASKING "mscc-ask"
 #define ANSWERING "mscc-ans"
-enum { TOKEN_BYTES = 128, MOST_CALLERS = 64, ANSWER_WITHIN_MS = 1000 };
+enum { TOKEN_BYTES = 128, MOST_PENDING_ACCEPTS = 64, ANSWER_WITHIN_MS = 1000 };
 
 typedef struct question {
     char magic[8], token[TOKEN_BYTES];
@@ -39,8 +39,8 @@ struct mscc_rendezvous {
     question asked;
     bool was_refused, was_answered;
 
-    int listener, alarm; /* rank 0's */
-    answer given;        /* fixed once the thread runs */
+    int listener, wake_fd; /* rank 0's */
+    answer given;          /* fixed once the thread runs */
     bool has_thread;
     pthread_t thread;
 };
@@ -77,10 +77,10 @@ static mscc_status resolve(mscc_rendezvous *self) {
             "a port from 1 to 65535 and any IPv6 address in brackets",
             self->address);
     }
-    mscc_uplink unused;
-    if (*self->interface) MSCC_TRY(mscc_uplink_find_on(self->interface, NULL, &unused));
-    const struct addrinfo wish = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
-    const int code = getaddrinfo(self->host, self->port, &wish, &self->targets);
+    mscc_net_interface unused;
+    if (*self->interface) MSCC_TRY(mscc_net_interface_find_on(self->interface, NULL, &unused));
+    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    const int code = getaddrinfo(self->host, self->port, &hints, &self->targets);
     if (code == 0) return MSCC_OK;
     return mscc_fail(MSCC_ERR_ARGUMENT, "cannot find the host of the address \"%.300s\": %s",
                      self->address, gai_strerror(code));
@@ -125,7 +125,7 @@ static mscc_status start_listening(mscc_rendezvous *self) {
 }
 
 /* False while the question is incomplete. */
-static bool answer_caller(const mscc_rendezvous *self, int caller, question *heard, size_t *bytes) {
+static bool answer_accept(const mscc_rendezvous *self, int caller, question *heard, size_t *bytes) {
     const ssize_t size = recv(caller, (char *)heard + *bytes, sizeof *heard - *bytes, 0);
     if (size <= 0) return size == 0 || errno != EAGAIN;
     if ((*bytes += (size_t)size) < sizeof *heard) return false;
@@ -141,15 +141,15 @@ static bool answer_caller(const mscc_rendezvous *self, int caller, question *hea
 /* Each new caller takes the next place, so that those who say nothing keep nobody out. */
 static void *serve(void *argument) {
     const mscc_rendezvous *self = argument;
-    struct pollfd watched[2 + MOST_CALLERS], *callers = watched + 2;
-    question heard[MOST_CALLERS];
-    size_t bytes[MOST_CALLERS] = {0}, next = 0;
+    struct pollfd watched[2 + MOST_PENDING_ACCEPTS], *callers = watched + 2;
+    question heard[MOST_PENDING_ACCEPTS];
+    size_t bytes[MOST_PENDING_ACCEPTS] = {0}, next = 0;
     for (size_t i = 0; i < MSCC_COUNT(watched); i++) watched[i] = (struct pollfd){-1, POLLIN, 0};
-    watched[0].fd = self->alarm;
+    watched[0].fd = self->wake_fd;
     watched[1].fd = self->listener;
     while (poll(watched, MSCC_COUNT(watched), -1) >= 0 && watched[0].revents == 0) {
-        for (size_t i = 0; i < MOST_CALLERS; i++) {
-            if (!callers[i].revents || !answer_caller(self, callers[i].fd, &heard[i], &bytes[i]))
+        for (size_t i = 0; i < MOST_PENDING_ACCEPTS; i++) {
+            if (!callers[i].revents || !answer_accept(self, callers[i].fd, &heard[i], &bytes[i]))
                 continue;
             close(callers[i].fd);
             callers[i].fd = -1;
@@ -160,9 +160,9 @@ static void *serve(void *argument) {
         if (callers[next].fd >= 0) close(callers[next].fd);
         callers[next].fd = caller;
         bytes[next] = 0;
-        next = (next + 1) % MOST_CALLERS;
+        next = (next + 1) % MOST_PENDING_ACCEPTS;
     }
-    for (size_t i = 0; i < MOST_CALLERS; i++) {
+    for (size_t i = 0; i < MOST_PENDING_ACCEPTS; i++) {
         if (callers[i].fd >= 0) close(callers[i].fd);
     }
     return NULL;
@@ -170,11 +170,11 @@ static void *serve(void *argument) {
 
 static int publish(void *context, const char *key, const void *value, size_t bytes) {
     mscc_rendezvous *self = context;
-    if (strcmp(key, MSCC_INVITATION_KEY) != 0) return 0;
+    if (strcmp(key, MSCC_ROOT_ADDRESS_KEY) != 0) return 0;
     self->given = (answer){.magic = ANSWERING, .bytes = (uint8_t)bytes};
     memcpy(self->given.value, value, bytes);
-    self->alarm = eventfd(0, EFD_CLOEXEC);
-    self->has_thread = self->alarm >= 0 &&
+    self->wake_fd = eventfd(0, EFD_CLOEXEC);
+    self->has_thread = self->wake_fd >= 0 &&
                        mscc_thread_start(&self->thread, "mscc-address", serve, self) == MSCC_OK;
     return !self->has_thread;
 }
@@ -204,7 +204,7 @@ static int fetch(void *context, const char *key, void *value, size_t capacity, s
     mscc_rendezvous *self = context;
     answer got;
     *bytes = 0;
-    if (strcmp(key, MSCC_INVITATION_KEY) != 0) return 0;
+    if (strcmp(key, MSCC_ROOT_ADDRESS_KEY) != 0) return 0;
     const struct addrinfo *target = self->targets;
     while (target && !ask(self, target, &got)) target = target->ai_next;
     if (!target) return 0;
@@ -225,7 +225,7 @@ mscc_status mscc_rendezvous_open(mscc_comm_options *options, const char **interf
                               .address = options->address,
                               .asked.magic = ASKING,
                               .listener = -1,
-                              .alarm = -1};
+                              .wake_fd = -1};
     snprintf(self->asked.token, TOKEN_BYTES, "%s", options->token ? options->token : "");
     MSCC_TRY(resolve(self));
     options->store = &self->store;
@@ -242,10 +242,10 @@ mscc_status mscc_rendezvous_close(mscc_rendezvous *self, mscc_status outcome) {
         mscc_set_error("%s; nobody answered at %s", mscc_last_error(), self->address);
     }
     if (self->has_thread) {
-        eventfd_write(self->alarm, 1);
+        eventfd_write(self->wake_fd, 1);
         pthread_join(self->thread, NULL);
     }
-    if (self->alarm >= 0) close(self->alarm);
+    if (self->wake_fd >= 0) close(self->wake_fd);
     if (self->listener >= 0) close(self->listener);
     if (self->targets) freeaddrinfo(self->targets);
     free(self);

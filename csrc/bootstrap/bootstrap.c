@@ -16,20 +16,20 @@
 /* The content of an mscc_unique_id, and of our one key in a store. A store may still hold the
  * invitation of an earlier communicator; its host is then gone, or no longer knows the meeting.
  * The layout is the same in every version, so that a rank can tell when it has met another. */
-typedef struct invitation {
+typedef struct root_address {
     char magic[8];
-    uint64_t wire_version;
-    uint64_t meeting;
+    uint64_t protocol_version;
+    uint64_t bootstrap_id;
     mscc_address host;
-} invitation;
+} root_address;
 
-_Static_assert(sizeof(invitation) <= sizeof(mscc_unique_id), "an id holds an invitation");
+_Static_assert(sizeof(root_address) <= sizeof(mscc_unique_id), "an id holds an invitation");
 
-static mscc_status invite(invitation *made) {
-    *made = (invitation){.magic = MAGIC, .wire_version = MSCC_WIRE_VERSION};
+static mscc_status invite(root_address *made) {
+    *made = (root_address){.magic = MAGIC, .protocol_version = MSCC_PROTOCOL_VERSION};
     mscc_lock();
     mscc_status status = mscc_service_start(&made->host);
-    if (status == MSCC_OK) status = mscc_meeting_open(&made->meeting);
+    if (status == MSCC_OK) status = mscc_bootstrap_open(&made->bootstrap_id);
     mscc_unlock();
     return status;
 }
@@ -51,8 +51,8 @@ static bool may_span_nodes(const mscc_comm *comm, const mscc_comm_options *optio
 
 mscc_status mscc_unique_id_create(mscc_unique_id *out) {
     if (!out) return mscc_fail(MSCC_ERR_ARGUMENT, "out is NULL");
-    invitation made;
-    mscc_service_listen_far(NULL, NULL);
+    root_address made;
+    mscc_service_listen_net(NULL, NULL);
     MSCC_TRY(invite(&made));
     memset(out, 0, sizeof *out);
     memcpy(out, &made, sizeof made);
@@ -62,89 +62,91 @@ mscc_status mscc_unique_id_create(mscc_unique_id *out) {
 typedef struct attempt {
     mscc_nodes_step *for_nodes;
     mscc_comm *comm;
-    mscc_card card;
+    mscc_peer_info card;
     int64_t since;
     bool may_be_stale; /* the failure could be that of an invitation that is out of date */
     bool can_retry;
     char unreached[MSCC_ENDPOINT_TEXT]; /* where the latest attempt found no host on another node */
-    mscc_roster roster;
+    mscc_rank_table rank_table;
 } attempt;
 
 static mscc_status take_seat(attempt *self) {
     mscc_comm *comm = self->comm;
-    const mscc_roster *roster = &self->roster;
-    const int count = (int)roster->count;
+    const mscc_rank_table *rank_table = &self->rank_table;
+    const int count = (int)rank_table->count;
     int own = 0;
-    while (own < count && roster->cards[own].rank != comm->group_rank) own++;
-    if (own == count || roster->cards[count - 1].rank >= comm->size)
+    while (own < count && rank_table->cards[own].rank != comm->rank) own++;
+    if (own == count || rank_table->cards[count - 1].rank >= comm->size)
         return mscc_fail(MSCC_ERR_PEER, "the group's roster is damaged");
-    for (int place = 0; place < count; place++) {
-        comm->mates[place] = roster->cards[place].rank;
-        mscc_mate(comm, place)->place = place;
-        mscc_mate(comm, place)->id = roster->cards[place].comm;
+    for (int local_rank = 0; local_rank < count; local_rank++) {
+        comm->local_to_rank[local_rank] = rank_table->cards[local_rank].rank;
+        mscc_local_member(comm, local_rank)->local_rank = local_rank;
+        mscc_local_member(comm, local_rank)->id = rank_table->cards[local_rank].comm;
     }
-    comm->rank = own;
-    comm->world = count;
-    comm->machine_ranks = (int)roster->on_machine;
+    comm->local_rank = own;
+    comm->local_size = count;
+    comm->machine_ranks = (int)rank_table->on_machine;
     return MSCC_OK;
 }
 
 static mscc_membership members_of(const mscc_comm *comm) {
     mscc_membership members = {0};
     for (int rank = 0; rank < comm->size; rank++) {
-        const int32_t job_rank = comm->members[rank].job_rank;
-        members.hash = mscc_hash_more(members.hash, &job_rank, sizeof job_rank);
-        if (rank < (int)MSCC_COUNT(members.first)) members.first[rank] = job_rank;
+        const int32_t global_rank = comm->members[rank].global_rank;
+        members.hash = mscc_hash_more(members.hash, &global_rank, sizeof global_rank);
+        if (rank < (int)MSCC_COUNT(members.first)) members.first[rank] = global_rank;
     }
     return members;
 }
 
-static mscc_status go_through_meeting(attempt *self, mscc_link *host, uint64_t meeting) {
+static mscc_status go_through_bootstrap(attempt *self, mscc_link *host, uint64_t bootstrap_id) {
     mscc_comm *comm = self->comm;
-    mscc_message message = {.kind = MSCC_JOIN, .to = meeting};
+    mscc_message message = {.kind = MSCC_JOIN, .to = bootstrap_id};
     message.join =
         (mscc_join){.world = (uint64_t)comm->size, .members = members_of(comm), .card = self->card};
     mscc_link_send(host, &message, -1);
     const mscc_status status =
-        mscc_mail_hear_host(comm, host, MSCC_ROSTER, MSCC_JOINING, self->since, &message);
+        mscc_oob_await_root(comm, host, MSCC_RANK_TABLE, MSCC_JOINING, self->since, &message);
     self->may_be_stale =
         comm->status == MSCC_OK && status != MSCC_OK &&
-        (status == MSCC_ERR_ARGUMENT || (mscc_link_is_lost(host) && !mscc_mail_knows_absent(comm)));
+        (status == MSCC_ERR_ARGUMENT || (mscc_link_is_lost(host) && !mscc_oob_knows_absent(comm)));
     MSCC_TRY(status);
-    self->roster = message.roster;
+    self->rank_table = message.rank_table;
     MSCC_TRY(take_seat(self));
-    comm->hash = mscc_hash_more(0, &meeting, sizeof meeting);
-    if (!*comm->name) snprintf(comm->name, sizeof comm->name, "%06x", (unsigned)(meeting >> 40));
-    return comm->world == comm->size ? MSCC_OK : self->for_nodes(comm, host, meeting, self->since);
+    comm->hash = mscc_hash_more(0, &bootstrap_id, sizeof bootstrap_id);
+    if (!*comm->name)
+        snprintf(comm->name, sizeof comm->name, "%06x", (unsigned)(bootstrap_id >> 40));
+    return comm->local_size == comm->size ? MSCC_OK
+                                          : self->for_nodes(comm, host, bootstrap_id, self->since);
 }
 
-static mscc_status join(attempt *self, mscc_link *host, uint64_t meeting) {
+static mscc_status join(attempt *self, mscc_link *host, uint64_t bootstrap_id) {
     mscc_comm *comm = self->comm;
-    mscc_mail_discard(comm); /* of an earlier attempt */
-    const mscc_status status = go_through_meeting(self, host, meeting);
+    mscc_oob_discard(comm); /* of an earlier attempt */
+    const mscc_status status = go_through_bootstrap(self, host, bootstrap_id);
     if (status == MSCC_OK || self->may_be_stale) return status;
-    mscc_health_fail(comm, status);
-    mscc_message message = mscc_message_of_verdict(comm, MSCC_CANCEL);
-    message.to = meeting;
+    mscc_watchdog_fail(comm, status);
+    mscc_message message = mscc_message_of_comm_error(comm, MSCC_CANCEL);
+    message.to = bootstrap_id;
     mscc_link_send(host, &message, -1);
     return comm->status;
 }
 
 /* We join only once the host has answered, so that another attempt cannot make us join twice. */
-static mscc_status reach_far(attempt *self, const mscc_address *address, mscc_link **host) {
+static mscc_status reach_net(attempt *self, const mscc_address *address, mscc_link **host) {
     const int64_t began = mscc_now();
-    MSCC_TRY(mscc_service_check_far());
+    MSCC_TRY(mscc_service_check_net());
     mscc_service_spell(address, self->unreached);
-    const mscc_status status = mscc_link_open_far(address, host);
+    const mscc_status status = mscc_link_open_net(address, host);
     /* Unless the invitation is an old one, no amount of waiting will give it a way to its host. */
     if (status == MSCC_ERR_SYSTEM && (!self->can_retry || began - self->since > REACH_WITHIN)) {
         *self->unreached = '\0';
-        return mscc_fail(status, "cannot reach rank %d: %s", self->comm->members[0].job_rank,
+        return mscc_fail(status, "cannot reach rank %d: %s", self->comm->members[0].global_rank,
                          mscc_last_error());
     }
     while (status == MSCC_OK && !mscc_link_has_reached(*host) && !mscc_link_is_lost(*host) &&
            !(self->can_retry && mscc_now() - began > REACH_WITHIN)) {
-        MSCC_TRY(mscc_mail_await(self->comm, MSCC_JOINING, MSCC_ONLY(0), self->since, INT64_MAX));
+        MSCC_TRY(mscc_oob_await(self->comm, MSCC_JOINING, MSCC_ONLY(0), self->since, INT64_MAX));
     }
     self->may_be_stale = status != MSCC_OK || !mscc_link_has_reached(*host);
     if (self->may_be_stale)
@@ -161,33 +163,33 @@ static mscc_status reach_near(attempt *self, const mscc_address *address, mscc_l
 }
 
 /* Under the lock. */
-static mscc_status attend(attempt *self, const invitation *invited) {
+static mscc_status attend(attempt *self, const root_address *invited) {
     const mscc_comm *comm = self->comm;
     const bool near = invited->host.node == self->card.address.node;
-    const bool understood = invited->wire_version == MSCC_WIRE_VERSION;
+    const bool understood = invited->protocol_version == MSCC_PROTOCOL_VERSION;
     mscc_link *host = NULL;
     self->may_be_stale = false;
     if (memcmp(invited->magic, MAGIC, sizeof invited->magic) != 0) {
         self->may_be_stale = true;
         return mscc_fail(MSCC_ERR_ARGUMENT, "the id is not one that mscc_unique_id_create made");
     }
-    comm->creation->board->meeting = invited->meeting;
+    comm->creation->store_errors->bootstrap_id = invited->bootstrap_id;
     mscc_status status = near         ? reach_near(self, &invited->host, &host)
-                         : understood ? reach_far(self, &invited->host, &host)
+                         : understood ? reach_net(self, &invited->host, &host)
                                       : MSCC_OK;
     if (status == MSCC_OK) {
-        status = understood ? join(self, host, invited->meeting)
+        status = understood ? join(self, host, invited->bootstrap_id)
                             : mscc_fail(MSCC_ERR_MISMATCH,
                                         "libmscc is version " MSCC_VERSION
                                         " on rank %d but another on rank %d; "
                                         "give all ranks the same install",
-                                        mscc_own_job_rank(comm), comm->members[0].job_rank);
+                                        mscc_own_global_rank(comm), comm->members[0].global_rank);
     }
     mscc_link_release(host);
     return status;
 }
 
-static mscc_status attend_unlocked(attempt *self, const invitation *invited) {
+static mscc_status attend_unlocked(attempt *self, const root_address *invited) {
     mscc_lock();
     const mscc_status status = attend(self, invited);
     mscc_unlock();
@@ -195,35 +197,35 @@ static mscc_status attend_unlocked(attempt *self, const invitation *invited) {
 }
 
 static mscc_status host_through_store(attempt *self, const mscc_store *store) {
-    invitation made;
+    root_address made;
     MSCC_TRY(invite(&made));
     const mscc_status status =
-        store->set(store->context, MSCC_INVITATION_KEY, &made, sizeof made) == 0
+        store->set(store->context, MSCC_ROOT_ADDRESS_KEY, &made, sizeof made) == 0
             ? attend_unlocked(self, &made)
             : mscc_fail(MSCC_ERR_SYSTEM, "cannot write to the store");
     if (status == MSCC_OK) return MSCC_OK;
     /* The meeting must end even if we could not reach it through a socket. */
     mscc_lock();
-    mscc_health_fail(self->comm, status);
-    mscc_message cancel = mscc_message_of_verdict(self->comm, MSCC_CANCEL);
-    cancel.to = made.meeting;
-    mscc_meeting_on_cancel(&cancel);
+    mscc_watchdog_fail(self->comm, status);
+    mscc_message cancel = mscc_message_of_comm_error(self->comm, MSCC_CANCEL);
+    cancel.to = made.bootstrap_id;
+    mscc_bootstrap_on_cancel(&cancel);
     mscc_unlock();
     return status;
 }
 
 static mscc_status attend_through_store(attempt *self, const mscc_store *store) {
     for (int64_t pause = MSCC_MS / 10;; pause = MSCC_MIN_OF(pause * 2, 20 * MSCC_MS)) {
-        invitation found = {0};
+        root_address found = {0};
         size_t bytes = 0;
-        if (store->get(store->context, MSCC_INVITATION_KEY, &found, sizeof found, &bytes) != 0) {
+        if (store->get(store->context, MSCC_ROOT_ADDRESS_KEY, &found, sizeof found, &bytes) != 0) {
             return mscc_fail(MSCC_ERR_SYSTEM,
                              "cannot read from the store; has its host, often rank 0, died?");
         }
         mscc_status status = attend_unlocked(self, &found);
         if (status == MSCC_OK || !self->may_be_stale) return status;
         mscc_lock();
-        status = mscc_mail_await(self->comm, MSCC_JOINING, MSCC_ONLY(0), self->since, 0);
+        status = mscc_oob_await(self->comm, MSCC_JOINING, MSCC_ONLY(0), self->since, 0);
         mscc_unlock();
         MSCC_TRY(status);
         mscc_sleep(pause + self->comm->size * MSCC_STORE_TURN);
@@ -231,17 +233,17 @@ static mscc_status attend_through_store(attempt *self, const mscc_store *store) 
 }
 
 /* Under the lock. Links to all that it can, so that they hear of a failure. */
-static mscc_status link_to_mates(attempt *self) {
+static mscc_status link_to_local_peers(attempt *self) {
     mscc_comm *comm = self->comm;
     mscc_status outcome = MSCC_OK;
-    for (int place = 0; place < comm->world; place++) {
-        if (place == comm->rank) continue;
-        const int peer = comm->mates[place];
-        const mscc_address *address = &self->roster.cards[place].address;
+    for (int local_rank = 0; local_rank < comm->local_size; local_rank++) {
+        if (local_rank == comm->local_rank) continue;
+        const int peer = comm->local_to_rank[local_rank];
+        const mscc_address *address = &self->rank_table.cards[local_rank].address;
         mscc_link *link = NULL;
         mscc_status status;
         while ((status = mscc_link_open(address, &link)) == MSCC_ERR_TIMEOUT) {
-            MSCC_TRY(mscc_mail_await(comm, MSCC_SETTING_UP, MSCC_ONLY(peer), self->since, MSCC_MS));
+            MSCC_TRY(mscc_oob_await(comm, MSCC_SETTING_UP, MSCC_ONLY(peer), self->since, MSCC_MS));
         }
         comm->members[peer].link = link;
         if (status == MSCC_ERR_PEER) mscc_describe_set_up_departure(comm, peer, MSCC_HAS_DIED);
@@ -252,7 +254,7 @@ static mscc_status link_to_mates(attempt *self) {
 
 static mscc_status meet(attempt *self, const mscc_comm_options *options) {
     if (options->id) {
-        invitation given;
+        root_address given;
         memcpy(&given, options->id, sizeof given);
         return attend_unlocked(self, &given);
     }
@@ -265,33 +267,33 @@ mscc_status mscc_bootstrap(mscc_comm *comm, const mscc_comm_options *options, co
                            mscc_nodes_step *for_nodes) {
     const char *host_id = host_id_of(options->host_id);
     attempt self = {.for_nodes = for_nodes, .comm = comm, .since = mscc_now()};
-    self.card = (mscc_card){.comm = comm->id,
-                            .version = MSCC_VERSION,
-                            .host = mscc_hash(host_id),
-                            .rank = comm->group_rank,
-                            .job_rank = mscc_own_job_rank(comm),
-                            .settings = comm->settings};
+    self.card = (mscc_peer_info){.comm = comm->id,
+                                 .version = MSCC_VERSION,
+                                 .host = mscc_hash(host_id),
+                                 .rank = comm->rank,
+                                 .global_rank = mscc_own_global_rank(comm),
+                                 .settings = comm->settings};
     mscc_lock();
     mscc_status status = mscc_service_start(&self.card.address);
     mscc_unlock();
     MSCC_TRY(status);
     if (may_span_nodes(comm, options, host_id))
-        mscc_service_listen_far(options->rendezvous_host, interface);
+        mscc_service_listen_net(options->rendezvous_host, interface);
     mscc_lock();
     mscc_service_start(&self.card.address);
     mscc_unlock();
-    comm->journal = mscc_own_journal();
+    comm->flight_recorder = mscc_own_flight_recorder();
     const mscc_signature creation = {0, mscc_pack_kind(MSCC_OP_CREATE, 0, MSCC_SUM, 0, false)};
     mscc_comm_note_call(comm, MSCC_HOST, creation, 0, 0, false);
 
     status = meet(&self, options);
     if (status != MSCC_OK && *self.unreached) {
         mscc_set_error("%s; rank %d got no answer from %s: " MSCC_NETWORK_ADVICE, mscc_last_error(),
-                       mscc_own_job_rank(comm), self.unreached);
+                       mscc_own_global_rank(comm), self.unreached);
     }
     MSCC_TRY(status);
     mscc_lock();
-    status = link_to_mates(&self);
+    status = link_to_local_peers(&self);
     mscc_unlock();
     return status;
 }

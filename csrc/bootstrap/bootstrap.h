@@ -3,10 +3,10 @@
 
 #include "comm/comm.h"
 
-#define MSCC_INVITATION_KEY "mscc/invitation" /* in a store */
+#define MSCC_ROOT_ADDRESS_KEY "mscc/invitation" /* in a store */
 
 /* Goes on with a meeting whose ranks are on several nodes. Under the service lock. */
-typedef mscc_status mscc_nodes_step(mscc_comm *comm, mscc_link *host, uint64_t meeting,
+typedef mscc_status mscc_nodes_step(mscc_comm *comm, mscc_link *host, uint64_t bootstrap_id,
                                     int64_t since);
 
 /* Joins the meeting that `id` names, or that rank 0 opens and posts in `store`. Then checks that

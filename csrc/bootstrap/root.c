@@ -8,49 +8,49 @@
 
 #define REMIND_EVERY (200 * MSCC_MS)
 
-typedef struct seat {
+typedef struct joiner {
     mscc_link *link; /* NULL until its rank has come */
-    mscc_card card;
+    mscc_peer_info card;
     uint16_t node;
     bool awaited;
-} seat;
+} joiner;
 
-typedef struct meeting {
-    struct meeting *next;
+typedef struct bootstrap_id {
+    struct bootstrap_id *next;
     uint64_t id;
     int world, first; /* as the first rank to come gave it */
     mscc_membership members;
-    seat *seats;
+    joiner *joiners;
     int awaited, awaited_when_told;
     int64_t told_at;
-    bool seated; /* all have their rosters, and are getting ready */
+    bool joined; /* all have their rosters, and are getting ready */
     mscc_readiness readiness;
-} meeting;
+} bootstrap_id;
 
-static meeting *meetings;
+static bootstrap_id *bootstraps;
 
-static meeting *find(uint64_t id) {
-    meeting *found = meetings;
+static bootstrap_id *find(uint64_t id) {
+    bootstrap_id *found = bootstraps;
     while (found && found->id != id) found = found->next;
     return found;
 }
 
-static void tell(const seat *guest, mscc_message *message) {
+static void tell(const joiner *guest, mscc_message *message) {
     message->to = guest->card.comm;
     if (guest->link) mscc_link_send(guest->link, message, -1);
 }
 
-static void tell_all(const meeting *hosted, mscc_message *message) {
-    for (int rank = 0; rank < hosted->world; rank++) tell(&hosted->seats[rank], message);
+static void tell_all(const bootstrap_id *hosted, mscc_message *message) {
+    for (int rank = 0; rank < hosted->world; rank++) tell(&hosted->joiners[rank], message);
 }
 
-static void end(meeting *hosted, mscc_message *outcome) {
+static void end(bootstrap_id *hosted, mscc_message *outcome) {
     if (outcome) tell_all(hosted, outcome);
-    for (int rank = 0; rank < hosted->world; rank++) mscc_link_release(hosted->seats[rank].link);
-    meeting **at = &meetings;
+    for (int rank = 0; rank < hosted->world; rank++) mscc_link_release(hosted->joiners[rank].link);
+    bootstrap_id **at = &bootstraps;
     while (*at != hosted) at = &(*at)->next;
     *at = hosted->next;
-    free(hosted->seats);
+    free(hosted->joiners);
     free(hosted);
 }
 
@@ -58,33 +58,33 @@ static mscc_message cancellation(mscc_status status) {
     return mscc_message_of_failure(MSCC_CANCEL, status, mscc_last_error());
 }
 
-static void cancel(meeting *hosted, mscc_status status) {
+static void cancel(bootstrap_id *hosted, mscc_status status) {
     mscc_message outcome = cancellation(status);
     end(hosted, &outcome);
 }
 
-mscc_status mscc_meeting_open(uint64_t *id) {
+mscc_status mscc_bootstrap_open(uint64_t *id) {
     MSCC_TRY(mscc_random(id, sizeof *id));
-    meeting *hosted = calloc(1, sizeof *hosted);
+    bootstrap_id *hosted = calloc(1, sizeof *hosted);
     if (!hosted) return mscc_fail_errno("allocate a meeting");
     hosted->id = *id;
-    hosted->next = meetings;
-    meetings = hosted;
+    hosted->next = bootstraps;
+    bootstraps = hosted;
     return MSCC_OK;
 }
 
 /* ---- Who is missing -------------------------------------------------------------------------- */
 
-static void await_all(meeting *hosted) {
-    for (int rank = 0; rank < hosted->world; rank++) hosted->seats[rank].awaited = true;
+static void await_all(bootstrap_id *hosted) {
+    for (int rank = 0; rank < hosted->world; rank++) hosted->joiners[rank].awaited = true;
     hosted->awaited = hosted->world;
     hosted->awaited_when_told = 0;
 }
 
-static void tell_absent(meeting *hosted) {
+static void tell_absent(bootstrap_id *hosted) {
     mscc_message message = {.kind = MSCC_ABSENT};
     for (int rank = 0; rank < hosted->world; rank++) {
-        if (hosted->seats[rank].awaited) mscc_ranks_add(&message.absent, rank);
+        if (hosted->joiners[rank].awaited) mscc_ranks_add(&message.absent, rank);
     }
     tell_all(hosted, &message);
     hosted->awaited_when_told = hosted->awaited;
@@ -92,15 +92,15 @@ static void tell_absent(meeting *hosted) {
 }
 
 /* True for the last. A large group is told only now and then. */
-static bool check_off(meeting *hosted, int rank) {
-    hosted->seats[rank].awaited = false;
+static bool check_off(bootstrap_id *hosted, int rank) {
+    hosted->joiners[rank].awaited = false;
     if (--hosted->awaited == 0) return true;
     if (hosted->world <= MSCC_MAX_RANKS) tell_absent(hosted);
     return false;
 }
 
-void mscc_meeting_tick(void) {
-    for (meeting *hosted = meetings; hosted; hosted = hosted->next) {
+void mscc_bootstrap_tick(void) {
+    for (bootstrap_id *hosted = bootstraps; hosted; hosted = hosted->next) {
         if (hosted->awaited != hosted->awaited_when_told &&
             mscc_now() - hosted->told_at >= REMIND_EVERY) {
             tell_absent(hosted);
@@ -110,68 +110,70 @@ void mscc_meeting_tick(void) {
 
 /* ---- Seating --------------------------------------------------------------------------------- */
 
-static mscc_status compare_cards(const meeting *hosted) {
-    const mscc_card *first = &hosted->seats[0].card;
+static mscc_status compare_cards(const bootstrap_id *hosted) {
+    const mscc_peer_info *first = &hosted->joiners[0].card;
     for (int rank = 1; rank < hosted->world; rank++) {
-        const mscc_card *card = &hosted->seats[rank].card;
+        const mscc_peer_info *card = &hosted->joiners[rank].card;
         if (strcmp(first->version, card->version) != 0) {
             return mscc_fail(MSCC_ERR_MISMATCH,
                              "libmscc is version %s on rank %d but %s on rank %d; give all ranks "
                              "the same install",
-                             first->version, first->job_rank, card->version, card->job_rank);
+                             first->version, first->global_rank, card->version, card->global_rank);
         }
-        MSCC_TRY(mscc_settings_compare(&first->settings, first->job_rank, &card->settings,
-                                       card->job_rank));
+        MSCC_TRY(mscc_settings_compare(&first->settings, first->global_rank, &card->settings,
+                                       card->global_rank));
     }
     return MSCC_OK;
 }
 
-static bool can_share_memory(const mscc_card *one, const mscc_card *other) {
+static bool can_share_memory(const mscc_peer_info *one, const mscc_peer_info *other) {
     return one->address.node == other->address.node && one->host == other->host;
 }
 
 /* Makes node `node` of rank `first` and the next unseated ranks of its host. A host that has too
  * many for one node makes several of about one size. */
-static void seat_node(meeting *hosted, int first, int node) {
-    seat *seats = hosted->seats;
-    mscc_message message = {.kind = MSCC_ROSTER};
-    mscc_roster *roster = &message.roster;
+static void admit_node(bootstrap_id *hosted, int first, int node) {
+    joiner *joiners = hosted->joiners;
+    mscc_message message = {.kind = MSCC_RANK_TABLE};
+    mscc_rank_table *rank_table = &message.rank_table;
     uint64_t left = 1;
     for (int rank = 0; rank < hosted->world; rank++) {
-        roster->on_machine += seats[rank].card.address.node == seats[first].card.address.node;
-        left += rank > first && !seats[rank].awaited &&
-                can_share_memory(&seats[rank].card, &seats[first].card);
+        rank_table->on_machine +=
+            joiners[rank].card.address.node == joiners[first].card.address.node;
+        left += rank > first && !joiners[rank].awaited &&
+                can_share_memory(&joiners[rank].card, &joiners[first].card);
     }
-    const uint64_t mates = mscc_divide_up(left, mscc_divide_up(left, MSCC_MAX_RANKS));
-    for (int rank = first; roster->count < mates; rank++) {
-        if (seats[rank].awaited || !can_share_memory(&seats[rank].card, &seats[first].card))
+    const uint64_t local_to_rank = mscc_divide_up(left, mscc_divide_up(left, MSCC_MAX_RANKS));
+    for (int rank = first; rank_table->count < local_to_rank; rank++) {
+        if (joiners[rank].awaited || !can_share_memory(&joiners[rank].card, &joiners[first].card))
             continue;
-        seats[rank].awaited = true;
-        seats[rank].node = (uint16_t)node;
-        roster->cards[roster->count++] = seats[rank].card;
+        joiners[rank].awaited = true;
+        joiners[rank].node = (uint16_t)node;
+        rank_table->cards[rank_table->count++] = joiners[rank].card;
     }
-    for (uint32_t i = 0; i < roster->count; i++) tell(&seats[roster->cards[i].rank], &message);
+    for (uint32_t i = 0; i < rank_table->count; i++)
+        tell(&joiners[rank_table->cards[i].rank], &message);
 }
 
-static void tell_nodes(const meeting *hosted) {
+static void tell_nodes(const bootstrap_id *hosted) {
     for (int first = 0; first < hosted->world; first += MSCC_NODES_A_PAGE) {
         mscc_message page = {.kind = MSCC_NODES};
         for (int i = 0; i < MSCC_NODES_A_PAGE && first + i < hosted->world; i++) {
-            page.nodes.of[i] = hosted->seats[first + i].node;
+            page.nodes.of[i] = hosted->joiners[first + i].node;
         }
         tell_all(hosted, &page);
     }
 }
 
-static void seat_all(meeting *hosted) {
+static void admit_all(bootstrap_id *hosted) {
     const mscc_status status = compare_cards(hosted);
     if (status != MSCC_OK) return cancel(hosted, status);
     int nodes = 0;
     for (int rank = 0; rank < hosted->world; rank++) {
-        if (!hosted->seats[rank].awaited) seat_node(hosted, rank, nodes++);
+        if (!hosted->joiners[rank].awaited) admit_node(hosted, rank, nodes++);
     }
     if (nodes == 1) return end(hosted, NULL);
-    hosted->seated = true;
+    hosted->joined = true;
     await_all(hosted);
     tell_nodes(hosted);
 }
@@ -182,34 +184,34 @@ static const char *say_members(mscc_text *text, const mscc_membership *members, 
     return mscc_say(text, "%s", shown < world ? ", ..." : "");
 }
 
-static mscc_status admit(meeting *hosted, const mscc_join *join) {
-    const int world = (int)join->world, job_rank = join->card.job_rank;
-    if (!hosted->seats) {
-        hosted->seats = calloc(join->world, sizeof(seat));
-        if (!hosted->seats) return mscc_fail_errno("allocate a meeting");
+static mscc_status admit(bootstrap_id *hosted, const mscc_join *join) {
+    const int world = (int)join->world, global_rank = join->card.global_rank;
+    if (!hosted->joiners) {
+        hosted->joiners = calloc(join->world, sizeof(joiner));
+        if (!hosted->joiners) return mscc_fail_errno("allocate a meeting");
         hosted->world = world;
-        hosted->first = job_rank;
+        hosted->first = global_rank;
         hosted->members = join->members;
         await_all(hosted);
     }
     if (world != hosted->world) {
         return mscc_fail(MSCC_ERR_MISMATCH, "the world size is %d on rank %d but %d on rank %d",
-                         hosted->world, hosted->first, world, job_rank);
+                         hosted->world, hosted->first, world, global_rank);
     }
     if (join->members.hash != hosted->members.hash) {
         return mscc_fail(MSCC_ERR_MISMATCH,
                          "ranks disagree on the members of a group: rank %d has [%s], but rank %d "
                          "has [%s]; every rank must create every group, in the same order",
                          hosted->first, say_members(MSCC_TEXT(128), &hosted->members, world),
-                         job_rank, say_members(MSCC_TEXT(128), &join->members, world));
+                         global_rank, say_members(MSCC_TEXT(128), &join->members, world));
     }
-    if (hosted->seats[join->card.rank].link) {
-        return mscc_fail(MSCC_ERR_MISMATCH, "two processes joined as rank %d", job_rank);
+    if (hosted->joiners[join->card.rank].link) {
+        return mscc_fail(MSCC_ERR_MISMATCH, "two processes joined as rank %d", global_rank);
     }
     return MSCC_OK;
 }
 
-static void on_join(meeting *hosted, mscc_link *link, const mscc_join *join) {
+static void on_join(bootstrap_id *hosted, mscc_link *link, const mscc_join *join) {
     const mscc_status status = hosted ? admit(hosted, join) : MSCC_OK;
     if (!hosted || status != MSCC_OK) {
         mscc_message refusal = hosted ? cancellation(status) : (mscc_message){.kind = MSCC_UNKNOWN};
@@ -218,13 +220,13 @@ static void on_join(meeting *hosted, mscc_link *link, const mscc_join *join) {
         if (hosted) end(hosted, &refusal);
         return;
     }
-    hosted->seats[join->card.rank] = (seat){.link = mscc_link_retain(link), .card = join->card};
-    if (check_off(hosted, join->card.rank)) seat_all(hosted);
+    hosted->joiners[join->card.rank] = (joiner){.link = mscc_link_retain(link), .card = join->card};
+    if (check_off(hosted, join->card.rank)) admit_all(hosted);
 }
 
 /* ---- Several nodes --------------------------------------------------------------------------- */
 
-static void on_ready(meeting *hosted, int rank, const mscc_readiness *said) {
+static void on_ready(bootstrap_id *hosted, int rank, const mscc_readiness *said) {
     mscc_readiness *all = &hosted->readiness;
     all->unusable |= said->unusable;
     all->has_adapter |= said->has_adapter;
@@ -232,36 +234,37 @@ static void on_ready(meeting *hosted, int rank, const mscc_readiness *said) {
     if (check_off(hosted, rank)) end(hosted, &(mscc_message){.kind = MSCC_GO, .go = *all});
 }
 
-void mscc_meeting_on_message(mscc_link *link, const mscc_message *message) {
-    meeting *hosted = find(message->to);
+void mscc_bootstrap_on_message(mscc_link *link, const mscc_message *message) {
+    bootstrap_id *hosted = find(message->to);
     const int rank = (int)message->from;
     if (message->kind == MSCC_JOIN) return on_join(hosted, link, &message->join);
-    if (!hosted || !hosted->seated || rank >= hosted->world || !hosted->seats[rank].awaited) return;
+    if (!hosted || !hosted->joined || rank >= hosted->world || !hosted->joiners[rank].awaited)
+        return;
     if (message->kind == MSCC_READY) return on_ready(hosted, rank, &message->ready);
     if (message->look_up >= (uint64_t)hosted->world) return;
-    tell(&hosted->seats[rank],
-         &(mscc_message){.kind = MSCC_CARD, .card = hosted->seats[message->look_up].card});
+    tell(&hosted->joiners[rank],
+         &(mscc_message){.kind = MSCC_PEER_INFO, .card = hosted->joiners[message->look_up].card});
 }
 
-bool mscc_meeting_on_cancel(const mscc_message *message) {
-    meeting *hosted = find(message->to);
+bool mscc_bootstrap_on_cancel(const mscc_message *message) {
+    bootstrap_id *hosted = find(message->to);
     if (hosted) end(hosted, &(mscc_message){.kind = MSCC_CANCEL, .cancel = message->cancel});
     return hosted != NULL;
 }
 
-void mscc_meeting_on_lost_link(const mscc_link *link) {
-    for (meeting *hosted = meetings, *next; hosted; hosted = next) {
+void mscc_bootstrap_on_lost_link(const mscc_link *link) {
+    for (bootstrap_id *hosted = bootstraps, *next; hosted; hosted = next) {
         next = hosted->next;
         for (int rank = 0; rank < hosted->world; rank++) {
-            if (hosted->seats[rank].link != link) continue;
+            if (hosted->joiners[rank].link != link) continue;
             cancel(hosted, mscc_fail(MSCC_ERR_PEER,
                                      "rank %d died or exited while its group was being set up",
-                                     hosted->seats[rank].card.job_rank));
+                                     hosted->joiners[rank].card.global_rank));
             break;
         }
     }
 }
 
-void mscc_meeting_on_fork(void) {
-    meetings = NULL;
+void mscc_bootstrap_on_fork(void) {
+    bootstraps = NULL;
 }

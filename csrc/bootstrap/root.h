@@ -7,12 +7,12 @@
 #include "control/service.h"
 
 /* Opens a meeting under a new random id. */
-mscc_status mscc_meeting_open(uint64_t *id);
+mscc_status mscc_bootstrap_open(uint64_t *id);
 
 /* A JOIN, a LOOK_UP or a READY. */
-void mscc_meeting_on_message(mscc_link *link, const mscc_message *message);
+void mscc_bootstrap_on_message(mscc_link *link, const mscc_message *message);
 /* False if this process does not host that meeting. */
-bool mscc_meeting_on_cancel(const mscc_message *message);
-void mscc_meeting_on_lost_link(const mscc_link *link);
-void mscc_meeting_tick(void);
-void mscc_meeting_on_fork(void);
+bool mscc_bootstrap_on_cancel(const mscc_message *message);
+void mscc_bootstrap_on_lost_link(const mscc_link *link);
+void mscc_bootstrap_tick(void);
+void mscc_bootstrap_on_fork(void);

@@ -1,4 +1,4 @@
-/* Connections: copies into a peer's mapped memory, or a pipe. */
+/* Connections: copies into a peer's mapped memory, or a net connection. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,10 +9,10 @@
 
 typedef struct offer {
     uint64_t id, medium;
-    mscc_pipe_card pipe;
+    mscc_net_connection_handle net_connection;
 } offer;
 
-_Static_assert(sizeof(offer) <= MSCC_PARCEL_BYTES, "an offer travels as a parcel");
+_Static_assert(sizeof(offer) <= MSCC_OOB_PAYLOAD_BYTES, "an offer travels as a parcel");
 
 const char *mscc_medium_name(unsigned medium) {
     if (medium >= MSCC_IB0) return "IB";
@@ -25,7 +25,7 @@ static mscc_status check_medium(const mscc_comm *comm, int peer, mscc_medium med
     if ((unsigned)medium > MSCC_ALL_MEDIA || __builtin_popcount(medium) != 1)
         return mscc_fail(MSCC_ERR_ARGUMENT, "%#x is not one transport (mscc_medium)", medium);
     if (medium >= MSCC_ETHERNET) return mscc_check_device(device);
-    if (comm->members[peer].place < 0) {
+    if (comm->members[peer].local_rank < 0) {
         return mscc_fail(MSCC_ERR_ARGUMENT,
                          "rank %d is on another node, which %s cannot reach; use Ethernet or IB0",
                          peer, name);
@@ -41,9 +41,10 @@ static mscc_status make_offer(mscc_connection *connection) {
     offer own = {.id = connection->id, .medium = connection->medium};
     if (connection->device != MSCC_CPU)
         MSCC_TRY(mscc_copier_open(&connection->copier, connection->device));
-    if (connection->medium >= MSCC_ETHERNET) MSCC_TRY(mscc_pipe_open(connection, &own.pipe));
-    mscc_mail_send(connection->comm, connection->peer,
-                   mscc_tagged(MSCC_TAGS_OF_CONNECTIONS, connection->tag), &own, sizeof own, -1);
+    if (connection->medium >= MSCC_ETHERNET)
+        MSCC_TRY(mscc_net_connection_open(connection, &own.net_connection));
+    mscc_oob_send(connection->comm, connection->peer,
+                  mscc_tagged(MSCC_TAGS_OF_CONNECTIONS, connection->tag), &own, sizeof own, -1);
     return MSCC_OK;
 }
 
@@ -55,16 +56,16 @@ mscc_status mscc_connection_open(mscc_comm *comm, int peer, int tag, mscc_medium
     if (!out) return mscc_fail_null("out");
     mscc_connection *connection = malloc(sizeof *connection);
     if (!connection) return mscc_fail_errno("allocate a connection");
-    *connection = (mscc_connection){.holders = 1,
+    *connection = (mscc_connection){.refcount = 1,
                                     .comm = MSCC_HOLD(comm),
                                     .peer = peer,
                                     .tag = tag,
                                     .device = device,
                                     .medium = medium};
     pthread_mutex_init(&connection->lock, NULL);
-    pthread_mutex_init(&connection->slabs_lock, NULL);
+    pthread_mutex_init(&connection->semaphore_pools_lock, NULL);
     for (int kind = 0; kind < MSCC_SEMAPHORE_KINDS; kind++) {
-        pthread_mutex_init(&connection->slabs[kind].peers_lock, NULL);
+        pthread_mutex_init(&connection->semaphore_pools[kind].peers_lock, NULL);
     }
     const mscc_status status = make_offer(connection);
     if (status == MSCC_OK) {
@@ -77,26 +78,27 @@ mscc_status mscc_connection_open(mscc_comm *comm, int peer, int tag, mscc_medium
 
 static mscc_status accept_offer(mscc_connection *connection) {
     offer theirs;
-    MSCC_TRY(mscc_mail_receive(connection->comm, connection->peer,
-                               mscc_tagged(MSCC_TAGS_OF_CONNECTIONS, connection->tag), &theirs,
-                               sizeof theirs, NULL));
+    MSCC_TRY(mscc_oob_recv(connection->comm, connection->peer,
+                           mscc_tagged(MSCC_TAGS_OF_CONNECTIONS, connection->tag), &theirs,
+                           sizeof theirs, NULL));
     const char *ours = mscc_medium_name(connection->medium);
     const char *other = mscc_medium_name((unsigned)theirs.medium);
     if (ours != other) {
         return mscc_fail(MSCC_ERR_MISMATCH,
                          "ranks disagree on the connection with tag %d: rank %d has %s, but rank "
                          "%d has %s",
-                         connection->tag, connection->comm->group_rank, ours, connection->peer,
-                         other);
+                         connection->tag, connection->comm->rank, ours, connection->peer, other);
     }
     connection->peer_id = theirs.id;
-    return connection->pipe ? mscc_pipe_connect(connection->pipe, &theirs.pipe) : MSCC_OK;
+    return connection->net_connection
+               ? mscc_net_connection_connect(connection->net_connection, &theirs.net_connection)
+               : MSCC_OK;
 }
 
 /* Ends what a function began by taking the lock. */
 static mscc_status conclude(mscc_connection *connection, mscc_status status) {
     pthread_mutex_unlock(&connection->lock);
-    return status == MSCC_OK ? MSCC_OK : mscc_health_fail_here(connection->comm, status);
+    return status == MSCC_OK ? MSCC_OK : mscc_watchdog_fail_here(connection->comm, status);
 }
 
 mscc_status mscc_connection_finish(mscc_connection *connection) {
@@ -117,8 +119,9 @@ mscc_status mscc_check_connection(const mscc_connection *connection) {
 
 static mscc_status copy(mscc_connection *connection, const mscc_memory *to, uint64_t to_offset,
                         const mscc_memory *from, uint64_t from_offset, uint64_t bytes) {
-    if (connection->pipe)
-        return mscc_pipe_write(connection->pipe, to, to_offset, from, from_offset, bytes);
+    if (connection->net_connection)
+        return mscc_net_connection_write(connection->net_connection, to, to_offset, from,
+                                         from_offset, bytes);
     if (connection->device == MSCC_CPU) {
         memmove(to->data + to_offset, from->data + from_offset, bytes);
         return MSCC_OK;
@@ -142,26 +145,27 @@ mscc_status mscc_connection_write(mscc_connection *connection, mscc_memory *to, 
 mscc_status mscc_connection_flush(mscc_connection *connection) {
     MSCC_TRY(mscc_check_connection(connection));
     pthread_mutex_lock(&connection->lock);
-    return conclude(connection, connection->pipe ? mscc_pipe_flush(connection->pipe)
-                                                 : mscc_copier_finish(&connection->copier));
+    return conclude(connection, connection->net_connection
+                                    ? mscc_net_connection_flush(connection->net_connection)
+                                    : mscc_copier_finish(&connection->copier));
 }
 
 void mscc_connection_destroy(mscc_connection *connection) {
-    if (!connection || connection->comm->inherited || --connection->holders != 0) return;
+    if (!connection || connection->comm->inherited || --connection->refcount != 0) return;
     /* Unpinning would wait for the GPU too, and keep proxies out of the driver meanwhile. */
-    if (connection->pipe || connection->slabs[MSCC_HOST_TO_KERNEL].own ||
-        connection->slabs[MSCC_KERNEL_TO_KERNEL].own) {
+    if (connection->net_connection || connection->semaphore_pools[MSCC_HOST_TO_KERNEL].own ||
+        connection->semaphore_pools[MSCC_KERNEL_TO_KERNEL].own) {
         mscc_gpu_drain(connection->device);
     }
-    mscc_pipe_close(connection->pipe);
+    mscc_net_connection_close(connection->net_connection);
     mscc_copier_close(&connection->copier);
     for (int kind = 0; kind < MSCC_SEMAPHORE_KINDS; kind++) {
-        mscc_memory_destroy(connection->slabs[kind].own);
-        mscc_memory_destroy(connection->slabs[kind].peers);
-        pthread_mutex_destroy(&connection->slabs[kind].peers_lock);
+        mscc_memory_destroy(connection->semaphore_pools[kind].own);
+        mscc_memory_destroy(connection->semaphore_pools[kind].peers);
+        pthread_mutex_destroy(&connection->semaphore_pools[kind].peers_lock);
     }
     pthread_mutex_destroy(&connection->lock);
-    pthread_mutex_destroy(&connection->slabs_lock);
+    pthread_mutex_destroy(&connection->semaphore_pools_lock);
     mscc_comm_release(connection->comm);
     free(connection);
 }

@@ -24,8 +24,8 @@ static mscc_status keep(mscc_memory like, mscc_memory **out) {
     mscc_memory *memory = malloc(sizeof *memory);
     if (!memory) return mscc_fail_errno("register memory");
     *memory = like;
-    memory->holders = 1;
-    memory->comm->holders++;
+    memory->refcount = 1;
+    memory->comm->refcount++;
     *out = memory;
     return MSCC_OK;
 }
@@ -55,16 +55,16 @@ mscc_status mscc_memory_register(mscc_comm *comm, void *data, size_t bytes, unsi
     if (media > MSCC_ALL_MEDIA)
         return mscc_fail(MSCC_ERR_ARGUMENT, "%#x is no set of transports (mscc_medium)", media);
     mscc_memory like = {
-        .comm = comm, .bytes = bytes, .data = data, .owner = comm->group_rank, .media = media};
+        .comm = comm, .bytes = bytes, .data = data, .owner = comm->rank, .media = media};
     MSCC_TRY(mscc_locate(data, bytes, &like.device));
     MSCC_TRY(find_allocation(&like));
     MSCC_TRY(mscc_random(&like.id, sizeof like.id));
     MSCC_TRY(keep(like, out));
     (*out)->holds_heap = mscc_heap_hold(data);
-    pthread_rwlock_wrlock(&comm->hub->memories_lock);
-    (*out)->next = comm->hub->memories;
-    comm->hub->memories = *out;
-    pthread_rwlock_unlock(&comm->hub->memories_lock);
+    pthread_rwlock_wrlock(&comm->channel_state->memories_lock);
+    (*out)->next = comm->channel_state->memories;
+    comm->channel_state->memories = *out;
+    pthread_rwlock_unlock(&comm->channel_state->memories_lock);
     return MSCC_OK;
 }
 
@@ -76,15 +76,16 @@ static uint64_t own_process(void) {
     return own.process;
 }
 
-mscc_status mscc_memory_post(const mscc_memory *memory, int peer, uint64_t topic) {
+mscc_status mscc_memory_post(const mscc_memory *memory, int peer, uint64_t oob_tag) {
     deed made = {memory->id, memory->bytes, .device = memory->device, .media = memory->media};
-    if (memory->transport && memory->comm->members[peer].place >= 0) {
-        MSCC_TRY(memory->transport->lend(memory->device, &memory->allocation, &made.handle));
+    if (memory->transport && memory->comm->members[peer].local_rank >= 0) {
+        MSCC_TRY(
+            memory->transport->export_handle(memory->device, &memory->allocation, &made.handle));
         made.offset = (uint64_t)memory->data - memory->allocation.base;
         made.process = own_process();
     }
-    mscc_mail_send(memory->comm, peer, topic, &made, sizeof made,
-                   mscc_handle_descriptor(&made.handle));
+    mscc_oob_send(memory->comm, peer, oob_tag, &made, sizeof made,
+                  mscc_handle_descriptor(&made.handle));
     mscc_handle_close(&made.handle);
     return MSCC_OK;
 }
@@ -106,17 +107,17 @@ static mscc_status map(mscc_memory *memory, const deed *got, int device) {
     uint64_t base = 0;
     memory->device = got->device == MSCC_CPU ? MSCC_CPU : device;
     MSCC_TRY(mscc_transport_for(memory->device, false, &memory->transport));
-    MSCC_TRY(memory->transport->borrow(memory->device, &got->handle, in_place, &base));
+    MSCC_TRY(memory->transport->import_handle(memory->device, &got->handle, in_place, &base));
     memory->mapping = in_place ? 0 : base;
     memory->data = (char *)(base + got->offset);
     return MSCC_OK;
 }
 
-mscc_status mscc_memory_take(mscc_comm *comm, int peer, uint64_t topic, int device,
+mscc_status mscc_memory_take(mscc_comm *comm, int peer, uint64_t oob_tag, int device,
                              mscc_memory **out) {
     deed got;
     int descriptor = -1;
-    MSCC_TRY(mscc_mail_receive(comm, peer, topic, &got, sizeof got, &descriptor));
+    MSCC_TRY(mscc_oob_recv(comm, peer, oob_tag, &got, sizeof got, &descriptor));
     got.handle.descriptor = descriptor;
     mscc_memory *memory = NULL;
     mscc_status status = keep((mscc_memory){.comm = comm,
@@ -134,7 +135,7 @@ mscc_status mscc_memory_take(mscc_comm *comm, int peer, uint64_t topic, int devi
         return MSCC_OK;
     }
     mscc_set_error("cannot map memory of rank %d: %s", peer, mscc_last_error());
-    status = mscc_health_fail_here(comm, status);
+    status = mscc_watchdog_fail_here(comm, status);
     mscc_memory_destroy(memory);
     return status;
 }
@@ -157,16 +158,16 @@ size_t mscc_memory_size(const mscc_memory *memory) {
 
 /* Waits for a delivery from the network that has begun. */
 static void deregister(const mscc_memory *memory) {
-    mscc_hub *hub = memory->comm->hub;
-    pthread_rwlock_wrlock(&hub->memories_lock);
-    mscc_memory **at = &hub->memories;
+    mscc_channel_state *channel_state = memory->comm->channel_state;
+    pthread_rwlock_wrlock(&channel_state->memories_lock);
+    mscc_memory **at = &channel_state->memories;
     while (*at != memory) at = &(*at)->next;
     *at = memory->next;
-    pthread_rwlock_unlock(&hub->memories_lock);
+    pthread_rwlock_unlock(&channel_state->memories_lock);
 }
 
 void mscc_memory_destroy(mscc_memory *memory) {
-    if (!memory || memory->comm->inherited || --memory->holders != 0) return;
+    if (!memory || memory->comm->inherited || --memory->refcount != 0) return;
     if (memory->mapping != 0 || memory->holds_heap) mscc_gpu_drain(memory->device);
     if (!memory->is_received) deregister(memory);
     if (memory->mapping != 0) memory->transport->give_back(memory->device, memory->mapping);
@@ -181,18 +182,19 @@ mscc_status mscc_check_memory(const mscc_connection *connection, const mscc_memo
     if (!memory) return mscc_fail_null(name);
     if (memory->comm != comm)
         return mscc_fail(MSCC_ERR_ARGUMENT, "%s belongs to another communicator", name);
-    const int owner = is_peers ? connection->peer : comm->group_rank;
+    const int owner = is_peers ? connection->peer : comm->rank;
     if (memory->owner != owner) {
         return mscc_fail(MSCC_ERR_ARGUMENT, "%s is rank %d's, but must be rank %d's", name,
                          memory->owner, owner);
     }
     const unsigned all_ports = MSCC_ALL_MEDIA & ~(MSCC_IB0 - 1u);
     const unsigned wanted = connection->medium >= MSCC_IB0 ? all_ports : connection->medium;
-    if (is_peers && (!(memory->media & wanted) || (!connection->pipe && !memory->transport))) {
+    if (is_peers &&
+        (!(memory->media & wanted) || (!connection->net_connection && !memory->transport))) {
         return mscc_fail(MSCC_ERR_ARGUMENT, "%s is not registered for %s, or is not its kind", name,
                          mscc_medium_name(connection->medium));
     }
-    if (is_peers && connection->pipe) return MSCC_OK;
+    if (is_peers && connection->net_connection) return MSCC_OK;
     if (memory->data && (memory->device == MSCC_CPU || memory->device == connection->device))
         return MSCC_OK;
     return mscc_fail(MSCC_ERR_ARGUMENT, "%s is on a GPU that the connection was not made for",

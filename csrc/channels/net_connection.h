@@ -1,29 +1,31 @@
-/* A connection over a network. Each direction is a ring of slots in host memory, of which a wire
- * keeps a copy at the other end. A writer fills slots; a thread of the receiver checks each against
- * the memory that is registered there, delivers it, and sends back a count. So any memory can be
- * reached, and a peer can write to nothing else. */
+/* A connection over a network. Each direction is a ring of slots in host memory, of which a
+ * connection keeps a copy at the other end. A writer fills slots; a thread of the receiver checks
+ * each against the memory that is registered there, delivers it, and sends back a count. So any
+ * memory can be reached, and a peer can write to nothing else. */
 #pragma once
 
 #include "channels/objects.h"
 
-typedef struct mscc_pipe mscc_pipe;
+typedef struct mscc_net_connection mscc_net_connection;
 
 /* What one end tells the other. */
-typedef struct mscc_pipe_card {
+typedef struct mscc_net_connection_handle {
     mscc_address service;
-    mscc_wire_card sending, receiving;
-} mscc_pipe_card;
+    mscc_conn_handle sending, receiving;
+} mscc_net_connection_handle;
 
-/* Sets the connection's `pipe` even if it fails. */
-mscc_status mscc_pipe_open(mscc_connection *connection, mscc_pipe_card *own);
-mscc_status mscc_pipe_connect(mscc_pipe *pipe, const mscc_pipe_card *theirs);
+/* Sets the connection's `net_connection` even if it fails. */
+mscc_status mscc_net_connection_open(mscc_connection *connection, mscc_net_connection_handle *own);
+mscc_status mscc_net_connection_connect(mscc_net_connection *net_connection,
+                                        const mscc_net_connection_handle *theirs);
 
 /* These three are under the connection's lock. The second stores a word, after all writes. */
-mscc_status mscc_pipe_write(mscc_pipe *pipe, const mscc_memory *to, uint64_t to_offset,
-                            const mscc_memory *from, uint64_t from_offset, uint64_t bytes);
-mscc_status mscc_pipe_signal(mscc_pipe *pipe, const mscc_memory *cells, uint32_t index,
-                             uint64_t value);
-mscc_status mscc_pipe_flush(mscc_pipe *pipe);
+mscc_status mscc_net_connection_write(mscc_net_connection *net_connection, const mscc_memory *to,
+                                      uint64_t to_offset, const mscc_memory *from,
+                                      uint64_t from_offset, uint64_t bytes);
+mscc_status mscc_net_connection_signal(mscc_net_connection *net_connection,
+                                       const mscc_memory *states, uint32_t index, uint64_t value);
+mscc_status mscc_net_connection_flush(mscc_net_connection *net_connection);
 
 /* First waits until the peer has all that was sent. Accepts NULL. */
-void mscc_pipe_close(mscc_pipe *pipe);
+void mscc_net_connection_close(mscc_net_connection *net_connection);

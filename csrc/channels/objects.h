@@ -5,12 +5,12 @@
 #include "comm/comm.h"
 #include "kernels/args/semaphore.h"
 
-enum { MSCC_SEMAPHORE_KINDS = 3, MSCC_CELLS = 4096 };
+enum { MSCC_SEMAPHORE_KINDS = 3, MSCC_SEMAPHORES = 4096 };
 
-#define MSCC_HOLD(object) (atomic_fetch_add(&(object)->holders, 1), (object))
+#define MSCC_HOLD(object) (atomic_fetch_add(&(object)->refcount, 1), (object))
 
 struct mscc_memory {
-    atomic_int holders;
+    atomic_int refcount;
     mscc_comm *comm;
     mscc_memory *next; /* among this rank's */
     uint64_t id, bytes;
@@ -26,31 +26,31 @@ struct mscc_memory {
 };
 
 /* The cells of a connection's semaphores of one kind. */
-typedef struct mscc_slab {
+typedef struct mscc_semaphore_pool {
     mscc_memory *own, *peers;
-    pthread_mutex_t peers_lock; /* held while waiting for those */
-    mscc_cell *cells;           /* `own`, as its waiter addresses it */
-    mscc_lookout *lookout;
+    pthread_mutex_t peers_lock;   /* held while waiting for those */
+    mscc_semaphore_state *states; /* `own`, as its waiter addresses it */
+    mscc_channel_status *channel_status;
     uint32_t used;
-} mscc_slab;
+} mscc_semaphore_pool;
 
 struct mscc_connection {
-    atomic_int holders;
+    atomic_int refcount;
     mscc_comm *comm;
     int peer, tag, device;
     mscc_medium medium;
     uint64_t id, peer_id;
     atomic_bool finished;
-    struct mscc_pipe *pipe; /* over a network */
+    struct mscc_net_connection *net_connection; /* over a network */
 
     pthread_mutex_t lock; /* for writes, flushes and signals */
     mscc_copier copier;
-    pthread_mutex_t slabs_lock;
-    mscc_slab slabs[MSCC_SEMAPHORE_KINDS];
+    pthread_mutex_t semaphore_pools_lock;
+    mscc_semaphore_pool semaphore_pools[MSCC_SEMAPHORE_KINDS];
 };
 
 struct mscc_semaphore {
-    atomic_int holders;
+    atomic_int refcount;
     mscc_connection *connection;
     mscc_semaphore_kind kind;
     uint32_t index;
@@ -61,19 +61,20 @@ struct mscc_semaphore {
  */
 
 /* Where waits for `peer` on `device` report to. It lasts as long as the communicator. */
-mscc_status mscc_lookout_for(mscc_comm *comm, int peer, int device, mscc_lookout **lookout);
+mscc_status mscc_channel_status_for(mscc_comm *comm, int peer, int device,
+                                    mscc_channel_status **channel_status);
 
 /* After the communicator has left the service's list. */
 /* What a communicator keeps for these objects. */
-typedef struct mscc_hub {
+typedef struct mscc_channel_state {
     pthread_rwlock_t memories_lock; /* read while a write from the network lands */
     mscc_memory *memories;
     pthread_mutex_t posts_lock;
     struct mscc_post *posts;
-} mscc_hub;
+} mscc_channel_state;
 
-mscc_hub *mscc_hub_create(void);
-void mscc_hub_release(mscc_hub *hub); /* accepts NULL */
+mscc_channel_state *mscc_channel_state_create(void);
+void mscc_channel_state_release(mscc_channel_state *channel_state); /* accepts NULL */
 
 /* The transport of host memory that `device` can reach, or of its own memory. */
 mscc_status mscc_transport_for(int device, bool on_host, const mscc_transport **transport);
@@ -91,8 +92,8 @@ static inline mscc_status mscc_fail_null(const char *names) {
 /* ---- memory.c -------------------------------------------------------------------------------- */
 
 /* mscc_memory_send and mscc_memory_recv, by topic. */
-mscc_status mscc_memory_post(const mscc_memory *memory, int peer, uint64_t topic);
-mscc_status mscc_memory_take(mscc_comm *comm, int peer, uint64_t topic, int device,
+mscc_status mscc_memory_post(const mscc_memory *memory, int peer, uint64_t oob_tag);
+mscc_status mscc_memory_take(mscc_comm *comm, int peer, uint64_t oob_tag, int device,
                              mscc_memory **out);
 
 /* Whether `connection` can reach it, as its peer's memory or as this rank's. */
@@ -107,7 +108,7 @@ const char *mscc_medium_name(unsigned medium);
 mscc_status mscc_check_connection(const mscc_connection *connection);
 
 /* Topics that only this connection has: one for each kind of semaphore, and its socket's. */
-enum { MSCC_SOCKET_TOPIC = MSCC_SEMAPHORE_KINDS };
-static inline uint64_t mscc_topic_of(uint64_t connection_id, unsigned which) {
+enum { MSCC_OOB_SOCKET = MSCC_SEMAPHORE_KINDS };
+static inline uint64_t mscc_oob_tag_of(uint64_t connection_id, unsigned which) {
     return 1ull << 63 | connection_id << 2 | which;
 }

@@ -8,7 +8,7 @@
 #include "kernels/prims/host/primitives.h"
 #include "proxy/fifo_reader.h"
 
-#define HOST_NAP (100 * MSCC_MS)
+#define HOST_BACKOFF (100 * MSCC_MS)
 
 typedef struct list {
     void **items;
@@ -76,9 +76,9 @@ static void serve_request(mscc_proxy_service *service, mscc_port_request request
     const mscc_status status = named ? carry_out(service, named, &request)
                                      : mscc_fail(MSCC_ERR_ARGUMENT, "its handle is damaged");
     if (status == MSCC_OK) return;
-    mscc_set_error("a port channel of rank %d to rank %d failed: %s", connection->comm->group_rank,
+    mscc_set_error("a port channel of rank %d to rank %d failed: %s", connection->comm->rank,
                    connection->peer, mscc_last_error());
-    mscc_health_report(connection->comm, MSCC_ERR_PEER);
+    mscc_watchdog_report(connection->comm, MSCC_ERR_PEER);
 }
 
 /* Requests are served in order, so none is any more. */
@@ -88,25 +88,26 @@ static void fail_all(mscc_proxy_service *service) {
         mscc_comm *comm = semaphore->connection->comm;
         mscc_set_error(
             "a kernel gave up a request to the proxy service of rank %d, which cannot go on",
-            comm->group_rank);
-        mscc_health_report(comm, MSCC_ERR_PEER);
+            comm->rank);
+        mscc_watchdog_report(comm, MSCC_ERR_PEER);
     }
 }
 
-static void nap(const mscc_proxy_service *service, mscc_fifo *fifo, uint64_t next, int64_t idle) {
-    if (mscc_fifo_nap(idle) == 0) return (void)sched_yield();
+static void backoff(const mscc_proxy_service *service, mscc_fifo *fifo, uint64_t next,
+                    int64_t idle) {
+    if (mscc_fifo_backoff(idle) == 0) return (void)sched_yield();
     __atomic_store_n(&fifo->proxy_doorbell, 1, __ATOMIC_RELAXED);
     mscc_fence();
     if (mscc_fifo_peek(fifo, next) || service->stopping) return;
     mscc_futex_wait(&fifo->proxy_doorbell, 1,
-                    service->device == MSCC_CPU ? HOST_NAP : mscc_fifo_nap(idle));
+                    service->device == MSCC_CPU ? HOST_BACKOFF : mscc_fifo_backoff(idle));
 }
 
 static void *serve(void *argument) {
     mscc_proxy_service *service = argument;
     mscc_fifo *fifo = service->fifo.host_base;
     int64_t busy_at = mscc_now();
-    mscc_health_work_for_kernels();
+    mscc_watchdog_work_for_kernels();
     for (uint64_t next = mscc_load_relaxed(&fifo->taken);;) {
         const bool stopping = service->stopping;
         const mscc_port_request *request = mscc_fifo_peek(fifo, next);
@@ -118,10 +119,10 @@ static void *serve(void *argument) {
         } else if (stopping) {
             return NULL;
         } else if (mscc_load_relaxed(&fifo->has_gap) != 0) {
-            mscc_sleep(HOST_NAP); /* that kernel's own fault has the better message */
+            mscc_sleep(HOST_BACKOFF); /* that kernel's own fault has the better message */
             fail_all(service);
         } else {
-            nap(service, fifo, next, mscc_now() - busy_at);
+            backoff(service, fifo, next, mscc_now() - busy_at);
         }
     }
 }
@@ -173,7 +174,7 @@ mscc_status mscc_proxy_service_add_memory(mscc_proxy_service *service, mscc_memo
                                           uint32_t *id) {
     if (!service || !memory || !id) return mscc_fail_null("service, memory or id");
     MSCC_TRY(append(service, &service->memories, memory, id));
-    memory->holders++;
+    memory->refcount++;
     return MSCC_OK;
 }
 
@@ -201,7 +202,7 @@ mscc_status mscc_proxy_service_add_semaphore(mscc_proxy_service *service, mscc_s
     mscc_status status = serve_device(service, semaphore->connection->device);
     if (status == MSCC_OK) status = append(service, &service->semaphores, semaphore, id);
     if (status == MSCC_OK) {
-        semaphore->holders++;
+        semaphore->refcount++;
         status = run_if_due(service);
     }
     pthread_mutex_unlock(&service->life);

@@ -11,43 +11,46 @@ static int waiter_of(const mscc_connection *connection, mscc_semaphore_kind kind
     return kind == MSCC_HOST_TO_HOST ? MSCC_CPU : connection->device;
 }
 
-static mscc_status make_slab(mscc_connection *connection, mscc_semaphore_kind kind) {
-    mscc_slab *slab = &connection->slabs[kind];
+static mscc_status make_semaphore_pool(mscc_connection *connection, mscc_semaphore_kind kind) {
+    mscc_semaphore_pool *semaphore_pool = &connection->semaphore_pools[kind];
     const int device = waiter_of(connection, kind);
     const mscc_transport *transport = NULL;
     mscc_segment segment;
-    MSCC_TRY(mscc_lookout_for(connection->comm, connection->peer, device, &slab->lookout));
+    MSCC_TRY(mscc_channel_status_for(connection->comm, connection->peer, device,
+                                     &semaphore_pool->channel_status));
     MSCC_TRY(mscc_transport_for(device, kind != MSCC_KERNEL_TO_KERNEL, &transport));
-    MSCC_TRY(mscc_heap_alloc(transport, device, MSCC_CELLS * sizeof(mscc_cell), &segment));
+    MSCC_TRY(mscc_heap_alloc(transport, device, MSCC_SEMAPHORES * sizeof(mscc_semaphore_state),
+                             &segment));
     void *base = segment.host_base ? segment.host_base : segment.base;
-    const unsigned media = connection->pipe    ? connection->medium
-                           : segment.host_base ? MSCC_SHARED_MEMORY
-                                               : MSCC_CUDA_IPC;
+    const unsigned media = connection->net_connection ? connection->medium
+                           : segment.host_base        ? MSCC_SHARED_MEMORY
+                                                      : MSCC_CUDA_IPC;
     mscc_memory *own = NULL;
-    mscc_status status =
-        mscc_memory_register(connection->comm, base, MSCC_CELLS * sizeof(mscc_cell), media, &own);
+    mscc_status status = mscc_memory_register(
+        connection->comm, base, MSCC_SEMAPHORES * sizeof(mscc_semaphore_state), media, &own);
     mscc_heap_free(base);
     if (status == MSCC_OK)
-        status = mscc_memory_post(own, connection->peer, mscc_topic_of(connection->peer_id, kind));
+        status =
+            mscc_memory_post(own, connection->peer, mscc_oob_tag_of(connection->peer_id, kind));
     if (status == MSCC_OK) {
-        slab->own = own;
-        slab->cells = (mscc_cell *)segment.base;
+        semaphore_pool->own = own;
+        semaphore_pool->states = (mscc_semaphore_state *)segment.base;
     } else {
         mscc_memory_destroy(own);
     }
     return status;
 }
 
-static mscc_status take_cell(mscc_connection *connection, mscc_semaphore_kind kind,
-                             uint32_t *index) {
-    mscc_slab *slab = &connection->slabs[kind];
-    if (!slab->own) MSCC_TRY(make_slab(connection, kind));
-    if (slab->used == MSCC_CELLS) {
+static mscc_status take_state(mscc_connection *connection, mscc_semaphore_kind kind,
+                              uint32_t *index) {
+    mscc_semaphore_pool *semaphore_pool = &connection->semaphore_pools[kind];
+    if (!semaphore_pool->own) MSCC_TRY(make_semaphore_pool(connection, kind));
+    if (semaphore_pool->used == MSCC_SEMAPHORES) {
         return mscc_fail(MSCC_ERR_UNSUPPORTED,
                          "the connection has had %d semaphores of this kind; make another",
-                         MSCC_CELLS);
+                         MSCC_SEMAPHORES);
     }
-    *index = slab->used++;
+    *index = semaphore_pool->used++;
     return MSCC_OK;
 }
 
@@ -57,7 +60,7 @@ mscc_status mscc_semaphore_create(mscc_connection *connection, mscc_semaphore_ki
     if (!out) return mscc_fail_null("out");
     if ((unsigned)kind >= MSCC_SEMAPHORE_KINDS)
         return mscc_fail(MSCC_ERR_ARGUMENT, "%d is no mscc_semaphore_kind", (int)kind);
-    if (kind == MSCC_KERNEL_TO_KERNEL && connection->pipe) {
+    if (kind == MSCC_KERNEL_TO_KERNEL && connection->net_connection) {
         return mscc_fail(MSCC_ERR_ARGUMENT,
                          "a kernel cannot reach a peer's memory over %s; use a port channel, or "
                          "connect by CudaIpc or SharedMemory",
@@ -65,14 +68,14 @@ mscc_status mscc_semaphore_create(mscc_connection *connection, mscc_semaphore_ki
     }
     mscc_semaphore *semaphore = calloc(1, sizeof *semaphore);
     if (!semaphore) return mscc_fail_errno("allocate a semaphore");
-    pthread_mutex_lock(&connection->slabs_lock);
-    const mscc_status status = take_cell(connection, kind, &semaphore->index);
-    pthread_mutex_unlock(&connection->slabs_lock);
+    pthread_mutex_lock(&connection->semaphore_pools_lock);
+    const mscc_status status = take_state(connection, kind, &semaphore->index);
+    pthread_mutex_unlock(&connection->semaphore_pools_lock);
     if (status != MSCC_OK) {
         free(semaphore);
         return status;
     }
-    semaphore->holders = 1;
+    semaphore->refcount = 1;
     semaphore->connection = MSCC_HOLD(connection);
     semaphore->kind = kind;
     *out = semaphore;
@@ -83,22 +86,24 @@ mscc_status mscc_semaphore_create(mscc_connection *connection, mscc_semaphore_ki
 static mscc_status find_peers(const mscc_semaphore *semaphore, mscc_memory **peers) {
     if (!semaphore) return mscc_fail_null("semaphore");
     mscc_connection *connection = semaphore->connection;
-    mscc_slab *slab = &connection->slabs[semaphore->kind];
+    mscc_semaphore_pool *semaphore_pool = &connection->semaphore_pools[semaphore->kind];
     mscc_status status = mscc_comm_check(connection->comm);
-    pthread_mutex_lock(&slab->peers_lock);
-    if (status == MSCC_OK && !slab->peers) {
+    pthread_mutex_lock(&semaphore_pool->peers_lock);
+    if (status == MSCC_OK && !semaphore_pool->peers) {
         status = mscc_memory_take(connection->comm, connection->peer,
-                                  mscc_topic_of(connection->id, semaphore->kind),
-                                  connection->device, &slab->peers);
+                                  mscc_oob_tag_of(connection->id, semaphore->kind),
+                                  connection->device, &semaphore_pool->peers);
     }
-    *peers = slab->peers;
-    pthread_mutex_unlock(&slab->peers_lock);
+    *peers = semaphore_pool->peers;
+    pthread_mutex_unlock(&semaphore_pool->peers_lock);
     return status;
 }
 
 static mscc_semaphore_handle own_end(const mscc_semaphore *semaphore) {
-    const mscc_slab *slab = &semaphore->connection->slabs[semaphore->kind];
-    return (mscc_semaphore_handle){.own = slab->cells + semaphore->index, .lookout = slab->lookout};
+    const mscc_semaphore_pool *semaphore_pool =
+        &semaphore->connection->semaphore_pools[semaphore->kind];
+    return (mscc_semaphore_handle){.own = semaphore_pool->states + semaphore->index,
+                                   .channel_status = semaphore_pool->channel_status};
 }
 
 mscc_status mscc_semaphore_get_handle(mscc_semaphore *semaphore, mscc_semaphore_handle *out) {
@@ -107,19 +112,20 @@ mscc_status mscc_semaphore_get_handle(mscc_semaphore *semaphore, mscc_semaphore_
     MSCC_TRY(find_peers(semaphore, &peers));
     *out = own_end(semaphore);
     if (semaphore->kind == MSCC_KERNEL_TO_KERNEL)
-        out->peer = (mscc_cell *)peers->data + semaphore->index;
+        out->peer = (mscc_semaphore_state *)peers->data + semaphore->index;
     return MSCC_OK;
 }
 
 /* Under the connection's lock. */
 static mscc_status signal_peer(mscc_semaphore *semaphore, const mscc_memory *peers) {
     mscc_connection *connection = semaphore->connection;
-    if (connection->pipe)
-        return mscc_pipe_signal(connection->pipe, peers, semaphore->index, ++semaphore->sent);
+    if (connection->net_connection)
+        return mscc_net_connection_signal(connection->net_connection, peers, semaphore->index,
+                                          ++semaphore->sent);
     MSCC_TRY(mscc_copier_finish(&connection->copier));
-    mscc_cell *cell = (mscc_cell *)peers->data + semaphore->index;
-    mscc_store_release(&cell->received, ++semaphore->sent);
-    mscc_wake(&cell->doorbell);
+    mscc_semaphore_state *state = (mscc_semaphore_state *)peers->data + semaphore->index;
+    mscc_store_release(&state->received, ++semaphore->sent);
+    mscc_wake(&state->doorbell);
     return MSCC_OK;
 }
 
@@ -132,7 +138,7 @@ mscc_status mscc_semaphore_signal(mscc_semaphore *semaphore) {
     pthread_mutex_lock(&connection->lock);
     const mscc_status status = signal_peer(semaphore, peers);
     pthread_mutex_unlock(&connection->lock);
-    return status == MSCC_OK ? MSCC_OK : mscc_health_fail_here(connection->comm, status);
+    return status == MSCC_OK ? MSCC_OK : mscc_watchdog_fail_here(connection->comm, status);
 }
 
 static mscc_status check_waiter(const mscc_semaphore *semaphore) {
@@ -145,7 +151,7 @@ static mscc_status check_waiter(const mscc_semaphore *semaphore) {
 mscc_status mscc_semaphore_wait(mscc_semaphore *semaphore) {
     MSCC_TRY(check_waiter(semaphore));
     const mscc_semaphore_handle handle = own_end(semaphore);
-    return mscc_wait(&handle) ? MSCC_OK : mscc_health_explain(semaphore->connection->comm, true);
+    return mscc_wait(&handle) ? MSCC_OK : mscc_watchdog_explain(semaphore->connection->comm, true);
 }
 
 mscc_status mscc_semaphore_poll(mscc_semaphore *semaphore, int *signalled) {
@@ -157,7 +163,7 @@ mscc_status mscc_semaphore_poll(mscc_semaphore *semaphore, int *signalled) {
 }
 
 void mscc_semaphore_destroy(mscc_semaphore *semaphore) {
-    if (!semaphore || --semaphore->holders != 0) return;
+    if (!semaphore || --semaphore->refcount != 0) return;
     mscc_connection_destroy(semaphore->connection);
     free(semaphore);
 }

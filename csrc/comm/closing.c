@@ -16,8 +16,8 @@ static void believe_peers(mscc_comm *comm, int64_t now) {
         const mscc_member *member = &comm->members[peer];
         const int64_t last_sign = MSCC_MAX_OF(member->finished_at, member->heard_at);
         if (member->finished == 0) continue;
-        if (member->place >= 0 || now - last_sign > MSCC_LAST_WORDS_WITHIN) {
-            mscc_health_on_finished(comm, peer, member->finished);
+        if (member->local_rank >= 0 || now - last_sign > MSCC_LAST_WORDS_WITHIN) {
+            mscc_watchdog_on_finished(comm, peer, member->finished);
         } else {
             comm->faults->has_closing_peers = true;
         }
@@ -25,14 +25,15 @@ static void believe_peers(mscc_comm *comm, int64_t now) {
 }
 
 static void cancel_unused_receives(mscc_comm *comm, int64_t now) {
-    for (mscc_watch *watch = comm->faults->watches; watch; watch = watch->next) {
-        const uint64_t ticket = __atomic_load_n(&watch->beacon->waiting_ticket, __ATOMIC_RELAXED);
+    for (mscc_watchdog_entry *watch = comm->faults->watches; watch; watch = watch->next) {
+        const uint64_t ticket =
+            __atomic_load_n(&watch->status_block->waiting_ticket, __ATOMIC_RELAXED);
         const int64_t idle = now - MSCC_MAX_OF(watch->progressed_at, comm->closing_since);
         const bool is_waiting = now - watch->sighted[0] < MSCC_STILL_WAITING;
         if (!is_waiting || idle < MSCC_RECEIVE_GRACE || !mscc_is_unused_receive(watch, ticket))
             continue;
         watch->cancelled = true;
-        mscc_health_inform(comm, watch);
+        mscc_watchdog_inform(comm, watch);
     }
 }
 
@@ -48,10 +49,10 @@ void mscc_closing_tick(void) {
 void mscc_closing_tell(mscc_comm *comm, int peer, uint32_t finished) {
     mscc_member *member = &comm->members[peer];
     mscc_lock();
-    if (finished != member->told_finished && (member->link || peer == comm->group_rank)) {
+    if (finished != member->told_finished && (member->link || peer == comm->rank)) {
         member->told_finished = finished;
         mscc_comm_send(comm, peer, &(mscc_message){.kind = MSCC_CLOSING, .finished = finished}, -1);
-        if (peer == comm->group_rank) mscc_closing_on_message(comm, peer, finished);
+        if (peer == comm->rank) mscc_closing_on_message(comm, peer, finished);
     }
     mscc_unlock();
 }

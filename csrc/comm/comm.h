@@ -25,30 +25,30 @@ static inline int mscc_matching_class(mscc_engine engine, int kind) {
 
 /* One rank of the group. Under the service lock, but for what is fixed or atomic. */
 typedef struct mscc_member {
-    int job_rank; /* what messages call it */
+    int global_rank; /* what messages call it */
     /* By class of its calls: 0, or when nothing more was to come, as mscc_comm.gone counts. */
     _Atomic int gone_as[MSCC_CALL_CLASSES];
     _Atomic int64_t heard_at; /* when data last came from it, if it is on another node */
-    int place; /* in this node, or -1; fixed once the communicator has been created */
+    int local_rank; /* in this node, or -1; fixed once the communicator has been created */
     _Atomic mscc_presence presence; /* changes once, under the service lock */
     int64_t lost_at;                /* when we learnt that it had died or aborted, or 0 */
-    mscc_presence farewell;         /* how it left the job, even if only other ranks have told us */
+    mscc_presence departure_kind;   /* how it left the job, even if only other ranks have told us */
     uint32_t finished;              /* the classes that it has said it is done with */
     int64_t finished_at;
     uint32_t told_finished; /* and those that we have */
-    int pipes;              /* of users' connections with it, that may still bring something */
+    int net_connections;    /* of users' connections with it, that may still bring something */
     uint64_t id;            /* of its communicator */
     mscc_link *link;        /* to every other rank of this node, and to those of others as needed */
 } mscc_member;
 
-/* The service thread's watch over the waits that report to one beacon. */
-typedef struct mscc_watch {
-    struct mscc_watch *next;
-    mscc_beacon *beacon;
-    mscc_gate *gate; /* if the stream waits at one */
+/* The service thread's watch over the waits that report to one status block. */
+typedef struct mscc_watchdog_entry {
+    struct mscc_watchdog_entry *next;
+    mscc_status_block *status_block;
+    mscc_stream_barrier *stream_barrier; /* if the stream waits at one */
     mscc_engine engine;
     int kind;                   /* of its calls: an mscc_direction, or MSCC_COLLECTIVES */
-    int places;                 /* how many of the beacon's are in use */
+    int local_ranks;            /* how many of the status block's are in use */
     bool has_partners;          /* teams say whom they stand for */
     bool for_channels;          /* users' */
     _Atomic int64_t timeout_ms; /* of the call that is running, if it has one of its own */
@@ -62,21 +62,21 @@ typedef struct mscc_watch {
     _Atomic uint64_t first_failed;         /* ticket, or 0 */
     mscc_polls polls;
     atomic_bool cancelled; /* we are closing, and have given a receive up */
-} mscc_watch;
+} mscc_watchdog_entry;
 
 /* The start of each rank's host scratch, which all ranks of the node map. */
-typedef struct mscc_doorway {
+typedef struct mscc_shm_header {
     _Alignas(64) uint32_t collectives_doorbell;
     _Alignas(64) uint32_t transfers_doorbell;
     /* Whether the channel from each sender to this rank has been made, or is being made. */
     _Alignas(64) atomic_bool claimed[MSCC_ENGINES][MSCC_MAX_RANKS];
-} mscc_doorway;
+} mscc_shm_header;
 
-_Static_assert(sizeof(mscc_doorway) <= MSCC_DOORBELL_BYTES, "it lies before the first half");
+_Static_assert(sizeof(mscc_shm_header) <= MSCC_DOORBELL_BYTES, "it lies before the first half");
 
 /* What a communicator has only while it is being created. */
 typedef struct mscc_creation {
-    struct mscc_board *board;
+    struct mscc_store_errors *store_errors;
     const int *cancel; /* as in mscc_comm_options */
 } mscc_creation;
 
@@ -103,11 +103,11 @@ struct mscc_comm {
     uint64_t id;   /* random, and another on each rank */
     uint64_t hash; /* and the same on all */
     char name[MSCC_NAME_BYTES];
-    int group_rank, size;
+    int rank, size;
     mscc_member *members;
-    int rank, world;           /* the same within this node, as its collectives number the ranks */
-    int mates[MSCC_MAX_RANKS]; /* the group's number for each of those */
-    int machine_ranks;         /* of this node and any other that the same machine plays */
+    int local_rank, local_size; /* the same within this node, as its collectives number the ranks */
+    int local_to_rank[MSCC_MAX_RANKS]; /* the group's number for each of those */
+    int machine_ranks;                 /* of this node and any other that the same machine plays */
     mscc_scope scope;
     bool high_priority;
     bool inherited; /* this process is a fork of the one that made it */
@@ -116,15 +116,15 @@ struct mscc_comm {
     /* Each module's own state, which only that module can look into. */
     struct mscc_fault_state *faults;
     struct mscc_remote *remote; /* these two are NULL if all ranks are on this node */
-    struct mscc_cluster *cluster;
+    struct mscc_internode *internode;
     struct mscc_tuning *tuning; /* NULL without a table or plans */
     struct mscc_host_engine *host;
     struct mscc_host_transfers *transfers;
     _Atomic(struct mscc_cuda_engine *) cuda; /* from the first use of a GPU on */
     struct mscc_cache_view *cache;           /* under the service lock */
-    struct mscc_hub *hub;
-    mscc_doorway *doorways[MSCC_MAX_RANKS];
-    mscc_journal *journal; /* this process's */
+    struct mscc_channel_state *channel_state;
+    mscc_shm_header *shm_headers[MSCC_MAX_RANKS];
+    mscc_flight_recorder *flight_recorder; /* this process's */
     struct {
         mscc_selector function;
         void *context;
@@ -136,7 +136,7 @@ struct mscc_comm {
     } nvls_bindings; /* under the service lock */
 
     /* What any thread may read at any time. */
-    _Atomic mscc_status status;    /* set once, after the verdict */
+    _Atomic mscc_status status;    /* set once, after the group's error */
     _Atomic int gone;              /* counts the changes to members' gone_as */
     atomic_bool has_unseen_work;   /* graphs, or users' kernels */
     atomic_int draining;           /* threads that wait for all calls, and will return a failure */
@@ -144,7 +144,7 @@ struct mscc_comm {
     mscc_timeouts timeouts;
 
     /* Its life. */
-    atomic_int holders; /* its creator, and objects of mscc_channels.h */
+    atomic_int refcount; /* its creator, and objects of mscc_channels.h */
     void (*destroy)(mscc_comm *comm);
     mscc_creation *creation; /* these two are under the service lock */
     mscc_comm *next;
@@ -153,12 +153,12 @@ struct mscc_comm {
 /* Gives up one of its holders' references. The last destroys it. Accepts NULL. */
 void mscc_comm_release(mscc_comm *comm);
 
-static inline mscc_member *mscc_mate(const mscc_comm *comm, int place) {
-    return &comm->members[comm->mates[place]];
+static inline mscc_member *mscc_local_member(const mscc_comm *comm, int local_rank) {
+    return &comm->members[comm->local_to_rank[local_rank]];
 }
 
-static inline int mscc_own_job_rank(const mscc_comm *comm) {
-    return comm->members[comm->group_rank].job_rank;
+static inline int mscc_own_global_rank(const mscc_comm *comm) {
+    return comm->members[comm->rank].global_rank;
 }
 
 /* `own_ms`, or the communicator's timeout if that is 0, with all that lengthens it. */
@@ -171,7 +171,7 @@ static inline int64_t mscc_timeout_of(const mscc_comm *comm, int64_t own_ms) {
 void mscc_use_ephemeral_timeout(mscc_comm *comm, bool by_transfer);
 
 /* The group's numbers for a mask of this node's ranks. */
-mscc_ranks mscc_mates_of(const mscc_comm *comm, uint32_t mask);
+mscc_ranks mscc_ranks_of_local(const mscc_comm *comm, uint32_t mask);
 
 /* All of this process's communicators, and the one with this id. Under the lock. */
 extern mscc_comm *mscc_comms;
@@ -186,10 +186,10 @@ void mscc_comm_send_to_all(mscc_comm *comm, mscc_message *message, int descripto
 const mscc_link *mscc_comm_link_to(const mscc_comm *comm, int peer);
 
 /* How `peer` has left the job, as this process's other communicators know. Under the lock. */
-mscc_presence mscc_farewell_of(const mscc_comm *comm, int peer);
+mscc_presence mscc_departure_of(const mscc_comm *comm, int peer);
 
-/* Writes a call in this process's journal. `number` counts from 1, or is 0; `peer` is the root, or
- * the other end of a transfer. */
+/* Writes a call in this process's flight recorder. `number` counts from 1, or is 0; `peer` is the
+ * root, or the other end of a transfer. */
 MSCC_FN void mscc_comm_note_call(const mscc_comm *comm, mscc_engine engine,
                                  mscc_signature signature, uint64_t number, int peer,
                                  bool captured) {
@@ -197,12 +197,12 @@ MSCC_FN void mscc_comm_note_call(const mscc_comm *comm, mscc_engine engine,
                         .number = number,
                         .count = signature.count,
                         .kind = signature.kind,
-                        .rank = mscc_own_job_rank(comm),
-                        .peer = peer == MSCC_ANY_RANK ? peer : comm->members[peer].job_rank,
+                        .rank = mscc_own_global_rank(comm),
+                        .peer = peer == MSCC_ANY_RANK ? peer : comm->members[peer].global_rank,
                         .engine = (uint8_t)engine,
                         .captured = captured};
     memcpy(entry.group, comm->name, sizeof entry.group);
-    mscc_journal_write(comm->journal, entry);
+    mscc_flight_recorder_write(comm->flight_recorder, entry);
     mscc_note_activity(entry.at);
 }
 

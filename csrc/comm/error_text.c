@@ -16,8 +16,8 @@
 
 #define STILL_HELD_UP (250 * MSCC_MS)
 
-static int job_rank(const mscc_comm *comm, int rank) {
-    return comm->members[rank].job_rank;
+static int global_rank(const mscc_comm *comm, int rank) {
+    return comm->members[rank].global_rank;
 }
 
 static const char *engine_name(unsigned engine) {
@@ -50,12 +50,12 @@ static const char *say_group(mscc_text *text, const char *name) {
 
 /* "rank 1, rank 2 and rank 3". A call that waits for no peer waits for a transfer of our own. */
 static const char *say_ranks(mscc_text *text, const mscc_comm *comm, mscc_ranks ranks) {
-    if (ranks.count == 0) ranks = MSCC_ONLY(comm->group_rank);
+    if (ranks.count == 0) ranks = MSCC_ONLY(comm->rank);
     MSCC_FOR_LISTED (rank, ranks) {
         const char *joint = rank == ranks.of                     ? ""
                             : rank == ranks.of + ranks.count - 1 ? " and "
                                                                  : ", ";
-        mscc_say(text, "%srank %d", joint, job_rank(comm, *rank));
+        mscc_say(text, "%srank %d", joint, global_rank(comm, *rank));
     }
     if (ranks.count > MSCC_MAX_RANKS) mscc_say(text, " and %d more", ranks.count - MSCC_MAX_RANKS);
     return text->at;
@@ -63,7 +63,8 @@ static const char *say_ranks(mscc_text *text, const mscc_comm *comm, mscc_ranks 
 
 /* " at 10.0.0.2:4711" for a rank on another node. */
 static const char *say_address(mscc_text *text, const mscc_comm *comm, int peer) {
-    if (!comm->remote || comm->members[peer].place >= 0 || comm->remote->addresses[peer].comm == 0)
+    if (!comm->remote || comm->members[peer].local_rank >= 0 ||
+        comm->remote->addresses[peer].comm == 0)
         return "";
     return mscc_say(
         text, " at %s",
@@ -92,8 +93,8 @@ static const char *say_side(mscc_text *text, const mscc_comm *comm, mscc_signatu
     const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
     uint64_t root = kind.root;
     if (comm->remote && kind.algo != MSCC_ALGO_PLAN) {
-        root = signature.count >> MSCC_FAR_ROOT_AT;
-        signature.count -= root << MSCC_FAR_ROOT_AT;
+        root = signature.count >> MSCC_NET_ROOT_AT;
+        signature.count -= root << MSCC_NET_ROOT_AT;
     }
     if (comm->remote && kind.uneven && kind.operation != MSCC_OP_ALL_TO_ALL) {
         const bool reduces = mscc_operation_of(kind.operation)->reduces;
@@ -102,12 +103,12 @@ static const char *say_side(mscc_text *text, const mscc_comm *comm, mscc_signatu
                         mscc_dtype_of(kind.dtype)->name, reduces ? ", op=" : "",
                         reduces ? mscc_reduction_name(kind.reduction) : "");
     }
-    return say_signature(text, signature, job_rank(comm, (int)(root % (uint64_t)comm->size)));
+    return say_signature(text, signature, global_rank(comm, (int)(root % (uint64_t)comm->size)));
 }
 
 /* "all_reduce (CUDA call 7 of group 0)". Over several nodes teams count steps, so only the host
  * knows its call's number. */
-static const char *say_call(mscc_text *text, const mscc_comm *comm, mscc_wait wait) {
+static const char *say_call(mscc_text *text, const mscc_comm *comm, mscc_stalled_call wait) {
     const unsigned operation = mscc_unpack_kind(wait.kind).operation;
     const bool pair = mscc_is_transfer(operation);
     if (comm->creation) return mscc_say(text, "the set-up of group %s", comm->name);
@@ -129,7 +130,8 @@ static const char *say_call(mscc_text *text, const mscc_comm *comm, mscc_wait wa
                     comm->name);
 }
 
-/* ---- Journals -------------------------------------------------------------------------------- */
+/* ---- Flight recorders
+ * -------------------------------------------------------------------------------- */
 
 const char *mscc_say_entry(mscc_text *text, const mscc_entry *entry) {
     const mscc_kind_fields kind = mscc_unpack_kind(entry->kind);
@@ -157,9 +159,9 @@ const char *mscc_say_entry(mscc_text *text, const mscc_entry *entry) {
 }
 
 void mscc_say_recent_calls(mscc_text *text, int most) {
-    mscc_entry entries[MSCC_JOURNAL_ENTRIES];
+    mscc_entry entries[MSCC_FLIGHT_RECORDER_ENTRIES];
     const int64_t now = mscc_roughly_now();
-    for (int i = mscc_journal_read(mscc_own_journal(), entries, most); i-- > 0;) {
+    for (int i = mscc_flight_recorder_read(mscc_own_flight_recorder(), entries, most); i-- > 0;) {
         mscc_say(text, "\n  %.2f s ago: rank %d entered %s",
                  (double)MSCC_MAX_OF(now - entries[i].at, 0) / (1000 * MSCC_MS), entries[i].rank,
                  mscc_say_entry(PHRASE, &entries[i]));
@@ -168,23 +170,26 @@ void mscc_say_recent_calls(mscc_text *text, int most) {
 
 static bool find_last_call(const mscc_comm *comm, int peer, mscc_entry *last) {
     const mscc_link *link = mscc_comm_link_to(comm, peer);
-    const mscc_journal *journal = peer == comm->group_rank ? mscc_own_journal()
-                                  : link                   ? mscc_link_journal(link)
-                                                           : NULL;
-    mscc_entry entries[MSCC_JOURNAL_ENTRIES];
-    const int count = mscc_journal_read(journal, entries, MSCC_JOURNAL_ENTRIES);
+    const mscc_flight_recorder *flight_recorder = peer == comm->rank ? mscc_own_flight_recorder()
+                                                  : link ? mscc_link_flight_recorder(link)
+                                                         : NULL;
+    mscc_entry entries[MSCC_FLIGHT_RECORDER_ENTRIES];
+    const int count =
+        mscc_flight_recorder_read(flight_recorder, entries, MSCC_FLIGHT_RECORDER_ENTRIES);
     for (int i = 0; i < count; i++) {
         *last = entries[i];
         /* The peer's process may hold other ranks of this group too. */
-        if (strcmp(last->group, comm->name) != 0 || last->rank == job_rank(comm, peer)) return true;
+        if (strcmp(last->group, comm->name) != 0 || last->rank == global_rank(comm, peer))
+            return true;
     }
     return false;
 }
 
 /* "stopped running, and last entered ...", or nothing if we have never met the peer. */
-static void say_state(mscc_text *text, const mscc_comm *comm, int peer, const mscc_wait *wait) {
+static void say_state(mscc_text *text, const mscc_comm *comm, int peer,
+                      const mscc_stalled_call *wait) {
     mscc_entry last;
-    if (comm->remote && comm->members[peer].place < 0 && mscc_remote_is_silent(comm, peer)) {
+    if (comm->remote && comm->members[peer].local_rank < 0 && mscc_remote_is_silent(comm, peer)) {
         mscc_say(text, "does not answer%s, so it has been stopped or the network to it is down",
                  say_address(PHRASE, comm, peer));
         return;
@@ -192,12 +197,12 @@ static void say_state(mscc_text *text, const mscc_comm *comm, int peer, const ms
     if (!find_last_call(comm, peer, &last)) return;
     if (comm->members[peer].presence != MSCC_IS_HERE) {
         mscc_say(text, "%s, and ", departure(comm->members[peer].presence));
-    } else if (peer != comm->group_rank && mscc_link_is_stopped(mscc_comm_link_to(comm, peer))) {
+    } else if (peer != comm->rank && mscc_link_is_stopped(mscc_comm_link_to(comm, peer))) {
         mscc_say(text, "stopped running, and ");
     }
     mscc_say(text, "last entered ");
     mscc_say_entry(text, &last);
-    if (!wait && !comm->members[peer].link && peer != comm->group_rank &&
+    if (!wait && !comm->members[peer].link && peer != comm->rank &&
         strcmp(last.group, comm->name) == 0) {
         mscc_say(text, ", and may have given up before this rank came");
     }
@@ -208,39 +213,41 @@ static void say_state(mscc_text *text, const mscc_comm *comm, int peer, const ms
     }
 }
 
-/* Who holds things up: `peer`, or one behind it. A mate's journal is newer than its answer. */
-static void trace(const mscc_comm *comm, int peer, const mscc_wait *wait, mscc_tidings *found) {
-    const mscc_tidings *heard = comm->remote ? mscc_remote_tidings(comm, peer) : NULL;
+/* Who holds things up: `peer`, or one behind it. A mate's flight recorder is newer than its answer.
+ */
+static void trace(const mscc_comm *comm, int peer, const mscc_stalled_call *wait,
+                  mscc_status_reply *found) {
+    const mscc_status_reply *heard = comm->remote ? mscc_remote_status_reply(comm, peer) : NULL;
     mscc_text text = {found->state, sizeof found->state, 0};
-    *found = heard ? *heard : (mscc_tidings){.rank = (uint64_t)peer};
-    if (found->rank == (uint64_t)comm->group_rank && heard) {
-        *found = (mscc_tidings){.rank = (uint64_t)peer};
-        mscc_say(&text, "is waiting for rank %d in turn", mscc_own_job_rank(comm));
-    } else if (found->rank == (uint64_t)peer && (!heard || comm->members[peer].place >= 0)) {
+    *found = heard ? *heard : (mscc_status_reply){.rank = (uint64_t)peer};
+    if (found->rank == (uint64_t)comm->rank && heard) {
+        *found = (mscc_status_reply){.rank = (uint64_t)peer};
+        mscc_say(&text, "is waiting for rank %d in turn", mscc_own_global_rank(comm));
+    } else if (found->rank == (uint64_t)peer && (!heard || comm->members[peer].local_rank >= 0)) {
         say_state(&text, comm, peer, wait);
     }
 }
 
-void mscc_tell_tidings(const mscc_comm *comm, mscc_tidings *tidings) {
+void mscc_send_status_reply(const mscc_comm *comm, mscc_status_reply *status_reply) {
     const bool held_up = mscc_now() - comm->faults->held_up_at < STILL_HELD_UP;
-    trace(comm, held_up ? comm->faults->held_up_by : comm->group_rank, NULL, tidings);
+    trace(comm, held_up ? comm->faults->held_up_by : comm->rank, NULL, status_reply);
     for (int i = 0; i < MSCC_ENGINES; i++) {
-        tidings->own[i] = comm->remote->entered[i];
-        if (!held_up) tidings->entered[i] = tidings->own[i];
+        status_reply->own[i] = comm->remote->entered[i];
+        if (!held_up) status_reply->entered[i] = status_reply->own[i];
     }
 }
 
 /* "; rank 1 and rank 2 last entered ...; rank 3 ...". `wait` is NULL for a set-up. */
 static const char *say_whereabouts(mscc_text *text, const mscc_comm *comm, mscc_ranks absent,
-                                   const mscc_wait *wait) {
+                                   const mscc_stalled_call *wait) {
     char states[MSCC_MAX_RANKS][320] = {""};
     const int count = MSCC_MIN_OF(absent.count, MSCC_MAX_RANKS);
     for (int i = 0; i < count; i++) {
         mscc_text state = {states[i], sizeof states[i], 0};
-        mscc_tidings found;
+        mscc_status_reply found;
         trace(comm, absent.of[i], wait, &found);
         if (found.rank != (uint64_t)absent.of[i])
-            mscc_say(&state, "waited for rank %d%s", job_rank(comm, (int)found.rank),
+            mscc_say(&state, "waited for rank %d%s", global_rank(comm, (int)found.rank),
                      *found.state ? ", which " : "");
         mscc_say(&state, "%s", found.state);
     }
@@ -274,25 +281,25 @@ static mscc_status describe_misuse(const mscc_comm *comm, const mscc_fault *faul
                            : "only the host can signal that semaphore");
     }
     return mscc_fail(MSCC_ERR_PEER, "a kernel of rank %d misused its channel to rank %d: %s",
-                     mscc_own_job_rank(comm), peer, deed->at);
+                     mscc_own_global_rank(comm), peer, deed->at);
 }
 
 mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
                                 mscc_engine engine) {
     const char *call =
-        say_call(PHRASE, comm, (mscc_wait){engine, fault->ours.kind, fault->number, {0}});
-    const int peer = job_rank(comm, (int)fault->peer);
+        say_call(PHRASE, comm, (mscc_stalled_call){engine, fault->ours.kind, fault->number, {0}});
+    const int peer = global_rank(comm, (int)fault->peer);
     if (fault->kind == MSCC_FAULT_MISMATCH && fault->our_tag != fault->their_tag) {
         return mscc_fail(MSCC_ERR_MISMATCH,
                          "ranks disagree in %s: rank %d has tag %d, but rank %d has tag %d; a GPU "
                          "receives messages in the order in which they were sent",
-                         call, mscc_own_job_rank(comm), fault->our_tag, peer, fault->their_tag);
+                         call, mscc_own_global_rank(comm), fault->our_tag, peer, fault->their_tag);
     }
     switch (fault->kind) {
         case MSCC_FAULT_MISMATCH:
             return mscc_fail(MSCC_ERR_MISMATCH,
                              "ranks disagree in %s: rank %d has %s, but rank %d has %s", call,
-                             mscc_own_job_rank(comm), say_side(PHRASE, comm, fault->ours), peer,
+                             mscc_own_global_rank(comm), say_side(PHRASE, comm, fault->ours), peer,
                              say_side(PHRASE, comm, fault->theirs));
         case MSCC_FAULT_OVERLAP:
             return mscc_fail(
@@ -300,12 +307,12 @@ mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
                 "%s started on rank %d while an earlier call of its group was running; "
                 "order a graph's replay after the group's other calls, or leave "
                 "MSCC_ORDER_GRAPHS on",
-                call, mscc_own_job_rank(comm));
+                call, mscc_own_global_rank(comm));
         case MSCC_FAULT_PLACES:
             return mscc_fail(MSCC_ERR_MISMATCH,
                              "ranks disagree in %s: the buffers of rank %d and rank %d are not at "
                              "the same offsets of the same bindings",
-                             call, mscc_own_job_rank(comm), peer);
+                             call, mscc_own_global_rank(comm), peer);
         case MSCC_FAULT_RANGE:
         case MSCC_FAULT_UNALIGNED:
         case MSCC_FAULT_NOT_OURS: return describe_misuse(comm, fault, peer);
@@ -316,55 +323,57 @@ mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
     return mscc_fail(MSCC_ERR_PEER, "rank %d %s%s while rank %d waited for it in %s%s", peer,
                      departure_of(&comm->members[fault->peer]),
                      unreached ? say_address(PHRASE, comm, (int)fault->peer) : "",
-                     mscc_own_job_rank(comm), call,
+                     mscc_own_global_rank(comm), call,
                      unreached ? "; if it runs, " MSCC_NETWORK_ADVICE : "");
 }
 
-mscc_status mscc_describe_time_out(const mscc_comm *comm, mscc_wait wait, int64_t timeout_ms) {
+mscc_status mscc_describe_time_out(const mscc_comm *comm, mscc_stalled_call wait,
+                                   int64_t timeout_ms) {
     if (mscc_unpack_kind(wait.kind).operation == MSCC_AWAITS_PROXY) {
         return mscc_fail(MSCC_ERR_TIMEOUT,
                          "a kernel of rank %d waited %g s for the proxy of its channel to %s; that "
                          "is the timeout of its group, so start "
                          "the proxy service, and synchronise before loading a kernel or freeing",
-                         mscc_own_job_rank(comm), (double)timeout_ms / 1000,
+                         mscc_own_global_rank(comm), (double)timeout_ms / 1000,
                          say_ranks(PHRASE, comm, wait.absent));
     }
     return mscc_fail(MSCC_ERR_TIMEOUT,
                      "rank %d waited %g s for %s in %s%s; check that every rank makes its call, or "
                      "raise the timeout of the group",
-                     mscc_own_job_rank(comm), (double)timeout_ms / 1000,
+                     mscc_own_global_rank(comm), (double)timeout_ms / 1000,
                      say_ranks(PHRASE, comm, wait.absent), say_call(PHRASE, comm, wait),
                      WHEREABOUTS(comm, wait.absent, &wait));
 }
 
-mscc_status mscc_describe_interrupt(const mscc_comm *comm, mscc_wait wait) {
+mscc_status mscc_describe_interrupt(const mscc_comm *comm, mscc_stalled_call wait) {
     return mscc_fail(MSCC_ERR_INTERRUPTED, "rank %d was interrupted while it waited for %s in %s%s",
-                     mscc_own_job_rank(comm), say_ranks(PHRASE, comm, wait.absent),
+                     mscc_own_global_rank(comm), say_ranks(PHRASE, comm, wait.absent),
                      say_call(PHRASE, comm, wait), WHEREABOUTS(comm, wait.absent, &wait));
 }
 
-mscc_status mscc_describe_early_gpu_call(const mscc_comm *comm, mscc_wait barrier, int peer) {
+mscc_status mscc_describe_early_gpu_call(const mscc_comm *comm, mscc_stalled_call barrier,
+                                         int peer) {
     mscc_entry last;
-    return mscc_fail(MSCC_ERR_MISMATCH,
-                     "ranks disagree in %s: rank %d has barrier, but rank %d has %s",
-                     say_call(PHRASE, comm, barrier), mscc_own_job_rank(comm), job_rank(comm, peer),
-                     find_last_call(comm, peer, &last) && last.engine == MSCC_CUDA
-                         ? mscc_say_entry(PHRASE, &last)
-                         : "a CUDA collective");
+    return mscc_fail(
+        MSCC_ERR_MISMATCH, "ranks disagree in %s: rank %d has barrier, but rank %d has %s",
+        say_call(PHRASE, comm, barrier), mscc_own_global_rank(comm), global_rank(comm, peer),
+        find_last_call(comm, peer, &last) && last.engine == MSCC_CUDA
+            ? mscc_say_entry(PHRASE, &last)
+            : "a CUDA collective");
 }
 
 mscc_status mscc_describe_reset(const mscc_comm *comm, int peer) {
     return mscc_fail(MSCC_ERR_PEER,
                      "a connection between rank %d and rank %d%s in group %s was reset while both "
                      "were running; " MSCC_NETWORK_ADVICE,
-                     mscc_own_job_rank(comm), job_rank(comm, peer), say_address(PHRASE, comm, peer),
-                     comm->name);
+                     mscc_own_global_rank(comm), global_rank(comm, peer),
+                     say_address(PHRASE, comm, peer), comm->name);
 }
 
 mscc_status mscc_describe_gone_receiver(const mscc_comm *comm, int peer) {
     return mscc_fail(MSCC_ERR_PEER, "rank %d %s before a send of rank %d to it in group %s",
-                     job_rank(comm, peer), departure_of(&comm->members[peer]),
-                     mscc_own_job_rank(comm), comm->name);
+                     global_rank(comm, peer), departure_of(&comm->members[peer]),
+                     mscc_own_global_rank(comm), comm->name);
 }
 
 /* ---- Set-up ---------------------------------------------------------------------------------- */
@@ -372,7 +381,7 @@ mscc_status mscc_describe_gone_receiver(const mscc_comm *comm, int peer) {
 mscc_status mscc_describe_set_up_departure(const mscc_comm *comm, int peer,
                                            mscc_presence presence) {
     return mscc_fail(MSCC_ERR_PEER, "rank %d %s while rank %d waited for it in the set-up of %s",
-                     job_rank(comm, peer), departure(presence), mscc_own_job_rank(comm),
+                     global_rank(comm, peer), departure(presence), mscc_own_global_rank(comm),
                      say_group(PHRASE, comm->name));
 }
 
@@ -400,7 +409,7 @@ mscc_status mscc_describe_set_up_time_out(const mscc_comm *comm, mscc_stage stag
 mscc_status mscc_describe_set_up_interrupt(const mscc_comm *comm, mscc_ranks absent) {
     return mscc_fail(MSCC_ERR_INTERRUPTED,
                      "rank %d was interrupted while it waited for %s in the set-up of %s%s",
-                     mscc_own_job_rank(comm), say_ranks(PHRASE, comm, absent),
+                     mscc_own_global_rank(comm), say_ranks(PHRASE, comm, absent),
                      say_group(PHRASE, comm->name), WHEREABOUTS(comm, absent, NULL));
 }
 
@@ -411,11 +420,11 @@ size_t mscc_dump(char *buffer, size_t capacity) {
     text.at = buffer;
     mscc_say(&text, "recent calls, oldest first:");
     mscc_lock();
-    mscc_say_recent_calls(&text, MSCC_JOURNAL_ENTRIES);
+    mscc_say_recent_calls(&text, MSCC_FLIGHT_RECORDER_ENTRIES);
     for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         if (comm->status == MSCC_OK) continue;
         mscc_say(&text, "\n%s has failed: %s", say_group(PHRASE, comm->name),
-                 comm->faults->verdict);
+                 comm->faults->comm_error);
     }
     mscc_unlock();
     return text.length;

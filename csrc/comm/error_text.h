@@ -6,12 +6,12 @@
 #include "comm/comm.h"
 
 /* A call that was waiting. */
-typedef struct mscc_wait {
+typedef struct mscc_stalled_call {
     mscc_engine engine;
     uint32_t kind;     /* of its signature */
     uint64_t number;   /* from 0 */
     mscc_ranks absent; /* the ranks that it waited for */
-} mscc_wait;
+} mscc_stalled_call;
 
 /* A set-up's wait, by what the absent ranks have yet to do. */
 typedef enum mscc_stage {
@@ -27,9 +27,11 @@ typedef enum mscc_stage {
 
 /* These set this thread's message and return its status. */
 mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault, mscc_engine engine);
-mscc_status mscc_describe_time_out(const mscc_comm *comm, mscc_wait wait, int64_t timeout_ms);
-mscc_status mscc_describe_interrupt(const mscc_comm *comm, mscc_wait wait);
-mscc_status mscc_describe_early_gpu_call(const mscc_comm *comm, mscc_wait barrier, int peer);
+mscc_status mscc_describe_time_out(const mscc_comm *comm, mscc_stalled_call wait,
+                                   int64_t timeout_ms);
+mscc_status mscc_describe_interrupt(const mscc_comm *comm, mscc_stalled_call wait);
+mscc_status mscc_describe_early_gpu_call(const mscc_comm *comm, mscc_stalled_call barrier,
+                                         int peer);
 mscc_status mscc_describe_reset(const mscc_comm *comm, int peer);
 mscc_status mscc_describe_gone_receiver(const mscc_comm *comm, int peer);
 mscc_status mscc_describe_set_up_departure(const mscc_comm *comm, int peer, mscc_presence presence);
@@ -38,7 +40,7 @@ mscc_status mscc_describe_set_up_time_out(const mscc_comm *comm, mscc_stage stag
 mscc_status mscc_describe_set_up_interrupt(const mscc_comm *comm, mscc_ranks absent);
 
 /* What to answer a peer that asks how this rank is doing. */
-void mscc_tell_tidings(const mscc_comm *comm, mscc_tidings *tidings);
+void mscc_send_status_reply(const mscc_comm *comm, mscc_status_reply *status_reply);
 
 /* Appends a line for each of this process's latest `most` calls, oldest first. */
 void mscc_say_recent_calls(mscc_text *text, int most);

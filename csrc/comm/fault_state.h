@@ -5,19 +5,19 @@
 #include "comm/comm.h"
 
 typedef struct mscc_fault_state {
-    _Atomic(mscc_watch *) watches; /* only ever grows at its head */
-    char verdict[MSCC_MESSAGE_BYTES];
-    bool interrupted; /* the verdict is that this rank or another was */
-    bool collected;   /* the program has been told the verdict */
+    _Atomic(mscc_watchdog_entry *) watches; /* only ever grows at its head */
+    char comm_error[MSCC_MESSAGE_BYTES];
+    bool interrupted; /* the group's error is that this rank or another was */
+    bool collected;   /* the program has been told the group's error */
     int64_t suspect_since;
-    int lost;                        /* the first rank that died or aborted, if any has */
-    int deaths_told, farewells_told; /* to other nodes */
-    int held_up_by;                  /* a rank that a collective was waiting for, and when */
+    int lost;                         /* the first rank that died or aborted, if any has */
+    int deaths_told, departures_told; /* to other nodes */
+    int held_up_by;                   /* a rank that a collective was waiting for, and when */
     int64_t held_up_at;
     bool has_closing_peers;            /* whose gone_as has yet to follow what they said */
     atomic_bool is_left_with_receives; /* and with no other call, since it began to close */
     mscc_ranks absent;                 /* at the meeting, as far as its host has told us */
-    struct mscc_letter *mailbox;
+    struct mscc_oob_entry *mailbox;
     struct {
         mscc_failure_handler handler;
         void *context;

@@ -4,7 +4,7 @@
 #include "comm/error_text.h"
 
 /* Whatever may be set up at the same time as something else has a topic of its own. */
-enum { MSCC_TOPIC_HOST = 1, MSCC_TOPIC_CUDA, MSCC_TOPIC_CHANNELS /* and up */ };
+enum { MSCC_OOB_HOST = 1, MSCC_OOB_CUDA, MSCC_OOB_CHANNELS /* and up */ };
 
 /* Topics with a tag, far above those. */
 enum {
@@ -17,55 +17,55 @@ static inline uint64_t mscc_tagged(uint64_t tags, int tag) {
     return tags << 32 | (uint32_t)tag;
 }
 
-/* A parcel to and from any rank of the group, this one too. Both take the lock themselves. Only
+/* A payload to and from any rank of the group, this one too. Both take the lock themselves. Only
  * within a node does a descriptor travel; `descriptor` may be NULL. Waiting in vain is final. */
-void mscc_mail_send(mscc_comm *comm, int peer, uint64_t topic, const void *data, size_t bytes,
-                    int descriptor);
-mscc_status mscc_mail_receive(mscc_comm *comm, int peer, uint64_t topic, void *data, size_t bytes,
-                              int *descriptor);
+void mscc_oob_send(mscc_comm *comm, int peer, uint64_t oob_tag, const void *data, size_t bytes,
+                   int descriptor);
+mscc_status mscc_oob_recv(mscc_comm *comm, int peer, uint64_t oob_tag, void *data, size_t bytes,
+                          int *descriptor);
 
 /* These four are under the lock. Delivering takes the descriptor and leaves -1. Taking removes the
  * oldest match, if there is one; only parcels have a topic, and a meeting writes as rank 0. */
-void mscc_mail_deliver(mscc_comm *comm, const mscc_message *message, int *descriptor);
-bool mscc_mail_take(mscc_comm *comm, mscc_kind kind, int from, uint64_t topic,
-                    mscc_message *message, int *descriptor);
-void mscc_mail_discard(mscc_comm *comm);
-bool mscc_mail_has_lain(const mscc_comm *comm, int from, uint64_t topic, int64_t since);
+void mscc_oob_deliver(mscc_comm *comm, const mscc_message *message, int *descriptor);
+bool mscc_oob_take(mscc_comm *comm, mscc_kind kind, int from, uint64_t oob_tag,
+                   mscc_message *message, int *descriptor);
+void mscc_oob_discard(mscc_comm *comm);
+bool mscc_oob_has_waited(const mscc_comm *comm, int from, uint64_t oob_tag, int64_t since);
 
 /* One round of a set-up's wait, begun at `since`, for the ranks of `absent`: fails if it is in
  * vain, and otherwise waits for news, for at most `pause`. Under the lock, which it lets go of
  * meanwhile. */
-mscc_status mscc_mail_await(mscc_comm *comm, mscc_stage stage, mscc_ranks absent, int64_t since,
-                            int64_t pause);
+mscc_status mscc_oob_await(mscc_comm *comm, mscc_stage stage, mscc_ranks absent, int64_t since,
+                           int64_t pause);
 
-/* Only its look at the verdict, Ctrl-C and the time-out. */
-mscc_status mscc_mail_may_wait(const mscc_comm *comm, mscc_stage stage, mscc_ranks absent,
-                               int64_t since);
+/* Only its look at the group's error, Ctrl-C and the time-out. */
+mscc_status mscc_oob_may_wait(const mscc_comm *comm, mscc_stage stage, mscc_ranks absent,
+                              int64_t since);
 
 /* Waits so for the next message of `kind` from a meeting. MSCC_ERR_ARGUMENT if there is no such
  * meeting. */
-mscc_status mscc_mail_hear_host(mscc_comm *comm, const mscc_link *host, mscc_kind kind,
+mscc_status mscc_oob_await_root(mscc_comm *comm, const mscc_link *host, mscc_kind kind,
                                 mscc_stage stage, int64_t since, mscc_message *message);
 
 /* The rest is within the node, and by its numbers.
  *
- * Waits for the next parcel on `topic` from each rank in `senders`, until the communicator's
+ * Waits for the next payload on `oob_tag` from each rank in `senders`, until the communicator's
  * time-out. Their contents go to `all` and `descriptors`, by rank; either may be NULL. The caller
  * closes the descriptors, even after a failure. */
-mscc_status mscc_mail_collect(mscc_comm *comm, uint64_t topic, uint32_t senders, void *all,
-                              size_t bytes, int *descriptors);
+mscc_status mscc_oob_collect(mscc_comm *comm, uint64_t oob_tag, uint32_t senders, void *all,
+                             size_t bytes, int *descriptors);
 
-/* An all-gather of at most MSCC_PARCEL_BYTES from each rank. */
-mscc_status mscc_mail_exchange(mscc_comm *comm, uint64_t topic, const void *mine, void *all,
+/* An all-gather of at most MSCC_OOB_PAYLOAD_BYTES from each rank. */
+mscc_status mscc_oob_allgather(mscc_comm *comm, uint64_t oob_tag, const void *mine, void *all,
                                size_t bytes);
 
 /* Makes a segment of `bytes` for this rank and maps every peer's. If only mapping fails, and
  * `mapped` is not NULL, that is reported there and is no failure. */
-mscc_status mscc_mail_share_segments(mscc_comm *comm, uint64_t topic,
-                                     const mscc_transport *transport, int device, size_t bytes,
-                                     mscc_segment segments[], bool *mapped);
+mscc_status mscc_oob_share_segments(mscc_comm *comm, uint64_t oob_tag,
+                                    const mscc_transport *transport, int device, size_t bytes,
+                                    mscc_segment segments[], bool *mapped);
 
 /* The ranks that the meeting's host is still waiting for, and whether it has named any. Under the
  * lock. */
-void mscc_mail_on_absent(mscc_comm *comm, const mscc_ranks *absent);
-bool mscc_mail_knows_absent(const mscc_comm *comm);
+void mscc_oob_on_absent(mscc_comm *comm, const mscc_ranks *absent);
+bool mscc_oob_knows_absent(const mscc_comm *comm);

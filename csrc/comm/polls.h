@@ -11,9 +11,10 @@ typedef struct mscc_polls {
 } mscc_polls;
 
 /* Counts a poll. True once so many have come with no call between that the program is waiting. */
-static inline bool mscc_polls_are_a_wait(mscc_polls *polls, const mscc_journal *journal) {
+static inline bool mscc_polls_are_a_wait(mscc_polls *polls,
+                                         const mscc_flight_recorder *flight_recorder) {
     enum { MOST_IN_A_ROW = 25 };
-    const uint64_t calls = __atomic_load_n(&journal->written, __ATOMIC_RELAXED);
+    const uint64_t calls = __atomic_load_n(&flight_recorder->written, __ATOMIC_RELAXED);
     if (atomic_exchange(&polls->calls, calls) != calls) polls->in_a_row = 0;
     return ++polls->in_a_row > MOST_IN_A_ROW;
 }

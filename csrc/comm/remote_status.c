@@ -1,6 +1,6 @@
-/* Ranks of different nodes cannot read each other's journals, and most never wait for each other
- * directly. So a rank that waits asks those it waits for. One that is waiting itself passes on what
- * it has heard, and so all learn who is really missing. */
+/* Ranks of different nodes cannot read each other's flight recorders, and most never wait for each
+ * other directly. So a rank that waits asks those it waits for. One that is waiting itself passes
+ * on what it has heard, and so all learn who is really missing. */
 #include <stdlib.h>
 
 #include "base/system.h"
@@ -12,39 +12,39 @@
 #define ANSWER_WITHIN (400 * MSCC_MS)
 
 static void send_ask(mscc_comm *comm, int peer) {
-    const mscc_question question = {comm->id, (uint64_t)peer};
-    mscc_comm_send(comm, peer, &(mscc_message){.kind = MSCC_ASK, .question = question}, -1);
+    const mscc_status_query query = {comm->id, (uint64_t)peer};
+    mscc_comm_send(comm, peer, &(mscc_message){.kind = MSCC_ASK, .query = query}, -1);
 }
 
 void mscc_remote_watch(mscc_comm *comm, int peer) {
     mscc_member *member = &comm->members[peer];
     const mscc_rank_address *address = &comm->remote->addresses[peer];
-    if (member->link || member->place >= 0 || member->presence != MSCC_IS_HERE) return;
+    if (member->link || member->local_rank >= 0 || member->presence != MSCC_IS_HERE) return;
     if (address->comm == 0) return; /* set-up has not got that far */
     member->id = address->comm;
-    const mscc_status status = mscc_link_open_far(&address->service, &member->link);
+    const mscc_status status = mscc_link_open_net(&address->service, &member->link);
     if (status == MSCC_OK) {
         send_ask(comm, peer);
     } else if (status == MSCC_ERR_PEER) {
-        mscc_health_on_departure(comm, peer, MSCC_IS_OUT_OF_REACH);
+        mscc_watchdog_on_departure(comm, peer, MSCC_IS_OUT_OF_REACH);
     } else {
-        mscc_set_error("cannot reach rank %d: %s", member->job_rank, mscc_last_error());
-        mscc_health_fail(comm, MSCC_ERR_SYSTEM);
+        mscc_set_error("cannot reach rank %d: %s", member->global_rank, mscc_last_error());
+        mscc_watchdog_fail(comm, MSCC_ERR_SYSTEM);
     }
 }
 
 /* NULL if there is no memory for one, and messages then say less. */
-static mscc_note *note_on(const mscc_comm *comm, int peer) {
-    mscc_note **note = &comm->remote->notes[peer];
+static mscc_read_field *note_on(const mscc_comm *comm, int peer) {
+    mscc_read_field **note = &comm->remote->notes[peer];
     if (!*note) *note = calloc(1, sizeof **note);
     return *note;
 }
 
 void mscc_remote_ask(mscc_comm *comm, int peer) {
-    mscc_note *note = note_on(comm, peer);
+    mscc_read_field *note = note_on(comm, peer);
     const int64_t now = mscc_now();
     /* What we wait for may be on a connection that we cannot accept. */
-    if (mscc_service_check() != MSCC_OK) return mscc_health_fail(comm, MSCC_ERR_SYSTEM);
+    if (mscc_service_check() != MSCC_OK) return mscc_watchdog_fail(comm, MSCC_ERR_SYSTEM);
     mscc_remote_watch(comm, peer);
     /* Questions must not pile up behind a peer that is stopped. */
     if (!note || note->unanswered_since != 0 || now - note->asked_at < ASK_EVERY) return;
@@ -53,7 +53,7 @@ void mscc_remote_ask(mscc_comm *comm, int peer) {
 }
 
 void mscc_remote_doubt(mscc_comm *comm, int peer) {
-    mscc_note *note = note_on(comm, peer);
+    mscc_read_field *note = note_on(comm, peer);
     if (note && note->doubted_at == 0) note->doubted_at = mscc_now();
     comm->remote->has_doubts = true;
 }
@@ -64,54 +64,54 @@ void mscc_remote_tick(mscc_comm *comm) {
     if (!remote->has_doubts) return;
     remote->has_doubts = false;
     for (int peer = 0; peer < comm->size && comm->status == MSCC_OK; peer++) {
-        const mscc_note *note = remote->notes[peer];
+        const mscc_read_field *note = remote->notes[peer];
         if (!note || note->doubted_at == 0 || comm->members[peer].presence != MSCC_IS_HERE)
             continue;
         if (note->unanswered_since == 0 && note->asked_at > note->doubted_at + ASK_EVERY)
-            return mscc_health_fail(comm, mscc_describe_reset(comm, peer));
+            return mscc_watchdog_fail(comm, mscc_describe_reset(comm, peer));
         mscc_remote_ask(comm, peer);
         remote->has_doubts = true;
     }
 }
 
 bool mscc_remote_is_silent(const mscc_comm *comm, int peer) {
-    const mscc_note *note = comm->remote->notes[peer];
+    const mscc_read_field *note = comm->remote->notes[peer];
     return note && note->unanswered_since != 0 &&
            mscc_now() - note->unanswered_since > ANSWER_WITHIN;
 }
 
-const mscc_tidings *mscc_remote_tidings(const mscc_comm *comm, int peer) {
-    const mscc_note *note = comm->remote->notes[peer];
+const mscc_status_reply *mscc_remote_status_reply(const mscc_comm *comm, int peer) {
+    const mscc_read_field *note = comm->remote->notes[peer];
     const bool fresh = note && mscc_now() - note->heard_at < ASK_EVERY + ANSWER_WITHIN;
-    return fresh && !mscc_remote_is_silent(comm, peer) ? &note->tidings : NULL;
+    return fresh && !mscc_remote_is_silent(comm, peer) ? &note->status_reply : NULL;
 }
 
 static void answer(mscc_link *link, mscc_comm *comm, const mscc_message *asked) {
     mscc_message message = mscc_message_of_leaving(comm != NULL);
     if (comm && comm->status == MSCC_OK) {
-        message = (mscc_message){.kind = MSCC_TIDINGS};
-        mscc_tell_tidings(comm, &message.tidings);
+        message = (mscc_message){.kind = MSCC_STATUS_REPLY};
+        mscc_send_status_reply(comm, &message.status_reply);
     } else if (comm && comm->status != MSCC_ERR_ABORTED) {
-        message = mscc_message_of_verdict(comm, MSCC_VERDICT);
+        message = mscc_message_of_comm_error(comm, MSCC_COMM_ERROR);
     }
-    message.from = (uint32_t)asked->question.rank;
-    message.to = asked->question.comm;
+    message.from = (uint32_t)asked->query.rank;
+    message.to = asked->query.comm;
     mscc_link_send(link, &message, -1);
 }
 
 void mscc_remote_on_message(mscc_link *link, mscc_comm *comm, const mscc_message *message) {
     const int peer = (int)message->from;
-    if (comm && (!comm->remote || peer >= comm->size || peer == comm->group_rank)) return;
+    if (comm && (!comm->remote || peer >= comm->size || peer == comm->rank)) return;
     if (message->kind == MSCC_ASK) {
-        if (comm && !comm->members[peer].link && comm->members[peer].place < 0) {
+        if (comm && !comm->members[peer].link && comm->members[peer].local_rank < 0) {
             comm->members[peer].link = mscc_link_retain(link);
-            comm->members[peer].id = message->question.comm;
+            comm->members[peer].id = message->query.comm;
         }
         return answer(link, comm, message);
     }
-    mscc_note *note = comm ? comm->remote->notes[peer] : NULL;
-    if (!note || message->tidings.rank >= (uint64_t)comm->size) return;
+    mscc_read_field *note = comm ? comm->remote->notes[peer] : NULL;
+    if (!note || message->status_reply.rank >= (uint64_t)comm->size) return;
     note->heard_at = mscc_now();
     note->unanswered_since = 0;
-    note->tidings = message->tidings;
+    note->status_reply = message->status_reply;
 }

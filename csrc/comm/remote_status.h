@@ -10,29 +10,29 @@ typedef struct mscc_rank_address {
 } mscc_rank_address;
 
 /* What a peer has last answered when asked how it is doing. */
-typedef struct mscc_note {
+typedef struct mscc_read_field {
     int64_t asked_at, heard_at;
     int64_t unanswered_since; /* or 0 */
     int64_t doubted_at;       /* or 0 */
-    mscc_tidings tidings;
-} mscc_note;
+    mscc_status_reply status_reply;
+} mscc_read_field;
 
 typedef struct mscc_remote {
     mscc_rank_address *addresses; /* by rank */
     atomic_bool *has_sent;        /* by rank: it has made a channel to us on the host */
-    mscc_note **notes;            /* by rank, made as needed */
+    mscc_read_field **notes;      /* by rank, made as needed */
     bool has_doubts;
 
-    /* As in mscc_tidings: graphs make collectives that the host cannot count. */
+    /* As in mscc_status_reply: graphs make collectives that the host cannot count. */
     _Atomic uint64_t entered[MSCC_ENGINES];
 
     /* A rank that has left has gone only once all that it sent has been delivered. This tells the
-     * proxy, which answers with mscc_health_on_gone. It is NULL before there is one. */
+     * proxy, which answers with mscc_watchdog_on_gone. It is NULL before there is one. */
     void (*on_departure)(void *proxy);
     void *proxy;
 } mscc_remote;
 
-/* Sees to it that we hear when `peer` leaves, dies or has a verdict. */
+/* Sees to it that we hear when `peer` leaves, dies or has a group's error. */
 void mscc_remote_watch(mscc_comm *comm, int peer);
 
 /* That, and asks it now and then how it is doing. For a wait that has lasted. */
@@ -43,10 +43,10 @@ void mscc_remote_doubt(mscc_comm *comm, int peer);
 void mscc_remote_tick(mscc_comm *comm);
 
 /* Its latest answer, unless that is old or it owes one; then NULL. */
-const mscc_tidings *mscc_remote_tidings(const mscc_comm *comm, int peer);
+const mscc_status_reply *mscc_remote_status_reply(const mscc_comm *comm, int peer);
 
 /* Whether it has been asked a while ago, and has not answered. */
 bool mscc_remote_is_silent(const mscc_comm *comm, int peer);
 
-/* An ASK or a TIDINGS. `comm` is NULL if it is no more. */
+/* An ASK or a Status replies. `comm` is NULL if it is no more. */
 void mscc_remote_on_message(mscc_link *link, mscc_comm *comm, const mscc_message *message);

@@ -11,24 +11,24 @@
 #include "base/system.h"
 #include "control/message.h"
 
-typedef struct mscc_board {
+typedef struct mscc_store_errors {
     const mscc_store *store; /* NULL if there is none, or it has failed */
     uint64_t name;
-    uint64_t meeting;  /* of the latest invitation */
-    bool joined;       /* its host has answered */
-    int64_t next_look; /* for a set-up that is waiting */
-} mscc_board;
+    uint64_t bootstrap_id; /* of the latest invitation */
+    bool joined;           /* its host has answered */
+    int64_t next_look;     /* for a set-up that is waiting */
+} mscc_store_errors;
 
-#define MSCC_BOARD_EVERY (50 * MSCC_MS) /* so a set-up that does not wait never looks */
+#define MSCC_STORE_ERRORS_EVERY (50 * MSCC_MS) /* so a set-up that does not wait never looks */
 /* What each rank adds to every rank's pause between looks. */
 #define MSCC_STORE_TURN (MSCC_MS / 10)
 
-mscc_board mscc_board_open(const mscc_store *store, const char *name);
-void mscc_board_close(mscc_board *board);
-void mscc_board_forget_before(int64_t moment);
+mscc_store_errors mscc_store_errors_open(const mscc_store *store, const char *name);
+void mscc_store_errors_close(mscc_store_errors *store_errors);
+void mscc_store_errors_forget_before(int64_t moment);
 
 /* False if no rank has posted a failure of this attempt. */
-bool mscc_board_read(mscc_board *board, mscc_verdict *verdict);
+bool mscc_store_errors_read(mscc_store_errors *store_errors, mscc_comm_error *comm_error);
 
 /* The first notice of an attempt stays. */
-void mscc_board_post(mscc_board *board, mscc_status status, const char *text);
+void mscc_store_errors_post(mscc_store_errors *store_errors, mscc_status status, const char *text);

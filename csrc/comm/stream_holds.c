@@ -8,28 +8,28 @@
 
 #define TELL_WITHIN (10000 * MSCC_MS)
 
-static mscc_watch *orphans;
+static mscc_watchdog_entry *orphans;
 
-static void hold_from(const mscc_watch *watch, uint64_t ticket) {
-    __atomic_store_n(&watch->beacon->holds_from, ticket, __ATOMIC_RELAXED);
+static void hold_from(const mscc_watchdog_entry *watch, uint64_t ticket) {
+    __atomic_store_n(&watch->status_block->holds_from, ticket, __ATOMIC_RELAXED);
 }
 
 /* The ticket of the call that is holding its stream, or 0. Teams keep setting the mark. */
-static uint64_t take_mark(const mscc_watch *watch) {
-    const uint64_t ticket = __atomic_load_n(&watch->beacon->held, __ATOMIC_RELAXED);
-    const uint64_t least = __atomic_load_n(&watch->beacon->holds_from, __ATOMIC_RELAXED);
-    if (ticket != 0) __atomic_store_n(&watch->beacon->held, 0, __ATOMIC_RELAXED);
+static uint64_t take_mark(const mscc_watchdog_entry *watch) {
+    const uint64_t ticket = __atomic_load_n(&watch->status_block->held, __ATOMIC_RELAXED);
+    const uint64_t least = __atomic_load_n(&watch->status_block->holds_from, __ATOMIC_RELAXED);
+    if (ticket != 0) __atomic_store_n(&watch->status_block->held, 0, __ATOMIC_RELAXED);
     return least != 0 && ticket >= least ? ticket : 0;
 }
 
-void mscc_holds_arm(const mscc_comm *comm, const mscc_watch *watch) {
+void mscc_holds_arm(const mscc_comm *comm, const mscc_watchdog_entry *watch) {
     if (watch->engine != MSCC_CUDA || !comm->settings.exit_on_error) return;
     take_mark(watch);
     hold_from(watch, 1);
 }
 
 static void release(mscc_comm *comm) {
-    for (const mscc_watch *watch = comm->faults->watches; watch; watch = watch->next)
+    for (const mscc_watchdog_entry *watch = comm->faults->watches; watch; watch = watch->next)
         hold_from(watch, 0);
     comm->faults->hold.since = 0;
     mscc_announce_news();
@@ -39,12 +39,12 @@ static void end_process(const mscc_comm *comm) {
     mscc_log(MSCC_LOG_ERROR,
              "ending rank %d, because it would use the output of a failed call, and nobody "
              "collected the error (MSCC_EXIT_ON_ERROR=off prevents this): %s",
-             mscc_own_job_rank(comm), comm->faults->verdict);
+             mscc_own_global_rank(comm), comm->faults->comm_error);
     _exit(1);
 }
 
 static void read_marks(mscc_comm *comm, int64_t now) {
-    for (mscc_watch *watch = comm->faults->watches; watch; watch = watch->next) {
+    for (mscc_watchdog_entry *watch = comm->faults->watches; watch; watch = watch->next) {
         if (watch->engine == MSCC_HOST && watch->for_channels && mscc_has_fault(watch) &&
             comm->faults->hold.exposed_at == 0) {
             comm->faults->hold.exposed_at = now;
@@ -71,7 +71,7 @@ static void read_marks(mscc_comm *comm, int64_t now) {
 }
 
 static bool is_a_known_loss(const mscc_comm *comm) {
-    return comm->status == MSCC_ERR_PEER && mscc_health_has_told_a_loss();
+    return comm->status == MSCC_ERR_PEER && mscc_watchdog_has_told_a_loss();
 }
 
 /* A program without a handler does not say what it waits for. It may never look at a receive whose
@@ -90,7 +90,7 @@ static bool is_overdue(const mscc_comm *comm, int64_t now) {
 
 static void settle(mscc_comm *comm, int64_t now) {
     const mscc_failure_handler handler = comm->faults->hold.handler;
-    if (handler ? handler(comm->faults->hold.context, comm->status, comm->faults->verdict,
+    if (handler ? handler(comm->faults->hold.context, comm->status, comm->faults->comm_error,
                           comm->has_unseen_work)
                 : comm->faults->collected || comm->draining != 0) {
         release(comm);
@@ -112,7 +112,7 @@ void mscc_holds_tick(void) {
         if (is_exposed(comm) && now - comm->faults->hold.exposed_at > TELL_WITHIN)
             end_process(comm);
     }
-    for (const mscc_watch *watch = orphans; watch; watch = watch->next) {
+    for (const mscc_watchdog_entry *watch = orphans; watch; watch = watch->next) {
         if (take_mark(watch) == 0) continue;
         mscc_log(MSCC_LOG_ERROR,
                  "ending the process: a graph was replayed after its group had been "
@@ -134,7 +134,7 @@ void mscc_holds_on_destroy(mscc_comm *comm, bool abandons_calls) {
     release(comm);
 }
 
-void mscc_holds_adopt(const mscc_comm *comm, mscc_watch *watch) {
+void mscc_holds_adopt(const mscc_comm *comm, mscc_watchdog_entry *watch) {
     mscc_lock();
     mscc_holds_arm(comm, watch);
     watch->next = orphans;
@@ -142,9 +142,9 @@ void mscc_holds_adopt(const mscc_comm *comm, mscc_watch *watch) {
     mscc_unlock();
 }
 
-void mscc_holds_disown(mscc_watch *watch) {
+void mscc_holds_disown(mscc_watchdog_entry *watch) {
     mscc_lock();
-    mscc_watch **at = &orphans;
+    mscc_watchdog_entry **at = &orphans;
     while (*at && *at != watch) at = &(*at)->next;
     if (*at) *at = watch->next;
     mscc_unlock();
@@ -176,7 +176,7 @@ void mscc_comm_set_failure_handler(mscc_comm *comm, mscc_failure_handler handler
 void mscc_hold_streams_again(void) {
     mscc_lock();
     for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
-        for (const mscc_watch *watch = comm->faults->watches; watch; watch = watch->next)
+        for (const mscc_watchdog_entry *watch = comm->faults->watches; watch; watch = watch->next)
             mscc_holds_arm(comm, watch);
     }
     mscc_unlock();

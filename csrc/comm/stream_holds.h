@@ -11,16 +11,16 @@
 #include "comm/comm.h"
 
 /* Makes the watch's kernels hold their stream from now on. */
-void mscc_holds_arm(const mscc_comm *comm, const mscc_watch *watch);
+void mscc_holds_arm(const mscc_comm *comm, const mscc_watchdog_entry *watch);
 
 /* Waits until the program has been told, if it has to be. `abandons_calls` on the GPU that have yet
  * to fail. Lets go of the lock meanwhile. */
 void mscc_holds_on_destroy(mscc_comm *comm, bool abandons_calls);
 
-/* Watches, or stops watching, the beacon of a destroyed communicator whose kernels a graph still
- * has. Both take the lock themselves. */
-void mscc_holds_adopt(const mscc_comm *comm, mscc_watch *watch);
-void mscc_holds_disown(mscc_watch *watch);
+/* Watches, or stops watching, the status block of a destroyed communicator whose kernels a graph
+ * still has. Both take the lock themselves. */
+void mscc_holds_adopt(const mscc_comm *comm, mscc_watchdog_entry *watch);
+void mscc_holds_disown(mscc_watchdog_entry *watch);
 
 void mscc_holds_on_fork(void);
 void mscc_holds_tick(void);

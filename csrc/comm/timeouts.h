@@ -5,7 +5,7 @@
 #include "comm/comm.h"
 
 /* At every tick. */
-void mscc_judge_stall(mscc_comm *comm, mscc_watch *watch, int64_t now);
+void mscc_judge_stall(mscc_comm *comm, mscc_watchdog_entry *watch, int64_t now);
 
 /* Whether a kernel has been seen waiting for a rank of `process` after the time `since`. */
 bool mscc_gpu_has_awaited(uint64_t process, int64_t since);

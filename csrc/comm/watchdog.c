@@ -18,8 +18,8 @@ static bool is_exiting, has_told_a_loss;
 static _Thread_local bool works_for_kernels;
 
 /* A receive that nobody has waited for may end with its sender's group, or with ours. */
-static bool is_harmless(const mscc_comm *comm, const mscc_watch *watch) {
-    const mscc_fault *fault = &watch->beacon->fault;
+static bool is_harmless(const mscc_comm *comm, const mscc_watchdog_entry *watch) {
+    const mscc_fault *fault = &watch->status_block->fault;
     if (!mscc_is_unused_receive(watch, __atomic_load_n(&fault->ticket, __ATOMIC_RELAXED)))
         return false;
     const mscc_presence sender = comm->members[mscc_watched_rank(comm, watch, 0)].presence;
@@ -29,80 +29,85 @@ static bool is_harmless(const mscc_comm *comm, const mscc_watch *watch) {
 }
 
 /* The first watch whose teams have given up. */
-static const mscc_watch *struck(const mscc_comm *comm) {
-    const mscc_watch *watch = comm->faults->watches;
+static const mscc_watchdog_entry *struck(const mscc_comm *comm) {
+    const mscc_watchdog_entry *watch = comm->faults->watches;
     while (watch && (!mscc_has_fault(watch) || is_harmless(comm, watch))) watch = watch->next;
     return watch;
 }
 
-int mscc_watched_rank(const mscc_comm *comm, const mscc_watch *watch, uint32_t place) {
-    const uint64_t *rank = &watch->beacon->ranks[place % MSCC_MAX_RANKS];
+int mscc_watched_rank(const mscc_comm *comm, const mscc_watchdog_entry *watch,
+                      uint32_t local_rank) {
+    const uint64_t *rank = &watch->status_block->ranks[local_rank % MSCC_MAX_RANKS];
     return (int)(__atomic_load_n(rank, __ATOMIC_RELAXED) % (uint64_t)comm->size);
 }
 
-void mscc_health_inform(const mscc_comm *comm, const mscc_watch *watch) {
-    mscc_beacon *beacon = watch->beacon;
+void mscc_watchdog_inform(const mscc_comm *comm, const mscc_watchdog_entry *watch) {
+    mscc_status_block *status_block = watch->status_block;
     uint32_t gone = 0;
-    __atomic_store_n(&beacon->abort, comm->status != MSCC_OK || watch->cancelled, __ATOMIC_RELAXED);
-    for (int place = 0; place < watch->places && comm->gone != 0; place++) {
-        const int rank = mscc_watched_rank(comm, watch, (uint32_t)place);
+    __atomic_store_n(&status_block->abort, comm->status != MSCC_OK || watch->cancelled,
+                     __ATOMIC_RELAXED);
+    for (int local_rank = 0; local_rank < watch->local_ranks && comm->gone != 0; local_rank++) {
+        const int rank = mscc_watched_rank(comm, watch, (uint32_t)local_rank);
         const mscc_member *member = &comm->members[rank];
         if (member->gone_as[mscc_matching_class(watch->engine, watch->kind)] == 0) continue;
-        if (watch->for_channels && (member->pipes > 0 || member->presence == MSCC_IS_HERE))
+        if (watch->for_channels &&
+            (member->net_connections > 0 || member->presence == MSCC_IS_HERE))
             continue;
-        gone |= 1u << place;
-        __atomic_store_n(&beacon->gone_ranks[place], (uint64_t)rank + 1, __ATOMIC_RELEASE);
+        gone |= 1u << local_rank;
+        __atomic_store_n(&status_block->gone_ranks[local_rank], (uint64_t)rank + 1,
+                         __ATOMIC_RELEASE);
     }
-    if (!watch->has_partners) __atomic_store_n(&beacon->gone, gone, __ATOMIC_RELEASE);
+    if (!watch->has_partners) __atomic_store_n(&status_block->gone, gone, __ATOMIC_RELEASE);
 }
 
 static void inform_teams(mscc_comm *comm) {
-    for (const mscc_watch *watch = comm->faults->watches; watch; watch = watch->next)
-        mscc_health_inform(comm, watch);
+    for (const mscc_watchdog_entry *watch = comm->faults->watches; watch; watch = watch->next)
+        mscc_watchdog_inform(comm, watch);
     mscc_announce_news();
 }
 
-static void print_verdict(const mscc_comm *comm) {
+static void print_comm_error(const mscc_comm *comm) {
     mscc_text *calls = MSCC_TEXT(CALLS_PRINTED * 180);
     mscc_say_recent_calls(calls, CALLS_PRINTED);
-    mscc_log(MSCC_LOG_ERROR, "%s", comm->faults->verdict);
+    mscc_log(MSCC_LOG_ERROR, "%s", comm->faults->comm_error);
     if (calls->length != 0) mscc_log(MSCC_LOG_ERROR, "recent calls, oldest first:%s", calls->at);
 }
 
 static bool record(mscc_comm *comm, mscc_status status, const char *text) {
     if (comm->status != MSCC_OK) return false;
-    snprintf(comm->faults->verdict, sizeof comm->faults->verdict, "%s", text);
+    snprintf(comm->faults->comm_error, sizeof comm->faults->comm_error, "%s", text);
     comm->faults->interrupted = comm->faults->collected =
         status == MSCC_ERR_INTERRUPTED; /* as the program asked */
     comm->status = status;
     inform_teams(comm);
-    if (status != MSCC_ERR_ABORTED) print_verdict(comm);
+    if (status != MSCC_ERR_ABORTED) print_comm_error(comm);
     return true;
 }
 
-static void spread_verdict(mscc_comm *comm) {
-    mscc_message message = mscc_message_of_verdict(comm, MSCC_VERDICT);
+static void broadcast_comm_error(mscc_comm *comm) {
+    mscc_message message = mscc_message_of_comm_error(comm, MSCC_COMM_ERROR);
     mscc_comm_send_to_all(comm, &message, -1);
 }
 
-void mscc_health_fail(mscc_comm *comm, mscc_status status) {
+void mscc_watchdog_fail(mscc_comm *comm, mscc_status status) {
     if (status == MSCC_ERR_SYSTEM || status == MSCC_ERR_CUDA) {
-        mscc_set_error("rank %d: %s", mscc_own_job_rank(comm), mscc_last_error());
+        mscc_set_error("rank %d: %s", mscc_own_global_rank(comm), mscc_last_error());
     }
-    if (record(comm, status, mscc_last_error())) spread_verdict(comm);
+    if (record(comm, status, mscc_last_error())) broadcast_comm_error(comm);
 }
 
-void mscc_health_on_verdict(mscc_comm *comm, const mscc_verdict *verdict) {
-    const bool interrupted = verdict->status == MSCC_ERR_INTERRUPTED;
-    if (!record(comm, interrupted ? MSCC_ERR_PEER : (mscc_status)verdict->status, verdict->text))
+void mscc_watchdog_on_comm_error(mscc_comm *comm, const mscc_comm_error *comm_error) {
+    const bool interrupted = comm_error->status == MSCC_ERR_INTERRUPTED;
+    if (!record(comm, interrupted ? MSCC_ERR_PEER : (mscc_status)comm_error->status,
+                comm_error->text))
         return;
     comm->faults->interrupted = interrupted;
     /* Its author has links to only some ranks of other nodes. */
-    mscc_message message = {.kind = MSCC_VERDICT, .verdict = *verdict};
+    mscc_message message = {.kind = MSCC_COMM_ERROR, .comm_error = *comm_error};
     if (comm->remote) mscc_comm_send_to_all(comm, &message, -1);
 }
 
-void mscc_health_on_finished(mscc_comm *comm, int peer, uint32_t classes) {
+void mscc_watchdog_on_finished(mscc_comm *comm, int peer, uint32_t classes) {
     bool is_news = false;
     for (int i = 0; i < MSCC_CALL_CLASSES; i++) {
         if (!(classes >> i & 1) || comm->members[peer].gone_as[i] != 0) continue;
@@ -113,8 +118,8 @@ void mscc_health_on_finished(mscc_comm *comm, int peer, uint32_t classes) {
     if (is_news) inform_teams(comm);
 }
 
-void mscc_health_on_gone(mscc_comm *comm, int peer) {
-    mscc_health_on_finished(comm, peer, UINT32_MAX);
+void mscc_watchdog_on_gone(mscc_comm *comm, int peer) {
+    mscc_watchdog_on_finished(comm, peer, UINT32_MAX);
     inform_teams(comm);
 }
 
@@ -124,29 +129,29 @@ static void tell_other_nodes(mscc_comm *comm, int peer, mscc_presence presence, 
 }
 
 /* For the groups that are yet to be made. A rank that has only aborted may still join those. */
-static void note_farewell(mscc_comm *comm, int peer, mscc_presence presence) {
-    if (comm->scope != MSCC_WHOLE_JOB || comm->members[peer].farewell != MSCC_IS_HERE ||
+static void note_departure(mscc_comm *comm, int peer, mscc_presence presence) {
+    if (comm->scope != MSCC_WHOLE_JOB || comm->members[peer].departure_kind != MSCC_IS_HERE ||
         !(mscc_left_in_order(presence) || presence == MSCC_HAS_ABORTED_AND_EXITED)) {
         return;
     }
-    comm->members[peer].farewell = presence;
-    tell_other_nodes(comm, peer, presence, &comm->faults->farewells_told);
+    comm->members[peer].departure_kind = presence;
+    tell_other_nodes(comm, peer, presence, &comm->faults->departures_told);
 }
 
 /* A rank that left may have sent us messages that are still on their way, so only its own word
  * makes it gone. */
-void mscc_health_on_report(mscc_comm *comm, mscc_departure departure) {
+void mscc_watchdog_on_report(mscc_comm *comm, mscc_departure departure) {
     const int peer = (int)departure.rank;
-    if (departure.presence == MSCC_HAS_DIED && comm->members[peer].place < 0)
-        mscc_health_on_departure(comm, peer, MSCC_HAS_DIED);
-    note_farewell(comm, peer, (mscc_presence)departure.presence);
+    if (departure.presence == MSCC_HAS_DIED && comm->members[peer].local_rank < 0)
+        mscc_watchdog_on_departure(comm, peer, MSCC_HAS_DIED);
+    note_departure(comm, peer, (mscc_presence)departure.presence);
 }
 
-void mscc_health_on_departure(mscc_comm *comm, int peer, mscc_presence presence) {
+void mscc_watchdog_on_departure(mscc_comm *comm, int peer, mscc_presence presence) {
     mscc_member *member = &comm->members[peer];
     if (member->presence != MSCC_IS_HERE) return;
-    if (presence == MSCC_IS_OUT_OF_REACH && mscc_farewell_of(comm, peer) != MSCC_IS_HERE)
-        presence = mscc_farewell_of(comm, peer);
+    if (presence == MSCC_IS_OUT_OF_REACH && mscc_departure_of(comm, peer) != MSCC_IS_HERE)
+        presence = mscc_departure_of(comm, peer);
     member->presence = presence;
     if (!mscc_left_in_order(presence)) {
         if (mscc_first_loss_at(comm) == 0) comm->faults->lost = peer;
@@ -154,32 +159,33 @@ void mscc_health_on_departure(mscc_comm *comm, int peer, mscc_presence presence)
     }
     if (presence == MSCC_HAS_DIED)
         tell_other_nodes(comm, peer, presence, &comm->faults->deaths_told);
-    note_farewell(comm, peer, presence);
-    if (member->place < 0 && comm->remote && comm->remote->proxy) {
+    note_departure(comm, peer, presence);
+    if (member->local_rank < 0 && comm->remote && comm->remote->proxy) {
         comm->remote->on_departure(comm->remote->proxy);
     } else {
-        mscc_health_on_gone(comm, peer);
+        mscc_watchdog_on_gone(comm, peer);
     }
 }
 
-/* Makes a verdict of what our own teams have reported. A peer that gave up knows better why, so its
- * verdict gets a moment to arrive. */
+/* Makes a group's error of what our own teams have reported. A peer that gave up knows better why,
+ * so its group's error gets a moment to arrive. */
 static void judge_faults(mscc_comm *comm, int64_t now) {
-    const mscc_watch *watch = struck(comm);
+    const mscc_watchdog_entry *watch = struck(comm);
     if (!watch || comm->status != MSCC_OK) return;
-    mscc_fault fault = watch->beacon->fault;
+    mscc_fault fault = watch->status_block->fault;
     fault.peer = (uint32_t)mscc_watched_rank(comm, watch, fault.peer);
     if (fault.kind == MSCC_FAULT_POISONED && comm->members[fault.peer].presence == MSCC_IS_HERE) {
         if (comm->faults->suspect_since == 0) comm->faults->suspect_since = now;
         if (now - comm->faults->suspect_since < MSCC_CAUSE_WITHIN) return;
     }
-    mscc_health_fail(comm, mscc_describe_fault(comm, &fault, watch->engine));
+    mscc_watchdog_fail(comm, mscc_describe_fault(comm, &fault, watch->engine));
 }
 
-void mscc_health_open_gate(const mscc_watch *watch) {
-    if (!watch->gate) return;
-    atomic_thread_fence(memory_order_seq_cst); /* after the abort word: see mscc_knock */
-    __atomic_store_n(&watch->gate->open, 1, __ATOMIC_RELAXED);
+void mscc_watchdog_open_stream_barrier(const mscc_watchdog_entry *watch) {
+    if (!watch->stream_barrier) return;
+    atomic_thread_fence(
+        memory_order_seq_cst); /* after the abort word: see mscc_arrive_at_barrier */
+    __atomic_store_n(&watch->stream_barrier->open, 1, __ATOMIC_RELAXED);
 }
 
 static void give_up_on_lost(mscc_comm *comm, int64_t now) {
@@ -187,39 +193,39 @@ static void give_up_on_lost(mscc_comm *comm, int64_t now) {
         mscc_member *member = &comm->members[peer];
         const int64_t last_sign = MSCC_MAX_OF(member->lost_at, member->heard_at);
         if (member->lost_at == 0 || now - last_sign <= MSCC_LAST_WORDS_WITHIN) continue;
-        mscc_health_on_finished(comm, peer, UINT32_MAX);
-        if (member->pipes <= 0) continue;
-        member->pipes = 0;
+        mscc_watchdog_on_finished(comm, peer, UINT32_MAX);
+        if (member->net_connections <= 0) continue;
+        member->net_connections = 0;
         inform_teams(comm);
     }
 }
 
-void mscc_health_tick(void) {
+void mscc_watchdog_tick(void) {
     const int64_t now = mscc_now();
     for (mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         if (comm->remote) mscc_remote_tick(comm);
         if (mscc_first_loss_at(comm) != 0) give_up_on_lost(comm, now);
         judge_faults(comm, now);
-        for (mscc_watch *watch = comm->faults->watches; watch; watch = watch->next) {
-            mscc_health_open_gate(watch);
+        for (mscc_watchdog_entry *watch = comm->faults->watches; watch; watch = watch->next) {
+            mscc_watchdog_open_stream_barrier(watch);
             if (comm->status == MSCC_OK) mscc_judge_stall(comm, watch, now);
         }
     }
 }
 
-static void await_verdict(mscc_comm *comm) {
+static void await_comm_error(mscc_comm *comm) {
     for (judge_faults(comm, mscc_now()); comm->status == MSCC_OK; judge_faults(comm, mscc_now())) {
         mscc_await_news(mscc_now() + 10 * MSCC_MS);
     }
 }
 
-void mscc_health_on_destroy(mscc_comm *comm) {
-    if (struck(comm)) await_verdict(comm);
-    /* Our leaving may reach a peer before the verdict that made us leave. */
-    if (comm->status != MSCC_OK && comm->status != MSCC_ERR_ABORTED) spread_verdict(comm);
+void mscc_watchdog_on_destroy(mscc_comm *comm) {
+    if (struck(comm)) await_comm_error(comm);
+    /* Our leaving may reach a peer before the group's error that made us leave. */
+    if (comm->status != MSCC_OK && comm->status != MSCC_ERR_ABORTED) broadcast_comm_error(comm);
 }
 
-bool mscc_health_has_told_a_loss(void) {
+bool mscc_watchdog_has_told_a_loss(void) {
     return has_told_a_loss;
 }
 
@@ -235,33 +241,33 @@ mscc_message mscc_message_of_leaving(bool aborted) {
     return (mscc_message){.kind = MSCC_LEAVE, .presence = presences[aborted][is_exiting]};
 }
 
-void mscc_health_work_for_kernels(void) {
+void mscc_watchdog_work_for_kernels(void) {
     works_for_kernels = true;
 }
 
 static mscc_status hand_over(mscc_comm *comm, bool collect) {
     comm->faults->collected |= collect && !works_for_kernels;
     has_told_a_loss |= comm->faults->collected && comm->status == MSCC_ERR_PEER;
-    mscc_set_error("%s", comm->faults->verdict);
+    mscc_set_error("%s", comm->faults->comm_error);
     mscc_unlock();
     return comm->status;
 }
 
-void mscc_health_report(mscc_comm *comm, mscc_status status) {
+void mscc_watchdog_report(mscc_comm *comm, mscc_status status) {
     mscc_lock();
-    mscc_health_fail(comm, status);
+    mscc_watchdog_fail(comm, status);
     mscc_unlock();
 }
 
-mscc_status mscc_health_fail_here(mscc_comm *comm, mscc_status status) {
+mscc_status mscc_watchdog_fail_here(mscc_comm *comm, mscc_status status) {
     mscc_lock();
-    mscc_health_fail(comm, status);
+    mscc_watchdog_fail(comm, status);
     return hand_over(comm, true);
 }
 
-mscc_status mscc_health_explain(mscc_comm *comm, bool collect) {
+mscc_status mscc_watchdog_explain(mscc_comm *comm, bool collect) {
     mscc_lock();
-    await_verdict(comm);
+    await_comm_error(comm);
     return hand_over(comm, collect);
 }
 
@@ -270,7 +276,8 @@ static mscc_status check(mscc_comm *comm, bool collect) {
     if (comm->inherited) {
         return mscc_fail(MSCC_ERR_UNSUPPORTED, "a forked process cannot use its parent's group");
     }
-    return comm->status == MSCC_OK && !struck(comm) ? MSCC_OK : mscc_health_explain(comm, collect);
+    return comm->status == MSCC_OK && !struck(comm) ? MSCC_OK
+                                                    : mscc_watchdog_explain(comm, collect);
 }
 
 mscc_status mscc_comm_check(mscc_comm *comm) {
@@ -284,7 +291,7 @@ mscc_status mscc_comm_peek(mscc_comm *comm) {
 void mscc_comm_abort(mscc_comm *comm) {
     if (!comm || comm->inherited) return;
     mscc_lock();
-    mscc_set_error("rank %d aborted its group", mscc_own_job_rank(comm));
+    mscc_set_error("rank %d aborted its group", mscc_own_global_rank(comm));
     mscc_message leave = mscc_message_of_leaving(true);
     if (record(comm, MSCC_ERR_ABORTED, mscc_last_error())) mscc_comm_send_to_all(comm, &leave, -1);
     comm->faults->collected = true;
@@ -292,11 +299,13 @@ void mscc_comm_abort(mscc_comm *comm) {
 }
 
 /* `whom` may also be one peer. */
-static void start_watching(mscc_comm *comm, mscc_watch *watch, int whom) {
+static void start_watching(mscc_comm *comm, mscc_watchdog_entry *watch, int whom) {
     watch->has_partners = whom == MSCC_WATCHES_PARTNERS;
-    watch->places = whom >= 0 ? 1 : watch->has_partners ? MSCC_MAX_RANKS : comm->world;
-    for (int place = 0; place < watch->places && !watch->has_partners; place++) {
-        watch->beacon->ranks[place] = (uint64_t)(whom >= 0 ? whom : comm->mates[place]);
+    watch->local_ranks = whom >= 0 ? 1 : watch->has_partners ? MSCC_MAX_RANKS : comm->local_size;
+    for (int local_rank = 0; local_rank < watch->local_ranks && !watch->has_partners;
+         local_rank++) {
+        watch->status_block->ranks[local_rank] =
+            (uint64_t)(whom >= 0 ? whom : comm->local_to_rank[local_rank]);
     }
     mscc_lock();
     if (whom >= 0 && comm->remote) mscc_remote_watch(comm, whom);
@@ -307,42 +316,49 @@ static void start_watching(mscc_comm *comm, mscc_watch *watch, int whom) {
     mscc_unlock();
 }
 
-void mscc_health_watch(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon, mscc_gate *gate,
-                       mscc_engine engine, int whom) {
-    *watch =
-        (mscc_watch){.beacon = beacon, .gate = gate, .engine = engine, .kind = MSCC_COLLECTIVES};
+void mscc_watchdog_watch(mscc_comm *comm, mscc_watchdog_entry *watch,
+                         mscc_status_block *status_block, mscc_stream_barrier *stream_barrier,
+                         mscc_engine engine, int whom) {
+    *watch = (mscc_watchdog_entry){.status_block = status_block,
+                                   .stream_barrier = stream_barrier,
+                                   .engine = engine,
+                                   .kind = MSCC_COLLECTIVES};
     start_watching(comm, watch, whom);
 }
 
-void mscc_health_watch_transfers(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon, int peer,
-                                 mscc_direction direction) {
-    *watch = (mscc_watch){.beacon = beacon, .engine = MSCC_CUDA, .kind = (int)direction};
+void mscc_watchdog_watch_transfers(mscc_comm *comm, mscc_watchdog_entry *watch,
+                                   mscc_status_block *status_block, int peer,
+                                   mscc_direction direction) {
+    *watch = (mscc_watchdog_entry){
+        .status_block = status_block, .engine = MSCC_CUDA, .kind = (int)direction};
     start_watching(comm, watch, peer);
 }
 
-void mscc_health_watch_channels(mscc_comm *comm, mscc_watch *watch, mscc_beacon *beacon,
-                                mscc_engine engine, int peer) {
-    *watch = (mscc_watch){
-        .beacon = beacon, .engine = engine, .kind = MSCC_COLLECTIVES, .for_channels = true};
+void mscc_watchdog_watch_channels(mscc_comm *comm, mscc_watchdog_entry *watch,
+                                  mscc_status_block *status_block, mscc_engine engine, int peer) {
+    *watch = (mscc_watchdog_entry){.status_block = status_block,
+                                   .engine = engine,
+                                   .kind = MSCC_COLLECTIVES,
+                                   .for_channels = true};
     if (engine == MSCC_CUDA) comm->has_unseen_work = true;
     start_watching(comm, watch, peer);
 }
 
-void mscc_health_count_pipe(mscc_comm *comm, int peer, int change) {
+void mscc_watchdog_count_net_connection(mscc_comm *comm, int peer, int change) {
     mscc_lock();
-    comm->members[peer].pipes += change;
+    comm->members[peer].net_connections += change;
     inform_teams(comm);
     mscc_unlock();
 }
 
-mscc_message mscc_message_of_verdict(const mscc_comm *comm, mscc_kind kind) {
-    return mscc_message_of_failure(kind, comm->status, comm->faults->verdict);
+mscc_message mscc_message_of_comm_error(const mscc_comm *comm, mscc_kind kind) {
+    return mscc_message_of_failure(kind, comm->status, comm->faults->comm_error);
 }
 
-bool mscc_health_was_interrupted(const mscc_comm *comm) {
+bool mscc_watchdog_was_interrupted(const mscc_comm *comm) {
     return comm->faults->interrupted;
 }
 
-mscc_fault_state *mscc_health_create(void) {
+mscc_fault_state *mscc_watchdog_create(void) {
     return calloc(1, sizeof(mscc_fault_state));
 }

@@ -1,11 +1,11 @@
-/* A journal is a page of shared memory that one process writes and its peers read. It tells them
- * what the process cannot say once it is stopped or dying: whether it lives, whether it runs, and
- * which calls it entered last. */
+/* A flight recorder is a page of shared memory that one process writes and its peers read. It tells
+ * them what the process cannot say once it is stopped or dying: whether it lives, whether it runs,
+ * and which calls it entered last. */
 #pragma once
 
 #include "kernels/args/call.h"
 
-enum { MSCC_JOURNAL_ENTRIES = 128, MSCC_NAME_BYTES = 32 };
+enum { MSCC_FLIGHT_RECORDER_ENTRIES = 128, MSCC_NAME_BYTES = 32 };
 
 /* One call. Its ranks are the job's. */
 typedef struct mscc_entry {
@@ -28,26 +28,28 @@ typedef struct mscc_entry {
     apply(group_words[2]) apply(group_words[3])
 /* clang-format on */
 
-typedef struct mscc_journal {
+typedef struct mscc_flight_recorder {
     uint32_t life; /* a robust futex, which the kernel marks as soon as the process starts to die */
     uint32_t beats; /* counts the service thread's ticks */
     _Alignas(64) uint64_t written;
     struct {
         uint64_t stamp; /* 1 + its position, or 0 while it is being written */
         mscc_entry entry;
-    } slots[MSCC_JOURNAL_ENTRIES];
-} mscc_journal;
+    } slots[MSCC_FLIGHT_RECORDER_ENTRIES];
+} mscc_flight_recorder;
 
 /* Ties `life` to the calling thread, which must last as long as the process. */
-void mscc_journal_hold(mscc_journal *journal);
-bool mscc_journal_is_orphaned(const mscc_journal *journal);
+void mscc_flight_recorder_hold(mscc_flight_recorder *flight_recorder);
+bool mscc_flight_recorder_is_orphaned(const mscc_flight_recorder *flight_recorder);
 
 /* Any thread may write, and any process read, at any time. Neither waits. Each slot is a sequence
  * lock: a reader that sees a new field sees the cleared stamp too. Inline and by field, so that an
  * entry goes from registers to its slot: a copy by words costs a short call on the host 2% more. */
-static inline void mscc_journal_write(mscc_journal *journal, mscc_entry entry) {
-    const uint64_t position = __atomic_fetch_add(&journal->written, 1, __ATOMIC_RELAXED);
-    __typeof__(journal->slots[0]) *slot = &journal->slots[position % MSCC_JOURNAL_ENTRIES];
+static inline void mscc_flight_recorder_write(mscc_flight_recorder *flight_recorder,
+                                              mscc_entry entry) {
+    const uint64_t position = __atomic_fetch_add(&flight_recorder->written, 1, __ATOMIC_RELAXED);
+    __typeof__(flight_recorder->slots[0]) *slot =
+        &flight_recorder->slots[position % MSCC_FLIGHT_RECORDER_ENTRIES];
     __atomic_store_n(&slot->stamp, 0, __ATOMIC_RELAXED);
 #define MSCC_PUT(field) __atomic_store_n(&slot->entry.field, entry.field, __ATOMIC_RELEASE);
     MSCC_FOR_ENTRY_FIELDS(MSCC_PUT)
@@ -57,7 +59,8 @@ static inline void mscc_journal_write(mscc_journal *journal, mscc_entry entry) {
 
 /* Copies at most `most` entries, newest first, and returns how many. Their texts end and are
  * printable, whatever the page holds. Accepts NULL. */
-int mscc_journal_read(const mscc_journal *journal, mscc_entry entries[], int most);
+int mscc_flight_recorder_read(const mscc_flight_recorder *flight_recorder, mscc_entry entries[],
+                              int most);
 
 /* Copies a name, cut to size, with '?' for whatever is not printable ASCII. */
 void mscc_copy_name(char to[MSCC_NAME_BYTES], const char *from);

@@ -33,14 +33,14 @@ struct mscc_link {
     pid_t accepted_from; /* over TCP, a hash of the address */
     mscc_stream *stream; /* over TCP */
     bool trusted, broken, reached;
-    mscc_segment journal;
+    mscc_segment flight_recorder;
     uint32_t beats;
     int64_t beat_at;
     unsent *first_unsent, *last_unsent;
 };
 
-static mscc_link *add_link(int socket, bool far) {
-    mscc_link *link = calloc(1, sizeof *link + (far ? sizeof(mscc_stream) : 0));
+static mscc_link *add_link(int socket, bool net) {
+    mscc_link *link = calloc(1, sizeof *link + (net ? sizeof(mscc_stream) : 0));
     /* Edge-triggered: the thread reads until nothing is left, and hears of new room. */
     struct epoll_event event = {.events = EPOLLIN | EPOLLOUT | EPOLLET, .data.ptr = link};
     if (!link || epoll_ctl(mscc_service.events, EPOLL_CTL_ADD, socket, &event) != 0) {
@@ -50,43 +50,43 @@ static mscc_link *add_link(int socket, bool far) {
         return NULL;
     }
     link->socket = socket;
-    link->stream = far ? (mscc_stream *)(link + 1) : NULL;
+    link->stream = net ? (mscc_stream *)(link + 1) : NULL;
     link->next = mscc_service.links;
     mscc_service.links = link;
     return link;
 }
 
-static mscc_status connect_far(const mscc_address *address, int *socket) {
-    return mscc_tcp_connect(&mscc_service.uplink, address->endpoint,
+static mscc_status connect_net(const mscc_address *address, int *socket) {
+    return mscc_tcp_connect(&mscc_service.net_interface, address->endpoint,
                             address->node == mscc_service.address.node, socket);
 }
 
 mscc_status mscc_service_dial(const mscc_address *address, int *socket) {
     int made = -1;
-    MSCC_TRY(connect_far(address, &made));
+    MSCC_TRY(connect_net(address, &made));
     MSCC_TRY(mscc_socket_keep(made));
     *socket = made;
     return MSCC_OK;
 }
 
 const char *mscc_service_spell(const mscc_address *address, char text[MSCC_ENDPOINT_TEXT]) {
-    return mscc_endpoint_text(&mscc_service.uplink, address->endpoint,
+    return mscc_endpoint_text(&mscc_service.net_interface, address->endpoint,
                               address->node == mscc_service.address.node, text);
 }
 
-static mscc_status open_link(const mscc_address *address, bool far, mscc_link **link) {
+static mscc_status open_link(const mscc_address *address, bool net, mscc_link **link) {
     for (mscc_link *known = mscc_service.links; known; known = known->next) {
-        if (known->process != address->process || known->broken || !known->stream == far) continue;
+        if (known->process != address->process || known->broken || !known->stream == net) continue;
         *link = mscc_link_retain(known);
         return MSCC_OK;
     }
     int socket = -1;
-    MSCC_TRY(far ? connect_far(address, &socket) : mscc_socket_connect(address->process, &socket));
-    mscc_link *made = add_link(socket, far);
+    MSCC_TRY(net ? connect_net(address, &socket) : mscc_socket_connect(address->process, &socket));
+    mscc_link *made = add_link(socket, net);
     if (!made) return MSCC_ERR_SYSTEM;
     made->process = address->process;
     made->trusted = true;
-    made->reached = !far;
+    made->reached = !net;
     mscc_message hello = {.kind = MSCC_HELLO};
     memcpy(hello.hello.secret, address->secret, sizeof address->secret);
     mscc_link_send(made, &hello, -1);
@@ -98,7 +98,7 @@ mscc_status mscc_link_open(const mscc_address *address, mscc_link **link) {
     return open_link(address, false, link);
 }
 
-mscc_status mscc_link_open_far(const mscc_address *address, mscc_link **link) {
+mscc_status mscc_link_open_net(const mscc_address *address, mscc_link **link) {
     return open_link(address, true, link);
 }
 
@@ -123,27 +123,28 @@ bool mscc_link_leads_to(const mscc_link *link, uint64_t process) {
     return link && link->process == process;
 }
 
-const mscc_journal *mscc_link_journal(const mscc_link *link) {
-    return (const mscc_journal *)link->journal.base;
+const mscc_flight_recorder *mscc_link_flight_recorder(const mscc_link *link) {
+    return (const mscc_flight_recorder *)link->flight_recorder.base;
 }
 
 bool mscc_link_is_stopped(const mscc_link *link) {
-    return link->journal.base && mscc_now() - link->beat_at > STOPPED_AFTER;
+    return link->flight_recorder.base && mscc_now() - link->beat_at > STOPPED_AFTER;
 }
 
-static void take_pulse(mscc_link *link, int64_t now) {
-    const mscc_journal *journal = mscc_link_journal(link);
-    if (!journal) return;
-    const uint32_t beats = __atomic_load_n(&journal->beats, __ATOMIC_RELAXED);
+static void check_heartbeat(mscc_link *link, int64_t now) {
+    const mscc_flight_recorder *flight_recorder = mscc_link_flight_recorder(link);
+    if (!flight_recorder) return;
+    const uint32_t beats = __atomic_load_n(&flight_recorder->beats, __ATOMIC_RELAXED);
     if (beats != link->beats) link->beat_at = now;
     link->beats = beats;
-    link->broken |= mscc_journal_is_orphaned(journal);
+    link->broken |= mscc_flight_recorder_is_orphaned(flight_recorder);
 }
 
 /* A link works without it: messages then say less, and a death shows when the socket closes. */
-static void attach_journal(mscc_link *link, int descriptor) {
+static void attach_flight_recorder(mscc_link *link, int descriptor) {
     if (descriptor < 0) return;
-    if (!link->journal.base) mscc_shm.attach(0, sizeof(mscc_journal), descriptor, &link->journal);
+    if (!link->flight_recorder.base)
+        mscc_shm.attach(0, sizeof(mscc_flight_recorder), descriptor, &link->flight_recorder);
     link->beat_at = mscc_now();
     close(descriptor);
 }
@@ -167,7 +168,7 @@ static bool try_send(mscc_link *link, const mscc_message *message, int descripto
 }
 
 void mscc_link_send(mscc_link *link, mscc_message *message, int descriptor) {
-    message->version = MSCC_WIRE_VERSION;
+    message->version = MSCC_PROTOCOL_VERSION;
     if (!link->first_unsent && try_send(link, message, descriptor)) return;
     unsent *entry = malloc(sizeof *entry);
     const int copy = entry && descriptor >= 0 ? fcntl(descriptor, F_DUPFD_CLOEXEC, 0) : -1;
@@ -190,7 +191,7 @@ static void flush(mscc_link *link) {
 }
 
 static bool proves_secret(const mscc_message *message) {
-    unsigned char difference = message->kind != MSCC_HELLO && message->kind != MSCC_WIRE;
+    unsigned char difference = message->kind != MSCC_HELLO && message->kind != MSCC_CONN;
     for (int i = 0; i < MSCC_SECRET_BYTES; i++) {
         difference |= message->hello.secret[i] ^ mscc_service.address.secret[i];
     }
@@ -202,7 +203,7 @@ static void hand_over(mscc_link *link, const mscc_message *message) {
     const int socket = link->socket;
     epoll_ctl(mscc_service.events, EPOLL_CTL_DEL, socket, NULL);
     link->socket = -1;
-    if (mscc_socket_keep(socket) == MSCC_OK) mscc_handlers.on_wire(message, socket);
+    if (mscc_socket_keep(socket) == MSCC_OK) mscc_handlers.on_conn(message, socket);
 }
 
 static void receive_all(mscc_link *link) {
@@ -219,7 +220,7 @@ static void receive_all(mscc_link *link) {
         const bool sound = size > 0 && mscc_message_is_sound(&message, (size_t)size);
         if (sound && link->trusted) {
             if (message.kind == MSCC_WELCOME) {
-                attach_journal(link, descriptor);
+                attach_flight_recorder(link, descriptor);
                 if (message.welcome != link->process) break; /* a stranger has its port now */
                 link->reached = true;
             } else {
@@ -229,11 +230,11 @@ static void receive_all(mscc_link *link) {
         }
         if (descriptor >= 0) close(descriptor);
         if (!sound || link->broken || !proves_secret(&message)) break;
-        if (message.kind == MSCC_WIRE) return hand_over(link, &message);
+        if (message.kind == MSCC_CONN) return hand_over(link, &message);
         link->trusted = link->reached = true;
         mscc_link_send(
             link, &(mscc_message){.kind = MSCC_WELCOME, .welcome = mscc_service.address.process},
-            link->stream ? -1 : mscc_service.journal_file);
+            link->stream ? -1 : mscc_service.flight_recorder_file);
     }
     link->broken = true;
 }
@@ -259,16 +260,16 @@ static void limit_strangers(pid_t newest) {
 }
 
 /* False if nobody was waiting. */
-static bool accept_one(bool far) {
+static bool accept_one(bool net) {
     pid_t process = 0;
-    const int socket = far ? mscc_tcp_accept(mscc_service.far_listener, (uint32_t *)&process)
+    const int socket = net ? mscc_tcp_accept(mscc_service.net_listener, (uint32_t *)&process)
                            : mscc_socket_accept(mscc_service.listener, &process);
     if (socket < 0) {
         if (errno == EMFILE || errno == ENFILE || errno == ENOMEM)
             mscc_service.accept_error = errno;
         return false;
     }
-    mscc_link *link = add_link(socket, far);
+    mscc_link *link = add_link(socket, net);
     if (!link) return true;
     link->accepted_at = mscc_now();
     link->accepted_from = process;
@@ -311,7 +312,7 @@ static void prune(int64_t now) {
     for (mscc_link **at = &mscc_service.links, *link; (link = *at);) {
         if (link->socket < 0 && link->references == 0) {
             *at = link->next;
-            mscc_shm.release(&link->journal);
+            mscc_shm.release(&link->flight_recorder);
             free(link);
             continue;
         }
@@ -336,7 +337,7 @@ bool mscc_links_settle(void) {
 void mscc_links_tick(int64_t now) {
     for (mscc_link *link = mscc_service.links; link; link = link->next) {
         flush(link);
-        take_pulse(link, now);
+        check_heartbeat(link, now);
     }
     report_losses();
     prune(now);

@@ -5,13 +5,14 @@
 
 #include "kernels/args/fifo.h"
 
-_Static_assert(offsetof(mscc_message, hello) == 16, "a new header needs a new MSCC_WIRE_VERSION");
-_Static_assert(sizeof(mscc_card) == 288, "so does a new card, and so a new setting");
+_Static_assert(offsetof(mscc_message, hello) == 16,
+               "a new header needs a new MSCC_PROTOCOL_VERSION");
+_Static_assert(sizeof(mscc_peer_info) == 288, "so does a new card, and so a new setting");
 
 mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text) {
     mscc_message message = {.kind = (uint16_t)kind};
-    message.verdict.status = status;
-    snprintf(message.verdict.text, sizeof message.verdict.text, "%s", text);
+    message.comm_error.status = status;
+    snprintf(message.comm_error.text, sizeof message.comm_error.text, "%s", text);
     return message;
 }
 
@@ -34,17 +35,17 @@ static bool is_departure(uint64_t presence) {
     return presence > MSCC_IS_HERE && presence <= MSCC_HAS_DIED;
 }
 
-static bool card_is_sound(const mscc_card *card) {
+static bool card_is_sound(const mscc_peer_info *card) {
     return ENDS(card->version) && is_rank(card->rank);
 }
 
-static bool roster_is_sound(const mscc_roster *roster) {
-    if (roster->count < 1 || roster->count > MSCC_MAX_RANKS) return false;
-    for (uint32_t i = 0; i < roster->count; i++) {
-        if (!card_is_sound(&roster->cards[i])) return false;
-        if (i > 0 && roster->cards[i].rank <= roster->cards[i - 1].rank) return false;
+static bool rank_table_is_sound(const mscc_rank_table *rank_table) {
+    if (rank_table->count < 1 || rank_table->count > MSCC_MAX_RANKS) return false;
+    for (uint32_t i = 0; i < rank_table->count; i++) {
+        if (!card_is_sound(&rank_table->cards[i])) return false;
+        if (i > 0 && rank_table->cards[i].rank <= rank_table->cards[i - 1].rank) return false;
     }
-    return roster->on_machine <= MSCC_LARGEST_GROUP;
+    return rank_table->on_machine <= MSCC_LARGEST_GROUP;
 }
 
 static bool ranks_are_sound(const mscc_ranks *ranks) {
@@ -62,12 +63,13 @@ static bool map_request_is_sound(const mscc_map_request *request) {
     return request->page < pages && pages <= MOST_PAGES;
 }
 
-bool mscc_verdict_is_sound(const mscc_verdict *verdict) {
-    return verdict->status != MSCC_OK && verdict->status <= UINT8_MAX && ENDS(verdict->text);
+bool mscc_comm_error_is_sound(const mscc_comm_error *comm_error) {
+    return comm_error->status != MSCC_OK && comm_error->status <= UINT8_MAX &&
+           ENDS(comm_error->text);
 }
 
 bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
-    if (bytes < offsetof(mscc_message, hello) || message->version != MSCC_WIRE_VERSION ||
+    if (bytes < offsetof(mscc_message, hello) || message->version != MSCC_PROTOCOL_VERSION ||
         message->kind >= MSCC_KINDS || bytes != mscc_message_size((mscc_kind)message->kind) ||
         message->from >= MSCC_LARGEST_GROUP) {
         return false;
@@ -81,19 +83,19 @@ bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
         case MSCC_LEAVE: return is_departure(message->presence);
         case MSCC_DEPARTURE: return is_departure(message->departure.presence);
         case MSCC_MAP: return map_request_is_sound(&message->map);
-        case MSCC_ROSTER: return roster_is_sound(&message->roster);
+        case MSCC_RANK_TABLE: return rank_table_is_sound(&message->rank_table);
         case MSCC_READY:
         case MSCC_GO: return ENDS(message->ready.objection);
-        case MSCC_ASK: return message->question.rank < MSCC_LARGEST_GROUP; /* it is echoed */
-        case MSCC_TIDINGS: return ENDS(message->tidings.state);
-        case MSCC_WIRE:
-            return message->wire.engine < MSCC_ENGINES &&
-                   (message->wire.region <= MSCC_DOCK_REGION ||
-                    message->wire.region == MSCC_FOR_A_PIPE) &&
-                   message->wire.socket < message->wire.sockets &&
-                   message->wire.sockets <= MSCC_MOST_SOCKETS;
+        case MSCC_ASK: return message->query.rank < MSCC_LARGEST_GROUP; /* it is echoed */
+        case MSCC_STATUS_REPLY: return ENDS(message->status_reply.state);
+        case MSCC_CONN:
+            return message->conn.engine < MSCC_ENGINES &&
+                   (message->conn.region <= MSCC_NET_STAGING_REGION ||
+                    message->conn.region == MSCC_FOR_A_NET_CONNECTION) &&
+                   message->conn.socket < message->conn.sockets &&
+                   message->conn.sockets <= MSCC_MOST_SOCKETS;
         case MSCC_CANCEL:
-        case MSCC_VERDICT: return mscc_verdict_is_sound(&message->verdict);
+        case MSCC_COMM_ERROR: return mscc_comm_error_is_sound(&message->comm_error);
         default: return true;
     }
 }

@@ -11,13 +11,13 @@
 #include "transport/net/net.h"
 
 enum {
-    MSCC_WIRE_VERSION = 9,
+    MSCC_PROTOCOL_VERSION = 9,
     MSCC_SECRET_BYTES = 16,
-    MSCC_PARCEL_BYTES = 272,
+    MSCC_OOB_PAYLOAD_BYTES = 272,
     MSCC_LARGEST_GROUP = 1 << 15,
     MSCC_NODES_A_PAGE = 2048,
     MSCC_ENGINES = 2,
-    MSCC_FOR_A_PIPE = 255, /* in place of a wire's region: see user/pipe.h */
+    MSCC_FOR_A_NET_CONNECTION = 255, /* in place of a connection's region: see user/pipe.h */
 };
 
 /* What we know of a peer. */
@@ -61,20 +61,20 @@ typedef struct mscc_address {
 } mscc_address;
 
 /* What a rank tells the others when it joins. */
-typedef struct mscc_card {
+typedef struct mscc_peer_info {
     mscc_address address;
     uint64_t comm; /* its communicator's id */
     char version[16];
     uint64_t host; /* a hash of the identity that it was given */
-    int32_t rank, job_rank;
+    int32_t rank, global_rank;
     mscc_settings settings;
-} mscc_card;
+} mscc_peer_info;
 
 /* A failure, as it travels. */
-typedef struct mscc_verdict {
+typedef struct mscc_comm_error {
     uint64_t status;
     char text[MSCC_MESSAGE_BYTES];
-} mscc_verdict;
+} mscc_comm_error;
 
 typedef struct mscc_hello {
     unsigned char secret[MSCC_SECRET_BYTES];
@@ -89,15 +89,15 @@ typedef struct mscc_membership {
 typedef struct mscc_join {
     uint64_t world;
     mscc_membership members;
-    mscc_card card;
+    mscc_peer_info card;
 } mscc_join;
 
 /* The ranks of the receiver's node, in order. */
-typedef struct mscc_roster {
+typedef struct mscc_rank_table {
     uint32_t count;
     uint32_t on_machine; /* how many of the group's are on this machine, whatever their nodes */
-    mscc_card cards[MSCC_MAX_RANKS];
-} mscc_roster;
+    mscc_peer_info cards[MSCC_MAX_RANKS];
+} mscc_rank_table;
 
 typedef struct mscc_node_page {
     uint16_t of[MSCC_NODES_A_PAGE];
@@ -113,31 +113,31 @@ typedef struct mscc_departure {
     uint32_t rank, presence;
 } mscc_departure;
 
-typedef struct mscc_question {
+typedef struct mscc_status_query {
     uint64_t comm; /* the asker's */
     uint64_t rank; /* whom it asks */
-} mscc_question;
+} mscc_status_query;
 
 /* About the sender, or about the rank that it is in the end waiting for. */
-typedef struct mscc_tidings {
+typedef struct mscc_status_reply {
     uint64_t rank;
     uint64_t entered[MSCC_ENGINES]; /* 1 + how many collectives that has made; 0 if unknown */
     uint64_t own[MSCC_ENGINES];     /* the same of the sender */
     char state[256];                /* such as "last entered ..." */
-} mscc_tidings;
+} mscc_status_reply;
 
-/* First on a socket of a wire, and in place of a HELLO. */
-typedef struct mscc_wire_request {
+/* First on a socket of a connection, and in place of a HELLO. */
+typedef struct mscc_conn_request {
     mscc_hello hello;
     uint32_t engine, region; /* the sender's mscc_region_kind */
     uint32_t socket, sockets;
-    mscc_wire_card card;
-} mscc_wire_request;
+    mscc_conn_handle card;
+} mscc_conn_request;
 
-typedef struct mscc_parcel {
-    uint64_t topic;
-    unsigned char bytes[MSCC_PARCEL_BYTES];
-} mscc_parcel;
+typedef struct mscc_oob_payload {
+    uint64_t oob_tag;
+    unsigned char bytes[MSCC_OOB_PAYLOAD_BYTES];
+} mscc_oob_payload;
 
 /* One page of an export of the channel cache. */
 typedef struct mscc_map_request {
@@ -160,15 +160,16 @@ typedef struct mscc_revocation {
 
 /*  kind      body          field */
 #define MSCC_MESSAGES(X)                                                                          \
-    X(HELLO, mscc_hello, hello)        /* first on every connection */                            \
-    X(WELCOME, uint64_t, welcome)      /* the answer: the process, and its journal */             \
-    X(JOIN, mscc_join, join)           /* to the process that hosts a meeting */                  \
-    X(ABSENT, mscc_ranks, absent)      /* from it: those that it still waits for */               \
-    X(ROSTER, mscc_roster, roster)     /* from it: everyone has come */                           \
-    X(UNKNOWN, uint64_t, unknown)      /* from it: there is no such meeting */                    \
-    X(CANCEL, mscc_verdict, cancel)    /* to or from it: the meeting has failed */                \
-    X(PARCEL, mscc_parcel, parcel)     /* set-up data between ranks, maybe with a descriptor */   \
-    X(VERDICT, mscc_verdict, verdict)  /* the communicator has failed */                          \
+    X(HELLO, mscc_hello, hello)   /* first on every connection */                                 \
+    X(WELCOME, uint64_t, welcome) /* the answer: the process, and its flight recorder */          \
+    X(JOIN, mscc_join, join)      /* to the process that hosts a meeting */                       \
+    X(ABSENT, mscc_ranks, absent) /* from it: those that it still waits for */                    \
+    X(RANK_TABLE, mscc_rank_table, rank_table) /* from it: everyone has come */                   \
+    X(UNKNOWN, uint64_t, unknown)              /* from it: there is no such meeting */            \
+    X(CANCEL, mscc_comm_error, cancel)         /* to or from it: the meeting has failed */        \
+    X(OOB_PAYLOAD, mscc_oob_payload,                                                              \
+      oob_payload) /* set-up data between ranks, maybe with a descriptor */                       \
+    X(COMM_ERROR, mscc_comm_error, comm_error) /* the communicator has failed */                  \
     X(CLOSING, uint64_t, finished)     /* a mask of the classes of calls that it is done with */  \
     X(LEAVE, uint64_t, presence)       /* the sender destroyed its communicator, or aborted it */ \
     X(MAP, mscc_map_request, map)      /* please map this */                                      \
@@ -179,13 +180,14 @@ typedef struct mscc_revocation {
     X(BUSY, uint64_t, busy)         /* they cannot come while our kernel waits for that sender */ \
     X(NODES, mscc_node_page, nodes) /* from a meeting: the node of each rank, page by page */     \
     X(LOOK_UP, uint64_t, look_up)   /* to it: a rank */                                           \
-    X(CARD, mscc_card, card)        /* the answer */                                              \
-    X(READY, mscc_readiness, ready) /* to it */                                                   \
-    X(GO, mscc_readiness, go)       /* from it: all are */                                        \
-    X(ASK, mscc_question, question) /* how are you doing? Tell me when you leave or fail, too */  \
-    X(TIDINGS, mscc_tidings, tidings)       /* the answer, unless that is a LEAVE or a VERDICT */ \
+    X(PEER_INFO, mscc_peer_info, card) /* the answer */                                           \
+    X(READY, mscc_readiness, ready)    /* to it */                                                \
+    X(GO, mscc_readiness, go)          /* from it: all are */                                     \
+    X(ASK, mscc_status_query, query) /* how are you doing? Tell me when you leave or fail, too */ \
+    X(STATUS_REPLY, mscc_status_reply,                                                            \
+      status_reply) /* the answer, unless that is a LEAVE or a Group's error */                   \
     X(DEPARTURE, mscc_departure, departure) /* of another rank, whose links may still be open */  \
-    X(WIRE, mscc_wire_request, wire)
+    X(CONN, mscc_conn_request, conn)
 
 typedef enum mscc_kind {
 #define MSCC_KIND(kind, body, field) MSCC_##kind,
@@ -205,7 +207,7 @@ typedef struct mscc_message {
     };
 } mscc_message;
 
-/* A VERDICT or a CANCEL. */
+/* A Group's error or a CANCEL. */
 mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text);
 
 /* How many bytes of a message of this kind travel. */
@@ -214,4 +216,4 @@ size_t mscc_message_size(mscc_kind kind);
 /* Whether the `bytes` bytes that arrived are a message that a handler can rely on: a known kind of
  * the right size, ranks in range, and texts that end. */
 bool mscc_message_is_sound(const mscc_message *message, size_t bytes);
-bool mscc_verdict_is_sound(const mscc_verdict *verdict);
+bool mscc_comm_error_is_sound(const mscc_comm_error *comm_error);

@@ -39,14 +39,14 @@ void mscc_announce_news(void) {
 /* ---- The thread ------------------------------------------------------------------------------ */
 
 static void tick(int64_t now) {
-    __atomic_fetch_add(&mscc_own_journal()->beats, 1, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&mscc_own_flight_recorder()->beats, 1, __ATOMIC_RELAXED);
     mscc_links_tick(now);
     mscc_handlers.on_tick();
 }
 
 static void *serve(void *unused) {
     (void)unused;
-    mscc_journal_hold(mscc_own_journal());
+    mscc_flight_recorder_hold(mscc_own_flight_recorder());
     bool busy = false;
     for (int64_t next_tick = 0;;) {
         struct epoll_event events[32];
@@ -74,9 +74,9 @@ static void forget_in_child(void) {
         close(mscc_service.listener);
         close(mscc_service.events);
     }
-    if (mscc_service.address.endpoint.port != 0) close(mscc_service.far_listener);
+    if (mscc_service.address.endpoint.port != 0) close(mscc_service.net_listener);
     mscc_socket_close_all();
-    if (mscc_service.journal) close(mscc_service.journal_file);
+    if (mscc_service.flight_recorder) close(mscc_service.flight_recorder_file);
     mscc_links_on_fork();
     memset(&mscc_service, 0, sizeof mscc_service);
     pthread_cond_init(&news, NULL);
@@ -106,10 +106,11 @@ static mscc_status start_thread(void) {
 }
 
 static mscc_status start(void) {
-    if (!mscc_service.journal) {
+    if (!mscc_service.flight_recorder) {
         mscc_segment page;
-        MSCC_TRY(mscc_shm.create(0, sizeof(mscc_journal), &page, &mscc_service.journal_file));
-        mscc_service.journal = (mscc_journal *)page.base;
+        MSCC_TRY(mscc_shm.create(0, sizeof(mscc_flight_recorder), &page,
+                                 &mscc_service.flight_recorder_file));
+        mscc_service.flight_recorder = (mscc_flight_recorder *)page.base;
     }
     MSCC_TRY(mscc_random(&mscc_service.address, offsetof(mscc_address, endpoint)));
     mscc_service.address.process |= 1;
@@ -121,8 +122,8 @@ static mscc_status start(void) {
     return status;
 }
 
-mscc_journal *mscc_own_journal(void) {
-    return atomic_load_explicit(&mscc_service.journal, memory_order_acquire);
+mscc_flight_recorder *mscc_own_flight_recorder(void) {
+    return atomic_load_explicit(&mscc_service.flight_recorder, memory_order_acquire);
 }
 
 mscc_status mscc_service_start(mscc_address *address) {
@@ -133,51 +134,51 @@ mscc_status mscc_service_start(mscc_address *address) {
     return MSCC_OK;
 }
 
-static mscc_status listen_far(const mscc_uplink *found) {
+static mscc_status listen_net(const mscc_net_interface *found) {
     mscc_address own;
     MSCC_TRY(mscc_service_start(&own));
     if (own.endpoint.port != 0) return MSCC_OK;
-    mscc_service.uplink = *found;
-    MSCC_TRY(mscc_tcp_listen(&mscc_service.uplink, &mscc_service.far_listener));
+    mscc_service.net_interface = *found;
+    MSCC_TRY(mscc_tcp_listen(&mscc_service.net_interface, &mscc_service.net_listener));
     /* Peers then come with their first words, and so a crowd of them is not taken for strangers. */
     const int seconds = MSCC_HELLO_WITHIN / MSCC_MS / 1000;
-    setsockopt(mscc_service.far_listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, &seconds, sizeof seconds);
+    setsockopt(mscc_service.net_listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, &seconds, sizeof seconds);
     struct epoll_event event = {.events = EPOLLIN | EPOLLET};
-    if (epoll_ctl(mscc_service.events, EPOLL_CTL_ADD, mscc_service.far_listener, &event) != 0) {
+    if (epoll_ctl(mscc_service.events, EPOLL_CTL_ADD, mscc_service.net_listener, &event) != 0) {
         mscc_set_errno_error("watch for peers");
-        close(mscc_service.far_listener);
+        close(mscc_service.net_listener);
         return MSCC_ERR_SYSTEM;
     }
-    mscc_service.address.endpoint = mscc_service.uplink.own;
+    mscc_service.address.endpoint = mscc_service.net_interface.own;
     return MSCC_OK;
 }
 
-void mscc_service_listen_far(const char *rendezvous_host, const char *interface) {
-    mscc_uplink found;
+void mscc_service_listen_net(const char *rendezvous_host, const char *interface) {
+    mscc_net_interface found;
     mscc_lock();
     const bool listens = mscc_service.address.endpoint.port != 0;
     mscc_unlock();
     if (listens) return;
-    mscc_status status = mscc_uplink_find_on(interface, rendezvous_host, &found);
+    mscc_status status = mscc_net_interface_find_on(interface, rendezvous_host, &found);
     mscc_lock();
-    if (status == MSCC_OK) status = listen_far(&found);
+    if (status == MSCC_OK) status = listen_net(&found);
     if (status != MSCC_OK) {
-        if (!*mscc_service.far_failure)
+        if (!*mscc_service.net_failure)
             mscc_log(MSCC_LOG_WARNING, "other nodes cannot reach this one: %s", mscc_last_error());
-        snprintf(mscc_service.far_failure, sizeof mscc_service.far_failure, "%s",
+        snprintf(mscc_service.net_failure, sizeof mscc_service.net_failure, "%s",
                  mscc_last_error());
     }
     mscc_unlock();
 }
 
-mscc_status mscc_service_check_far(void) {
+mscc_status mscc_service_check_net(void) {
     if (mscc_service.address.endpoint.port != 0) return MSCC_OK;
     return mscc_fail(MSCC_ERR_SYSTEM, "the group spans nodes, but %s",
-                     *mscc_service.far_failure
-                         ? mscc_service.far_failure
+                     *mscc_service.net_failure
+                         ? mscc_service.net_failure
                          : "LOCAL_WORLD_SIZE equals WORLD_SIZE, which says otherwise");
 }
 
-const mscc_uplink *mscc_service_uplink(void) {
-    return &mscc_service.uplink;
+const mscc_net_interface *mscc_service_net_interface(void) {
+    return &mscc_service.net_interface;
 }

@@ -21,13 +21,13 @@ typedef struct mscc_link mscc_link;
 mscc_status mscc_service_start(mscc_address *address);
 
 /* Lets other nodes reach the thread too, from the first call that succeeds on. A failure matters
- * only to a group that turns out to span nodes, and mscc_service_check_far repeats it. Takes the
+ * only to a group that turns out to span nodes, and mscc_service_check_net repeats it. Takes the
  * lock itself, since finding the interface may take a while. Both arguments may be NULL. */
-void mscc_service_listen_far(const char *rendezvous_host, const char *interface);
-mscc_status mscc_service_check_far(void);
+void mscc_service_listen_net(const char *rendezvous_host, const char *interface);
+mscc_status mscc_service_check_net(void);
 
 /* Fixed once that check has passed, and then needs no lock. */
-const mscc_uplink *mscc_service_uplink(void);
+const mscc_net_interface *mscc_service_net_interface(void);
 
 /* Begins a TCP connection to a process, for mscc_socket_close to end. */
 mscc_status mscc_service_dial(const mscc_address *address, int *socket);
@@ -37,13 +37,13 @@ const char *mscc_service_spell(const mscc_address *address, char text[MSCC_ENDPO
 mscc_status mscc_service_check(void);
 
 /* This process's, or NULL before the thread has started. Needs no lock. */
-mscc_journal *mscc_own_journal(void);
+mscc_flight_recorder *mscc_own_flight_recorder(void);
 
 /* A reference to the link to `address`. MSCC_ERR_PEER if nobody is there. */
 mscc_status mscc_link_open(const mscc_address *address, mscc_link **link);
 
 /* The same over TCP. That nobody is there usually shows later, as a loss. */
-mscc_status mscc_link_open_far(const mscc_address *address, mscc_link **link);
+mscc_status mscc_link_open_net(const mscc_address *address, mscc_link **link);
 
 /* Whether the other end has answered, and no failure of the network has ended the link since. */
 bool mscc_link_has_reached(const mscc_link *link);
@@ -56,8 +56,8 @@ bool mscc_link_is_lost(const mscc_link *link);
 bool mscc_link_leads_to(const mscc_link *link, uint64_t process);
 
 /* What the process at the other end of a link that we opened shows of itself, once it has answered:
- * its journal, or else NULL, and whether its service thread has stood still for a while. */
-const mscc_journal *mscc_link_journal(const mscc_link *link);
+ * its flight recorder, or else NULL, and whether its service thread has stood still for a while. */
+const mscc_flight_recorder *mscc_link_flight_recorder(const mscc_link *link);
 bool mscc_link_is_stopped(const mscc_link *link);
 
 /* Never waits, and keeps the order. `descriptor`, or -1, is duplicated. What cannot be delivered
@@ -68,7 +68,7 @@ void mscc_link_send(mscc_link *link, mscc_message *message, int descriptor);
  * process sent. */
 typedef struct mscc_service_handlers {
     void (*on_message)(mscc_link *link, const mscc_message *message, int descriptor);
-    void (*on_wire)(const mscc_message *message, int socket); /* to be ended by mscc_socket_close */
+    void (*on_conn)(const mscc_message *message, int socket); /* to be ended by mscc_socket_close */
     void (*on_lost_link)(mscc_link *link);
     void (*on_tick)(void);
     void (*on_fork)(void); /* in the child, whose communicators are the parent's */

@@ -10,12 +10,12 @@
 
 typedef struct mscc_service_state {
     bool running;
-    int listener, events, journal_file;
-    int far_listener; /* if the address has a port */
-    mscc_uplink uplink;
-    char far_failure[400];
+    int listener, events, flight_recorder_file;
+    int net_listener; /* if the address has a port */
+    mscc_net_interface net_interface;
+    char net_failure[400];
     int accept_error; /* an errno, or 0 */
-    _Atomic(mscc_journal *) journal;
+    _Atomic(mscc_flight_recorder *) flight_recorder;
     mscc_address address;
     mscc_link *links;
 } mscc_service_state;

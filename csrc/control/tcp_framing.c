@@ -19,8 +19,8 @@ ssize_t mscc_stream_send(int connection, mscc_stream *stream, const mscc_message
 static size_t expected_of(const mscc_stream *stream) {
     const mscc_message *header = &stream->partial;
     const size_t header_bytes = offsetof(mscc_message, hello);
-    const bool known = stream->received >= header_bytes && header->version == MSCC_WIRE_VERSION &&
-                       header->kind < MSCC_KINDS;
+    const bool known = stream->received >= header_bytes &&
+                       header->version == MSCC_PROTOCOL_VERSION && header->kind < MSCC_KINDS;
     return known ? mscc_message_size((mscc_kind)header->kind) : header_bytes;
 }
 

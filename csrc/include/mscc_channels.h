@@ -113,8 +113,8 @@ typedef struct mscc_span {
 } mscc_span;
 
 typedef struct mscc_semaphore_handle {
-    struct mscc_cell *own, *peer;
-    struct mscc_lookout *lookout;
+    struct mscc_semaphore_state *own, *peer;
+    struct mscc_channel_status *channel_status;
 } mscc_semaphore_handle;
 
 MSCC_API mscc_status mscc_semaphore_get_handle(mscc_semaphore *semaphore,

@@ -32,7 +32,8 @@
 /* Publishes what this thread has written, and what the others of its block had before an
  * mscc_sync_block. Only for MSCC_KERNEL_TO_KERNEL. */
 MSCC_FN bool mscc_signal(const mscc_semaphore_handle *semaphore) {
-    if (!semaphore->peer) return mscc_refuse(semaphore->lookout, MSCC_FAULT_NOT_OURS, 0, 0, 0);
+    if (!semaphore->peer)
+        return mscc_refuse(semaphore->channel_status, MSCC_FAULT_NOT_OURS, 0, 0, 0);
     mscc_store_release(&semaphore->peer->received, ++semaphore->own->sent);
     mscc_wake(&semaphore->peer->doorbell);
     return true;
@@ -40,7 +41,7 @@ MSCC_FN bool mscc_signal(const mscc_semaphore_handle *semaphore) {
 
 /* Takes a signal if one has come. */
 MSCC_FN bool mscc_poll(const mscc_semaphore_handle *semaphore) {
-    mscc_cell *own = semaphore->own;
+    mscc_semaphore_state *own = semaphore->own;
     if (mscc_load_acquire(&own->received) == own->taken) return false;
     own->taken++;
     return true;
@@ -48,9 +49,9 @@ MSCC_FN bool mscc_poll(const mscc_semaphore_handle *semaphore) {
 
 /* Others of the block see the peer's writes after the next mscc_sync_block. */
 MSCC_FN bool mscc_wait(const mscc_semaphore_handle *semaphore) {
-    mscc_patience patience = {0, 0, false, 0};
+    mscc_spin spin = {0, 0, false, 0};
     while (!mscc_poll(semaphore)) {
-        if (!mscc_wait_on(semaphore, MSCC_AWAITS_SIGNAL, &semaphore->own->doorbell, &patience))
+        if (!mscc_wait_on(semaphore, MSCC_AWAITS_SIGNAL, &semaphore->own->doorbell, &spin))
             return false;
     }
     return true;
@@ -99,12 +100,12 @@ MSCC_FN bool mscc_channel_await_packet(const mscc_memory_channel *channel, uint6
                                        uint32_t flag, uint32_t *data) {
     const mscc_semaphore_handle *semaphore = &channel->semaphore;
     if (!mscc_has_packet(semaphore, channel->scratch, index)) return false;
-    mscc_patience patience = {0, 0, false, 0};
+    mscc_spin spin = {0, 0, false, 0};
     for (;;) {
         const mscc_packet packet = mscc_load_relaxed((mscc_packet *)channel->scratch.data + index);
         *data = (uint32_t)packet;
         if (mscc_flag_of(packet) == flag) return true;
-        if (!mscc_wait_on(semaphore, MSCC_AWAITS_PACKET, &semaphore->own->doorbell, &patience))
+        if (!mscc_wait_on(semaphore, MSCC_AWAITS_PACKET, &semaphore->own->doorbell, &spin))
             return false;
     }
 }

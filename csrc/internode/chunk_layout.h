@@ -4,8 +4,8 @@
 
 #include "internode/steps.h"
 
-typedef struct mscc_journey {
-    mscc_course *course;
+typedef struct mscc_chunk_layout {
+    mscc_internode_op *net_op;
     const mscc_nodes *nodes;
     const mscc_request *request;
     const mscc_range *send, *recv; /* by rank of the group */
@@ -22,15 +22,16 @@ typedef struct mscc_journey {
     uint64_t chunks;
     uint64_t share_bytes, shares; /* the scratch for the chunks that are on their way */
     char *whole;                  /* and for all of one chunk */
-} mscc_journey;
+} mscc_chunk_layout;
 
-void mscc_journey_plan(mscc_journey *journey, mscc_course *course, const mscc_request *request);
+void mscc_chunk_layout_init(mscc_chunk_layout *chunk_layout, mscc_internode_op *net_op,
+                            const mscc_request *request);
 
 /* Where the part of `node` starts in a rail's share. One past the last node gives its length. */
-uint64_t mscc_offset_of(const mscc_journey *journey, uint64_t chunk, int rail, int node);
+uint64_t mscc_offset_of(const mscc_chunk_layout *chunk_layout, uint64_t chunk, int rail, int node);
 
 /* The parts of the nodes from `first` up to `end` in this rank's share; a small vector whole. */
-mscc_range mscc_parts_of(const mscc_journey *journey, uint64_t chunk, int first, int end);
+mscc_range mscc_parts_of(const mscc_chunk_layout *chunk_layout, uint64_t chunk, int first, int end);
 
-mscc_status mscc_journey_enter(const mscc_journey *journey, uint64_t chunk);
-mscc_status mscc_journey_leave(const mscc_journey *journey, uint64_t chunk);
+mscc_status mscc_chunk_layout_pack(const mscc_chunk_layout *chunk_layout, uint64_t chunk);
+mscc_status mscc_chunk_layout_unpack(const mscc_chunk_layout *chunk_layout, uint64_t chunk);

@@ -1,6 +1,6 @@
 /* Collectives over several nodes, for either engine.
  *
- * All but all-to-all are one journey of a vector, a chunk at a time:
+ * All but all-to-all are one chunk layout of a vector, a chunk at a time:
  *
  * - enter: the node's ranks reduce or collect it, and each rail rank gets its rail's share.
  * - down: level by level, a group reduces or scatters its part, and each member keeps less of it.
@@ -20,8 +20,8 @@
 
 #include "internode/steps.h"
 
-mscc_status mscc_run_over_nodes(const mscc_stepper *stepper, const mscc_request *request);
+mscc_status mscc_run_over_nodes(const mscc_step_ops *step_ops, const mscc_request *request);
 
 /* These two serve each other. */
-mscc_status mscc_run_barrier(mscc_course *course);
-mscc_status mscc_run_all_to_all(mscc_course *course, const mscc_request *request);
+mscc_status mscc_run_barrier(mscc_internode_op *net_op);
+mscc_status mscc_run_all_to_all(mscc_internode_op *net_op, const mscc_request *request);

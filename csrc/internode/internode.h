@@ -5,7 +5,7 @@
 #include "internode/steps.h"
 #include "proxy/proxy.h"
 
-typedef struct mscc_cluster {
+typedef struct mscc_internode {
     uint16_t *node_of;
     mscc_nodes nodes;
     const mscc_net *net;
@@ -14,18 +14,20 @@ typedef struct mscc_cluster {
     mscc_remote remote;
 
     /* The host engine's. */
-    mscc_stepper stepper;
-    mscc_dock_state state;
-    mscc_beacon beacon;
-    mscc_watch watch;
-} mscc_cluster;
+    mscc_step_ops step_ops;
+    mscc_net_staging_state state;
+    mscc_status_block status_block;
+    mscc_watchdog_entry watch;
+} mscc_internode;
 
-/* A rank's second half of a meeting, once the roster has shown several nodes: it learns the nodes
- * and its partners, and agrees on a net. Under the service lock, which it lets go of meanwhile. */
-mscc_status mscc_cluster_meet(mscc_comm *comm, mscc_link *host, uint64_t meeting, int64_t since);
+/* A rank's second half of a meeting, once the rank table has shown several nodes: it learns the
+ * nodes and its partners, and agrees on a net. Under the service lock, which it lets go of
+ * meanwhile. */
+mscc_status mscc_internode_setup(mscc_comm *comm, mscc_link *host, uint64_t bootstrap_id,
+                                 int64_t since);
 
 /* Starts the proxy, once the host engine exists. */
-mscc_status mscc_cluster_start(mscc_comm *comm);
+mscc_status mscc_internode_start(mscc_comm *comm);
 
 /* After the communicator has left the service's list, and before its engines go. */
-void mscc_cluster_destroy(mscc_comm *comm);
+void mscc_internode_destroy(mscc_comm *comm);

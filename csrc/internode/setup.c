@@ -10,62 +10,62 @@
 #include "comm/oob.h"
 #include "comm/watchdog.h"
 
-typedef struct visit {
+typedef struct setup_state {
     mscc_comm *comm;
     mscc_link *host;
-    uint64_t meeting;
+    uint64_t bootstrap_id;
     int64_t since;
-} visit;
+} setup_state;
 
-static void tell_host(const visit *self, mscc_message *message) {
-    message->from = (uint32_t)self->comm->group_rank;
-    message->to = self->meeting;
+static void tell_host(const setup_state *self, mscc_message *message) {
+    message->from = (uint32_t)self->comm->rank;
+    message->to = self->bootstrap_id;
     mscc_link_send(self->host, message, -1);
 }
 
-static mscc_status hear(const visit *self, mscc_kind kind, mscc_message *message) {
-    return mscc_mail_hear_host(self->comm, self->host, kind, MSCC_SETTING_UP, self->since, message);
+static mscc_status hear(const setup_state *self, mscc_kind kind, mscc_message *message) {
+    return mscc_oob_await_root(self->comm, self->host, kind, MSCC_SETTING_UP, self->since, message);
 }
 
 static mscc_status allocate(mscc_comm *comm) {
     const size_t size = (size_t)comm->size;
-    mscc_cluster *cluster =
-        calloc(1, sizeof *cluster + size * (sizeof(mscc_rank_address) + sizeof(mscc_note *) +
-                                            sizeof(uint16_t) + sizeof(atomic_bool)));
-    if (!cluster) return mscc_fail_errno("allocate a communicator");
-    mscc_remote *remote = &cluster->remote;
-    remote->addresses = (mscc_rank_address *)(cluster + 1);
-    remote->notes = (mscc_note **)(remote->addresses + size);
-    cluster->node_of = (uint16_t *)(remote->notes + size);
-    remote->has_sent = (atomic_bool *)(cluster->node_of + size);
+    mscc_internode *internode = calloc(
+        1, sizeof *internode + size * (sizeof(mscc_rank_address) + sizeof(mscc_read_field *) +
+                                       sizeof(uint16_t) + sizeof(atomic_bool)));
+    if (!internode) return mscc_fail_errno("allocate a communicator");
+    mscc_remote *remote = &internode->remote;
+    remote->addresses = (mscc_rank_address *)(internode + 1);
+    remote->notes = (mscc_read_field **)(remote->addresses + size);
+    internode->node_of = (uint16_t *)(remote->notes + size);
+    remote->has_sent = (atomic_bool *)(internode->node_of + size);
     remote->entered[MSCC_HOST] = remote->entered[MSCC_CUDA] = 1;
-    comm->cluster = cluster;
+    comm->internode = internode;
     comm->remote = remote;
-    return mscc_proxy_create(comm, &cluster->proxy);
+    return mscc_proxy_create(comm, &internode->proxy);
 }
 
-static mscc_status learn_nodes(const visit *self) {
+static mscc_status learn_nodes(const setup_state *self) {
     const mscc_comm *comm = self->comm;
-    mscc_cluster *cluster = comm->cluster;
+    mscc_internode *internode = comm->internode;
     for (int first = 0; first < comm->size; first += MSCC_NODES_A_PAGE) {
         mscc_message page;
         MSCC_TRY(hear(self, MSCC_NODES, &page));
-        memcpy(cluster->node_of + first, page.nodes.of,
+        memcpy(internode->node_of + first, page.nodes.of,
                (size_t)MSCC_MIN_OF(comm->size - first, MSCC_NODES_A_PAGE) * sizeof(uint16_t));
     }
-    MSCC_TRY(mscc_nodes_create(&cluster->nodes, cluster->node_of, comm->size, comm->group_rank));
-    const mscc_nodes *nodes = &cluster->nodes;
-    if (nodes->count > 1 && nodes->place == comm->rank &&
-        mscc_ranks_on(nodes, nodes->node) == comm->world) {
+    MSCC_TRY(mscc_nodes_create(&internode->nodes, internode->node_of, comm->size, comm->rank));
+    const mscc_nodes *nodes = &internode->nodes;
+    if (nodes->count > 1 && nodes->local_rank == comm->local_rank &&
+        mscc_ranks_on(nodes, nodes->node) == comm->local_size) {
         return MSCC_OK;
     }
     return mscc_fail(MSCC_ERR_PEER, "the group's list of nodes is damaged");
 }
 
-static mscc_status learn_partners(const visit *self) {
-    mscc_cluster *cluster = self->comm->cluster;
-    const mscc_nodes *nodes = &cluster->nodes;
-    int partners[MSCC_DOCKS], count = 0;
+static mscc_status learn_partners(const setup_state *self) {
+    mscc_internode *internode = self->comm->internode;
+    const mscc_nodes *nodes = &internode->nodes;
+    int partners[MSCC_NET_BUFFERS], count = 0;
     for (const mscc_level *level = nodes->level; level < nodes->level + nodes->levels; level++) {
         for (int member = 0; level->own >= 0 && member < level->count; member++) {
             if (member != level->own) partners[count++] = level->members[member];
@@ -78,29 +78,30 @@ static mscc_status learn_partners(const visit *self) {
     }
     for (int i = 0; i < count; i++) {
         mscc_message message;
-        MSCC_TRY(hear(self, MSCC_CARD, &message));
-        cluster->remote.addresses[partners[i]] =
+        MSCC_TRY(hear(self, MSCC_PEER_INFO, &message));
+        internode->remote.addresses[partners[i]] =
             (mscc_rank_address){message.card.address, message.card.comm};
     }
     return MSCC_OK;
 }
 
-/* With as much memory as both engines' docks take, so that a low limit shows now. */
+/* With as much memory as both engines' staging buffers take, so that a low limit shows now. */
 static mscc_status try_net(const mscc_comm *comm, const mscc_net *net, const mscc_nic **nic) {
     mscc_region region = {.dma_buf = -1};
     mscc_segment memory;
     int descriptor = -1;
-    MSCC_TRY(net->choose_nic(mscc_nic_wish_of(comm, NULL), nic));
+    MSCC_TRY(net->choose_nic(mscc_nic_hints_of(comm, NULL), nic));
     if (net->uses_sockets) return MSCC_OK;
     for (int engine = 0; engine < MSCC_ENGINES; engine++) {
-        region.bytes += mscc_lay_out_docks(&comm->cluster->nodes, (mscc_engine)engine).slots_bytes;
+        region.bytes +=
+            mscc_lay_out_net_buffers(&comm->internode->nodes, (mscc_engine)engine).slots_bytes;
     }
     MSCC_TRY(mscc_shm.create(0, region.bytes, &memory, &descriptor));
     close(descriptor);
     region.data = memory.base;
     region.nic = *nic;
-    const mscc_status status = net->enrol(&region);
-    net->withdraw(&region);
+    const mscc_status status = net->reg_mr(&region);
+    net->dereg_mr(&region);
     mscc_shm.release(&memory);
     return status;
 }
@@ -115,7 +116,7 @@ static mscc_readiness try_nets(const mscc_comm *comm, const mscc_nic *nics[MSCC_
         own.unusable |= 1u << i;
         if (!is_allowed || *own.objection) continue;
         snprintf(own.objection, sizeof own.objection, "rank %d cannot use %s: %.400s",
-                 mscc_own_job_rank(comm), mscc_nets[i]->name, mscc_last_error());
+                 mscc_own_global_rank(comm), mscc_nets[i]->name, mscc_last_error());
     }
     mscc_lock();
     for (int i = 0; i < MSCC_NETS; i++)
@@ -124,7 +125,7 @@ static mscc_readiness try_nets(const mscc_comm *comm, const mscc_nic *nics[MSCC_
 }
 
 /* The most preferred net that every rank can use. */
-static mscc_status agree_on_net(const visit *self) {
+static mscc_status agree_on_net(const setup_state *self) {
     const mscc_comm *comm = self->comm;
     const mscc_nic *nics[MSCC_NETS] = {0};
     mscc_message message = {.kind = MSCC_READY, .ready = try_nets(comm, nics)};
@@ -139,10 +140,10 @@ static mscc_status agree_on_net(const visit *self) {
                          comm->settings.net == 0 ? "auto" : mscc_nets[comm->settings.net - 1]->name,
                          all->objection);
     }
-    comm->cluster->net = mscc_nets[chosen];
-    comm->cluster->nic = nics[chosen];
+    comm->internode->net = mscc_nets[chosen];
+    comm->internode->nic = nics[chosen];
     /* Whoever has paid for adapters will want to know. */
-    if (*all->objection && comm->group_rank == 0) {
+    if (*all->objection && comm->rank == 0) {
         mscc_log(all->has_adapter >> (chosen + 1) != 0 ? MSCC_LOG_WARNING : MSCC_LOG_INFO,
                  "group %s uses %s between nodes, because %s", comm->name,
                  mscc_nets[chosen]->uses_sockets ? "TCP" : mscc_nets[chosen]->name, all->objection);
@@ -150,59 +151,62 @@ static mscc_status agree_on_net(const visit *self) {
     return MSCC_OK;
 }
 
-mscc_status mscc_cluster_meet(mscc_comm *comm, mscc_link *host, uint64_t meeting, int64_t since) {
-    const visit self = {comm, host, meeting, since};
-    MSCC_TRY(mscc_service_check_far());
+mscc_status mscc_internode_setup(mscc_comm *comm, mscc_link *host, uint64_t bootstrap_id,
+                                 int64_t since) {
+    const setup_state self = {comm, host, bootstrap_id, since};
+    MSCC_TRY(mscc_service_check_net());
     MSCC_TRY(allocate(comm));
     MSCC_TRY(learn_nodes(&self));
     MSCC_TRY(learn_partners(&self));
     MSCC_TRY(agree_on_net(&self));
-    /* The partners' links join all ranks, and so carry a verdict everywhere. */
+    /* The partners' links join all ranks, and so carry a group's error everywhere. */
     for (int peer = 0; peer < comm->size; peer++) mscc_remote_watch(comm, peer);
     return MSCC_OK;
 }
 
 static mscc_status make_host_scratch(mscc_comm *comm) {
-    mscc_cluster *cluster = comm->cluster;
-    mscc_stepper *stepper = &cluster->stepper;
-    mscc_lent_memory fifo, docks;
-    *stepper = (mscc_stepper){.nodes = &cluster->nodes,
-                              .layout = mscc_lay_out_docks(&cluster->nodes, MSCC_HOST),
-                              .most_teams = 1,
-                              .state = &cluster->state,
-                              .beacon = &cluster->beacon};
-    MSCC_TRY(mscc_proxy_fifo(cluster->proxy, MSCC_HOST, &fifo));
-    MSCC_TRY(mscc_proxy_make_docks(cluster->proxy, MSCC_HOST, stepper->layout.slots_bytes, NULL,
-                                   &docks));
-    stepper->port =
-        (mscc_port){(mscc_fifo *)fifo.base, &cluster->state.port, mscc_proxy_help, cluster->proxy};
-    stepper->words = (uint64_t *)docks.base;
-    stepper->slots = (char *)(stepper->words + MSCC_DOCK_WORDS);
-    stepper->work = aligned_alloc(MSCC_GRAIN, stepper->layout.work_bytes);
-    if (!stepper->work) return mscc_fail_errno("allocate a communicator");
-    mscc_health_watch(comm, &cluster->watch, &cluster->beacon, NULL, MSCC_HOST,
-                      MSCC_WATCHES_PARTNERS);
+    mscc_internode *internode = comm->internode;
+    mscc_step_ops *step_ops = &internode->step_ops;
+    mscc_lent_memory fifo, net_buffers;
+    *step_ops = (mscc_step_ops){.nodes = &internode->nodes,
+                                .layout = mscc_lay_out_net_buffers(&internode->nodes, MSCC_HOST),
+                                .most_teams = 1,
+                                .state = &internode->state,
+                                .status_block = &internode->status_block};
+    MSCC_TRY(mscc_proxy_fifo(internode->proxy, MSCC_HOST, &fifo));
+    MSCC_TRY(mscc_proxy_make_net_buffers(internode->proxy, MSCC_HOST, step_ops->layout.slots_bytes,
+                                         NULL, &net_buffers));
+    step_ops->port = (mscc_proxy_port){(mscc_fifo *)fifo.base, &internode->state.port,
+                                       mscc_proxy_help, internode->proxy};
+    step_ops->words = (uint64_t *)net_buffers.base;
+    step_ops->slots = (char *)(step_ops->words + MSCC_NET_STAGING_WORDS);
+    step_ops->work = aligned_alloc(MSCC_GRAIN, step_ops->layout.work_bytes);
+    if (!step_ops->work) return mscc_fail_errno("allocate a communicator");
+    mscc_watchdog_watch(comm, &internode->watch, &internode->status_block, NULL, MSCC_HOST,
+                        MSCC_WATCHES_PARTNERS);
     return MSCC_OK;
 }
 
-mscc_status mscc_cluster_start(mscc_comm *comm) {
-    mscc_cluster *cluster = comm->cluster;
-    MSCC_TRY(mscc_proxy_start(cluster->proxy, cluster->net, cluster->nic));
+mscc_status mscc_internode_start(mscc_comm *comm) {
+    mscc_internode *internode = comm->internode;
+    MSCC_TRY(mscc_proxy_start(internode->proxy, internode->net, internode->nic));
     MSCC_TRY(make_host_scratch(comm));
-    mscc_log(MSCC_LOG_INFO, "rank %d is on node %d of %d, and reaches the others over %s (%s)",
-             mscc_own_job_rank(comm), cluster->nodes.node, cluster->nodes.count, cluster->net->name,
-             cluster->net->uses_sockets ? mscc_service_uplink()->interface : cluster->nic->name);
+    mscc_log(
+        MSCC_LOG_INFO, "rank %d is on node %d of %d, and reaches the others over %s (%s)",
+        mscc_own_global_rank(comm), internode->nodes.node, internode->nodes.count,
+        internode->net->name,
+        internode->net->uses_sockets ? mscc_service_net_interface()->interface : internode->nic->name);
     return MSCC_OK;
 }
 
-void mscc_cluster_destroy(mscc_comm *comm) {
-    mscc_cluster *cluster = comm->cluster;
-    if (!cluster) return;
-    mscc_proxy_destroy(cluster->proxy);
-    for (int peer = 0; peer < comm->size; peer++) free(cluster->remote.notes[peer]);
-    mscc_nodes_destroy(&cluster->nodes);
-    free(cluster->stepper.work);
-    free(cluster);
-    comm->cluster = NULL;
+void mscc_internode_destroy(mscc_comm *comm) {
+    mscc_internode *internode = comm->internode;
+    if (!internode) return;
+    mscc_proxy_destroy(internode->proxy);
+    for (int peer = 0; peer < comm->size; peer++) free(internode->remote.notes[peer]);
+    mscc_nodes_destroy(&internode->nodes);
+    free(internode->step_ops.work);
+    free(internode);
+    comm->internode = NULL;
     comm->remote = NULL;
 }

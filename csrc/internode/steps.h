@@ -10,30 +10,30 @@
 enum {
     MSCC_SMALL_BYTES = 16 << 10, /* every slot of a level holds that much */
     MSCC_LEAST_UNIT = 512,       /* an element of any size for each rank of the fullest unit */
-    MSCC_PAIR_DOCKS = 8,
+    MSCC_PAIR_NET_BUFFERS = 8,
 };
 
-/* The scratch, which is the same on all ranks. Each level has its docks. All-to-all has a few more,
- * which serve each pair in turn. */
-typedef struct mscc_dock_layout {
+/* The scratch, which is the same on all ranks. Each level has its staging buffers. All-to-all has a
+ * few more, which serve each pair in turn. */
+typedef struct mscc_net_staging_layout {
     uint32_t unit_bytes; /* what the slots hold for each unit that they serve */
-    struct mscc_dock_row {
+    struct mscc_net_staging_row {
         uint32_t at, slot_bytes;
     } level[MSCC_MOST_LEVELS], pairs, plans; /* the last is one slot, which a plan divides */
-    int pair_docks;
+    int pair_net_buffers;
     size_t slots_bytes, work_bytes;
-} mscc_dock_layout;
+} mscc_net_staging_layout;
 
-mscc_dock_layout mscc_lay_out_docks(const mscc_nodes *nodes, mscc_engine engine);
+mscc_net_staging_layout mscc_lay_out_net_buffers(const mscc_nodes *nodes, mscc_engine engine);
 
-typedef struct mscc_stepper {
+typedef struct mscc_step_ops {
     const mscc_nodes *nodes;
-    mscc_dock_layout layout;
+    mscc_net_staging_layout layout;
     uint32_t most_teams;
     mscc_state *node_state;
-    mscc_dock_state *state;
-    mscc_beacon *beacon;
-    mscc_port port;
+    mscc_net_staging_state *state;
+    mscc_status_block *status_block;
+    mscc_proxy_port port;
     char *slots, *work;
     uint64_t *words;
 
@@ -42,44 +42,45 @@ typedef struct mscc_stepper {
     mscc_status (*within)(void *engine, const mscc_request *request);
     mscc_status (*between)(void *engine, mscc_exchange *exchange);
     mscc_status (*repack)(void *engine, mscc_repacking *repacking);
-} mscc_stepper;
+} mscc_step_ops;
 
 /* What all steps of one collective share. */
-typedef struct mscc_course {
-    const mscc_stepper *stepper;
+typedef struct mscc_internode_op {
+    const mscc_step_ops *step_ops;
     mscc_signature signature;
     mscc_dtype dtype; /* and reduction: of what travels */
     mscc_reduction reduction;
     uint8_t nan; /* for outputs, on giving up */
     bool greeted;
-} mscc_course;
+} mscc_internode_op;
 
 /* Runs `request` on this node, under the course's signature. It needs only its operation, its
  * ranges and whatever else that operation has. */
-mscc_status mscc_step_within(mscc_course *course, mscc_request *request);
+mscc_status mscc_step_within(mscc_internode_op *net_op, mscc_request *request);
 
 /* An exchange of `count` members that carries nothing yet, and has no partner. */
-void mscc_exchange_begin(const mscc_course *course, struct mscc_dock_row row, int count, int own,
-                         mscc_exchange *exchange);
+void mscc_exchange_begin(const mscc_internode_op *net_op, struct mscc_net_staging_row row,
+                         int count, int own, mscc_exchange *exchange);
 
 /* The same with a level's members. */
-void mscc_exchange_begin_level(const mscc_course *course, int level, mscc_exchange *exchange);
+void mscc_exchange_begin_level(const mscc_internode_op *net_op, int level, mscc_exchange *exchange);
 
-/* Makes `rank` a member, between our dock `dock` and its `their_dock` of a row that starts with
- * dock `first`. */
-void mscc_exchange_add(mscc_exchange *exchange, int member, int rank, struct mscc_dock_row row,
-                       int first, int dock, int their_dock);
+/* Makes `rank` a member, between our staging buffer `net_staging` and its `their_net_staging` of a
+ * row that starts with staging buffer `first`. */
+void mscc_exchange_add(mscc_exchange *exchange, int member, int rank,
+                       struct mscc_net_staging_row row, int first, int net_staging,
+                       int their_net_staging);
 
-mscc_status mscc_step_between(const mscc_course *course, mscc_exchange *exchange, bool posts,
+mscc_status mscc_step_between(const mscc_internode_op *net_op, mscc_exchange *exchange, bool posts,
                               bool takes);
 
 /* Repackings are collected, so that ranges at regular distances make one stretch. `dtype` is the
  * user's. Adding runs a repacking that is full. */
-void mscc_repacking_begin(const mscc_course *course, mscc_dtype dtype, mscc_conversion conversion,
-                          mscc_repacking *repacking);
-mscc_status mscc_repacking_add(const mscc_course *course, mscc_repacking *repacking, char *to,
+void mscc_repacking_begin(const mscc_internode_op *net_op, mscc_dtype dtype,
+                          mscc_conversion conversion, mscc_repacking *repacking);
+mscc_status mscc_repacking_add(const mscc_internode_op *net_op, mscc_repacking *repacking, char *to,
                                const char *from, uint64_t count);
-mscc_status mscc_step_repack(const mscc_course *course, mscc_repacking *repacking);
+mscc_status mscc_step_repack(const mscc_internode_op *net_op, mscc_repacking *repacking);
 
 /* What a mean of `dtype` is summed in, and the bytes that an element then takes. */
 mscc_dtype mscc_wide_dtype(mscc_dtype dtype);

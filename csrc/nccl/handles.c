@@ -15,13 +15,13 @@ static nccl_comm *comms;
 static uintptr_t comms_made;
 static unsigned items_made;
 
-ncclResult_t nccl_comm_new(int device, const nccl_wishes *wishes, nccl_comm **out) {
+ncclResult_t nccl_comm_new(int device, const nccl_config *wanted_config, nccl_comm **out) {
     nccl_comm *comm = calloc(1, sizeof *comm);
     if (!comm) return nccl_fail_memory();
     comm->device = device;
-    comm->wishes = *wishes;
+    comm->wanted_config = *wanted_config;
     comm->creation = ncclInProgress;
-    comm->holders = 2;
+    comm->refcount = 2;
     pthread_mutex_lock(&lock);
     comm->handle = (ncclComm_t)(++comms_made * _Alignof(max_align_t));
     comm->next = comms;
@@ -35,7 +35,7 @@ ncclResult_t nccl_comm_find(ncclComm_t handle, const char *function, nccl_comm *
     pthread_mutex_lock(&lock);
     nccl_comm *comm = comms;
     while (comm && comm->handle != handle) comm = comm->next;
-    if (comm) comm->holders++;
+    if (comm) comm->refcount++;
     pthread_mutex_unlock(&lock);
     *out = comm;
     if (comm) return ncclSuccess;
@@ -45,7 +45,7 @@ ncclResult_t nccl_comm_find(ncclComm_t handle, const char *function, nccl_comm *
 
 nccl_comm *nccl_comm_hold(nccl_comm *comm) {
     pthread_mutex_lock(&lock);
-    comm->holders++;
+    comm->refcount++;
     pthread_mutex_unlock(&lock);
     return comm;
 }
@@ -53,7 +53,7 @@ nccl_comm *nccl_comm_hold(nccl_comm *comm) {
 void nccl_comm_release(nccl_comm *comm) {
     if (!comm) return;
     pthread_mutex_lock(&lock);
-    const bool last = --comm->holders == 0;
+    const bool last = --comm->refcount == 0;
     pthread_mutex_unlock(&lock);
     if (!last) return;
     mscc_comm_destroy(comm->core);
@@ -67,7 +67,7 @@ void nccl_comm_retire(nccl_comm *comm) {
     while (*at && *at != comm) at = &(*at)->next;
     if (*at) {
         *at = comm->next;
-        comm->holders--;
+        comm->refcount--;
     }
     pthread_mutex_unlock(&lock);
 }

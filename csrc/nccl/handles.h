@@ -19,7 +19,7 @@ typedef struct nccl_item {
 typedef struct nccl_comm {
     ncclComm_t handle;
     int device;
-    nccl_wishes wishes;
+    nccl_config wanted_config;
     atomic_int rank, size;
     _Atomic(mscc_comm *) core;     /* NULL until the ranks have met */
     _Atomic ncclResult_t creation; /* ncclInProgress, and then how it ended */
@@ -30,12 +30,12 @@ typedef struct nccl_comm {
 
     /* Under the lock of handles.c. */
     struct nccl_comm *next;
-    int holders; /* the list of handles is one */
+    int refcount; /* the list of handles is one */
     struct nccl_entry *entries;
 } nccl_comm;
 
 /* Both give the caller a hold. `function` is for the message. */
-ncclResult_t nccl_comm_new(int device, const nccl_wishes *wishes, nccl_comm **comm);
+ncclResult_t nccl_comm_new(int device, const nccl_config *wanted_config, nccl_comm **comm);
 ncclResult_t nccl_comm_find(ncclComm_t handle, const char *function, nccl_comm **comm);
 
 nccl_comm *nccl_comm_hold(nccl_comm *comm);

@@ -44,7 +44,7 @@ ncclResult_t nccl_result_of(mscc_status status) {
         return nccl_fail(status == MSCC_ERR_ARGUMENT ? ncclInvalidArgument : ncclInvalidUsage, "%s",
                          mscc_last_error());
     }
-    keep(mscc_last_error()); /* the library prints a communicator's verdict itself */
+    keep(mscc_last_error()); /* the library prints a communicator's group's error itself */
     switch (status) {
         case MSCC_ERR_CUDA: return ncclUnhandledCudaError;
         case MSCC_ERR_SYSTEM:
@@ -67,13 +67,13 @@ ncclResult_t nccl_read_stamped(void *known, size_t size, const void *given) {
 }
 
 NCCL_API const char *ncclGetLastError(ncclComm_t comm) {
-    static _Thread_local nccl_message borrowed;
+    static _Thread_local nccl_message imported;
     (void)comm;
     if (*own.text) return own.text;
     pthread_mutex_lock(&lock);
-    borrowed = latest;
+    imported = latest;
     pthread_mutex_unlock(&lock);
-    return borrowed.text;
+    return imported.text;
 }
 NCCL_ALIAS(ncclGetLastError);
 

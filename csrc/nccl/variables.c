@@ -57,13 +57,14 @@ static long long number_of(const char *name, long long least, long long most, lo
     return usual;
 }
 
-static void wish(nccl_wishes *wishes, const char *setting, const char *value) {
+static void hints(nccl_config *wanted_config, const char *setting, const char *value) {
     size_t count = 0;
-    while (*wishes->defaults[count]) count++;
-    snprintf(wishes->defaults[count], sizeof wishes->defaults[count], "%s=%s", setting, value);
+    while (*wanted_config->defaults[count]) count++;
+    snprintf(wanted_config->defaults[count], sizeof wanted_config->defaults[count], "%s=%s",
+             setting, value);
 }
 
-static void read_numbers(const ncclConfig_t *config, nccl_wishes *wishes) {
+static void read_numbers(const ncclConfig_t *config, nccl_config *wanted_config) {
     const struct {
         const char *variable, *setting;
         long long least, most, floor, usual;
@@ -78,35 +79,37 @@ static void read_numbers(const ncclConfig_t *config, nccl_wishes *wishes) {
             number_of(rows[i].variable, rows[i].least, rows[i].most, rows[i].usual);
         char text[24];
         snprintf(text, sizeof text, "%lld", value < rows[i].floor ? rows[i].floor : value);
-        wish(wishes, rows[i].setting, text);
+        hints(wanted_config, rows[i].setting, text);
     }
 }
 
-static void read_switches(const ncclConfig_t *config, nccl_wishes *wishes) {
+static void read_switches(const ncclConfig_t *config, nccl_config *wanted_config) {
     const char *net = *text_of("NCCL_NET") || !config->net ? text_of("NCCL_NET") : config->net;
     if (number_of("NCCL_IB_DISABLE", 0, INT_MAX, 0) || is_word(net, "Socket")) {
-        wish(wishes, "MSCC_NET", "tcp");
+        hints(wanted_config, "MSCC_NET", "tcp");
     } else if (is_word(net, "IB")) {
-        wish(wishes, "MSCC_NET", "verbs");
+        hints(wanted_config, "MSCC_NET", "verbs");
     }
-    if (number_of("NCCL_P2P_DISABLE", 0, INT_MAX, 0)) wish(wishes, "MSCC_PEER_ACCESS", "off");
-    if (log_level()) wish(wishes, "MSCC_LOG_LEVEL", log_level());
-    wishes->blocking = number_of("NCCL_COMM_BLOCKING", 0, 1, config->blocking != 0);
+    if (number_of("NCCL_P2P_DISABLE", 0, INT_MAX, 0))
+        hints(wanted_config, "MSCC_PEER_ACCESS", "off");
+    if (log_level()) hints(wanted_config, "MSCC_LOG_LEVEL", log_level());
+    wanted_config->blocking = number_of("NCCL_COMM_BLOCKING", 0, 1, config->blocking != 0);
 }
 
-ncclResult_t nccl_read_wishes(const ncclConfig_t *given, nccl_wishes *wishes) {
+ncclResult_t nccl_read_config(const ncclConfig_t *given, nccl_config *wanted_config) {
     ncclConfig_t config = {.blocking = NCCL_UNSET, .traffic_class = NCCL_UNSET};
     NCCL_TRY(nccl_read_stamped(&config, sizeof config, given));
     if (config.blocking != NCCL_UNSET && config.blocking != 0 && config.blocking != 1) {
         return nccl_fail(ncclInvalidArgument, "config.blocking is %d; it must be 0 or 1",
                          config.blocking);
     }
-    memset(wishes, 0, sizeof *wishes);
-    snprintf(wishes->name, sizeof wishes->name, "%s", config.name ? config.name : "");
-    snprintf(wishes->address, sizeof wishes->address, "%s", text_of("NCCL_COMM_ID"));
+    memset(wanted_config, 0, sizeof *wanted_config);
+    snprintf(wanted_config->name, sizeof wanted_config->name, "%s", config.name ? config.name : "");
+    snprintf(wanted_config->address, sizeof wanted_config->address, "%s", text_of("NCCL_COMM_ID"));
     if (!*text_of("MSCC_HOST_ID"))
-        snprintf(wishes->host_id, sizeof wishes->host_id, "%s", text_of("NCCL_HOSTID"));
-    read_numbers(&config, wishes);
-    read_switches(&config, wishes);
+        snprintf(wanted_config->host_id, sizeof wanted_config->host_id, "%s",
+                 text_of("NCCL_HOSTID"));
+    read_numbers(&config, wanted_config);
+    read_switches(&config, wanted_config);
     return ncclSuccess;
 }

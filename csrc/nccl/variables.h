@@ -8,14 +8,14 @@
 enum { NCCL_MOST_DEFAULTS = 10 };
 
 /* What mscc_comm_options takes from the variables and from a config. */
-typedef struct nccl_wishes {
+typedef struct nccl_config {
     char defaults[NCCL_MOST_DEFAULTS][48]; /* up to the first empty one */
     char name[32], host_id[256], address[320];
     bool blocking;
-} nccl_wishes;
+} nccl_config;
 
 /* `config` may be NULL. */
-ncclResult_t nccl_read_wishes(const ncclConfig_t *config, nccl_wishes *wishes);
+ncclResult_t nccl_read_config(const ncclConfig_t *config, nccl_config *wanted_config);
 
 /* Whether warnings are printed. */
 bool nccl_warns(void);

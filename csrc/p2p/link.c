@@ -9,12 +9,12 @@
 
 static atomic_bool *claim_of(const mscc_comm *comm, const mscc_channel_spec *spec) {
     const bool sends = spec->direction == MSCC_SEND;
-    mscc_doorway *receiver = comm->doorways[sends ? spec->peer : comm->rank];
-    return &receiver->claimed[spec->engine][sends ? comm->rank : spec->peer];
+    mscc_shm_header *receiver = comm->shm_headers[sends ? spec->peer : comm->local_rank];
+    return &receiver->claimed[spec->engine][sends ? comm->local_rank : spec->peer];
 }
 
-static uint64_t topic_of(const mscc_channel_spec *spec, bool made_by_sender) {
-    return MSCC_TOPIC_CHANNELS + 2 * (uint64_t)spec->engine + made_by_sender;
+static uint64_t oob_tag_of(const mscc_channel_spec *spec, bool made_by_sender) {
+    return MSCC_OOB_CHANNELS + 2 * (uint64_t)spec->engine + made_by_sender;
 }
 
 bool mscc_channel_exists(const mscc_comm *comm, const mscc_channel_spec *spec) {
@@ -25,25 +25,25 @@ static mscc_status make(mscc_comm *comm, const mscc_channel_spec *spec, mscc_seg
     int descriptor = -1;
     MSCC_TRY(spec->transports[spec->preferred.transport]->create(
         spec->device, mscc_channel_bytes(comm, spec->preferred.ring_shift), segment, &descriptor));
-    mscc_message message = {.kind = MSCC_PARCEL,
-                            .parcel.topic = topic_of(spec, spec->direction == MSCC_SEND)};
-    memcpy(message.parcel.bytes, &spec->preferred, sizeof spec->preferred);
+    mscc_message message = {.kind = MSCC_OOB_PAYLOAD,
+                            .oob_payload.oob_tag = oob_tag_of(spec, spec->direction == MSCC_SEND)};
+    memcpy(message.oob_payload.bytes, &spec->preferred, sizeof spec->preferred);
     mscc_lock();
-    mscc_comm_send(comm, comm->mates[spec->peer], &message, descriptor);
+    mscc_comm_send(comm, comm->local_to_rank[spec->peer], &message, descriptor);
     mscc_unlock();
     close(descriptor);
     return MSCC_OK;
 }
 
 mscc_status mscc_channel_open(mscc_comm *comm, const mscc_channel_spec *spec,
-                              mscc_channel_form *form, mscc_segment *segment) {
+                              mscc_p2p_link_size *form, mscc_segment *segment) {
     *form = spec->preferred;
     if (!atomic_exchange(claim_of(comm, spec), true)) return make(comm, spec, segment);
-    mscc_channel_form forms[MSCC_MAX_RANKS] = {0};
+    mscc_p2p_link_size forms[MSCC_MAX_RANKS] = {0};
     int descriptors[MSCC_MAX_RANKS];
     descriptors[spec->peer] = -1;
-    MSCC_TRY(mscc_mail_collect(comm, topic_of(spec, spec->direction != MSCC_SEND), 1u << spec->peer,
-                               forms, sizeof forms[0], descriptors));
+    MSCC_TRY(mscc_oob_collect(comm, oob_tag_of(spec, spec->direction != MSCC_SEND),
+                              1u << spec->peer, forms, sizeof forms[0], descriptors));
     const uint32_t most = spec->engine == MSCC_HOST ? 0 : __builtin_ctz(MSCC_MOST_RINGS);
     form->transport = forms[spec->peer].transport % spec->transport_count;
     form->ring_shift = MSCC_MIN_OF(forms[spec->peer].ring_shift, most);

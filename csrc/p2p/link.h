@@ -5,10 +5,10 @@
 #include "proxy/ring_sizes.h"
 
 /* What the maker of a channel chooses. */
-typedef struct mscc_channel_form {
+typedef struct mscc_p2p_link_size {
     uint32_t transport;  /* an index into mscc_channel_spec.transports */
     uint32_t ring_shift; /* it has 1 << ring_shift rings: one on the host */
-} mscc_channel_form;
+} mscc_p2p_link_size;
 
 typedef struct mscc_channel_spec {
     mscc_engine engine;
@@ -16,7 +16,7 @@ typedef struct mscc_channel_spec {
     mscc_direction direction;                /* of this end */
     const mscc_transport *const *transports; /* in an order that both ends share */
     uint32_t transport_count;
-    mscc_channel_form preferred;
+    mscc_p2p_link_size preferred;
 } mscc_channel_spec;
 
 /* Whether either end has begun to make the channel. */
@@ -24,4 +24,4 @@ bool mscc_channel_exists(const mscc_comm *comm, const mscc_channel_spec *spec);
 
 /* Not for the receiving end of a rank's channel to itself, which is the sending end's memory. */
 mscc_status mscc_channel_open(mscc_comm *comm, const mscc_channel_spec *spec,
-                              mscc_channel_form *form, mscc_segment *segment);
+                              mscc_p2p_link_size *form, mscc_segment *segment);

@@ -18,24 +18,24 @@ static mscc_channel_spec spec_of(mscc_direction direction, int peer) {
                                .transport_count = 1};
 }
 
-static bool is_far(const mscc_matcher *matcher, int peer) {
-    return matcher->comm->members[peer].place < 0;
+static bool is_remote(const mscc_matcher *matcher, int peer) {
+    return matcher->comm->members[peer].local_rank < 0;
 }
 
 static mscc_status open_near(mscc_matcher *matcher, mscc_direction direction, int peer) {
-    const mscc_channel_spec spec = spec_of(direction, matcher->comm->members[peer].place);
-    mscc_channel_form form;
+    const mscc_channel_spec spec = spec_of(direction, matcher->comm->members[peer].local_rank);
+    mscc_p2p_link_size form;
     if (direction == MSCC_RECV && !mscc_channel_exists(matcher->comm, &spec)) return MSCC_OK;
     return mscc_channel_open(matcher->comm, &spec, &form,
                              mscc_segment_of(matcher, direction, peer));
 }
 
-static mscc_status open_far(mscc_matcher *matcher, mscc_direction direction, int peer) {
-    mscc_cluster *cluster = matcher->comm->cluster;
+static mscc_status open_net(mscc_matcher *matcher, mscc_direction direction, int peer) {
+    mscc_internode *internode = matcher->comm->internode;
     mscc_lent_memory memory;
-    matcher->reaches_far = true;
-    if (direction == MSCC_RECV && !cluster->remote.has_sent[peer]) return MSCC_OK;
-    MSCC_TRY(mscc_proxy_channel(cluster->proxy, MSCC_HOST, direction, peer, &memory));
+    matcher->reaches_net = true;
+    if (direction == MSCC_RECV && !internode->remote.has_sent[peer]) return MSCC_OK;
+    MSCC_TRY(mscc_proxy_channel(internode->proxy, MSCC_HOST, direction, peer, &memory));
     mscc_segment_of(matcher, direction, peer)->base = memory.base;
     return MSCC_OK;
 }
@@ -46,22 +46,22 @@ static mscc_status find_ring(mscc_matcher *matcher, mscc_direction direction, in
                              mscc_ring **ring) {
     const mscc_segment *segment = mscc_segment_of(matcher, direction, peer);
     if (!segment->base)
-        MSCC_TRY((is_far(matcher, peer) ? open_far : open_near)(matcher, direction, peer));
+        MSCC_TRY((is_remote(matcher, peer) ? open_net : open_near)(matcher, direction, peer));
     *ring = (mscc_ring *)segment->base;
     return MSCC_OK;
 }
 
 static void ring_doorbell(const mscc_comm *comm, int peer) {
     mscc_fence();
-    mscc_host_ring(&comm->doorways[comm->members[peer].place]->transfers_doorbell);
+    mscc_host_ring(&comm->shm_headers[comm->members[peer].local_rank]->transfers_doorbell);
 }
 
 /* Follows a move from `view`. */
 static void tell_peer(const mscc_matcher *matcher, mscc_direction direction, int peer,
                       mscc_ring *ring, const mscc_ring_view *view) {
     const mscc_comm *comm = matcher->comm;
-    if (!is_far(matcher, peer)) return ring_doorbell(comm, peer);
-    mscc_ring_mirror(&comm->cluster->stepper.port, (uint32_t)peer, (const char *)ring, ring,
+    if (!is_remote(matcher, peer)) return ring_doorbell(comm, peer);
+    mscc_ring_mirror(&comm->internode->step_ops.port, (uint32_t)peer, (const char *)ring, ring,
                      mscc_channel_capacity(comm, 0), direction, view);
 }
 
@@ -71,8 +71,8 @@ static void show_queued_tags(const mscc_matcher *matcher, int peer, mscc_ring *r
     const uint64_t bits = matcher->pairs[peer].unbegun[MSCC_SEND].bits;
     if (mscc_load_relaxed(shown) == bits) return;
     mscc_store_relaxed(shown, bits);
-    if (!is_far(matcher, peer)) return ring_doorbell(matcher->comm, peer);
-    const mscc_port *port = &matcher->comm->cluster->stepper.port;
+    if (!is_remote(matcher, peer)) return ring_doorbell(matcher->comm, peer);
+    const mscc_proxy_port *port = &matcher->comm->internode->step_ops.port;
     mscc_port_post(port, (mscc_port_request){.peer = (uint32_t)peer,
                                              .region = MSCC_SEND,
                                              .signal = (uint64_t)(shown - (uint64_t *)ring),
@@ -147,15 +147,16 @@ static mscc_status pair_up(mscc_matcher *matcher, mscc_posting *receive, const m
 
 /* Makes room on the heap for a message that no receive has asked for. */
 static mscc_status keep_early(mscc_matcher *matcher, const mscc_transfer *send, uint64_t number,
-                              mscc_posting **place) {
+                              mscc_posting **local_rank) {
     const uint64_t room = (uint64_t)matcher->comm->settings.early_bytes - matcher->early_bytes;
     size_t bytes = 0;
     if (__builtin_mul_overflow(send->block.count, mscc_dtype_of(send->dtype)->size, &bytes) ||
-        bytes > room || room - bytes < sizeof **place) {
+        bytes > room || room - bytes < sizeof **local_rank) {
         return mscc_fail(MSCC_ERR_SYSTEM,
                          "cannot keep a message of %zu elements with tag %d from rank %d until it "
                          "is wanted; post its receive earlier, or raise MSCC_EARLY_BYTES",
-                         send->block.count, send->tag, matcher->comm->members[send->peer].job_rank);
+                         send->block.count, send->tag,
+                         matcher->comm->members[send->peer].global_rank);
     }
     mscc_posting *made = malloc(sizeof *made + bytes);
     if (!made) return mscc_fail_errno("keep a message that came before its receive");
@@ -164,7 +165,7 @@ static mscc_status keep_early(mscc_matcher *matcher, const mscc_transfer *send, 
                            .serial = ++matcher->serials,
                            .number = number};
     matcher->early_bytes += sizeof *made + bytes;
-    *place = made;
+    *local_rank = made;
     return MSCC_OK;
 }
 
@@ -206,36 +207,36 @@ mscc_status mscc_matcher_post(mscc_matcher *matcher, mscc_posting *posting) {
 /* Finds a place for the message that has begun to arrive: its receive, or else perhaps the heap. */
 static mscc_status begin_arrival(mscc_matcher *matcher, int peer, mscc_ring *ring,
                                  const mscc_ring_view *view) {
-    const mscc_transfer send = {.block.count = view->envelope.count,
-                                .dtype = (mscc_dtype)view->envelope.dtype,
+    const mscc_transfer send = {.block.count = view->p2p_header.count,
+                                .dtype = (mscc_dtype)view->p2p_header.dtype,
                                 .direction = MSCC_SEND,
                                 .peer = peer,
-                                .tag = view->envelope.tag};
-    mscc_posting *place = take_receive(matcher, peer, send.tag);
-    if (!place && !mscc_backlog_admits(matcher, peer, ring, view)) return MSCC_OK;
+                                .tag = view->p2p_header.tag};
+    mscc_posting *local_rank = take_receive(matcher, peer, send.tag);
+    if (!local_rank && !mscc_backlog_admits(matcher, peer, ring, view)) return MSCC_OK;
     const uint64_t number = mscc_messages_so_far(matcher, MSCC_RECV, peer);
-    MSCC_TRY(place ? pair_up(matcher, place, &send, number)
-                   : keep_early(matcher, &send, number, &place));
-    matcher->pairs[peer].arriving = place;
+    MSCC_TRY(local_rank ? pair_up(matcher, local_rank, &send, number)
+                        : keep_early(matcher, &send, number, &local_rank));
+    matcher->pairs[peer].arriving = local_rank;
     return MSCC_OK;
 }
 
 static mscc_status end_arrival(mscc_matcher *matcher, int peer) {
-    mscc_posting *place = matcher->pairs[peer].arriving;
+    mscc_posting *local_rank = matcher->pairs[peer].arriving;
     matcher->pairs[peer].arriving = NULL;
-    if (place->batch) {
-        finish(matcher, place);
+    if (local_rank->batch) {
+        finish(matcher, local_rank);
         return MSCC_OK;
     }
-    mscc_posting *receive = take_receive(matcher, peer, place->transfer.tag);
-    if (receive) return deliver_early(matcher, receive, place);
-    const mscc_status status = mscc_tag_queues_push(&matcher->early, place);
-    if (status != MSCC_OK) drop_early(matcher, place);
+    mscc_posting *receive = take_receive(matcher, peer, local_rank->transfer.tag);
+    if (receive) return deliver_early(matcher, receive, local_rank);
+    const mscc_status status = mscc_tag_queues_push(&matcher->early, local_rank);
+    if (status != MSCC_OK) drop_early(matcher, local_rank);
     return status;
 }
 
 static mscc_status end_send(mscc_matcher *matcher, int peer, const mscc_ring *ring, bool *moved) {
-    if (is_far(matcher, peer) && !mscc_ring_is_flushed(ring)) return MSCC_OK;
+    if (is_remote(matcher, peer) && !mscc_ring_is_flushed(ring)) return MSCC_OK;
     finish(matcher, mscc_queue_pop(&matcher->pairs[peer].sends));
     *moved = true;
     return MSCC_OK;
@@ -265,16 +266,16 @@ static mscc_status advance_one(mscc_matcher *matcher, mscc_direction direction, 
     if (possible == 0) return MSCC_OK;
     if (possible > capacity) {
         return mscc_fail(MSCC_ERR_SYSTEM, "the buffer shared with rank %d has been overwritten",
-                         matcher->comm->members[peer].job_rank);
+                         matcher->comm->members[peer].global_rank);
     }
     if (!posting) MSCC_TRY(begin_arrival(matcher, peer, ring, &view));
     if (!sends) posting = pair->arriving;
     if (!posting) return MSCC_OK;
 
     const mscc_transfer *transfer = &posting->transfer;
-    const mscc_envelope envelope = {transfer->block.count, transfer->dtype, transfer->tag};
+    const mscc_p2p_header p2p_header = {transfer->block.count, transfer->dtype, transfer->tag};
     if (sends && posting->stripe.done == 0) count_unbegun(matcher, transfer, -1);
-    mscc_ring_move(ring, capacity, direction, &view, possible, envelope, &posting->stripe);
+    mscc_ring_move(ring, capacity, direction, &view, possible, p2p_header, &posting->stripe);
     tell_peer(matcher, direction, peer, ring, &view);
     if (sends && mscc_load_relaxed(&ring->end[MSCC_SEND].queued) != 0)
         show_queued_tags(matcher, peer, ring);
@@ -295,7 +296,7 @@ mscc_status mscc_matcher_advance(mscc_matcher *matcher, bool *moved) {
 
 /* ---- The end --------------------------------------------------------------------------------- */
 
-void mscc_matcher_abandon(mscc_matcher *matcher, bool spoil) {
+void mscc_matcher_abandon(mscc_matcher *matcher, bool fill_nan) {
     mscc_posting *posting;
     while (mscc_tag_queues_pop_any(&matcher->receives)) continue;
     while ((posting = mscc_tag_queues_pop_any(&matcher->early))) drop_early(matcher, posting);
@@ -308,7 +309,7 @@ void mscc_matcher_abandon(mscc_matcher *matcher, bool spoil) {
             memset(pair->unbegun, 0, sizeof pair->unbegun);
     }
     while ((posting = matcher->oldest)) {
-        const uint8_t nan = spoil ? mscc_dtype_of(posting->transfer.dtype)->nan : 0;
+        const uint8_t nan = fill_nan ? mscc_dtype_of(posting->transfer.dtype)->nan : 0;
         if (nan != 0 && posting->transfer.direction == MSCC_RECV && posting->stripe.bytes != 0)
             memset(posting->stripe.data, nan, posting->stripe.bytes);
         finish(matcher, posting);

@@ -31,7 +31,7 @@ typedef struct mscc_matcher {
     int64_t starved_since;    /* a receive has been waited for, and none has been served; or 0 */
     uint64_t oldest_moved;    /* the least serial of a batch that has moved since the last look */
     int64_t next_look;
-    bool reaches_far;    /* it has used the proxy */
+    bool reaches_net;    /* it has used the proxy */
     mscc_queue finished; /* for the caller to take */
 } mscc_matcher;
 
@@ -44,8 +44,8 @@ mscc_status mscc_matcher_look_for_faults(mscc_matcher *matcher, int gone);
 bool mscc_matcher_has_pending(const mscc_matcher *matcher, int peer, mscc_direction direction);
 
 /* Moves every posting to `finished`, whatever its state. Floating-point outputs become NaN if
- * `spoil` is set. */
-void mscc_matcher_abandon(mscc_matcher *matcher, bool spoil);
+ * `fill_nan` is set. */
+void mscc_matcher_abandon(mscc_matcher *matcher, bool fill_nan);
 
 /* Follows abandoning. */
 void mscc_matcher_release(mscc_matcher *matcher);
@@ -55,8 +55,7 @@ void mscc_matcher_release(mscc_matcher *matcher);
 
 static inline mscc_segment *mscc_segment_of(const mscc_matcher *matcher, mscc_direction direction,
                                             int peer) {
-    return &matcher->pairs[peer]
-                .segments[peer == matcher->comm->group_rank ? MSCC_SEND : direction];
+    return &matcher->pairs[peer].segments[peer == matcher->comm->rank ? MSCC_SEND : direction];
 }
 
 /* The oldest receive that would take this message, or NULL. */

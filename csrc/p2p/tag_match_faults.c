@@ -52,7 +52,7 @@ static prospects prospects_of(const mscc_matcher *matcher, const mscc_transfer *
     prospects found = {.blamed = -1};
     for (int rank = any ? 0 : transfer->peer; rank < (any ? comm->size : transfer->peer + 1);
          rank++) {
-        if (any && rank == comm->group_rank) continue;
+        if (any && rank == comm->rank) continue;
         const int gone_as = comm->members[rank].gone_as[needed];
         found.present += gone_as == 0 || gone_as > gone;
         mscc_ranks_add(&found.ranks, rank);
@@ -62,9 +62,9 @@ static prospects prospects_of(const mscc_matcher *matcher, const mscc_transfer *
     return found;
 }
 
-static void ask_far_ranks(mscc_matcher *matcher, mscc_ranks ranks, int64_t now) {
+static void ask_remote_ranks(mscc_matcher *matcher, mscc_ranks ranks, int64_t now) {
     MSCC_FOR_LISTED (rank, ranks) {
-        if (matcher->comm->members[*rank].place >= 0 || matcher->pairs[*rank].asked_at == now)
+        if (matcher->comm->members[*rank].local_rank >= 0 || matcher->pairs[*rank].asked_at == now)
             continue;
         matcher->pairs[*rank].asked_at = now;
         mscc_lock();
@@ -96,7 +96,7 @@ static bool is_unused(const mscc_comm *comm, mscc_batch_terms *batch, mscc_inter
     if (interest != MSCC_POLLED) return interest == MSCC_NOT_AWAITED;
     __atomic_compare_exchange_n(batch->interest, &interest, MSCC_NOT_AWAITED, false,
                                 __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-    return !mscc_polls_are_a_wait(&batch->polls, comm->journal);
+    return !mscc_polls_are_a_wait(&batch->polls, comm->flight_recorder);
 }
 
 static mscc_status judge(mscc_matcher *matcher, const mscc_posting *posting, mscc_interest interest,
@@ -114,8 +114,8 @@ static mscc_status judge(mscc_matcher *matcher, const mscc_posting *posting, msc
         theirs.peer = from.blamed;
         return mscc_describe_transfers(matcher, MSCC_FAULT_GONE, transfer, &theirs, number);
     }
-    if (comm->cluster && from.ranks.count <= MSCC_MAX_RANKS)
-        ask_far_ranks(matcher, from.ranks, now);
+    if (comm->internode && from.ranks.count <= MSCC_MAX_RANKS)
+        ask_remote_ranks(matcher, from.ranks, now);
     if (interest == MSCC_NOT_AWAITED || interest == MSCC_POLLED) {
         posting->batch->unawaited_at = now;
         posting->batch->blocked_since = 0;
@@ -126,7 +126,8 @@ static mscc_status judge(mscc_matcher *matcher, const mscc_posting *posting, msc
     if (interest == MSCC_AWAITED_A_WHILE) posting->batch->blocked_since = 0;
     if (!interrupted && time_blocked(matcher, posting->batch, interest, now) / MSCC_MS < timeout_ms)
         return MSCC_OK;
-    const mscc_wait wait = {MSCC_HOST, mscc_transfer_signature(transfer).kind, number, from.ranks};
+    const mscc_stalled_call wait = {MSCC_HOST, mscc_transfer_signature(transfer).kind, number,
+                                    from.ranks};
     mscc_lock();
     const mscc_status status = interrupted ? mscc_describe_interrupt(comm, wait)
                                            : mscc_describe_time_out(comm, wait, timeout_ms);

@@ -23,14 +23,14 @@ static bool ring_has_wanted(mscc_matcher *matcher, int peer, mscc_ring *ring,
         pair->searched_to = next;
     }
     while (pair->searched_to < view->bytes[MSCC_SEND]) {
-        const mscc_envelope envelope =
-            *(const mscc_envelope *)mscc_ring_data(ring, (uint32_t)(pair->searched_to % capacity));
-        if (mscc_receive_for(matcher, peer, envelope.tag)) {
+        const mscc_p2p_header p2p_header = *(const mscc_p2p_header *)mscc_ring_data(
+            ring, (uint32_t)(pair->searched_to % capacity));
+        if (mscc_receive_for(matcher, peer, p2p_header.tag)) {
             pair->wanted_at = pair->searched_to;
             return true;
         }
-        pair->searched_to += mscc_stripe_length((envelope.count & MSCC_LARGEST_COUNT) *
-                                                mscc_dtype_of(envelope.dtype)->size);
+        pair->searched_to += mscc_stripe_length((p2p_header.count & MSCC_LARGEST_COUNT) *
+                                                mscc_dtype_of(p2p_header.dtype)->size);
     }
     return false;
 }
@@ -44,8 +44,8 @@ bool mscc_backlog_admits(mscc_matcher *matcher, int peer, mscc_ring *ring,
         return true;
     }
     if (matcher->guessed_bytes >= ALLOWANCE) return false;
-    const uint64_t bytes = sizeof(mscc_posting) + (view->envelope.count & MSCC_LARGEST_COUNT) *
-                                                      mscc_dtype_of(view->envelope.dtype)->size;
+    const uint64_t bytes = sizeof(mscc_posting) + (view->p2p_header.count & MSCC_LARGEST_COUNT) *
+                                                      mscc_dtype_of(view->p2p_header.dtype)->size;
     matcher->guessed_bytes =
         MSCC_MIN_OF(matcher->guessed_bytes + (int64_t)bytes, (int64_t)ALLOWANCE + GROWTH - 1);
     return true;

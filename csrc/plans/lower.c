@@ -24,10 +24,10 @@ typedef struct use {
     bool writes, by_words;
 } use;
 
-typedef struct binder {
+typedef struct lowering {
     const mscc_schedule *schedule;
     mscc_role *role;
-    mscc_script *script;
+    mscc_bytecode *bytecode;
     int rank;
     bool sums_words, has_heard, has_too_many_partners;
     bool sums_plain_words; /* more of them than a step can have */
@@ -43,7 +43,7 @@ typedef struct binder {
     use uses[MOST_USES];
     int use_count, first_open_use;
     bool owes_sync;
-} binder;
+} lowering;
 
 uint32_t mscc_schedule_needs(const mscc_schedule *schedule) {
     const int *counts = schedule->counts;
@@ -56,8 +56,8 @@ uint32_t mscc_schedule_needs(const mscc_schedule *schedule) {
 
 /* ---- Steps of a script ----------------------------------------------------------------------- */
 
-static void append(binder *self, uint32_t word) {
-    if (self->length < MSCC_SCRIPT_WORDS) self->script->code[self->length] = word;
+static void append(lowering *self, uint32_t word) {
+    if (self->length < MSCC_BYTECODE_WORDS) self->bytecode->code[self->length] = word;
     self->length++;
 }
 
@@ -76,7 +76,7 @@ static int count_plain(const operand *operands, int count) {
 }
 
 /* Says in a fan's or a sum's flags which operands are no packets. */
-static void flag_plain_operands(binder *self) {
+static void flag_plain_operands(lowering *self) {
     self->sums_plain_words |=
         count_plain(self->from, self->sources) > 1 || count_plain(self->to, self->targets) > 1;
     uint32_t source = 0;
@@ -93,7 +93,7 @@ static void flag_plain_operands(binder *self) {
     }
 }
 
-static void close_step(binder *self) {
+static void close_step(lowering *self) {
     if (self->sources == 0) return;
     if (self->action == MSCC_FANS_WORDS || self->action == MSCC_SUMS_WORDS)
         flag_plain_operands(self);
@@ -102,7 +102,7 @@ static void close_step(binder *self) {
     for (int i = 0; i < self->sources; i++) append(self, self->from[i].word);
     for (int i = 0; i < self->targets; i++) append(self, self->to[i].word);
     const uint8_t width = (uint8_t)MSCC_MAX_OF(self->sources, self->targets);
-    self->script->width = MSCC_MAX_OF(self->script->width, width);
+    self->bytecode->width = MSCC_MAX_OF(self->bytecode->width, width);
     self->sources = self->targets = 0;
     self->first_open_use = self->use_count;
 }
@@ -112,7 +112,7 @@ static bool is_same(mscc_chunk one, mscc_chunk other) {
 }
 
 /* Packets order themselves, and lanes keep their words from one step on words to the next. */
-static bool clashes(const binder *self, int first_use, use next, bool across_steps) {
+static bool clashes(const lowering *self, int first_use, use next, bool across_steps) {
     for (const use *made = self->uses + first_use; made < self->uses + self->use_count; made++) {
         if (!is_same(made->chunk, next.chunk) || !(made->writes || next.writes)) continue;
         if (!across_steps) return true;
@@ -121,7 +121,7 @@ static bool clashes(const binder *self, int first_use, use next, bool across_ste
     return false;
 }
 
-static void open_step(binder *self, mscc_action action, bool syncs) {
+static void open_step(lowering *self, mscc_action action, bool syncs) {
     close_step(self);
     self->action = action;
     self->flags = syncs || self->owes_sync ? MSCC_AFTER_SYNC : 0;
@@ -137,7 +137,7 @@ static mscc_action batch_for(operand from, operand to) {
 
 /* Whether a move can run beside those of the open step. One that waits for packets never holds up
  * one that does not need them. */
-static bool can_join(const binder *self, mscc_action action, operand from, operand to) {
+static bool can_join(const lowering *self, mscc_action action, operand from, operand to) {
     const int batch = self->sums_words ? MSCC_WIDEST_BATCH : NARROW;
     if (self->sources == 0 || self->targets == (is_on_words(action) ? batch : MSCC_MAX_RANKS))
         return false;
@@ -150,7 +150,7 @@ static bool can_join(const binder *self, mscc_action action, operand from, opera
 }
 
 /* Opens a step for these operands, unless they `may_join` the open one and do not depend on it. */
-static void make_way(binder *self, mscc_action action, bool may_join, const operand *from,
+static void make_way(lowering *self, mscc_action action, bool may_join, const operand *from,
                      int sources, const operand *to, int targets) {
     use next[2 * MSCC_MAX_RANKS];
     const int count = sources + targets;
@@ -166,16 +166,16 @@ static void make_way(binder *self, mscc_action action, bool may_join, const oper
     self->use_count += count;
 }
 
-static void hear(binder *self) {
+static void hear(lowering *self) {
     if (self->has_heard) return;
     close_step(self);
-    append(self, MSCC_WORD(MSCC_A_STEP, MSCC_HEARS, 0, 0, 0));
+    append(self, MSCC_WORD(MSCC_A_STEP, MSCC_WAITS_HEADERS, 0, 0, 0));
     self->has_heard = true;
 }
 
-static void add_move(binder *self, operand from, operand to) {
+static void add_move(lowering *self, operand from, operand to) {
     const bool on_words = self->sums_words || !is_plain(from) || !is_plain(to);
-    const mscc_action action = MSCC_KIND_OF(to.word) == MSCC_A_FAR_PORT ? MSCC_POSTS_PUTS
+    const mscc_action action = MSCC_KIND_OF(to.word) == MSCC_A_NET_PORT ? MSCC_POSTS_PUTS
                                : on_words                               ? MSCC_FANS_WORDS
                                                                         : MSCC_MOVES_RANGES;
     if (!is_plain(from)) hear(self);
@@ -186,7 +186,7 @@ static void add_move(binder *self, operand from, operand to) {
     self->to[self->targets++] = to;
 }
 
-static void add_reduction(binder *self, const mscc_step *step, const operand *from,
+static void add_reduction(lowering *self, const mscc_step *step, const operand *from,
                           const operand *to, int targets) {
     make_way(self, self->sums_words ? MSCC_SUMS_WORDS : MSCC_COMBINES_RANGES, false, from,
              step->sources, to, targets);
@@ -201,9 +201,9 @@ static void add_reduction(binder *self, const mscc_step *step, const operand *fr
 /* ---- Steps of a plan ------------------------------------------------------------------------- */
 
 /* A mate's place, or a far rank's among the partners. */
-static uint32_t peer_for(binder *self, int rank) {
+static uint32_t peer_for(lowering *self, int rank) {
     mscc_role *role = self->role;
-    if (!mscc_is_far(self->schedule, self->rank, rank)) return self->schedule->place_of[rank];
+    if (!mscc_is_remote(self->schedule, self->rank, rank)) return self->schedule->place_of[rank];
     for (int i = 0; i < role->partners; i++) {
         if (role->partner[i] == rank) return (uint32_t)i;
     }
@@ -213,7 +213,7 @@ static uint32_t peer_for(binder *self, int rank) {
     return (uint32_t)role->partners++;
 }
 
-static operand operand_for(binder *self, const mscc_step *step, mscc_chunk chunk, bool writes) {
+static operand operand_for(lowering *self, const mscc_step *step, mscc_chunk chunk, bool writes) {
     const mscc_schedule *schedule = self->schedule;
     mscc_word_kind kind = MSCC_A_ROOM;
     int peer = chunk.rank, index = chunk.index;
@@ -224,9 +224,9 @@ static operand operand_for(binder *self, const mscc_step *step, mscc_chunk chunk
             index /= schedule->chunks;
             break;
         case MSCC_SCRATCH: kind = MSCC_A_SCRATCH; break;
-        case MSCC_PORT: kind = peer == self->rank ? MSCC_A_PORT : MSCC_A_FAR_PORT; break;
+        case MSCC_PORT: kind = peer == self->rank ? MSCC_A_PORT : MSCC_A_NET_PORT; break;
         case MSCC_PACKETS:
-            kind = writes ? MSCC_AN_OUTBOX : MSCC_AN_INBOX;
+            kind = writes ? MSCC_AN_OUTBOX : MSCC_AN_LL_SLOT;
             if (!writes) peer = mscc_writer_of(schedule, chunk)->rank;
             break;
         default: break;
@@ -234,14 +234,14 @@ static operand operand_for(binder *self, const mscc_step *step, mscc_chunk chunk
     return (operand){MSCC_WORD(kind, peer_for(self, peer), index, step->position, 0), chunk};
 }
 
-static operand room_for(binder *self, const mscc_step *step, int index) {
+static operand room_for(lowering *self, const mscc_step *step, int index) {
     return operand_for(self, step, (mscc_chunk){ROOMS, (uint8_t)self->rank, (uint16_t)index},
                        false);
 }
 
 /* The typed loops work on ranges, so packets come and go through rooms: one for each chunk of them,
  * and then one for each team. */
-static void add_unpacked_reduction(binder *self, const mscc_step *step, operand *from,
+static void add_unpacked_reduction(lowering *self, const mscc_step *step, operand *from,
                                    const operand *to) {
     operand plain[MSCC_MAX_RANKS];
     int count = 0;
@@ -262,7 +262,7 @@ static void add_unpacked_reduction(binder *self, const mscc_step *step, operand 
     }
 }
 
-static void add_data_step(binder *self, const mscc_step *step) {
+static void add_data_step(lowering *self, const mscc_step *step) {
     operand all[2 * MSCC_MAX_RANKS] = {0}, *to = all + step->sources;
     for (int i = 0; i < step->sources + step->targets; i++)
         all[i] = operand_for(self, step, step->chunks[i], i >= step->sources);
@@ -276,15 +276,15 @@ static void add_data_step(binder *self, const mscc_step *step) {
     }
 }
 
-static void add_signal_step(binder *self, const mscc_step *step, bool alone) {
+static void add_signal_step(lowering *self, const mscc_step *step, bool alone) {
     const bool sends = step->verb == MSCC_DO_SIGNAL;
     const mscc_action action = sends ? MSCC_SIGNALS : MSCC_WAITS;
     const int pair = sends ? step->peer_team * self->schedule->teams + step->team
                            : step->team * self->schedule->teams + step->peer_team;
     for (int i = 0; i < step->sources; i++) {
         const mscc_chunk peer = step->chunks[i];
-        const bool far = mscc_is_far(self->schedule, self->rank, peer.rank);
-        const mscc_word_kind kind = (far ? MSCC_A_FAR_SIGNAL : MSCC_A_SIGNAL) + !sends;
+        const bool net = mscc_is_remote(self->schedule, self->rank, peer.rank);
+        const mscc_word_kind kind = (net ? MSCC_A_NET_SIGNAL : MSCC_A_SIGNAL) + !sends;
         const uint32_t word = MSCC_WORD(kind, peer_for(self, peer.rank), pair, peer.index,
                                         *mscc_signals_of(self->schedule, step, i));
         if (alone && peer.rank == self->rank) continue;
@@ -299,7 +299,7 @@ static void add_signal_step(binder *self, const mscc_step *step, bool alone) {
 }
 
 /* `team` is -1 for all of the rank's. */
-static void add_team(binder *self, int team) {
+static void add_team(lowering *self, int team) {
     const mscc_schedule *schedule = self->schedule;
     self->use_count = self->first_open_use = 0;
     self->has_heard = false;
@@ -318,23 +318,23 @@ static void add_team(binder *self, int team) {
     hear(self);
 }
 
-static mscc_status bind_script(const mscc_schedule *schedule, int rank, mscc_casting casting) {
+static mscc_status bind_bytecode(const mscc_schedule *schedule, int rank, mscc_casting casting) {
     mscc_role *role = &schedule->roles[rank];
-    mscc_script *script = &role->scripts[casting];
-    binder self = {.schedule = schedule,
-                   .role = role,
-                   .script = script,
-                   .rank = rank,
-                   .sums_words = casting == MSCC_IN_WORDS};
-    script->teams = (uint8_t)(casting == MSCC_ALONE ? 1 : schedule->teams);
-    for (int team = 0; team < script->teams; team++) {
+    mscc_bytecode *bytecode = &role->bytecodes[casting];
+    lowering self = {.schedule = schedule,
+                     .role = role,
+                     .bytecode = bytecode,
+                     .rank = rank,
+                     .sums_words = casting == MSCC_IN_WORDS};
+    bytecode->teams = (uint8_t)(casting == MSCC_ALONE ? 1 : schedule->teams);
+    for (int team = 0; team < bytecode->teams; team++) {
         add_team(&self, casting == MSCC_ALONE ? -1 : team);
-        script->start[team + 1] = (uint16_t)self.length;
+        bytecode->start[team + 1] = (uint16_t)self.length;
     }
     if (self.sums_words) {
-        if (self.length > MSCC_SHORT_SCRIPT_WORDS || script->width > MSCC_WIDEST_BATCH ||
+        if (self.length > MSCC_SHORT_BYTECODE_WORDS || bytecode->width > MSCC_WIDEST_BATCH ||
             self.sums_plain_words) {
-            script->teams = 0;
+            bytecode->teams = 0;
         }
         return MSCC_OK;
     }
@@ -344,10 +344,10 @@ static mscc_status bind_script(const mscc_schedule *schedule, int rank, mscc_cas
         return mscc_json_fail(step->origin, "rank %d deals with more than %d ranks of other nodes",
                               rank, MSCC_MAX_RANKS);
     }
-    if (self.length <= MSCC_SCRIPT_WORDS) return MSCC_OK;
+    if (self.length <= MSCC_BYTECODE_WORDS) return MSCC_OK;
     return mscc_json_fail(step->origin,
                           "rank %d has %u steps and operands in all; a kernel can take %d", rank,
-                          self.length, MSCC_SCRIPT_WORDS);
+                          self.length, MSCC_BYTECODE_WORDS);
 }
 
 mscc_status mscc_schedule_bind(mscc_schedule *schedule) {
@@ -356,7 +356,7 @@ mscc_status mscc_schedule_bind(mscc_schedule *schedule) {
     if (!schedule->roles) return mscc_fail_errno("load a plan");
     for (int rank = 0; rank < schedule->sizes.ranks; rank++) {
         for (int casting = 0; casting < MSCC_IN_WORDS + only_words; casting++)
-            MSCC_TRY(bind_script(schedule, rank, (mscc_casting)casting));
+            MSCC_TRY(bind_bytecode(schedule, rank, (mscc_casting)casting));
     }
     return MSCC_OK;
 }

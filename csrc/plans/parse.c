@@ -108,17 +108,18 @@ static mscc_status read_chunks(mscc_schedule *schedule, mscc_step *step, const c
 /* Why a step cannot have that chunk, or NULL. */
 static const char *objection_to(const mscc_schedule *schedule, const mscc_step *step,
                                 mscc_chunk chunk, bool writes) {
-    const bool own = chunk.rank == step->rank, far = mscc_is_far(schedule, step->rank, chunk.rank);
+    const bool own = chunk.rank == step->rank,
+               net = mscc_is_remote(schedule, step->rank, chunk.rank);
     const bool reaches_out = step->verb == (writes ? MSCC_DO_PUT : MSCC_DO_GET);
     if (chunk.buffer == MSCC_PORT && schedule->sizes.nodes == 1) return "one node has no ports";
     if (writes && chunk.buffer == MSCC_INPUT) return "an input is only read";
     if (own) return reaches_out ? "that is this rank's own, so it takes a copy" : NULL;
     if (chunk.buffer <= MSCC_OUTPUT) return "only its own rank reaches an input or an output";
     if (!reaches_out && step->verb != MSCC_DO_REDUCE) return "that takes a put or a get";
-    if (far && step->verb != MSCC_DO_PUT) return "only a put reaches another node";
-    if (far && (chunk.buffer != MSCC_PORT || step->chunks[0].buffer != MSCC_PORT))
+    if (net && step->verb != MSCC_DO_PUT) return "only a put reaches another node";
+    if (net && (chunk.buffer != MSCC_PORT || step->chunks[0].buffer != MSCC_PORT))
         return "a put to another node goes from a port to a port";
-    if (!far && chunk.buffer == MSCC_PORT)
+    if (!net && chunk.buffer == MSCC_PORT)
         return "what comes from another node is for its rank alone: copy it to scratch first";
     return !writes && chunk.buffer == MSCC_PACKETS ? "packets are read by the rank that has them"
                                                    : NULL;
@@ -174,13 +175,13 @@ static mscc_status read_program(mscc_schedule *schedule, const mscc_json *progra
     MSCC_TRY(mscc_json_whole(program, "rank", 0, schedule->sizes.ranks - 1, &rank));
     MSCC_TRY(mscc_json_whole(program, "team", 0, schedule->teams - 1, &team));
     MSCC_TRY(mscc_json_list(program, "steps", MSCC_ANY_LENGTH, &steps));
-    __typeof__(schedule->strands[0]) *strand =
-        &schedule->strands[mscc_strand(schedule, rank, team)];
-    if (strand->count != 0)
+    __typeof__(schedule->threads[0]) *thread =
+        &schedule->threads[mscc_thread(schedule, rank, team)];
+    if (thread->count != 0)
         return mscc_json_fail(program, "team %d of rank %d has two programs", team, rank);
     if ((steps_of[rank] += (int)steps->count) > MSCC_PLAN_STEPS)
         return mscc_json_fail(steps, "rank %d has more than %d steps", rank, MSCC_PLAN_STEPS);
-    strand->first = schedule->step_count;
+    thread->first = schedule->step_count;
     MSCC_FOR_ITEMS (item, steps) {
         MSCC_TRY(mscc_json_choice(item, "do", MSCC_VERBS, &verb));
         mscc_step *step = &schedule->steps[schedule->step_count++];
@@ -188,7 +189,7 @@ static mscc_status read_program(mscc_schedule *schedule, const mscc_json *progra
                             .verb = (uint8_t)verb,
                             .rank = (uint8_t)rank,
                             .team = (uint8_t)team,
-                            .number = (uint8_t)strand->count++};
+                            .number = (uint8_t)thread->count++};
         MSCC_TRY((verb >= MSCC_DO_SIGNAL ? read_signal_step : read_data_step)(schedule, step));
     }
     return MSCC_OK;
@@ -198,7 +199,7 @@ static mscc_status read_programs(mscc_schedule *schedule, const mscc_json *root)
     const mscc_json *programs = NULL;
     int steps_of[MSCC_PLAN_RANKS] = {0};
     size_t steps = 1;
-    MSCC_TRY(mscc_json_list(root, "programs", MSCC_PLAN_STRANDS, &programs));
+    MSCC_TRY(mscc_json_list(root, "programs", MSCC_PLAN_THREADS, &programs));
     MSCC_FOR_ITEMS (program, programs) {
         MSCC_TRY(mscc_json_expect_keys(program, "rank|team|steps"));
         const mscc_json *own = mscc_json_member(program, "steps");
@@ -211,14 +212,14 @@ static mscc_status read_programs(mscc_schedule *schedule, const mscc_json *root)
 }
 
 static mscc_status read_heading(mscc_schedule *schedule, const mscc_json *root) {
-    static const char letters[] =
+    static const char oob_entries[] =
         "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.";
     mscc_collective *collective = &schedule->algorithm.collective;
     const char *name = NULL;
     MSCC_TRY(mscc_json_expect_keys(
         root, "format|version|name|collective|nodes|teams|chunks|sets|programs"));
     MSCC_TRY(mscc_json_string(root, "name", &name));
-    if (!*name || strlen(name) >= sizeof schedule->name || name[strspn(name, letters)]) {
+    if (!*name || strlen(name) >= sizeof schedule->name || name[strspn(name, oob_entries)]) {
         return mscc_json_fail(mscc_json_member(root, "name"),
                               "a plan's name has 1 to %zu letters, digits, and any of _-.",
                               sizeof schedule->name - 1);
@@ -250,9 +251,9 @@ static uint64_t fingerprint_of(const mscc_schedule *schedule) {
                            schedule->sets};
     uint64_t hash = mscc_hash_more(0, heading, sizeof heading);
     hash = mscc_hash_more(hash, schedule->sizes.of, sizeof schedule->sizes.of);
-    for (int strand = 0; strand < mscc_strands(schedule); strand++) {
-        const mscc_step *step = &schedule->steps[schedule->strands[strand].first];
-        for (int i = 0; i < schedule->strands[strand].count; i++, step++) {
+    for (int thread = 0; thread < mscc_threads(schedule); thread++) {
+        const mscc_step *step = &schedule->steps[schedule->threads[thread].first];
+        for (int i = 0; i < schedule->threads[thread].count; i++, step++) {
             const uint8_t deed[] = {step->verb,    step->rank,    step->team,
                                     step->sources, step->targets, step->peer_team};
             hash = mscc_hash_more(hash, deed, sizeof deed);

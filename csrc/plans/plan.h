@@ -12,7 +12,7 @@ enum {
     MSCC_PLAN_CHUNKS = 64,  /* of a block */
     MSCC_PLAN_SPARES = 120, /* a rank's chunks of scratch; as many of ports, and of packets */
     MSCC_PLAN_STEPS = 250,  /* of a rank */
-    MSCC_PLAN_STRANDS = MSCC_PLAN_RANKS * MSCC_PLAN_TEAMS,
+    MSCC_PLAN_THREADS = MSCC_PLAN_RANKS * MSCC_PLAN_TEAMS,
 };
 
 #define MSCC_BUFFERS "input|output|scratch|port|packets"
@@ -61,7 +61,7 @@ typedef struct mscc_node_sizes {
 typedef enum mscc_casting { MSCC_TEAMED, MSCC_ALONE, MSCC_IN_WORDS, MSCC_CASTINGS } mscc_casting;
 
 typedef struct mscc_role {
-    mscc_script scripts[MSCC_CASTINGS]; /* the last has no teams if no kernel can run it */
+    mscc_bytecode bytecodes[MSCC_CASTINGS]; /* the last has no teams if no kernel can run it */
     int partners;
     uint8_t partner[MSCC_MAX_RANKS]; /* the ranks of other nodes that it deals with */
 } mscc_role;
@@ -76,13 +76,13 @@ typedef struct mscc_schedule {
     int teams, chunks, sets;
     int counts[MSCC_BUFFER_KINDS]; /* of a rank's chunks */
 
-    /* A strand is one team of one rank: see mscc_strand. */
+    /* A thread is one team of one rank: see mscc_thread. */
     mscc_step *steps;
     int step_count;
     struct {
         int first, count;
-    } strands[MSCC_PLAN_STRANDS];
-    uint8_t *signals; /* in a pass, by sending strand and then by waiting one */
+    } threads[MSCC_PLAN_THREADS];
+    uint8_t *signals; /* in a pass, by sending thread and then by waiting one */
     bool has_signals;
 
     int *order;           /* from the prover: an order of all steps in which none has to wait */
@@ -90,30 +90,30 @@ typedef struct mscc_schedule {
     mscc_role *roles;
 } mscc_schedule;
 
-static inline int mscc_strand(const mscc_schedule *schedule, int rank, int team) {
+static inline int mscc_thread(const mscc_schedule *schedule, int rank, int team) {
     return rank * schedule->teams + team;
 }
 
-static inline int mscc_strands(const mscc_schedule *schedule) {
+static inline int mscc_threads(const mscc_schedule *schedule) {
     return schedule->sizes.ranks * schedule->teams;
 }
 
-static inline bool mscc_is_far(const mscc_schedule *schedule, int rank, int peer) {
+static inline bool mscc_is_remote(const mscc_schedule *schedule, int rank, int peer) {
     return schedule->node_of[rank] != schedule->node_of[peer];
 }
 
-/* The strand at the other end of a signal or wait. */
-static inline int mscc_peer_strand(const mscc_schedule *schedule, const mscc_step *step, int i) {
-    return mscc_strand(schedule, step->chunks[i].rank, step->peer_team);
+/* The thread at the other end of a signal or wait. */
+static inline int mscc_peer_thread(const mscc_schedule *schedule, const mscc_step *step, int i) {
+    return mscc_thread(schedule, step->chunks[i].rank, step->peer_team);
 }
 
 /* How many signals a pass has on the way that peer `i` of a signal or wait is on. */
 static inline uint8_t *mscc_signals_of(const mscc_schedule *schedule, const mscc_step *step,
                                        int i) {
-    const int own = mscc_strand(schedule, step->rank, step->team);
-    const int peer = mscc_peer_strand(schedule, step, i), strands = mscc_strands(schedule);
-    return &schedule->signals[step->verb == MSCC_DO_SIGNAL ? own * strands + peer
-                                                           : peer * strands + own];
+    const int own = mscc_thread(schedule, step->rank, step->team);
+    const int peer = mscc_peer_thread(schedule, step, i), threads = mscc_threads(schedule);
+    return &schedule->signals[step->verb == MSCC_DO_SIGNAL ? own * threads + peer
+                                                           : peer * threads + own];
 }
 
 /* The first step that writes a chunk, or NULL. */

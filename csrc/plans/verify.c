@@ -9,16 +9,16 @@
 
 /* ---- Which signal a wait takes --------------------------------------------------------------- */
 
-static mscc_step *step_of(const mscc_schedule *schedule, int strand, int number) {
-    return &schedule->steps[schedule->strands[strand].first + number];
+static mscc_step *step_of(const mscc_schedule *schedule, int thread, int number) {
+    return &schedule->steps[schedule->threads[thread].first + number];
 }
 
 /* The signal or wait at the other end of peer `i`, or NULL. */
 static const mscc_step *counterpart_of(const mscc_schedule *schedule, const mscc_step *step,
                                        int i) {
-    const int peer = mscc_peer_strand(schedule, step, i);
+    const int peer = mscc_peer_thread(schedule, step, i);
     const int verb = step->verb == MSCC_DO_SIGNAL ? MSCC_DO_WAIT : MSCC_DO_SIGNAL;
-    for (int number = 0; number < schedule->strands[peer].count; number++) {
+    for (int number = 0; number < schedule->threads[peer].count; number++) {
         const mscc_step *other = step_of(schedule, peer, number);
         if (other->verb != verb || other->peer_team != step->team) continue;
         for (const mscc_chunk *end = other->chunks; end < other->chunks + other->sources; end++) {
@@ -29,7 +29,7 @@ static const mscc_step *counterpart_of(const mscc_schedule *schedule, const mscc
 }
 
 static void number_all(mscc_schedule *schedule, mscc_verb verb) {
-    memset(schedule->signals, 0, (size_t)mscc_strands(schedule) * (size_t)mscc_strands(schedule));
+    memset(schedule->signals, 0, (size_t)mscc_threads(schedule) * (size_t)mscc_threads(schedule));
     for (mscc_step *step = schedule->steps; step < schedule->steps + schedule->step_count; step++) {
         for (int i = 0; step->verb == verb && i < step->sources; i++)
             step->chunks[i].index = ++*mscc_signals_of(schedule, step, i);
@@ -37,7 +37,7 @@ static void number_all(mscc_schedule *schedule, mscc_verb verb) {
 }
 
 static mscc_status pair_signals(mscc_schedule *schedule) {
-    schedule->signals = malloc((size_t)mscc_strands(schedule) * (size_t)mscc_strands(schedule));
+    schedule->signals = malloc((size_t)mscc_threads(schedule) * (size_t)mscc_threads(schedule));
     if (!schedule->signals) return mscc_fail_errno("prove a plan");
     number_all(schedule, MSCC_DO_WAIT);
     number_all(schedule, MSCC_DO_SIGNAL);
@@ -59,19 +59,19 @@ static mscc_status pair_signals(mscc_schedule *schedule) {
 
 typedef struct run {
     mscc_schedule *schedule;
-    mscc_ledger ledger;
-    int next[MSCC_PLAN_STRANDS]; /* the number of each strand's step in this pass */
-    mscc_tick *clocks;           /* by strand */
+    mscc_accesses accesses;
+    int next[MSCC_PLAN_THREADS]; /* the number of each thread's step in this pass */
+    mscc_tick *clocks;           /* by thread */
     mscc_tick *signalled;        /* by step: the clock that a signal had in this pass */
     int taken;
 } run;
 
 static mscc_tick *clock_in(const run *self, mscc_tick *clocks, ptrdiff_t row) {
-    return clocks + row * mscc_strands(self->schedule);
+    return clocks + row * mscc_threads(self->schedule);
 }
 
 static bool is_done(const run *self, const mscc_step *step) {
-    return self->next[mscc_strand(self->schedule, step->rank, step->team)] > step->number;
+    return self->next[mscc_thread(self->schedule, step->rank, step->team)] > step->number;
 }
 
 /* The position among its chunks of what it has to wait for, or -1. */
@@ -80,7 +80,7 @@ static int obstacle_to(const run *self, const mscc_step *step) {
         const bool waits = step->verb == MSCC_DO_WAIT
                                ? !is_done(self, counterpart_of(self->schedule, step, i))
                                : step->chunks[i].buffer == MSCC_PACKETS &&
-                                     !mscc_record_of(&self->ledger, step->chunks[i])->write.step;
+                                     !mscc_record_of(&self->accesses, step->chunks[i])->write.step;
         if (waits) return i;
     }
     return -1;
@@ -89,13 +89,13 @@ static int obstacle_to(const run *self, const mscc_step *step) {
 /* A put to another node is over once its team's next signal to that rank has been taken. */
 static mscc_status find_end(const run *self, const mscc_step *put, int rank, mscc_access *end) {
     const mscc_schedule *schedule = self->schedule;
-    const int strand = mscc_strand(schedule, put->rank, put->team);
-    for (int number = put->number + 1; number < schedule->strands[strand].count; number++) {
-        const mscc_step *signal = step_of(schedule, strand, number);
+    const int thread = mscc_thread(schedule, put->rank, put->team);
+    for (int number = put->number + 1; number < schedule->threads[thread].count; number++) {
+        const mscc_step *signal = step_of(schedule, thread, number);
         for (int i = 0; signal->verb == MSCC_DO_SIGNAL && i < signal->sources; i++) {
             if (signal->chunks[i].rank != rank) continue;
-            const int waiter = mscc_peer_strand(schedule, signal, i), pass = self->ledger.pass;
-            const int tick = pass * schedule->strands[waiter].count +
+            const int waiter = mscc_peer_thread(schedule, signal, i), pass = self->accesses.pass;
+            const int tick = pass * schedule->threads[waiter].count +
                              counterpart_of(schedule, signal, i)->number + 1;
             *end = (mscc_access){put, (uint16_t)waiter, (mscc_tick)tick, (uint8_t)pass};
             return MSCC_OK;
@@ -105,35 +105,36 @@ static mscc_status find_end(const run *self, const mscc_step *put, int rank, msc
                        "goes to rank %d on another node, so a signal to it must follow", rank);
 }
 
-static mscc_status take(run *self, int strand, mscc_step *step) {
+static mscc_status take(run *self, int thread, mscc_step *step) {
     const mscc_schedule *schedule = self->schedule;
-    const int strands = mscc_strands(schedule);
-    mscc_tick *clock = clock_in(self, self->clocks, strand);
+    const int threads = mscc_threads(schedule);
+    mscc_tick *clock = clock_in(self, self->clocks, thread);
     mscc_access ends[MSCC_MAX_RANKS];
-    clock[strand]++;
+    clock[thread]++;
     if (step->verb == MSCC_DO_SIGNAL) {
         memcpy(clock_in(self, self->signalled, step - schedule->steps), clock,
-               strands * sizeof *clock);
+               threads * sizeof *clock);
         return MSCC_OK;
     }
     for (int i = 0; step->verb == MSCC_DO_WAIT && i < step->sources; i++) {
         const mscc_tick *heard =
             clock_in(self, self->signalled, counterpart_of(schedule, step, i) - schedule->steps);
-        for (int other = 0; other < strands; other++)
+        for (int other = 0; other < threads; other++)
             clock[other] = MSCC_MAX_OF(clock[other], heard[other]);
     }
     for (int i = 0; i < step->targets; i++) {
         const int rank = step->chunks[step->sources + i].rank;
-        if (mscc_is_far(schedule, step->rank, rank)) MSCC_TRY(find_end(self, step, rank, &ends[i]));
+        if (mscc_is_remote(schedule, step->rank, rank))
+            MSCC_TRY(find_end(self, step, rank, &ends[i]));
     }
-    return step->targets == 0 ? MSCC_OK : mscc_ledger_enter(&self->ledger, step, clock, ends);
+    return step->targets == 0 ? MSCC_OK : mscc_accesses_enter(&self->accesses, step, clock, ends);
 }
 
-/* Follows the strands that wait for each other far enough to be within their circle. */
-static mscc_status explain_deadlock(const run *self, int strand) {
+/* Follows the threads that wait for each other far enough to be within their circle. */
+static mscc_status explain_deadlock(const run *self, int thread) {
     const mscc_schedule *schedule = self->schedule;
     for (int hops = 0;; hops++) {
-        const mscc_step *step = step_of(schedule, strand, self->next[strand]);
+        const mscc_step *step = step_of(schedule, thread, self->next[thread]);
         const int i = obstacle_to(self, step);
         const mscc_step *needed = step->verb == MSCC_DO_WAIT
                                       ? counterpart_of(schedule, step, i)
@@ -142,16 +143,16 @@ static mscc_status explain_deadlock(const run *self, int strand) {
             return mscc_reject(schedule, step, "would wait for ever for %s, which no step writes",
                                mscc_say_chunk(MSCC_PHRASE, step->chunks[i]));
         }
-        strand = mscc_strand(schedule, needed->rank, needed->team);
-        if (hops < mscc_strands(schedule)) continue;
+        thread = mscc_thread(schedule, needed->rank, needed->team);
+        if (hops < mscc_threads(schedule)) continue;
         return mscc_reject(
             schedule, step, "is in a deadlock: it needs %s, which is held up by %s",
             mscc_say_step(MSCC_PHRASE, schedule, needed),
-            mscc_say_step(MSCC_PHRASE, schedule, step_of(schedule, strand, self->next[strand])));
+            mscc_say_step(MSCC_PHRASE, schedule, step_of(schedule, thread, self->next[thread])));
     }
 }
 
-/* Strands take a step each in turn. A team that stands in for all of its rank's keeps this order.
+/* Threads take a step each in turn. A team that stands in for all of its rank's keeps this order.
  */
 static mscc_status run_pass(run *self) {
     mscc_schedule *schedule = self->schedule;
@@ -159,15 +160,15 @@ static mscc_status run_pass(run *self) {
     for (self->taken = 0; self->taken < schedule->step_count;) {
         const int before = self->taken;
         int stuck = 0;
-        for (int strand = 0; strand < mscc_strands(schedule); strand++) {
-            if (self->next[strand] == schedule->strands[strand].count) continue;
-            mscc_step *step = step_of(schedule, strand, self->next[strand]);
+        for (int thread = 0; thread < mscc_threads(schedule); thread++) {
+            if (self->next[thread] == schedule->threads[thread].count) continue;
+            mscc_step *step = step_of(schedule, thread, self->next[thread]);
             if (obstacle_to(self, step) >= 0) {
-                stuck = strand;
+                stuck = thread;
                 continue;
             }
-            MSCC_TRY(take(self, strand, step));
-            self->next[strand]++;
+            MSCC_TRY(take(self, thread, step));
+            self->next[thread]++;
             schedule->order[self->taken++] = (int)(step - schedule->steps);
         }
         if (self->taken == before) return explain_deadlock(self, stuck);
@@ -176,22 +177,23 @@ static mscc_status run_pass(run *self) {
 }
 
 static mscc_status run_passes(run *self, const mscc_json *root) {
-    for (self->ledger.pass = 0; self->ledger.pass < self->ledger.passes; self->ledger.pass++) {
+    for (self->accesses.pass = 0; self->accesses.pass < self->accesses.passes;
+         self->accesses.pass++) {
         MSCC_TRY(run_pass(self));
-        MSCC_TRY(mscc_ledger_audit(&self->ledger, root));
+        MSCC_TRY(mscc_accesses_check(&self->accesses, root));
     }
     return MSCC_OK;
 }
 
 static mscc_status prove(mscc_schedule *schedule, const mscc_json *root, bool in_place) {
-    const size_t strands = (size_t)mscc_strands(schedule);
+    const size_t threads = (size_t)mscc_threads(schedule);
     run self = {.schedule = schedule,
-                .clocks = calloc(strands * strands, sizeof(mscc_tick)),
-                .signalled = calloc((size_t)schedule->step_count * strands, sizeof(mscc_tick))};
-    mscc_status status = mscc_ledger_open(&self.ledger, schedule, in_place);
+                .clocks = calloc(threads * threads, sizeof(mscc_tick)),
+                .signalled = calloc((size_t)schedule->step_count * threads, sizeof(mscc_tick))};
+    mscc_status status = mscc_accesses_open(&self.accesses, schedule, in_place);
     if (!self.clocks || !self.signalled) status = mscc_fail_errno("prove a plan");
     if (status == MSCC_OK) status = run_passes(&self, root);
-    mscc_ledger_close(&self.ledger);
+    mscc_accesses_close(&self.accesses);
     free(self.clocks);
     free(self.signalled);
     return status;

@@ -1,6 +1,6 @@
 /* Proves a plan by running it on symbols, once with separate buffers and once in place.
  *
- * Each strand has a vector clock, which only a wait advances for other strands: packets carry their
+ * Each thread has a vector clock, which only a wait advances for other threads: packets carry their
  * own data, and order nothing else. The nth wait takes the nth signal, so every execution has the
  * same order of events, and one run finds any deadlock and any race.
  *

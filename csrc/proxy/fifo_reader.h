@@ -4,7 +4,7 @@
 #include "base/system.h"
 #include "kernels/args/fifo.h"
 
-#define MSCC_LONG_NAP MSCC_MS
+#define MSCC_LONG_BACKOFF MSCC_MS
 
 /* Request `number`, or NULL if it has not been posted yet. */
 static inline const mscc_port_request *mscc_fifo_peek(const mscc_fifo *fifo, uint64_t number) {
@@ -15,6 +15,6 @@ static inline const mscc_port_request *mscc_fifo_peek(const mscc_fifo *fifo, uin
 
 /* Nothing tells the host that a kernel has posted, so a GPU's FIFO is polled: all the time just
  * after a request, then between short naps, and at last between long ones. */
-static inline int64_t mscc_fifo_nap(int64_t idle_for) {
-    return idle_for < 2 * MSCC_MS ? 0 : idle_for < 200 * MSCC_MS ? MSCC_MS / 20 : MSCC_LONG_NAP;
+static inline int64_t mscc_fifo_backoff(int64_t idle_for) {
+    return idle_for < 2 * MSCC_MS ? 0 : idle_for < 200 * MSCC_MS ? MSCC_MS / 20 : MSCC_LONG_BACKOFF;
 }

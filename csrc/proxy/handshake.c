@@ -1,6 +1,6 @@
-/* How a line opens. A sender calls the peer's service thread on each of a wire's sockets, with
- * the secret and its card. That hands the sockets to the peer's proxy, which answers with its own
- * card once it has them all, and the region. From then on the net has the wire. */
+/* How a line opens. A sender calls the peer's service thread on each of a connection's sockets,
+ * with the secret and its card. That hands the sockets to the peer's proxy, which answers with its
+ * own card once it has them all, and the region. From then on the net has the connection. */
 #include <errno.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -12,11 +12,11 @@
 
 enum { FAST_MEGABITS = 10000, SOCKETS_WHEN_FAST = 4 };
 
-/* Of a wire that carries large messages over TCP. Under the service lock. */
+/* Of a connection that carries large messages over TCP. Under the service lock. */
 static uint32_t sockets_for(const mscc_comm *comm) {
-    const mscc_uplink *uplink = mscc_service_uplink();
+    const mscc_net_interface *net_interface = mscc_service_net_interface();
     if (comm->settings.sockets != 0) return (uint32_t)comm->settings.sockets;
-    const bool slow = uplink->megabits > 0 && uplink->megabits <= FAST_MEGABITS;
+    const bool slow = net_interface->megabits > 0 && net_interface->megabits <= FAST_MEGABITS;
     return slow || comm->machine_ranks == comm->size ? 1 : SOCKETS_WHEN_FAST;
 }
 
@@ -25,132 +25,140 @@ static mscc_status socket_failure(const char *action) {
     return mscc_fail_errno(action);
 }
 
-static mscc_status become_open(mscc_proxy *proxy, mscc_line *line) {
-    MSCC_TRY(proxy->net->connect(&line->wire, &line->theirs));
+static mscc_status become_open(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn) {
+    MSCC_TRY(proxy->net->connect(&proxy_conn->conn, &proxy_conn->theirs));
     struct epoll_event event = {.events = EPOLLIN};
     if (!proxy->net->uses_sockets &&
-        epoll_ctl(proxy->events, EPOLL_CTL_ADD, proxy->net->descriptor(&line->wire), &event) != 0) {
+        epoll_ctl(proxy->events, EPOLL_CTL_ADD, proxy->net->descriptor(&proxy_conn->conn),
+                  &event) != 0) {
         return mscc_fail_errno("watch a connection");
     }
-    line->state = MSCC_LINE_OPEN;
-    line->was_open = true;
-    proxy->contacts[line->peer]->incoming += !line->wire.sends;
-    return mscc_line_watch(proxy, line, EPOLLIN);
+    proxy_conn->state = MSCC_PROXY_CONN_OPEN;
+    proxy_conn->was_open = true;
+    proxy->all_peer_conns[proxy_conn->peer]->incoming += !proxy_conn->conn.sends;
+    return mscc_proxy_conn_watch(proxy, proxy_conn, EPOLLIN);
 }
 
 /* Under the service lock. */
-static mscc_status dial(const mscc_proxy *proxy, mscc_line *line) {
+static mscc_status dial(const mscc_proxy *proxy, mscc_proxy_conn *proxy_conn) {
     const mscc_comm *comm = proxy->comm;
-    const mscc_address *address = &comm->remote->addresses[line->peer].service;
+    const mscc_address *address = &comm->remote->addresses[proxy_conn->peer].service;
     /* Only large messages of collectives and of sends gain from several. */
-    const bool shares = proxy->net->uses_sockets && line->kind != MSCC_RECEIVING_END;
-    line->wire.socket_count = shares ? sockets_for(comm) : 1;
-    mscc_remote_watch(proxy->comm, line->peer);
-    if (comm->members[line->peer].presence != MSCC_IS_HERE) return MSCC_ERR_PEER;
-    for (uint32_t i = 0; i < line->wire.socket_count; i++) {
-        MSCC_TRY(mscc_service_dial(address, &line->wire.sockets[i]));
+    const bool shares = proxy->net->uses_sockets && proxy_conn->kind != MSCC_RECEIVING_END;
+    proxy_conn->conn.socket_count = shares ? sockets_for(comm) : 1;
+    mscc_remote_watch(proxy->comm, proxy_conn->peer);
+    if (comm->members[proxy_conn->peer].presence != MSCC_IS_HERE) return MSCC_ERR_PEER;
+    for (uint32_t i = 0; i < proxy_conn->conn.socket_count; i++) {
+        MSCC_TRY(mscc_service_dial(address, &proxy_conn->conn.sockets[i]));
     }
     return MSCC_OK;
 }
 
-mscc_status mscc_line_call(mscc_proxy *proxy, mscc_line *line) {
-    mscc_area *area = NULL;
-    MSCC_TRY(mscc_area_of(proxy, line->engine, line->kind, line->peer, &area));
-    line->wire.region = &area->region;
+mscc_status mscc_proxy_conn_call(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn) {
+    mscc_proxy_region *proxy_region = NULL;
+    MSCC_TRY(mscc_proxy_region_of(proxy, proxy_conn->engine, proxy_conn->kind, proxy_conn->peer,
+                                  &proxy_region));
+    proxy_conn->conn.region = &proxy_region->region;
     mscc_lock();
-    const mscc_status status = dial(proxy, line);
+    const mscc_status status = dial(proxy, proxy_conn);
     mscc_unlock();
     MSCC_TRY(status);
-    MSCC_TRY(proxy->net->open(&line->wire, &line->ours));
-    return mscc_line_watch(proxy, line, EPOLLIN | EPOLLOUT);
+    MSCC_TRY(proxy->net->open(&proxy_conn->conn, &proxy_conn->ours));
+    return mscc_proxy_conn_watch(proxy, proxy_conn, EPOLLIN | EPOLLOUT);
 }
 
 /* A new socket has room for all of it. */
-static mscc_status greet(const mscc_proxy *proxy, mscc_line *line, uint32_t index) {
+static mscc_status greet(const mscc_proxy *proxy, mscc_proxy_conn *proxy_conn, uint32_t index) {
     const mscc_comm *comm = proxy->comm;
-    mscc_message message = {.version = MSCC_WIRE_VERSION,
-                            .kind = MSCC_WIRE,
-                            .from = (uint32_t)comm->group_rank,
-                            .wire = {.engine = line->engine,
-                                     .region = line->kind,
+    mscc_message message = {.version = MSCC_PROTOCOL_VERSION,
+                            .kind = MSCC_CONN,
+                            .from = (uint32_t)comm->rank,
+                            .conn = {.engine = proxy_conn->engine,
+                                     .region = proxy_conn->kind,
                                      .socket = index,
-                                     .sockets = line->wire.socket_count,
-                                     .card = line->ours}};
+                                     .sockets = proxy_conn->conn.socket_count,
+                                     .card = proxy_conn->ours}};
     mscc_lock();
-    const mscc_rank_address *peer = &comm->remote->addresses[line->peer];
+    const mscc_rank_address *peer = &comm->remote->addresses[proxy_conn->peer];
     message.to = peer->comm;
-    memcpy(message.wire.hello.secret, peer->service.secret, MSCC_SECRET_BYTES);
+    memcpy(message.conn.hello.secret, peer->service.secret, MSCC_SECRET_BYTES);
     mscc_unlock();
-    const size_t size = mscc_message_size(MSCC_WIRE);
-    const ssize_t sent = send(line->wire.sockets[index], &message, size, MSG_NOSIGNAL);
+    const size_t size = mscc_message_size(MSCC_CONN);
+    const ssize_t sent = send(proxy_conn->conn.sockets[index], &message, size, MSG_NOSIGNAL);
     if (sent < 0) return errno == EAGAIN ? MSCC_OK : socket_failure("connect");
-    line->sockets_done |= 1u << index;
+    proxy_conn->sockets_done |= 1u << index;
     return (size_t)sent == size ? MSCC_OK : mscc_fail(MSCC_ERR_SYSTEM, "a new socket is full");
 }
 
-mscc_status mscc_line_go_on_calling(mscc_proxy *proxy, mscc_line *line) {
-    for (uint32_t i = 0; i < line->wire.socket_count; i++) {
-        if (!(line->sockets_done >> i & 1)) MSCC_TRY(greet(proxy, line, i));
+mscc_status mscc_proxy_conn_go_on_calling(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn) {
+    for (uint32_t i = 0; i < proxy_conn->conn.socket_count; i++) {
+        if (!(proxy_conn->sockets_done >> i & 1)) MSCC_TRY(greet(proxy, proxy_conn, i));
     }
-    if (line->sockets_done != (1u << line->wire.socket_count) - 1) return MSCC_OK;
-    MSCC_TRY(mscc_line_watch(proxy, line, EPOLLIN));
-    const ssize_t size = recv(line->wire.sockets[0], line->theirs.bytes + line->heard,
-                              sizeof line->theirs - line->heard, 0);
+    if (proxy_conn->sockets_done != (1u << proxy_conn->conn.socket_count) - 1) return MSCC_OK;
+    MSCC_TRY(mscc_proxy_conn_watch(proxy, proxy_conn, EPOLLIN));
+    const ssize_t size =
+        recv(proxy_conn->conn.sockets[0], proxy_conn->theirs.bytes + proxy_conn->heard,
+             sizeof proxy_conn->theirs - proxy_conn->heard, 0);
     if (size < 0) return errno == EAGAIN ? MSCC_OK : socket_failure("connect");
     if (size == 0) return MSCC_ERR_PEER;
-    line->heard += (uint32_t)size;
-    return line->heard == sizeof line->theirs ? become_open(proxy, line) : MSCC_OK;
+    proxy_conn->heard += (uint32_t)size;
+    return proxy_conn->heard == sizeof proxy_conn->theirs ? become_open(proxy, proxy_conn)
+                                                          : MSCC_OK;
 }
 
-mscc_status mscc_line_answer(mscc_proxy *proxy, mscc_line *line) {
-    mscc_area *area = NULL;
-    if (line->sockets_done != (1u << line->wire.socket_count) - 1) return MSCC_OK;
-    MSCC_TRY(mscc_area_of(proxy, line->engine, line->kind, line->peer, &area));
-    if (!area) return MSCC_OK;
-    if (line->engine == MSCC_HOST && line->kind == MSCC_RECEIVING_END)
-        proxy->comm->remote->has_sent[line->peer] = true;
-    line->wire.region = &area->region;
-    MSCC_TRY(proxy->net->open(&line->wire, &line->ours));
-    MSCC_TRY(become_open(proxy, line));
-    if (send(line->wire.sockets[0], &line->ours, sizeof line->ours, MSG_NOSIGNAL) < 0)
+mscc_status mscc_proxy_conn_answer(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn) {
+    mscc_proxy_region *proxy_region = NULL;
+    if (proxy_conn->sockets_done != (1u << proxy_conn->conn.socket_count) - 1) return MSCC_OK;
+    MSCC_TRY(mscc_proxy_region_of(proxy, proxy_conn->engine, proxy_conn->kind, proxy_conn->peer,
+                                  &proxy_region));
+    if (!proxy_region) return MSCC_OK;
+    if (proxy_conn->engine == MSCC_HOST && proxy_conn->kind == MSCC_RECEIVING_END)
+        proxy->comm->remote->has_sent[proxy_conn->peer] = true;
+    proxy_conn->conn.region = &proxy_region->region;
+    MSCC_TRY(proxy->net->open(&proxy_conn->conn, &proxy_conn->ours));
+    MSCC_TRY(become_open(proxy, proxy_conn));
+    if (send(proxy_conn->conn.sockets[0], &proxy_conn->ours, sizeof proxy_conn->ours,
+             MSG_NOSIGNAL) < 0)
         return socket_failure("answer");
     return MSCC_OK;
 }
 
-static mscc_status find_arrival(mscc_proxy *proxy, const mscc_caller *caller, mscc_line **out) {
-    const mscc_wire_request *request = &caller->request;
+static mscc_status find_arrival(mscc_proxy *proxy, const mscc_pending_accept *accepted,
+                                mscc_proxy_conn **out) {
+    const mscc_conn_request *request = &accepted->request;
     const mscc_region_kind kind =
-        (mscc_region_kind)(request->region == MSCC_DOCK_REGION ? request->region
-                                                               : 1 - request->region);
-    mscc_contact *contact = NULL;
-    MSCC_TRY(mscc_contact_of(proxy, caller->peer, &contact));
-    mscc_line **line = &contact->lines[0][request->engine][kind];
-    const mscc_line like = {.wire.socket_count = request->sockets,
-                            .state = MSCC_LINE_ARRIVING,
-                            .peer = caller->peer,
-                            .engine = (mscc_engine)request->engine,
-                            .kind = kind,
-                            .theirs = request->card};
-    if (!*line) MSCC_TRY(mscc_line_add(proxy, like, line));
-    *out = *line;
-    if ((*line)->state == MSCC_LINE_ARRIVING && (*line)->wire.socket_count == request->sockets &&
-        !((*line)->sockets_done >> request->socket & 1)) {
+        (mscc_region_kind)(request->region == MSCC_NET_STAGING_REGION ? request->region
+                                                                      : 1 - request->region);
+    mscc_peer_conns *peer_conns = NULL;
+    MSCC_TRY(mscc_peer_conns_of(proxy, accepted->peer, &peer_conns));
+    mscc_proxy_conn **proxy_conn = &peer_conns->proxy_conns[0][request->engine][kind];
+    const mscc_proxy_conn like = {.conn.socket_count = request->sockets,
+                                  .state = MSCC_PROXY_CONN_ARRIVING,
+                                  .peer = accepted->peer,
+                                  .engine = (mscc_engine)request->engine,
+                                  .kind = kind,
+                                  .theirs = request->card};
+    if (!*proxy_conn) MSCC_TRY(mscc_proxy_conn_add(proxy, like, proxy_conn));
+    *out = *proxy_conn;
+    if ((*proxy_conn)->state == MSCC_PROXY_CONN_ARRIVING &&
+        (*proxy_conn)->conn.socket_count == request->sockets &&
+        !((*proxy_conn)->sockets_done >> request->socket & 1)) {
         return MSCC_OK;
     }
     return mscc_fail(MSCC_ERR_SYSTEM, "it has made the same connection twice");
 }
 
-void mscc_lines_admit(mscc_proxy *proxy, const mscc_caller *caller) {
-    mscc_line *line = NULL;
-    const mscc_status status = find_arrival(proxy, caller, &line);
+void mscc_proxy_conns_admit(mscc_proxy *proxy, const mscc_pending_accept *accepted) {
+    mscc_proxy_conn *proxy_conn = NULL;
+    const mscc_status status = find_arrival(proxy, accepted, &proxy_conn);
     if (status == MSCC_OK) {
-        line->wire.sockets[caller->request.socket] = caller->socket;
-        line->sockets_done |= 1u << caller->request.socket;
-        mscc_line_make_busy(proxy, line);
+        proxy_conn->conn.sockets[accepted->request.socket] = accepted->socket;
+        proxy_conn->sockets_done |= 1u << accepted->request.socket;
+        mscc_proxy_conn_make_busy(proxy, proxy_conn);
         return;
     }
-    mscc_line_fail(proxy, status, caller->peer, false);
+    mscc_proxy_conn_fail(proxy, status, accepted->peer, false);
     mscc_lock();
-    mscc_socket_close(caller->socket);
+    mscc_socket_close(accepted->socket);
     mscc_unlock();
 }

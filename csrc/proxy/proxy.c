@@ -16,11 +16,11 @@
 
 #define FOR_EVER (-1)
 
-/* A wire that lacks one stripe stays readable on its other sockets. */
+/* A connection that lacks one stripe stays readable on its other sockets. */
 enum { MOST_IDLE_WAKINGS = 256 };
 
 void mscc_proxy_wake(mscc_proxy *proxy) {
-    eventfd_write(proxy->alarm, 1);
+    eventfd_write(proxy->wake_fd, 1);
 }
 
 static mscc_fifo *fifo_of(const mscc_proxy *proxy, mscc_engine engine) {
@@ -30,7 +30,7 @@ static mscc_fifo *fifo_of(const mscc_proxy *proxy, mscc_engine engine) {
 void mscc_proxy_ring(const mscc_proxy *proxy) {
     mscc_fence();
     mscc_host_ring(&fifo_of(proxy, MSCC_HOST)->doorbell);
-    mscc_host_ring(&proxy->comm->doorways[proxy->comm->rank]->transfers_doorbell);
+    mscc_host_ring(&proxy->comm->shm_headers[proxy->comm->local_rank]->transfers_doorbell);
 }
 
 /* ---- One round ------------------------------------------------------------------------------- */
@@ -41,7 +41,7 @@ static bool read_fifo(mscc_proxy *proxy, mscc_engine engine) {
     const uint64_t first = mscc_load_relaxed(&fifo->taken);
     uint64_t next = first;
     for (const mscc_port_request *request; (request = mscc_fifo_peek(fifo, next)); next++)
-        mscc_lines_post(proxy, engine, request);
+        mscc_proxy_conns_post(proxy, engine, request);
     if (next == first) return false;
     mscc_store_release(&fifo->taken, next);
     if (engine == MSCC_CUDA) proxy->gpu_busy_at = mscc_now();
@@ -52,12 +52,12 @@ static bool read_news(mscc_proxy *proxy) {
     if (!proxy->has_news) return false;
     mscc_lock();
     proxy->has_news = false;
-    mscc_caller *callers = proxy->callers;
-    proxy->callers = NULL;
+    mscc_pending_accept *pending_accepts = proxy->pending_accepts;
+    proxy->pending_accepts = NULL;
     mscc_unlock();
-    for (mscc_caller *caller; (caller = callers); free(caller)) {
-        callers = caller->next;
-        mscc_lines_admit(proxy, caller);
+    for (mscc_pending_accept *accepted; (accepted = pending_accepts); free(accepted)) {
+        pending_accepts = accepted->next;
+        mscc_proxy_conns_admit(proxy, accepted);
     }
     return proxy->recount = true;
 }
@@ -68,9 +68,10 @@ static void count_the_gone(mscc_proxy *proxy) {
     proxy->recount = false;
     mscc_lock();
     for (int peer = 0; peer < comm->size; peer++) {
-        const mscc_contact *contact = proxy->contacts[peer];
-        if (comm->members[peer].presence != MSCC_IS_HERE && (!contact || contact->incoming == 0))
-            mscc_health_on_gone(comm, peer);
+        const mscc_peer_conns *peer_conns = proxy->all_peer_conns[peer];
+        if (comm->members[peer].presence != MSCC_IS_HERE &&
+            (!peer_conns || peer_conns->incoming == 0))
+            mscc_watchdog_on_gone(comm, peer);
     }
     mscc_unlock();
 }
@@ -79,7 +80,7 @@ static bool do_round(mscc_proxy *proxy) {
     bool moved = read_news(proxy);
     moved |= read_fifo(proxy, MSCC_HOST);
     moved |= read_fifo(proxy, MSCC_CUDA);
-    moved |= mscc_lines_advance(proxy);
+    moved |= mscc_proxy_conns_advance(proxy);
     if (proxy->recount) count_the_gone(proxy);
     if (moved) mscc_proxy_ring(proxy);
     return moved;
@@ -109,8 +110,8 @@ bool mscc_proxy_delegate(void *argument, bool leaving) {
 /* ---- The thread ------------------------------------------------------------------------------ */
 
 /* With the lock, which it lets go of meanwhile. True if a line has ended the sleep. */
-static bool sleep_for(mscc_proxy *proxy, int64_t nanoseconds, bool watches_lines) {
-    struct pollfd watched[] = {{.fd = proxy->alarm, .events = POLLIN},
+static bool sleep_for(mscc_proxy *proxy, int64_t nanoseconds, bool watches_conns) {
+    struct pollfd watched[] = {{.fd = proxy->wake_fd, .events = POLLIN},
                                {.fd = proxy->events, .events = POLLIN}};
     const struct timespec limit = {.tv_nsec = nanoseconds};
     eventfd_t rings;
@@ -118,15 +119,15 @@ static bool sleep_for(mscc_proxy *proxy, int64_t nanoseconds, bool watches_lines
     if (nanoseconds == 0) {
         sched_yield();
     } else {
-        ppoll(watched, watches_lines ? 2 : 1, nanoseconds == FOR_EVER ? NULL : &limit, NULL);
-        if (watched[0].revents != 0) eventfd_read(proxy->alarm, &rings);
+        ppoll(watched, watches_conns ? 2 : 1, nanoseconds == FOR_EVER ? NULL : &limit, NULL);
+        if (watched[0].revents != 0) eventfd_read(proxy->wake_fd, &rings);
     }
     pthread_mutex_lock(&proxy->lock);
     return watched[1].revents != 0;
 }
 
-static int64_t nap_for_gpu(const mscc_proxy *proxy, int64_t now) {
-    return proxy->fifos[MSCC_CUDA] ? mscc_fifo_nap(now - proxy->gpu_busy_at) : FOR_EVER;
+static int64_t backoff_for_gpu(const mscc_proxy *proxy, int64_t now) {
+    return proxy->fifos[MSCC_CUDA] ? mscc_fifo_backoff(now - proxy->gpu_busy_at) : FOR_EVER;
 }
 
 /* While a team of the host helps, the thread keeps away from the lines, or each packet would wake
@@ -138,20 +139,20 @@ static void *serve(void *argument) {
         const bool moved = do_round(proxy);
         if (moved) proxy->idle_wakings = 0;
         const int64_t now = mscc_now();
-        if (now - proxy->helped_at > MSCC_LONG_NAP) proxy->helped_at = 0;
+        if (now - proxy->helped_at > MSCC_LONG_BACKOFF) proxy->helped_at = 0;
         const bool helped = proxy->helped_at != 0;
         proxy->asleep = true; /* before we look at the GPU's time: see mscc_proxy_expect */
-        int64_t nap = nap_for_gpu(proxy, now);
-        if (helped && nap == FOR_EVER) nap = MSCC_LONG_NAP;
-        if (moved && !helped) nap = 0;
-        if (nap != 0 && !helped) {
-            mscc_lines_arm(proxy);
-            if (!proxy->net->uses_sockets && do_round(proxy)) nap = 0;
+        int64_t backoff = backoff_for_gpu(proxy, now);
+        if (helped && backoff == FOR_EVER) backoff = MSCC_LONG_BACKOFF;
+        if (moved && !helped) backoff = 0;
+        if (backoff != 0 && !helped) {
+            mscc_proxy_conns_arm(proxy);
+            if (!proxy->net->uses_sockets && do_round(proxy)) backoff = 0;
         }
-        if (nap == 0) proxy->asleep = false;
-        const bool in_vain = nap != 0 && proxy->idle_wakings > MOST_IDLE_WAKINGS;
+        if (backoff == 0) proxy->asleep = false;
+        const bool in_vain = backoff != 0 && proxy->idle_wakings > MOST_IDLE_WAKINGS;
         if (in_vain) proxy->idle_wakings--;
-        if (sleep_for(proxy, in_vain ? MSCC_LONG_NAP : nap, !helped && !in_vain))
+        if (sleep_for(proxy, in_vain ? MSCC_LONG_BACKOFF : backoff, !helped && !in_vain))
             proxy->idle_wakings++;
     }
     pthread_mutex_unlock(&proxy->lock);
@@ -169,15 +170,15 @@ static void on_departure(void *argument) {
     mscc_proxy_wake(proxy);
 }
 
-void mscc_proxy_on_wire(mscc_proxy *proxy, int peer, const mscc_wire_request *request, int socket) {
-    mscc_caller *caller = malloc(sizeof *caller);
-    if (!caller) {
-        mscc_health_fail(proxy->comm, mscc_fail_errno("accept a connection"));
+void mscc_proxy_on_conn(mscc_proxy *proxy, int peer, const mscc_conn_request *request, int socket) {
+    mscc_pending_accept *accepted = malloc(sizeof *accepted);
+    if (!accepted) {
+        mscc_watchdog_fail(proxy->comm, mscc_fail_errno("accept a connection"));
         mscc_socket_close(socket);
         return;
     }
-    *caller = (mscc_caller){proxy->callers, peer, socket, *request};
-    proxy->callers = caller;
+    *accepted = (mscc_pending_accept){proxy->pending_accepts, peer, socket, *request};
+    proxy->pending_accepts = accepted;
     proxy->has_news = true;
     mscc_proxy_wake(proxy);
 }
@@ -186,22 +187,23 @@ void mscc_proxy_on_wire(mscc_proxy *proxy, int peer, const mscc_wire_request *re
 
 mscc_status mscc_proxy_create(mscc_comm *comm, mscc_proxy **out) {
     mscc_proxy *proxy = calloc(1, sizeof *proxy);
-    mscc_contact **contacts = (mscc_contact **)calloc((size_t)comm->size, sizeof(mscc_contact *));
-    if (!proxy || !contacts) {
+    mscc_peer_conns **all_peer_conns =
+        (mscc_peer_conns **)calloc((size_t)comm->size, sizeof(mscc_peer_conns *));
+    if (!proxy || !all_peer_conns) {
         free(proxy);
-        free((void *)contacts);
+        free((void *)all_peer_conns);
         return mscc_fail_errno("allocate a communicator");
     }
     *out = proxy;
     proxy->comm = comm;
-    proxy->contacts = contacts;
+    proxy->all_peer_conns = all_peer_conns;
     comm->remote->on_departure = on_departure;
     comm->remote->proxy = proxy;
     pthread_mutex_init(&proxy->lock, NULL);
-    pthread_cond_init(&proxy->courier.changed, NULL);
+    pthread_cond_init(&proxy->tcp_sender.changed, NULL);
     proxy->events = epoll_create1(EPOLL_CLOEXEC);
-    proxy->alarm = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    return proxy->events < 0 || proxy->alarm < 0 ? mscc_fail_errno("watch other nodes") : MSCC_OK;
+    proxy->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    return proxy->events < 0 || proxy->wake_fd < 0 ? mscc_fail_errno("watch other nodes") : MSCC_OK;
 }
 
 mscc_status mscc_proxy_start(mscc_proxy *proxy, const mscc_net *net, const mscc_nic *nic) {
@@ -221,28 +223,28 @@ void mscc_proxy_stop(mscc_proxy *proxy) {
     if (!proxy) return;
     pthread_mutex_lock(&proxy->lock);
     proxy->stopping = true;
-    pthread_cond_signal(&proxy->courier.changed);
+    pthread_cond_signal(&proxy->tcp_sender.changed);
     mscc_proxy_wake(proxy);
     pthread_mutex_unlock(&proxy->lock);
     if (proxy->has_thread) pthread_join(proxy->thread, NULL);
-    if (proxy->courier.has_thread) pthread_join(proxy->courier.thread, NULL);
+    if (proxy->tcp_sender.has_thread) pthread_join(proxy->tcp_sender.thread, NULL);
     if (proxy->fifos[MSCC_CUDA]) mscc_store_relaxed(&fifo_of(proxy, MSCC_CUDA)->closed, 1);
 }
 
 void mscc_proxy_destroy(mscc_proxy *proxy) {
     if (!proxy) return;
-    mscc_lines_release(proxy);
-    mscc_areas_release(proxy);
+    mscc_proxy_conns_release(proxy);
+    mscc_proxy_regions_release(proxy);
     mscc_lock();
-    for (mscc_caller *caller; (caller = proxy->callers); free(caller)) {
-        proxy->callers = caller->next;
-        mscc_socket_close(caller->socket);
+    for (mscc_pending_accept *accepted; (accepted = proxy->pending_accepts); free(accepted)) {
+        proxy->pending_accepts = accepted->next;
+        mscc_socket_close(accepted->socket);
     }
     mscc_unlock();
     if (proxy->events >= 0) close(proxy->events);
-    if (proxy->alarm >= 0) close(proxy->alarm);
-    pthread_cond_destroy(&proxy->courier.changed);
+    if (proxy->wake_fd >= 0) close(proxy->wake_fd);
+    pthread_cond_destroy(&proxy->tcp_sender.changed);
     pthread_mutex_destroy(&proxy->lock);
-    free((void *)proxy->contacts);
+    free((void *)proxy->all_peer_conns);
     free(proxy);
 }

@@ -20,7 +20,7 @@ typedef struct mscc_lent_memory {
 } mscc_lent_memory;
 
 /* `gpu` is a PCI address, or NULL. */
-mscc_nic_wish mscc_nic_wish_of(const mscc_comm *comm, const char *gpu);
+mscc_nic_hints mscc_nic_hints_of(const mscc_comm *comm, const char *gpu);
 
 /* Until it is started it only collects the connections that peers make. */
 mscc_status mscc_proxy_create(mscc_comm *comm, mscc_proxy **out);
@@ -38,10 +38,11 @@ mscc_status mscc_proxy_fifo(mscc_proxy *proxy, mscc_engine engine, mscc_lent_mem
 mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
                                  const mscc_nic **chosen);
 
-/* An engine's docks: MSCC_DOCK_WORDS words and then `bytes` of slots. If `in_gpu` is set, the slots
- * lie in its memory instead, and a failure only means that the adapter cannot reach that. */
-mscc_status mscc_proxy_make_docks(mscc_proxy *proxy, mscc_engine engine, size_t bytes,
-                                  const mscc_region *in_gpu, mscc_lent_memory *memory);
+/* An engine's staging buffers: MSCC_NET_STAGING_WORDS words and then `bytes` of slots. If `in_gpu`
+ * is set, the slots lie in its memory instead, and a failure only means that the adapter cannot
+ * reach that. */
+mscc_status mscc_proxy_make_net_buffers(mscc_proxy *proxy, mscc_engine engine, size_t bytes,
+                                        const mscc_region *in_gpu, mscc_lent_memory *memory);
 
 /* This rank's end of a channel. A peer's first message makes it too. */
 mscc_status mscc_proxy_channel(mscc_proxy *proxy, mscc_engine engine, mscc_direction direction,
@@ -49,8 +50,8 @@ mscc_status mscc_proxy_channel(mscc_proxy *proxy, mscc_engine engine, mscc_direc
 
 enum { MSCC_LARGE_PUT = 64 << 10 };
 
-/* For mscc_port.help. The second is for large messages: if there are cores to spare it leaves the
- * work to the proxy, so that the team can copy meanwhile. */
+/* For mscc_proxy_port.help. The second is for large messages: if there are cores to spare it leaves
+ * the work to the proxy, so that the team can copy meanwhile. */
 bool mscc_proxy_help(void *proxy, bool leaving);
 bool mscc_proxy_delegate(void *proxy, bool leaving);
 
@@ -58,6 +59,6 @@ bool mscc_proxy_delegate(void *proxy, bool leaving);
 void mscc_proxy_expect(mscc_proxy *proxy);
 
 /* Takes over a socket on which a peer has said `request`. Under the service lock. */
-void mscc_proxy_on_wire(mscc_proxy *proxy, int peer, const mscc_wire_request *request, int socket);
+void mscc_proxy_on_conn(mscc_proxy *proxy, int peer, const mscc_conn_request *request, int socket);
 
 void mscc_proxy_count(mscc_counters *counters);

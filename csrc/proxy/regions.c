@@ -1,4 +1,4 @@
-/* The proxy's memory: FIFOs, docks, and the ends of channels. */
+/* The proxy's memory: FIFOs, staging buffers, and the ends of channels. */
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -9,140 +9,142 @@
 #include "proxy/proxy_state.h"
 #include "proxy/ring_sizes.h"
 
-static void release(const mscc_proxy *proxy, mscc_area *area) {
-    if (!area) return;
-    if (area->region.data) proxy->net->withdraw(&area->region);
-    if (area->descriptor >= 0) close(area->descriptor);
-    mscc_shm.release(&area->segment);
-    free(area);
+static void release(const mscc_proxy *proxy, mscc_proxy_region *proxy_region) {
+    if (!proxy_region) return;
+    if (proxy_region->region.data) proxy->net->dereg_mr(&proxy_region->region);
+    if (proxy_region->descriptor >= 0) close(proxy_region->descriptor);
+    mscc_shm.release(&proxy_region->segment);
+    free(proxy_region);
 }
 
-static mscc_status allocate(mscc_engine engine, size_t bytes, mscc_area **out) {
-    mscc_area *area = calloc(1, sizeof *area);
-    if (!area) return mscc_fail_errno("allocate a buffer for other nodes");
-    const mscc_status status = mscc_shm.create(0, bytes, &area->segment, &area->descriptor);
+static mscc_status allocate(mscc_engine engine, size_t bytes, mscc_proxy_region **out) {
+    mscc_proxy_region *proxy_region = calloc(1, sizeof *proxy_region);
+    if (!proxy_region) return mscc_fail_errno("allocate a buffer for other nodes");
+    const mscc_status status =
+        mscc_shm.create(0, bytes, &proxy_region->segment, &proxy_region->descriptor);
     if (status != MSCC_OK) {
-        free(area);
+        free(proxy_region);
         return status;
     }
     if (engine == MSCC_HOST) {
-        close(area->descriptor);
-        area->descriptor = -1;
+        close(proxy_region->descriptor);
+        proxy_region->descriptor = -1;
     }
-    *out = area;
+    *out = proxy_region;
     return MSCC_OK;
 }
 
 /* `region` may leave its data to the area, which then has it behind the first `word_bytes`. */
 static mscc_status make(mscc_proxy *proxy, mscc_engine engine, size_t word_bytes,
-                        mscc_region region, mscc_area **out) {
+                        mscc_region region, mscc_proxy_region **out) {
     const size_t bytes = word_bytes + (region.on_gpu ? 0 : region.bytes);
-    mscc_area *area = NULL;
-    MSCC_TRY(allocate(engine, bytes, &area));
-    if (!region.on_gpu) region.data = area->segment.base + word_bytes;
-    region.words = (uint64_t *)area->segment.base;
+    mscc_proxy_region *proxy_region = NULL;
+    MSCC_TRY(allocate(engine, bytes, &proxy_region));
+    if (!region.on_gpu) region.data = proxy_region->segment.base + word_bytes;
+    region.words = (uint64_t *)proxy_region->segment.base;
     region.word_count = (word_bytes != 0 ? word_bytes : bytes) / sizeof(uint64_t);
     region.nic = proxy->nics[engine];
-    area->region = region;
-    const mscc_status status = proxy->net->enrol(&area->region);
+    proxy_region->region = region;
+    const mscc_status status = proxy->net->reg_mr(&proxy_region->region);
     if (status == MSCC_OK) {
-        *out = area;
+        *out = proxy_region;
     } else {
-        release(proxy, area);
+        release(proxy, proxy_region);
     }
     return status;
 }
 
-mscc_status mscc_contact_of(mscc_proxy *proxy, int peer, mscc_contact **contact) {
-    if (!proxy->contacts[peer]) proxy->contacts[peer] = calloc(1, sizeof **contact);
-    *contact = proxy->contacts[peer];
-    return *contact ? MSCC_OK : mscc_fail_errno("allocate a connection");
+mscc_status mscc_peer_conns_of(mscc_proxy *proxy, int peer, mscc_peer_conns **peer_conns) {
+    if (!proxy->all_peer_conns[peer]) proxy->all_peer_conns[peer] = calloc(1, sizeof **peer_conns);
+    *peer_conns = proxy->all_peer_conns[peer];
+    return *peer_conns ? MSCC_OK : mscc_fail_errno("allocate a connection");
 }
 
-mscc_status mscc_area_of(mscc_proxy *proxy, mscc_engine engine, mscc_region_kind kind, int peer,
-                         mscc_area **area) {
-    mscc_contact *contact = NULL;
-    *area = proxy->docks[engine];
-    if (kind == MSCC_DOCK_REGION) return MSCC_OK;
-    MSCC_TRY(mscc_contact_of(proxy, peer, &contact));
-    mscc_area **end = &contact->ends[engine][kind];
+mscc_status mscc_proxy_region_of(mscc_proxy *proxy, mscc_engine engine, mscc_region_kind kind,
+                                 int peer, mscc_proxy_region **proxy_region) {
+    mscc_peer_conns *peer_conns = NULL;
+    *proxy_region = proxy->net_buffers[engine];
+    if (kind == MSCC_NET_STAGING_REGION) return MSCC_OK;
+    MSCC_TRY(mscc_peer_conns_of(proxy, peer, &peer_conns));
+    mscc_proxy_region **end = &peer_conns->ends[engine][kind];
     const mscc_region rings = {
-        .bytes = mscc_channel_bytes(proxy->comm, mscc_far_ring_shift(engine)), .dma_buf = -1};
+        .bytes = mscc_channel_bytes(proxy->comm, mscc_net_ring_shift(engine)), .dma_buf = -1};
     if (!*end) MSCC_TRY(make(proxy, engine, 0, rings, end));
-    *area = *end;
+    *proxy_region = *end;
     return MSCC_OK;
 }
 
-void mscc_areas_release(mscc_proxy *proxy) {
+void mscc_proxy_regions_release(mscc_proxy *proxy) {
     for (int engine = 0; engine < MSCC_ENGINES; engine++) {
         release(proxy, proxy->fifos[engine]);
-        release(proxy, proxy->docks[engine]);
+        release(proxy, proxy->net_buffers[engine]);
         for (int peer = 0; peer < proxy->comm->size; peer++) {
-            for (int end = 0; end < 2 && proxy->contacts[peer]; end++) {
-                release(proxy, proxy->contacts[peer]->ends[engine][end]);
+            for (int end = 0; end < 2 && proxy->all_peer_conns[peer]; end++) {
+                release(proxy, proxy->all_peer_conns[peer]->ends[engine][end]);
             }
         }
     }
-    for (int peer = 0; peer < proxy->comm->size; peer++) free(proxy->contacts[peer]);
+    for (int peer = 0; peer < proxy->comm->size; peer++) free(proxy->all_peer_conns[peer]);
 }
 
 /* Ends what a function began by taking the lock. */
-static mscc_status lend(mscc_proxy *proxy, mscc_status status, const mscc_area *area,
-                        mscc_lent_memory *memory) {
-    if (status == MSCC_OK && area)
-        *memory = (mscc_lent_memory){area->segment.base, area->segment.bytes, area->descriptor};
+static mscc_status export_handle(mscc_proxy *proxy, mscc_status status,
+                                 const mscc_proxy_region *proxy_region, mscc_lent_memory *memory) {
+    if (status == MSCC_OK && proxy_region)
+        *memory = (mscc_lent_memory){proxy_region->segment.base, proxy_region->segment.bytes,
+                                     proxy_region->descriptor};
     pthread_mutex_unlock(&proxy->lock);
     return status;
 }
 
 mscc_status mscc_proxy_fifo(mscc_proxy *proxy, mscc_engine engine, mscc_lent_memory *memory) {
-    mscc_area **fifo = &proxy->fifos[engine];
+    mscc_proxy_region **fifo = &proxy->fifos[engine];
     pthread_mutex_lock(&proxy->lock);
     const mscc_status status = *fifo ? MSCC_OK : allocate(engine, sizeof(mscc_fifo), fifo);
     mscc_proxy_wake(proxy);
-    return lend(proxy, status, *fifo, memory);
+    return export_handle(proxy, status, *fifo, memory);
 }
 
-mscc_status mscc_proxy_make_docks(mscc_proxy *proxy, mscc_engine engine, size_t bytes,
-                                  const mscc_region *in_gpu, mscc_lent_memory *memory) {
+mscc_status mscc_proxy_make_net_buffers(mscc_proxy *proxy, mscc_engine engine, size_t bytes,
+                                        const mscc_region *in_gpu, mscc_lent_memory *memory) {
     const mscc_region region = in_gpu ? *in_gpu : (mscc_region){.bytes = bytes, .dma_buf = -1};
     pthread_mutex_lock(&proxy->lock);
-    const mscc_status status =
-        make(proxy, engine, MSCC_DOCK_WORDS * sizeof(uint64_t), region, &proxy->docks[engine]);
+    const mscc_status status = make(proxy, engine, MSCC_NET_STAGING_WORDS * sizeof(uint64_t),
+                                    region, &proxy->net_buffers[engine]);
     proxy->has_news = true; /* peers may be waiting to be let in */
     mscc_proxy_wake(proxy);
-    return lend(proxy, status, proxy->docks[engine], memory);
+    return export_handle(proxy, status, proxy->net_buffers[engine], memory);
 }
 
 mscc_status mscc_proxy_channel(mscc_proxy *proxy, mscc_engine engine, mscc_direction direction,
                                int peer, mscc_lent_memory *memory) {
-    mscc_area *area = NULL;
+    mscc_proxy_region *proxy_region = NULL;
     pthread_mutex_lock(&proxy->lock);
     const mscc_status status =
-        mscc_area_of(proxy, engine, (mscc_region_kind)direction, peer, &area);
-    return lend(proxy, status, area, memory);
+        mscc_proxy_region_of(proxy, engine, (mscc_region_kind)direction, peer, &proxy_region);
+    return export_handle(proxy, status, proxy_region, memory);
 }
 
 mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
                                  const mscc_nic **chosen) {
     const mscc_comm *comm = proxy->comm;
-    MSCC_TRY(proxy->net->choose_nic(mscc_nic_wish_of(comm, pci_address), chosen));
+    MSCC_TRY(proxy->net->choose_nic(mscc_nic_hints_of(comm, pci_address), chosen));
     const mscc_nic *nic = *chosen;
     pthread_mutex_lock(&proxy->lock);
     proxy->nics[MSCC_CUDA] = nic;
     pthread_mutex_unlock(&proxy->lock);
     mscc_thread_keep_near(proxy->thread, nic->numa_node);
-    mscc_log(MSCC_LOG_INFO, "rank %d takes %s for the GPU at %s", mscc_own_job_rank(comm),
+    mscc_log(MSCC_LOG_INFO, "rank %d takes %s for the GPU at %s", mscc_own_global_rank(comm),
              nic->name, pci_address);
     return MSCC_OK;
 }
 
-mscc_nic_wish mscc_nic_wish_of(const mscc_comm *comm, const char *gpu) {
+mscc_nic_hints mscc_nic_hints_of(const mscc_comm *comm, const char *gpu) {
     const mscc_settings *settings = &comm->settings;
-    return (mscc_nic_wish){gpu,
-                           (uint32_t)comm->rank,
-                           settings->ib_gid_index,
-                           (uint8_t)settings->ib_traffic_class,
-                           (uint8_t)settings->ib_service_level,
-                           0};
+    return (mscc_nic_hints){gpu,
+                            (uint32_t)comm->local_rank,
+                            settings->ib_gid_index,
+                            (uint8_t)settings->ib_traffic_class,
+                            (uint8_t)settings->ib_service_level,
+                            0};
 }

@@ -20,6 +20,6 @@ static inline size_t mscc_channel_bytes(const mscc_comm *comm, uint32_t ring_shi
 }
 
 /* Between nodes there is nothing to choose. */
-static inline uint32_t mscc_far_ring_shift(mscc_engine engine) {
+static inline uint32_t mscc_net_ring_shift(mscc_engine engine) {
     return engine == MSCC_HOST ? 0 : 2;
 }

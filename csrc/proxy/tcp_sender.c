@@ -40,34 +40,35 @@ static void lock(mscc_proxy *proxy) {
     while (pthread_mutex_trylock(&proxy->lock) != 0) sched_yield();
 }
 
-/* The net works on a copy of the wire, so that the proxy may queue more meanwhile. */
-static void carry(mscc_proxy *proxy, mscc_line *line) {
-    mscc_wire wire = line->wire;
+/* The net works on a copy of the connection, so that the proxy may queue more meanwhile. */
+static void carry(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn) {
+    mscc_net_conn conn = proxy_conn->conn;
     mscc_status status = MSCC_OK;
     bool moved = true, has_moved = false;
-    proxy->courier.puts = wire.puts;
+    proxy->tcp_sender.puts = conn.puts;
     pthread_mutex_unlock(&proxy->lock);
-    for (uint64_t flushed = wire.finished; status == MSCC_OK && moved && flushed < wire.queued;) {
+    for (uint64_t flushed = conn.finished; status == MSCC_OK && moved && flushed < conn.queued;) {
         moved = false;
-        status = proxy->net->advance(&wire, &moved);
+        status = proxy->net->advance(&conn, &moved);
         has_moved |= moved;
-        if (flushed == wire.finished) continue;
-        mscc_wire_flush(&wire, flushed, wire.finished);
-        flushed = wire.finished;
+        if (flushed == conn.finished) continue;
+        mscc_conn_flush(&conn, flushed, conn.finished);
+        flushed = conn.finished;
         mscc_proxy_ring(proxy);
     }
     lock(proxy);
-    if (wire.puts != line->wire.puts) free(wire.puts);
-    proxy->courier.puts = NULL;
+    if (conn.puts != proxy_conn->conn.puts) free(conn.puts);
+    proxy->tcp_sender.puts = NULL;
     if (has_moved) proxy->idle_wakings = 0;
-    line->flushed = line->wire.finished = wire.finished;
-    mscc_line_take_back(proxy, line, status, moved);
+    proxy_conn->flushed = proxy_conn->conn.finished = conn.finished;
+    mscc_proxy_conn_take_back(proxy, proxy_conn, status, moved);
 }
 
 /* In a long call the next put comes sooner than a thread wakes. */
 static void linger(mscc_proxy *proxy) {
     pthread_mutex_unlock(&proxy->lock);
-    for (const int64_t end = mscc_now() + LINGER_FOR; !proxy->courier.first && mscc_now() < end;) {
+    for (const int64_t end = mscc_now() + LINGER_FOR;
+         !proxy->tcp_sender.first && mscc_now() < end;) {
         sched_yield();
     }
     lock(proxy);
@@ -75,43 +76,43 @@ static void linger(mscc_proxy *proxy) {
 
 static void *work(void *argument) {
     mscc_proxy *proxy = argument;
-    mscc_courier *courier = &proxy->courier;
+    mscc_tcp_sender *tcp_sender = &proxy->tcp_sender;
     pthread_mutex_lock(&proxy->lock);
     while (!proxy->stopping) {
-        mscc_line *line = courier->first;
-        if (line) {
-            courier->first = line->next_carried;
-            carry(proxy, line);
-            if (!courier->first) linger(proxy);
+        mscc_proxy_conn *proxy_conn = tcp_sender->first;
+        if (proxy_conn) {
+            tcp_sender->first = proxy_conn->next_carried;
+            carry(proxy, proxy_conn);
+            if (!tcp_sender->first) linger(proxy);
         } else {
-            pthread_cond_wait(&courier->changed, &proxy->lock);
+            pthread_cond_wait(&tcp_sender->changed, &proxy->lock);
         }
     }
     pthread_mutex_unlock(&proxy->lock);
     return NULL;
 }
 
-bool mscc_courier_take(mscc_proxy *proxy, mscc_line *line) {
-    mscc_courier *courier = &proxy->courier;
-    const mscc_wire *wire = &line->wire;
-    if (!proxy->has_cores || proxy->stopping || wire->finished == wire->queued ||
-        mscc_wire_put(wire, wire->finished)->bytes < MSCC_LARGE_PUT) {
+bool mscc_tcp_sender_take(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn) {
+    mscc_tcp_sender *tcp_sender = &proxy->tcp_sender;
+    const mscc_net_conn *conn = &proxy_conn->conn;
+    if (!proxy->has_cores || proxy->stopping || conn->finished == conn->queued ||
+        mscc_conn_put(conn, conn->finished)->bytes < MSCC_LARGE_PUT) {
         return false;
     }
-    if (!courier->has_thread) {
-        if (mscc_thread_start(&courier->thread, "mscc-courier", work, proxy) != MSCC_OK)
+    if (!tcp_sender->has_thread) {
+        if (mscc_thread_start(&tcp_sender->thread, "mscc-tcp-send", work, proxy) != MSCC_OK)
             return false;
-        courier->has_thread = true;
+        tcp_sender->has_thread = true;
     }
-    if (mscc_line_watch(proxy, line, NO_EVENTS) != MSCC_OK) return false;
-    line->carried = true;
-    line->next_carried = NULL;
-    if (courier->first) {
-        courier->last->next_carried = line;
+    if (mscc_proxy_conn_watch(proxy, proxy_conn, NO_EVENTS) != MSCC_OK) return false;
+    proxy_conn->carried = true;
+    proxy_conn->next_carried = NULL;
+    if (tcp_sender->first) {
+        tcp_sender->last->next_carried = proxy_conn;
     } else {
-        courier->first = line;
+        tcp_sender->first = proxy_conn;
     }
-    courier->last = line;
-    pthread_cond_signal(&courier->changed);
+    tcp_sender->last = proxy_conn;
+    pthread_cond_signal(&tcp_sender->changed);
     return true;
 }

@@ -364,11 +364,11 @@ void mscc_cache_name_routes(mscc_comm *comm, mscc_cache_request *request, mscc_c
     const uint32_t peers = ~(1u << call->rank);
     mscc_lock();
     if (request->serial == 0) request->serial = ++table.requests;
-    MSCC_FOR_RANKS (peer, call->bulk_sends & peers) {
+    MSCC_FOR_RANKS (peer, call->simple_sends & peers) {
         mscc_route *route = &call->route[peer];
         route->send_ref = name_range(&self, route->send, route->send_bytes);
     }
-    MSCC_FOR_RANKS (peer, call->pattern == MSCC_RELAY ? call->bulk_recvs & peers : 0) {
+    MSCC_FOR_RANKS (peer, call->pattern == MSCC_RSAG ? call->simple_recvs & peers : 0) {
         mscc_route *route = &call->route[peer];
         route->recv_ref = name_range(&self, route->recv, route->recv_bytes);
     }

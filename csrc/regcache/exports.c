@@ -12,7 +12,7 @@ enum { PAGES_IN_FLIGHT = 4 }; /* each takes a descriptor for each peer */
 mscc_exports_state mscc_exports;
 
 static uint32_t peers_of(const mscc_comm *comm) {
-    return ((1u << comm->world) - 1) & ~(1u << comm->rank);
+    return ((1u << comm->local_size) - 1) & ~(1u << comm->local_rank);
 }
 
 int mscc_cache_device_of(const mscc_comm *comm) {
@@ -138,7 +138,7 @@ static bool add_importer(mscc_export *export, mscc_link *link) {
 
 static mscc_share *add_share(mscc_export *export, mscc_comm *comm) {
     MSCC_FOR_RANKS (peer, peers_of(comm)) {
-        if (!add_importer(export, mscc_mate(comm, (int)peer)->link)) return NULL;
+        if (!add_importer(export, mscc_local_member(comm, (int)peer)->link)) return NULL;
     }
     mscc_share *added =
         calloc(1, sizeof *added + mscc_page_count(&export->extent) * sizeof(mscc_shared_page));
@@ -200,7 +200,7 @@ static mscc_status make_handle(const mscc_extent *extent, uint64_t page, mscc_ha
     if (extent->is_paged)
         return mscc_cache_gpu->export_page(extent->device, address, extent->page_bytes, handle);
     const mscc_allocation whole = {.base = extent->base, .bytes = extent->bytes};
-    return mscc_cache_gpu->whole->lend(extent->device, &whole, handle);
+    return mscc_cache_gpu->whole->export_handle(extent->device, &whole, handle);
 }
 
 /* The share that still stands by a request or its answer, if any does. */
@@ -251,7 +251,7 @@ static void send_request(mscc_export *export, mscc_share *share) {
     if (share && status != MSCC_OK) note_failure(export, share, page);
     if (share && status == MSCC_OK) export->has_been_sent = true;
     MSCC_FOR_RANKS (peer, share && status == MSCC_OK ? peers_of(comm) : 0) {
-        mscc_comm_send(comm, comm->mates[peer], &message,
+        mscc_comm_send(comm, comm->local_to_rank[peer], &message,
                        mscc_handle_descriptor(&message.map.handle));
         comm->cache->unanswered++;
     }
@@ -263,7 +263,8 @@ static void send_request(mscc_export *export, mscc_share *share) {
 bool mscc_exports_send_next(void) {
     for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         const mscc_cache_view *view = comm->cache;
-        if (!view || view->wanted == 0 || view->unanswered >= PAGES_IN_FLIGHT * (comm->world - 1))
+        if (!view || view->wanted == 0 ||
+            view->unanswered >= PAGES_IN_FLIGHT * (comm->local_size - 1))
             continue;
         for (mscc_export *export = mscc_exports.first; export; export = export->next) {
             mscc_share *share = mscc_share_find(export, comm);
@@ -292,8 +293,8 @@ static void on_mapped(mscc_comm *comm, int peer, const mscc_map_answer *answer) 
 void mscc_exports_on_message(mscc_link *link, mscc_comm *comm, const mscc_message *message) {
     if (message->kind != MSCC_MAPPED) return mscc_revocations_on_message(link, message);
     if (!comm || !comm->cache || (int)message->from >= comm->size) return;
-    const int place = comm->members[message->from].place;
-    if (place >= 0) on_mapped(comm, place, &message->mapped);
+    const int local_rank = comm->members[message->from].local_rank;
+    if (local_rank >= 0) on_mapped(comm, local_rank, &message->mapped);
 }
 
 /* ---- Communicators --------------------------------------------------------------------------- */

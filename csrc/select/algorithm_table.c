@@ -14,9 +14,9 @@ const mscc_algo_info mscc_algos[MSCC_ALGOS] = {
 #include "kernels/args/algorithms.def"
 #undef MSCC_ALGORITHM
     [MSCC_ALGO_NVLS_PACKETS] = {NULL, "nvls_packet", MSCC_LL, OP(ALL_REDUCE), .trips = 1},
-    [MSCC_ALGO_NVLS_COPY] = {NULL, "nvls_with_copy", MSCC_BULK, OP(ALL_REDUCE), .trips = 3},
-    [MSCC_ALGO_NVLS_IN_PLACE] = {NULL, "nvls_zero_copy", MSCC_BULK, OP(ALL_REDUCE), .trips = 3},
-    [MSCC_ALGO_PLAN] = {"plan", .protocol = MSCC_BULK, .trips = 3},
+    [MSCC_ALGO_NVLS_COPY] = {NULL, "nvls_with_copy", MSCC_SIMPLE, OP(ALL_REDUCE), .trips = 3},
+    [MSCC_ALGO_NVLS_IN_PLACE] = {NULL, "nvls_zero_copy", MSCC_SIMPLE, OP(ALL_REDUCE), .trips = 3},
+    [MSCC_ALGO_PLAN] = {"plan", .protocol = MSCC_SIMPLE, .trips = 3},
 };
 
 const char *mscc_algo_suffix(unsigned algo) {

@@ -2,20 +2,22 @@
 
 #include "base/system.h"
 
-size_t mscc_site_lay_out(mscc_site *site, size_t inbox_bytes, size_t staging_bytes) {
-    const size_t world = (size_t)site->topology.world;
-    const size_t sets = site->grid.most == 1 ? 4 : 2 * (size_t)site->grid.most; /* see staged.h */
-    const size_t packet_slot = inbox_bytes / world / MSCC_GRAIN * MSCC_GRAIN;
-    const size_t inboxes = world * 2 * packet_slot, half = sizeof(mscc_half) + 2 * inboxes;
+size_t mscc_lay_out_scratch(mscc_select_context *context, size_t ll_slot_bytes,
+                            size_t staging_bytes) {
+    const size_t world = (size_t)context->topology.world;
+    const size_t sets =
+        context->grid.most == 1 ? 4 : 2 * (size_t)context->grid.most; /* see staged.h */
+    const size_t packet_slot = ll_slot_bytes / world / MSCC_GRAIN * MSCC_GRAIN;
+    const size_t ll_slots = world * 2 * packet_slot, half = sizeof(mscc_ll_buffer) + 2 * ll_slots;
     const size_t unpacked_at = MSCC_DOORBELL_BYTES + 2 * half;
-    const size_t staging_at = mscc_round_up(unpacked_at + inboxes, 4096);
+    const size_t staging_at = mscc_round_up(unpacked_at + ll_slots, 4096);
     const size_t room = staging_bytes / (sets * world),
                  unit = room >= MSCC_ROUND ? MSCC_ROUND : MSCC_GRAIN;
     const size_t staging_slot = MSCC_MAX_OF(room / unit * unit, (size_t)MSCC_GRAIN);
-    site->layout = (mscc_layout){.half_bytes = (uint32_t)half,
-                                 .packet_slot = (uint32_t)packet_slot,
-                                 .unpacked_at = (uint32_t)unpacked_at,
-                                 .staging_at = (uint32_t)staging_at,
-                                 .staging_slot = (uint32_t)staging_slot};
+    context->layout = (mscc_layout){.ll_buffer_bytes = (uint32_t)half,
+                                    .packet_slot = (uint32_t)packet_slot,
+                                    .unpacked_at = (uint32_t)unpacked_at,
+                                    .staging_at = (uint32_t)staging_at,
+                                    .staging_slot = (uint32_t)staging_slot};
     return staging_at + sets * world * staging_slot;
 }

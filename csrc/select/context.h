@@ -6,8 +6,8 @@
 enum {
     MSCC_GRAIN = 128, /* slots, slices and tiles are whole cache lines, and so whole elements */
     MSCC_ROUND = 32 << 10, /* of a block's copy and sum loops */
-    MSCC_HOST_INBOX_BYTES = 32 << 10,
-    MSCC_GPU_INBOX_BYTES = 1 << 20,
+    MSCC_HOST_LL_SLOT_BYTES = 32 << 10,
+    MSCC_GPU_LL_SLOT_BYTES = 1 << 20,
 };
 
 /* The most teams of a call, and the most that may wait for a late peer. Both are at least 1. */
@@ -15,7 +15,7 @@ typedef struct mscc_grid {
     uint32_t most, waiting;
 } mscc_grid;
 
-typedef struct mscc_site {
+typedef struct mscc_select_context {
     mscc_topology topology;
     mscc_algo algorithm;
     int rank;
@@ -26,14 +26,15 @@ typedef struct mscc_site {
     mscc_state *state;
     mscc_control *control;
     mscc_mappings *mappings;
-    char *arena[MSCC_MAX_RANKS];
+    char *scratch[MSCC_MAX_RANKS];
     struct {
         mscc_operation operation;
         uint64_t bytes; /* 0: none yet */
-        mscc_method method;
+        mscc_algo_choice choice;
     } latest; /* selection */
-} mscc_site;
+} mscc_select_context;
 
-/* Fills in the layout, given the world and the grid, and returns the size of an arena. The
+/* Fills in the layout, given the world and the grid, and returns the size of a scratch. The
  * arguments are what one rank may receive in one of two shots, and what its staging may hold. */
-size_t mscc_site_lay_out(mscc_site *site, size_t inbox_bytes, size_t staging_bytes);
+size_t mscc_lay_out_scratch(mscc_select_context *context, size_t ll_slot_bytes,
+                            size_t staging_bytes);

@@ -6,10 +6,10 @@
  * others are estimates: about four fifths of the nominal rate of fourth-generation NVLink (450 each
  * way) and of sixteen lanes of PCIe 4 (32), and less for packets, which are small writes. */
 static const struct {
-    double launch;         /* what a call costs before it deals with any peer */
-    double trip, per_peer; /* from a store to the last peer's seeing it */
-    double packets, bulk;  /* of one link, or of the whole GPU */
-    double block;          /* what one block can keep moving over a link */
+    double launch;          /* what a call costs before it deals with any peer */
+    double trip, per_peer;  /* from a store to the last peer's seeing it */
+    double packets, simple; /* of one link, or of the whole GPU */
+    double block;           /* what one block can keep moving over a link */
 } fabrics[] = {
     [MSCC_CPU_CACHES] = {200, 150, 50, 1, 8, 0},
     [MSCC_ONE_GPU] = {1100, 750, 200, 1800, 4000, 0},
@@ -17,7 +17,8 @@ static const struct {
     [MSCC_PCIE] = {1500, 2500, 200, 12, 24, 6},
 };
 
-/* Where ranks take turns: a turn that a spinning kernel keeps, and one given up at a gate. */
+/* Where ranks take turns: a turn that a spinning kernel keeps, and one given up at a stream
+ * barrier. */
 static const double whole_turn = 2.2e6, short_turn = 1.5e5;
 
 const char *mscc_fabric_name(mscc_fabric fabric) {
@@ -28,11 +29,11 @@ const char *mscc_fabric_name(mscc_fabric fabric) {
     return names[fabric];
 }
 
-mscc_traffic mscc_model_traffic(int world, mscc_operation operation, mscc_method method,
+mscc_traffic mscc_model_traffic(int world, mscc_operation operation, mscc_algo_choice choice,
                                 double bytes) {
-    const double peers = world - 1, each = mscc_is_ll(method) ? 2 * bytes : bytes;
+    const double peers = world - 1, each = mscc_is_ll(choice) ? 2 * bytes : bytes;
     const double slices = peers * each / world; /* all but one */
-    if (method.pattern != MSCC_RELAY) {
+    if (choice.pattern != MSCC_RSAG) {
         const double senders = mscc_operation_of(operation)->rooted ? 1 : world;
         return (mscc_traffic){senders * peers * each, peers * each};
     }
@@ -41,36 +42,37 @@ mscc_traffic mscc_model_traffic(int world, mscc_operation operation, mscc_method
     return (mscc_traffic){2 * peers * each, 2 * slices};
 }
 
-/* In bulk, a relay also waits for its writes. The host sends its first tile with the greeting,
+/* In bulk, a relay also waits for its writes. The host sends its first tile with the header,
  * which saves it half of the trips, but of a relay it fetches two. */
-static double trips_of(mscc_fabric fabric, mscc_method method) {
-    const double trips = mscc_algos[method.algo].trips;
-    const bool relay = method.pattern == MSCC_RELAY;
-    if (mscc_is_ll(method)) return trips;
-    if (fabric == MSCC_CPU_CACHES) return relay ? trips : trips / 2;
-    return relay ? trips + 0.5 : trips;
+static double trips_of(mscc_fabric fabric, mscc_algo_choice choice) {
+    const double trips = mscc_algos[choice.algo].trips;
+    const bool rsag = choice.pattern == MSCC_RSAG;
+    if (mscc_is_ll(choice)) return trips;
+    if (fabric == MSCC_CPU_CACHES) return rsag ? trips : trips / 2;
+    return rsag ? trips + 0.5 : trips;
 }
 
 double mscc_model_nanoseconds(const mscc_topology *topology, mscc_operation operation,
-                              mscc_method method, double bytes, double kernels) {
+                              mscc_algo_choice choice, double bytes, double kernels) {
     const __typeof__(fabrics[0]) *fabric = &fabrics[topology->fabric];
-    const double sharers = MSCC_MAX_OF(topology->sharers, 1);
-    const double trips = trips_of(topology->fabric, method);
+    const double ranks_per_gpu = MSCC_MAX_OF(topology->ranks_per_gpu, 1);
+    const double trips = trips_of(topology->fabric, choice);
     double waits = trips * (fabric->trip + (topology->world - 1) * fabric->per_peer);
-    if (topology->in_turns) waits = (sharers - 1) * (short_turn + (trips - 1) * whole_turn);
-    const mscc_traffic traffic = mscc_model_traffic(topology->world, operation, method, bytes);
-    double crossing = traffic.busiest * sharers;
+    if (topology->time_sliced)
+        waits = (ranks_per_gpu - 1) * (short_turn + (trips - 1) * whole_turn);
+    const mscc_traffic traffic = mscc_model_traffic(topology->world, operation, choice, bytes);
+    double crossing = traffic.busiest * ranks_per_gpu;
     /* A core's own bytes cost it half as much as a peer's, and a relay leaves it a slice of them.
      */
     if (topology->fabric == MSCC_CPU_CACHES) {
-        crossing += bytes / 2 / (method.pattern == MSCC_RELAY ? topology->world : 1);
+        crossing += bytes / 2 / (choice.pattern == MSCC_RSAG ? topology->world : 1);
     }
     return kernels * (fabric->launch + waits) +
-           crossing / (mscc_is_ll(method) ? fabric->packets : fabric->bulk);
+           crossing / (mscc_is_ll(choice) ? fabric->packets : fabric->simple);
 }
 
 /* Twice what it takes, since a block spends part of its time in meetings. */
 uint32_t mscc_model_blocks(mscc_fabric fabric) {
     if (fabrics[fabric].block == 0) return MSCC_MAX_TEAMS;
-    return (uint32_t)(2 * fabrics[fabric].bulk / fabrics[fabric].block);
+    return (uint32_t)(2 * fabrics[fabric].simple / fabrics[fabric].block);
 }

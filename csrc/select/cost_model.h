@@ -18,17 +18,17 @@ const char *mscc_fabric_name(mscc_fabric fabric);
 typedef struct mscc_topology {
     mscc_fabric fabric;
     int world;
-    int sharers;   /* the most ranks of the job on any one GPU; 0 counts as 1 */
-    bool in_turns; /* some of them share it without MPS */
+    int ranks_per_gpu; /* the most ranks of the job on any one GPU; 0 counts as 1 */
+    bool time_sliced;  /* some of them share it without MPS */
 } mscc_topology;
 
-typedef struct mscc_method {
+typedef struct mscc_algo_choice {
     mscc_algo algo;
     mscc_pattern pattern;
-} mscc_method;
+} mscc_algo_choice;
 
-static inline bool mscc_is_ll(mscc_method method) {
-    return mscc_algos[method.algo].protocol == MSCC_LL;
+static inline bool mscc_is_ll(mscc_algo_choice choice) {
+    return mscc_algos[choice.algo].protocol == MSCC_LL;
 }
 
 /* The bytes that cross between ranks, flags included: in all, and one way on the busiest link. */
@@ -37,10 +37,10 @@ typedef struct mscc_traffic {
 } mscc_traffic;
 
 /* These two are for an even operation on blocks of `bytes`. */
-mscc_traffic mscc_model_traffic(int world, mscc_operation operation, mscc_method method,
+mscc_traffic mscc_model_traffic(int world, mscc_operation operation, mscc_algo_choice choice,
                                 double bytes);
 double mscc_model_nanoseconds(const mscc_topology *topology, mscc_operation operation,
-                              mscc_method method, double bytes, double kernels);
+                              mscc_algo_choice choice, double bytes, double kernels);
 
 /* How many blocks keep a GPU's link busy. The rest of it is for the user's kernels. */
 uint32_t mscc_model_blocks(mscc_fabric fabric);

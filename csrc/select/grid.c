@@ -4,14 +4,14 @@
 
 #include "base/system.h"
 
-static bool is_same_gpu(const mscc_gpu_card *one, const mscc_gpu_card *other) {
+static bool is_same_gpu(const mscc_gpu_info *one, const mscc_gpu_info *other) {
     return memcmp(one->uuid, other->uuid, sizeof one->uuid) == 0;
 }
 
 /* Ranks outside this group may not have chosen their GPUs yet, so they are taken to be spread as
  * the group's are, or else evenly. */
-int mscc_sharers_of(const mscc_gpu_card cards[], int world, int rank) {
-    const mscc_gpu_card *card = &cards[rank];
+int mscc_ranks_on_gpu(const mscc_gpu_info cards[], int world, int rank) {
+    const mscc_gpu_info *card = &cards[rank];
     const uint64_t job = (uint64_t)MSCC_MAX_OF(card->job_size, world);
     uint64_t in_group = 0;
     for (int peer = 0; peer < world; peer++) {
@@ -21,37 +21,39 @@ int mscc_sharers_of(const mscc_gpu_card cards[], int world, int rank) {
     return card->visible_gpus > 1 ? (int)mscc_divide_up(job, (uint64_t)card->visible_gpus) : 1;
 }
 
-mscc_topology mscc_topology_of(const mscc_gpu_card cards[], int world) {
+mscc_topology mscc_topology_of(const mscc_gpu_info cards[], int world) {
     mscc_topology topology = {.fabric = MSCC_ONE_GPU, .world = world};
     for (int rank = 0; rank < world; rank++) {
-        topology.sharers = MSCC_MAX_OF(topology.sharers, mscc_sharers_of(cards, world, rank));
+        topology.ranks_per_gpu =
+            MSCC_MAX_OF(topology.ranks_per_gpu, mscc_ranks_on_gpu(cards, world, rank));
         for (int peer = 0; peer < rank; peer++) {
             const bool same = is_same_gpu(&cards[rank], &cards[peer]);
             if (!same) topology.fabric = MSCC_NVLINK;
-            topology.in_turns |= same && cards[rank].process != cards[peer].process;
+            topology.time_sliced |= same && cards[rank].process != cards[peer].process;
         }
     }
     return topology;
 }
 
-uint32_t mscc_waiting_blocks(int multiprocessors, int sharers) {
-    return sharers > 1 ? (uint32_t)MSCC_MAX_OF(multiprocessors / 2 / (sharers - 1), 1)
-                       : MSCC_MAX_TEAMS;
+uint32_t mscc_waiting_blocks(int multiprocessors, int ranks_per_gpu) {
+    return ranks_per_gpu > 1 ? (uint32_t)MSCC_MAX_OF(multiprocessors / 2 / (ranks_per_gpu - 1), 1)
+                             : MSCC_MAX_TEAMS;
 }
 
 /* Blocks that wait for each other must all be resident. A kernel takes at most half of its rank's
  * share, so that a second group and a pending receive fit beside it. */
-mscc_grid mscc_agree_on_grid(const mscc_gpu_card cards[], const mscc_topology *topology,
+mscc_grid mscc_agree_on_grid(const mscc_gpu_info cards[], const mscc_topology *topology,
                              int64_t setting) {
-    const bool alone = topology->world == 1 && topology->sharers == 1;
+    const bool alone = topology->world == 1 && topology->ranks_per_gpu == 1;
     int64_t most =
         setting != 0 ? setting : mscc_model_blocks(alone ? MSCC_NVLINK : topology->fabric);
     uint32_t waiting = MSCC_MAX_TEAMS;
     for (int rank = 0; rank < topology->world; rank++) {
-        const int sharers = mscc_sharers_of(cards, topology->world, rank);
-        most = MSCC_MIN_OF(most, cards[rank].resident_blocks / sharers / 2);
-        if (topology->in_turns) continue; /* a rank has the whole GPU in its turn */
-        waiting = MSCC_MIN_OF(waiting, mscc_waiting_blocks(cards[rank].multiprocessors, sharers));
+        const int ranks_per_gpu = mscc_ranks_on_gpu(cards, topology->world, rank);
+        most = MSCC_MIN_OF(most, cards[rank].resident_blocks / ranks_per_gpu / 2);
+        if (topology->time_sliced) continue; /* a rank has the whole GPU in its turn */
+        waiting =
+            MSCC_MIN_OF(waiting, mscc_waiting_blocks(cards[rank].multiprocessors, ranks_per_gpu));
     }
     most = MSCC_MAX_OF(most, 1);
     return (mscc_grid){(uint32_t)most, MSCC_MIN_OF((uint32_t)most, waiting)};
@@ -59,12 +61,12 @@ mscc_grid mscc_agree_on_grid(const mscc_gpu_card cards[], const mscc_topology *t
 
 /* A third of the cache is left to the tensors that pass through it. Slots of less than a round
  * would lose more in meetings than they gain. */
-size_t mscc_agree_on_staging(const mscc_gpu_card cards[], int world, mscc_grid grid,
+size_t mscc_agree_on_staging(const mscc_gpu_info cards[], int world, mscc_grid grid,
                              size_t setting) {
     const size_t least = 2 * (size_t)grid.most * (size_t)world * MSCC_ROUND;
     for (int rank = 0; rank < world; rank++) {
         const int share =
-            MSCC_MAX_OF(cards[rank].cache_bytes, 0) / mscc_sharers_of(cards, world, rank);
+            MSCC_MAX_OF(cards[rank].cache_bytes, 0) / mscc_ranks_on_gpu(cards, world, rank);
         setting = MSCC_MIN_OF(setting, MSCC_MAX_OF((size_t)share * 2 / 3, least));
     }
     return setting;

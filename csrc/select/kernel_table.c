@@ -5,15 +5,15 @@
 #include "select/algorithm_table.h"
 
 const mscc_kernel_info mscc_kernels[MSCC_KERNELS] = {
-#define MSCC_KERNEL(name, families, ...) {#name, MSCC_SERVES_##families, {__VA_ARGS__}, 0},
+#define MSCC_KERNEL(name, protocols, ...) {#name, MSCC_SERVES_##protocols, {__VA_ARGS__}, 0},
 #include "kernels/args/kernels.def"
 #undef MSCC_KERNEL
 #define MSCC_PLAN_KERNEL(name, has, ...) {#name, 0, {__VA_ARGS__}, MSCC_HAS_##has},
 #include "kernels/args/plan_kernels.def"
 #undef MSCC_PLAN_KERNEL
-    {.name = "mscc_arrival"},         {.name = "mscc_scout"},
-    {.name = "mscc_transfers"},       {.name = "mscc_far_transfers"},
-    {.name = "mscc_far_exchange"},    {.name = "mscc_repack"},
+    {.name = "mscc_arrival"},         {.name = "mscc_pre_barrier"},
+    {.name = "mscc_transfers"},       {.name = "mscc_net_transfers"},
+    {.name = "mscc_net_exchange"},    {.name = "mscc_repack"},
     {.name = "mscc_copy_word"},       {.name = "mscc_switch_float16"},
     {.name = "mscc_switch_bfloat16"}, {.name = "mscc_switch_float32"},
     {.name = "mscc_switch_probe"},
@@ -21,47 +21,47 @@ const mscc_kernel_info mscc_kernels[MSCC_KERNELS] = {
 
 /* What a kernel must be built for to serve `call`, unless it is for any work. */
 static int work_of(const mscc_call *call) {
-    const bool bulk = call->protocol == MSCC_BULK;
-    if (call->posted && !bulk) return MSCC_ANY_WORK;
+    const bool simple = call->protocol == MSCC_SIMPLE;
+    if (call->pre_entered && !simple) return MSCC_ANY_WORK;
     if (!call->reduces) return MSCC_MOVES;
     const bool scales = call->reduction == MSCC_AVG || call->reduction == MSCC_PREMUL_SUM;
-    const bool sums = bulk ? call->scale != 0 || scales : call->scale != 0 && !call->per_pair;
+    const bool sums = simple ? call->scale != 0 || scales : call->scale != 0 && !call->per_pair;
     return sums ? call->dtype : MSCC_ANY_WORK;
 }
 
 static bool is_full(const mscc_call *call) {
-    const uint32_t both_ways = call->protocol == MSCC_BULK
-                                   ? call->bulk_sends & call->bulk_recvs
+    const uint32_t both_ways = call->protocol == MSCC_SIMPLE
+                                   ? call->simple_sends & call->simple_recvs
                                    : call->packet_sends & call->packet_recvs;
     return call->reduces && call->scale != 0 && !call->per_pair && both_ways == mscc_everyone(call);
 }
 
-static mscc_fit fit_of(const mscc_call *call) {
+static mscc_spec_level level_of(const mscc_call *call) {
     if (!call->regular) return MSCC_RAGGED;
     if (!is_full(call) || !(mscc_algos[call->algo].traits & MSCC_SPECIALISED)) return MSCC_REGULAR;
-    return call->packet_tile <= MSCC_BRIEF_TILE ? MSCC_BRIEF : MSCC_FULL;
+    return call->packet_tile <= MSCC_SINGLE_WORD_TILE ? MSCC_SINGLE_WORD : MSCC_FULL;
 }
 
 mscc_kernel mscc_kernel_for(const mscc_call *call) {
-    const mscc_families family =
-        call->protocol == MSCC_BULK ? MSCC_SERVES_BULK : MSCC_SERVES_PACKETS;
+    const mscc_protocols protocol =
+        call->protocol == MSCC_SIMPLE ? MSCC_SERVES_SIMPLE : MSCC_SERVES_LL;
     const int work = work_of(call);
-    const mscc_fit fit = fit_of(call);
+    const mscc_spec_level level = level_of(call);
     for (mscc_kernel kernel = 0; kernel < mscc_any_collective; kernel++) {
-        const mscc_shape shape = mscc_kernels[kernel].shape;
-        if (shape.work != work || !(mscc_kernels[kernel].families & family) || shape.fit > fit)
+        const mscc_kernel_spec spec = mscc_kernels[kernel].spec;
+        if (spec.work != work || !(mscc_kernels[kernel].protocols & protocol) || spec.level > level)
             continue;
-        if (shape.fit >= MSCC_FULL ? call->world == shape.ranks : call->world <= shape.ranks)
+        if (spec.level >= MSCC_FULL ? call->world == spec.ranks : call->world <= spec.ranks)
             return kernel;
     }
     return mscc_any_collective;
 }
 
-mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_shape shape) {
+mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_kernel_spec spec) {
     for (mscc_kernel kernel = mscc_any_collective + 1; kernel < mscc_any_plan; kernel++) {
         const mscc_kernel_info *info = &mscc_kernels[kernel];
-        if (info->has == needs && info->shape.work == shape.work && info->shape.fit <= shape.fit &&
-            info->shape.ranks >= shape.ranks) {
+        if (info->has == needs && info->spec.work == spec.work && info->spec.level <= spec.level &&
+            info->spec.ranks >= spec.ranks) {
             return kernel;
         }
     }

@@ -11,10 +11,10 @@ typedef enum mscc_kernel {
 #include "kernels/args/plan_kernels.def"
 #undef MSCC_PLAN_KERNEL
     mscc_arrival,
-    mscc_scout,
+    mscc_pre_barrier,
     mscc_transfers,
-    mscc_far_transfers,
-    mscc_far_exchange,
+    mscc_net_transfers,
+    mscc_net_exchange,
     mscc_repack,
     mscc_copy_word,
     mscc_switch_float16, /* in the order of mscc_dtype */
@@ -26,8 +26,8 @@ typedef enum mscc_kernel {
 
 typedef struct mscc_kernel_info {
     const char *name;
-    mscc_families families;
-    mscc_shape shape;
+    mscc_protocols protocols;
+    mscc_kernel_spec spec;
     uint32_t has; /* in one for plans: see MSCC_HAS_WORDS */
 } mscc_kernel_info;
 
@@ -36,4 +36,4 @@ extern const mscc_kernel_info mscc_kernels[MSCC_KERNELS];
 mscc_kernel mscc_kernel_for(const mscc_call *call);
 
 /* For a plan that `needs` that code, and whose steps on words have at most `shape.ranks` chunks. */
-mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_shape shape);
+mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_kernel_spec spec);

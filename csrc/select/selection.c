@@ -8,100 +8,110 @@ static mscc_pattern plain_pattern(mscc_operation operation) {
     return mscc_operation_of(operation)->reduces ? MSCC_REDUCE : MSCC_MOVE;
 }
 
-uint64_t mscc_slice_owners(const mscc_site *site, mscc_operation operation) {
-    return (uint64_t)site->topology.world - (operation == MSCC_OP_BROADCAST);
+uint64_t mscc_slice_owners(const mscc_select_context *context, mscc_operation operation) {
+    return (uint64_t)context->topology.world - (operation == MSCC_OP_BROADCAST);
 }
 
-uint64_t mscc_capacity_of(const mscc_site *site, mscc_operation operation, mscc_method method) {
-    if (!mscc_is_ll(method)) return UINT64_MAX;
-    const uint64_t slots = method.pattern == MSCC_RELAY ? mscc_slice_owners(site, operation) : 2;
-    return slots * site->layout.packet_slot;
+uint64_t mscc_capacity_of(const mscc_select_context *context, mscc_operation operation,
+                          mscc_algo_choice choice) {
+    if (!mscc_is_ll(choice)) return UINT64_MAX;
+    const uint64_t slots = choice.pattern == MSCC_RSAG ? mscc_slice_owners(context, operation) : 2;
+    return slots * context->layout.packet_slot;
 }
 
-static bool can_serve(const mscc_site *site, mscc_operation operation, mscc_method method) {
-    const mscc_algo_info *row = &mscc_algos[method.algo];
-    const int world = site->topology.world;
-    const bool relay = method.pattern == MSCC_RELAY;
-    if (!((relay ? row->sliced : row->whole) >> operation & 1)) return false;
-    if (mscc_is_ll(method)) return !relay || world > 1;
+static bool can_serve(const mscc_select_context *context, mscc_operation operation,
+                      mscc_algo_choice choice) {
+    const mscc_algo_info *row = &mscc_algos[choice.algo];
+    const int world = context->topology.world;
+    const bool rsag = choice.pattern == MSCC_RSAG;
+    if (!((rsag ? row->sliced : row->whole) >> operation & 1)) return false;
+    if (mscc_is_ll(choice)) return !rsag || world > 1;
     const bool has_slices = operation == MSCC_OP_ALL_REDUCE || operation == MSCC_OP_REDUCE;
-    if (site->topology.fabric == MSCC_CPU_CACHES) return !relay || has_slices;
+    if (context->topology.fabric == MSCC_CPU_CACHES) return !rsag || has_slices;
     /* A direct all-reduce is safe in place only as a relay. Relays also spare a root's link, and
      * share its work among all ranks' blocks. */
-    return relay == (has_slices || (operation == MSCC_OP_BROADCAST && world > 2));
+    return rsag == (has_slices || (operation == MSCC_OP_BROADCAST && world > 2));
 }
 
 /* The one that has been asked for, or its fallback. */
-static mscc_algo forced_for(const mscc_site *site, mscc_operation operation) {
-    const mscc_algo algo = site->algorithm;
-    const bool serves = can_serve(site, operation, (mscc_method){algo, plain_pattern(operation)}) ||
-                        can_serve(site, operation, (mscc_method){algo, MSCC_RELAY});
+static mscc_algo forced_for(const mscc_select_context *context, mscc_operation operation) {
+    const mscc_algo algo = context->algorithm;
+    const bool serves =
+        can_serve(context, operation, (mscc_algo_choice){algo, plain_pattern(operation)}) ||
+        can_serve(context, operation, (mscc_algo_choice){algo, MSCC_RSAG});
     return serves ? algo : mscc_algos[algo].fallback;
 }
 
-static mscc_method unless_unmappable(const mscc_site *site, mscc_method method) {
-    const mscc_algo_info *row = &mscc_algos[method.algo];
-    if (row->traits & MSCC_MAPS_TENSORS && !site->may_map) method.algo = row->fallback;
-    return method;
+static mscc_algo_choice unless_unmappable(const mscc_select_context *context,
+                                          mscc_algo_choice choice) {
+    const mscc_algo_info *row = &mscc_algos[choice.algo];
+    if (row->traits & MSCC_MAPS_TENSORS && !context->may_map) choice.algo = row->fallback;
+    return choice;
 }
 
-double mscc_time_of(const mscc_site *site, mscc_operation operation, mscc_method method,
-                    uint64_t bytes) {
-    const uint64_t capacity = mscc_capacity_of(site, operation, method);
+double mscc_time_of(const mscc_select_context *context, mscc_operation operation,
+                    mscc_algo_choice choice, uint64_t bytes) {
+    const uint64_t capacity = mscc_capacity_of(context, operation, choice);
     const uint64_t kernels = bytes <= capacity ? 1 : mscc_divide_up(bytes, capacity);
-    return mscc_model_nanoseconds(&site->topology, operation, method, (double)bytes,
+    return mscc_model_nanoseconds(&context->topology, operation, choice, (double)bytes,
                                   (double)kernels);
 }
 
-mscc_method mscc_select(const mscc_site *site, mscc_operation operation, uint64_t bytes) {
-    const mscc_pattern patterns[] = {plain_pattern(operation), MSCC_RELAY};
-    const mscc_algo forced = forced_for(site, operation);
-    mscc_method best = {MSCC_ALGO_ONE_SHOT, patterns[0]};
+mscc_algo_choice mscc_select(const mscc_select_context *context, mscc_operation operation,
+                             uint64_t bytes) {
+    const mscc_pattern patterns[] = {plain_pattern(operation), MSCC_RSAG};
+    const mscc_algo forced = forced_for(context, operation);
+    mscc_algo_choice best = {MSCC_ALGO_ONE_SHOT, patterns[0]};
     double least = INFINITY;
     MSCC_FOR_ALGORITHMS (algo) {
         if (bytes == 0 || (forced != MSCC_ALGO_AUTO && algo != forced)) continue;
         for (size_t i = 0; i < MSCC_COUNT(patterns); i++) {
-            const mscc_method method = {algo, patterns[i]};
-            if (!can_serve(site, operation, method)) continue;
-            const double time = mscc_time_of(site, operation, method, bytes);
+            const mscc_algo_choice choice = {algo, patterns[i]};
+            if (!can_serve(context, operation, choice)) continue;
+            const double time = mscc_time_of(context, operation, choice, bytes);
             if (time >= least) continue;
             least = time;
-            best = method;
+            best = choice;
         }
     }
-    return unless_unmappable(site, best);
+    return unless_unmappable(context, best);
 }
 
-static bool forces_bulk(const mscc_site *site) {
-    return site->algorithm != MSCC_ALGO_AUTO && mscc_algos[site->algorithm].protocol == MSCC_BULK;
+static bool forces_simple(const mscc_select_context *context) {
+    return context->algorithm != MSCC_ALGO_AUTO &&
+           mscc_algos[context->algorithm].protocol == MSCC_SIMPLE;
 }
 
-mscc_method mscc_select_uneven(const mscc_site *site, mscc_operation operation) {
-    const mscc_algo algo = forces_bulk(site) ? forced_for(site, operation) : MSCC_ALGO_DIRECT;
-    return unless_unmappable(site, (mscc_method){algo, plain_pattern(operation)});
+mscc_algo_choice mscc_select_uneven(const mscc_select_context *context, mscc_operation operation) {
+    const mscc_algo algo =
+        forces_simple(context) ? forced_for(context, operation) : MSCC_ALGO_DIRECT;
+    return unless_unmappable(context, (mscc_algo_choice){algo, plain_pattern(operation)});
 }
 
-/* Both times are linear in the size up to an inbox's capacity, so they cross once. */
-uint64_t mscc_uneven_packet_limit(const mscc_site *site, mscc_operation operation) {
-    if (plain_pattern(operation) != MSCC_MOVE || forces_bulk(site)) return 0;
-    const mscc_method packets = {MSCC_ALGO_ONE_SHOT, MSCC_MOVE},
-                      bulk = {MSCC_ALGO_DIRECT, MSCC_MOVE};
-    const uint64_t most = mscc_capacity_of(site, operation, packets);
+/* Both times are linear in the size up to an LL slot's capacity, so they cross once. */
+uint64_t mscc_uneven_packet_limit(const mscc_select_context *context, mscc_operation operation) {
+    if (plain_pattern(operation) != MSCC_MOVE || forces_simple(context)) return 0;
+    const mscc_algo_choice packets = {MSCC_ALGO_ONE_SHOT, MSCC_MOVE},
+                           simple = {MSCC_ALGO_DIRECT, MSCC_MOVE};
+    const uint64_t most = mscc_capacity_of(context, operation, packets);
     const double lead =
-        mscc_time_of(site, operation, bulk, 0) - mscc_time_of(site, operation, packets, 0);
-    const double lag =
-        mscc_time_of(site, operation, packets, most) - mscc_time_of(site, operation, bulk, most);
-    if (site->algorithm != MSCC_ALGO_AUTO || lag <= 0) return most;
+        mscc_time_of(context, operation, simple, 0) - mscc_time_of(context, operation, packets, 0);
+    const double lag = mscc_time_of(context, operation, packets, most) -
+                       mscc_time_of(context, operation, simple, most);
+    if (context->algorithm != MSCC_ALGO_AUTO || lag <= 0) return most;
     return (uint64_t)((double)most * lead / (lead + lag));
 }
 
-/* A wider grid saves about a tenth of a call's time, and needs a scout: a kernel and a trip more.
+/* A wider grid saves about a tenth of a call's time, and needs a pre-barrier kernel: a kernel and a
+ * trip more.
  */
-uint32_t mscc_bulk_teams(const mscc_site *site, mscc_operation operation, mscc_method method,
-                         uint64_t bytes) {
-    if (site->has_given_grid || site->grid.waiting == site->grid.most) return site->grid.most;
-    const double scout =
-        mscc_time_of(site, operation, (mscc_method){MSCC_ALGO_ONE_SHOT, MSCC_MOVE}, 0);
-    return mscc_time_of(site, operation, method, bytes) / 10 > scout ? site->grid.most
-                                                                     : site->grid.waiting;
+uint32_t mscc_simple_teams(const mscc_select_context *context, mscc_operation operation,
+                           mscc_algo_choice choice, uint64_t bytes) {
+    if (context->has_given_grid || context->grid.waiting == context->grid.most)
+        return context->grid.most;
+    const double pre_barrier =
+        mscc_time_of(context, operation, (mscc_algo_choice){MSCC_ALGO_ONE_SHOT, MSCC_MOVE}, 0);
+    return mscc_time_of(context, operation, choice, bytes) / 10 > pre_barrier
+               ? context->grid.most
+               : context->grid.waiting;
 }

@@ -5,22 +5,24 @@
 #include "select/context.h"
 
 /* For an even operation on blocks of `bytes`. */
-mscc_method mscc_select(const mscc_site *site, mscc_operation operation, uint64_t bytes);
+mscc_algo_choice mscc_select(const mscc_select_context *context, mscc_operation operation,
+                             uint64_t bytes);
 
-/* How much of a block one call of `method` can carry. */
-uint64_t mscc_capacity_of(const mscc_site *site, mscc_operation operation, mscc_method method);
+/* How much of a block one call of `choice` can carry. */
+uint64_t mscc_capacity_of(const mscc_select_context *context, mscc_operation operation,
+                          mscc_algo_choice choice);
 
 /* For an uneven operation, which has no agreed size. Its routes go as packets up to the limit. */
-mscc_method mscc_select_uneven(const mscc_site *site, mscc_operation operation);
-uint64_t mscc_uneven_packet_limit(const mscc_site *site, mscc_operation operation);
+mscc_algo_choice mscc_select_uneven(const mscc_select_context *context, mscc_operation operation);
+uint64_t mscc_uneven_packet_limit(const mscc_select_context *context, mscc_operation operation);
 
 /* How many ranks have a slice in a relay. A broadcast's root has none: it has all to serve. */
-uint64_t mscc_slice_owners(const mscc_site *site, mscc_operation operation);
+uint64_t mscc_slice_owners(const mscc_select_context *context, mscc_operation operation);
 
 /* The most teams that an even operation in bulk should have. */
-uint32_t mscc_bulk_teams(const mscc_site *site, mscc_operation operation, mscc_method method,
-                         uint64_t bytes);
+uint32_t mscc_simple_teams(const mscc_select_context *context, mscc_operation operation,
+                           mscc_algo_choice choice, uint64_t bytes);
 
-/* The nanoseconds that the model expects, with as many kernels as the inboxes' capacity takes. */
-double mscc_time_of(const mscc_site *site, mscc_operation operation, mscc_method method,
-                    uint64_t bytes);
+/* The nanoseconds that the model expects, with as many kernels as the LL slots' capacity takes. */
+double mscc_time_of(const mscc_select_context *context, mscc_operation operation,
+                    mscc_algo_choice choice, uint64_t bytes);

@@ -15,7 +15,7 @@ typedef enum mscc_operation {
     MSCC_OP_ALL_TO_ALL,
     MSCC_OP_SEND,
     MSCC_OP_RECV,
-    MSCC_OP_CREATE, /* of a communicator; only journals have it */
+    MSCC_OP_CREATE, /* of a communicator; only flight recorders have it */
 } mscc_operation;
 
 typedef struct mscc_operation_info {
@@ -45,7 +45,7 @@ static inline uint32_t mscc_pack_kind(mscc_operation operation, mscc_dtype dtype
 enum { MSCC_VARIANT_AT = 48 };
 
 /* Over several nodes a count has the root above this bit, since the kind has no room for one. */
-enum { MSCC_FAR_ROOT_AT = 48 };
+enum { MSCC_NET_ROOT_AT = 48 };
 
 /* All of them. A peer's may be out of range. */
 typedef struct mscc_kind_fields {

@@ -21,35 +21,37 @@ uint64_t mscc_plan_variant(const mscc_request *request) {
 }
 
 /* Programs repeat their calls, and the model costs as much as a short sum on the host. */
-static mscc_method method_for(mscc_site *site, mscc_operation operation, uint64_t bytes) {
-    if (bytes == 0 || site->latest.bytes != bytes || site->latest.operation != operation) {
-        site->latest.operation = operation;
-        site->latest.bytes = bytes;
-        site->latest.method = mscc_select(site, operation, bytes);
+static mscc_algo_choice choice_for(mscc_select_context *context, mscc_operation operation,
+                                   uint64_t bytes) {
+    if (bytes == 0 || context->latest.bytes != bytes || context->latest.operation != operation) {
+        context->latest.operation = operation;
+        context->latest.bytes = bytes;
+        context->latest.choice = mscc_select(context, operation, bytes);
     }
-    return site->latest.method;
+    return context->latest.choice;
 }
 
-mscc_planner mscc_planner_begin(mscc_site *site, const mscc_request *request) {
-    mscc_planner plan = {.site = site, .request = request};
-    const mscc_range *own_send = &request->send[site->rank], *own_recv = &request->recv[site->rank];
-    plan.bytes = request->count * mscc_dtype_of(request->dtype)->size;
-    const bool alone = site->topology.world == 1;
+mscc_tiler mscc_tiler_begin(mscc_select_context *context, const mscc_request *request) {
+    mscc_tiler tiler = {.context = context, .request = request};
+    const mscc_range *own_send = &request->send[context->rank],
+                     *own_recv = &request->recv[context->rank];
+    tiler.bytes = request->count * mscc_dtype_of(request->dtype)->size;
+    const bool alone = context->topology.world == 1;
     if (alone && own_send->at == own_recv->at && request->reduction != MSCC_PREMUL_SUM)
-        plan.bytes = 0;
-    if (mscc_uses_switch(site->algorithm)) {
-        plan.method = (mscc_method){site->algorithm, MSCC_REDUCE};
+        tiler.bytes = 0;
+    if (mscc_uses_switch(context->algorithm)) {
+        tiler.choice = (mscc_algo_choice){context->algorithm, MSCC_REDUCE};
     } else if (request->uneven) {
-        plan.method = mscc_select_uneven(site, request->operation);
+        tiler.choice = mscc_select_uneven(context, request->operation);
     } else {
-        plan.method = method_for(site, request->operation, plan.bytes);
+        tiler.choice = choice_for(context, request->operation, tiler.bytes);
     }
-    plan.piece = mscc_capacity_of(site, request->operation, plan.method);
-    if (plan.method.pattern == MSCC_RELAY && request->operation == MSCC_OP_BROADCAST) {
-        plan.copy_to = *own_recv;
-        plan.copy_from = own_send->at;
+    tiler.piece = mscc_capacity_of(context, request->operation, tiler.choice);
+    if (tiler.choice.pattern == MSCC_RSAG && request->operation == MSCC_OP_BROADCAST) {
+        tiler.copy_to = *own_recv;
+        tiler.copy_from = own_send->at;
     }
-    return plan;
+    return tiler;
 }
 
 /* ---- Routes ---------------------------------------------------------------------------------- */
@@ -60,39 +62,39 @@ static mscc_range part_of(mscc_range range, uint64_t offset, uint64_t most) {
     return (mscc_range){range.at + offset, MSCC_MIN_OF(range.bytes - offset, most)};
 }
 
-static mscc_route route_of(char *arena, mscc_range send, mscc_range recv) {
-    return (mscc_route){.arena = arena,
+static mscc_route route_of(char *scratch, mscc_range send, mscc_range recv) {
+    return (mscc_route){.scratch = scratch,
                         .send = send.at,
                         .send_bytes = send.bytes,
                         .recv = recv.at,
                         .recv_bytes = recv.bytes};
 }
 
-static void route_whole(const mscc_planner *plan, uint64_t bytes, mscc_call *call) {
-    const mscc_request *request = plan->request;
+static void route_whole(const mscc_tiler *tiler, uint64_t bytes, mscc_call *call) {
+    const mscc_request *request = tiler->request;
     for (int peer = 0; peer < call->world; peer++) {
-        call->route[peer] =
-            route_of(plan->site->arena[peer], part_of(request->send[peer], plan->done, bytes),
-                     part_of(request->recv[peer], plan->done, bytes));
+        call->route[peer] = route_of(tiler->context->scratch[peer],
+                                     part_of(request->send[peer], tiler->done, bytes),
+                                     part_of(request->recv[peer], tiler->done, bytes));
     }
     call->slice = call->route[call->rank].recv_bytes;
 }
 
-static void route_slices(const mscc_planner *plan, uint64_t bytes, mscc_call *call) {
-    const mscc_request *request = plan->request;
+static void route_slices(const mscc_tiler *tiler, uint64_t bytes, mscc_call *call) {
+    const mscc_request *request = tiler->request;
     const bool broadcast = request->operation == MSCC_OP_BROADCAST;
     const bool is_root = call->rank == call->root;
-    const uint64_t owners = mscc_slice_owners(plan->site, request->operation);
+    const uint64_t owners = mscc_slice_owners(tiler->context, request->operation);
     const uint64_t slice = mscc_round_up(mscc_divide_up(bytes, owners), MSCC_GRAIN);
     const mscc_range none = {0};
-    const mscc_range input = part_of(request->send[call->root], plan->done, bytes);
+    const mscc_range input = part_of(request->send[call->root], tiler->done, bytes);
     const mscc_range output =
-        broadcast && is_root ? none : part_of(request->recv[call->root], plan->done, bytes);
+        broadcast && is_root ? none : part_of(request->recv[call->root], tiler->done, bytes);
     uint64_t at = 0;
     for (int peer = 0; peer < call->world; peer++) {
         const uint64_t size = broadcast && peer == call->root ? 0 : MSCC_MIN_OF(slice, bytes - at);
-        call->route[peer] =
-            route_of(plan->site->arena[peer], part_of(input, at, size), part_of(output, at, size));
+        call->route[peer] = route_of(tiler->context->scratch[peer], part_of(input, at, size),
+                                     part_of(output, at, size));
         if (peer == call->rank) call->slice = size;
         at += size;
     }
@@ -134,7 +136,7 @@ static void sort_routes(uint64_t packet_limit, mscc_call *call) {
             const uint64_t address = side == 0 ? (uint64_t)route->send : (uint64_t)route->recv;
             const uint16_t bit = (uint16_t)(1 << peer);
             if (bytes > packet_limit) {
-                *(side == 0 ? &call->bulk_sends : &call->bulk_recvs) |= bit;
+                *(side == 0 ? &call->simple_sends : &call->simple_recvs) |= bit;
                 call->longest = MSCC_MAX_OF(call->longest, bytes);
             } else if (bytes != 0) {
                 *(side == 0 ? &call->packet_sends : &call->packet_recvs) |= bit;
@@ -154,38 +156,38 @@ static uint64_t teams_for(uint64_t bytes, uint64_t each, uint64_t most) {
 }
 
 /* Both ends of a bulk route must cut it alike. Returns how many teams this rank needs. */
-static uint64_t cut_bulk(const mscc_planner *plan, mscc_call *call) {
-    const mscc_site *site = plan->site;
-    uint64_t teams = site->grid.most, tile = site->layout.staging_slot;
-    if (teams > 1 && plan->request->uneven) {
+static uint64_t cut_simple(const mscc_tiler *tiler, mscc_call *call) {
+    const mscc_select_context *context = tiler->context;
+    uint64_t teams = context->grid.most, tile = context->layout.staging_slot;
+    if (teams > 1 && tiler->request->uneven) {
         tile = MSCC_MIN_OF(tile, mscc_round_up(UNEVEN_STEP / call->world, LEAST_TILE));
     } else if (teams > 1 && call->longest != 0) {
-        teams =
-            teams_for(call->longest, LEAST_TILE,
-                      mscc_bulk_teams(site, plan->request->operation, plan->method, plan->bytes));
+        teams = teams_for(
+            call->longest, LEAST_TILE,
+            mscc_simple_teams(context, tiler->request->operation, tiler->choice, tiler->bytes));
         const uint64_t rounds = mscc_divide_up(call->longest, teams * tile);
         const uint64_t even = mscc_divide_up(call->longest, teams * rounds);
         /* One round is spread evenly. Many stream from memory a sixth faster in whole rows. */
         tile = MSCC_MIN_OF(tile, mscc_round_up(even, rounds > 1 ? MSCC_ROW : MSCC_GRAIN));
-    } else if (site->topology.fabric == MSCC_CPU_CACHES && call->world > 1 && !call->same_send) {
+    } else if (context->topology.fabric == MSCC_CPU_CACHES && call->world > 1 && !call->same_send) {
         tile = MSCC_MIN_OF(tile, HOST_STEP / (call->world - 1u) / LEAST_TILE * LEAST_TILE);
     }
     call->tile = (uint32_t)tile;
     call->stride = teams * tile;
     const uint64_t own = call->pattern == MSCC_MOVE ? call->longest : call->slice;
     if (call->may_map && own > call->stride) call->draws = (uint32_t)mscc_divide_up(own, tile);
-    call->is_short = call->may_map && call->draws == 0 && own % MSCC_VECTOR == 0;
+    call->one_round = call->may_map && call->draws == 0 && own % MSCC_VECTOR == 0;
     return teams_for(call->longest, tile, teams);
 }
 
 /* Packets carry their own flags, so each rank may cut them as it likes. A thread has more to do for
  * each word when there are more ranks, so then a team gets fewer words. */
-static void cut_routes(const mscc_planner *plan, mscc_call *call) {
-    uint64_t teams = call->protocol == MSCC_BULK ? cut_bulk(plan, call) : 1;
+static void cut_routes(const mscc_tiler *tiler, mscc_call *call) {
+    uint64_t teams = call->protocol == MSCC_SIMPLE ? cut_simple(tiler, call) : 1;
     uint64_t tile = MSCC_MAX_OF(call->packet_bytes, 1u);
-    if (plan->site->grid.most > 1) {
-        const uint64_t for_one_team = MSCC_BRIEF_TILE / (call->world > 4 ? 2u : 1u);
-        teams = MSCC_MAX_OF(teams, teams_for(tile, for_one_team, plan->site->grid.waiting));
+    if (tiler->context->grid.most > 1) {
+        const uint64_t for_one_team = MSCC_SINGLE_WORD_TILE / (call->world > 4 ? 2u : 1u);
+        teams = MSCC_MAX_OF(teams, teams_for(tile, for_one_team, tiler->context->grid.waiting));
         tile = mscc_divide_up(tile, teams);
     }
     call->teams = (uint8_t)teams;
@@ -199,69 +201,70 @@ float mscc_scale_of(mscc_reduction reduction, int ranks) {
     return reduction == MSCC_AVG && (ranks & (ranks - 1)) == 0 ? 1 / (float)ranks : 0;
 }
 
-void mscc_describe_call(const mscc_site *site, const mscc_request *request, mscc_method method,
-                        mscc_call *call) {
+void mscc_describe_call(const mscc_select_context *context, const mscc_request *request,
+                        mscc_algo_choice choice, mscc_call *call) {
     const mscc_dtype_info *dtype = mscc_dtype_of(request->dtype);
     const mscc_operation operation = request->operation;
-    const bool whole_sum = operation == MSCC_OP_ALL_REDUCE && method.pattern == MSCC_REDUCE;
+    const bool whole_sum = operation == MSCC_OP_ALL_REDUCE && choice.pattern == MSCC_REDUCE;
 
     static const mscc_call blank;
     memcpy(call, &blank, offsetof(mscc_call, own));
-    call->state = site->state;
-    call->control = site->control;
-    call->mappings = site->mappings;
+    call->state = context->state;
+    call->control = context->control;
+    call->mappings = context->mappings;
     call->signature = request->part_of ? *request->part_of : mscc_request_signature(request);
-    call->layout = site->layout;
-    call->rank = (uint8_t)site->rank;
-    call->world = (uint8_t)site->topology.world;
-    call->algo = (uint8_t)method.algo;
-    call->protocol = (uint8_t)mscc_algos[method.algo].protocol;
-    call->pattern = (uint8_t)method.pattern;
+    call->layout = context->layout;
+    call->rank = (uint8_t)context->rank;
+    call->world = (uint8_t)context->topology.world;
+    call->algo = (uint8_t)choice.algo;
+    call->protocol = (uint8_t)mscc_algos[choice.algo].protocol;
+    call->pattern = (uint8_t)choice.pattern;
     call->dtype = (uint8_t)request->dtype;
     call->reduction = (uint8_t)request->reduction;
     call->root = (uint8_t)request->root;
     call->reduces = mscc_operation_of(operation)->reduces;
     call->same_send =
-        whole_sum || (method.pattern == MSCC_MOVE &&
+        whole_sum || (choice.pattern == MSCC_MOVE &&
                       (operation == MSCC_OP_ALL_GATHER || operation == MSCC_OP_BROADCAST));
-    call->may_map = mscc_algos[method.algo].traits & MSCC_MAPS_TENSORS;
-    call->early = method.algo == MSCC_ALGO_STAGED && site->grid.most == 1 && !site->has_given_grid;
+    call->may_map = mscc_algos[choice.algo].traits & MSCC_MAPS_TENSORS;
+    call->early =
+        choice.algo == MSCC_ALGO_STAGED && context->grid.most == 1 && !context->has_given_grid;
     call->counted = operation != MSCC_OP_BARRIER;
     call->per_pair = request->uneven;
     call->element_shift = (uint8_t)__builtin_ctz(dtype->size);
     const bool spares = request->part_of
                             ? request->spares_output
-                            : operation == MSCC_OP_BROADCAST && site->rank == request->root;
+                            : operation == MSCC_OP_BROADCAST && context->rank == request->root;
     call->nan = spares ? 0 : dtype->nan;
     call->scale = mscc_scale_of(request->reduction, call->world);
     call->factor = request->factor;
     call->factor_at = request->factor_at;
 }
 
-bool mscc_planner_next(mscc_planner *plan, mscc_call *call) {
-    const mscc_request *request = plan->request;
-    if (plan->started && plan->done >= plan->bytes) return false;
-    mscc_describe_call(plan->site, request, plan->method, call);
-    call->counted &= !plan->started;
-    const uint64_t bytes = MSCC_MIN_OF(plan->bytes - plan->done, plan->piece);
-    if (call->pattern != MSCC_RELAY) {
-        route_whole(plan, request->uneven ? UINT64_MAX : bytes, call);
+bool mscc_tiler_next(mscc_tiler *tiler, mscc_call *call) {
+    const mscc_request *request = tiler->request;
+    if (tiler->started && tiler->done >= tiler->bytes) return false;
+    mscc_describe_call(tiler->context, request, tiler->choice, call);
+    call->counted &= !tiler->started;
+    const uint64_t bytes = MSCC_MIN_OF(tiler->bytes - tiler->done, tiler->piece);
+    if (call->pattern != MSCC_RSAG) {
+        route_whole(tiler, request->uneven ? UINT64_MAX : bytes, call);
     } else {
-        route_slices(plan, bytes, call);
+        route_slices(tiler, bytes, call);
     }
     if (request->uneven) {
         call->balance = balance_of(call);
-        sort_routes(mscc_uneven_packet_limit(plan->site, request->operation), call);
+        sort_routes(mscc_uneven_packet_limit(tiler->context, request->operation), call);
         if (call->longest == 0) {
             call->algo = MSCC_ALGO_ONE_SHOT;
             call->protocol = MSCC_LL;
         }
     } else {
-        sort_routes(call->protocol == MSCC_BULK ? 0 : UINT64_MAX, call);
+        sort_routes(call->protocol == MSCC_SIMPLE ? 0 : UINT64_MAX, call);
     }
-    cut_routes(plan, call);
+    cut_routes(tiler, call);
     call->own = call->route[call->rank];
-    plan->started = true;
-    plan->done += bytes;
+    tiler->started = true;
+    tiler->done += bytes;
     return true;
 }

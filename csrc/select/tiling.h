@@ -55,40 +55,42 @@ static inline mscc_signature mscc_request_signature(const mscc_request *request)
 }
 
 /* The calls that carry out a request. There is one, unless packets carry a message that does not
- * fit an inbox. */
-typedef struct mscc_planner {
-    const mscc_site *site;
+ * fit an LL slot. */
+typedef struct mscc_tiler {
+    const mscc_select_context *context;
     const mscc_request *request;
-    mscc_method method;
+    mscc_algo_choice choice;
     uint64_t bytes, piece, done; /* of a block */
     bool started;
     /* For the engine to copy first: a relay does not write to its root. */
     mscc_range copy_to;
     const char *copy_from;
-} mscc_planner;
+} mscc_tiler;
 
-/* `site`, or a `copy` of it that has the request's algo and blocks in place of its own. */
-static inline mscc_site *mscc_site_for(mscc_site *site, const mscc_request *request,
-                                       mscc_site *copy) {
-    if (MSCC_USUALLY(request->algo == MSCC_ALGO_AUTO && request->blocks == 0)) return site;
-    *copy = *site;
+/* `context`, or a `copy` of it that has the request's algo and blocks in place of its
+ * own. */
+static inline mscc_select_context *mscc_select_context_for(mscc_select_context *context,
+                                                           const mscc_request *request,
+                                                           mscc_select_context *copy) {
+    if (MSCC_USUALLY(request->algo == MSCC_ALGO_AUTO && request->blocks == 0)) return context;
+    *copy = *context;
     if (request->algo != MSCC_ALGO_AUTO) copy->algorithm = request->algo;
     copy->has_given_grid = request->blocks != 0;
-    if (copy->has_given_grid && request->blocks < site->grid.most)
+    if (copy->has_given_grid && request->blocks < context->grid.most)
         copy->grid.most = request->blocks;
     if (copy->grid.waiting > copy->grid.most) copy->grid.waiting = copy->grid.most;
     copy->latest.bytes = 0;
     return copy;
 }
 
-mscc_planner mscc_planner_begin(mscc_site *site, const mscc_request *request);
+mscc_tiler mscc_tiler_begin(mscc_select_context *context, const mscc_request *request);
 
 /* Fills in the next call, apart from its refs. False if there is none. */
-bool mscc_planner_next(mscc_planner *plan, mscc_call *call);
+bool mscc_tiler_next(mscc_tiler *tiler, mscc_call *call);
 
 /* All of a first call that does not depend on its routes. */
-void mscc_describe_call(const mscc_site *site, const mscc_request *request, mscc_method method,
-                        mscc_call *call);
+void mscc_describe_call(const mscc_select_context *context, const mscc_request *request,
+                        mscc_algo_choice choice, mscc_call *call);
 
 /* For mscc_call.scale. */
 float mscc_scale_of(mscc_reduction reduction, int ranks);

@@ -25,26 +25,27 @@ int mscc_unit_of_node(const mscc_nodes *nodes, int node) {
 }
 
 int mscc_place_of(const mscc_nodes *nodes, int rank) {
-    int place = 0;
-    while (mscc_rank_at(nodes, nodes->node_of[rank], place) != rank) place++;
-    return place;
+    int local_rank = 0;
+    while (mscc_rank_at(nodes, nodes->node_of[rank], local_rank) != rank) local_rank++;
+    return local_rank;
 }
 
 static mscc_level *add_level(mscc_nodes *nodes, int count, int span) {
     mscc_level *level = &nodes->level[nodes->levels++];
-    *level = (mscc_level){.count = count, .span = span, .first_dock = nodes->docks, .own = -1};
-    nodes->docks += count - 1;
+    *level = (mscc_level){
+        .count = count, .span = span, .first_net_staging = nodes->net_buffers, .own = -1};
+    nodes->net_buffers += count - 1;
     return level;
 }
 
 static void add_levels(mscc_nodes *nodes) {
     const int head = mscc_node_of_unit(nodes, nodes->unit);
-    const bool on_rail = nodes->place < nodes->rails;
+    const bool on_rail = nodes->local_rank < nodes->rails;
     if (nodes->units < nodes->count) {
         mscc_level *fold = add_level(nodes, 2, 0);
         if (on_rail && nodes->unit < nodes->count - nodes->units) fold->own = nodes->node - head;
         for (int i = 0; i < 2 && fold->own >= 0; i++) {
-            fold->members[i] = mscc_rank_at(nodes, head + i, nodes->place);
+            fold->members[i] = mscc_rank_at(nodes, head + i, nodes->local_rank);
         }
     }
     int span = nodes->units;
@@ -58,7 +59,7 @@ static void add_levels(mscc_nodes *nodes) {
         level->own = (nodes->unit - first_unit) / span;
         for (int i = 0; i < level->count; i++) {
             const int node = mscc_node_of_unit(nodes, first_unit + i * span + nodes->unit % span);
-            level->members[i] = mscc_rank_at(nodes, node, nodes->place);
+            level->members[i] = mscc_rank_at(nodes, node, nodes->local_rank);
         }
     }
 }
@@ -88,7 +89,7 @@ mscc_status mscc_nodes_create(mscc_nodes *nodes, const uint16_t *node_of, int si
     nodes->ranks = nodes->first + nodes->count + 1;
     MSCC_TRY(sort_by_node(nodes));
     for (nodes->units = nodes->count; !has_small_factors(nodes->units);) nodes->units--;
-    nodes->place = mscc_place_of(nodes, rank);
+    nodes->local_rank = mscc_place_of(nodes, rank);
     nodes->unit = mscc_unit_of_node(nodes, nodes->node);
     for (int unit = 0, node = 0; unit < nodes->units; unit++) {
         int ranks = 0;

@@ -16,7 +16,7 @@ enum { MSCC_MOST_LEVELS = 12 };
 typedef struct mscc_level {
     int count; /* of members */
     int span;  /* the units that each member answers for; 0 in the fold */
-    int first_dock;
+    int first_net_staging;
     /* This rank's group. */
     int own; /* its position there, or -1 if it has none */
     int first_unit;
@@ -26,11 +26,11 @@ typedef struct mscc_level {
 typedef struct mscc_nodes {
     int size, count, rails, units;
     int fullest; /* the most ranks that a unit has for one rail */
-    int rank, node, place, unit;
+    int rank, node, local_rank, unit;
     const uint16_t *node_of; /* by rank */
     int *first;              /* by node, and one more: where its ranks start in `ranks` */
     int *ranks;
-    int levels, docks;
+    int levels, net_buffers;
     mscc_level level[MSCC_MOST_LEVELS];
 } mscc_nodes;
 
@@ -47,8 +47,8 @@ static inline int mscc_ranks_on(const mscc_nodes *nodes, int node) {
     return nodes->first[node + 1] - nodes->first[node];
 }
 
-static inline int mscc_rank_at(const mscc_nodes *nodes, int node, int place) {
-    return nodes->ranks[nodes->first[node] + place];
+static inline int mscc_rank_at(const mscc_nodes *nodes, int node, int local_rank) {
+    return nodes->ranks[nodes->first[node] + local_rank];
 }
 
 int mscc_place_of(const mscc_nodes *nodes, int rank);

@@ -67,7 +67,7 @@ bool mscc_find_algo(mscc_collective collective, const char *name, mscc_algo *alg
 }
 
 uint32_t mscc_blocks_for(const mscc_comm *comm, mscc_engine engine, bool is_plan, uint32_t blocks) {
-    return engine == MSCC_CUDA && (is_plan || !comm->cluster) ? blocks : 0;
+    return engine == MSCC_CUDA && (is_plan || !comm->internode) ? blocks : 0;
 }
 
 mscc_status mscc_refuse_switch(mscc_algo algo, const char *reason) {
@@ -97,14 +97,15 @@ mscc_status mscc_comm_set_selector(mscc_comm *comm, mscc_selector selector, void
 static mscc_status check_built_in(const mscc_comm *comm, const built_in *row,
                                   const mscc_invocation *call) {
     const mscc_algo algo = row->algo;
-    if (comm->cluster && algo != MSCC_ALGO_AUTO) {
+    if (comm->internode && algo != MSCC_ALGO_AUTO) {
         while (row->algo != MSCC_ALGO_AUTO) row--;
         return mscc_fail(MSCC_ERR_UNSUPPORTED, "over several nodes the only algorithm is %s",
                          row->algorithm.name);
     }
     if (!mscc_uses_switch(algo)) return MSCC_OK;
     if (call->device == MSCC_CPU) return mscc_algorithm_check(&row->algorithm, MSCC_CPU);
-    if (comm->world > MSCC_SWITCH_RANKS) return mscc_refuse_switch(algo, "it is for up to 8 ranks");
+    if (comm->local_size > MSCC_SWITCH_RANKS)
+        return mscc_refuse_switch(algo, "it is for up to 8 ranks");
     if (call->reduction == MSCC_SUM && call->dtype >= MSCC_FLOAT16 && call->dtype <= MSCC_FLOAT32)
         return MSCC_OK;
     return mscc_refuse_switch(algo, "it only adds up float16, bfloat16 and float32");
@@ -133,7 +134,7 @@ mscc_status mscc_choose_algorithm(const mscc_comm *comm, const mscc_call_options
     call->root = request->root;
     call->device = options->engine == MSCC_CUDA ? (int32_t)options->device : MSCC_CPU;
     call->stream = options->stream;
-    call->rank = comm->group_rank;
+    call->rank = comm->rank;
     call->world_size = comm->size;
     const mscc_algorithm *chosen = options->algorithm;
     if (!chosen && !options->check_only && request->reduction != MSCC_PREMUL_SUM)
@@ -178,9 +179,9 @@ mscc_status mscc_run_users_algorithm(mscc_comm *comm, const mscc_request *reques
     running_for = outer;
     if (status == MSCC_OK) return MSCC_OK;
     mscc_set_error("the user's algorithm for %s failed on rank %d: %s",
-                   mscc_operation_of(request->operation)->name, mscc_own_job_rank(comm),
+                   mscc_operation_of(request->operation)->name, mscc_own_global_rank(comm),
                    mscc_last_error());
-    mscc_health_report(comm, MSCC_ERR_PEER);
+    mscc_watchdog_report(comm, MSCC_ERR_PEER);
     return MSCC_ERR_PEER;
 }
 

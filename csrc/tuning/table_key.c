@@ -21,7 +21,8 @@ static void name_processor(char *name, size_t capacity) {
     if (file) fclose(file);
 }
 
-mscc_hardware mscc_hardware_of(const mscc_comm *comm, const mscc_site *gpu, const char *gpu_name) {
+mscc_hardware mscc_hardware_of(const mscc_comm *comm, const mscc_select_context *gpu,
+                               const char *gpu_name) {
     mscc_hardware hardware = {0};
     mscc_text link = {hardware.link, sizeof hardware.link, 0};
     if (!gpu) {
@@ -31,9 +32,9 @@ mscc_hardware mscc_hardware_of(const mscc_comm *comm, const mscc_site *gpu, cons
         const mscc_topology *topology = &gpu->topology;
         snprintf(hardware.name, sizeof hardware.name, "%s", gpu_name);
         mscc_say(&link, "%s%s", mscc_fabric_name(topology->fabric),
-                 topology->in_turns ? " without MPS" : "");
+                 topology->time_sliced ? " without MPS" : "");
     }
-    if (comm->cluster) mscc_say(&link, ", %s", comm->cluster->net->name);
+    if (comm->internode) mscc_say(&link, ", %s", comm->internode->net->name);
     for (char *at = hardware.name; *at; at++) {
         if (*at < ' ' || *at > '~' || *at == '"' || *at == '\\') *at = ' '; /* for JSON */
     }

@@ -5,4 +5,5 @@
 #include "tuning/tuning_table.h"
 
 /* `gpu` is the CUDA engine's, once that has its scratch, or NULL for the host. */
-mscc_hardware mscc_hardware_of(const mscc_comm *comm, const mscc_site *gpu, const char *gpu_name);
+mscc_hardware mscc_hardware_of(const mscc_comm *comm, const mscc_select_context *gpu,
+                               const char *gpu_name);

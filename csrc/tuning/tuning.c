@@ -51,25 +51,24 @@ void mscc_tuning_destroy(mscc_tuning *tuning) {
 /* Leaves `*choice` as it is if all ranks have the same, and otherwise makes it 0. It goes by mail,
  * since the program may have collectives of its own pending on the host. */
 static mscc_status agree(mscc_comm *comm, mscc_engine engine, uint64_t *choice) {
-    const uint64_t topic = mscc_tagged(MSCC_TAGS_OF_TUNING, (int)engine);
-    if (comm->group_rank != 0) {
-        mscc_mail_send(comm, 0, topic, choice, sizeof *choice, -1);
-        return mscc_mail_receive(comm, 0, topic, choice, sizeof *choice, NULL);
+    const uint64_t oob_tag = mscc_tagged(MSCC_TAGS_OF_TUNING, (int)engine);
+    if (comm->rank != 0) {
+        mscc_oob_send(comm, 0, oob_tag, choice, sizeof *choice, -1);
+        return mscc_oob_recv(comm, 0, oob_tag, choice, sizeof *choice, NULL);
     }
     for (int peer = 1; peer < comm->size; peer++) {
         uint64_t theirs = 0;
-        MSCC_TRY(mscc_mail_receive(comm, peer, topic, &theirs, sizeof theirs, NULL));
+        MSCC_TRY(mscc_oob_recv(comm, peer, oob_tag, &theirs, sizeof theirs, NULL));
         if (theirs != *choice) *choice = 0;
     }
     for (int peer = 1; peer < comm->size; peer++)
-        mscc_mail_send(comm, peer, topic, choice, sizeof *choice, -1);
+        mscc_oob_send(comm, peer, oob_tag, choice, sizeof *choice, -1);
     return MSCC_OK;
 }
 
 /* A job has many groups, so each kind of warning comes once. */
 static mscc_log_level level_of_complaint(const mscc_comm *comm, atomic_flag *made) {
-    return comm->group_rank == 0 && !atomic_flag_test_and_set(made) ? MSCC_LOG_WARNING
-                                                                    : MSCC_LOG_INFO;
+    return comm->rank == 0 && !atomic_flag_test_and_set(made) ? MSCC_LOG_WARNING : MSCC_LOG_INFO;
 }
 
 static void drop_unfit_plans(mscc_comm *comm) {

@@ -6,7 +6,7 @@
 #include "kernels/protocol/ll.h"
 
 MSCC_FN uint32_t mscc_receivers_at(const mscc_team *team, uint32_t first, uint32_t at) {
-    return mscc_reaching(team, first, mscc_by_inbox(team, team->call->packet_sends), true, at);
+    return mscc_reaching(team, first, mscc_by_ll_slot(team, team->call->packet_sends), true, at);
 }
 
 MSCC_FN uint64_t mscc_read_send(const mscc_team *team, const mscc_route *route, uint32_t at) {
@@ -59,8 +59,8 @@ MSCC_FN void mscc_unpack_and_combine(mscc_team *team) {
     const uint32_t start = mscc_packet_share(team), slice = (uint32_t)call->slice;
     const uint32_t peers = mscc_everyone(call) & ~mscc_self(call);
     const uint64_t each = 2 * (uint64_t)call->layout.packet_slot;
-    char *rooms = own->arena + call->layout.unpacked_at;
-    uint64_t *unpacked = team->notes->unpacked;
+    char *rooms = own->scratch + call->layout.unpacked_at;
+    uint64_t *unpacked = team->shared->unpacked;
     if (start >= slice) return;
     MSCC_FOR_PEERS (peer, team) unpacked[peer] = (uint64_t)(rooms + peer * each);
     MSCC_FOR_WORDS (at, team, slice) {
@@ -74,9 +74,9 @@ MSCC_FN void mscc_unpack_and_combine(mscc_team *team) {
         if (team->failed) break;
     }
     if (!mscc_sync(team)) return;
-    const mscc_spread output = {unpacked, 0, own->recv + start, mscc_self(call), true, false};
-    const mscc_spread inputs = {unpacked, start, own->send + start, mscc_everyone(call),
-                                true,     false};
+    const mscc_pointer_set output = {unpacked, 0, own->recv + start, mscc_self(call), true, false};
+    const mscc_pointer_set inputs = {unpacked, start, own->send + start, mscc_everyone(call),
+                                     true,     false};
     mscc_combine(team, output, NULL, inputs, mscc_clip(slice, start, call->packet_tile));
     mscc_sync(team);
 }
@@ -92,9 +92,9 @@ MSCC_FN uint64_t mscc_word_of_slice(mscc_team *team, uint32_t at) {
         }
         return word;
     }
-    if (team->shape.work == MSCC_ANY_WORK) /* mscc_unpack_and_combine has left it in its place */
+    if (team->spec.work == MSCC_ANY_WORK) /* mscc_unpack_and_combine has left it in its place */
         return mscc_word_at(team, call->own.recv, call->slice, at);
     const uint64_t own = mscc_loops_back(team) ? 0 : mscc_read_send(team, &call->own, at);
     return mscc_sum_words(
-        team, mscc_get_words(team, 0, 0, mscc_by_inbox(team, mscc_everyone(call)), at, own));
+        team, mscc_get_words(team, 0, 0, mscc_by_ll_slot(team, mscc_everyone(call)), at, own));
 }

@@ -4,10 +4,10 @@
 
 #include "kernels/algorithms/one_shot.h"
 
-enum { MSCC_SWAP_ROWS = 4 };
+enum { MSCC_TWO_RANK_ROWS = 4 };
 
-MSCC_FN bool mscc_is_swap(const mscc_team *team) {
-    return mscc_is_full(team) && team->shape.ranks == 2 && team->call->pattern == MSCC_REDUCE;
+MSCC_FN bool mscc_is_two_rank_one_shot(const mscc_team *team) {
+    return mscc_is_full(team) && team->spec.ranks == 2 && team->call->pattern == MSCC_REDUCE;
 }
 
 MSCC_FN const mscc_route *mscc_other_route(const mscc_team *team) {
@@ -16,13 +16,13 @@ MSCC_FN const mscc_route *mscc_other_route(const mscc_team *team) {
 
 #define MSCC_FOR_ROWS(row) \
     MSCC_UNROLLED          \
-    for (uint32_t row = 0; (row) < MSCC_SWAP_ROWS; (row)++)
+    for (uint32_t row = 0; (row) < MSCC_TWO_RANK_ROWS; (row)++)
 
 /* This lane's first offset in each batch of rows. */
 #define MSCC_FOR_BANDS(at, team)                                          \
     MSCC_ROLLED                                                           \
     for (uint32_t at = mscc_first_word(team); mscc_is_in_share(team, at); \
-         (at) = mscc_in_row(at, MSCC_SWAP_ROWS))
+         (at) = mscc_in_row(at, MSCC_TWO_RANK_ROWS))
 
 MSCC_FN mscc_words mscc_read_rows(const mscc_team *team, const mscc_route *route, uint32_t at) {
     mscc_words words = mscc_repeat(0);
@@ -38,11 +38,11 @@ MSCC_FN void mscc_send_rows(const mscc_team *team, mscc_words ahead) {
     MSCC_FOR_BANDS (at, team) {
         MSCC_FOR_ROWS (row) {
             const uint32_t word_at = mscc_in_row(at, row);
-            mscc_pair_store_if(mscc_is_in_share(team, word_at),
+            mscc_ll16_store_if(mscc_is_in_share(team, word_at),
                                mscc_outbox(team, team->call->rank ^ 1u, 0, word_at),
-                               mscc_pair_of(ahead.of[row], team->flag));
+                               mscc_ll16_of(ahead.of[row], team->flag));
         }
-        ahead = mscc_read_rows(team, route, mscc_in_row(at, MSCC_SWAP_ROWS));
+        ahead = mscc_read_rows(team, route, mscc_in_row(at, MSCC_TWO_RANK_ROWS));
     }
 }
 
@@ -50,22 +50,22 @@ MSCC_FN void mscc_send_rows(const mscc_team *team, mscc_words ahead) {
 MSCC_FN mscc_words mscc_await_rows(mscc_team *team, uint32_t at) {
     const uint32_t other = team->call->rank ^ 1u;
     mscc_words words = mscc_repeat(0);
-    mscc_patience patience = mscc_new_patience();
+    mscc_spin spin = mscc_new_spin();
     uint32_t lacks;
     do {
-        mscc_pair pairs[MSCC_SWAP_ROWS];
+        mscc_ll16 pairs[MSCC_TWO_RANK_ROWS];
         lacks = 0;
         MSCC_FOR_ROWS (row) {
             const uint32_t word_at = mscc_in_row(at, row);
-            pairs[row] = mscc_pair_of(0, team->flag);
-            mscc_pair_load_if(mscc_is_in_share(team, word_at), mscc_inbox(team, other, 0, word_at),
-                              &pairs[row]);
+            pairs[row] = mscc_ll16_of(0, team->flag);
+            mscc_ll16_load_if(mscc_is_in_share(team, word_at),
+                              mscc_ll_slot(team, other, 0, word_at), &pairs[row]);
         }
         MSCC_FOR_ROWS (row) {
-            lacks |= mscc_pair_lacks(pairs[row], team->flag);
-            words.of[row] = mscc_pair_data(pairs[row]);
+            lacks |= mscc_ll16_lacks(pairs[row], team->flag);
+            words.of[row] = mscc_ll16_data(pairs[row]);
         }
-    } while (lacks != 0 && mscc_keep_waiting(team, &patience, 1u << other));
+    } while (lacks != 0 && mscc_keep_waiting(team, &spin, 1u << other));
     return words;
 }
 

@@ -1,11 +1,11 @@
 /* What the direct and staged families share: which routes a tile belongs to. */
 #pragma once
 
-#include "kernels/protocol/header.h"
+#include "kernels/protocol/barrier.h"
 
 /* Those of `ranks` whose routes, this rank's sends or else its receives, reach `at`. In an even
  * call all count as long as the longest, and a relay's shorter slices have empty tiles. */
-MSCC_FN uint32_t mscc_bulk_at(const mscc_team *team, uint32_t ranks, bool sends, uint64_t at) {
+MSCC_FN uint32_t mscc_routes_at(const mscc_team *team, uint32_t ranks, bool sends, uint64_t at) {
     const mscc_call *call = team->call;
     if (mscc_is_full(team) || !call->per_pair)
         return at < call->longest ? mscc_routes(team, ranks) : 0;
@@ -19,17 +19,17 @@ MSCC_FN uint32_t mscc_bulk_at(const mscc_team *team, uint32_t ranks, bool sends,
 }
 
 MSCC_FN uint32_t mscc_sends_at(const mscc_team *team, uint64_t at) {
-    return mscc_bulk_at(team, team->call->bulk_sends, true, at);
+    return mscc_routes_at(team, team->call->simple_sends, true, at);
 }
 
 MSCC_FN uint32_t mscc_recvs_at(const mscc_team *team, uint64_t at) {
-    return mscc_bulk_at(team, team->call->bulk_recvs, false, at);
+    return mscc_routes_at(team, team->call->simple_recvs, false, at);
 }
 
 /* The ranks to meet over the tile at `at`. Each of them counts us among its own. */
 MSCC_FN uint32_t mscc_partners_at(const mscc_team *team, uint64_t at) {
     const mscc_call *call = team->call;
-    if (!mscc_is_full(team) && call->pattern == MSCC_RELAY)
+    if (!mscc_is_full(team) && call->pattern == MSCC_RSAG)
         return at < call->longest ? mscc_everyone(call) : 0;
     return mscc_sends_at(team, at) | mscc_recvs_at(team, at);
 }
@@ -41,5 +41,5 @@ MSCC_FN uint32_t mscc_sources(const mscc_team *team) {
 }
 
 MSCC_FN uint32_t mscc_targets(const mscc_team *team) {
-    return team->call->pattern == MSCC_RELAY ? team->call->targets : mscc_self(team->call);
+    return team->call->pattern == MSCC_RSAG ? team->call->targets : mscc_self(team->call);
 }

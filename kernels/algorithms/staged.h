@@ -6,7 +6,7 @@
  * posted in and leaves alone between the two meetings.
  *
  * Steps alternate between two sets of slots, so a slot is posted in again only after a meeting or a
- * sync that its readers came to when they were done with it. The greetings play that part between
+ * sync that its readers came to when they were done with it. The headers play that part between
  * calls.
  *
  * A rank that has a single team, and knows that it will be staged, saves a trip: it posts the first
@@ -18,12 +18,12 @@
 
 #include "kernels/algorithms/simple.h"
 
-/* On a GPU the greeting has no fence, so it cannot stand for a meeting. */
+/* On a GPU the header has no fence, so it cannot stand for a meeting. */
 MSCC_FN bool mscc_is_early(const mscc_team *team) {
     return mscc_lanes() == 1 && team->call->early;
 }
 
-/* The offset, in any rank's arena, of what this team posts there for `receiver` in `step`. */
+/* The offset, in any rank's scratch, of what this team posts there for `receiver` in `step`. */
 MSCC_FN uint64_t mscc_slot(const mscc_team *team, uint32_t step, uint32_t receiver) {
     const mscc_call *call = team->call;
     const uint32_t set = mscc_is_early(team) && step == 0 ? 2 + team->flag % 2 : step % 2;
@@ -32,7 +32,7 @@ MSCC_FN uint64_t mscc_slot(const mscc_team *team, uint32_t step, uint32_t receiv
 }
 
 MSCC_FN char *mscc_own_slot(const mscc_team *team, uint32_t step, uint32_t receiver) {
-    return team->call->own.arena + mscc_slot(team, step, receiver);
+    return team->call->own.scratch + mscc_slot(team, step, receiver);
 }
 
 /* The slot in which any rank posts for `receiver`. A range that all get is posted once. */
@@ -53,17 +53,17 @@ MSCC_FN char *mscc_slice_slot(const mscc_team *team, uint32_t step, uint32_t own
     const uint32_t keeper = mscc_answers_each(team) ? team->call->rank
                             : mscc_world(team) == 2 ? owner ^ 1
                                                     : owner;
-    return team->call->route[keeper].arena + mscc_slot(team, step, owner);
+    return team->call->route[keeper].scratch + mscc_slot(team, step, owner);
 }
 
 MSCC_FN void mscc_staged_post(mscc_team *team, uint32_t step, uint64_t at) {
     const mscc_call *call = team->call;
     uint32_t receivers = mscc_sends_at(team, at) & ~mscc_self(call);
     if (call->same_send) receivers &= 0u - receivers;
-    MSCC_FOR_CREWS (crew, receivers) {
-        const mscc_route *route = &call->route[crew.peer];
-        char *slot = mscc_own_slot(team, step, mscc_slot_for(call, crew.peer));
-        mscc_copy(crew, slot, route->send + at, mscc_clip(route->send_bytes, at, call->tile),
+    MSCC_FOR_WARP_GROUPS (warp_group, receivers) {
+        const mscc_route *route = &call->route[warp_group.peer];
+        char *slot = mscc_own_slot(team, step, mscc_slot_for(call, warp_group.peer));
+        mscc_copy(warp_group, slot, route->send + at, mscc_clip(route->send_bytes, at, call->tile),
                   MSCC_INTO_STAGING);
     }
 }
@@ -72,57 +72,59 @@ MSCC_FN void mscc_staged_post(mscc_team *team, uint32_t step, uint64_t at) {
 MSCC_FN void mscc_staged_collect(mscc_team *team, uint32_t step, uint64_t at, uint32_t senders,
                                  bool slice) {
     const mscc_call *call = team->call;
-    mscc_haul haul;
-    mscc_open_haul(&haul);
-    MSCC_FOR_CREWS (crew, mscc_recvs_at(team, at) & senders) {
-        const mscc_route *route = &call->route[crew.peer];
-        const char *posted = route->arena + mscc_slot(team, step, mscc_slot_for(call, call->rank));
-        const char *from = slice                     ? mscc_slice_slot(team, step, crew.peer)
-                           : crew.peer == call->rank ? route->send + at
-                                                     : posted;
-        mscc_collect(&haul, crew, route->recv + at, from,
+    mscc_copy_batch copies;
+    mscc_open_copy_batch(&copies);
+    MSCC_FOR_WARP_GROUPS (warp_group, mscc_recvs_at(team, at) & senders) {
+        const mscc_route *route = &call->route[warp_group.peer];
+        const char *posted =
+            route->scratch + mscc_slot(team, step, mscc_slot_for(call, call->rank));
+        const char *from = slice ? mscc_slice_slot(team, step, warp_group.peer)
+                           : warp_group.peer == call->rank ? route->send + at
+                                                           : posted;
+        mscc_collect(&copies, warp_group, route->recv + at, from,
                      mscc_clip(route->recv_bytes, at, call->tile));
     }
-    mscc_close_haul(&haul);
+    mscc_close_copy_batch(&copies);
 }
 
 MSCC_FN void mscc_staged_combine(mscc_team *team, uint32_t step, uint64_t at) {
     const mscc_call *call = team->call;
     const uint32_t targets = mscc_targets(team);
-    const uint64_t *arenas = team->notes->arena;
+    const uint64_t *scratches = team->shared->scratch;
     const uint32_t served = mscc_answers_each(team) ? targets : targets & mscc_self(call);
-    const mscc_spread output = {arenas,
-                                mscc_answers_each(team) ? mscc_slot(team, step, call->rank) : 0,
-                                call->own.recv + at,
-                                served,
-                                true,
-                                true};
-    const mscc_spread inputs = {arenas,
-                                mscc_slot(team, step, mscc_slot_for(call, call->rank)),
-                                call->own.send + at,
-                                mscc_sources(team),
-                                true,
-                                true};
+    const mscc_pointer_set output = {
+        scratches,
+        mscc_answers_each(team) ? mscc_slot(team, step, call->rank) : 0,
+        call->own.recv + at,
+        served,
+        true,
+        true};
+    const mscc_pointer_set inputs = {scratches,
+                                     mscc_slot(team, step, mscc_slot_for(call, call->rank)),
+                                     call->own.send + at,
+                                     mscc_sources(team),
+                                     true,
+                                     true};
     char *for_peers = targets & ~served ? mscc_slice_slot(team, step, call->rank) : NULL;
     if (at >= call->slice) return;
     mscc_combine(team, output, for_peers, inputs, mscc_clip(call->slice, at, call->tile));
 }
 
-MSCC_FN bool mscc_staged(mscc_team *team, uint32_t obstacles) {
-    (void)obstacles;
+MSCC_FN bool mscc_staged(mscc_team *team, uint32_t peer_flags) {
+    (void)peer_flags;
     const mscc_call *call = team->call;
-    const bool relay = call->pattern == MSCC_RELAY;
+    const bool rsag = call->pattern == MSCC_RSAG;
     const uint64_t first = (uint64_t)team->index * call->tile;
     if (first >= call->longest) return true;
-    MSCC_FOR_PEERS (peer, team) team->notes->arena[peer] = (uint64_t)call->route[peer].arena;
+    MSCC_FOR_PEERS (peer, team) team->shared->scratch[peer] = (uint64_t)call->route[peer].scratch;
     uint32_t step = 0;
     /* A relay takes one more step, to collect the last tile. */
-    MSCC_FOR_TILES (at, team, call->longest + (relay ? call->stride : 0)) {
+    MSCC_FOR_TILES (at, team, call->longest + (rsag ? call->stride : 0)) {
         /* Of two ranks, other lanes may still be collecting from the slot that comes next. */
-        if (relay && step >= 2 && mscc_world(team) == 2) mscc_sync(team);
+        if (rsag && step >= 2 && mscc_world(team) == 2) mscc_sync(team);
         if (step != 0 || !mscc_is_early(team)) {
             mscc_staged_post(team, step, at);
-            mscc_meet(team, mscc_partners_at(team, relay ? first : at), step + 1, true);
+            mscc_peer_barrier(team, mscc_partners_at(team, rsag ? first : at), step + 1, true);
             if (!mscc_sync(team)) break;
         }
         if (mscc_only_moves(team)) {
@@ -130,7 +132,7 @@ MSCC_FN bool mscc_staged(mscc_team *team, uint32_t obstacles) {
         } else {
             mscc_staged_combine(team, step, at);
         }
-        if (relay && step > 0) {
+        if (rsag && step > 0) {
             mscc_staged_collect(team, step - 1, at - call->stride, ~mscc_self(call), true);
         }
         step++;

@@ -10,8 +10,8 @@
 MSCC_FN void mscc_finish_slices(mscc_team *team) {
     const mscc_call *call = team->call;
     const bool passes_on = (call->targets & ~mscc_self(call)) != 0;
-    const uint32_t targets = mscc_by_inbox(team, call->targets);
-    if (team->shape.work == MSCC_ANY_WORK && call->reduces) {
+    const uint32_t targets = mscc_by_ll_slot(team, call->targets);
+    if (team->spec.work == MSCC_ANY_WORK && call->reduces) {
         mscc_unpack_and_combine(team);
         if (!passes_on || team->failed) return;
     }

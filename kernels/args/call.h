@@ -34,10 +34,10 @@ enum {
     MSCC_MAX_TEAMS = 128,
     MSCC_BLOCK_THREADS = 512, /* a warp for each of MSCC_MAX_RANKS */
     MSCC_CACHE_SLOTS = 4096,
-    MSCC_GREETING_FIELDS = 8,
+    MSCC_HDR_WORDS = 8,
 };
 
-/* ---- The arena: scratch that every rank owns and all its peers map
+/* ---- The scratch: scratch that every rank owns and all its peers map
  * -------------------------------
  *
  *   doorbell | half 0 | half 1 | unpacked | staging
@@ -54,19 +54,19 @@ typedef uint64_t mscc_packet;
 #define MSCC_FLAG_PERIOD 0x80000000u
 #endif
 
-/* The start of a half. An inbox for each sender follows. One shot may fill all of it, and each of
+/* The start of a half. An LL slot for each sender follows. One shot may fill all of it, and each of
  * two shots half. */
-typedef struct mscc_half {
-    mscc_packet greeting[MSCC_MAX_RANKS][MSCC_GREETING_FIELDS][2]; /* by sender */
-    mscc_packet signal[MSCC_MAX_TEAMS][MSCC_MAX_RANKS];            /* by team and sender */
-} mscc_half;
+typedef struct mscc_ll_buffer {
+    mscc_packet header[MSCC_MAX_RANKS][MSCC_HDR_WORDS][2]; /* by sender */
+    mscc_packet signal[MSCC_MAX_TEAMS][MSCC_MAX_RANKS];    /* by team and sender */
+} mscc_ll_buffer;
 
 enum { MSCC_DOORBELL_BYTES = 512 }; /* its first word is set while a team of the host sleeps */
 
 typedef struct mscc_layout {
-    uint32_t half_bytes;
-    uint32_t packet_slot;  /* the data bytes of half an inbox */
-    uint32_t unpacked_at;  /* private room for the data of all inboxes */
+    uint32_t ll_buffer_bytes;
+    uint32_t packet_slot;  /* the data bytes of half an LL slot */
+    uint32_t unpacked_at;  /* private room for the data of all LL slots */
     uint32_t staging_at;   /* slots by team, set (see staged.h) and receiver */
     uint32_t staging_slot; /* bytes */
 } mscc_layout;
@@ -86,8 +86,7 @@ typedef enum mscc_algo {
     MSCC_ALGOS,
 } mscc_algo;
 
-typedef enum mscc_protocol { MSCC_LL, MSCC_BULK } mscc_protocol;
-#define MSCC_SIMPLE MSCC_BULK
+typedef enum mscc_protocol { MSCC_LL, MSCC_SIMPLE } mscc_protocol;
 
 typedef enum mscc_trait {
     MSCC_MAPS_TENSORS = 1, /* it reads or writes peers' own tensors, through the channel cache */
@@ -105,8 +104,8 @@ typedef struct __attribute__((aligned(16))) mscc_mapping {
 
 typedef mscc_mapping mscc_mappings[MSCC_CACHE_SLOTS][MSCC_MAX_RANKS];
 
-/* The teams of one call add MSCC_TICKET to `entered`, and again to `left`, between them. */
-enum { MSCC_TICKET = 256 };
+/* The teams of one call add MSCC_EPOCH_UNIT to `entered`, and again to `left`, between them. */
+enum { MSCC_EPOCH_UNIT = 256 };
 
 enum { MSCC_FAILED = 1, MSCC_DESTROYED = 2 /* while a graph may have its kernels */ };
 
@@ -116,9 +115,10 @@ typedef struct mscc_state {
     uint64_t failed; /* 0, MSCC_FAILED or MSCC_DESTROYED; one load gets it and `left` */
     uint64_t entered;
     uint64_t calls[MSCC_ALGOS];
-    uint64_t spoilt; /* 1 + the latest call whose outputs one team has spoilt for all */
-    uint32_t drawn;  /* the tiles that a direct call's teams have drawn; 0 after a good one */
-    uint32_t sealed; /* the arenas have been freed, though a graph may still have the kernels */
+    uint64_t nan_filled; /* 1 + the latest call whose outputs one team has spoilt for all */
+    uint32_t drawn;      /* the tiles that a direct call's teams have drawn; 0 after a good one */
+    uint32_t
+        sealed; /* the scratch buffers have been freed, though a graph may still have the kernels */
 } mscc_state;
 
 typedef enum mscc_fault_kind {
@@ -157,7 +157,7 @@ typedef struct mscc_fault {
 
 /* How teams and the service thread talk. It is in host memory, pinned for a GPU, and teams come
  * here only in slow paths. */
-typedef struct mscc_beacon {
+typedef struct mscc_status_block {
     uint64_t abort;                   /* from the host: give up */
     uint64_t gone;                    /* from the host: a mask of ranks that will send no more */
     uint64_t awaited[MSCC_MAX_RANKS]; /* from the teams: 1 + the call that is waiting for a rank */
@@ -171,23 +171,23 @@ typedef struct mscc_beacon {
     /* The rank of the group that each of those places stands for. In exchanges between nodes the
      * teams write that, and the host answers with 1 + the rank if it has gone. */
     uint64_t ranks[MSCC_MAX_RANKS], gone_ranks[MSCC_MAX_RANKS];
-} mscc_beacon;
+} mscc_status_block;
 
 /* In host memory too. */
 typedef struct mscc_control {
-    mscc_beacon beacon;
+    mscc_status_block status_block;
     mscc_mappings *mappings; /* from the service thread; NULL once the group has been freed */
 } mscc_control;
 
 /* In host memory that all ranks map, where they take turns on a GPU: see shared_gpu.h. */
-typedef struct mscc_gate {
+typedef struct mscc_stream_barrier {
     uint64_t open;    /* the stream waits for its low half to be 1 */
     uint64_t arrived; /* 1 + the latest call that this rank has come to */
-} mscc_gate;
+} mscc_stream_barrier;
 
-typedef struct mscc_gates {
-    mscc_gate *of[MSCC_MAX_RANKS];
-} mscc_gates;
+typedef struct mscc_stream_barriers {
+    mscc_stream_barrier *of[MSCC_MAX_RANKS];
+} mscc_stream_barriers;
 
 /* ---- One call -------------------------------------------------------------------------------- */
 
@@ -195,12 +195,12 @@ typedef struct mscc_gates {
 typedef enum mscc_pattern {
     MSCC_MOVE,   /* what a rank sends to a peer lands in the peer's range for that rank */
     MSCC_REDUCE, /* what all ranks send to a rank is reduced into that rank's own range */
-    MSCC_RELAY,  /* each rank reduces a slice, or takes it from the root, and passes it on */
+    MSCC_RSAG,   /* each rank reduces a slice, or takes it from the root, and passes it on */
 } mscc_pattern;
 
 /* This rank's dealings with one rank, itself included. */
 typedef struct mscc_route {
-    char *arena;
+    char *scratch;
     const char *send;
     char *recv;
     uint64_t send_bytes, recv_bytes;
@@ -214,24 +214,24 @@ typedef struct mscc_call {
     mscc_layout layout;
     uint8_t rank, world, teams;
     uint8_t algo, protocol, pattern, dtype, reduction;
-    uint8_t root;          /* MSCC_RELAY: the only source, unless `reduces` */
+    uint8_t root;          /* MSCC_RSAG: the only source, unless `reduces` */
     bool reduces;          /* all ranks are sources */
     bool same_send;        /* all ranks get the range that this one sends to itself */
     bool may_map;          /* headers say where peers have mapped the tensors */
     bool captured;         /* this is a graph's node */
     bool overlaps;         /* the next kernel may be invited to start before this one ends */
     bool counted;          /* false for the later pieces of a call that was cut up */
-    bool posted;           /* an earlier kernel has entered and greeted, and sent any one shot */
-    bool early;            /* the greeting follows the first staged tile, and is its meeting */
+    bool pre_entered;      /* an earlier kernel has entered and greeted, and sent any one shot */
+    bool early;            /* the header follows the first staged tile, and is its meeting */
     bool per_pair;         /* signatures hold each pair's own count */
-    bool is_short;         /* it may be direct, and then takes one round of whole vectors */
+    bool one_round;        /* it may be direct, and then takes one round of whole vectors */
     bool regular;          /* all packet routes are as long, and are aligned, whole words */
     uint8_t element_shift; /* from a count to bytes */
     uint8_t nan;           /* what to fill the outputs with on giving up; 0 leaves them */
 
     /* Masks of the routes that go as packets and of those that go in bulk. */
-    uint16_t packet_sends, packet_recvs, bulk_sends, bulk_recvs;
-    uint16_t targets; /* MSCC_RELAY: the ranks that get the slices */
+    uint16_t packet_sends, packet_recvs, simple_sends, simple_recvs;
+    uint16_t targets; /* MSCC_RSAG: the ranks that get the slices */
 
     /* With `per_pair`: a hash of each size that this rank sends, minus that of each that it
      * expects. All ranks' add up to 0 if every pair agrees. */
@@ -260,27 +260,27 @@ typedef struct mscc_call {
  * instructions, and the compiler drops those that the kernel cannot need. */
 enum { MSCC_ANY_WORK = -1, MSCC_MOVES = -2 };
 
-typedef enum mscc_families {
-    MSCC_SERVES_PACKETS = 1,
-    MSCC_SERVES_BULK = 2,
+typedef enum mscc_protocols {
+    MSCC_SERVES_LL = 1,
+    MSCC_SERVES_SIMPLE = 2,
     MSCC_SERVES_ALL = 3,
-} mscc_families;
+} mscc_protocols;
 
 /* Each promises what those before it do. */
-typedef enum mscc_fit {
+typedef enum mscc_spec_level {
     MSCC_RAGGED,
-    MSCC_REGULAR, /* as in mscc_call */
-    MSCC_FULL,    /* exactly that many ranks, a sum with a `scale`, and no empty route */
-    MSCC_BRIEF,   /* a packet tile has at most MSCC_BRIEF_TILE bytes */
-} mscc_fit;
+    MSCC_REGULAR,     /* as in mscc_call */
+    MSCC_FULL,        /* exactly that many ranks, a sum with a `scale`, and no empty route */
+    MSCC_SINGLE_WORD, /* a packet tile has at most MSCC_SINGLE_WORD_TILE bytes */
+} mscc_spec_level;
 
-/* A word for each of a block's threads, but for the warp that greets and the doorkeeper's. */
-enum { MSCC_BRIEF_TILE = (MSCC_BLOCK_THREADS - 64) * 8 };
+/* A word for each of a block's threads, but for the warp that greets and the leader's. */
+enum { MSCC_SINGLE_WORD_TILE = (MSCC_BLOCK_THREADS - 64) * 8 };
 
-typedef struct mscc_shape {
+typedef struct mscc_kernel_spec {
     int work;       /* MSCC_ANY_WORK, MSCC_MOVES, or the dtype of the sums that are all it does */
     uint32_t ranks; /* at most */
-    mscc_fit fit;
-} mscc_shape;
+    mscc_spec_level level;
+} mscc_kernel_spec;
 
-#define MSCC_ANY_SHAPE {MSCC_ANY_WORK, MSCC_MAX_RANKS, MSCC_RAGGED}
+#define MSCC_ANY_SPEC {MSCC_ANY_WORK, MSCC_MAX_RANKS, MSCC_RAGGED}

@@ -5,11 +5,11 @@
 
 enum { MSCC_FIFO_ENTRIES = 256 };
 
-/* Where a request starts. It ends in the peer's docks, or at the channel's other end. */
+/* Where a request starts. It ends in the peer's staging buffers, or at the channel's other end. */
 typedef enum mscc_region_kind {
     MSCC_SENDING_END = MSCC_SEND,
     MSCC_RECEIVING_END = MSCC_RECV,
-    MSCC_DOCK_REGION,
+    MSCC_NET_STAGING_REGION,
 } mscc_region_kind;
 
 #define MSCC_NO_SIGNAL UINT64_MAX
@@ -44,11 +44,11 @@ typedef struct mscc_port_state {
     uint64_t taken; /* as a team last saw it, which saves a GPU a trip over the bus */
 } mscc_port_state;
 
-typedef struct mscc_port {
+typedef struct mscc_proxy_port {
     mscc_fifo *fifo;
     mscc_port_state *state;
     /* On the host a team does the proxy's work itself while it waits, which saves two changes of
      * thread for each message. Returns whether there was any; `leaving` hands the work back. */
     bool (*help)(void *proxy, bool leaving);
     void *proxy;
-} mscc_port;
+} mscc_proxy_port;

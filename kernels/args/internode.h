@@ -1,38 +1,39 @@
 /* What the core hands to an engine for the steps of a collective that are not within a node, and
  * the memory that they use.
  *
- * A rank has a dock for each partner on another node: slots for the messages to it, slots for those
- * from it, and two words a slot. A message fits a slot. In an exchange both partners post one and
- * take one, and a rank has at most two exchanges open at a dock. So when it posts message m it has
- * taken the partner's m - 2, and the partner had taken m - 4 when it posted that: four slots need
- * no credits. */
+ * A rank has a staging buffer for each partner on another node: slots for the messages to it, slots
+ * for those from it, and two words a slot. A message fits a slot. In an exchange both partners post
+ * one and take one, and a rank has at most two exchanges open at a staging buffer. So when it posts
+ * message m it has taken the partner's m - 2, and the partner had taken m - 4 when it posted that:
+ * four slots need no credits. */
 #pragma once
 
 #include "kernels/args/fifo.h"
 
 enum {
-    MSCC_DOCKS = 64,
-    MSCC_DOCK_SLOTS = 4,
+    MSCC_NET_BUFFERS = 64,
+    MSCC_NET_STAGING_SLOTS = 4,
     MSCC_SLOT_HEADER = 128, /* holds the sender's signature */
-    MSCC_WORDS_OF_DOCKS = 2 * MSCC_DOCKS * MSCC_DOCK_SLOTS,
+    MSCC_WORDS_OF_NET_BUFFERS = 2 * MSCC_NET_BUFFERS * MSCC_NET_STAGING_SLOTS,
     MSCC_WORDS_OF_PLANS = 1024, /* twice: see plan.h */
-    MSCC_DOCK_WORDS = MSCC_WORDS_OF_DOCKS + 2 * MSCC_WORDS_OF_PLANS,
+    MSCC_NET_STAGING_WORDS = MSCC_WORDS_OF_NET_BUFFERS + 2 * MSCC_WORDS_OF_PLANS,
 };
 
 typedef enum mscc_phase { MSCC_POSTS, MSCC_TAKES, MSCC_PHASES } mscc_phase;
 
 /* In the engine's own memory. Only the last team through a phase changes it. */
-typedef struct mscc_dock_state {
+typedef struct mscc_net_staging_state {
     mscc_port_state port;
     uint64_t exchanges;
-    uint64_t through[MSCC_PHASES];              /* the teams of this step, so far */
-    uint64_t messages[MSCC_PHASES][MSCC_DOCKS]; /* which choose the slots */
-} mscc_dock_state;
+    uint64_t through[MSCC_PHASES];                    /* the teams of this step, so far */
+    uint64_t messages[MSCC_PHASES][MSCC_NET_BUFFERS]; /* which choose the slots */
+} mscc_net_staging_state;
 
 typedef struct mscc_partner {
     uint32_t rank;
-    uint16_t dock, their_dock;
-    uint32_t at, their_at;  /* of those docks' slots in their regions: first in, then out */
+    uint16_t net_staging, their_net_staging;
+    uint32_t at,
+        their_at; /* of those staging buffers' slots in their regions: first in, then out */
     uint64_t says, expects; /* the count of its signature, in a message to it and in one from it */
 } mscc_partner;
 
@@ -41,14 +42,14 @@ typedef struct mscc_exchange {
     /* Its `world` is the group, and `route` what goes to and comes from each member. With
      * MSCC_REDUCE all that comes is reduced into the rank's own range, in the members' order. */
     mscc_call call;
-    mscc_port port;
-    mscc_dock_state *state;
-    mscc_beacon *beacon;
+    mscc_proxy_port port;
+    mscc_net_staging_state *state;
+    mscc_status_block *status_block;
     char *slots;
     uint64_t *words; /* for each slot: its message has come, and ours of that number has left */
     uint32_t slot_bytes;
     bool does[MSCC_PHASES];
-    bool restarts; /* the docks have new partners, and are empty */
+    bool restarts; /* the staging buffers have new partners, and are empty */
     mscc_partner partner[MSCC_MAX_RANKS];
 } mscc_exchange;
 

@@ -9,11 +9,11 @@ typedef enum mscc_switch_form {
     MSCC_SWITCH_IN_PLACE,
 } mscc_switch_form;
 
-/* Each rank's scratch: an inbox for each half and sender, and then a tile for each team. */
+/* Each rank's scratch: an LL slot for each half and sender, and then a tile for each team. */
 enum {
     MSCC_SWITCH_RANKS = 8,
     MSCC_SWITCH_TEAMS = 32,
-    MSCC_SWITCH_PIECE = 64 << 10, /* the data of an inbox */
+    MSCC_SWITCH_PIECE = 64 << 10, /* the data of an LL slot */
     MSCC_SWITCH_TILE = 256 << 10,
     MSCC_SWITCH_TILES_AT = 2 * MSCC_SWITCH_RANKS * 2 * MSCC_SWITCH_PIECE,
     MSCC_SWITCH_SCRATCH = MSCC_SWITCH_TILES_AT + MSCC_SWITCH_TEAMS * MSCC_SWITCH_TILE,

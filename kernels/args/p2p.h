@@ -9,9 +9,9 @@
 enum {
     MSCC_CHANNELS = 2 * MSCC_MAX_RANKS, /* of one kernel */
     MSCC_MOST_RINGS = 16,               /* of a channel, which has a power of two */
-    MSCC_RING_UNIT = 64,                /* an envelope takes one, and a stripe a whole number */
-    MSCC_BATCH_LEGS = 184,              /* what fits in a kernel's arguments */
-    MSCC_TAGGED_LEGS = 147,             /* and beside their tags */
+    MSCC_RING_UNIT = 64,   /* a message header takes one, and a stripe a whole number */
+    MSCC_BATCH_OPS = 184,  /* what fits in a kernel's arguments */
+    MSCC_TAGGED_OPS = 147, /* and beside their tags */
 };
 
 /* Bytes and messages since the channel was made. Each end writes only its own. */
@@ -29,31 +29,31 @@ typedef struct mscc_ring {
 } mscc_ring;
 
 /* Goes before each stripe, and describes the whole message. */
-typedef struct mscc_envelope {
+typedef struct mscc_p2p_header {
     uint64_t count;
     uint32_t dtype;
     int32_t tag;
-} mscc_envelope;
+} mscc_p2p_header;
 
 /* One transfer of a batch. */
-typedef struct mscc_leg {
+typedef struct mscc_p2p_op {
     char *data;
     uint64_t count : 48, dtype : 8, element_bytes : 8;
-} mscc_leg;
+} mscc_p2p_op;
 
 /* One end of a channel, and its transfers in a batch. */
 typedef struct mscc_batch_channel {
     char *rings;
-    mscc_beacon *beacon; /* its first place stands for the peer */
-    uint32_t capacity;   /* of a ring's data */
+    mscc_status_block *status_block; /* its first place stands for the peer */
+    uint32_t capacity;               /* of a ring's data */
     uint32_t peer;
     uint8_t ring_shift; /* it has 1 << ring_shift rings */
-    uint8_t direction, first_leg, legs;
-    bool far; /* the peer is on another node */
+    uint8_t direction, first_op, p2p_ops;
+    bool net; /* the peer is on another node */
 } mscc_batch_channel;
 
 typedef struct mscc_batch_call {
-    mscc_port port; /* if a channel is far */
+    mscc_proxy_port port; /* if a channel is far */
     uint8_t teams;
     uint8_t most_rings; /* of any of its channels */
     uint8_t channels;   /* how many of the following are in use */
@@ -62,10 +62,10 @@ typedef struct mscc_batch_call {
     uint64_t ticket;
     mscc_batch_channel channel[MSCC_CHANNELS];
     union {
-        mscc_leg legs[MSCC_BATCH_LEGS]; /* each channel's are in order */
+        mscc_p2p_op p2p_ops[MSCC_BATCH_OPS]; /* each channel's are in order */
         struct {
-            mscc_leg legs[MSCC_TAGGED_LEGS];
-            int32_t tags[MSCC_TAGGED_LEGS];
+            mscc_p2p_op p2p_ops[MSCC_TAGGED_OPS];
+            int32_t tags[MSCC_TAGGED_OPS];
         } tagged;
     };
 } mscc_batch_call;

@@ -11,8 +11,8 @@
 enum {
     MSCC_PLAN_RANKS = 64,
     MSCC_PLAN_TEAMS = 4,
-    MSCC_SCRIPT_WORDS = 512,      /* what fits in a kernel's arguments */
-    MSCC_SHORT_SCRIPT_WORDS = 64, /* and in those of a kernel for packets alone */
+    MSCC_BYTECODE_WORDS = 512,      /* what fits in a kernel's arguments */
+    MSCC_SHORT_BYTECODE_WORDS = 64, /* and in those of a kernel for packets alone */
 };
 
 /* A step is a word, followed by one for each source and then one for each target. A word has four
@@ -24,25 +24,25 @@ typedef enum mscc_word_kind {
     MSCC_AN_OUTPUT,
     MSCC_A_SCRATCH,
     MSCC_A_PORT,
-    MSCC_A_FAR_PORT,
-    MSCC_A_ROOM,    /* for what packets carry, before or after a reduction of ranges */
-    MSCC_AN_INBOX,  /* packets from the peer */
-    MSCC_AN_OUTBOX, /* and to it */
+    MSCC_A_NET_PORT,
+    MSCC_A_ROOM,     /* for what packets carry, before or after a reduction of ranges */
+    MSCC_AN_LL_SLOT, /* packets from the peer */
+    MSCC_AN_OUTBOX,  /* and to it */
     /* The second byte is the pair of teams. This is signal number `third` of a pass's `fourth`. */
     MSCC_A_SIGNAL,
     MSCC_A_WAIT,
-    MSCC_A_FAR_SIGNAL,
-    MSCC_A_FAR_WAIT,
+    MSCC_A_NET_SIGNAL,
+    MSCC_A_NET_WAIT,
     /* Its high half is an mscc_action. Then come the two counts and the flags. */
     MSCC_A_STEP,
 } mscc_word_kind;
 
 typedef enum mscc_action {
-    MSCC_HEARS, /* the greetings, in the first pass */
+    MSCC_WAITS_HEADERS, /* the headers, in the first pass */
     /* Of a fan's or a sum's operands, all but one source and the first target must be packets. */
     MSCC_FANS_WORDS,
     MSCC_SCATTERS_WORDS, /* each source, which is no packets, to its own outbox */
-    MSCC_COLLECTS_WORDS, /* each inbox to its own target, which is no packets */
+    MSCC_COLLECTS_WORDS, /* each LL slot to its own target, which is no packets */
     MSCC_SUMS_WORDS,
     MSCC_MOVES_RANGES,
     MSCC_COMBINES_RANGES,
@@ -66,22 +66,23 @@ enum {
 #define MSCC_PLAIN_SOURCE_OF(word) ((word) >> MSCC_PLAIN_SOURCE_AT)
 #define MSCC_BYTE_OF(word, number) ((word) >> 8 * ((number) - 1) & 255)
 
-typedef struct mscc_script {
+typedef struct mscc_bytecode {
     uint16_t start[MSCC_PLAN_TEAMS + 2]; /* by team, and one more */
     uint8_t teams;
     uint8_t width;                     /* the most sources or targets of a step on words */
     uint8_t block_of[MSCC_PLAN_RANKS]; /* the group's number for each rank of the plan */
-    uint32_t code[MSCC_SCRIPT_WORDS];
-} mscc_script;
+    uint32_t code[MSCC_BYTECODE_WORDS];
+} mscc_bytecode;
 
 /* What a kernel has the code for. */
 enum { MSCC_HAS_WORDS = 1, MSCC_HAS_RANGES = 2, MSCC_HAS_PORT = 4, MSCC_HAS_ALL = 7 };
 
-/* For a plan that spans nodes. Its words follow those of the docks: signals, and then flushes. */
+/* For a plan that spans nodes. Its words follow those of the staging buffers: signals, and then
+ * flushes. */
 typedef struct mscc_plan_port {
-    mscc_port port;
-    mscc_dock_state *state; /* NULL within one node */
-    mscc_beacon *beacon;
+    mscc_proxy_port port;
+    mscc_net_staging_state *state; /* NULL within one node */
+    mscc_status_block *status_block;
     char *slots;
     uint64_t *words;
     uint32_t at, slot; /* where the plan's chunks lie among the slots, and the room of each */
@@ -91,7 +92,8 @@ typedef struct mscc_plan_port {
 } mscc_plan_port;
 
 typedef struct mscc_plan_call {
-    mscc_call call; /* its routes have only the arenas; `tile` and `stride` are within a chunk */
+    mscc_call
+        call; /* its routes have only the scratch buffers; `tile` and `stride` are within a chunk */
     const char *input;
     char *output;
     uint64_t input_block, output_block; /* the distance between blocks; 0 if there is only one */
@@ -102,6 +104,6 @@ typedef struct mscc_plan_call {
     uint8_t ranks, chunks, scratches, sets;
     uint8_t pairs; /* of teams */
     uint8_t nan;
-    mscc_script script;
-    mscc_plan_port far;
+    mscc_bytecode bytecode;
+    mscc_plan_port net;
 } mscc_plan_call;

@@ -13,37 +13,37 @@
 
 /* Where sizes differ from pair to pair, a rank whose routes are all short runs one shot while its
  * peers may run in bulk. It has nothing for them to map, and greets them so. */
-MSCC_FN mscc_form mscc_packet_form(const mscc_team *team) {
+MSCC_FN mscc_header_extras mscc_ll_extras(const mscc_team *team) {
     const mscc_call *call = team->call;
-    const bool plain_sum = team->shape.work >= 0;
-    const mscc_form form = {
+    const bool plain_sum = team->spec.work >= 0;
+    const mscc_header_extras extras = {
         !plain_sum && call->per_pair, !plain_sum && call->may_map,
-        team->shape.work == MSCC_ANY_WORK && call->reduction == MSCC_PREMUL_SUM};
-    return form;
+        team->spec.work == MSCC_ANY_WORK && call->reduction == MSCC_PREMUL_SUM};
+    return extras;
 }
 
-MSCC_FN void mscc_greet_for_packets(mscc_team *team) {
-    if (mscc_greets(team)) mscc_greet(team, mscc_packet_form(team), true);
+MSCC_FN void mscc_send_ll_header(mscc_team *team) {
+    if (mscc_sends_header(team)) mscc_send_header(team, mscc_ll_extras(team), true);
     mscc_announce_start(team);
 }
 
 /* All of a call in packets that waits for no peer. */
 MSCC_FN bool mscc_post_packets(mscc_team *team) {
-    const mscc_ticket ticket = mscc_take_ticket(team, false);
+    const mscc_epoch epoch = mscc_claim_epoch(team, false);
     const mscc_words ahead = mscc_read_ahead(team);
-    if (!mscc_enter(team, ticket)) return false;
-    if (mscc_packet_form(team).addresses) {
+    if (!mscc_enter(team, epoch)) return false;
+    if (mscc_ll_extras(team).addresses) {
         MSCC_FOR_PEERS (peer, team) {
-            team->notes->offer[0][peer] = team->notes->offer[1][peer] = 0;
+            team->shared->peer_ptr[0][peer] = team->shared->peer_ptr[1][peer] = 0;
         }
     }
-    mscc_greet_for_packets(team);
+    mscc_send_ll_header(team);
     mscc_one_shot_send(team, ahead);
     return true;
 }
 
 MSCC_FN void mscc_receive_packets(mscc_team *team) {
-    mscc_hear_and_invite(team, mscc_packet_form(team));
+    mscc_wait_headers_and_launch(team, mscc_ll_extras(team));
     if (mscc_only_moves(team)) {
         mscc_one_shot_move(team);
     } else {
@@ -51,102 +51,104 @@ MSCC_FN void mscc_receive_packets(mscc_team *team) {
     }
 }
 
-MSCC_FN void mscc_leave_packets(mscc_team *team) {
-    mscc_leave(team, (mscc_algo)team->call->algo);
+MSCC_FN void mscc_finish_ll(mscc_team *team) {
+    mscc_finish(team, (mscc_algo)team->call->algo);
 }
 
 /* The same steps, side by side: the checks then put no instruction in the way of the data. The
- * greeters part from the others before the wait, where a jump costs nothing. */
-MSCC_FN void mscc_run_briefly(mscc_team *team) {
-    if (mscc_is_greeter()) {
-        const mscc_ticket none = {0, 0, 0};
+ * control warp's lanes part from the others before the wait, where a jump costs nothing. */
+MSCC_FN void mscc_run_single_word(mscc_team *team) {
+    if (mscc_in_control_warp()) {
+        const mscc_epoch none = {0, 0, 0};
         mscc_await_stream();
-        if (mscc_enter(team, none)) mscc_greet_briefly(team);
-        return mscc_leave_packets(team);
+        if (mscc_enter(team, none)) mscc_single_word_headers(team);
+        return mscc_finish_ll(team);
     }
     const uint32_t at = mscc_first_word(team);
     const bool has_word = mscc_is_in_share(team, at);
     mscc_await_stream();
-    const mscc_ticket ticket = mscc_take_ticket(team, false);
+    const mscc_epoch epoch = mscc_claim_epoch(team, false);
     const mscc_words terms = has_word ? mscc_read_terms(team, at) : mscc_repeat(0);
-    if (mscc_enter(team, ticket) && has_word) mscc_sum_briefly(team, at, terms);
-    mscc_leave_packets(team);
+    if (mscc_enter(team, epoch) && has_word) mscc_sum_single_word(team, at, terms);
+    mscc_finish_ll(team);
 }
 
-MSCC_FN void mscc_run_swap(mscc_team *team) {
-    const mscc_ticket ticket = mscc_take_ticket(team, false);
+MSCC_FN void mscc_run_two_rank_one_shot(mscc_team *team) {
+    const mscc_epoch epoch = mscc_claim_epoch(team, false);
     const mscc_words ahead = mscc_read_rows(team, mscc_other_route(team), mscc_first_word(team));
-    if (!mscc_enter(team, ticket)) return;
-    mscc_greet_for_packets(team);
+    if (!mscc_enter(team, epoch)) return;
+    mscc_send_ll_header(team);
     mscc_send_rows(team, ahead);
-    mscc_hear_and_invite(team, mscc_packet_form(team));
+    mscc_wait_headers_and_launch(team, mscc_ll_extras(team));
     mscc_sum_rows(team);
 }
 
-MSCC_FN void mscc_run_packets(mscc_team *team) {
+MSCC_FN void mscc_run_ll(mscc_team *team) {
     const mscc_call *call = team->call;
-    const bool posted = team->shape.work == MSCC_ANY_WORK && call->posted;
-    if (mscc_is_brief(team)) return mscc_run_briefly(team);
+    const bool pre_entered = team->spec.work == MSCC_ANY_WORK && call->pre_entered;
+    if (mscc_is_single_word(team)) return mscc_run_single_word(team);
     mscc_await_stream();
-    if (mscc_is_swap(team)) {
-        mscc_run_swap(team);
-    } else if (posted ? mscc_enter(team, mscc_take_ticket(team, true)) : mscc_post_packets(team)) {
+    if (mscc_is_two_rank_one_shot(team)) {
+        mscc_run_two_rank_one_shot(team);
+    } else if (pre_entered ? mscc_enter(team, mscc_claim_epoch(team, true))
+                           : mscc_post_packets(team)) {
         mscc_receive_packets(team);
     }
-    mscc_leave_packets(team);
+    mscc_finish_ll(team);
 }
 
-MSCC_FN mscc_form mscc_bulk_form(const mscc_team *team) {
+MSCC_FN mscc_header_extras mscc_simple_extras(const mscc_team *team) {
     const mscc_call *call = team->call;
     const bool full = mscc_is_full(team);
-    const mscc_form form = {!full && call->per_pair, call->may_map,
-                            !full && mscc_reduces(team) && call->reduction == MSCC_PREMUL_SUM};
-    return form;
+    const mscc_header_extras extras = {
+        !full && call->per_pair, call->may_map,
+        !full && mscc_reduces(team) && call->reduction == MSCC_PREMUL_SUM};
+    return extras;
 }
 
 /* Enters a call in bulk, and greets unless that has been done. Team 0 alone looks
  * whether all peers map this call's buffers, so a mapping that is confirmed in mid-launch cannot
- * split the teams: all teams of all ranks hear the same greetings, and all go direct or all go
+ * split the teams: all teams of all ranks hear the same headers, and all go direct or all go
  * staged.
  *
- * All that the greeting needs is fetched while the kernel before may still be running. Tickets stay
+ * All that the header needs is fetched while the kernel before may still be running. Tickets stay
  * in order, since a kernel invites its successor only after all its teams have theirs. */
-MSCC_FN bool mscc_open_bulk(mscc_team *team, bool posted) {
+MSCC_FN bool mscc_open_simple(mscc_team *team, bool pre_entered) {
     const mscc_call *call = team->call;
-    if (posted) mscc_await_stream();
-    mscc_ticket ticket = mscc_take_ticket(team, posted);
-    ticket.left = ticket.entered; /* mscc_check_ticket looks again */
-    const bool greets = mscc_greets(team) && !posted;
-    const bool offers = greets && call->may_map && mscc_prepare_offers(team);
-    const bool entered = mscc_enter(team, ticket);
+    if (pre_entered) mscc_await_stream();
+    mscc_epoch epoch = mscc_claim_epoch(team, pre_entered);
+    epoch.left = epoch.entered; /* mscc_check_epoch looks again */
+    const bool sends_header = mscc_sends_header(team) && !pre_entered;
+    const bool all_mapped = sends_header && call->may_map && mscc_prepare_peer_ptrs(team);
+    const bool entered = mscc_enter(team, epoch);
     if (entered && mscc_is_early(team)) mscc_staged_post(team, 0, 0);
-    if (entered && greets) mscc_begin_greeting(team, mscc_bulk_form(team));
+    if (entered && sends_header) mscc_begin_header(team, mscc_simple_extras(team));
     if (entered) mscc_announce_start(team);
     mscc_await_stream();
     if (!entered) return false;
-    if (greets) mscc_end_greeting(team, mscc_bulk_form(team), offers);
-    mscc_check_ticket(team);
+    if (sends_header) mscc_end_header(team, mscc_simple_extras(team), all_mapped);
+    mscc_check_epoch(team);
     return true;
 }
 
-/* Follows mscc_hear, which has told this lane of `obstacles`. Where sizes differ from pair to pair,
- * the short routes go as packets beside the others. */
-MSCC_FN mscc_algo mscc_finish_bulk(mscc_team *team, bool has_packets, uint32_t obstacles) {
+/* Follows mscc_wait_headers, which has told this lane of `peer_flags`. Where sizes differ from pair
+ * to pair, the short routes go as packets beside the others. */
+MSCC_FN mscc_algo mscc_move_simple(mscc_team *team, bool has_packets, uint32_t peer_flags) {
     const mscc_call *call = team->call;
-    if (mscc_is_greeter()) {
-        obstacles = mscc_sum_over_peers(obstacles);
-        if (mscc_lane() == mscc_lanes() - 1) team->notes->obstacles = obstacles;
+    if (mscc_in_control_warp()) {
+        peer_flags = mscc_sum_over_peers(peer_flags);
+        if (mscc_lane() == mscc_lanes() - 1) team->shared->peer_flags = peer_flags;
     }
     if (!mscc_sync(team)) return MSCC_ALGO_STAGED;
-    obstacles = team->notes->obstacles;
+    peer_flags = team->shared->peer_flags;
     /* A successor holds its multiprocessors while it waits, so a long call invites it late. */
     enum { FEW_ROUNDS = 4 };
-    if (call->longest <= FEW_ROUNDS * call->stride) mscc_invite(team, obstacles);
+    if (call->longest <= FEW_ROUNDS * call->stride) mscc_allow_dependents(team, peer_flags);
     if (has_packets) mscc_one_shot_move(team);
 #define MSCC_TRY_LL(...)
 #define MSCC_TRY_SIMPLE(id, traits, function)                                                   \
     if (((traits) & MSCC_SPECIALISED || !mscc_is_full(team)) && call->algo == MSCC_ALGO_##id && \
-        MSCC_ALGO_##id != MSCC_ALGO_STAGED && function(team, obstacles)) {                      \
+        MSCC_ALGO_##id != MSCC_ALGO_STAGED && function(team, peer_flags)) {                     \
         return MSCC_ALGO_##id;                                                                  \
     }
 #define MSCC_ALGORITHM(id, name, suffix, protocol, whole, sliced, trips, traits, fallback, \
@@ -154,52 +156,52 @@ MSCC_FN mscc_algo mscc_finish_bulk(mscc_team *team, bool has_packets, uint32_t o
     MSCC_TRY_##protocol(id, traits, function)
 #include "kernels/args/algorithms.def"
 #undef MSCC_ALGORITHM
-    mscc_staged(team, obstacles);
+    mscc_staged(team, peer_flags);
     return MSCC_ALGO_STAGED;
 }
 
-MSCC_FN void mscc_run_bulk(mscc_team *team) {
+MSCC_FN void mscc_run_simple(mscc_team *team) {
     const mscc_call *call = team->call;
     const bool has_packets = !mscc_reduces(team) && call->packet_bytes != 0;
-    uint32_t obstacles = 0;
-    if (mscc_open_bulk(team, call->posted)) {
-        /* Packets are final, so they wait for mscc_check_ticket's answer. */
+    uint32_t peer_flags = 0;
+    if (mscc_open_simple(team, call->pre_entered)) {
+        /* Packets are final, so they wait for mscc_check_epoch's answer. */
         if (has_packets && mscc_sync(team)) mscc_one_shot_send(team, mscc_read_ahead(team));
-        obstacles = mscc_hear_obstacles(team, mscc_bulk_form(team), true);
+        peer_flags = mscc_wait_peer_flags(team, mscc_simple_extras(team), true);
     }
     /* Asked this way round, the compiler puts the short form straight after the barrier. */
     if (mscc_is_full(team) &&
-        mscc_all(call->is_short & ((team->failed | obstacles % MSCC_UNSTARTED) == 0))) {
-        mscc_invite(team, obstacles);
-        mscc_direct_shortly(team);
-        return mscc_leave(team, MSCC_ALGO_DIRECT);
+        mscc_all(call->one_round & ((team->failed | peer_flags % MSCC_UNSTARTED) == 0))) {
+        mscc_allow_dependents(team, peer_flags);
+        mscc_direct_one_round(team);
+        return mscc_finish(team, MSCC_ALGO_DIRECT);
     }
-    mscc_leave(team, mscc_finish_bulk(team, has_packets, obstacles));
+    mscc_finish(team, mscc_move_simple(team, has_packets, peer_flags));
 }
 
-/* A whole call, in a kernel that is built for `families`. */
-MSCC_FN void mscc_run(mscc_team *team, mscc_families families) {
-    const bool bulk = families == MSCC_SERVES_ALL ? team->call->protocol == MSCC_BULK
-                                                  : families == MSCC_SERVES_BULK;
-    if (bulk) {
-        mscc_run_bulk(team);
+/* A whole call, in a kernel that is built for `protocols`. */
+MSCC_FN void mscc_run(mscc_team *team, mscc_protocols protocols) {
+    const bool simple = protocols == MSCC_SERVES_ALL ? team->call->protocol == MSCC_SIMPLE
+                                                     : protocols == MSCC_SERVES_SIMPLE;
+    if (simple) {
+        mscc_run_simple(team);
     } else {
-        mscc_run_packets(team);
+        mscc_run_ll(team);
     }
 }
 
-/* Goes before a gate. */
-MSCC_FN void mscc_run_arrival(mscc_team *team, const mscc_gates *gates) {
+/* Goes before a stream barrier. */
+MSCC_FN void mscc_run_arrival(mscc_team *team, const mscc_stream_barriers *stream_barriers) {
     mscc_await_stream();
-    if (team->call->posted && !mscc_post_packets(team))
-        mscc_report_refusal(team->call, team->notes->ticket);
+    if (team->call->pre_entered && !mscc_post_packets(team))
+        mscc_report_refusal(team->call, team->shared->epoch);
     mscc_sync(team);
-    if (team->index == 0 && mscc_lane() == 0) mscc_knock(team->call, gates);
+    if (team->index == 0 && mscc_lane() == 0) mscc_arrive_at_barrier(team->call, stream_barriers);
 }
 
 /* Goes before a call in bulk that has more teams than may wait for a late peer (see select/grid.h),
  * and waits in their place. It gets a copy of the call that has one team. */
-MSCC_FN void mscc_run_scout(mscc_team *team) {
-    if (mscc_open_bulk(team, false)) mscc_hear(team, mscc_bulk_form(team));
-    if (team->failed) mscc_report_refusal(team->call, team->notes->ticket);
+MSCC_FN void mscc_run_pre_barrier(mscc_team *team) {
+    if (mscc_open_simple(team, false)) mscc_wait_headers(team, mscc_simple_extras(team));
+    if (team->failed) mscc_report_refusal(team->call, team->shared->epoch);
 }

@@ -34,21 +34,21 @@ MSCC_FN void fetch_arguments(const mscc_call *call, uint32_t ranks, uint32_t byt
     const uint32_t warp = threadIdx.x / MSCC_WARP;
     uint32_t word = word_of_line(call, 0, CALL_BYTES(ranks), kLastIdleWarp - warp);
     if (bytes > sizeof *call) word &= word_of_line(call, sizeof *call, bytes, warp);
-    if (word == MSCC_POISON) block_notes.obstacles = 0;
+    if (word == MSCC_POISON) block_shared.peer_flags = 0;
 }
 
 /* The families wait for the stream themselves; any other kernel does so first. */
-MSCC_FN mscc_team this_block(const mscc_call *call, mscc_shape shape) {
-    return {call, &block_notes, shape, blockIdx.x, 0, 0, false};
+MSCC_FN mscc_team this_block(const mscc_call *call, mscc_kernel_spec spec) {
+    return {call, &block_shared, spec, blockIdx.x, 0, 0, false};
 }
 
-#define MSCC_KERNEL(name, families, work, ranks, fit)                            \
+#define MSCC_KERNEL(name, protocols, work, ranks, level)                         \
     KERNEL name(const __grid_constant__ StartOf<CALL_BYTES(ranks)> arguments) {  \
         const mscc_call *call = reinterpret_cast<const mscc_call *>(&arguments); \
-        if (MSCC_SERVES_##families != MSCC_SERVES_ALL)                           \
+        if (MSCC_SERVES_##protocols != MSCC_SERVES_ALL)                          \
             fetch_arguments(call, ranks, sizeof arguments);                      \
-        mscc_team team = this_block(call, {work, ranks, fit});                   \
-        mscc_run(&team, MSCC_SERVES_##families);                                 \
+        mscc_team team = this_block(call, {work, ranks, level});                 \
+        mscc_run(&team, MSCC_SERVES_##protocols);                                \
     }
 #include "kernels/args/kernels.def"
 
@@ -56,52 +56,52 @@ MSCC_FN mscc_team this_block(const mscc_call *call, mscc_shape shape) {
 template <uint32_t kHas>
 struct PlanSize {
     static constexpr bool kShort = kHas == MSCC_HAS_WORDS;
-    static constexpr uint32_t kWords = kShort ? MSCC_SHORT_SCRIPT_WORDS : MSCC_SCRIPT_WORDS;
+    static constexpr uint32_t kWords = kShort ? MSCC_SHORT_BYTECODE_WORDS : MSCC_BYTECODE_WORDS;
     static constexpr uint32_t kBytes =
-        kShort ? offsetof(mscc_plan_call, script.code) + kWords * sizeof(uint32_t)
+        kShort ? offsetof(mscc_plan_call, bytecode.code) + kWords * sizeof(uint32_t)
                : sizeof(mscc_plan_call);
 };
 
-#define MSCC_PLAN_KERNEL(name, has, work, width, fit)                                            \
-    KERNEL name(const __grid_constant__ StartOf<PlanSize<MSCC_HAS_##has>::kBytes> arguments) {   \
-        __shared__ mscc_operand table[MSCC_TABLE_FOR(PlanSize<MSCC_HAS_##has>::kWords)];         \
-        const mscc_plan_call *plan = reinterpret_cast<const mscc_plan_call *>(&arguments);       \
-        if (MSCC_HAS_##has == MSCC_HAS_WORDS)                                                    \
-            fetch_arguments(&plan->call, width, sizeof arguments);                               \
-        const mscc_run_of_plan run =                                                             \
-            mscc_lay_out_script(plan, blockIdx.x, (MSCC_HAS_##has & MSCC_HAS_PORT) != 0, table); \
-        mscc_await_stream();                                                                     \
-        mscc_team team = this_block(&plan->call, {work, width, fit});                            \
-        mscc_run_plan(&team, run, MSCC_HAS_##has);                                               \
+#define MSCC_PLAN_KERNEL(name, has, work, width, level)                                            \
+    KERNEL name(const __grid_constant__ StartOf<PlanSize<MSCC_HAS_##has>::kBytes> arguments) {     \
+        __shared__ mscc_operand table[MSCC_TABLE_FOR(PlanSize<MSCC_HAS_##has>::kWords)];           \
+        const mscc_plan_call *plan = reinterpret_cast<const mscc_plan_call *>(&arguments);         \
+        if (MSCC_HAS_##has == MSCC_HAS_WORDS)                                                      \
+            fetch_arguments(&plan->call, width, sizeof arguments);                                 \
+        const mscc_run_of_plan run =                                                               \
+            mscc_lay_out_bytecode(plan, blockIdx.x, (MSCC_HAS_##has & MSCC_HAS_PORT) != 0, table); \
+        mscc_await_stream();                                                                       \
+        mscc_team team = this_block(&plan->call, {work, width, level});                            \
+        mscc_run_plan(&team, run, MSCC_HAS_##has);                                                 \
     }
 #include "kernels/args/plan_kernels.def"
 
 KERNEL mscc_arrival(const __grid_constant__ mscc_call call,
-                    const __grid_constant__ mscc_gates gates) {
-    mscc_team team = this_block(&call, MSCC_ANY_SHAPE);
-    mscc_run_arrival(&team, &gates);
+                    const __grid_constant__ mscc_stream_barriers stream_barriers) {
+    mscc_team team = this_block(&call, MSCC_ANY_SPEC);
+    mscc_run_arrival(&team, &stream_barriers);
 }
 
-KERNEL mscc_scout(const __grid_constant__ mscc_call call) {
-    mscc_team team = this_block(&call, MSCC_ANY_SHAPE);
-    mscc_run_scout(&team);
+KERNEL mscc_pre_barrier(const __grid_constant__ mscc_call call) {
+    mscc_team team = this_block(&call, MSCC_ANY_SPEC);
+    mscc_run_pre_barrier(&team);
 }
 
 KERNEL mscc_transfers(const __grid_constant__ mscc_batch_call batch) {
-    __shared__ mscc_batch_notes notes;
+    __shared__ mscc_batch_shared shared;
     mscc_await_stream();
-    mscc_run_batch(&batch, &notes, blockIdx.x, false);
+    mscc_run_batch(&batch, &shared, blockIdx.x, false);
 }
 
-KERNEL mscc_far_transfers(const __grid_constant__ mscc_batch_call batch) {
-    __shared__ mscc_batch_notes notes;
+KERNEL mscc_net_transfers(const __grid_constant__ mscc_batch_call batch) {
+    __shared__ mscc_batch_shared shared;
     mscc_await_stream();
-    mscc_run_batch(&batch, &notes, blockIdx.x, true);
+    mscc_run_batch(&batch, &shared, blockIdx.x, true);
 }
 
-KERNEL mscc_far_exchange(const __grid_constant__ mscc_exchange step) {
+KERNEL mscc_net_exchange(const __grid_constant__ mscc_exchange step) {
     mscc_await_stream();
-    mscc_team team = this_block(&step.call, MSCC_ANY_SHAPE);
+    mscc_team team = this_block(&step.call, MSCC_ANY_SPEC);
     mscc_run_exchange(&team, &step);
 }
 

@@ -9,7 +9,7 @@
 #include "kernels/protocol/port.h"
 
 MSCC_FN mscc_partners mscc_partners_of(const mscc_exchange *step) {
-    const mscc_partners partners = {&step->call, step->state, step->beacon, step->partner};
+    const mscc_partners partners = {&step->call, step->state, step->status_block, step->partner};
     return partners;
 }
 
@@ -17,24 +17,26 @@ MSCC_FN uint32_t mscc_other_members(const mscc_exchange *step) {
     return mscc_everyone(&step->call) & ~mscc_self(&step->call);
 }
 
-/* The number, at its dock, of this phase's message. */
+/* The number, at its staging buffer, of this phase's message. */
 MSCC_FN uint64_t mscc_message_at(const mscc_exchange *step, mscc_phase phase, uint32_t member) {
     if (step->restarts) return 0;
-    return mscc_load_relaxed(&step->state->messages[phase][step->partner[member].dock]);
+    return mscc_load_relaxed(&step->state->messages[phase][step->partner[member].net_staging]);
 }
 
-MSCC_FN uint64_t mscc_slot_at(const mscc_exchange *step, uint32_t dock_at, mscc_phase phase,
+MSCC_FN uint64_t mscc_slot_at(const mscc_exchange *step, uint32_t net_staging_at, mscc_phase phase,
                               uint64_t message) {
-    const uint64_t slot = message % MSCC_DOCK_SLOTS + (phase == MSCC_POSTS ? MSCC_DOCK_SLOTS : 0);
-    return dock_at + slot * step->slot_bytes;
+    const uint64_t slot =
+        message % MSCC_NET_STAGING_SLOTS + (phase == MSCC_POSTS ? MSCC_NET_STAGING_SLOTS : 0);
+    return net_staging_at + slot * step->slot_bytes;
 }
 
 /* The first of a slot's two words. */
-MSCC_FN uint64_t mscc_dock_word(uint32_t dock, uint64_t message) {
-    return 2 * ((uint64_t)dock * MSCC_DOCK_SLOTS + message % MSCC_DOCK_SLOTS);
+MSCC_FN uint64_t mscc_net_staging_word(uint32_t net_staging, uint64_t message) {
+    return 2 * ((uint64_t)net_staging * MSCC_NET_STAGING_SLOTS + message % MSCC_NET_STAGING_SLOTS);
 }
 
-MSCC_FN char *mscc_own_dock_slot(const mscc_exchange *step, mscc_phase phase, uint32_t member) {
+MSCC_FN char *mscc_own_net_staging_slot(const mscc_exchange *step, mscc_phase phase,
+                                        uint32_t member) {
     const uint64_t message = mscc_message_at(step, phase, member);
     return step->slots + mscc_slot_at(step, step->partner[member].at, phase, message);
 }
@@ -42,12 +44,13 @@ MSCC_FN char *mscc_own_dock_slot(const mscc_exchange *step, mscc_phase phase, ui
 MSCC_FN void mscc_exchange_post(mscc_team *team, const mscc_exchange *step) {
     const mscc_call *call = &step->call;
     const uint64_t at = (uint64_t)team->index * call->tile;
-    MSCC_FOR_CREWS (crew, mscc_other_members(step)) {
-        const mscc_route *route = &call->route[crew.peer];
+    MSCC_FOR_WARP_GROUPS (warp_group, mscc_other_members(step)) {
+        const mscc_route *route = &call->route[warp_group.peer];
         if (at >= route->send_bytes) continue;
-        char *slot = mscc_own_dock_slot(step, MSCC_POSTS, crew.peer) + MSCC_SLOT_HEADER;
-        mscc_copy(crew, slot + at, route->send + at, mscc_clip(route->send_bytes, at, call->tile),
-                  MSCC_UNSTAGED);
+        char *slot =
+            mscc_own_net_staging_slot(step, MSCC_POSTS, warp_group.peer) + MSCC_SLOT_HEADER;
+        mscc_copy(warp_group, slot + at, route->send + at,
+                  mscc_clip(route->send_bytes, at, call->tile), MSCC_UNSTAGED);
     }
     if (!mscc_is_last_through(step->state, MSCC_POSTS, call->teams)) return;
     MSCC_FOR_PEERS (member, team) {
@@ -56,40 +59,40 @@ MSCC_FN void mscc_exchange_post(mscc_team *team, const mscc_exchange *step) {
         const uint64_t message = mscc_message_at(step, MSCC_POSTS, member);
         const mscc_port_request request = {
             partner->rank,
-            MSCC_DOCK_REGION,
+            MSCC_NET_STAGING_REGION,
             mscc_slot_at(step, partner->at, MSCC_POSTS, message),
             mscc_slot_at(step, partner->their_at, MSCC_TAKES, message),
             MSCC_SLOT_HEADER + call->route[member].send_bytes,
-            mscc_dock_word(partner->their_dock, message),
-            mscc_dock_word(partner->dock, message) + 1,
+            mscc_net_staging_word(partner->their_net_staging, message),
+            mscc_net_staging_word(partner->net_staging, message) + 1,
             1};
-        const mscc_pair header = {partner->says, call->signature.kind};
-        mscc_pair_store((mscc_packet *)(step->slots + request.from), header);
-        mscc_store_relaxed(&step->state->messages[MSCC_POSTS][partner->dock], message + 1);
+        const mscc_ll16 header = {partner->says, call->signature.kind};
+        mscc_ll16_store((mscc_packet *)(step->slots + request.from), header);
+        mscc_store_relaxed(&step->state->messages[MSCC_POSTS][partner->net_staging], message + 1);
         mscc_port_post(&step->port, request);
     }
     mscc_port_nudge(&step->port);
 }
 
-/* For the greeters. A rank may exit after its last call, so that also waits until its own messages
- * have left. */
+/* For the control warp's lanes. A rank may exit after its last call, so that also waits until its
+ * own messages have left. */
 MSCC_FN void mscc_await_partners(mscc_team *team, const mscc_exchange *step) {
     const mscc_call *call = &step->call;
-    mscc_patience patience = mscc_new_patience();
+    mscc_spin spin = mscc_new_spin();
     for (uint32_t missing = mscc_other_members(step);;) {
         uint32_t still = 0;
         MSCC_FOR_PEERS (member, team) {
             if (!(missing >> member & 1)) continue;
             const mscc_partner *partner = &step->partner[member];
-            const uint64_t *words = &step->words[mscc_dock_word(
-                partner->dock, mscc_message_at(step, MSCC_TAKES, member))];
+            const uint64_t *words = &step->words[mscc_net_staging_word(
+                partner->net_staging, mscc_message_at(step, MSCC_TAKES, member))];
             if (mscc_load_acquire(&words[0]) == 0 || mscc_load_acquire(&words[1]) == 0) {
                 still |= 1u << member;
                 continue;
             }
-            const char *slot = mscc_own_dock_slot(step, MSCC_TAKES, member);
-            const mscc_pair header = mscc_pair_load((const mscc_packet *)slot);
-            team->notes->arena[member] = (uint64_t)slot + MSCC_SLOT_HEADER;
+            const char *slot = mscc_own_net_staging_slot(step, MSCC_TAKES, member);
+            const mscc_ll16 header = mscc_ll16_load((const mscc_packet *)slot);
+            team->shared->scratch[member] = (uint64_t)slot + MSCC_SLOT_HEADER;
             if (header.low == partner->expects && header.high == call->signature.kind) continue;
             const mscc_signature theirs = {header.low, (uint32_t)header.high};
             mscc_report_exchange(mscc_partners_of(step), MSCC_FAULT_MISMATCH, member, theirs);
@@ -98,9 +101,9 @@ MSCC_FN void mscc_await_partners(mscc_team *team, const mscc_exchange *step) {
         }
         missing = still;
         if (missing == 0) return;
-        if (!mscc_port_pause(&step->port, &patience)) continue;
-        patience.gone = mscc_look_for_partners(mscc_partners_of(step), missing, patience.gone);
-        team->failed = patience.gone == MSCC_GIVE_UP;
+        if (!mscc_port_pause(&step->port, &spin)) continue;
+        spin.gone = mscc_look_for_partners(mscc_partners_of(step), missing, spin.gone);
+        team->failed = spin.gone == MSCC_GIVE_UP;
         if (team->failed) return;
     }
 }
@@ -108,37 +111,38 @@ MSCC_FN void mscc_await_partners(mscc_team *team, const mscc_exchange *step) {
 MSCC_FN void mscc_exchange_take(mscc_team *team, const mscc_exchange *step) {
     const mscc_call *call = &step->call;
     const uint64_t at = (uint64_t)team->index * call->tile;
-    const uint64_t *slots = team->notes->arena;
-    if (mscc_is_greeter()) mscc_await_partners(team, step);
+    const uint64_t *slots = team->shared->scratch;
+    if (mscc_in_control_warp()) mscc_await_partners(team, step);
     if (!mscc_sync(team)) return;
     if (call->pattern == MSCC_MOVE) {
-        MSCC_FOR_CREWS (crew, mscc_other_members(step)) {
-            const mscc_route *route = &call->route[crew.peer];
+        MSCC_FOR_WARP_GROUPS (warp_group, mscc_other_members(step)) {
+            const mscc_route *route = &call->route[warp_group.peer];
             if (at >= route->recv_bytes) continue;
-            mscc_copy(crew, route->recv + at, (const char *)slots[crew.peer] + at,
+            mscc_copy(warp_group, route->recv + at, (const char *)slots[warp_group.peer] + at,
                       mscc_clip(route->recv_bytes, at, call->tile), MSCC_UNSTAGED);
         }
     } else if (at < call->own.recv_bytes) {
-        const mscc_spread output = {slots, 0, call->own.recv + at, mscc_self(call), false, false};
-        const mscc_spread inputs = {slots, at,   call->own.send + at, mscc_everyone(call),
-                                    false, false};
+        const mscc_pointer_set output = {slots,           0,     call->own.recv + at,
+                                         mscc_self(call), false, false};
+        const mscc_pointer_set inputs = {slots, at,   call->own.send + at, mscc_everyone(call),
+                                         false, false};
         mscc_combine(team, output, NULL, inputs, mscc_clip(call->own.recv_bytes, at, call->tile));
     }
     if (!mscc_is_last_through(step->state, MSCC_TAKES, call->teams)) return;
     MSCC_FOR_PEERS (member, team) {
-        const uint32_t dock = step->partner[member].dock;
+        const uint32_t net_staging = step->partner[member].net_staging;
         if (member == call->rank) {
             mscc_add(&step->state->exchanges, 1);
             continue;
         }
         const uint64_t message = mscc_message_at(step, MSCC_TAKES, member);
-        const mscc_pair cleared = {0, 0};
-        mscc_pair_store(&step->words[mscc_dock_word(dock, message)], cleared);
-        mscc_store_relaxed(&step->state->messages[MSCC_TAKES][dock], message + 1);
+        const mscc_ll16 cleared = {0, 0};
+        mscc_ll16_store(&step->words[mscc_net_staging_word(net_staging, message)], cleared);
+        mscc_store_relaxed(&step->state->messages[MSCC_TAKES][net_staging], message + 1);
     }
 }
 
-MSCC_COLD void mscc_spoil_exchange(const mscc_exchange *step, uint32_t index) {
+MSCC_COLD void mscc_fill_nan_exchange(const mscc_exchange *step, uint32_t index) {
     const mscc_call *call = &step->call;
     const uint64_t at = (uint64_t)index * call->tile;
     for (uint32_t member = 0; call->nan != 0 && member < call->world; member++) {
@@ -155,6 +159,6 @@ MSCC_FN void mscc_run_exchange(mscc_team *team, const mscc_exchange *step) {
     if (mscc_sync(team) && step->does[MSCC_POSTS]) mscc_exchange_post(team, step);
     if (!team->failed && step->does[MSCC_TAKES]) mscc_exchange_take(team, step);
     if (!team->failed) return;
-    if (step->does[MSCC_TAKES]) mscc_spoil_exchange(step, team->index);
-    if (mscc_lane() == 0) mscc_hold_stream(step->beacon, MSCC_IN_USE);
+    if (step->does[MSCC_TAKES]) mscc_fill_nan_exchange(step, team->index);
+    if (mscc_lane() == 0) mscc_hold_stream(step->status_block, MSCC_IN_USE);
 }

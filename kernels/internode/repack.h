@@ -66,7 +66,7 @@ MSCC_FN void mscc_write_element(char *at, const void *element, uint32_t size) {
 #undef MSCC_DTYPE
 
 MSCC_FN void mscc_convert(const mscc_repacking *step, char *to, const char *from, uint32_t count) {
-    const mscc_crew all = {0, mscc_lane(), mscc_lanes(), 0};
+    const mscc_warp_group all = {0, mscc_lane(), mscc_lanes(), 0};
     if (step->conversion == MSCC_KEEP) {
         return mscc_copy(all, to, from, count * step->to_size, MSCC_UNSTAGED);
     }

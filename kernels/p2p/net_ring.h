@@ -8,7 +8,7 @@
 #include "kernels/protocol/port.h"
 
 /* For lane 0, after an mscc_ring_move from `view`. The channel's memory starts at `rings`. */
-MSCC_FN void mscc_ring_mirror(const mscc_port *port, uint32_t peer, const char *rings,
+MSCC_FN void mscc_ring_mirror(const mscc_proxy_port *port, uint32_t peer, const char *rings,
                               mscc_ring *ring, uint32_t capacity, uint32_t direction,
                               const mscc_ring_view *view) {
     mscc_ring_end *end = &ring->end[direction];
@@ -20,7 +20,7 @@ MSCC_FN void mscc_ring_mirror(const mscc_port *port, uint32_t peer, const char *
         const uint64_t moved = position - view->bytes[MSCC_SEND];
         request.from = request.to = data + view->offset;
         request.bytes = mscc_clip(capacity, view->offset, (uint32_t)moved);
-        if (request.bytes < moved) { /* an envelope took the ring's last unit */
+        if (request.bytes < moved) { /* a message header took the ring's last unit */
             mscc_port_post(port, request);
             request.from = request.to = data;
             request.bytes = moved - request.bytes;

@@ -14,10 +14,10 @@ typedef struct mscc_ring_view {
     uint64_t bytes[2];
     uint32_t offset; /* of this end's position in the ring's data */
     bool broken;
-    mscc_envelope envelope; /* if the receiver is between two messages and another has begun */
+    mscc_p2p_header p2p_header; /* if the receiver is between two messages and another has begun */
 } mscc_ring_view;
 
-/* One stripe on its way. `done` counts the envelope and the padding too. */
+/* One stripe on its way. `done` counts the message header and the padding too. */
 typedef struct mscc_stripe {
     char *data;
     uint64_t bytes, done;
@@ -50,7 +50,7 @@ MSCC_FN uint64_t mscc_ring_look(mscc_ring *ring, uint32_t capacity, uint32_t dir
         view->bytes[1 - direction] = theirs;
         view->offset = (uint32_t)(ours % capacity);
         if (direction == MSCC_RECV && between_messages && ours != theirs) {
-            view->envelope = *(const mscc_envelope *)mscc_ring_data(ring, view->offset);
+            view->p2p_header = *(const mscc_p2p_header *)mscc_ring_data(ring, view->offset);
         }
     }
     mscc_any(false);
@@ -61,14 +61,14 @@ MSCC_FN uint64_t mscc_ring_look(mscc_ring *ring, uint32_t capacity, uint32_t dir
 /* Moves at most `possible` bytes, as mscc_ring_look returned them. A step takes at most half of the
  * ring, so that both ends can work at once. */
 MSCC_FN void mscc_ring_move(mscc_ring *ring, uint32_t capacity, uint32_t direction,
-                            const mscc_ring_view *view, uint64_t possible, mscc_envelope envelope,
-                            mscc_stripe *stripe) {
+                            const mscc_ring_view *view, uint64_t possible,
+                            mscc_p2p_header p2p_header, mscc_stripe *stripe) {
     enum { LONGEST_STEP = 512 << 10 };
     uint64_t position = view->bytes[direction];
     uint32_t offset = view->offset;
     if (stripe->done == 0) {
         if (direction == MSCC_SEND && mscc_lane() == 0) {
-            *(mscc_envelope *)mscc_ring_data(ring, offset) = envelope;
+            *(mscc_p2p_header *)mscc_ring_data(ring, offset) = p2p_header;
         }
         position += MSCC_RING_UNIT;
         offset = offset + MSCC_RING_UNIT < capacity ? offset + MSCC_RING_UNIT : 0;
@@ -80,7 +80,7 @@ MSCC_FN void mscc_ring_move(mscc_ring *ring, uint32_t capacity, uint32_t directi
     step = mscc_clip(mscc_stripe_length(stripe->bytes), stripe->done, step);
     const uint64_t at = stripe->done - MSCC_RING_UNIT;
     char *slot = mscc_ring_data(ring, offset), *data = stripe->data + at;
-    const mscc_crew all = {0, mscc_lane(), mscc_lanes(), 0};
+    const mscc_warp_group all = {0, mscc_lane(), mscc_lanes(), 0};
     mscc_copy(all, direction == MSCC_SEND ? slot : data, direction == MSCC_SEND ? data : slot,
               mscc_clip(stripe->bytes, at, step), MSCC_UNSTAGED);
     stripe->done += step;

@@ -8,39 +8,39 @@
 /* How far one ring of one channel has got. */
 typedef struct mscc_cursor {
     uint64_t done;
-    uint32_t leg;
-    uint32_t gone; /* for mscc_look_out */
+    uint32_t p2p_op;
+    uint32_t gone; /* for mscc_check_status_block */
 } mscc_cursor;
 
 /* In mscc_cursor.done: the last message to another node is in its ring, and has yet to leave. */
 #define MSCC_FLUSHING UINT64_MAX
 
-typedef struct mscc_batch_notes {
+typedef struct mscc_batch_shared {
     mscc_ring_view view;
     mscc_cursor cursors[MSCC_CHANNELS * MSCC_MOST_RINGS];
-} mscc_batch_notes;
+} mscc_batch_shared;
 
 /* One ring of one of the batch's channels. */
 typedef struct mscc_track {
     mscc_ring *ring;
     mscc_cursor *cursor;
     const mscc_batch_channel *channel;
-    const mscc_leg *legs;
-    uint32_t leg_count; /* 0 if the channel has no such ring */
+    const mscc_p2p_op *p2p_ops;
+    uint32_t op_count; /* 0 if the channel has no such ring */
     uint32_t capacity, ring_shift, stripe, direction;
 } mscc_track;
 
-MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_notes *notes,
+MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_shared *shared,
                                  uint32_t index) {
     const mscc_batch_channel *channel = &batch->channel[index % batch->channels];
     const uint32_t stripe = index / batch->channels;
     const uint64_t ring =
         (uint64_t)channel->rings + stripe * (sizeof(mscc_ring) + channel->capacity);
     const mscc_track track = {(mscc_ring *)ring,
-                              &notes->cursors[index],
+                              &shared->cursors[index],
                               channel,
-                              &batch->legs[channel->first_leg],
-                              stripe >> channel->ring_shift ? 0u : channel->legs,
+                              &batch->p2p_ops[channel->first_op],
+                              stripe >> channel->ring_shift ? 0u : channel->p2p_ops,
                               channel->capacity,
                               channel->ring_shift,
                               stripe,
@@ -53,30 +53,31 @@ MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_notes 
     for (uint32_t i = (team); (i) < (uint32_t)(batch)->channels * (batch)->most_rings; \
          (i) += (batch)->teams)
 
-MSCC_FN mscc_stripe mscc_stripe_of(const mscc_track *track, uint32_t leg, uint64_t done) {
-    const uint64_t total = (uint64_t)track->legs[leg].count * track->legs[leg].element_bytes;
+MSCC_FN mscc_stripe mscc_stripe_of(const mscc_track *track, uint32_t p2p_op, uint64_t done) {
+    const uint64_t total =
+        (uint64_t)track->p2p_ops[p2p_op].count * track->p2p_ops[p2p_op].element_bytes;
     const uint64_t round = (uint64_t)MSCC_RING_UNIT << track->ring_shift;
     const uint64_t each =
         ((total + round - 1) / MSCC_RING_UNIT >> track->ring_shift) * MSCC_RING_UNIT;
     const uint64_t start = track->stripe * each < total ? track->stripe * each : total;
-    const mscc_stripe stripe = {track->legs[leg].data + start,
+    const mscc_stripe stripe = {track->p2p_ops[p2p_op].data + start,
                                 total - start < each ? total - start : each, done};
     return stripe;
 }
 
-MSCC_FN mscc_signature mscc_leg_signature(const mscc_batch_call *batch, uint32_t direction,
-                                          uint64_t count, uint32_t dtype) {
+MSCC_FN mscc_signature mscc_p2p_op_signature(const mscc_batch_call *batch, uint32_t direction,
+                                             uint64_t count, uint32_t dtype) {
     const mscc_signature signature = {count, batch->kinds[direction] | dtype << MSCC_KIND_DTYPE_AT};
     return signature;
 }
 
 /* What the message that a track is at says of itself. */
-MSCC_FN mscc_envelope mscc_envelope_of(const mscc_batch_call *batch, const mscc_track *track,
-                                       uint32_t leg) {
-    const mscc_envelope envelope = {
-        track->legs[leg].count, (uint32_t)track->legs[leg].dtype,
-        batch->has_tags ? batch->tagged.tags[track->channel->first_leg + leg] : 0};
-    return envelope;
+MSCC_FN mscc_p2p_header mscc_p2p_header_of(const mscc_batch_call *batch, const mscc_track *track,
+                                           uint32_t p2p_op) {
+    const mscc_p2p_header p2p_header = {
+        track->p2p_ops[p2p_op].count, (uint32_t)track->p2p_ops[p2p_op].dtype,
+        batch->has_tags ? batch->tagged.tags[track->channel->first_op + p2p_op] : 0};
+    return p2p_header;
 }
 
 /* Of that message. The host restarts its clock when that grows. */
@@ -87,80 +88,81 @@ MSCC_FN uint64_t mscc_message_number(const mscc_track *track) {
 
 /* For lane 0. The teams that report at once all say the same. */
 MSCC_COLD void mscc_report_transfer(const mscc_batch_call *batch, mscc_track track, uint32_t kind,
-                                    mscc_envelope theirs) {
-    const mscc_envelope ours = mscc_envelope_of(batch, &track, track.cursor->leg);
+                                    mscc_p2p_header theirs) {
+    const mscc_p2p_header ours = mscc_p2p_header_of(batch, &track, track.cursor->p2p_op);
     const mscc_fault fault = {kind,
                               mscc_message_number(&track),
-                              mscc_leg_signature(batch, track.direction, ours.count, ours.dtype),
-                              mscc_leg_signature(batch, MSCC_SEND, theirs.count, theirs.dtype),
+                              mscc_p2p_op_signature(batch, track.direction, ours.count, ours.dtype),
+                              mscc_p2p_op_signature(batch, MSCC_SEND, theirs.count, theirs.dtype),
                               0,
                               ours.tag,
                               theirs.tag,
                               batch->ticket};
-    if (mscc_load_relaxed(&track.channel->beacon->fault.kind) == MSCC_FAULT_NONE)
-        mscc_write_fault(track.channel->beacon, fault);
+    if (mscc_load_relaxed(&track.channel->status_block->fault.kind) == MSCC_FAULT_NONE)
+        mscc_write_fault(track.channel->status_block, fault);
 }
 
 typedef enum mscc_progress { MSCC_FINISHED, MSCC_BLOCKED, MSCC_MOVED, MSCC_REFUSED } mscc_progress;
 
-MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_notes *notes,
-                                   const mscc_track *track, bool far) {
+MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_shared *shared,
+                                   const mscc_track *track, bool net) {
     const mscc_cursor cursor = *track->cursor;
-    if (cursor.leg == track->leg_count) return MSCC_FINISHED;
-    if (far && cursor.done == MSCC_FLUSHING) {
+    if (cursor.p2p_op == track->op_count) return MSCC_FINISHED;
+    if (net && cursor.done == MSCC_FLUSHING) {
         if (!mscc_ring_is_flushed(track->ring)) return MSCC_BLOCKED;
-        if (mscc_lane() == 0) track->cursor->leg++;
+        if (mscc_lane() == 0) track->cursor->p2p_op++;
         return MSCC_MOVED;
     }
     const uint64_t possible = mscc_ring_look(track->ring, track->capacity, track->direction,
-                                             cursor.done == 0, &notes->view);
-    if (notes->view.broken) {
+                                             cursor.done == 0, &shared->view);
+    if (shared->view.broken) {
         if (mscc_lane() == 0)
-            mscc_report_transfer(batch, *track, MSCC_FAULT_ABORTED, notes->view.envelope);
+            mscc_report_transfer(batch, *track, MSCC_FAULT_ABORTED, shared->view.p2p_header);
         return MSCC_REFUSED;
     }
     if (possible == 0) return MSCC_BLOCKED;
 
-    const mscc_envelope ours = mscc_envelope_of(batch, track, cursor.leg);
+    const mscc_p2p_header ours = mscc_p2p_header_of(batch, track, cursor.p2p_op);
     if (track->direction == MSCC_RECV && cursor.done == 0) {
-        const mscc_envelope theirs = notes->view.envelope;
+        const mscc_p2p_header theirs = shared->view.p2p_header;
         if (theirs.count != ours.count || theirs.dtype != ours.dtype || theirs.tag != ours.tag) {
             if (mscc_lane() == 0) mscc_report_transfer(batch, *track, MSCC_FAULT_MISMATCH, theirs);
             return MSCC_REFUSED;
         }
     }
-    mscc_stripe stripe = mscc_stripe_of(track, cursor.leg, cursor.done);
-    mscc_ring_move(track->ring, track->capacity, track->direction, &notes->view, possible, ours,
+    mscc_stripe stripe = mscc_stripe_of(track, cursor.p2p_op, cursor.done);
+    mscc_ring_move(track->ring, track->capacity, track->direction, &shared->view, possible, ours,
                    &stripe);
     if (mscc_lane() != 0) return MSCC_MOVED;
     track->cursor->gone = 0;
-    if (far) {
+    if (net) {
         mscc_ring_mirror(&batch->port, track->channel->peer, track->channel->rings, track->ring,
-                         track->capacity, track->direction, &notes->view);
+                         track->capacity, track->direction, &shared->view);
     }
     if (!mscc_stripe_is_done(&stripe)) {
         track->cursor->done = stripe.done;
-    } else if (far && track->direction == MSCC_SEND && cursor.leg + 1 == track->leg_count) {
+    } else if (net && track->direction == MSCC_SEND && cursor.p2p_op + 1 == track->op_count) {
         track->cursor->done = MSCC_FLUSHING;
     } else {
-        track->cursor->leg++;
+        track->cursor->p2p_op++;
         track->cursor->done = 0;
     }
     return MSCC_MOVED;
 }
 
 /* For lane 0, when all of the team's rings are blocked. */
-MSCC_COLD bool mscc_batch_must_give_up(const mscc_batch_call *batch, mscc_batch_notes *notes,
+MSCC_COLD bool mscc_batch_must_give_up(const mscc_batch_call *batch, mscc_batch_shared *shared,
                                        uint32_t team) {
     MSCC_FOR_TRACKS (i, batch, team) {
-        const mscc_track track = mscc_track_of(batch, notes, i);
-        if (track.cursor->leg == track.leg_count) continue;
+        const mscc_track track = mscc_track_of(batch, shared, i);
+        if (track.cursor->p2p_op == track.op_count) continue;
         const uint64_t number = mscc_message_number(&track);
-        mscc_store_relaxed(&track.channel->beacon->waiting_ticket, batch->ticket);
-        const mscc_fault_kind fault = mscc_look_out(
-            track.channel->beacon, number, batch->kinds[track.direction], 1, &track.cursor->gone);
+        mscc_store_relaxed(&track.channel->status_block->waiting_ticket, batch->ticket);
+        const mscc_fault_kind fault =
+            mscc_check_status_block(track.channel->status_block, number,
+                                    batch->kinds[track.direction], 1, &track.cursor->gone);
         if (fault == MSCC_FAULT_NONE) continue;
-        const mscc_envelope none = {0, 0, 0};
+        const mscc_p2p_header none = {0, 0, 0};
         mscc_report_transfer(batch, track, fault, none);
         return true;
     }
@@ -177,18 +179,18 @@ MSCC_FN uint8_t mscc_nan_of(uint32_t dtype) {
 
 /* Closes the rings whose transfers are not over, and fills this team's stripes of those receives
  * with NaN. */
-MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_notes *notes,
+MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_shared *shared,
                                   uint32_t team) {
     enum { PIECE = 1 << 30 };
     MSCC_FOR_TRACKS (i, batch, team) {
-        const mscc_track track = mscc_track_of(batch, notes, i);
-        if (mscc_lane() == 0 && track.cursor->leg < track.leg_count) {
+        const mscc_track track = mscc_track_of(batch, shared, i);
+        if (mscc_lane() == 0 && track.cursor->p2p_op < track.op_count) {
             mscc_store_relaxed(&track.ring->end[track.direction].broken, 1);
         }
-        for (uint32_t leg = track.cursor->leg;
-             track.direction == MSCC_RECV && leg < track.leg_count; leg++) {
-            const mscc_stripe stripe = mscc_stripe_of(&track, leg, 0);
-            const uint8_t nan = mscc_nan_of((uint32_t)track.legs[leg].dtype);
+        for (uint32_t p2p_op = track.cursor->p2p_op;
+             track.direction == MSCC_RECV && p2p_op < track.op_count; p2p_op++) {
+            const mscc_stripe stripe = mscc_stripe_of(&track, p2p_op, 0);
+            const uint8_t nan = mscc_nan_of((uint32_t)track.p2p_ops[p2p_op].dtype);
             for (uint64_t at = 0; nan != 0 && at < stripe.bytes; at += PIECE) {
                 mscc_fill(stripe.data + at, nan, mscc_clip(stripe.bytes, at, PIECE));
             }
@@ -196,30 +198,30 @@ MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_notes
     }
 }
 
-/* Without `reaches_far` all channels are within the node, and a kernel has no other code. */
-MSCC_FN void mscc_run_batch(const mscc_batch_call *batch, mscc_batch_notes *notes, uint32_t team,
-                            bool reaches_far) {
+/* Without `reaches_net` all channels are within the node, and a kernel has no other code. */
+MSCC_FN void mscc_run_batch(const mscc_batch_call *batch, mscc_batch_shared *shared, uint32_t team,
+                            bool reaches_net) {
     const mscc_cursor start = {0, 0, 0};
     MSCC_FOR_LANES (i, (uint32_t)batch->channels * batch->most_rings) {
-        notes->cursors[i] = start;
+        shared->cursors[i] = start;
     }
-    mscc_patience patience = mscc_new_patience();
+    mscc_spin spin = mscc_new_spin();
     uint32_t doorbell = 0; /* nobody rings it: a team of the host only naps */
     bool failed = false;
     while (!mscc_any(failed)) { /* which also publishes lane 0's changes to the cursors */
         uint32_t seen = 0;
         MSCC_FOR_TRACKS (i, batch, team) {
-            const mscc_track track = mscc_track_of(batch, notes, i);
-            seen |= 1u << mscc_advance(batch, notes, &track, reaches_far && track.channel->far);
+            const mscc_track track = mscc_track_of(batch, shared, i);
+            seen |= 1u << mscc_advance(batch, shared, &track, reaches_net && track.channel->net);
         }
         if (seen == 1u << MSCC_FINISHED) return;
         failed = seen >> MSCC_REFUSED & 1;
         if (seen >> MSCC_MOVED & 1) {
-            patience = mscc_new_patience();
-        } else if (!failed && mscc_lane() == 0 && mscc_pause(&doorbell, &patience)) {
-            failed = mscc_batch_must_give_up(batch, notes, team);
+            spin = mscc_new_spin();
+        } else if (!failed && mscc_lane() == 0 && mscc_pause(&doorbell, &spin)) {
+            failed = mscc_batch_must_give_up(batch, shared, team);
         }
     }
-    mscc_abandon_batch(batch, notes, team);
-    if (mscc_lane() == 0) mscc_hold_stream(batch->channel[0].beacon, batch->ticket);
+    mscc_abandon_batch(batch, shared, team);
+    if (mscc_lane() == 0) mscc_hold_stream(batch->channel[0].status_block, batch->ticket);
 }

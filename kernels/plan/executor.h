@@ -1,7 +1,7 @@
 /* A plan, as each of its teams runs it on either engine. It enters, greets and leaves as any
  * collective does, and in between goes through its script once for each of its tiles.
  *
- * A script that has scratch hears the greetings first, so peers have finished their previous call
+ * A script that has scratch hears the headers first, so peers have finished their previous call
  * before it touches any. Packets have the halves. What passes of one call do to each other has been
  * proved harmless (plans/verify.h). */
 #pragma once
@@ -12,14 +12,15 @@
 
 MSCC_FN void mscc_move_ranges(const mscc_run_of_plan *run, const mscc_operand *from,
                               uint32_t count) {
-    MSCC_FOR_CREWS (crew, (1u << count) - 1) {
-        const mscc_operand *source = &from[crew.peer], *target = &from[count + crew.peer];
-        const mscc_passage passage =
+    MSCC_FOR_WARP_GROUPS (warp_group, (1u << count) - 1) {
+        const mscc_operand *source = &from[warp_group.peer],
+                           *target = &from[count + warp_group.peer];
+        const mscc_cache_hint hint =
             MSCC_KIND_OF(target->word) == MSCC_A_SCRATCH   ? MSCC_INTO_STAGING
             : MSCC_KIND_OF(source->word) == MSCC_A_SCRATCH ? MSCC_OUT_OF_STAGING
                                                            : MSCC_UNSTAGED;
-        mscc_copy(crew, mscc_range_at(run, target), mscc_range_at(run, source),
-                  mscc_range_bytes(run, target), passage);
+        mscc_copy(warp_group, mscc_range_at(run, target), mscc_range_at(run, source),
+                  mscc_range_bytes(run, target), hint);
     }
 }
 
@@ -45,7 +46,7 @@ MSCC_FN void mscc_take_word_step(mscc_team *team, const mscc_operand *step, mscc
     const uint32_t action = MSCC_HIGH_OF(step->word), sources = MSCC_BYTE_OF(step->word, 2);
     if (action == MSCC_FANS_WORDS) {
         mscc_fan_words(team, step, ahead);
-    } else if (action == MSCC_SUMS_WORDS && team->shape.work != MSCC_ANY_WORK) {
+    } else if (action == MSCC_SUMS_WORDS && team->spec.work != MSCC_ANY_WORK) {
         mscc_add_words(team, step);
     } else if (action == MSCC_SCATTERS_WORDS) {
         mscc_scatter_words(team, step + 1, sources);
@@ -56,43 +57,43 @@ MSCC_FN void mscc_take_word_step(mscc_team *team, const mscc_operand *step, mscc
 }
 
 MSCC_FN void mscc_take_range_step(mscc_team *team, const mscc_run_of_plan *run,
-                                  const mscc_operand *step, bool reaches_far) {
+                                  const mscc_operand *step, bool reaches_net) {
     const uint32_t action = MSCC_HIGH_OF(step->word), sources = MSCC_BYTE_OF(step->word, 2);
     if (action == MSCC_MOVES_RANGES) return mscc_move_ranges(run, step + 1, sources);
     if (action == MSCC_COMBINES_RANGES)
         return mscc_combine_ranges(team, run, step, sources, MSCC_BYTE_OF(step->word, 3));
-    if (!mscc_is_greeter()) return;
-    if (action == MSCC_SIGNALS) return mscc_send_signals(team, run, step + 1, sources, reaches_far);
-    if (action == MSCC_WAITS) return mscc_await_signals(team, run, step + 1, sources, reaches_far);
-    if (reaches_far) mscc_post_puts(run, step + 1, sources);
+    if (!mscc_in_control_warp()) return;
+    if (action == MSCC_SIGNALS) return mscc_send_signals(team, run, step + 1, sources, reaches_net);
+    if (action == MSCC_WAITS) return mscc_await_signals(team, run, step + 1, sources, reaches_net);
+    if (reaches_net) mscc_post_puts(run, step + 1, sources);
 }
 
 /* A lane that has given up leaves out the steps on words, and tells the others at the next sync. */
 MSCC_FN void mscc_run_pass(mscc_team *team, const mscc_run_of_plan *run, uint32_t has,
                            mscc_early_word ahead) {
-    const mscc_form plain = {false, false, false};
+    const mscc_header_extras plain = {false, false, false};
     MSCC_ROLLED
     for (uint32_t next = 0; next < run->length;) {
         const mscc_operand *step = &run->table[next];
         const uint32_t word = step->word, action = MSCC_HIGH_OF(word);
         if ((has & MSCC_HAS_RANGES) && (word & MSCC_AFTER_SYNC) && !mscc_sync(team)) return;
-        if (action == MSCC_HEARS) {
+        if (action == MSCC_WAITS_HEADERS) {
             if (has == MSCC_HAS_WORDS) {
-                mscc_hear_and_invite(team, plain);
+                mscc_wait_headers_and_launch(team, plain);
             } else if (run->pass == 0) {
-                mscc_hear(team, plain);
+                mscc_wait_headers(team, plain);
             }
         } else if ((has & MSCC_HAS_WORDS) && (has == MSCC_HAS_WORDS || action <= MSCC_SUMS_WORDS)) {
             if (!team->failed) mscc_take_word_step(team, step, ahead);
         } else {
-            mscc_take_range_step(team, run, step, (has & MSCC_HAS_PORT) && run->plan->far.state);
+            mscc_take_range_step(team, run, step, (has & MSCC_HAS_PORT) && run->plan->net.state);
         }
         ahead.is_read = false;
         next += 1 + MSCC_BYTE_OF(word, 2) + MSCC_BYTE_OF(word, 3);
     }
 }
 
-MSCC_COLD void mscc_spoil_plan(const mscc_plan_call *plan, uint32_t copy) {
+MSCC_COLD void mscc_fill_nan_plan(const mscc_plan_call *plan, uint32_t copy) {
     const uint32_t blocks = plan->output_block != 0 ? plan->ranks : 1;
     for (uint32_t i = 0; plan->nan != 0 && i < blocks * plan->chunks; i++) {
         const uint32_t position = i % plan->chunks;
@@ -104,26 +105,26 @@ MSCC_COLD void mscc_spoil_plan(const mscc_plan_call *plan, uint32_t copy) {
     }
 }
 
-/* Follows mscc_lay_out_script. */
+/* Follows mscc_lay_out_bytecode. */
 MSCC_FN void mscc_run_plan(mscc_team *team, mscc_run_of_plan run, uint32_t has) {
     const mscc_plan_call *plan = run.plan;
-    const mscc_form plain = {false, false, false};
-    const bool posted = has != MSCC_HAS_WORDS && plan->call.posted;
-    const mscc_ticket ticket = mscc_take_ticket(team, posted);
+    const mscc_header_extras plain = {false, false, false};
+    const bool pre_entered = has != MSCC_HAS_WORDS && plan->call.pre_entered;
+    const mscc_epoch epoch = mscc_claim_epoch(team, pre_entered);
     const uint32_t first = (uint32_t)run.at + mscc_lane() * 8;
     mscc_early_word ahead = {has == MSCC_HAS_WORDS && plan->ahead, 0};
     if (ahead.is_read && first < plan->ahead_bytes)
         ahead.word = mscc_word_at(team, plan->ahead, 0, first);
-    if (mscc_enter(team, ticket)) {
-        if (mscc_greets(team) && !posted) mscc_greet(team, plain, true);
+    if (mscc_enter(team, epoch)) {
+        if (mscc_sends_header(team) && !pre_entered) mscc_send_header(team, plain, true);
         if (has == MSCC_HAS_WORDS) mscc_announce_start(team);
         do {
             mscc_run_pass(team, &run, has, ahead);
             run.pass++;
             run.at += plan->call.stride;
         } while (has != MSCC_HAS_WORDS && run.at < plan->chunk && mscc_sync(team));
-        if ((has & MSCC_HAS_PORT) && plan->far.state) mscc_close_port(team, &run);
+        if ((has & MSCC_HAS_PORT) && plan->net.state) mscc_close_port(team, &run);
     }
-    mscc_leave(team, MSCC_ALGO_PLAN);
-    if (MSCC_RARELY(team->failed)) mscc_spoil_plan(plan, run.copy);
+    mscc_finish(team, MSCC_ALGO_PLAN);
+    if (MSCC_RARELY(team->failed)) mscc_fill_nan_plan(plan, run.copy);
 }

@@ -15,7 +15,7 @@
 
 MSCC_FN mscc_packet *mscc_packets_at(const mscc_team *team, const mscc_operand *operand,
                                      uint32_t at) {
-    return (mscc_packet *)(operand->at + (team->half_at + 2 * at));
+    return (mscc_packet *)(operand->at + (team->ll_buffer_at + 2 * at));
 }
 
 MSCC_FN uint64_t mscc_read_operand(const mscc_team *team, const mscc_operand *source, uint32_t at) {
@@ -27,32 +27,32 @@ MSCC_FN void mscc_write_operand(const mscc_team *team, const mscc_operand *targe
     mscc_set_word(team, (char *)target->at, target->bytes, at, word);
 }
 
-/* Waits for the word at `at` of each inbox that is among `wanted`, a mask of the first `width`.
+/* Waits for the word at `at` of each LL slot that is among `wanted`, a mask of the first `width`.
  * The other words are 0, and all are worthless if the lane has given up. */
 MSCC_FN mscc_words mscc_await_words(mscc_team *team, const mscc_operand *from, uint32_t wanted,
                                     uint32_t width, uint32_t at) {
     mscc_words words = mscc_repeat(0);
-    for (mscc_patience patience = mscc_new_patience();;) {
-        mscc_pair pairs[MSCC_WIDEST_BATCH];
+    for (mscc_spin spin = mscc_new_spin();;) {
+        mscc_ll16 pairs[MSCC_WIDEST_BATCH];
         uint32_t lacks = 0, missing = 0;
         MSCC_UNROLLED
         for (uint32_t i = 0; i < width; i++) {
-            pairs[i] = mscc_pair_of(0, team->flag);
-            mscc_pair_load_if(wanted & 1u << i, mscc_packets_at(team, &from[i], at), &pairs[i]);
+            pairs[i] = mscc_ll16_of(0, team->flag);
+            mscc_ll16_load_if(wanted & 1u << i, mscc_packets_at(team, &from[i], at), &pairs[i]);
         }
         MSCC_UNROLLED
-        for (uint32_t i = 0; i < width; i++) lacks |= mscc_pair_lacks(pairs[i], team->flag);
+        for (uint32_t i = 0; i < width; i++) lacks |= mscc_ll16_lacks(pairs[i], team->flag);
         if (lacks == 0) {
             MSCC_UNROLLED
-            for (uint32_t i = 0; i < width; i++) words.of[i] = mscc_pair_data(pairs[i]);
+            for (uint32_t i = 0; i < width; i++) words.of[i] = mscc_ll16_data(pairs[i]);
             return words;
         }
-        if (!MSCC_RARELY(mscc_pause(team->call->own.arena, &patience))) continue;
+        if (!MSCC_RARELY(mscc_pause(team->call->own.scratch, &spin))) continue;
         MSCC_UNROLLED
         for (uint32_t i = 0; i < width; i++) {
-            if (!mscc_pair_has(pairs[i], team->flag)) missing |= 1u << MSCC_HIGH_OF(from[i].word);
+            if (!mscc_ll16_has(pairs[i], team->flag)) missing |= 1u << MSCC_HIGH_OF(from[i].word);
         }
-        if (!mscc_may_wait_on(team, &patience, missing)) return words;
+        if (!mscc_may_wait_on(team, &spin, missing)) return words;
     }
 }
 
@@ -60,8 +60,8 @@ MSCC_FN mscc_words mscc_await_words(mscc_team *team, const mscc_operand *from, u
 MSCC_FN void mscc_send_words(const mscc_team *team, const mscc_operand *to, uint32_t wanted,
                              uint32_t at, mscc_words words) {
     MSCC_FOR_BATCH (i, team) {
-        mscc_pair_store_if(wanted & 1u << i, mscc_packets_at(team, &to[i], at),
-                           mscc_pair_of(words.of[i], team->flag));
+        mscc_ll16_store_if(wanted & 1u << i, mscc_packets_at(team, &to[i], at),
+                           mscc_ll16_of(words.of[i], team->flag));
     }
 }
 
@@ -95,12 +95,12 @@ MSCC_FN void mscc_fan_words(mscc_team *team, const mscc_operand *step, mscc_earl
 /* Only in a kernel that is built for a dtype. */
 MSCC_FN void mscc_add_words(mscc_team *team, const mscc_operand *step) {
     const uint32_t sources = MSCC_BYTE_OF(step->word, 2), plain = MSCC_PLAIN_SOURCE_OF(step->word);
-    const uint32_t inboxes = (1u << sources) - 1 - (1u << plain >> 1);
+    const uint32_t ll_slots = (1u << sources) - 1 - (1u << plain >> 1);
     MSCC_FOR_WORDS_OF (at, step[1].bytes) {
         const uint64_t own = plain != 0 ? mscc_read_operand(team, &step[plain], at) : 0;
-        mscc_words words = mscc_await_words(team, step + 1, inboxes, mscc_batch_width(team), at);
+        mscc_words words = mscc_await_words(team, step + 1, ll_slots, mscc_batch_width(team), at);
         if (team->failed) return;
-        MSCC_FOR_BATCH (i, team) words.of[i] = inboxes >> i & 1 ? words.of[i] : own;
+        MSCC_FOR_BATCH (i, team) words.of[i] = ll_slots >> i & 1 ? words.of[i] : own;
         const float scale = step->word & MSCC_COMPLETES ? team->call->scale : 1;
         mscc_deliver(team, step->word, step + 1 + sources, at,
                      mscc_sum_some(team, words, sources, scale));

@@ -5,47 +5,46 @@
 
 /* A team that has given up waits only for so long, since a peer may be dead. A count of polls would
  * stretch where ranks take turns on a GPU. */
-MSCC_FN bool mscc_may_linger(const mscc_team *team, mscc_patience *patience) {
+MSCC_FN bool mscc_may_linger(const mscc_team *team, mscc_spin *spin) {
     enum { MOST_NANOSECONDS = 400 * 1000 * 1000 };
-    return !mscc_pause(team->call->own.arena, patience) ||
-           mscc_slow_for(patience) <= MOST_NANOSECONDS;
+    return !mscc_pause(team->call->own.scratch, spin) || mscc_slow_for(spin) <= MOST_NANOSECONDS;
 }
 
 /* A peer that is in a direct relay with us writes to our output until its team signals, or gives up
  * in turn. The memory may be reused once we leave, so we wait for that. */
 MSCC_FN void mscc_outwait_writer(const mscc_team *team, uint32_t peer) {
     const mscc_call *call = team->call;
-    const mscc_pair kind = mscc_pair_load(mscc_field(team, peer, MSCC_SAYS_KIND));
-    const mscc_pair count = mscc_pair_load(mscc_field(team, peer, MSCC_SAYS_COUNT));
-    /* One of the peer's teams may have poisoned its greeting while the others still write. */
-    const bool may_write = mscc_pair_data(kind) == (call->signature.kind | MSCC_OFFERS) ||
-                           mscc_pair_data(kind) == MSCC_POISON;
-    if (!mscc_pair_has(kind, team->flag) || !mscc_pair_has(count, team->flag) || !may_write ||
-        mscc_pair_data(count) != call->signature.count) {
+    const mscc_ll16 kind = mscc_ll16_load(mscc_field(team, peer, MSCC_HDR_KIND));
+    const mscc_ll16 count = mscc_ll16_load(mscc_field(team, peer, MSCC_HDR_COUNT));
+    /* One of the peer's teams may have poisoned its header while the others still write. */
+    const bool may_write = mscc_ll16_data(kind) == (call->signature.kind | MSCC_ALL_MAPPED) ||
+                           mscc_ll16_data(kind) == MSCC_POISON;
+    if (!mscc_ll16_has(kind, team->flag) || !mscc_ll16_has(count, team->flag) || !may_write ||
+        mscc_ll16_data(count) != call->signature.count) {
         return;
     }
-    const mscc_packet *signal = &mscc_own_half(team)->signal[team->index][peer];
-    mscc_patience patience = mscc_new_patience();
+    const mscc_packet *signal = &mscc_own_ll_buffer(team)->signal[team->index][peer];
+    mscc_spin spin = mscc_new_spin();
     while (mscc_flag_of(mscc_load_acquire(signal)) != team->flag) {
-        if (!mscc_may_linger(team, &patience)) return;
+        if (!mscc_may_linger(team, &spin)) return;
     }
 }
 
-/* Poisons this rank's greeting and this team's signal. A late peer then never starts on our
+/* Poisons this rank's header and this team's signal. A late peer then never starts on our
  * buffers, and one that has started cannot take what it reads from now on for a result. */
 MSCC_FN void mscc_warn_peers(const mscc_team *team) {
     const mscc_call *call = team->call;
     MSCC_FOR_PEERS (peer, team) {
         if (peer == call->rank) continue;
-        mscc_half *half = mscc_half_of(team, peer);
-        mscc_pair_store(half->greeting[call->rank][MSCC_SAYS_KIND],
-                        mscc_pair_of(MSCC_POISON, team->flag));
-        mscc_store_relaxed(&half->signal[team->index][call->rank],
+        mscc_ll_buffer *buffer = mscc_ll_buffer_of(team, peer);
+        mscc_ll16_store(buffer->header[call->rank][MSCC_HDR_KIND],
+                        mscc_ll16_of(MSCC_POISON, team->flag));
+        mscc_store_relaxed(&buffer->signal[team->index][call->rank],
                            mscc_pack(MSCC_POISON, team->flag));
         mscc_fence();
     }
     mscc_notify(call, mscc_everyone(call));
-    MSCC_FOR_LANES (peer, call->may_map && call->pattern == MSCC_RELAY ? call->world : 0u) {
+    MSCC_FOR_LANES (peer, call->may_map && call->pattern == MSCC_RSAG ? call->world : 0u) {
         if (peer != call->rank) mscc_outwait_writer(team, peer);
     }
 }
@@ -55,19 +54,19 @@ MSCC_FN void mscc_warn_peers(const mscc_team *team) {
 MSCC_FN bool mscc_outwait_teams(const mscc_team *team) {
     mscc_state *state = team->call->state;
     const uint64_t next = mscc_number(team) + 1;
-    if (mscc_swap(&state->spoilt, next) == next) return false;
-    mscc_patience patience = mscc_new_patience();
-    while (mscc_load_acquire(&state->left) / MSCC_TICKET < next && mscc_may_linger(team, &patience))
+    if (mscc_atomic_exchange(&state->nan_filled, next) == next) return false;
+    mscc_spin spin = mscc_new_spin();
+    while (mscc_load_acquire(&state->left) / MSCC_EPOCH_UNIT < next && mscc_may_linger(team, &spin))
         continue;
     return true;
 }
 
 /* Tile `first` of each output, and each `every`th after it. */
-MSCC_FN void mscc_spoil_outputs(const mscc_call *call, uint32_t first, uint32_t every) {
+MSCC_FN void mscc_fill_nan_outputs(const mscc_call *call, uint32_t first, uint32_t every) {
     for (uint32_t peer = 0; call->nan != 0 && peer < call->world; peer++) {
         const mscc_route *route = &call->route[peer];
         if (call->pattern == MSCC_REDUCE && peer != call->rank) continue; /* all the same range */
-        const uint32_t tile = call->bulk_recvs >> peer & 1 ? call->tile : call->packet_tile;
+        const uint32_t tile = call->simple_recvs >> peer & 1 ? call->tile : call->packet_tile;
         for (uint64_t at = (uint64_t)first * tile; at < route->recv_bytes;
              at += (uint64_t)every * tile) {
             mscc_fill(route->recv + at, call->nan, mscc_clip(route->recv_bytes, at, tile));
@@ -77,15 +76,16 @@ MSCC_FN void mscc_spoil_outputs(const mscc_call *call, uint32_t first, uint32_t 
 
 MSCC_FN void mscc_give_up(mscc_team *team) {
     const mscc_call *call = team->call;
-    const bool tours = call->may_map && call->longest > call->stride; /* here or on a peer */
-    mscc_report_refusal(call, team->notes->ticket);
+    const bool is_scheduled = call->may_map && call->longest > call->stride; /* here or on a peer */
+    mscc_report_refusal(call, team->shared->epoch);
     if (!call->state->sealed) mscc_warn_peers(team);
     mscc_sync(team);
-    if (mscc_lane() == 0) mscc_add_ordered(&call->state->left, mscc_ticket_share(team));
-    const bool spoils_all = mscc_any_apart(tours && mscc_lane() == 0 && mscc_outwait_teams(team));
-    if (spoils_all || !tours)
-        mscc_spoil_outputs(call, tours ? 0 : team->index, tours ? 1 : call->teams);
-    if (mscc_lane() == 0) mscc_hold_stream(&call->control->beacon, MSCC_IN_USE);
+    if (mscc_lane() == 0) mscc_add_ordered(&call->state->left, mscc_epoch_share(team));
+    const bool fills_all =
+        mscc_any_apart(is_scheduled && mscc_lane() == 0 && mscc_outwait_teams(team));
+    if (fills_all || !is_scheduled)
+        mscc_fill_nan_outputs(call, is_scheduled ? 0 : team->index, is_scheduled ? 1 : call->teams);
+    if (mscc_lane() == 0) mscc_hold_stream(&call->control->status_block, MSCC_IN_USE);
 }
 
 /* mscc_count, without waiting for its answer. */
@@ -101,34 +101,34 @@ MSCC_FN void mscc_count_call(const mscc_team *team, mscc_algo algo) {
 
 /* The last team to leave wipes this call's half.
  * Everything that peers put there has been awaited, and they come back only two calls later. */
-MSCC_FN void mscc_leave_and_wipe(const mscc_team *team, mscc_algo algo) {
+MSCC_FN void mscc_finish_and_wipe(const mscc_team *team, mscc_algo algo) {
     const mscc_call *call = team->call;
-    const uint64_t share = mscc_ticket_share(team);
+    const uint64_t share = mscc_epoch_share(team);
     bool last = false;
     if (mscc_lane() == 0) {
         mscc_count_call(team, algo);
-        last = (mscc_add_ordered(&call->state->left, share) + share) % MSCC_TICKET == 0;
+        last = (mscc_add_ordered(&call->state->left, share) + share) % MSCC_EPOCH_UNIT == 0;
     }
     if (!mscc_any_apart(last)) return;
-    mscc_packet *packets = (mscc_packet *)mscc_own_half(team);
-    MSCC_FOR_LANES (i, call->layout.half_bytes / sizeof(mscc_packet)) {
+    mscc_packet *packets = (mscc_packet *)mscc_own_ll_buffer(team);
+    MSCC_FOR_LANES (i, call->layout.ll_buffer_bytes / sizeof(mscc_packet)) {
         mscc_store_relaxed(&packets[i], 0);
     }
     mscc_fence();
 }
 
-MSCC_COLD void mscc_leave_slowly(mscc_team team, mscc_algo algo) {
+MSCC_COLD void mscc_finish_slowly(mscc_team team, mscc_algo algo) {
     if (team.failed) return mscc_give_up(&team);
-    mscc_leave_and_wipe(&team, algo);
+    mscc_finish_and_wipe(&team, algo);
 }
 
 /* Nothing overlaps the end of a kernel, so the usual way out is a handful of instructions. */
-MSCC_FN void mscc_leave(mscc_team *team, mscc_algo algo) {
+MSCC_FN void mscc_finish(mscc_team *team, mscc_algo algo) {
     if (MSCC_RARELY(mscc_any_of(team, team->failed | mscc_wipes(team)))) {
         mscc_sync(team);
-        return mscc_leave_slowly(*team, algo);
+        return mscc_finish_slowly(*team, algo);
     }
-    if (!mscc_is_doorkeeper()) return;
-    mscc_count_on(team, &team->call->state->left, mscc_ticket_share(team));
+    if (!mscc_is_leader()) return;
+    mscc_count_on(team, &team->call->state->left, mscc_epoch_share(team));
     mscc_count_call(team, algo);
 }

@@ -9,14 +9,14 @@
 #include "kernels/protocol/header.h"
 
 MSCC_FN uint32_t mscc_batch_width(const mscc_team *team) {
-    return team->shape.ranks <= MSCC_WIDEST_BATCH ? team->shape.ranks : 4;
+    return team->spec.ranks <= MSCC_WIDEST_BATCH ? team->spec.ranks : 4;
 }
 
 /* The first rank of each batch. A kernel for few ranks has a single one, and no loop. */
-#define MSCC_FOR_BATCHES(first, team)                                                     \
-    MSCC_ROLLED                                                                           \
-    for (uint32_t first = 0;                                                              \
-         (first) < ((team)->shape.ranks <= MSCC_WIDEST_BATCH ? 1u : (team)->call->world); \
+#define MSCC_FOR_BATCHES(first, team)                                                    \
+    MSCC_ROLLED                                                                          \
+    for (uint32_t first = 0;                                                             \
+         (first) < ((team)->spec.ranks <= MSCC_WIDEST_BATCH ? 1u : (team)->call->world); \
          (first) += mscc_batch_width(team))
 
 #define MSCC_FOR_BATCH(i, team) \
@@ -38,9 +38,9 @@ MSCC_FN uint32_t mscc_share_end(const mscc_team *team, uint32_t bytes) {
     return end < bytes ? end : bytes;
 }
 
-/* Whether each lane has one word at most, and the greeters none. */
-MSCC_FN bool mscc_is_brief(const mscc_team *team) {
-    return team->shape.fit == MSCC_BRIEF && mscc_lanes() > 1;
+/* Whether each lane has one word at most, and the control warp's lanes none. */
+MSCC_FN bool mscc_is_single_word(const mscc_team *team) {
+    return team->spec.level == MSCC_SINGLE_WORD && mscc_lanes() > 1;
 }
 
 MSCC_FN bool mscc_is_in_share(const mscc_team *team, uint32_t at) {
@@ -58,21 +58,21 @@ MSCC_FN uint32_t mscc_in_row(uint32_t at, uint32_t row) {
     for (uint32_t at = mscc_first_word(team); (at) < mscc_share_end(team, bytes); \
          (at) = mscc_in_row(at, 1))
 
-/* The offset, in any arena, of byte `at` of what rank 0 puts there in `shot`, 0 or 1. */
+/* The offset, in any scratch, of byte `at` of what rank 0 puts there in `shot`, 0 or 1. */
 MSCC_FN uint32_t mscc_first_box(const mscc_team *team, uint32_t shot, uint32_t at) {
-    return team->half_at + (uint32_t)sizeof(mscc_half) +
+    return team->ll_buffer_at + (uint32_t)sizeof(mscc_ll_buffer) +
            2 * (shot * team->call->layout.packet_slot + at);
 }
 
-/* From one sender's inbox to the next one's. */
+/* From one sender's LL slot to the next one's. */
 MSCC_FN uint32_t mscc_box_pitch(const mscc_team *team) {
     return 4 * team->call->layout.packet_slot;
 }
 
 /* These two add in the order that leaves a GPU least to do for each further rank. */
-MSCC_FN const mscc_packet *mscc_inbox(const mscc_team *team, uint32_t sender, uint32_t shot,
-                                      uint32_t at) {
-    const uint64_t first = (uint64_t)team->call->own.arena + mscc_first_box(team, shot, at);
+MSCC_FN const mscc_packet *mscc_ll_slot(const mscc_team *team, uint32_t sender, uint32_t shot,
+                                        uint32_t at) {
+    const uint64_t first = (uint64_t)team->call->own.scratch + mscc_first_box(team, shot, at);
     return (const mscc_packet *)(first + (uint64_t)sender * mscc_box_pitch(team));
 }
 
@@ -80,17 +80,17 @@ MSCC_FN mscc_packet *mscc_outbox(const mscc_team *team, uint32_t receiver, uint3
                                  uint32_t at) {
     const uint32_t offset =
         mscc_first_box(team, shot, at) + team->call->rank * mscc_box_pitch(team);
-    return (mscc_packet *)((uint64_t)team->call->route[receiver].arena + offset);
+    return (mscc_packet *)((uint64_t)team->call->route[receiver].scratch + offset);
 }
 
-/* Whether a rank sends to itself through its inbox too. That spares the instructions that would
+/* Whether a rank sends to itself through its LL slot too. That spares the instructions that would
  * tell its own words from the others, but of two ranks' packets it would be half. */
 MSCC_FN bool mscc_loops_back(const mscc_team *team) {
-    return mscc_is_full(team) && team->shape.ranks > 2;
+    return mscc_is_full(team) && team->spec.ranks > 2;
 }
 
-/* Those of `ranks`, one of the call's masks of routes, whose words go through an inbox. */
-MSCC_FN uint32_t mscc_by_inbox(const mscc_team *team, uint32_t ranks) {
+/* Those of `ranks`, one of the call's masks of routes, whose words go through an LL slot. */
+MSCC_FN uint32_t mscc_by_ll_slot(const mscc_team *team, uint32_t ranks) {
     return mscc_routes(team, ranks) & ~(mscc_loops_back(team) ? 0 : mscc_self(team->call));
 }
 
@@ -99,7 +99,7 @@ MSCC_FN uint32_t mscc_by_inbox(const mscc_team *team, uint32_t ranks) {
 MSCC_FN uint32_t mscc_reaching(const mscc_team *team, uint32_t first, uint32_t ranks, bool sends,
                                uint32_t at) {
     const mscc_call *call = team->call;
-    if (team->shape.fit != MSCC_RAGGED) return ranks;
+    if (team->spec.level != MSCC_RAGGED) return ranks;
     uint32_t reaching = 0;
     MSCC_FOR_BATCH (i, team) {
         const mscc_route *route = &call->route[first + i];
@@ -122,20 +122,20 @@ MSCC_FN uint64_t mscc_sum_words(const mscc_team *team, mscc_words words) {
 /* The word at `at` of a range of `bytes`. */
 MSCC_FN uint64_t mscc_word_at(const mscc_team *team, const char *range, uint64_t bytes,
                               uint32_t at) {
-    return mscc_read_word(range + at, (uint32_t)bytes - at, team->shape.fit != MSCC_RAGGED);
+    return mscc_read_word(range + at, (uint32_t)bytes - at, team->spec.level != MSCC_RAGGED);
 }
 
 MSCC_FN void mscc_set_word(const mscc_team *team, char *range, uint64_t bytes, uint32_t at,
                            uint64_t word) {
-    mscc_write_word(range + at, word, (uint32_t)bytes - at, team->shape.fit != MSCC_RAGGED);
+    mscc_write_word(range + at, word, (uint32_t)bytes - at, team->spec.level != MSCC_RAGGED);
 }
 
 /* Puts a word to each rank of the batch that is among `receivers`. */
 MSCC_FN void mscc_put_words(const mscc_team *team, uint32_t shot, uint32_t first,
                             uint32_t receivers, uint32_t at, mscc_words words) {
     MSCC_FOR_BATCH (i, team) {
-        mscc_pair_store_if(receivers >> (first + i) & 1, mscc_outbox(team, first + i, shot, at),
-                           mscc_pair_of(words.of[i], team->flag));
+        mscc_ll16_store_if(receivers >> (first + i) & 1, mscc_outbox(team, first + i, shot, at),
+                           mscc_ll16_of(words.of[i], team->flag));
     }
 }
 
@@ -143,25 +143,25 @@ MSCC_FN void mscc_put_words(const mscc_team *team, uint32_t shot, uint32_t first
  * `filler`, and all are worthless if the lane has given up. */
 MSCC_FN mscc_words mscc_get_words(mscc_team *team, uint32_t shot, uint32_t first, uint32_t senders,
                                   uint32_t at, uint64_t filler) {
-    mscc_pair pairs[MSCC_WIDEST_BATCH];
-    MSCC_FOR_BATCH (i, team) pairs[i] = mscc_pair_of(filler, team->flag);
-    mscc_patience patience = mscc_new_patience();
+    mscc_ll16 pairs[MSCC_WIDEST_BATCH];
+    MSCC_FOR_BATCH (i, team) pairs[i] = mscc_ll16_of(filler, team->flag);
+    mscc_spin spin = mscc_new_spin();
     for (;;) {
         uint32_t lacks = 0, missing = 0;
         MSCC_FOR_BATCH (i, team) {
-            mscc_pair_load_if(senders >> (first + i) & 1, mscc_inbox(team, first + i, shot, at),
+            mscc_ll16_load_if(senders >> (first + i) & 1, mscc_ll_slot(team, first + i, shot, at),
                               &pairs[i]);
         }
-        MSCC_FOR_BATCH (i, team) lacks |= mscc_pair_lacks(pairs[i], team->flag);
+        MSCC_FOR_BATCH (i, team) lacks |= mscc_ll16_lacks(pairs[i], team->flag);
         if (lacks == 0) break;
-        if (!MSCC_RARELY(mscc_pause(team->call->own.arena, &patience))) continue;
+        if (!MSCC_RARELY(mscc_pause(team->call->own.scratch, &spin))) continue;
         MSCC_FOR_BATCH (i, team) {
-            missing |= (uint32_t)!mscc_pair_has(pairs[i], team->flag) << (first + i);
+            missing |= (uint32_t)!mscc_ll16_has(pairs[i], team->flag) << (first + i);
         }
-        if (!mscc_may_wait_on(team, &patience, missing)) break;
+        if (!mscc_may_wait_on(team, &spin, missing)) break;
     }
     mscc_words words = mscc_repeat(0);
-    MSCC_FOR_BATCH (i, team) words.of[i] = mscc_pair_data(pairs[i]);
+    MSCC_FOR_BATCH (i, team) words.of[i] = mscc_ll16_data(pairs[i]);
     return words;
 }
 
@@ -171,7 +171,7 @@ MSCC_FN void mscc_collect_packets(mscc_team *team, uint32_t shot) {
     MSCC_FOR_WORDS (at, team, call->packet_bytes) {
         MSCC_FOR_BATCHES (first, team) {
             const uint32_t senders =
-                mscc_reaching(team, first, mscc_by_inbox(team, call->packet_recvs), false, at);
+                mscc_reaching(team, first, mscc_by_ll_slot(team, call->packet_recvs), false, at);
             const mscc_words words = mscc_get_words(team, shot, first, senders, at, 0);
             if (team->failed) return;
             MSCC_FOR_BATCH (i, team) {

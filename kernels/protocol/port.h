@@ -5,14 +5,13 @@
 #include "kernels/protocol/channel_wait.h"
 
 /* Back-pressure. The proxy never waits for a peer, so this ends unless the proxy has. */
-MSCC_COLD bool mscc_port_await_room(mscc_port port, uint64_t number) {
-    mscc_patience patience = {0, 0, false, 0};
+MSCC_COLD bool mscc_port_await_room(mscc_proxy_port port, uint64_t number) {
+    mscc_spin spin = {0, 0, false, 0};
     for (;;) {
         const uint64_t taken = mscc_load_acquire(&port.fifo->taken);
         mscc_store_release(&port.state->taken, taken);
         if (number - taken < MSCC_FIFO_ENTRIES) return true;
-        if (mscc_port_pause(&port, &patience) && mscc_load_relaxed(&port.fifo->closed))
-            return false;
+        if (mscc_port_pause(&port, &spin) && mscc_load_relaxed(&port.fifo->closed)) return false;
     }
 }
 
@@ -23,7 +22,7 @@ MSCC_FN void mscc_port_write(mscc_fifo *fifo, uint64_t number, mscc_port_request
 }
 
 /* To the proxy of a communicator. */
-MSCC_FN void mscc_port_post(const mscc_port *port, mscc_port_request request) {
+MSCC_FN void mscc_port_post(const mscc_proxy_port *port, mscc_port_request request) {
     const uint64_t number = mscc_add(&port->state->posted, 1);
     if (number - mscc_load_acquire(&port->state->taken) >= MSCC_FIFO_ENTRIES &&
         !mscc_port_await_room(*port, number)) {
@@ -34,11 +33,11 @@ MSCC_FN void mscc_port_post(const mscc_port *port, mscc_port_request request) {
 
 /* A user's proxy service may not be running at all, so this wait can time out. */
 MSCC_FN bool mscc_port_await_taken(const mscc_port_channel *channel, uint64_t count) {
-    mscc_patience patience = {0, 0, false, 0};
+    mscc_spin spin = {0, 0, false, 0};
     uint64_t taken;
     while ((taken = mscc_load_acquire(&channel->fifo->taken)) < count) {
         if (!mscc_wait_on(&channel->semaphore, MSCC_AWAITS_PROXY, &channel->fifo->doorbell,
-                          &patience)) {
+                          &spin)) {
             return false;
         }
     }
@@ -61,6 +60,7 @@ MSCC_FN bool mscc_port_ask(const mscc_port_channel *channel, uint64_t to, uint64
         channel->semaphore_id, memories, from, to, bytes, signal, flush, 0};
     mscc_port_write(channel->fifo, number, request);
     mscc_wake(&channel->fifo->proxy_doorbell);
-    return !flush || (mscc_port_await_taken(channel, number + 1) &&
-                      mscc_load_relaxed(&channel->semaphore.lookout->beacon.abort) == 0);
+    return !flush ||
+           (mscc_port_await_taken(channel, number + 1) &&
+            mscc_load_relaxed(&channel->semaphore.channel_status->status_block.abort) == 0);
 }

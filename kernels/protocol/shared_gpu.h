@@ -1,29 +1,32 @@
 /* Ranks that share a GPU without MPS take turns on it, and a kernel that spins keeps its turn for
  * milliseconds. A stream that waits for a word gives its turn up. So there a kernel that waits for
- * nothing goes before each call and shuts this rank's gate, the stream waits at the gate, and the
- * last rank to arrive opens all gates.
+ * nothing goes before each call and shuts this rank's stream barrier, the stream waits at the
+ * stream barrier, and the last rank to arrive opens all stream barriers.
  *
- * No result depends on a gate. The service thread opens it on every tick, after which the call's
- * kernel waits as usual, under the usual watch. */
+ * No result depends on a stream barrier. The service thread opens it on every tick, after which the
+ * call's kernel waits as usual, under the usual watch. */
 #pragma once
 
 #include "kernels/protocol/header.h"
 
 /* For one lane. The fences make sure that of two ranks that arrive at once, one sees the other, and
- * that whoever sees an arrival opens that gate after it was shut. The same goes for an abort. */
-MSCC_FN void mscc_knock(const mscc_call *call, const mscc_gates *gates) {
+ * that whoever sees an arrival opens that stream barrier after it was shut. The same goes for an
+ * abort. */
+MSCC_FN void mscc_arrive_at_barrier(const mscc_call *call,
+                                    const mscc_stream_barriers *stream_barriers) {
     if (mscc_load_relaxed(&call->state->failed) != 0) return;
-    const uint64_t arrived = mscc_load_relaxed(&call->state->left) / MSCC_TICKET + 1;
-    mscc_gate *own = gates->of[call->rank];
+    const uint64_t arrived = mscc_load_relaxed(&call->state->left) / MSCC_EPOCH_UNIT + 1;
+    mscc_stream_barrier *own = stream_barriers->of[call->rank];
     mscc_store_relaxed(&own->open, 0);
     mscc_store_release(&own->arrived, arrived);
     mscc_fence();
     bool last = true;
     for (uint32_t peer = 0; peer < call->world; peer++) {
-        last &= mscc_load_acquire(&gates->of[peer]->arrived) >= arrived;
+        last &= mscc_load_acquire(&stream_barriers->of[peer]->arrived) >= arrived;
     }
-    if (mscc_load_relaxed(&call->control->beacon.abort) != 0) mscc_store_relaxed(&own->open, 1);
+    if (mscc_load_relaxed(&call->control->status_block.abort) != 0)
+        mscc_store_relaxed(&own->open, 1);
     for (uint32_t peer = 0; last && peer < call->world; peer++) {
-        mscc_store_relaxed(&gates->of[peer]->open, 1);
+        mscc_store_relaxed(&stream_barriers->of[peer]->open, 1);
     }
 }

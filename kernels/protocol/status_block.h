@@ -3,15 +3,15 @@
 
 #include "kernels/prims/basics.h"
 
-MSCC_FN void mscc_write_fault(mscc_beacon *beacon, mscc_fault fault) {
-    beacon->fault.number = fault.number;
-    beacon->fault.ours = fault.ours;
-    beacon->fault.theirs = fault.theirs;
-    beacon->fault.peer = fault.peer;
-    beacon->fault.our_tag = fault.our_tag;
-    beacon->fault.their_tag = fault.their_tag;
-    beacon->fault.ticket = fault.ticket;
-    mscc_store_release(&beacon->fault.kind, fault.kind);
+MSCC_FN void mscc_write_fault(mscc_status_block *status_block, mscc_fault fault) {
+    status_block->fault.number = fault.number;
+    status_block->fault.ours = fault.ours;
+    status_block->fault.theirs = fault.theirs;
+    status_block->fault.peer = fault.peer;
+    status_block->fault.our_tag = fault.our_tag;
+    status_block->fault.their_tag = fault.their_tag;
+    status_block->fault.ticket = fault.ticket;
+    mscc_store_release(&status_block->fault.kind, fault.kind);
 }
 
 /* Beside the ranks that have gone: this is not the wait's first look. */
@@ -21,28 +21,28 @@ MSCC_FN void mscc_write_fault(mscc_beacon *beacon, mscc_fault fault) {
  * if it should. A peer that has gone may have left all that we need, so its going is a fault only
  * if a poll that was made after we learnt of it has found nothing: `*gone` carries that knowledge
  * from one look to the next. It is 0 for a new wait, which shows that the call has progressed. */
-MSCC_FN mscc_fault_kind mscc_look_out(mscc_beacon *beacon, uint64_t number, uint32_t kind,
-                                      uint32_t missing, uint32_t *gone) {
-    if (mscc_load_relaxed(&beacon->abort) != 0) return MSCC_FAULT_ABORTED;
+MSCC_FN mscc_fault_kind mscc_check_status_block(mscc_status_block *status_block, uint64_t number,
+                                                uint32_t kind, uint32_t missing, uint32_t *gone) {
+    if (mscc_load_relaxed(&status_block->abort) != 0) return MSCC_FAULT_ABORTED;
     if (missing & *gone) return MSCC_FAULT_GONE;
-    if (!(*gone & MSCC_HAS_LOOKED)) mscc_store_relaxed(&beacon->progressed, 1);
-    mscc_store_relaxed(&beacon->waiting_kind, kind);
+    if (!(*gone & MSCC_HAS_LOOKED)) mscc_store_relaxed(&status_block->progressed, 1);
+    mscc_store_relaxed(&status_block->waiting_kind, kind);
     MSCC_FOR_RANKS (peer, missing) {
-        mscc_store_relaxed(&beacon->awaited[peer], number + 1);
+        mscc_store_relaxed(&status_block->awaited[peer], number + 1);
     }
-    *gone = (uint32_t)mscc_load_acquire(&beacon->gone) | MSCC_HAS_LOOKED;
+    *gone = (uint32_t)mscc_load_acquire(&status_block->gone) | MSCC_HAS_LOOKED;
     return MSCC_FAULT_NONE;
 }
 
 /* For one lane of a team that has given up. Its kernel, and so its stream, goes on only once the
  * program has been told: see comm/stream_holds.h. */
-MSCC_COLD void mscc_hold_stream(mscc_beacon *beacon, uint64_t ticket) {
-    mscc_patience patience = {0, 0, false, 0};
+MSCC_COLD void mscc_hold_stream(mscc_status_block *status_block, uint64_t epoch) {
+    mscc_spin spin = {0, 0, false, 0};
     uint32_t doorbell = 0; /* nobody rings it */
     for (uint64_t least;
-         (least = mscc_load_relaxed(&beacon->holds_from)) != 0 && least <= ticket;) {
-        mscc_store_relaxed(&beacon->held, ticket);
-        while (!mscc_pause(&doorbell, &patience)) continue;
+         (least = mscc_load_relaxed(&status_block->holds_from)) != 0 && least <= epoch;) {
+        mscc_store_relaxed(&status_block->held, epoch);
+        while (!mscc_pause(&doorbell, &spin)) continue;
     }
 }
 

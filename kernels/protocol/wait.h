@@ -1,5 +1,5 @@
-/* No wait is endless. Every polling loop now and then calls mscc_look_out, which tells the
- * service thread what it awaits and obeys the abort word. The clock is the service thread's: a
+/* No wait is endless. Every polling loop now and then calls mscc_check_status_block, which tells
+ * the service thread what it awaits and obeys the abort word. The clock is the service thread's: a
  * deadline in the arguments would be frozen into a graph. */
 #pragma once
 
@@ -10,10 +10,10 @@
  * `count` of its own and `theirs`. */
 MSCC_FN void mscc_report_with(const mscc_call *call, uint64_t number, uint32_t kind, uint32_t peer,
                               uint64_t count, mscc_signature theirs) {
-    if (mscc_swap(&call->state->failed, MSCC_FAILED) == MSCC_FAILED) return;
+    if (mscc_atomic_exchange(&call->state->failed, MSCC_FAILED) == MSCC_FAILED) return;
     const mscc_fault fault = {kind, number,     {count, call->signature.kind}, theirs, peer, 0,
                               0,    MSCC_IN_USE};
-    mscc_write_fault(&call->control->beacon, fault);
+    mscc_write_fault(&call->control->status_block, fault);
 }
 
 MSCC_COLD void mscc_report(const mscc_call *call, uint64_t number, uint32_t kind, uint32_t peer) {
@@ -24,8 +24,8 @@ MSCC_COLD void mscc_report(const mscc_call *call, uint64_t number, uint32_t kind
 MSCC_COLD uint32_t mscc_look_for_faults(const mscc_call *call, uint64_t number, uint32_t missing,
                                         uint32_t gone) {
     if (mscc_load_relaxed(&call->state->failed) != 0) return MSCC_GIVE_UP;
-    const mscc_fault_kind fault =
-        mscc_look_out(&call->control->beacon, number, call->signature.kind, missing, &gone);
+    const mscc_fault_kind fault = mscc_check_status_block(&call->control->status_block, number,
+                                                          call->signature.kind, missing, &gone);
     if (fault == MSCC_FAULT_NONE) return gone;
     uint32_t culprit = 0;
     MSCC_FOR_RANKS (peer, missing & gone) culprit = peer;
@@ -34,26 +34,27 @@ MSCC_COLD uint32_t mscc_look_for_faults(const mscc_call *call, uint64_t number, 
 }
 
 /* Follows an mscc_pause that says to look for faults. False once this lane has given up. */
-MSCC_FN bool mscc_may_wait_on(mscc_team *team, mscc_patience *patience, uint32_t missing) {
-    patience->gone = mscc_look_for_faults(team->call, mscc_number(team), missing, patience->gone);
-    team->failed |= patience->gone == MSCC_GIVE_UP;
+MSCC_FN bool mscc_may_wait_on(mscc_team *team, mscc_spin *spin, uint32_t missing) {
+    spin->gone = mscc_look_for_faults(team->call, mscc_number(team), missing, spin->gone);
+    team->failed |= spin->gone == MSCC_GIVE_UP;
     return !team->failed;
 }
 
 /* Both of those, after a poll that found nothing from the ranks of `missing`. */
-MSCC_FN bool mscc_keep_waiting(mscc_team *team, mscc_patience *patience, uint32_t missing) {
-    return !MSCC_RARELY(mscc_pause(team->call->own.arena, patience)) ||
-           mscc_may_wait_on(team, patience, missing);
+MSCC_FN bool mscc_keep_waiting(mscc_team *team, mscc_spin *spin, uint32_t missing) {
+    return !MSCC_RARELY(mscc_pause(team->call->own.scratch, spin)) ||
+           mscc_may_wait_on(team, spin, missing);
 }
 
-MSCC_FN mscc_patience mscc_new_patience(void) {
-    const mscc_patience patience = {0, 0, false, 0};
-    return patience;
+MSCC_FN mscc_spin mscc_new_spin(void) {
+    const mscc_spin spin = {0, 0, false, 0};
+    return spin;
 }
 
-/* mscc_any, for steps that a brief kernel's greeters take apart from its other lanes. */
+/* mscc_any, for steps that a brief kernel's control warp's lanes take apart from its other lanes.
+ */
 MSCC_FN bool mscc_any_of(const mscc_team *team, bool mine) {
-    return team->shape.fit == MSCC_BRIEF ? mscc_any_apart(mine) : mscc_any(mine);
+    return team->spec.level == MSCC_SINGLE_WORD ? mscc_any_apart(mine) : mscc_any(mine);
 }
 
 /* Waits for all lanes of the team. False, on all of them, if any has given up. */

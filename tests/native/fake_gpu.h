@@ -62,7 +62,8 @@ static mscc_status export_page(int device, uint64_t address, uint64_t bytes, msc
     return identity != 0 ? MSCC_OK : mscc_fail(MSCC_ERR_CUDA, "nothing is there");
 }
 
-static mscc_status lend(int device, const mscc_allocation *allocation, mscc_handle *handle) {
+static mscc_status export_handle(int device, const mscc_allocation *allocation,
+                                 mscc_handle *handle) {
     return export_page(device, allocation->base, allocation->bytes, handle);
 }
 
@@ -81,8 +82,8 @@ static mscc_status reserve(int device, uint64_t bytes, uint64_t *address) {
 
 static void free_range(int device, uint64_t address, uint64_t bytes) {
     (void)device, (void)bytes;
-    for (int place = 0; gpu->is_strict && place < PLACES; place++)
-        CHECK(gpu->mapped[address / SHIFT][place] == 0);
+    for (int local_rank = 0; gpu->is_strict && local_rank < PLACES; local_rank++)
+        CHECK(gpu->mapped[address / SHIFT][local_rank] == 0);
     gpu->is_mirror_taken[address / SHIFT % MIRRORS] = false;
 }
 
@@ -104,8 +105,8 @@ static void unmap_page(int device, uint64_t address, uint64_t bytes) {
     CHECK(atomic_exchange(mapping_at(address), 0) != 0 || !gpu->is_strict);
 }
 
-static mscc_status borrow(int device, const mscc_handle *handle, bool same_process,
-                          uint64_t *address) {
+static mscc_status import_handle(int device, const mscc_handle *handle, bool same_process,
+                                 uint64_t *address) {
     (void)same_process;
     MSCC_TRY(take_mirror(handle->base % SHIFT, address));
     const mscc_status status = map_page(device, *address, SPAN, handle);
@@ -144,8 +145,10 @@ static void free_on(int device, mscc_free_function *function, void *data) {
 
 /* Before any fork. */
 static void use_fake_gpu(void) {
-    static const mscc_transport whole = {
-        .identify = identify, .lend = lend, .borrow = borrow, .give_back = give_back};
+    static const mscc_transport whole = {.identify = identify,
+                                         .export_handle = export_handle,
+                                         .import_handle = import_handle,
+                                         .give_back = give_back};
     static const mscc_cache_driver driver = {&whole,     find_range, export_page, reserve, map_page,
                                              unmap_page, free_range, clear_slot,  is_idle, free_on};
     if (gpu) return;

@@ -20,10 +20,10 @@ void mscc_test_jitter(void) {
 
 /* The shape of the kernel that a GPU would take if uint32 were float32. The counts are relaxed,
  * since an ordered one would hide races. */
-mscc_shape mscc_test_shape(const mscc_call *call) {
+mscc_kernel_spec mscc_test_spec(const mscc_call *call) {
     mscc_call like = *call;
     if (like.dtype == MSCC_UINT32) like.dtype = MSCC_FLOAT32;
-    const mscc_shape shape = mscc_kernels[mscc_kernel_for(&like)].shape;
-    atomic_fetch_add_explicit(&fits[MSCC_MIN_OF(shape.fit, MSCC_FULL)], 1, memory_order_relaxed);
-    return shape;
+    const mscc_kernel_spec spec = mscc_kernels[mscc_kernel_for(&like)].spec;
+    atomic_fetch_add_explicit(&fits[MSCC_MIN_OF(spec.level, MSCC_FULL)], 1, memory_order_relaxed);
+    return spec;
 }

@@ -30,29 +30,29 @@ int mscc_gpu_holding(const void *data, size_t *room) {
 }
 
 void mscc_gpu_drain(int device) {
-    mscc_visit visit;
-    if (device == MSCC_CPU || mscc_gpu_enter(device, &visit) != MSCC_OK) return;
+    mscc_device_guard guard;
+    if (device == MSCC_CPU || mscc_gpu_enter(device, &guard) != MSCC_OK) return;
     mscc_cu.CtxSynchronize();
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
 }
 
 mscc_status mscc_copier_open(mscc_copier *copier, int device) {
     copier->device = device;
-    MSCC_RETURN_ON_GPU(device, visit,
-                       mscc_pool_take_stream(visit.gpu, true, (CUstream *)&copier->stream));
+    MSCC_RETURN_ON_GPU(device, guard,
+                       mscc_pool_take_stream(guard.gpu, true, (CUstream *)&copier->stream));
 }
 
 mscc_status mscc_copier_start(mscc_copier *copier, void *to, const void *from, size_t bytes) {
     copier->busy = true;
     MSCC_RETURN_ON_GPU(
-        copier->device, visit,
+        copier->device, guard,
         MSCC_CU(MemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, copier->stream));
 }
 
 mscc_status mscc_copier_finish(mscc_copier *copier) {
     if (!copier->busy) return MSCC_OK;
     copier->busy = false;
-    MSCC_RETURN_ON_GPU(copier->device, visit, MSCC_CU(StreamSynchronize, copier->stream));
+    MSCC_RETURN_ON_GPU(copier->device, guard, MSCC_CU(StreamSynchronize, copier->stream));
 }
 
 void mscc_copier_close(mscc_copier *copier) {
@@ -76,7 +76,7 @@ static mscc_status load(const void *image, const char *name, CUfunction *kernel)
 
 mscc_status mscc_kernel_load(int device, const void *image, const char *name, void **kernel) {
     if (!image || !name || !kernel) return mscc_fail_null("image, name or kernel");
-    MSCC_RETURN_ON_GPU(device, visit, load(image, name, (CUfunction *)kernel));
+    MSCC_RETURN_ON_GPU(device, guard, load(image, name, (CUfunction *)kernel));
 }
 
 mscc_status mscc_kernel_launch(void *kernel, const mscc_launch_options *given, void **arguments) {
@@ -87,6 +87,6 @@ mscc_status mscc_kernel_launch(void *kernel, const mscc_launch_options *given, v
                                 .threads = options.threads,
                                 .stream = options.stream,
                                 .overlap = options.overlap != 0};
-    MSCC_RETURN_ON_GPU(options.device, visit,
+    MSCC_RETURN_ON_GPU(options.device, guard,
                        mscc_launch_foreign(kernel, launch, options.shared_bytes, arguments));
 }

@@ -6,52 +6,54 @@
 #include "engine/cuda/multicast.h"
 #include "kernels/prims/team.h"
 
-static mscc_status find_places(mscc_comm *comm, const int *ranks, int count, uint32_t *places) {
+static mscc_status find_places(mscc_comm *comm, const int *ranks, int count,
+                               uint32_t *local_ranks) {
     MSCC_TRY(mscc_comm_check(comm));
     if (!ranks) return mscc_fail_null("ranks");
     for (int i = 0; i < count; i++) {
         MSCC_TRY(mscc_check_rank(comm, ranks[i], "a rank"));
-        const int place = comm->members[ranks[i]].place;
-        if (place < 0) {
+        const int local_rank = comm->members[ranks[i]].local_rank;
+        if (local_rank < 0) {
             return mscc_fail(MSCC_ERR_ARGUMENT,
                              "rank %d is on another node, which no switch reaches", ranks[i]);
         }
-        *places |= 1u << place;
+        *local_ranks |= 1u << local_rank;
     }
-    if (*places >> comm->rank & 1 && __builtin_popcount(*places) == count) return MSCC_OK;
+    if (*local_ranks >> comm->local_rank & 1 && __builtin_popcount(*local_ranks) == count)
+        return MSCC_OK;
     return mscc_fail(MSCC_ERR_ARGUMENT, "the ranks must include this one, and none twice");
 }
 
 /* With `made`, goes on to bind. */
-static mscc_status check_and_bind(mscc_party party, int device, void *data, size_t bytes,
+static mscc_status check_and_bind(mscc_local_group group, int device, void *data, size_t bytes,
                                   mscc_multicast *made) {
-    mscc_visit visit;
+    mscc_device_guard guard;
     mscc_multicast trial = {0};
     if (device == MSCC_CPU) return mscc_fail(MSCC_ERR_UNSUPPORTED, "multicast needs a GPU");
-    MSCC_TRY(mscc_gpu_enter(device, &visit));
-    party.gpu = visit.gpu;
-    mscc_status status = mscc_multicast_open(&party, MSCC_MAX_RANKS * MSCC_VECTOR, &trial);
+    MSCC_TRY(mscc_gpu_enter(device, &guard));
+    group.gpu = guard.gpu;
+    mscc_status status = mscc_multicast_open(&group, MSCC_MAX_RANKS * MSCC_VECTOR, &trial);
     mscc_multicast_release(&trial);
-    if (status == MSCC_OK && made) status = mscc_multicast_bind(&party, data, bytes, made);
-    mscc_gpu_leave(&visit);
+    if (status == MSCC_OK && made) status = mscc_multicast_bind(&group, data, bytes, made);
+    mscc_gpu_leave(&guard);
     return status;
 }
 
 mscc_status mscc_switch_check(mscc_comm *comm, const int *ranks, int count, int device) {
-    mscc_party party = {.comm = comm};
-    MSCC_TRY(find_places(comm, ranks, count, &party.places));
-    return check_and_bind(party, device, NULL, 0, NULL);
+    mscc_local_group group = {.comm = comm};
+    MSCC_TRY(find_places(comm, ranks, count, &group.local_ranks));
+    return check_and_bind(group, device, NULL, 0, NULL);
 }
 
 mscc_status mscc_switch_bind(mscc_comm *comm, const int *ranks, int count, int device, void *data,
                              size_t bytes, mscc_switch_binding **out,
                              mscc_switch_channel *channel) {
-    mscc_party party = {.comm = comm};
-    MSCC_TRY(find_places(comm, ranks, count, &party.places));
+    mscc_local_group group = {.comm = comm};
+    MSCC_TRY(find_places(comm, ranks, count, &group.local_ranks));
     if (!out || !channel) return mscc_fail_null("binding or channel");
     mscc_switch_binding *binding = calloc(1, sizeof *binding);
     if (!binding) return mscc_fail_errno("bind memory");
-    const mscc_status status = check_and_bind(party, device, data, bytes, &binding->multicast);
+    const mscc_status status = check_and_bind(group, device, data, bytes, &binding->multicast);
     if (status != MSCC_OK) {
         mscc_multicast_release(&binding->multicast);
         free(binding);
@@ -59,7 +61,7 @@ mscc_status mscc_switch_bind(mscc_comm *comm, const int *ranks, int count, int d
     }
     binding->comm = MSCC_HOLD(comm);
     mscc_lock();
-    if (party.places == mscc_all_places(comm)) {
+    if (group.local_ranks == mscc_all_local_ranks(comm)) {
         binding->number = ++comm->nvls_bindings.made;
         binding->next = comm->nvls_bindings.first;
         comm->nvls_bindings.first = binding;

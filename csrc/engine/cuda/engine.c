@@ -17,23 +17,23 @@ static _Atomic pid_t owner; /* the child of a fork must keep away from CUDA, and
 /* All but what the nodes of an unseen graph still use. */
 static void release_scratch(mscc_cuda_engine *engine) {
     for (int rank = 0; engine->transport && rank < MSCC_MAX_RANKS; rank++) {
-        engine->transport->release(&engine->arenas[rank]);
-        mscc_pinned_shm.release(&engine->gates[rank]);
+        engine->transport->release(&engine->scratches[rank]);
+        mscc_pinned_shm.release(&engine->stream_barriers[rank]);
     }
     for (mscc_cuda_channel *channel; (channel = engine->channels); free(channel)) {
         engine->channels = channel->next;
         if (channel->transport) channel->transport->release(&channel->segment);
         mscc_order_destroy(&channel->order);
         mscc_pool_return(channel->stream);
-        if (channel->owns_beacons) mscc_pool_return(channel->beacon);
+        if (channel->owns_status_blocks) mscc_pool_return(channel->status_block);
     }
     /* Such a node still reads the GPU's table, which the pool never frees, and then gives up. */
-    mscc_pool_return(engine->site.mappings);
-    if (engine->site.control) {
-        mscc_pool_return(engine->site.control->mappings);
-        engine->site.control->mappings = NULL;
+    mscc_pool_return(engine->context.mappings);
+    if (engine->context.control) {
+        mscc_pool_return(engine->context.control->mappings);
+        engine->context.control->mappings = NULL;
     }
-    mscc_cuda_release_far(&engine->far);
+    mscc_cuda_release_net(&engine->net);
     mscc_multicast_release(&engine->multicast);
     pthread_mutex_destroy(&engine->transfers_lock);
     mscc_pool_return(engine->stream);
@@ -43,8 +43,8 @@ static void release_scratch(mscc_cuda_engine *engine) {
 static void free_engine(mscc_cuda_engine *engine) {
     release_scratch(engine);
     mscc_order_destroy(&engine->order);
-    mscc_pool_return(engine->site.state);
-    mscc_pool_return(engine->site.control);
+    mscc_pool_return(engine->context.state);
+    mscc_pool_return(engine->context.control);
     free(engine);
 }
 
@@ -55,14 +55,14 @@ static mscc_status create(mscc_comm *comm, const mscc_gpu *gpu) {
     engine->device = gpu->ordinal;
     pthread_mutex_init(&engine->lock, NULL);
     pthread_mutex_init(&engine->transfers_lock, NULL);
-    pthread_mutex_init(&engine->far.lock, NULL);
+    pthread_mutex_init(&engine->net.lock, NULL);
     mscc_status status = mscc_module_load(gpu, &engine->module);
     if (status == MSCC_OK)
         status = mscc_pool_take_stream(gpu, comm->high_priority, &engine->stream);
     if (status == MSCC_OK) status = mscc_order_create(&engine->order, comm->settings.order_graphs);
     if (status != MSCC_OK) {
         free_engine(engine);
-        return mscc_health_fail_here(comm, status);
+        return mscc_watchdog_fail_here(comm, status);
     }
     engine->next = engines;
     engines = engine;
@@ -82,16 +82,16 @@ mscc_status mscc_cuda_engine_get(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda
     if ((*engine)->device == gpu->ordinal) return MSCC_OK;
     return mscc_fail(MSCC_ERR_ARGUMENT,
                      "the call is on device cuda:%d, but rank %d of this group uses cuda:%d",
-                     gpu->ordinal, mscc_own_job_rank(comm), (*engine)->device);
+                     gpu->ordinal, mscc_own_global_rank(comm), (*engine)->device);
 }
 
 mscc_status mscc_comm_stream(mscc_comm *comm, int device, void **stream) {
     if (!comm || !stream) return mscc_fail(MSCC_ERR_ARGUMENT, "comm or stream is NULL");
-    mscc_visit visit;
+    mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
-    MSCC_TRY(mscc_gpu_enter(device, &visit));
-    const mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
-    mscc_gpu_leave(&visit);
+    MSCC_TRY(mscc_gpu_enter(device, &guard));
+    const mscc_status status = mscc_cuda_engine_get(comm, guard.gpu, &engine);
+    mscc_gpu_leave(&guard);
     if (status == MSCC_OK) *stream = engine->stream;
     return status;
 }
@@ -100,18 +100,18 @@ mscc_hardware mscc_cuda_hardware(const mscc_comm *comm, uint32_t *blocks) {
     const mscc_cuda_engine *engine = comm->cuda;
     char name[256] = "";
     mscc_cu.DeviceGetName(name, sizeof name, engine->device);
-    *blocks = engine->site.grid.most;
-    return mscc_hardware_of(comm, &engine->site, name);
+    *blocks = engine->context.grid.most;
+    return mscc_hardware_of(comm, &engine->context, name);
 }
 
 static bool is_idle(const mscc_cuda_engine *engine) {
-    mscc_visit visit;
-    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return true;
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(engine->device, &guard) != MSCC_OK) return true;
     bool idle = mscc_order_is_idle(&engine->order);
     MSCC_FOR_CHANNELS (channel, engine) {
         idle = idle && (!channel->ready || mscc_order_is_idle(&channel->order));
     }
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     return idle;
 }
 
@@ -126,10 +126,10 @@ bool mscc_cuda_has_pending(const mscc_comm *comm, int kind, int peer) {
     const mscc_cuda_channel *channel =
         kind == MSCC_COLLECTIVES ? NULL : engine->channel_of[2 * peer + kind];
     if (kind != MSCC_COLLECTIVES && !(channel && channel->ready)) return false;
-    mscc_visit visit;
-    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return false;
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(engine->device, &guard) != MSCC_OK) return false;
     const bool idle = mscc_order_is_idle(channel ? &channel->order : &engine->order);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     return !idle;
 }
 
@@ -142,11 +142,11 @@ static bool is_in_graphs(const mscc_cuda_engine *engine) {
 /* Without MSCC_ORDER_GRAPHS no event follows a replay, so only the whole device can be waited for.
  */
 static void await_unordered_replays(const mscc_cuda_engine *engine) {
-    mscc_visit visit;
+    mscc_device_guard guard;
     if (engine->order.across_graphs || !is_in_graphs(engine)) return;
-    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return;
+    if (mscc_gpu_enter(engine->device, &guard) != MSCC_OK) return;
     mscc_cu.CtxSynchronize();
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
 }
 
 bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline) {
@@ -163,17 +163,17 @@ bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline) {
 static mscc_status add_counts(const mscc_cuda_engine *engine, uint64_t total[MSCC_ALGOS]) {
     if (!engine->ready) return MSCC_OK;
     uint64_t calls[MSCC_ALGOS];
-    mscc_visit visit;
-    MSCC_TRY(mscc_gpu_enter(engine->device, &visit));
+    mscc_device_guard guard;
+    MSCC_TRY(mscc_gpu_enter(engine->device, &guard));
     const mscc_status status =
-        mscc_gpu_copy(visit.gpu, calls, engine->site.state->calls, sizeof calls);
-    mscc_gpu_leave(&visit);
+        mscc_gpu_copy(guard.gpu, calls, engine->context.state->calls, sizeof calls);
+    mscc_gpu_leave(&guard);
     if (status == MSCC_OK) mscc_add_calls(total, calls);
     return status;
 }
 
 static bool release_waits(const mscc_cuda_engine *engine) {
-    bool waits = engine->site.topology.in_turns || engine->far.fifo.base ||
+    bool waits = engine->context.topology.time_sliced || engine->net.fifo.base ||
                  engine->multicast.is_mapped ||
                  (engine->transport && engine->transport->release_waits);
     MSCC_FOR_CHANNELS (channel, engine) {
@@ -187,19 +187,19 @@ static bool release_waits(const mscc_cuda_engine *engine) {
  * wait. */
 static void close_to_graphs(const mscc_comm *comm, mscc_cuda_engine *engine) {
     const uint64_t destroyed = MSCC_DESTROYED;
-    mscc_visit visit;
-    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return;
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(engine->device, &guard) != MSCC_OK) return;
     if (engine->ready && comm->status == MSCC_OK) {
-        mscc_gpu_copy(visit.gpu, &engine->site.state->failed, &destroyed, sizeof destroyed);
+        mscc_gpu_copy(guard.gpu, &engine->context.state->failed, &destroyed, sizeof destroyed);
     }
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
 }
 
 /* Calls that are still queued belong to a failure that the program has been told of. */
-static void abandon(const mscc_comm *comm, mscc_watch *watch, bool has_calls) {
-    if (!watch->beacon) return;
-    __atomic_store_n(&watch->beacon->abort, 1, __ATOMIC_RELAXED);
-    mscc_health_open_gate(watch);
+static void abandon(const mscc_comm *comm, mscc_watchdog_entry *watch, bool has_calls) {
+    if (!watch->status_block) return;
+    __atomic_store_n(&watch->status_block->abort, 1, __ATOMIC_RELAXED);
+    mscc_watchdog_open_stream_barrier(watch);
     if (!has_calls) mscc_holds_adopt(comm, watch);
 }
 
@@ -208,7 +208,7 @@ void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle) {
     if (!engine) return;
     if (is_in_graphs(engine) || engine->in_unseen_graphs) close_to_graphs(comm, engine);
     abandon(comm, &engine->watch, !was_idle);
-    abandon(comm, &engine->far.watch, !was_idle);
+    abandon(comm, &engine->net.watch, !was_idle);
     MSCC_FOR_CHANNELS (channel, engine) abandon(comm, &channel->watch, !was_idle);
     pthread_mutex_lock(&lock);
     engine->orphaned = true;
@@ -226,17 +226,17 @@ static mscc_status write_seal(const mscc_gpu *gpu, mscc_state *state) {
 /* Makes all replays from now on keep away from the scratch, whether or not the group had failed.
  * For an idle engine; false if that did not work, or it is idle no more. */
 static bool seal(const mscc_cuda_engine *engine) {
-    mscc_visit visit;
-    if (mscc_gpu_enter(engine->device, &visit) != MSCC_OK) return false;
-    const mscc_status status = write_seal(visit.gpu, engine->site.state);
-    mscc_gpu_leave(&visit);
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(engine->device, &guard) != MSCC_OK) return false;
+    const mscc_status status = write_seal(guard.gpu, engine->context.state);
+    mscc_gpu_leave(&guard);
     return status == MSCC_OK && is_idle(engine);
 }
 
-/* An unseen graph may be replayed at any later time, so its engine's state, beacon and events stay
- * for good. */
+/* An unseen graph may be replayed at any later time, so its engine's state, status block and events
+ * stay for good. */
 static void retire(mscc_cuda_engine *engine) {
-    mscc_holds_disown(&engine->far.watch);
+    mscc_holds_disown(&engine->net.watch);
     MSCC_FOR_CHANNELS (channel, engine) mscc_holds_disown(&channel->watch);
     add_counts(engine, counts_of_freed);
     if (engine->in_unseen_graphs) {
@@ -298,10 +298,10 @@ mscc_status mscc_cuda_engine_count(mscc_counters *counters) {
         if (!engine->ready) continue;
         status = add_counts(engine, counters->calls[MSCC_CUDA]);
         counters->gpu_scratch_bytes += sizeof(mscc_state) + sizeof(mscc_mappings);
-        count_scratch(engine->transport, &engine->arenas[engine->site.rank], counters);
-        counters->host_scratch_bytes += engine->far.docks.bytes;
+        count_scratch(engine->transport, &engine->scratches[engine->context.rank], counters);
+        counters->host_scratch_bytes += engine->net.net_buffers.bytes;
         counters->gpu_scratch_bytes +=
-            engine->far.state.bytes + engine->far.work.bytes + engine->far.slots.bytes;
+            engine->net.state.bytes + engine->net.work.bytes + engine->net.slots.bytes;
     }
     pthread_mutex_unlock(&lock);
     return status;

@@ -17,26 +17,26 @@ typedef struct mscc_cuda_channel {
     struct mscc_cuda_channel *next;
     int peer;
     mscc_direction direction;
-    mscc_beacon *beacon;
-    bool owns_beacons; /* its own is the first of an allocation */
+    mscc_status_block *status_block;
+    bool owns_status_blocks; /* its own is the first of an allocation */
     CUstream stream;
     const mscc_transport *transport;
     mscc_segment segment;
     uint32_t ring_shift;
     mscc_order order;
-    mscc_watch watch;
+    mscc_watchdog_entry watch;
     atomic_bool ready;
 } mscc_cuda_channel;
 
 /* For a communicator that spans nodes. */
-typedef struct mscc_cuda_far {
+typedef struct mscc_cuda_net {
     pthread_mutex_t lock; /* for opening the port, which collectives and transfers share */
     bool nic_is_near;
-    mscc_stepper stepper;
-    mscc_watch watch;
-    mscc_segment fifo, docks;        /* the proxy's memory */
+    mscc_step_ops step_ops;
+    mscc_watchdog_entry watch;
+    mscc_segment fifo, net_buffers;  /* the proxy's memory */
     mscc_segment state, work, slots; /* in the GPU; the last only with GPUDirect */
-} mscc_cuda_far;
+} mscc_cuda_net;
 
 typedef struct mscc_cuda_engine {
     /* Fixed when the communicator first names a GPU, which involves no peer. */
@@ -53,11 +53,12 @@ typedef struct mscc_cuda_engine {
     mscc_order order;
     uint64_t launches;
     uint64_t graph_in_cache; /* the latest capture whose end the channel cache will hear of */
-    mscc_site site;
-    mscc_watch watch;
+    mscc_select_context context;
+    mscc_watchdog_entry watch;
     const mscc_transport *transport;
-    mscc_segment arenas[MSCC_MAX_RANKS];
-    mscc_segment gates[MSCC_MAX_RANKS]; /* in pinned host memory, where ranks take turns */
+    mscc_segment scratches[MSCC_MAX_RANKS];
+    mscc_segment
+        stream_barriers[MSCC_MAX_RANKS]; /* in pinned host memory, where ranks take turns */
 
     /* By the first all-reduce through a switch, under the same lock: its scratch, or why not. */
     mscc_multicast multicast;
@@ -66,11 +67,11 @@ typedef struct mscc_cuda_engine {
     /* Each is made by its first transfer. This lock is held for each batch. */
     pthread_mutex_t transfers_lock;
     _Atomic(mscc_cuda_channel *) channels; /* only ever grows at its head */
-    mscc_beacon *spare_beacons;
+    mscc_status_block *spare_status_blocks;
     int spares;
     uint64_t batches;
 
-    mscc_cuda_far far;
+    mscc_cuda_net net;
     mscc_cuda_channel *channel_of[]; /* by 2 * peer + direction */
 } mscc_cuda_engine;
 
@@ -96,9 +97,10 @@ mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const ms
 
 /* These three are during a visit too. The second follows that set-up. */
 mscc_status mscc_cuda_open_port(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
-mscc_status mscc_cuda_set_up_far(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
-mscc_status mscc_cuda_map_lent(const mscc_gpu *gpu, mscc_lent_memory lent, mscc_segment *segment);
-void mscc_cuda_release_far(mscc_cuda_far *far);
+mscc_status mscc_cuda_set_up_net(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
+mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_lent_memory lent,
+                                   mscc_segment *segment);
+void mscc_cuda_release_net(mscc_cuda_net *net);
 
 /* The two halves of an all-reduce through a switch, during a visit. The first touches no stream. */
 mscc_status mscc_switch_prepare(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,

@@ -32,21 +32,21 @@ static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *c
     if (kernel == MSCC_KERNELS) launch.kernel = mscc_kernel_for(call);
     MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));
     /* One in bulk takes its ticket before it waits for the stream, and so has to be invited. */
-    const bool in_bulk = kernel == MSCC_KERNELS && call->protocol == MSCC_BULK;
-    if (!call->captured || !launch.overlap || in_bulk) return MSCC_OK;
-    return mscc_give_head_start(engine->module, to->stream, mscc_room_to_wait(engine));
+    const bool is_simple = kernel == MSCC_KERNELS && call->protocol == MSCC_SIMPLE;
+    if (!call->captured || !launch.overlap || is_simple) return MSCC_OK;
+    return mscc_add_pdl_edge(engine->module, to->stream, mscc_room_to_wait(engine));
 }
 
 static mscc_status enqueue_within(void *argument, const mscc_request *request) {
     queue *to = argument;
-    mscc_site copy;
-    mscc_planner plan =
-        mscc_planner_begin(mscc_site_for(&to->engine->site, request, &copy), request);
+    mscc_select_context copy;
+    mscc_tiler plan =
+        mscc_tiler_begin(mscc_select_context_for(&to->engine->context, request, &copy), request);
     if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
         MSCC_TRY(
             mscc_copy_on_stream(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes, to->stream));
     }
-    for (mscc_call call; mscc_planner_next(&plan, &call);) {
+    for (mscc_call call; mscc_tiler_next(&plan, &call);) {
         call.captured = to->captured;
         if (call.may_map) mscc_cache_name_routes(to->comm, &to->buffers, &call);
         MSCC_TRY(launch_call(to, MSCC_KERNELS, &call));
@@ -60,7 +60,7 @@ static mscc_status launch_step(const queue *to, mscc_kernel kernel, unsigned tea
 }
 
 static mscc_status enqueue_between(void *argument, mscc_exchange *exchange) {
-    return launch_step(argument, mscc_far_exchange, exchange->call.teams, exchange);
+    return launch_step(argument, mscc_net_exchange, exchange->call.teams, exchange);
 }
 
 static mscc_status enqueue_repacking(void *argument, mscc_repacking *repacking) {
@@ -74,24 +74,24 @@ static mscc_status enqueue_plan(void *argument, mscc_plan_call *plan, mscc_kerne
 }
 
 static mscc_status enqueue_steps(queue *to, const mscc_request *request) {
-    mscc_plan_runner runner = {to->comm, &to->engine->site, NULL, to, enqueue_plan};
-    if (!to->comm->cluster)
+    mscc_plan_runner runner = {to->comm, &to->engine->context, NULL, to, enqueue_plan};
+    if (!to->comm->internode)
         return request->schedule ? mscc_run_schedule(&runner, request)
                                  : enqueue_within(to, request);
-    mscc_stepper stepper = to->engine->far.stepper;
-    stepper.engine = to;
-    stepper.within = enqueue_within;
-    stepper.between = enqueue_between;
-    stepper.repack = enqueue_repacking;
-    runner.stepper = &stepper;
-    if (!to->captured) mscc_proxy_expect(to->comm->cluster->proxy);
+    mscc_step_ops step_ops = to->engine->net.step_ops;
+    step_ops.engine = to;
+    step_ops.within = enqueue_within;
+    step_ops.between = enqueue_between;
+    step_ops.repack = enqueue_repacking;
+    runner.step_ops = &step_ops;
+    if (!to->captured) mscc_proxy_expect(to->comm->internode->proxy);
     return request->schedule ? mscc_run_schedule(&runner, request)
-                             : mscc_run_over_nodes(&stepper, request);
+                             : mscc_run_over_nodes(&step_ops, request);
 }
 
 /* From 1. Replays pass the host by, so from the first capture on only the GPU can count calls. */
 static uint64_t number_call(const mscc_comm *comm, const mscc_cuda_engine *engine) {
-    if (!comm->cluster) return engine->order.ever_captured ? 0 : engine->launches + 1;
+    if (!comm->internode) return engine->order.ever_captured ? 0 : engine->launches + 1;
     _Atomic uint64_t *entered = &comm->remote->entered[MSCC_CUDA];
     return engine->order.ever_captured ? (*entered = 0) : (*entered)++;
 }
@@ -109,7 +109,7 @@ static mscc_status get_ready(mscc_comm *comm, mscc_cuda_engine *engine, const ms
 static mscc_status note_graph(const queue *to) {
     mscc_cuda_engine *engine = to->engine;
     if (!to->captured) return MSCC_OK;
-    if (to->comm->cluster || engine->site.topology.in_turns || !engine->order.across_graphs)
+    if (to->comm->internode || engine->context.topology.time_sliced || !engine->order.across_graphs)
         return mscc_order_count_graph(&engine->order, to->stream);
     engine->in_unseen_graphs = true;
     return MSCC_OK;
@@ -181,15 +181,15 @@ static mscc_status submit(queue *to, const mscc_gpu *gpu, const mscc_request *re
     const mscc_status status = enqueue(to, gpu, request, through_switch);
     if (only_launches) mscc_end_launch();
     if (status == MSCC_OK || status == MSCC_ERR_ARGUMENT) return status;
-    return mscc_health_fail_here(to->comm, status);
+    return mscc_watchdog_fail_here(to->comm, status);
 }
 
 mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request,
                                     const mscc_call_options *options) {
-    mscc_visit visit;
+    mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
-    MSCC_TRY(mscc_gpu_enter(options->device, &visit));
-    mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
+    MSCC_TRY(mscc_gpu_enter(options->device, &guard));
+    mscc_status status = mscc_cuda_engine_get(comm, guard.gpu, &engine);
     if (status == MSCC_OK) {
         mscc_nvtx_push(request->function ? "copy" : mscc_operation_of(request->operation)->name);
         pthread_mutex_lock(&engine->lock);
@@ -198,26 +198,26 @@ mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request
                     options->stream,
                     false,
                     {.storages = options->storages, .storage_count = options->storage_count}};
-        status = submit(&to, visit.gpu, request);
+        status = submit(&to, guard.gpu, request);
         pthread_mutex_unlock(&engine->lock);
         mscc_nvtx_pop();
     }
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     return status;
 }
 
 mscc_status mscc_comm_prepare(mscc_comm *comm, int device) {
-    mscc_visit visit;
+    mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
     MSCC_TRY(mscc_comm_check(comm));
-    MSCC_TRY(mscc_gpu_enter(device, &visit));
-    mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
+    MSCC_TRY(mscc_gpu_enter(device, &guard));
+    mscc_status status = mscc_cuda_engine_get(comm, guard.gpu, &engine);
     if (status == MSCC_OK) {
         pthread_mutex_lock(&engine->lock);
-        status = get_ready(comm, engine, visit.gpu);
-        if (status != MSCC_OK) status = mscc_health_fail_here(comm, status);
+        status = get_ready(comm, engine, guard.gpu);
+        if (status != MSCC_OK) status = mscc_watchdog_fail_here(comm, status);
         pthread_mutex_unlock(&engine->lock);
     }
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     return status;
 }

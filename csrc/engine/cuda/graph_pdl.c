@@ -39,7 +39,7 @@ static uint32_t blocks_up_to(const mscc_module *module, CUgraphNode node) {
     return total;
 }
 
-mscc_status mscc_give_head_start(const mscc_module *module, CUstream stream, uint32_t most_blocks) {
+mscc_status mscc_add_pdl_edge(const mscc_module *module, CUstream stream, uint32_t most_blocks) {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     CUgraph graph = NULL;
     const CUgraphNode *newest = NULL;

@@ -10,4 +10,4 @@
 
 /* Gives one to the kernel that has just been captured on `stream`, with `overlap`, unless more than
  * `most_blocks` of our blocks could then be on the GPU together. */
-mscc_status mscc_give_head_start(const mscc_module *module, CUstream stream, uint32_t most_blocks);
+mscc_status mscc_add_pdl_edge(const mscc_module *module, CUstream stream, uint32_t most_blocks);

@@ -5,11 +5,11 @@
 #include "transport/cuda/driver.h"
 
 /* Some ranks of a node. */
-typedef struct mscc_party {
+typedef struct mscc_local_group {
     mscc_comm *comm;
-    uint32_t places; /* a mask */
+    uint32_t local_ranks; /* a mask */
     const mscc_gpu *gpu;
-} mscc_party;
+} mscc_local_group;
 
 typedef struct mscc_multicast {
     mscc_switch_channel channel;
@@ -23,8 +23,8 @@ typedef struct mscc_multicast {
  * happens. If any rank cannot go on, all get MSCC_ERR_UNSUPPORTED and its reason. The first makes
  * zeroed memory of its own, and checks with data that the switch works; only after that has passed
  * may the second be called. */
-mscc_status mscc_multicast_open(const mscc_party *party, size_t bytes, mscc_multicast *made);
-mscc_status mscc_multicast_bind(const mscc_party *party, void *data, size_t bytes,
+mscc_status mscc_multicast_open(const mscc_local_group *group, size_t bytes, mscc_multicast *made);
+mscc_status mscc_multicast_bind(const mscc_local_group *group, void *data, size_t bytes,
                                 mscc_multicast *made);
 
 /* Makes a visit of its own. */
@@ -37,6 +37,6 @@ struct mscc_switch_binding {
     mscc_multicast multicast;
 };
 
-static inline uint32_t mscc_all_places(const mscc_comm *comm) {
-    return (1u << comm->world) - 1;
+static inline uint32_t mscc_all_local_ranks(const mscc_comm *comm) {
+    return (1u << comm->local_size) - 1;
 }

@@ -26,7 +26,7 @@ static mscc_status find_binding(const mscc_comm *comm, mscc_range range,
 mscc_status mscc_switch_prepare(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
                                 const mscc_request *request, mscc_switch_call *step) {
     if (!engine->multicast.is_mapped && !*engine->no_multicast) {
-        const mscc_party all = {comm, mscc_all_places(comm), gpu};
+        const mscc_local_group all = {comm, mscc_all_local_ranks(comm), gpu};
         const mscc_status status =
             mscc_multicast_open(&all, MSCC_SWITCH_SCRATCH, &engine->multicast);
         if (status != MSCC_OK) mscc_multicast_release(&engine->multicast);
@@ -40,21 +40,21 @@ mscc_status mscc_switch_prepare(mscc_comm *comm, mscc_cuda_engine *engine, const
     step->from = step->to = engine->multicast.channel;
     step->from_name = step->to_name = 0;
     if (step->form != MSCC_SWITCH_IN_PLACE || request->count == 0) return MSCC_OK;
-    MSCC_TRY(find_binding(comm, request->send[comm->rank], &step->from, &step->from_name));
-    return find_binding(comm, request->recv[comm->rank], &step->to, &step->to_name);
+    MSCC_TRY(find_binding(comm, request->send[comm->local_rank], &step->from, &step->from_name));
+    return find_binding(comm, request->recv[comm->local_rank], &step->to, &step->to_name);
 }
 
 mscc_status mscc_switch_enqueue(const mscc_comm *comm, mscc_cuda_engine *engine,
                                 const mscc_request *request, mscc_switch_call *step,
                                 CUstream stream, bool captured) {
-    mscc_site site = engine->site;
-    site.grid.most = site.grid.waiting =
-        MSCC_MIN_OF(site.grid.waiting, (uint32_t)MSCC_SWITCH_TEAMS);
-    site.layout.staging_slot = MSCC_SWITCH_TILE;
-    site.algorithm = request->algo;
-    mscc_planner plan = mscc_planner_begin(&site, request);
-    if (mscc_is_ll(plan.method)) plan.piece = MSCC_SWITCH_PIECE;
-    while (mscc_planner_next(&plan, &step->call)) {
+    mscc_select_context context = engine->context;
+    context.grid.most = context.grid.waiting =
+        MSCC_MIN_OF(context.grid.waiting, (uint32_t)MSCC_SWITCH_TEAMS);
+    context.layout.staging_slot = MSCC_SWITCH_TILE;
+    context.algorithm = request->algo;
+    mscc_tiler plan = mscc_tiler_begin(&context, request);
+    if (mscc_is_ll(plan.choice)) plan.piece = MSCC_SWITCH_PIECE;
+    while (mscc_tiler_next(&plan, &step->call)) {
         step->call.captured = captured;
         engine->launches++;
         const mscc_kernel kernel = mscc_switch_float16 + (request->dtype - MSCC_FLOAT16);

@@ -63,42 +63,42 @@ static run run_at(const entry *first, const entry *end) {
     for (run name = run_at(first, end); (name).count != 0; \
          (name) = run_at((name).first + (name).count, end))
 
-static void add_channel(draft *self, run legs) {
+static void add_channel(draft *self, run p2p_ops) {
     mscc_batch_call *call = &self->call;
     const mscc_batch_channel *last = &call->channel[MSCC_MAX_OF(call->channels - 1, 0)];
-    const uint8_t first_leg = call->channels == 0 ? 0 : (uint8_t)(last->first_leg + last->legs);
-    for (size_t i = 0; i < legs.count; i++) {
-        const mscc_transfer *transfer = &legs.first[i].transfer;
-        call->legs[first_leg + i] =
-            (mscc_leg){.data = transfer->block.data,
-                       .count = transfer->block.count & MSCC_LARGEST_COUNT,
-                       .dtype = (uint8_t)transfer->dtype,
-                       .element_bytes = (uint8_t)mscc_dtype_of(transfer->dtype)->size};
-        if (call->has_tags) call->tagged.tags[first_leg + i] = transfer->tag;
+    const uint8_t first_op = call->channels == 0 ? 0 : (uint8_t)(last->first_op + last->p2p_ops);
+    for (size_t i = 0; i < p2p_ops.count; i++) {
+        const mscc_transfer *transfer = &p2p_ops.first[i].transfer;
+        call->p2p_ops[first_op + i] =
+            (mscc_p2p_op){.data = transfer->block.data,
+                          .count = transfer->block.count & MSCC_LARGEST_COUNT,
+                          .dtype = (uint8_t)transfer->dtype,
+                          .element_bytes = (uint8_t)mscc_dtype_of(transfer->dtype)->size};
+        if (call->has_tags) call->tagged.tags[first_op + i] = transfer->tag;
     }
-    const mscc_transfer *like = &legs.first->transfer;
+    const mscc_transfer *like = &p2p_ops.first->transfer;
     const mscc_cuda_channel *holder = mscc_cuda_holder_of(self->comm, self->engine, like);
     call->most_rings = (uint8_t)MSCC_MAX_OF((int)call->most_rings, 1 << holder->ring_shift);
     call->channel[call->channels++] =
         (mscc_batch_channel){.rings = holder->segment.base,
-                             .beacon = channel_of(self->engine, like)->beacon,
+                             .status_block = channel_of(self->engine, like)->status_block,
                              .capacity = mscc_channel_capacity(self->comm, holder->ring_shift),
                              .peer = (uint32_t)like->peer,
                              .ring_shift = (uint8_t)holder->ring_shift,
                              .direction = (uint8_t)like->direction,
-                             .first_leg = first_leg,
-                             .legs = (uint8_t)legs.count,
-                             .far = self->comm->members[like->peer].place < 0};
+                             .first_op = first_op,
+                             .p2p_ops = (uint8_t)p2p_ops.count,
+                             .net = self->comm->members[like->peer].local_rank < 0};
 }
 
 static mscc_status launch(draft *self) {
     mscc_batch_call *call = &self->call;
-    bool far = false;
-    for (int i = 0; i < call->channels; i++) far |= call->channel[i].far;
-    if (far) call->port = self->engine->far.stepper.port;
-    if (far && !self->captured) mscc_proxy_expect(self->comm->cluster->proxy);
+    bool net = false;
+    for (int i = 0; i < call->channels; i++) net |= call->channel[i].net;
+    if (net) call->port = self->engine->net.step_ops.port;
+    if (net && !self->captured) mscc_proxy_expect(self->comm->internode->proxy);
     call->teams = (uint8_t)mscc_teams_of_batch(self->comm, self->engine, call);
-    const mscc_launch kernel = mscc_launch_of(self->comm, far ? mscc_far_transfers : mscc_transfers,
+    const mscc_launch kernel = mscc_launch_of(self->comm, net ? mscc_net_transfers : mscc_transfers,
                                               call->teams, self->stream);
     return mscc_module_launch(self->engine->module, kernel, (void *[]){call});
 }
@@ -106,8 +106,8 @@ static mscc_status launch(draft *self) {
 /* Transfers that are too many for one kernel go in rounds. Those cannot hold each other up as long
  * as every peer has the matching transfers in one batch too, and so rounds of the same length. */
 static mscc_status launch_rounds(draft *self, const run runs[], int count, size_t total) {
-    const size_t fits = self->call.has_tags ? MSCC_TAGGED_LEGS : MSCC_BATCH_LEGS;
-    const size_t round = total <= fits ? total : MSCC_TAGGED_LEGS / MSCC_CHANNELS;
+    const size_t fits = self->call.has_tags ? MSCC_TAGGED_OPS : MSCC_BATCH_OPS;
+    const size_t round = total <= fits ? total : MSCC_TAGGED_OPS / MSCC_CHANNELS;
     for (size_t done = 0;; done += round) {
         self->call.channels = self->call.most_rings = 0;
         for (int way = MSCC_SEND; way <= MSCC_RECV; way++) {
@@ -179,8 +179,7 @@ static mscc_status list_entries(const draft *self, const mscc_checked_batch *bat
     for (size_t i = 0; i < batch->count; i++) {
         const mscc_transfer *transfer = &batch->transfers[i];
         const size_t bytes = room ? mscc_bytes_at_risk(batch, i) : 0;
-        entries[i] =
-            (entry){(self->comm->group_rank + transfer->peer) % self->comm->size, i, *transfer};
+        entries[i] = (entry){(self->comm->rank + transfer->peer) % self->comm->size, i, *transfer};
         if (bytes == 0) continue;
         MSCC_TRY(mscc_copy_on_stream(room, transfer->block.data, bytes, self->stream));
         entries[i].transfer.block.data = room;
@@ -214,10 +213,10 @@ static mscc_status submit(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_
 
 mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_checked_batch *batch,
                                        const mscc_call_options *options) {
-    mscc_visit visit;
+    mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
-    MSCC_TRY(mscc_gpu_enter(options->device, &visit));
-    mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
+    MSCC_TRY(mscc_gpu_enter(options->device, &guard));
+    mscc_status status = mscc_cuda_engine_get(comm, guard.gpu, &engine);
     if (status == MSCC_OK) {
         mscc_nvtx_push(batch->count != 1                          ? "batch"
                        : batch->transfers->direction == MSCC_SEND ? "send"
@@ -225,14 +224,14 @@ mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_checked_batch
         pthread_mutex_lock(&engine->transfers_lock);
         status = mscc_comm_check(comm);
         mscc_begin_launch();
-        if (status == MSCC_OK) status = submit(comm, engine, visit.gpu, batch, options);
+        if (status == MSCC_OK) status = submit(comm, engine, guard.gpu, batch, options);
         mscc_end_launch();
         if (status != MSCC_OK && status != MSCC_ERR_ARGUMENT)
-            status = mscc_health_fail_here(comm, status);
+            status = mscc_watchdog_fail_here(comm, status);
         pthread_mutex_unlock(&engine->transfers_lock);
         mscc_nvtx_pop();
     }
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     return status;
 }
 
@@ -240,7 +239,7 @@ int mscc_await_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t
                          uint64_t ticket) {
     bool has_failed = false;
     for (size_t i = 0; i < count && ticket != MSCC_IN_USE; i++) {
-        mscc_watch *watch = &channel_of(comm->cuda, &transfers[i])->watch;
+        mscc_watchdog_entry *watch = &channel_of(comm->cuda, &transfers[i])->watch;
         watch->thread = mscc_own_activity();
         for (uint64_t known = watch->in_use;
              known < ticket && !atomic_compare_exchange_weak(&watch->in_use, &known, ticket);)
@@ -255,30 +254,30 @@ int mscc_poll_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t 
     if (count == 0 || ticket == MSCC_IN_USE) return false;
     for (size_t i = 0; i < count; i++)
         channel_of(comm->cuda, &transfers[i])->watch.thread = mscc_own_activity();
-    mscc_watch *watch = &channel_of(comm->cuda, transfers)->watch;
+    mscc_watchdog_entry *watch = &channel_of(comm->cuda, transfers)->watch;
     return watch->first_failed != 0 && watch->first_failed <= ticket &&
            mscc_is_unused_receive(watch, ticket) && mscc_comm_peek(comm) == MSCC_OK &&
-           !mscc_polls_are_a_wait(&watch->polls, comm->journal);
+           !mscc_polls_are_a_wait(&watch->polls, comm->flight_recorder);
 }
 
 mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
                                       mscc_direction direction, void **stream) {
     if (!comm || !stream) return mscc_fail(MSCC_ERR_ARGUMENT, "comm or stream is NULL");
     MSCC_TRY(mscc_check_transfer_peer(comm, direction, peer, MSCC_CUDA));
-    mscc_visit visit;
+    mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
-    MSCC_TRY(mscc_gpu_enter(device, &visit));
-    mscc_status status = mscc_cuda_engine_get(comm, visit.gpu, &engine);
+    MSCC_TRY(mscc_gpu_enter(device, &guard));
+    mscc_status status = mscc_cuda_engine_get(comm, guard.gpu, &engine);
     if (status == MSCC_OK) {
         mscc_cuda_channel *channel = NULL;
         pthread_mutex_lock(&engine->transfers_lock);
         status = mscc_cuda_find_channel(engine, direction, peer, &channel);
         if (status == MSCC_OK && !channel->stream)
-            status = mscc_pool_take_stream(visit.gpu, comm->high_priority, &channel->stream);
+            status = mscc_pool_take_stream(guard.gpu, comm->high_priority, &channel->stream);
         if (status == MSCC_OK) *stream = channel->stream;
-        if (status != MSCC_OK) status = mscc_health_fail_here(comm, status);
+        if (status != MSCC_OK) status = mscc_watchdog_fail_here(comm, status);
         pthread_mutex_unlock(&engine->transfers_lock);
     }
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     return status;
 }

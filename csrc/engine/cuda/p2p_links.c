@@ -20,7 +20,7 @@ static bool sees_all_gpus(int visible) {
 /* The peer may not have chosen its GPU yet, so this says yes only if any choice would do. */
 static bool has_peer_access(const mscc_comm *comm, const mscc_cuda_engine *engine,
                             const mscc_gpu *gpu) {
-    if (engine->ready) return engine->site.may_map;
+    if (engine->ready) return engine->context.may_map;
     if (!comm->settings.peer_access) return false;
     if (mscc_cuda_job_has_peer_access()) return true;
     int count = 0;
@@ -36,12 +36,12 @@ static bool has_peer_access(const mscc_comm *comm, const mscc_cuda_engine *engin
 
 /* Into how many parts transfers divide the GPU: one for each rank on it, and at least two. */
 static int parts_of_gpu(const mscc_cuda_engine *engine) {
-    int gpus = 1, sharers = mscc_cuda_sharers_of(engine->device);
-    if (sharers == 0) {
+    int gpus = 1, ranks_per_gpu = mscc_cuda_ranks_per_gpu(engine->device);
+    if (ranks_per_gpu == 0) {
         mscc_cu.DeviceGetCount(&gpus);
-        sharers = (mscc_job_size() + gpus - 1) / gpus;
+        ranks_per_gpu = (mscc_job_size() + gpus - 1) / gpus;
     }
-    return MSCC_MAX_OF(sharers, 2);
+    return MSCC_MAX_OF(ranks_per_gpu, 2);
 }
 
 /* Each peer's part of `blocks`, as a number of rings or of teams for them. */
@@ -85,53 +85,53 @@ mscc_status mscc_cuda_find_channel(mscc_cuda_engine *engine, mscc_direction dire
     return MSCC_OK;
 }
 
-static mscc_status give_beacon(mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                               mscc_cuda_channel *channel) {
+static mscc_status give_status_block(mscc_cuda_engine *engine, const mscc_gpu *gpu,
+                                     mscc_cuda_channel *channel) {
     if (engine->spares == 0) {
-        MSCC_TRY(mscc_pool_take_pinned(gpu, MSCC_CHANNELS * sizeof(mscc_beacon),
-                                       (void **)&engine->spare_beacons));
+        MSCC_TRY(mscc_pool_take_pinned(gpu, MSCC_CHANNELS * sizeof(mscc_status_block),
+                                       (void **)&engine->spare_status_blocks));
         engine->spares = MSCC_CHANNELS;
-        channel->owns_beacons = true;
+        channel->owns_status_blocks = true;
     }
     engine->spares--;
-    channel->beacon = engine->spare_beacons++;
+    channel->status_block = engine->spare_status_blocks++;
     return MSCC_OK;
 }
 
 static mscc_status map_near(mscc_comm *comm, const mscc_cuda_engine *engine, const mscc_gpu *gpu,
                             mscc_cuda_channel *channel) {
     static const mscc_transport *const transports[] = {&mscc_pinned_shm, &mscc_cuda_ipc};
-    const mscc_channel_form preferred = {has_peer_access(comm, engine, gpu),
-                                         (uint32_t)__builtin_ctz(rings_of_channel(comm, engine))};
+    const mscc_p2p_link_size preferred = {has_peer_access(comm, engine, gpu),
+                                          (uint32_t)__builtin_ctz(rings_of_channel(comm, engine))};
     const mscc_channel_spec spec = {.engine = MSCC_CUDA,
                                     .device = gpu->ordinal,
-                                    .peer = comm->members[channel->peer].place,
+                                    .peer = comm->members[channel->peer].local_rank,
                                     .direction = channel->direction,
                                     .transports = transports,
                                     .transport_count = MSCC_COUNT(transports),
                                     .preferred = preferred};
-    mscc_channel_form form;
+    mscc_p2p_link_size form;
     MSCC_TRY(mscc_channel_open(comm, &spec, &form, &channel->segment));
     channel->transport = transports[form.transport];
     channel->ring_shift = form.ring_shift;
     return MSCC_OK;
 }
 
-static mscc_status map_far(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
+static mscc_status map_net(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
                            mscc_cuda_channel *channel) {
     mscc_lent_memory rings;
     MSCC_TRY(mscc_cuda_open_port(comm, engine, gpu));
-    MSCC_TRY(mscc_proxy_channel(comm->cluster->proxy, MSCC_CUDA, channel->direction, channel->peer,
-                                &rings));
-    MSCC_TRY(mscc_cuda_map_lent(gpu, rings, &channel->segment));
+    MSCC_TRY(mscc_proxy_channel(comm->internode->proxy, MSCC_CUDA, channel->direction,
+                                channel->peer, &rings));
+    MSCC_TRY(mscc_cuda_map_exported(gpu, rings, &channel->segment));
     channel->transport = &mscc_pinned_shm;
-    channel->ring_shift = mscc_far_ring_shift(MSCC_CUDA);
+    channel->ring_shift = mscc_net_ring_shift(MSCC_CUDA);
     return MSCC_OK;
 }
 
 /* Both ends of a rank's channel to itself have the memory that the receiving one holds. */
 static mscc_direction holding_end(const mscc_comm *comm, const mscc_transfer *transfer) {
-    return transfer->peer == comm->group_rank ? MSCC_RECV : transfer->direction;
+    return transfer->peer == comm->rank ? MSCC_RECV : transfer->direction;
 }
 
 mscc_status mscc_cuda_open_channel(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
@@ -141,13 +141,14 @@ mscc_status mscc_cuda_open_channel(mscc_comm *comm, mscc_cuda_engine *engine, co
     MSCC_TRY(mscc_cuda_find_channel(engine, transfer->direction, peer, &channel));
     if (channel->ready) return MSCC_OK;
     MSCC_TRY(mscc_cuda_find_channel(engine, holding_end(comm, transfer), peer, &holder));
-    MSCC_TRY(give_beacon(engine, gpu, channel));
+    MSCC_TRY(give_status_block(engine, gpu, channel));
     if (!holder->segment.base) {
-        MSCC_TRY(comm->members[peer].place < 0 ? map_far(comm, engine, gpu, holder)
-                                               : map_near(comm, engine, gpu, holder));
+        MSCC_TRY(comm->members[peer].local_rank < 0 ? map_net(comm, engine, gpu, holder)
+                                                    : map_near(comm, engine, gpu, holder));
     }
     MSCC_TRY(mscc_order_create(&channel->order, comm->settings.order_graphs));
-    mscc_health_watch_transfers(comm, &channel->watch, channel->beacon, peer, transfer->direction);
+    mscc_watchdog_watch_transfers(comm, &channel->watch, channel->status_block, peer,
+                                  transfer->direction);
     channel->ready = true;
     return MSCC_OK;
 }

@@ -3,19 +3,19 @@
 #include "transport/cuda/pages.h"
 
 static void clear_slot(int device, mscc_mapping slot[MSCC_MAX_RANKS]) {
-    mscc_visit visit;
-    if (mscc_gpu_enter(device, &visit) != MSCC_OK) return;
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return;
     mscc_cu.MemsetD2D32Async((CUdeviceptr)&slot->ref, sizeof *slot, 0, 1, MSCC_MAX_RANKS,
-                             visit.gpu->stream);
-    mscc_cu.StreamSynchronize(visit.gpu->stream);
-    mscc_gpu_leave(&visit);
+                             guard.gpu->stream);
+    mscc_cu.StreamSynchronize(guard.gpu->stream);
+    mscc_gpu_leave(&guard);
 }
 
 static void free_on(int device, mscc_free_function *function, void *data) {
-    mscc_visit visit;
-    if (mscc_gpu_enter(device, &visit) != MSCC_OK) return;
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return;
     function(data);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
 }
 
 static const mscc_cache_driver driver = {

@@ -23,14 +23,14 @@ enum {
 static mscc_status all_say(mscc_comm *comm, bool *yes) {
     const uint8_t own = *yes;
     uint8_t votes[MSCC_MAX_RANKS];
-    MSCC_TRY(mscc_mail_exchange(comm, MSCC_TOPIC_CUDA, &own, votes, sizeof own));
-    *yes = memchr(votes, 0, (size_t)comm->world) == NULL;
+    MSCC_TRY(mscc_oob_allgather(comm, MSCC_OOB_CUDA, &own, votes, sizeof own));
+    *yes = memchr(votes, 0, (size_t)comm->local_size) == NULL;
     return MSCC_OK;
 }
 
 /* Only NVLink carries atomics between GPUs. A peer's GPU that this process cannot see counts as
  * having it. */
-static bool has_nvlink_to_all(const mscc_gpu *gpu, const mscc_gpu_card cards[], int world,
+static bool has_nvlink_to_all(const mscc_gpu *gpu, const mscc_gpu_info cards[], int world,
                               int visible) {
     int atomics = 1;
     for (int ordinal = 0; ordinal < visible && atomics; ordinal++) {
@@ -50,10 +50,10 @@ static bool has_nvlink_to_all(const mscc_gpu *gpu, const mscc_gpu_card cards[], 
 }
 
 static mscc_status learn_topology(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                  mscc_gpu_card cards[]) {
+                                  mscc_gpu_info cards[]) {
     int mps = 1;
     mscc_cu.DeviceGetAttribute(&mps, MPS_ENABLED, gpu->device);
-    mscc_gpu_card own = {.multiprocessors = engine->module->multiprocessors,
+    mscc_gpu_info own = {.multiprocessors = engine->module->multiprocessors,
                          .resident_blocks = engine->module->resident_blocks,
                          .job_size = mscc_job_size(),
                          .process = mps ? 0 : getpid()};
@@ -61,11 +61,11 @@ static mscc_status learn_topology(mscc_comm *comm, mscc_cuda_engine *engine, con
     MSCC_TRY(MSCC_CU(DeviceGetAttribute, &own.cache_bytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
                      gpu->device));
     MSCC_TRY(MSCC_CU(DeviceGetCount, &own.visible_gpus));
-    MSCC_TRY(mscc_mail_exchange(comm, MSCC_TOPIC_CUDA, &own, cards, sizeof own));
-    mscc_topology *topology = &engine->site.topology;
-    *topology = mscc_topology_of(cards, comm->world);
+    MSCC_TRY(mscc_oob_allgather(comm, MSCC_OOB_CUDA, &own, cards, sizeof own));
+    mscc_topology *topology = &engine->context.topology;
+    *topology = mscc_topology_of(cards, comm->local_size);
     if (topology->fabric == MSCC_ONE_GPU) return MSCC_OK;
-    bool nvlink = has_nvlink_to_all(gpu, cards, comm->world, own.visible_gpus);
+    bool nvlink = has_nvlink_to_all(gpu, cards, comm->local_size, own.visible_gpus);
     MSCC_TRY(all_say(comm, &nvlink));
     if (!nvlink) topology->fabric = MSCC_PCIE;
     return MSCC_OK;
@@ -87,39 +87,39 @@ static mscc_status copy_word(const mscc_cuda_engine *engine, const mscc_gpu *gpu
 
 static mscc_status test_access(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
                                bool *works) {
-    probe *own = (probe *)engine->arenas[comm->rank].base;
+    probe *own = (probe *)engine->scratches[comm->local_rank].base;
     probe seen = {.stamp = comm->id};
     MSCC_TRY(mscc_gpu_copy(gpu, &own->stamp, &seen.stamp, sizeof seen.stamp));
     MSCC_TRY(all_say(comm, works));
     if (!*works) return MSCC_OK;
-    for (int peer = 0; peer < comm->world; peer++) {
-        probe *theirs = (probe *)engine->arenas[peer].base;
-        MSCC_TRY(copy_word(engine, gpu, &theirs->written_by[comm->rank], &own->stamp));
+    for (int peer = 0; peer < comm->local_size; peer++) {
+        probe *theirs = (probe *)engine->scratches[peer].base;
+        MSCC_TRY(copy_word(engine, gpu, &theirs->written_by[comm->local_rank], &own->stamp));
         MSCC_TRY(copy_word(engine, gpu, &own->read_from[peer], &theirs->stamp));
     }
     MSCC_TRY(MSCC_CU(StreamSynchronize, gpu->stream));
     MSCC_TRY(all_say(comm, works));
     MSCC_TRY(mscc_gpu_copy(gpu, &seen, own, sizeof seen));
-    for (int peer = 0; peer < comm->world; peer++) {
-        const uint64_t stamp = mscc_mate(comm, peer)->id;
+    for (int peer = 0; peer < comm->local_size; peer++) {
+        const uint64_t stamp = mscc_local_member(comm, peer)->id;
         *works &= seen.written_by[peer] == stamp && seen.read_from[peer] == stamp;
     }
     return all_say(comm, works);
 }
 
 static mscc_status try_transport(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                 const mscc_gpu_card cards[], const mscc_transport *transport,
+                                 const mscc_gpu_info cards[], const mscc_transport *transport,
                                  size_t staging, bool *works) {
-    for (int rank = 0; engine->transport && rank < comm->world; rank++) {
-        engine->transport->release(&engine->arenas[rank]);
+    for (int rank = 0; engine->transport && rank < comm->local_size; rank++) {
+        engine->transport->release(&engine->scratches[rank]);
     }
     engine->transport = transport;
-    mscc_site *site = &engine->site;
-    site->grid = mscc_agree_on_grid(cards, &site->topology, comm->settings.max_blocks);
-    staging = mscc_agree_on_staging(cards, comm->world, site->grid, staging);
-    const size_t bytes = mscc_site_lay_out(site, MSCC_GPU_INBOX_BYTES, staging);
-    MSCC_TRY(mscc_mail_share_segments(comm, MSCC_TOPIC_CUDA, transport, gpu->ordinal, bytes,
-                                      engine->arenas, works));
+    mscc_select_context *context = &engine->context;
+    context->grid = mscc_agree_on_grid(cards, &context->topology, comm->settings.max_blocks);
+    staging = mscc_agree_on_staging(cards, comm->local_size, context->grid, staging);
+    const size_t bytes = mscc_lay_out_scratch(context, MSCC_GPU_LL_SLOT_BYTES, staging);
+    MSCC_TRY(mscc_oob_share_segments(comm, MSCC_OOB_CUDA, transport, gpu->ordinal, bytes,
+                                     engine->scratches, works));
     if (!*works)
         mscc_log(MSCC_LOG_INFO, "%s does not work: %s", transport->name, mscc_last_error());
     return test_access(comm, engine, gpu, works);
@@ -132,22 +132,22 @@ bool mscc_cuda_job_has_peer_access(void) {
 }
 
 static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                const mscc_gpu_card cards[]) {
-    /* Over several nodes steps are short, and the docks need the room. */
-    const size_t staging = (size_t)comm->settings.staging_bytes / (comm->cluster ? 2 : 1);
+                                const mscc_gpu_info cards[]) {
+    /* Over several nodes steps are short, and the staging buffers need the room. */
+    const size_t staging = (size_t)comm->settings.staging_bytes / (comm->internode ? 2 : 1);
     bool works = false;
     if (comm->settings.peer_access) {
         MSCC_TRY(try_transport(comm, engine, gpu, cards, &mscc_cuda_ipc, staging, &works));
-        engine->site.may_map = works;
-        if (works && comm->world > largest_with_access) largest_with_access = comm->world;
+        engine->context.may_map = works;
+        if (works && comm->local_size > largest_with_access) largest_with_access = comm->local_size;
         if (works) return MSCC_OK;
-        if (comm->rank == 0) {
+        if (comm->local_rank == 0) {
             mscc_log(MSCC_LOG_WARNING,
                      "the GPUs cannot reach each other's memory, so collectives go "
                      "through host memory; see `nvidia-smi topo -p2p rw`");
         }
     }
-    engine->site.topology.fabric = MSCC_PCIE;
+    engine->context.topology.fabric = MSCC_PCIE;
     MSCC_TRY(try_transport(comm, engine, gpu, cards, &mscc_pinned_shm,
                            MSCC_MIN_OF(staging, (size_t)MOST_HOST_STAGING), &works));
     if (works) return MSCC_OK;
@@ -156,39 +156,43 @@ static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const
                      "memory; MSCC_LOG_LEVEL=info says more");
 }
 
-static mscc_status join_cache(mscc_comm *comm, mscc_site *site, const mscc_gpu *gpu) {
+static mscc_status join_cache(mscc_comm *comm, mscc_select_context *context, const mscc_gpu *gpu) {
     size_t gpu_bytes = 0;
     MSCC_TRY(MSCC_CU(DeviceTotalMem, &gpu_bytes, gpu->device));
-    MSCC_TRY(mscc_pool_take_pinned(gpu, sizeof(mscc_mappings), (void **)&site->control->mappings));
-    MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof(mscc_mappings), (void **)&site->mappings));
+    MSCC_TRY(
+        mscc_pool_take_pinned(gpu, sizeof(mscc_mappings), (void **)&context->control->mappings));
+    MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof(mscc_mappings), (void **)&context->mappings));
     /* A process may have several GPUs, and all of each is to be within the default. */
     const uint64_t budget = mscc_bytes_of(comm->settings.cache_bytes, gpu_bytes);
     return mscc_cache_join(comm, gpu->ordinal,
                            comm->settings.cache_bytes == MSCC_ALL_OF_IT ? UINT64_MAX : budget,
-                           site->control, site->mappings);
+                           context->control, context->mappings);
 }
 
 mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
-    mscc_site *site = &engine->site;
-    *site = (mscc_site){.algorithm = (mscc_algo)comm->settings.algorithm, .rank = comm->rank};
-    MSCC_TRY(mscc_pool_take_pinned(gpu, sizeof(mscc_control), (void **)&site->control));
-    MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof(mscc_state), (void **)&site->state));
+    mscc_select_context *context = &engine->context;
+    *context = (mscc_select_context){.algorithm = (mscc_algo)comm->settings.algorithm,
+                                     .rank = comm->local_rank};
+    MSCC_TRY(mscc_pool_take_pinned(gpu, sizeof(mscc_control), (void **)&context->control));
+    MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof(mscc_state), (void **)&context->state));
     /* A peer may ask us to map something as soon as it has finished the last exchange. */
-    MSCC_TRY(join_cache(comm, site, gpu));
+    MSCC_TRY(join_cache(comm, context, gpu));
 
-    mscc_gpu_card cards[MSCC_MAX_RANKS];
+    mscc_gpu_info cards[MSCC_MAX_RANKS];
     MSCC_TRY(learn_topology(comm, engine, gpu, cards));
     MSCC_TRY(make_scratch(comm, engine, gpu, cards));
     MSCC_TRY(mscc_shared_gpu_set_up(comm, engine, gpu, cards));
-    for (int rank = 0; rank < comm->world; rank++) site->arena[rank] = engine->arenas[rank].base;
-    mscc_health_watch(comm, &engine->watch, &site->control->beacon,
-                      (mscc_gate *)engine->gates[comm->rank].host_base, MSCC_CUDA,
-                      MSCC_WATCHES_MATES);
+    for (int rank = 0; rank < comm->local_size; rank++)
+        context->scratch[rank] = engine->scratches[rank].base;
+    mscc_watchdog_watch(comm, &engine->watch, &context->control->status_block,
+                        (mscc_stream_barrier *)engine->stream_barriers[comm->local_rank].host_base,
+                        MSCC_CUDA, MSCC_WATCHES_LOCAL_PEERS);
     mscc_log(MSCC_LOG_INFO,
              "rank %d uses GPU %d and plans for %s: at most %u blocks, %zu MiB of scratch over %s",
-             mscc_own_job_rank(comm), gpu->ordinal, mscc_fabric_name(site->topology.fabric),
-             site->grid.most, engine->arenas[comm->rank].bytes >> 20, engine->transport->name);
-    if (comm->cluster) MSCC_TRY(mscc_cuda_set_up_far(comm, engine, gpu));
+             mscc_own_global_rank(comm), gpu->ordinal, mscc_fabric_name(context->topology.fabric),
+             context->grid.most, engine->scratches[comm->local_rank].bytes >> 20,
+             engine->transport->name);
+    if (comm->internode) MSCC_TRY(mscc_cuda_set_up_net(comm, engine, gpu));
     if (!comm->tuning) return MSCC_OK;
     return mscc_tuning_settle(comm, MSCC_CUDA, mscc_cuda_hardware(comm, &(uint32_t){0}));
 }

@@ -3,17 +3,17 @@
 #include "base/log.h"
 #include "comm/oob.h"
 
-static _Atomic struct census {
-    int32_t world, sharers;
+static _Atomic struct gpu_sharing {
+    int32_t world, ranks_per_gpu;
 } largest_group_on[MSCC_MAX_GPUS];
 
-int mscc_cuda_sharers_of(int device) {
-    const struct census known = largest_group_on[device];
-    return known.sharers;
+int mscc_cuda_ranks_per_gpu(int device) {
+    const struct gpu_sharing known = largest_group_on[device];
+    return known.ranks_per_gpu;
 }
 
-static void note_sharers(int device, struct census found) {
-    struct census known = largest_group_on[device];
+static void note_sharing(int device, struct gpu_sharing found) {
+    struct gpu_sharing known = largest_group_on[device];
     while (known.world <= found.world &&
            !atomic_compare_exchange_weak(&largest_group_on[device], &known, found)) {
         continue;
@@ -21,36 +21,37 @@ static void note_sharers(int device, struct census found) {
 }
 
 mscc_status mscc_shared_gpu_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                   const mscc_gpu_card cards[]) {
+                                   const mscc_gpu_info cards[]) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
-    note_sharers(gpu->ordinal,
-                 (struct census){comm->world, mscc_sharers_of(cards, comm->world, comm->rank)});
-    if (!engine->site.topology.in_turns) return MSCC_OK;
-    if (comm->rank == 0 && !atomic_flag_test_and_set(&warned)) {
+    note_sharing(gpu->ordinal,
+                 (struct gpu_sharing){comm->local_size, mscc_ranks_on_gpu(cards, comm->local_size,
+                                                                          comm->local_rank)});
+    if (!engine->context.topology.time_sliced) return MSCC_OK;
+    if (comm->local_rank == 0 && !atomic_flag_test_and_set(&warned)) {
         mscc_log(
             MSCC_LOG_WARNING,
             "ranks share a GPU without MPS, so they take turns on it and a collective costs "
             "up to milliseconds instead of microseconds; run `nvidia-cuda-mps-control -d` first");
     }
-    return mscc_mail_share_segments(comm, MSCC_TOPIC_CUDA, &mscc_pinned_shm, gpu->ordinal,
-                                    sizeof(mscc_gate), engine->gates, NULL);
+    return mscc_oob_share_segments(comm, MSCC_OOB_CUDA, &mscc_pinned_shm, gpu->ordinal,
+                                   sizeof(mscc_stream_barrier), engine->stream_barriers, NULL);
 }
 
-static mscc_status launch_gate(const mscc_cuda_engine *engine, mscc_call *call,
-                               mscc_launch launch) {
-    mscc_gates gates = {0};
+static mscc_status launch_stream_barrier(const mscc_cuda_engine *engine, mscc_call *call,
+                                         mscc_launch launch) {
+    mscc_stream_barriers stream_barriers = {0};
     for (int rank = 0; rank < call->world; rank++)
-        gates.of[rank] = (mscc_gate *)engine->gates[rank].base;
+        stream_barriers.of[rank] = (mscc_stream_barrier *)engine->stream_barriers[rank].base;
     launch.kernel = mscc_arrival;
-    launch.blocks = call->posted ? call->teams : 1u;
-    MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call, &gates}));
-    return MSCC_CU(StreamWaitValue32, launch.stream, (CUdeviceptr)&gates.of[call->rank]->open, 1,
-                   CU_STREAM_WAIT_VALUE_EQ);
+    launch.blocks = call->pre_entered ? call->teams : 1u;
+    MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call, &stream_barriers}));
+    return MSCC_CU(StreamWaitValue32, launch.stream,
+                   (CUdeviceptr)&stream_barriers.of[call->rank]->open, 1, CU_STREAM_WAIT_VALUE_EQ);
 }
 
-static mscc_status launch_scout(const mscc_cuda_engine *engine, mscc_call call,
-                                mscc_launch launch) {
-    launch.kernel = mscc_scout;
+static mscc_status launch_pre_barrier(const mscc_cuda_engine *engine, mscc_call call,
+                                      mscc_launch launch) {
+    launch.kernel = mscc_pre_barrier;
     launch.blocks = call.teams = 1;
     return mscc_module_launch(engine->module, launch, (void *[]){&call});
 }
@@ -58,23 +59,24 @@ static mscc_status launch_scout(const mscc_cuda_engine *engine, mscc_call call,
 mscc_status mscc_prelaunch(const mscc_comm *comm, mscc_call *call, mscc_launch *launch) {
     const mscc_cuda_engine *engine = comm->cuda;
     /* A graph that may hold no event nodes may hold no waits for a word either. */
-    const bool is_gated =
-        engine->site.topology.in_turns && (!call->captured || comm->settings.order_graphs);
-    call->posted = is_gated ? call->protocol == MSCC_LL : call->teams > engine->site.grid.waiting;
-    if (is_gated) {
+    const bool has_stream_barrier =
+        engine->context.topology.time_sliced && (!call->captured || comm->settings.order_graphs);
+    call->pre_entered =
+        has_stream_barrier ? call->protocol == MSCC_LL : call->teams > engine->context.grid.waiting;
+    if (has_stream_barrier) {
         launch->overlap = call->overlaps = false;
-        return launch_gate(engine, call, *launch);
+        return launch_stream_barrier(engine, call, *launch);
     }
-    if (!call->posted) return MSCC_OK;
+    if (!call->pre_entered) return MSCC_OK;
     /* A GPU places kernels in order of priority, then of arrival. Peers' blocks may leave no room
      * for a matrix product, which would hold up ours if it stood before them. */
     launch->priority = engine->module->top_priority;
-    return launch_scout(engine, *call, *launch);
+    return launch_pre_barrier(engine, *call, *launch);
 }
 
 /* The kernel ahead may be that of a larger group, which has less room to wait in. */
 uint32_t mscc_room_to_wait(const mscc_cuda_engine *engine) {
-    const uint32_t room =
-        mscc_waiting_blocks(engine->module->multiprocessors, mscc_cuda_sharers_of(engine->device));
-    return MSCC_MIN_OF(room, engine->site.grid.waiting);
+    const uint32_t room = mscc_waiting_blocks(engine->module->multiprocessors,
+                                              mscc_cuda_ranks_per_gpu(engine->device));
+    return MSCC_MIN_OF(room, engine->context.grid.waiting);
 }

@@ -14,11 +14,11 @@
 
 /* For set-up, with all ranks. */
 mscc_status mscc_shared_gpu_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                   const mscc_gpu_card cards[]);
+                                   const mscc_gpu_info cards[]);
 
 /* How many of the job's ranks use a GPU, as the largest group that has been set up on it found, or
  * 0 before the first. */
-int mscc_cuda_sharers_of(int device);
+int mscc_cuda_ranks_per_gpu(int device);
 
 /* Launches what must go before `call`, and adjusts `launch` to that. It may set `call->posted`, on
  * which the choice of a kernel depends. */

@@ -4,11 +4,11 @@
 mscc_status mscc_stream_is_capturing(int device, void *stream, int *capturing) {
     if (!capturing) return mscc_fail(MSCC_ERR_ARGUMENT, "capturing is NULL");
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    mscc_visit visit;
-    MSCC_TRY(mscc_gpu_enter(device, &visit));
+    mscc_device_guard guard;
+    MSCC_TRY(mscc_gpu_enter(device, &guard));
     const mscc_status status =
         MSCC_CU(StreamGetCaptureInfo, stream, &capture, NULL, NULL, NULL, NULL);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     *capturing = capture != CU_STREAM_CAPTURE_STATUS_NONE;
     return status;
 }
@@ -23,9 +23,9 @@ static mscc_status wait_for(CUstream stream, CUstream other) {
 }
 
 mscc_status mscc_stream_wait(int device, void *stream, void *other) {
-    mscc_visit visit;
-    MSCC_TRY(mscc_gpu_enter(device, &visit));
+    mscc_device_guard guard;
+    MSCC_TRY(mscc_gpu_enter(device, &guard));
     const mscc_status status = wait_for(stream, other);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     return status;
 }

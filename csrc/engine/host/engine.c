@@ -39,11 +39,11 @@ typedef struct queued_job {
 
 typedef struct mscc_host_engine {
     mscc_comm *comm;
-    mscc_site site;
-    mscc_segment arenas[MSCC_MAX_RANKS];
+    mscc_select_context context;
+    mscc_segment scratches[MSCC_MAX_RANKS];
     mscc_state state;
     mscc_control control;
-    mscc_watch watch;
+    mscc_watchdog_entry watch;
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -59,12 +59,13 @@ static uint64_t counts_of_destroyed[MSCC_ALGOS]; /* under the service lock */
 /* A step that gives up has reported why, so its status says nothing more. */
 static mscc_status run_within(void *argument, const mscc_request *request) {
     mscc_host_engine *engine = argument;
-    mscc_site copy;
-    mscc_planner plan = mscc_planner_begin(mscc_site_for(&engine->site, request, &copy), request);
+    mscc_select_context copy;
+    mscc_tiler plan =
+        mscc_tiler_begin(mscc_select_context_for(&engine->context, request, &copy), request);
     if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
         memcpy(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes);
     }
-    for (mscc_call call; mscc_planner_next(&plan, &call);) {
+    for (mscc_call call; mscc_tiler_next(&plan, &call);) {
         if (!mscc_host_run(&call, 0)) return MSCC_ERR_PEER;
     }
     return MSCC_OK;
@@ -87,16 +88,16 @@ static mscc_status run_plan(void *engine, mscc_plan_call *plan, mscc_kernel kern
     return mscc_host_run_plan(plan, 0) ? MSCC_OK : MSCC_ERR_PEER;
 }
 
-static mscc_status run_schedule(mscc_host_engine *engine, const mscc_stepper *stepper,
+static mscc_status run_schedule(mscc_host_engine *engine, const mscc_step_ops *step_ops,
                                 const mscc_request *request) {
-    const mscc_plan_runner runner = {engine->comm, &engine->site, stepper, engine, run_plan};
+    const mscc_plan_runner runner = {engine->comm, &engine->context, step_ops, engine, run_plan};
     return mscc_run_schedule(&runner, request);
 }
 
-static void spoil_outputs(const mscc_comm *comm, const mscc_request *request) {
+static void fill_nan_outputs(const mscc_comm *comm, const mscc_request *request) {
     const uint8_t nan = mscc_dtype_of(request->dtype)->nan;
     const mscc_range *outputs = request->all_ranges + comm->size;
-    if (request->operation == MSCC_OP_BROADCAST && request->root == comm->group_rank) return;
+    if (request->operation == MSCC_OP_BROADCAST && request->root == comm->rank) return;
     for (int rank = 0; nan != 0 && rank < comm->size; rank++) {
         const bool again =
             rank > 0 && outputs[rank].at == outputs[rank - 1].at && outputs[rank - 1].bytes != 0;
@@ -106,18 +107,18 @@ static void spoil_outputs(const mscc_comm *comm, const mscc_request *request) {
 
 static bool run_over_nodes(mscc_host_engine *engine, const mscc_request *request,
                            int64_t timeout_ms) {
-    mscc_cluster *cluster = engine->comm->cluster;
-    mscc_stepper *stepper = &cluster->stepper;
-    stepper->engine = engine;
-    stepper->node_state = engine->site.state;
-    stepper->within = run_within;
-    stepper->between = run_between;
-    stepper->repack = run_repacking;
-    cluster->watch.timeout_ms = timeout_ms;
-    const mscc_status status = request->schedule ? run_schedule(engine, stepper, request)
-                                                 : mscc_run_over_nodes(stepper, request);
+    mscc_internode *internode = engine->comm->internode;
+    mscc_step_ops *step_ops = &internode->step_ops;
+    step_ops->engine = engine;
+    step_ops->node_state = engine->context.state;
+    step_ops->within = run_within;
+    step_ops->between = run_between;
+    step_ops->repack = run_repacking;
+    internode->watch.timeout_ms = timeout_ms;
+    const mscc_status status = request->schedule ? run_schedule(engine, step_ops, request)
+                                                 : mscc_run_over_nodes(step_ops, request);
     if (status == MSCC_OK) return true;
-    spoil_outputs(engine->comm, request);
+    fill_nan_outputs(engine->comm, request);
     return false;
 }
 
@@ -132,13 +133,14 @@ static bool run_collective(mscc_host_engine *engine, const mscc_request *request
     mscc_request tuned;
     if (!comm->creation) { /* set-up's own call is not the user's */
         request = mscc_tuned(comm, MSCC_HOST, request, &tuned);
-        const uint64_t number = comm->cluster ? comm->remote->entered[MSCC_HOST]++
-                                              : engine->site.state->entered / MSCC_TICKET + 1;
+        const uint64_t number = comm->internode
+                                    ? comm->remote->entered[MSCC_HOST]++
+                                    : engine->context.state->entered / MSCC_EPOCH_UNIT + 1;
         mscc_comm_note_call(comm, MSCC_HOST, mscc_request_signature(request), number, request->root,
                             false);
     }
     atomic_store_explicit(&engine->watch.timeout_ms, timeout_ms, memory_order_relaxed);
-    if (comm->cluster) return run_over_nodes(engine, request, timeout_ms);
+    if (comm->internode) return run_over_nodes(engine, request, timeout_ms);
     return (request->schedule ? run_schedule(engine, NULL, request)
                               : run_within(engine, request)) == MSCC_OK;
 }
@@ -152,7 +154,8 @@ static mscc_status copy_memory(void *to, const void *from, size_t bytes, void *u
 static bool run_on_copies(mscc_host_engine *engine, mscc_request request, int64_t timeout_ms) {
     char *room = malloc(mscc_room_for_inputs(&request, engine->comm->size));
     if (!room) {
-        mscc_health_report(engine->comm, mscc_fail_errno("copy an input that an output overlaps"));
+        mscc_watchdog_report(engine->comm,
+                             mscc_fail_errno("copy an input that an output overlaps"));
         return false;
     }
     mscc_move_inputs(&request, engine->comm->size, room, copy_memory, NULL);
@@ -166,7 +169,7 @@ static bool run(mscc_host_engine *engine, const mscc_request *request, int64_t t
     if (MSCC_RARELY(request->copies_inputs)) return run_on_copies(engine, *request, timeout_ms);
     if (MSCC_USUALLY(!request->function)) return run_collective(engine, request, timeout_ms);
     const mscc_status status = request->function(request->context);
-    if (status != MSCC_OK) mscc_health_report(engine->comm, status);
+    if (status != MSCC_OK) mscc_watchdog_report(engine->comm, status);
     return status == MSCC_OK;
 }
 
@@ -186,7 +189,7 @@ static void run_first(mscc_host_engine *engine) {
         pthread_cond_broadcast(&engine->changed);
         pthread_mutex_unlock(&engine->lock);
         current->done(current->context,
-                      succeeded ? MSCC_OK : mscc_health_explain(engine->comm, false));
+                      succeeded ? MSCC_OK : mscc_watchdog_explain(engine->comm, false));
         free(current); /* NOLINT(clang-analyzer-unix.Malloc): only a job without `done` is local */
         pthread_mutex_lock(&engine->lock);
     }
@@ -227,7 +230,7 @@ static mscc_status run_now(mscc_host_engine *engine, const mscc_request *request
         }
     }
     pthread_mutex_unlock(&engine->lock);
-    return own.succeeded ? MSCC_OK : mscc_health_explain(engine->comm, true);
+    return own.succeeded ? MSCC_OK : mscc_watchdog_explain(engine->comm, true);
 }
 
 static mscc_status run_later(mscc_host_engine *engine, const mscc_request *request,
@@ -262,7 +265,7 @@ mscc_status mscc_host_engine_submit(mscc_comm *comm, const mscc_request *request
                                     const mscc_call_options *options) {
     if (!options->done) return run_now(comm->host, request, options->timeout_ms);
     const mscc_status status = run_later(comm->host, request, options);
-    return status == MSCC_OK ? MSCC_OK : mscc_health_fail_here(comm, status);
+    return status == MSCC_OK ? MSCC_OK : mscc_watchdog_fail_here(comm, status);
 }
 
 mscc_status mscc_host_engine_create(mscc_comm *comm) {
@@ -271,30 +274,31 @@ mscc_status mscc_host_engine_create(mscc_comm *comm) {
     engine->comm = comm;
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->changed, NULL);
-    mscc_site *site = &engine->site;
-    *site = (mscc_site){.topology = {.fabric = MSCC_CPU_CACHES, .world = comm->world},
-                        .algorithm = (mscc_algo)comm->settings.algorithm,
-                        .rank = comm->rank,
-                        .grid = {1, 1},
-                        .state = &engine->state,
-                        .control = &engine->control};
+    mscc_select_context *context = &engine->context;
+    *context =
+        (mscc_select_context){.topology = {.fabric = MSCC_CPU_CACHES, .world = comm->local_size},
+                              .algorithm = (mscc_algo)comm->settings.algorithm,
+                              .rank = comm->local_rank,
+                              .grid = {1, 1},
+                              .state = &engine->state,
+                              .control = &engine->control};
     const size_t staging =
-        MSCC_MIN_OF((size_t)STAGING_BYTES, 4 * (size_t)comm->world * LARGEST_SLOT);
-    const size_t bytes = mscc_site_lay_out(site, MSCC_HOST_INBOX_BYTES, staging);
+        MSCC_MIN_OF((size_t)STAGING_BYTES, 4 * (size_t)comm->local_size * LARGEST_SLOT);
+    const size_t bytes = mscc_lay_out_scratch(context, MSCC_HOST_LL_SLOT_BYTES, staging);
     const mscc_status status =
-        mscc_mail_share_segments(comm, MSCC_TOPIC_HOST, &mscc_shm, 0, bytes, engine->arenas, NULL);
-    for (int rank = 0; rank < comm->world; rank++) {
-        site->arena[rank] = engine->arenas[rank].base;
-        comm->doorways[rank] = (mscc_doorway *)site->arena[rank];
+        mscc_oob_share_segments(comm, MSCC_OOB_HOST, &mscc_shm, 0, bytes, engine->scratches, NULL);
+    for (int rank = 0; rank < comm->local_size; rank++) {
+        context->scratch[rank] = engine->scratches[rank].base;
+        comm->shm_headers[rank] = (mscc_shm_header *)context->scratch[rank];
     }
     mscc_lock();
     comm->host = engine;
     mscc_unlock();
     MSCC_TRY(status);
-    mscc_health_watch(comm, &engine->watch, &site->control->beacon, NULL, MSCC_HOST,
-                      MSCC_WATCHES_MATES);
+    mscc_watchdog_watch(comm, &engine->watch, &context->control->status_block, NULL, MSCC_HOST,
+                        MSCC_WATCHES_LOCAL_PEERS);
     /* Nobody is done until everybody is, so a rank that fails here fails the others here too. */
-    return mscc_mail_exchange(comm, MSCC_TOPIC_HOST, NULL, NULL, 0);
+    return mscc_oob_allgather(comm, MSCC_OOB_HOST, NULL, NULL, 0);
 }
 
 bool mscc_host_engine_drain(mscc_comm *comm, int64_t deadline) {
@@ -321,7 +325,7 @@ void mscc_host_engine_destroy(mscc_comm *comm) {
     mscc_lock();
     mscc_add_calls(counts_of_destroyed, engine->state.calls);
     mscc_unlock();
-    for (int rank = 0; rank < comm->world; rank++) mscc_shm.release(&engine->arenas[rank]);
+    for (int rank = 0; rank < comm->local_size; rank++) mscc_shm.release(&engine->scratches[rank]);
     pthread_cond_destroy(&engine->changed);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
@@ -333,9 +337,10 @@ void mscc_host_engine_count(mscc_counters *counters) {
     for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         if (!comm->host) continue;
         mscc_add_calls(counters->calls[MSCC_HOST], comm->host->state.calls);
-        counters->host_scratch_bytes += comm->host->arenas[comm->rank].bytes;
-        if (!comm->cluster) continue;
-        const mscc_dock_layout layout = mscc_lay_out_docks(&comm->cluster->nodes, MSCC_HOST);
+        counters->host_scratch_bytes += comm->host->scratches[comm->local_rank].bytes;
+        if (!comm->internode) continue;
+        const mscc_net_staging_layout layout =
+            mscc_lay_out_net_buffers(&comm->internode->nodes, MSCC_HOST);
         counters->host_scratch_bytes += layout.slots_bytes + layout.work_bytes;
     }
     mscc_unlock();

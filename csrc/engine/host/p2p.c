@@ -49,16 +49,16 @@ static void settle(mscc_host_transfers *self, mscc_status status) {
     mscc_comm *comm = self->matcher.comm;
     take_finished(self, MSCC_OK);
     if (status == MSCC_OK && (comm->status == MSCC_OK || self->open == 0)) return;
-    if (status != MSCC_OK) mscc_health_report(comm, status);
+    if (status != MSCC_OK) mscc_watchdog_report(comm, status);
     mscc_matcher_abandon(&self->matcher, true);
     take_finished(self, comm->status);
 }
 
 static mscc_status outcome_of(mscc_comm *comm, const batch *ended, bool collect) {
     if (ended->status == MSCC_OK) return MSCC_OK;
-    if (comm->status != MSCC_OK) return mscc_health_explain(comm, collect);
+    if (comm->status != MSCC_OK) return mscc_watchdog_explain(comm, collect);
     return mscc_fail(ended->status, "rank %d destroyed its group while this receive was pending",
-                     mscc_own_job_rank(comm));
+                     mscc_own_global_rank(comm));
 }
 
 /* Lets go of the lock meanwhile. One thread at a time does it, which keeps the order. */
@@ -81,32 +81,32 @@ static void report(mscc_host_transfers *self) {
 }
 
 static uint32_t *doorbell_of(const mscc_host_transfers *self) {
-    return &self->matcher.comm->doorways[self->matcher.comm->rank]->transfers_doorbell;
+    return &self->matcher.comm->shm_headers[self->matcher.comm->local_rank]->transfers_doorbell;
 }
 
 static void *work(void *argument) {
     mscc_host_transfers *self = argument;
-    mscc_patience patience = {0};
+    mscc_spin spin = {0};
     bool look = false;
     pthread_mutex_lock(&self->lock);
     while (!self->stopping) {
         if (self->open == 0) {
             pthread_cond_wait(&self->changed, &self->lock);
-            patience = (mscc_patience){0};
+            spin = (mscc_spin){0};
             continue;
         }
-        bool moved = self->matcher.reaches_far &&
-                     mscc_proxy_help(self->matcher.comm->cluster->proxy, patience.armed);
+        bool moved = self->matcher.reaches_net &&
+                     mscc_proxy_help(self->matcher.comm->internode->proxy, spin.armed);
         const int gone = self->matcher.comm->gone;
         mscc_status status = mscc_matcher_advance(&self->matcher, &moved);
         if (status == MSCC_OK && !moved && look)
             status = mscc_matcher_look_for_faults(&self->matcher, gone);
         settle(self, status);
         report(self);
-        if (moved) patience = (mscc_patience){0};
+        if (moved) spin = (mscc_spin){0};
         if (moved && self->matcher.comm->closing_since != 0) self->moved_at = mscc_now();
         pthread_mutex_unlock(&self->lock);
-        look = !moved && mscc_host_pause(doorbell_of(self), &patience);
+        look = !moved && mscc_host_pause(doorbell_of(self), &spin);
         pthread_mutex_lock(&self->lock);
     }
     pthread_mutex_unlock(&self->lock);
@@ -156,7 +156,7 @@ mscc_status mscc_host_transfers_submit(mscc_comm *comm, const mscc_checked_batch
     }
     batch *added =
         malloc(sizeof *added + count * sizeof added->postings[0] + mscc_room_for_copies(checked));
-    if (!added) return mscc_health_fail_here(comm, mscc_fail_errno("queue a transfer"));
+    if (!added) return mscc_watchdog_fail_here(comm, mscc_fail_errno("queue a transfer"));
     *added = (batch){.terms = terms_of(options),
                      .pending = count,
                      .done = options->done,

@@ -70,11 +70,11 @@ mscc_status mscc_current_device(int *device) {
     return context ? MSCC_CU(CtxGetDevice, device) : MSCC_OK;
 }
 
-static mscc_status begin_visit(const mscc_gpu *gpu, mscc_visit *visit) {
-    *visit = (mscc_visit){.gpu = gpu, .mode = CU_STREAM_CAPTURE_MODE_RELAXED};
-    MSCC_TRY(MSCC_CU(CtxGetCurrent, &visit->context));
-    if (visit->context != gpu->context) MSCC_TRY(MSCC_CU(CtxSetCurrent, gpu->context));
-    mscc_cu.ThreadExchangeStreamCaptureMode(&visit->mode);
+static mscc_status begin_guard(const mscc_gpu *gpu, mscc_device_guard *guard) {
+    *guard = (mscc_device_guard){.gpu = gpu, .mode = CU_STREAM_CAPTURE_MODE_RELAXED};
+    MSCC_TRY(MSCC_CU(CtxGetCurrent, &guard->context));
+    if (guard->context != gpu->context) MSCC_TRY(MSCC_CU(CtxSetCurrent, gpu->context));
+    mscc_cu.ThreadExchangeStreamCaptureMode(&guard->mode);
     return MSCC_OK;
 }
 
@@ -91,16 +91,16 @@ static mscc_status open_gpu(int ordinal) {
     gpu->ordinal = ordinal;
     MSCC_TRY(MSCC_CU(DeviceGet, &gpu->device, ordinal));
     MSCC_TRY(MSCC_CU(DevicePrimaryCtxRetain, &gpu->context, gpu->device));
-    mscc_visit visit;
-    MSCC_TRY(begin_visit(gpu, &visit));
+    mscc_device_guard guard;
+    MSCC_TRY(begin_guard(gpu, &guard));
     const mscc_status status =
         MSCC_CU(StreamCreateWithPriority, &gpu->stream, CU_STREAM_NON_BLOCKING, 0);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     opened[ordinal] = status == MSCC_OK;
     return status;
 }
 
-mscc_status mscc_gpu_enter(int64_t ordinal, mscc_visit *visit) {
+mscc_status mscc_gpu_enter(int64_t ordinal, mscc_device_guard *guard) {
     if (ordinal < 0 || ordinal >= MSCC_MAX_GPUS) {
         return mscc_fail(MSCC_ERR_ARGUMENT, "device is %lld, which is no CUDA ordinal",
                          (long long)ordinal);
@@ -111,12 +111,12 @@ mscc_status mscc_gpu_enter(int64_t ordinal, mscc_visit *visit) {
         pthread_mutex_unlock(&lock);
         MSCC_TRY(status);
     }
-    return begin_visit(&gpus[ordinal], visit);
+    return begin_guard(&gpus[ordinal], guard);
 }
 
-void mscc_gpu_leave(mscc_visit *visit) {
-    mscc_cu.ThreadExchangeStreamCaptureMode(&visit->mode);
-    if (visit->context != visit->gpu->context) mscc_cu.CtxSetCurrent(visit->context);
+void mscc_gpu_leave(mscc_device_guard *guard) {
+    mscc_cu.ThreadExchangeStreamCaptureMode(&guard->mode);
+    if (guard->context != guard->gpu->context) mscc_cu.CtxSetCurrent(guard->context);
 }
 
 mscc_status mscc_gpu_grant_access(const mscc_gpu *gpu, CUdeviceptr address, size_t bytes) {

@@ -45,21 +45,21 @@ typedef struct mscc_gpu {
 
 /* Between entering and leaving, the thread has the GPU's context and is in relaxed capture mode, so
  * that nothing we do disturbs a capture. Visits may nest. */
-typedef struct mscc_visit {
+typedef struct mscc_device_guard {
     const mscc_gpu *gpu;
     CUcontext context;
     CUstreamCaptureMode mode;
-} mscc_visit;
+} mscc_device_guard;
 
-mscc_status mscc_gpu_enter(int64_t ordinal, mscc_visit *visit);
-void mscc_gpu_leave(mscc_visit *visit);
+mscc_status mscc_gpu_enter(int64_t ordinal, mscc_device_guard *guard);
+void mscc_gpu_leave(mscc_device_guard *guard);
 
 /* Evaluates `work` during a visit, and returns its status. */
-#define MSCC_RETURN_ON_GPU(device, visit, work) \
-    mscc_visit visit;                           \
-    MSCC_TRY(mscc_gpu_enter(device, &(visit))); \
+#define MSCC_RETURN_ON_GPU(device, guard, work) \
+    mscc_device_guard guard;                    \
+    MSCC_TRY(mscc_gpu_enter(device, &(guard))); \
     const mscc_status outcome = (work);         \
-    mscc_gpu_leave(&(visit));                   \
+    mscc_gpu_leave(&(guard));                   \
     return outcome
 
 /* Lets the GPU read and write what has been mapped there. */

@@ -27,11 +27,11 @@ static mscc_status round_to_granules(const mscc_gpu *gpu, size_t *bytes) {
 }
 
 static void ipc_release(mscc_segment *segment) {
-    mscc_visit visit;
-    if (!segment->base || mscc_gpu_enter(segment->device, &visit) != MSCC_OK) return;
+    mscc_device_guard guard;
+    if (!segment->base || mscc_gpu_enter(segment->device, &guard) != MSCC_OK) return;
     mscc_cu.MemUnmap((CUdeviceptr)segment->base, segment->bytes);
     mscc_cu.MemAddressFree((CUdeviceptr)segment->base, segment->bytes);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     *segment = (mscc_segment){0};
 }
 
@@ -98,20 +98,20 @@ static mscc_status attach_on(const mscc_gpu *gpu, size_t bytes, int descriptor,
 }
 
 static mscc_status ipc_create(int device, size_t bytes, mscc_segment *segment, int *descriptor) {
-    mscc_visit visit;
-    MSCC_TRY(mscc_gpu_enter(device, &visit));
-    const mscc_status status = create_on(visit.gpu, bytes, segment, descriptor);
+    mscc_device_guard guard;
+    MSCC_TRY(mscc_gpu_enter(device, &guard));
+    const mscc_status status = create_on(guard.gpu, bytes, segment, descriptor);
     if (status != MSCC_OK) ipc_release(segment);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     return status;
 }
 
 static mscc_status ipc_attach(int device, size_t bytes, int descriptor, mscc_segment *segment) {
-    mscc_visit visit;
-    MSCC_TRY(mscc_gpu_enter(device, &visit));
-    const mscc_status status = attach_on(visit.gpu, bytes, descriptor, segment);
+    mscc_device_guard guard;
+    MSCC_TRY(mscc_gpu_enter(device, &guard));
+    const mscc_status status = attach_on(guard.gpu, bytes, descriptor, segment);
     if (status != MSCC_OK) ipc_release(segment);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     return status;
 }
 
@@ -127,21 +127,21 @@ static bool ipc_identify(int device, uint64_t address, mscc_allocation *allocati
     int capable = 0, owner = -1;
     *allocation = (mscc_allocation){0};
     void *values[] = {&allocation->id, &allocation->base, &allocation->bytes, &capable, &owner};
-    mscc_visit visit;
-    if (mscc_gpu_enter(device, &visit) != MSCC_OK) return false;
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return false;
     const CUresult result = mscc_cu.PointerGetAttributes(MSCC_COUNT(names), names, values, address);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     return result == CUDA_SUCCESS && capable && owner == device && allocation->bytes != 0;
 }
 
-static mscc_status ipc_lend(int device, const mscc_allocation *allocation, mscc_handle *handle) {
-    if (mscc_heap_owns(allocation)) return mscc_heap_lend(device, allocation, handle);
+static mscc_status ipc_export(int device, const mscc_allocation *allocation, mscc_handle *handle) {
+    if (mscc_heap_owns(allocation)) return mscc_heap_export(device, allocation, handle);
     CUipcMemHandle ipc = {0};
     _Static_assert(sizeof ipc == sizeof handle->opaque, "a handle holds one CUDA IPC handle");
-    mscc_visit visit;
-    MSCC_TRY(mscc_gpu_enter(device, &visit));
+    mscc_device_guard guard;
+    MSCC_TRY(mscc_gpu_enter(device, &guard));
     const mscc_status status = MSCC_CU(IpcGetMemHandle, &ipc, allocation->base);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     *handle = (mscc_handle){.base = allocation->base, .device = device};
     memcpy(handle->opaque, &ipc, sizeof ipc);
     return status;
@@ -149,35 +149,35 @@ static mscc_status ipc_lend(int device, const mscc_allocation *allocation, mscc_
 
 static mscc_status reach_own_gpu(const mscc_gpu *gpu, int64_t owner) {
     if (owner == gpu->ordinal) return MSCC_OK;
-    mscc_visit visit;
-    MSCC_TRY(mscc_gpu_enter(owner, &visit));
-    mscc_gpu_leave(&visit);
-    const CUresult result = mscc_cu.CtxEnablePeerAccess(visit.gpu->context, 0);
+    mscc_device_guard guard;
+    MSCC_TRY(mscc_gpu_enter(owner, &guard));
+    mscc_gpu_leave(&guard);
+    const CUresult result = mscc_cu.CtxEnablePeerAccess(guard.gpu->context, 0);
     if (result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) return MSCC_OK;
     return mscc_cuda_status(result, "cuCtxEnablePeerAccess");
 }
 
-static mscc_status ipc_borrow(int device, const mscc_handle *handle, bool same_process,
+static mscc_status ipc_import(int device, const mscc_handle *handle, bool same_process,
                               uint64_t *address) {
-    if (handle->bytes != 0) return mscc_heap_borrow(&mscc_cuda_ipc, device, handle, address);
+    if (handle->bytes != 0) return mscc_heap_import(&mscc_cuda_ipc, device, handle, address);
     CUipcMemHandle ipc;
     memcpy(&ipc, handle->opaque, sizeof ipc);
     CUdeviceptr mapped = handle->base;
-    mscc_visit visit;
-    MSCC_TRY(mscc_gpu_enter(device, &visit));
+    mscc_device_guard guard;
+    MSCC_TRY(mscc_gpu_enter(device, &guard));
     const mscc_status status =
-        same_process ? reach_own_gpu(visit.gpu, handle->device)
+        same_process ? reach_own_gpu(guard.gpu, handle->device)
                      : MSCC_CU(IpcOpenMemHandle, &mapped, ipc, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     *address = mapped;
     return status;
 }
 
 static void ipc_give_back(int device, uint64_t address) {
-    mscc_visit visit;
-    if (mscc_heap_give_back(address) || mscc_gpu_enter(device, &visit) != MSCC_OK) return;
+    mscc_device_guard guard;
+    if (mscc_heap_give_back(address) || mscc_gpu_enter(device, &guard) != MSCC_OK) return;
     mscc_cu.IpcCloseMemHandle(address);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
 }
 
 const mscc_transport mscc_cuda_ipc = {
@@ -186,7 +186,7 @@ const mscc_transport mscc_cuda_ipc = {
     .attach = ipc_attach,
     .release = ipc_release,
     .identify = ipc_identify,
-    .lend = ipc_lend,
-    .borrow = ipc_borrow,
+    .export_handle = ipc_export,
+    .import_handle = ipc_import,
     .give_back = ipc_give_back,
 };

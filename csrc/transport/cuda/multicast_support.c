@@ -25,5 +25,5 @@ static mscc_status check(const mscc_gpu *gpu) {
 }
 
 mscc_status mscc_gpu_check_multicast(int device) {
-    MSCC_RETURN_ON_GPU(device, visit, check(visit.gpu));
+    MSCC_RETURN_ON_GPU(device, guard, check(guard.gpu));
 }

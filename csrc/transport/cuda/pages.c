@@ -15,12 +15,12 @@ bool mscc_pages_find_range(int device, uint64_t address, mscc_allocation *range,
     *range = (mscc_allocation){0};
     void *values[] = {&range->base, &range->bytes};
     size_t mapped = 0;
-    mscc_visit visit;
-    if (mscc_gpu_enter(device, &visit) != MSCC_OK) return false;
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return false;
     const bool found =
         mscc_cu.PointerGetAttributes(MSCC_COUNT(names), names, values, address) == CUDA_SUCCESS &&
         mscc_cu.MemGetAddressRange(NULL, &mapped, address) == CUDA_SUCCESS;
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
     *page_bytes = mapped;
     return found && mapped != 0;
 }
@@ -46,11 +46,11 @@ static mscc_status export_page(uint64_t address, uint64_t bytes, mscc_handle *ha
 
 mscc_status mscc_pages_export(int device, uint64_t address, uint64_t bytes, mscc_handle *handle) {
     *handle = (mscc_handle){.base = address, .device = device, .descriptor = -1};
-    MSCC_RETURN_ON_GPU(device, visit, export_page(address, bytes, handle));
+    MSCC_RETURN_ON_GPU(device, guard, export_page(address, bytes, handle));
 }
 
 mscc_status mscc_pages_reserve(int device, uint64_t bytes, uint64_t *address) {
-    MSCC_RETURN_ON_GPU(device, visit,
+    MSCC_RETURN_ON_GPU(device, guard,
                        MSCC_CU(MemAddressReserve, (CUdeviceptr *)address, bytes, 0, 0, 0));
 }
 
@@ -76,19 +76,19 @@ static mscc_status map_page(const mscc_gpu *gpu, uint64_t address, uint64_t byte
 
 mscc_status mscc_pages_map(int device, uint64_t address, uint64_t bytes,
                            const mscc_handle *handle) {
-    MSCC_RETURN_ON_GPU(device, visit, map_page(visit.gpu, address, bytes, handle));
+    MSCC_RETURN_ON_GPU(device, guard, map_page(guard.gpu, address, bytes, handle));
 }
 
 void mscc_pages_unmap(int device, uint64_t address, uint64_t bytes) {
-    mscc_visit visit;
-    if (mscc_gpu_enter(device, &visit) != MSCC_OK) return;
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return;
     mscc_cu.MemUnmap(address, bytes);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
 }
 
 void mscc_pages_free_range(int device, uint64_t address, uint64_t bytes) {
-    mscc_visit visit;
-    if (mscc_gpu_enter(device, &visit) != MSCC_OK) return;
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return;
     mscc_cu.MemAddressFree(address, bytes);
-    mscc_gpu_leave(&visit);
+    mscc_gpu_leave(&guard);
 }

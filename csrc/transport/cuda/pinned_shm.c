@@ -5,10 +5,10 @@
 #include "transport/mem/transport.h"
 
 static void pinned_release(mscc_segment *segment) {
-    mscc_visit visit;
-    if (segment->host_base && mscc_gpu_enter(segment->device, &visit) == MSCC_OK) {
+    mscc_device_guard guard;
+    if (segment->host_base && mscc_gpu_enter(segment->device, &guard) == MSCC_OK) {
         mscc_cu.MemHostUnregister(segment->host_base);
-        mscc_gpu_leave(&visit);
+        mscc_gpu_leave(&guard);
     }
     mscc_shm.release(segment);
 }
@@ -16,14 +16,14 @@ static void pinned_release(mscc_segment *segment) {
 /* Releases the segment if it fails. */
 static mscc_status pin(mscc_segment *segment) {
     CUdeviceptr base = 0;
-    mscc_visit visit;
-    mscc_status status = mscc_gpu_enter(segment->device, &visit);
+    mscc_device_guard guard;
+    mscc_status status = mscc_gpu_enter(segment->device, &guard);
     if (status == MSCC_OK) {
         status = MSCC_CU(MemHostRegister, segment->host_base, segment->bytes,
                          CU_MEMHOSTREGISTER_DEVICEMAP);
         if (status == MSCC_OK)
             status = MSCC_CU(MemHostGetDevicePointer, &base, segment->host_base, 0);
-        mscc_gpu_leave(&visit);
+        mscc_gpu_leave(&guard);
     }
     segment->base = (char *)base;
     if (status != MSCC_OK) pinned_release(segment);
@@ -53,5 +53,5 @@ const mscc_transport mscc_pinned_shm = {
     .attach = pinned_attach,
     .release = pinned_release,
     .release_waits = true,
-    MSCC_LENDS_NOTHING,
+    MSCC_EXPORTS_NOTHING,
 };

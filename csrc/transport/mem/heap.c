@@ -14,7 +14,7 @@ typedef struct entry {
     const mscc_transport *transport;
     mscc_segment segment;
     uint64_t id; /* 0: a peer's */
-    int descriptor, holders;
+    int descriptor, refcount;
     bool freed;
 } entry;
 
@@ -61,7 +61,7 @@ static entry *find(uint64_t address, bool own) {
 
 /* Gives up the lock. */
 static void let_go(entry *known) {
-    if (!known || --known->holders != 0) return drop_lock();
+    if (!known || --known->refcount != 0) return drop_lock();
     entry **at = &entries;
     while (*at != known) at = &(*at)->next;
     *at = known->next;
@@ -81,7 +81,7 @@ static mscc_status keep(entry made) {
     enter();
     *kept = made;
     kept->id = made.descriptor >= 0 ? OURS | ++allocations : 0;
-    kept->holders = 1;
+    kept->refcount = 1;
     kept->next = entries;
     entries = kept;
     drop_lock();
@@ -108,7 +108,7 @@ mscc_status mscc_heap_free(const void *base) {
 
 bool mscc_heap_hold(const void *address) {
     entry *known = find((uint64_t)address, true);
-    if (known) known->holders++;
+    if (known) known->refcount++;
     drop_lock();
     return known != NULL;
 }
@@ -130,7 +130,7 @@ bool mscc_heap_owns(const mscc_allocation *allocation) {
     return (allocation->id & OURS) != 0;
 }
 
-mscc_status mscc_heap_lend(int device, const mscc_allocation *allocation, mscc_handle *handle) {
+mscc_status mscc_heap_export(int device, const mscc_allocation *allocation, mscc_handle *handle) {
     const entry *known = find(allocation->base, true);
     const bool lives = known && known->id == allocation->id;
     const int copy = lives ? fcntl(known->descriptor, F_DUPFD_CLOEXEC, 0) : -1;
@@ -144,7 +144,7 @@ mscc_status mscc_heap_lend(int device, const mscc_allocation *allocation, mscc_h
     return MSCC_OK;
 }
 
-mscc_status mscc_heap_borrow(const mscc_transport *transport, int device, const mscc_handle *handle,
+mscc_status mscc_heap_import(const mscc_transport *transport, int device, const mscc_handle *handle,
                              uint64_t *address) {
     entry made = {.transport = transport, .descriptor = -1};
     if (handle->descriptor < 0) {

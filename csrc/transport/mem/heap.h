@@ -17,7 +17,7 @@ void mscc_heap_drop(const void *address);
  * for what was not borrowed here. */
 bool mscc_heap_identify(int device, uint64_t address, mscc_allocation *allocation);
 bool mscc_heap_owns(const mscc_allocation *allocation);
-mscc_status mscc_heap_lend(int device, const mscc_allocation *allocation, mscc_handle *handle);
-mscc_status mscc_heap_borrow(const mscc_transport *transport, int device, const mscc_handle *handle,
+mscc_status mscc_heap_export(int device, const mscc_allocation *allocation, mscc_handle *handle);
+mscc_status mscc_heap_import(const mscc_transport *transport, int device, const mscc_handle *handle,
                              uint64_t *address);
 bool mscc_heap_give_back(uint64_t address);

@@ -41,10 +41,10 @@ static void shm_release(mscc_segment *segment) {
     *segment = (mscc_segment){0};
 }
 
-static mscc_status shm_borrow(int device, const mscc_handle *handle, bool same_process,
+static mscc_status shm_import(int device, const mscc_handle *handle, bool same_process,
                               uint64_t *address) {
     (void)same_process;
-    return mscc_heap_borrow(&mscc_shm, device, handle, address);
+    return mscc_heap_import(&mscc_shm, device, handle, address);
 }
 
 static void shm_give_back(int device, uint64_t address) {
@@ -58,7 +58,7 @@ const mscc_transport mscc_shm = {
     .attach = shm_attach,
     .release = shm_release,
     .identify = mscc_heap_identify,
-    .lend = mscc_heap_lend,
-    .borrow = shm_borrow,
+    .export_handle = mscc_heap_export,
+    .import_handle = shm_import,
     .give_back = shm_give_back,
 };

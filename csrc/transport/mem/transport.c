@@ -18,12 +18,13 @@ bool mscc_identify_nothing(int device, uint64_t address, mscc_allocation *alloca
     return false;
 }
 
-mscc_status mscc_lend_nothing(int device, const mscc_allocation *allocation, mscc_handle *handle) {
+mscc_status mscc_export_nothing(int device, const mscc_allocation *allocation,
+                                mscc_handle *handle) {
     (void)device, (void)allocation, (void)handle;
     return mscc_fail(MSCC_ERR_UNSUPPORTED, "this memory cannot be mapped by peers");
 }
 
-mscc_status mscc_borrow_nothing(int device, const mscc_handle *handle, bool same_process,
+mscc_status mscc_import_nothing(int device, const mscc_handle *handle, bool same_process,
                                 uint64_t *address) {
     (void)device, (void)handle, (void)same_process, (void)address;
     return mscc_fail(MSCC_ERR_UNSUPPORTED, "a peer's memory cannot be mapped here");

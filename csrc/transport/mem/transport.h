@@ -47,11 +47,12 @@ typedef struct mscc_transport {
 
     /* The allocation that holds `address`. False if there is none, or peers cannot map it. */
     bool (*identify)(int device, uint64_t address, mscc_allocation *allocation);
-    mscc_status (*lend)(int device, const mscc_allocation *allocation, mscc_handle *handle);
+    mscc_status (*export_handle)(int device, const mscc_allocation *allocation,
+                                 mscc_handle *handle);
     /* Maps what a peer lent. `same_process` says that the peer is a thread of this process, and
      * then nothing needs giving back, unless the handle has a descriptor. */
-    mscc_status (*borrow)(int device, const mscc_handle *handle, bool same_process,
-                          uint64_t *address);
+    mscc_status (*import_handle)(int device, const mscc_handle *handle, bool same_process,
+                                 uint64_t *address);
     /* Unmaps what was borrowed from another process. May wait for all work on the device. */
     void (*give_back)(int device, uint64_t address);
 } mscc_transport;
@@ -62,11 +63,11 @@ extern const mscc_transport mscc_pinned_shm; /* host memory, for GPUs without pe
 
 /* The last four operations, for a transport that cannot map users' allocations. */
 bool mscc_identify_nothing(int device, uint64_t address, mscc_allocation *allocation);
-mscc_status mscc_lend_nothing(int device, const mscc_allocation *allocation, mscc_handle *handle);
-mscc_status mscc_borrow_nothing(int device, const mscc_handle *handle, bool same_process,
+mscc_status mscc_export_nothing(int device, const mscc_allocation *allocation, mscc_handle *handle);
+mscc_status mscc_import_nothing(int device, const mscc_handle *handle, bool same_process,
                                 uint64_t *address);
 void mscc_give_back_nothing(int device, uint64_t address);
 
-#define MSCC_LENDS_NOTHING                                                                       \
-    .identify = mscc_identify_nothing, .lend = mscc_lend_nothing, .borrow = mscc_borrow_nothing, \
-    .give_back = mscc_give_back_nothing
+#define MSCC_EXPORTS_NOTHING                                                 \
+    .identify = mscc_identify_nothing, .export_handle = mscc_export_nothing, \
+    .import_handle = mscc_import_nothing, .give_back = mscc_give_back_nothing

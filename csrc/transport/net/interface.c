@@ -66,12 +66,12 @@ static const entry *source_for(const entry *all, const struct addrinfo *target) 
 /* Our end of the route to `host`, or NULL. Of its addresses the resolver's first with a route
  * counts, as it does for the store's client, but link-local ones and then loopback come last. */
 static const entry *route_to(const entry *all, const char *host, mscc_endpoint *rendezvous) {
-    const struct addrinfo wish = {.ai_socktype = SOCK_DGRAM, .ai_flags = AI_NUMERICSERV};
+    const struct addrinfo hints = {.ai_socktype = SOCK_DGRAM, .ai_flags = AI_NUMERICSERV};
     char bare[NI_MAXHOST]; /* "[fd00::1]" is how a URL spells it */
     host += strspn(host, "[ \t");
     snprintf(bare, sizeof bare, "%.*s", (int)strcspn(host, "] \t\r\n"), host);
     struct addrinfo *targets = NULL;
-    const int code = getaddrinfo(bare, "1", &wish, &targets);
+    const int code = getaddrinfo(bare, "1", &hints, &targets);
     const entry *found = NULL;
     merit best = USELESS;
     for (const struct addrinfo *target = targets; target && best < IPV6; target = target->ai_next) {
@@ -164,13 +164,13 @@ static int64_t megabits_of(const char *interface) {
 }
 
 static mscc_status choose(const entry *all, const char *given, const char *host,
-                          mscc_uplink *uplink) {
+                          mscc_net_interface *net_interface) {
     const char *list = given ? given : mscc_setting_text("MSCC_SOCKET_IFNAME");
-    *uplink = (mscc_uplink){.named = *list != '\0'};
-    const entry *routed = host ? route_to(all, host, &uplink->rendezvous) : NULL;
-    const bool at_rendezvous = mscc_ip_is_loopback(uplink->rendezvous);
+    *net_interface = (mscc_net_interface){.named = *list != '\0'};
+    const entry *routed = host ? route_to(all, host, &net_interface->rendezvous) : NULL;
+    const bool at_rendezvous = mscc_ip_is_loopback(net_interface->rendezvous);
     const entry *chosen = routed;
-    if (uplink->named) {
+    if (net_interface->named) {
         chosen = best_of(all, list);
         if (!chosen) return refuse_list(all, list, !given);
         /* Of several addresses on that interface, the route's is known to work. */
@@ -183,23 +183,24 @@ static mscc_status choose(const entry *all, const char *given, const char *host,
                          "no network interface is up and has an address; on one machine, loopback "
                          "is enough (ip link set lo up)");
     }
-    uplink->own = mscc_endpoint_of(chosen->ifa_addr);
-    uplink->own.at_rendezvous = at_rendezvous && !uplink->named;
-    snprintf(uplink->interface, sizeof uplink->interface, "%s", chosen->ifa_name);
-    uplink->megabits = megabits_of(uplink->interface);
+    net_interface->own = mscc_endpoint_of(chosen->ifa_addr);
+    net_interface->own.at_rendezvous = at_rendezvous && !net_interface->named;
+    snprintf(net_interface->interface, sizeof net_interface->interface, "%s", chosen->ifa_name);
+    net_interface->megabits = megabits_of(net_interface->interface);
     return MSCC_OK;
 }
 
-mscc_status mscc_uplink_find(const char *rendezvous_host, mscc_uplink *uplink) {
-    return mscc_uplink_find_on(NULL, rendezvous_host, uplink);
+mscc_status mscc_net_interface_find(const char *rendezvous_host,
+                                    mscc_net_interface *net_interface) {
+    return mscc_net_interface_find_on(NULL, rendezvous_host, net_interface);
 }
 
-mscc_status mscc_uplink_find_on(const char *list, const char *rendezvous_host,
-                                mscc_uplink *uplink) {
+mscc_status mscc_net_interface_find_on(const char *list, const char *rendezvous_host,
+                                       mscc_net_interface *net_interface) {
     entry *all = NULL;
     if (getifaddrs(&all) != 0) return mscc_fail_errno("list the network interfaces");
     const char *host = rendezvous_host ? rendezvous_host : mscc_master_address();
-    const mscc_status status = choose(all, list, host, uplink);
+    const mscc_status status = choose(all, list, host, net_interface);
     freeifaddrs(all);
     return status;
 }

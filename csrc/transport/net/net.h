@@ -1,14 +1,14 @@
-/* How bytes reach another node. A wire carries puts one way, from a region of one rank to a region
- * of another. The core makes its sockets and proves the job's secret on them; a net does the rest.
- * No function here makes a CUDA call, and none waits for a peer, though on RoCE `connect` may take
- * seconds to find no path. One thread at a time uses a wire. */
+/* How bytes reach another node. A connection carries puts one way, from a region of one rank to a
+ * region of another. The core makes its sockets and proves the job's secret on them; a net does the
+ * rest. No function here makes a CUDA call, and none waits for a peer, though on RoCE `connect` may
+ * take seconds to find no path. One thread at a time uses a connection. */
 #pragma once
 
 #include <stdbool.h>
 
 #include "base/counters.h"
 
-enum { MSCC_MOST_SOCKETS = 8, MSCC_WIRE_CARD_BYTES = 96 };
+enum { MSCC_MOST_SOCKETS = 8, MSCC_CONN_HANDLE_BYTES = 96 };
 
 #define MSCC_NO_WORD UINT64_MAX
 
@@ -25,9 +25,9 @@ typedef struct mscc_region {
     uint64_t *words; /* in host memory */
     uint64_t word_count;
     bool on_gpu; /* `data` is a device address, which only the NIC may touch */
-    int dma_buf; /* with `on_gpu`: a descriptor for it during `enrol`, or -1 */
+    int dma_buf; /* with `on_gpu`: a descriptor for it during `reg_mr`, or -1 */
     const mscc_nic *nic;
-    void *enrolment; /* the net's */
+    void *registration; /* the net's */
 } mscc_region;
 
 /* Copies `bytes` bytes, perhaps none, from offset `from` of the sender's region to offset `to` of
@@ -38,12 +38,12 @@ typedef struct mscc_put {
     uint64_t flush_word; /* the core's */
 } mscc_put;
 
-/* What one end of a wire tells the other. */
-typedef struct mscc_wire_card {
-    unsigned char bytes[MSCC_WIRE_CARD_BYTES];
-} mscc_wire_card;
+/* What one end of a connection tells the other. */
+typedef struct mscc_conn_handle {
+    unsigned char bytes[MSCC_CONN_HANDLE_BYTES];
+} mscc_conn_handle;
 
-typedef struct mscc_wire {
+typedef struct mscc_net_conn {
     bool sends;
     const mscc_region *region;
     int sockets[MSCC_MOST_SOCKETS]; /* the core's; they never block */
@@ -57,10 +57,10 @@ typedef struct mscc_wire {
     uint64_t queued, finished;
 
     void *own; /* the net's */
-} mscc_wire;
+} mscc_net_conn;
 
-static inline mscc_put *mscc_wire_put(const mscc_wire *wire, uint64_t number) {
-    return &wire->puts[number & (wire->capacity - 1)];
+static inline mscc_put *mscc_conn_put(const mscc_net_conn *conn, uint64_t number) {
+    return &conn->puts[number & (conn->capacity - 1)];
 }
 
 /* For the receiving end. False, and nothing is written, if the region has no such word. */
@@ -71,44 +71,45 @@ static inline bool mscc_region_signal(const mscc_region *region, uint64_t word, 
 }
 
 /* What choosing an adapter depends on. */
-typedef struct mscc_nic_wish {
+typedef struct mscc_nic_hints {
     const char *gpu;     /* its PCI address, such as "0000:3b:00.0", or NULL for host memory */
     uint32_t local_rank; /* spreads a node's ranks over adapters that are equally near */
     int64_t gid_index;   /* MSCC_IB_GID_INDEX; -1 chooses */
     uint8_t traffic_class, service_level;
     uint32_t port; /* if not 0, no choice: this one of the usable ports, from 1, by name */
-} mscc_nic_wish;
+} mscc_nic_hints;
 
-/* MSCC_ERR_PEER from `connect` or `advance` means that the other end has closed the wire or died,
- * which may be no fault. Any other failure is one, and its message gives the cause and the remedy;
- * the core adds the ranks. */
+/* MSCC_ERR_PEER from `connect` or `advance` means that the other end has closed the connection or
+ * died, which may be no fault. Any other failure is one, and its message gives the cause and the
+ * remedy; the core adds the ranks. */
 typedef struct mscc_net {
     const char *name;
-    /* Whether data travels on a wire's sockets, so that their events announce it. If not, a wire
-     * has one socket, which the core watches for the peer's end, and is advanced all the time. */
+    /* Whether data travels on a connection's sockets, so that their events announce it. If not, a
+     * connection has one socket, which the core watches for the peer's end, and is advanced all the
+     * time. */
     bool uses_sockets;
 
     /* Any thread may call these three. Enrolling fails for GPU memory that the NIC cannot reach.
-     * Withdrawing follows the closing of the region's wires, and accepts any region. */
-    mscc_status (*choose_nic)(mscc_nic_wish wish, const mscc_nic **nic);
-    mscc_status (*enrol)(mscc_region *region);
-    void (*withdraw)(mscc_region *region);
+     * Withdrawing follows the closing of the region's connections, and accepts any region. */
+    mscc_status (*choose_nic)(mscc_nic_hints hints, const mscc_nic **nic);
+    mscc_status (*reg_mr)(mscc_region *region);
+    void (*dereg_mr)(mscc_region *region);
 
     /* The sender opens its end. The receiver opens its own, connects it and answers; then the
      * sender connects. `theirs` comes from a peer, and may hold anything. */
-    mscc_status (*open)(mscc_wire *wire, mscc_wire_card *own);
-    mscc_status (*connect)(mscc_wire *wire, const mscc_wire_card *theirs);
+    mscc_status (*open)(mscc_net_conn *conn, mscc_conn_handle *own);
+    mscc_status (*connect)(mscc_net_conn *conn, const mscc_conn_handle *theirs);
 
     /* Does what it can at once, and sets `*moved` if that was anything. */
-    mscc_status (*advance)(mscc_wire *wire, bool *moved);
+    mscc_status (*advance)(mscc_net_conn *conn, bool *moved);
 
-    /* Without `uses_sockets`: a descriptor of the wire that becomes readable at its next event
-     * after `arm`, which also clears it. The core advances once more before it sleeps. */
-    int (*descriptor)(const mscc_wire *wire);
-    void (*arm)(mscc_wire *wire);
+    /* Without `uses_sockets`: a descriptor of the connection that becomes readable at its next
+     * event after `arm`, which also clears it. The core advances once more before it sleeps. */
+    int (*descriptor)(const mscc_net_conn *conn);
+    void (*arm)(mscc_net_conn *conn);
 
-    /* Accepts a wire that `open` failed on, or never saw. */
-    void (*close)(mscc_wire *wire);
+    /* Accepts a connection that `open` failed on, or never saw. */
+    void (*close)(mscc_net_conn *conn);
 } mscc_net;
 
 #define MSCC_NET(name) extern const mscc_net mscc_##name;

@@ -114,14 +114,14 @@ struct Ranges {
     char *to[MSCC_MAX_RANKS + 1];
 };
 static __shared__ Ranges warp_ranges[MSCC_WARPS];
-static __shared__ mscc_notes block_notes;
+static __shared__ mscc_team_shared block_shared;
 
 MSCC_FN const Ranges &my_ranges() {
     return warp_ranges[threadIdx.x / MSCC_WARP];
 }
 
 MSCC_FN uint64_t factor_of(uint32_t source) {
-    return block_notes.heard[MSCC_SAYS_FACTOR][source];
+    return block_shared.peer_header[MSCC_HDR_FACTOR][source];
 }
 
 constexpr uint32_t kVector = MSCC_VECTOR, kRow = MSCC_ROW;
@@ -162,11 +162,11 @@ static __device__ __noinline__ void reduce_any(uint32_t sources, uint32_t target
 
 /* Reads a shared address anew each time, or those of all ranks would crowd the loads out of the
  * registers. */
-MSCC_FN char *address_of(const mscc_team *team, mscc_spread spread, uint32_t rank) {
-    const uint64_t base = static_cast<const volatile uint64_t *>(spread.base)[rank];
-    return spread.staged && rank == team->call->rank
-               ? const_cast<char *>(spread.own)
-               : reinterpret_cast<char *>(base + spread.offset);
+MSCC_FN char *address_of(const mscc_team *team, mscc_pointer_set pointers, uint32_t rank) {
+    const uint64_t base = static_cast<const volatile uint64_t *>(pointers.base)[rank];
+    return pointers.staged && rank == team->call->rank
+               ? const_cast<char *>(pointers.own)
+               : reinterpret_cast<char *>(base + pointers.offset);
 }
 
 /* A vector from each of `kRanks` ranks, in as many rows as make eight. */
@@ -175,7 +175,7 @@ struct Vectors {
     static constexpr uint32_t kRows = 8 / kRanks;
     ulonglong2 of[kRows][kRanks];
 
-    __device__ __forceinline__ void load(const mscc_team *team, mscc_spread from, uint32_t at,
+    __device__ __forceinline__ void load(const mscc_team *team, mscc_pointer_set from, uint32_t at,
                                          uint32_t end) {
 #pragma unroll
         for (uint32_t i = 0; i < kRanks; i++) {
@@ -191,7 +191,7 @@ struct Vectors {
 
 /* A staged spread has no target but its own range. */
 template <uint32_t kRanks>
-MSCC_FN void store_result(const mscc_team *team, mscc_spread to, char *also, uint32_t at,
+MSCC_FN void store_result(const mscc_team *team, mscc_pointer_set to, char *also, uint32_t at,
                           ulonglong2 bits) {
     if (also != nullptr) mscc_store_global(also + at, bits);
     if (to.staged) {
@@ -209,8 +209,8 @@ MSCC_FN void store_result(const mscc_team *team, mscc_spread to, char *also, uin
  * own test can stand between the loads and the sums. The compiler would otherwise mix those to save
  * registers, and so wait for loads one by one. */
 template <int kDtype, uint32_t kRanks>
-MSCC_FN void sum_vectors(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
-                         uint32_t end) {
+MSCC_FN void sum_vectors(const mscc_team *team, mscc_pointer_set to, char *also,
+                         mscc_pointer_set from, uint32_t end) {
     using Sum = Total<kDtype, ulonglong2>;
     constexpr uint32_t kRun = MSCC_WARP * kVector;
     Vectors<kRanks> loaded;
@@ -299,7 +299,8 @@ MSCC_FN void fan_out(uint32_t targets, bool aligned, uint32_t bytes) {
 }
 
 /* Fills in this warp's list. True if all its ranges are aligned for vectors. */
-MSCC_FN bool list_ranges(uint32_t own_rank, mscc_spread to, char *also, mscc_spread from) {
+MSCC_FN bool list_ranges(uint32_t own_rank, mscc_pointer_set to, char *also,
+                         mscc_pointer_set from) {
     static_assert(MSCC_WARP == 2 * MSCC_MAX_RANKS,
                   "half a warp lists sources and half lists targets");
     Ranges &ranges = warp_ranges[threadIdx.x / MSCC_WARP];
@@ -309,10 +310,10 @@ MSCC_FN bool list_ranges(uint32_t own_rank, mscc_spread to, char *also, mscc_spr
     if (threadIdx.x % MSCC_WARP < MSCC_MAX_RANKS) {
         if (from.ranks >> rank & 1) {
             address = ranges.from[__popc(from.ranks & below)] =
-                mscc_spread_at(from, rank, own_rank);
+                mscc_pointer_of(from, rank, own_rank);
         }
     } else if (to.ranks >> rank & 1) {
-        address = ranges.to[__popc(to.ranks & below)] = mscc_spread_at(to, rank, own_rank);
+        address = ranges.to[__popc(to.ranks & below)] = mscc_pointer_of(to, rank, own_rank);
     }
     if (threadIdx.x % MSCC_WARP == 0) ranges.to[__popc(to.ranks)] = also;
     __syncwarp();
@@ -332,8 +333,8 @@ static __device__ __noinline__ void reduce_as(uint32_t dtype, uint32_t sources, 
 
 /* What the fastest loop leaves: bytes `start` to `end`. */
 template <int kDtype>
-static __device__ __noinline__ void sum_rest(const mscc_call *call, mscc_spread to, char *also,
-                                             mscc_spread from, uint32_t start, uint32_t end) {
+static __device__ __noinline__ void sum_rest(const mscc_call *call, mscc_pointer_set to, char *also,
+                                             mscc_pointer_set from, uint32_t start, uint32_t end) {
     const uint32_t targets = __popc(to.ranks) + (also != nullptr);
     if (list_ranges(call->rank, to, also, from) && start == 0) {
         start = end - end % kVector;
@@ -344,8 +345,8 @@ static __device__ __noinline__ void sum_rest(const mscc_call *call, mscc_spread 
 }
 
 template <int kDtype>
-MSCC_FN void sum_ranges(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
-                        uint32_t bytes) {
+MSCC_FN void sum_ranges(const mscc_team *team, mscc_pointer_set to, char *also,
+                        mscc_pointer_set from, uint32_t bytes) {
     const uint32_t world = mscc_world(team);
     const bool aligned = to.aligned && from.aligned && mscc_is_aligned<ulonglong2>(to.own) &&
                          mscc_is_aligned<ulonglong2>(from.own) && mscc_is_aligned<ulonglong2>(also);
@@ -363,9 +364,9 @@ MSCC_FN void sum_ranges(const mscc_team *team, mscc_spread to, char *also, mscc_
 
 /* Reduces the ranges of `from` in rank order, or takes its only one, and writes the result to each
  * range of `to`, and to `also` if that is set. A target may be one of the sources. */
-MSCC_FN void mscc_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
-                          uint32_t bytes) {
-    switch (team->shape.work) {
+MSCC_FN void mscc_combine(const mscc_team *team, mscc_pointer_set to, char *also,
+                          mscc_pointer_set from, uint32_t bytes) {
+    switch (team->spec.work) {
         case MSCC_BFLOAT16: return sum_ranges<MSCC_BFLOAT16>(team, to, also, from, bytes);
         case MSCC_FLOAT16: return sum_ranges<MSCC_FLOAT16>(team, to, also, from, bytes);
         case MSCC_FLOAT32: return sum_ranges<MSCC_FLOAT32>(team, to, also, from, bytes);

@@ -80,7 +80,7 @@ MSCC_FN void mscc_combine_list(const mscc_team *team, mscc_list *, mscc_listed l
                                uint32_t bytes) {
     const mscc_call *call = team->call;
     __syncwarp();
-    switch (team->shape.work) {
+    switch (team->spec.work) {
         case MSCC_BFLOAT16: return sum_any_list<MSCC_BFLOAT16>(call, listed, bytes);
         case MSCC_FLOAT16: return sum_any_list<MSCC_FLOAT16>(call, listed, bytes);
         case MSCC_FLOAT32: return sum_any_list<MSCC_FLOAT32>(call, listed, bytes);

@@ -10,7 +10,7 @@ MSCC_FN uint64_t sum_words(const mscc_team *team, const mscc_words &words, uint3
     Sum total = Sum::of(words.of[0]);
 #pragma unroll
     for (uint32_t i = 1; i < MSCC_WIDEST_BATCH; i++) {
-        if (i < team->shape.ranks) total.add_if(i < count, Sum::of(words.of[i]));
+        if (i < team->spec.ranks) total.add_if(i < count, Sum::of(words.of[i]));
     }
     total.times(scale);
     return total.bits();
@@ -19,7 +19,7 @@ MSCC_FN uint64_t sum_words(const mscc_team *team, const mscc_words &words, uint3
 /* The sum of the first `count` words times `scale`, in the dtype that the kernel is built for. */
 MSCC_FN uint64_t mscc_sum_some(const mscc_team *team, const mscc_words &words, uint32_t count,
                                float scale) {
-    const int work = team->shape.work;
+    const int work = team->spec.work;
     if (work == MSCC_BFLOAT16) return sum_words<MSCC_BFLOAT16>(team, words, count, scale);
     if (work == MSCC_FLOAT16) return sum_words<MSCC_FLOAT16>(team, words, count, scale);
     return sum_words<MSCC_FLOAT32>(team, words, count, scale);

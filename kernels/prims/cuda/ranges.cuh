@@ -100,7 +100,7 @@ MSCC_FN void mscc_write_vector(char *at, ulonglong2 vector, uint32_t bytes) {
 /* Copies in units of T, with all of a lane's loads in flight before its first store. A warp takes
  * them from one run of memory, so that one address and constant offsets serve for all. The two
  * addresses leave the same remainder by sizeof(T). */
-template <class T, mscc_passage kPassage = MSCC_UNSTAGED>
+template <class T, mscc_cache_hint kPassage = MSCC_UNSTAGED>
 MSCC_FN void mscc_copy_as(uint32_t lane, uint32_t lanes, char *to, const char *from,
                           uint32_t bytes) {
     constexpr uint32_t kInFlight = 8, kSize = sizeof(T), kHop = MSCC_WARP * kSize;
@@ -125,7 +125,7 @@ MSCC_FN void mscc_copy_as(uint32_t lane, uint32_t lanes, char *to, const char *f
     }
 }
 
-template <mscc_passage kPassage>
+template <mscc_cache_hint kPassage>
 static __device__ __noinline__ void mscc_copy_range(uint32_t lane, uint32_t lanes, char *to,
                                                     const char *from, uint32_t bytes) {
     const uintptr_t skew = reinterpret_cast<uintptr_t>(to) ^ reinterpret_cast<uintptr_t>(from);
@@ -135,29 +135,33 @@ static __device__ __noinline__ void mscc_copy_range(uint32_t lane, uint32_t lane
     mscc_copy_as<uint8_t>(lane, lanes, to, from, bytes);
 }
 
-MSCC_FN void mscc_copy(mscc_crew crew, char *to, const char *from, uint32_t bytes,
-                       mscc_passage passage) {
+MSCC_FN void mscc_copy(mscc_warp_group warp_group, char *to, const char *from, uint32_t bytes,
+                       mscc_cache_hint hint) {
     if (to == from) return;
-    switch (passage) {
+    switch (hint) {
         case MSCC_UNSTAGED:
-            return mscc_copy_range<MSCC_UNSTAGED>(crew.lane, crew.lanes, to, from, bytes);
+            return mscc_copy_range<MSCC_UNSTAGED>(warp_group.lane, warp_group.lanes, to, from,
+                                                  bytes);
         case MSCC_INTO_STAGING:
-            return mscc_copy_range<MSCC_INTO_STAGING>(crew.lane, crew.lanes, to, from, bytes);
+            return mscc_copy_range<MSCC_INTO_STAGING>(warp_group.lane, warp_group.lanes, to, from,
+                                                      bytes);
         default:
-            return mscc_copy_range<MSCC_OUT_OF_STAGING>(crew.lane, crew.lanes, to, from, bytes);
+            return mscc_copy_range<MSCC_OUT_OF_STAGING>(warp_group.lane, warp_group.lanes, to, from,
+                                                        bytes);
     }
 }
 
-/* Crews work side by side as it is, so a haul has nothing to put off. */
-struct mscc_haul {};
+/* Warp groups work side by side as it is, so a haul has nothing to put off. */
+struct mscc_copy_batch {};
 
-MSCC_FN void mscc_open_haul(mscc_haul *) {}
+MSCC_FN void mscc_open_copy_batch(mscc_copy_batch *) {}
 
-MSCC_FN void mscc_collect(mscc_haul *, mscc_crew crew, char *to, const char *from, uint32_t bytes) {
-    mscc_copy(crew, to, from, bytes, MSCC_OUT_OF_STAGING);
+MSCC_FN void mscc_collect(mscc_copy_batch *, mscc_warp_group warp_group, char *to, const char *from,
+                          uint32_t bytes) {
+    mscc_copy(warp_group, to, from, bytes, MSCC_OUT_OF_STAGING);
 }
 
-MSCC_FN void mscc_close_haul(mscc_haul *) {}
+MSCC_FN void mscc_close_copy_batch(mscc_copy_batch *) {}
 
 /* For any group of threads, and any size. */
 MSCC_FN void mscc_copy_by(uint32_t lane, uint32_t lanes, char *to, const char *from,

@@ -39,7 +39,7 @@ MSCC_FN bool mscc_all(bool mine) {
 }
 
 /* The last warp, which small messages leave idle. */
-MSCC_FN bool mscc_is_greeter() {
+MSCC_FN bool mscc_in_control_warp() {
     return threadIdx.x >= MSCC_BLOCK_THREADS - MSCC_WARP;
 }
 
@@ -47,8 +47,8 @@ MSCC_FN uint32_t mscc_sum_over_peers(uint32_t mine) {
     return __reduce_add_sync(~0U, mine);
 }
 
-/* Deals the warps out to the peers of `mask`. Warps that are left over get no crew. */
-MSCC_FN mscc_crew mscc_first_crew(uint32_t mask) {
+/* Deals the warps out to the peers of `mask`. Warps that are left over get no warp group. */
+MSCC_FN mscc_warp_group mscc_first_warp_group(uint32_t mask) {
     if (mask == 0) return {0, 0, 0, 0};
     const float per_peer = __frcp_rn((float)__popc(mask)); /* exact enough for numbers up to 16 */
     const uint32_t warp = threadIdx.x / MSCC_WARP;
@@ -61,8 +61,8 @@ MSCC_FN mscc_crew mscc_first_crew(uint32_t mask) {
             warps * MSCC_WARP, 0};
 }
 
-MSCC_FN void mscc_next_crew(mscc_crew *crew) {
-    crew->lanes = 0;
+MSCC_FN void mscc_next_warp_group(mscc_warp_group *warp_group) {
+    warp_group->lanes = 0;
 }
 
 /* ---- Words ----------------------------------------------------------------------------------- */
@@ -112,7 +112,7 @@ MSCC_FN uint32_t mscc_draw(uint32_t *at, uint32_t last) {
     return atomicInc(at, last);
 }
 
-MSCC_FN uint64_t mscc_swap(uint64_t *at, uint64_t value) {
+MSCC_FN uint64_t mscc_atomic_exchange(uint64_t *at, uint64_t value) {
     return atomicExch(reinterpret_cast<unsigned long long *>(at), value);
 }
 
@@ -131,14 +131,14 @@ MSCC_FN void mscc_fence() {
 
 /* ---- Packets: a 16-byte access is two atomic 8-byte ones ------------------------------------- */
 
-MSCC_FN void mscc_pair_store(mscc_packet *at, mscc_pair pair) {
+MSCC_FN void mscc_ll16_store(mscc_packet *at, mscc_ll16 pair) {
     asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(at), "l"(pair.low),
                  "l"(pair.high)
                  : "memory");
 }
 
-MSCC_FN mscc_pair mscc_pair_load(const mscc_packet *at) {
-    mscc_pair pair;
+MSCC_FN mscc_ll16 mscc_ll16_load(const mscc_packet *at) {
+    mscc_ll16 pair;
     asm volatile("ld.relaxed.sys.global.v2.b64 {%0, %1}, [%2];"
                  : "=l"(pair.low), "=l"(pair.high)
                  : "l"(at)
@@ -148,7 +148,7 @@ MSCC_FN mscc_pair mscc_pair_load(const mscc_packet *at) {
 
 /* These two are predicated by hand: the compiler would put a branch round each access.
  * `wanted` is any word but 0, so that testing a mask's bit takes one instruction. */
-MSCC_FN void mscc_pair_store_if(uint32_t wanted, mscc_packet *at, mscc_pair pair) {
+MSCC_FN void mscc_ll16_store_if(uint32_t wanted, mscc_packet *at, mscc_ll16 pair) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.relaxed.sys.global.v2.b64 [%1], {%2, %3}; }" ::
             "r"(wanted),
@@ -156,7 +156,7 @@ MSCC_FN void mscc_pair_store_if(uint32_t wanted, mscc_packet *at, mscc_pair pair
         : "memory");
 }
 
-MSCC_FN void mscc_pair_load_if(uint32_t wanted, const mscc_packet *at, mscc_pair *pair) {
+MSCC_FN void mscc_ll16_load_if(uint32_t wanted, const mscc_packet *at, mscc_ll16 *pair) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.sys.global.v2.b64 {%0, %1}, [%3]; }"
         : "+l"(pair->low), "+l"(pair->high)
@@ -167,12 +167,12 @@ MSCC_FN void mscc_pair_load_if(uint32_t wanted, const mscc_packet *at, mscc_pair
 /* Publishes whatever this rank did before the call. That takes no fence: a kernel gets past
  * mscc_await_stream only when the accesses of the work before it have been performed in this GPU's
  * memory, which is where a peer's accesses are served. */
-MSCC_FN void mscc_pair_store_on_entry(mscc_packet *at, mscc_pair pair) {
-    mscc_pair_store(at, pair);
+MSCC_FN void mscc_ll16_store_on_entry(mscc_packet *at, mscc_ll16 pair) {
+    mscc_ll16_store(at, pair);
 }
 
-MSCC_FN mscc_pair mscc_pair_load_acquire(const mscc_packet *at) {
-    mscc_pair pair;
+MSCC_FN mscc_ll16 mscc_ll16_load_acquire(const mscc_packet *at) {
+    mscc_ll16 pair;
     asm volatile("ld.acquire.sys.global.v2.b64 {%0, %1}, [%2];"
                  : "=l"(pair.low), "=l"(pair.high)
                  : "l"(at)
@@ -192,7 +192,7 @@ MSCC_FN void mscc_await_stream() {
 
 /* Lets the next kernel start so, once each block has called this or ended. It may be a stranger's
  * and fill the GPU, so no kernel that this one waits for may still need room. */
-MSCC_FN void mscc_invite_successor() {
+MSCC_FN void mscc_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -202,8 +202,8 @@ MSCC_FN void mscc_invite_successor() {
 
 /* True when it is time to look for faults: after some hundreds of microseconds, since that look
  * crosses the bus to host memory. */
-MSCC_FN bool mscc_pause(void *, mscc_patience *patience) {
-    return ++patience->spins % 1024 == 0;
+MSCC_FN bool mscc_pause(void *, mscc_spin *spin) {
+    return ++spin->spins % 1024 == 0;
 }
 
 MSCC_FN int64_t mscc_gpu_nanoseconds() {
@@ -213,13 +213,13 @@ MSCC_FN int64_t mscc_gpu_nanoseconds() {
 }
 
 /* When that first was, on the GPU's clock, and how long ago. */
-MSCC_FN int64_t mscc_slow_since(mscc_patience *patience) {
-    if (patience->since == 0) patience->since = mscc_gpu_nanoseconds();
-    return patience->since;
+MSCC_FN int64_t mscc_slow_since(mscc_spin *spin) {
+    if (spin->since == 0) spin->since = mscc_gpu_nanoseconds();
+    return spin->since;
 }
 
-MSCC_FN int64_t mscc_slow_for(mscc_patience *patience) {
-    const int64_t since = mscc_slow_since(patience);
+MSCC_FN int64_t mscc_slow_for(mscc_spin *spin) {
+    const int64_t since = mscc_slow_since(spin);
     return mscc_gpu_nanoseconds() - since;
 }
 
@@ -228,9 +228,9 @@ MSCC_FN void mscc_notify(const mscc_call *, uint32_t) {}
 MSCC_FN void mscc_wake(uint32_t *) {}
 
 /* Each poll of a proxy's words crosses the bus. */
-MSCC_FN bool mscc_port_pause(const mscc_port *, mscc_patience *patience) {
-    return ++patience->spins % 128 == 0;
+MSCC_FN bool mscc_port_pause(const mscc_proxy_port *, mscc_spin *spin) {
+    return ++spin->spins % 128 == 0;
 }
 
 /* A GPU's proxy polls. */
-MSCC_FN void mscc_port_nudge(const mscc_port *) {}
+MSCC_FN void mscc_port_nudge(const mscc_proxy_port *) {}

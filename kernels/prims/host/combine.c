@@ -82,17 +82,17 @@ void mscc_host_reduce(const mscc_ranges *work, uint32_t dtype, uint32_t bytes) {
     }
 }
 
-void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
-                       uint32_t bytes) {
+void mscc_host_combine(const mscc_team *team, mscc_pointer_set to, char *also,
+                       mscc_pointer_set from, uint32_t bytes) {
     const mscc_call *call = team->call;
-    mscc_ranges work = {.factors = team->notes->heard[MSCC_SAYS_FACTOR],
+    mscc_ranges work = {.factors = team->shared->peer_header[MSCC_HDR_FACTOR],
                         .reduction = call->reduction};
     MSCC_FOR_RANKS (rank, from.ranks) {
-        work.from[work.sources++] = mscc_spread_at(from, rank, call->rank);
+        work.from[work.sources++] = mscc_pointer_of(from, rank, call->rank);
     }
     MSCC_FOR_RANKS (rank, to.ranks) {
         if (to.staged && rank != call->rank) work.slots |= 1u << work.targets;
-        work.to[work.targets++] = mscc_spread_at(to, rank, call->rank);
+        work.to[work.targets++] = mscc_pointer_of(to, rank, call->rank);
     }
     if (also) {
         work.slots |= 1u << work.targets;

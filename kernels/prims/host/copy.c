@@ -100,14 +100,14 @@ static void copy_side_by_side(const mscc_load *loads, uint32_t count, size_t byt
     }
 }
 
-void mscc_haul_lines(const mscc_haul *haul) {
-    const mscc_load *end = haul->of + haul->count;
-    size_t shared = haul->count > 1 ? SIZE_MAX : 0;
-    for (const mscc_load *load = haul->of; load < end; load++) {
+void mscc_batch_lines(const mscc_copy_batch *copies) {
+    const mscc_load *end = copies->of + copies->count;
+    size_t shared = copies->count > 1 ? SIZE_MAX : 0;
+    for (const mscc_load *load = copies->of; load < end; load++) {
         if (load->bytes < shared) shared = load->bytes / RUN * RUN;
     }
-    copy_side_by_side(haul->of, haul->count, shared);
-    for (const mscc_load *load = haul->of; load < end; load++) {
+    copy_side_by_side(copies->of, copies->count, shared);
+    for (const mscc_load *load = copies->of; load < end; load++) {
         if (load->bytes > shared)
             copy_lines(load->to + shared, load->from + shared, load->bytes - shared, false);
     }

@@ -37,11 +37,11 @@ typedef struct mscc_load {
     size_t bytes;
 } mscc_load;
 
-typedef struct mscc_haul {
+typedef struct mscc_copy_batch {
     uint32_t count;
     mscc_load of[MSCC_MAX_RANKS];
-} mscc_haul;
+} mscc_copy_batch;
 
 /* Copies out of several slots side by side. One other core hands over its lines more slowly than
  * this one can take them. */
-void mscc_haul_lines(const mscc_haul *haul);
+void mscc_batch_lines(const mscc_copy_batch *copies);

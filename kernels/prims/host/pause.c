@@ -16,23 +16,23 @@ static void relax(void) {
 #endif
 }
 
-bool mscc_host_pause(uint32_t *doorbell, mscc_patience *patience) {
-    if (patience->spins < SPINS) {
-        patience->spins++;
+bool mscc_host_pause(uint32_t *doorbell, mscc_spin *spin) {
+    if (spin->spins < SPINS) {
+        spin->spins++;
         relax();
         return false;
     }
     const int64_t now = mscc_now();
-    if (patience->since == 0) patience->since = now;
-    if (now - patience->since < YIELD_FOR) {
+    if (spin->since == 0) spin->since = now;
+    if (now - spin->since < YIELD_FOR) {
         sched_yield();
         return false;
     }
     /* Set the doorbell, let the caller poll once more, then sleep. The sender stores, fences and
      * then reads the doorbell, so either that poll sees the news or the sender sees the doorbell.
      */
-    patience->armed = !patience->armed;
-    if (patience->armed) {
+    spin->armed = !spin->armed;
+    if (spin->armed) {
         __atomic_store_n(doorbell, 1, __ATOMIC_RELAXED);
         mscc_fence();
         return true;

@@ -43,24 +43,24 @@ MSCC_FN bool mscc_all(bool mine) {
     return mine;
 }
 
-/* The greeters are a group of lanes that includes those of MSCC_FOR_PEERS. */
-MSCC_FN bool mscc_is_greeter(void) {
+/* The control warp's lanes are a group of lanes that includes those of MSCC_FOR_PEERS. */
+MSCC_FN bool mscc_in_control_warp(void) {
     return true;
 }
 
-/* Adds up what the greeters have. All of them call it. */
+/* Adds up what the control warp's lanes have. All of them call it. */
 MSCC_FN uint32_t mscc_sum_over_peers(uint32_t mine) {
     return mine;
 }
 
-MSCC_FN mscc_crew mscc_first_crew(uint32_t mask) {
-    if (mask == 0) return (mscc_crew){0};
-    return (mscc_crew){
+MSCC_FN mscc_warp_group mscc_first_warp_group(uint32_t mask) {
+    if (mask == 0) return (mscc_warp_group){0};
+    return (mscc_warp_group){
         .peer = (uint32_t)__builtin_ctz(mask), .lanes = 1, .rest = mask & (mask - 1)};
 }
 
-MSCC_FN void mscc_next_crew(mscc_crew *crew) {
-    *crew = mscc_first_crew(crew->rest);
+MSCC_FN void mscc_next_warp_group(mscc_warp_group *warp_group) {
+    *warp_group = mscc_first_warp_group(warp_group->rest);
 }
 
 /* ---- Words ----------------------------------------------------------------------------------- */
@@ -98,7 +98,7 @@ MSCC_FN uint64_t mscc_add(uint64_t *at, uint64_t value) {
     return __atomic_fetch_add(at, value, __ATOMIC_RELAXED);
 }
 
-MSCC_FN uint64_t mscc_swap(uint64_t *at, uint64_t value) {
+MSCC_FN uint64_t mscc_atomic_exchange(uint64_t *at, uint64_t value) {
     return __atomic_exchange_n(at, value, __ATOMIC_RELAXED);
 }
 
@@ -129,31 +129,31 @@ MSCC_FN void mscc_fence(void) {
 
 /* ---- Packets --------------------------------------------------------------------------------- */
 
-MSCC_FN void mscc_pair_store(mscc_packet *at, mscc_pair pair) {
+MSCC_FN void mscc_ll16_store(mscc_packet *at, mscc_ll16 pair) {
     mscc_store_relaxed(at, pair.low);
     mscc_store_relaxed(at + 1, pair.high);
 }
 
-MSCC_FN mscc_pair mscc_pair_load(const mscc_packet *at) {
-    return (mscc_pair){mscc_load_relaxed(at), mscc_load_relaxed(at + 1)};
+MSCC_FN mscc_ll16 mscc_ll16_load(const mscc_packet *at) {
+    return (mscc_ll16){mscc_load_relaxed(at), mscc_load_relaxed(at + 1)};
 }
 
-MSCC_FN void mscc_pair_store_if(uint32_t wanted, mscc_packet *at, mscc_pair pair) {
-    if (wanted) mscc_pair_store(at, pair);
+MSCC_FN void mscc_ll16_store_if(uint32_t wanted, mscc_packet *at, mscc_ll16 pair) {
+    if (wanted) mscc_ll16_store(at, pair);
 }
 
-MSCC_FN void mscc_pair_load_if(uint32_t wanted, const mscc_packet *at, mscc_pair *pair) {
-    if (wanted) *pair = mscc_pair_load(at);
+MSCC_FN void mscc_ll16_load_if(uint32_t wanted, const mscc_packet *at, mscc_ll16 *pair) {
+    if (wanted) *pair = mscc_ll16_load(at);
 }
 
 /* Publishes whatever this rank did before the call. */
-MSCC_FN void mscc_pair_store_on_entry(mscc_packet *at, mscc_pair pair) {
+MSCC_FN void mscc_ll16_store_on_entry(mscc_packet *at, mscc_ll16 pair) {
     mscc_store_relaxed(at, pair.low);
     mscc_store_release(at + 1, pair.high);
 }
 
-MSCC_FN mscc_pair mscc_pair_load_acquire(const mscc_packet *at) {
-    return (mscc_pair){mscc_load_relaxed(at), mscc_load_acquire(at + 1)};
+MSCC_FN mscc_ll16 mscc_ll16_load_acquire(const mscc_packet *at) {
+    return (mscc_ll16){mscc_load_relaxed(at), mscc_load_acquire(at + 1)};
 }
 
 /* The first `bytes` bytes at `at`, or the first eight, at any alignment. `whole` promises an
@@ -180,7 +180,7 @@ MSCC_FN void mscc_write_word(char *at, uint64_t word, uint32_t bytes, bool whole
  */
 
 MSCC_FN void mscc_await_stream(void) {}
-MSCC_FN void mscc_invite_successor(void) {}
+MSCC_FN void mscc_launch_dependents(void) {}
 
 /* ---- Waiting --------------------------------------------------------------------------------- */
 
@@ -190,7 +190,7 @@ extern "C" { /* users' host kernels may be C++ */
 
 /* Lets a little time pass: spins, then yields the core, then sleeps on `doorbell`. True when it is
  * time to look for faults. The caller polls again between any two calls. */
-MSCC_API bool mscc_host_pause(uint32_t *doorbell, mscc_patience *patience);
+MSCC_API bool mscc_host_pause(uint32_t *doorbell, mscc_spin *spin);
 
 /* Wakes whoever sleeps on `doorbell`. An mscc_fence must lie between the news and this. */
 MSCC_API void mscc_host_ring(uint32_t *doorbell);
@@ -201,18 +201,18 @@ int64_t mscc_host_time_since(int64_t moment);
 }
 #endif
 
-MSCC_FN bool mscc_pause(void *doorbell, mscc_patience *patience) {
-    return mscc_host_pause((uint32_t *)doorbell, patience);
+MSCC_FN bool mscc_pause(void *doorbell, mscc_spin *spin) {
+    return mscc_host_pause((uint32_t *)doorbell, spin);
 }
 
 /* When a wait became slow, and how long ago. For after an mscc_pause that says to look for faults.
  */
-MSCC_FN int64_t mscc_slow_since(const mscc_patience *patience) {
-    return patience->since;
+MSCC_FN int64_t mscc_slow_since(const mscc_spin *spin) {
+    return spin->since;
 }
 
-MSCC_FN int64_t mscc_slow_for(const mscc_patience *patience) {
-    return mscc_host_time_since(patience->since);
+MSCC_FN int64_t mscc_slow_for(const mscc_spin *spin) {
+    return mscc_host_time_since(spin->since);
 }
 
 /* Follows a store that whoever sleeps on `doorbell` may be waiting for. */
@@ -225,57 +225,56 @@ MSCC_FN void mscc_wake(uint32_t *doorbell) {
 MSCC_FN void mscc_notify(const mscc_call *call, uint32_t mask) {
     mscc_fence();
     MSCC_FOR_RANKS (peer, mask) {
-        mscc_host_ring((uint32_t *)call->route[peer].arena);
+        mscc_host_ring((uint32_t *)call->route[peer].scratch);
     }
 }
 
 /* mscc_pause, in a wait for what a proxy brings. */
-MSCC_FN bool mscc_port_pause(const mscc_port *port, mscc_patience *patience) {
-    if (!port->help(port->proxy, patience->armed))
-        return mscc_host_pause(&port->fifo->doorbell, patience);
-    *patience = (mscc_patience){.gone = patience->gone};
+MSCC_FN bool mscc_port_pause(const mscc_proxy_port *port, mscc_spin *spin) {
+    if (!port->help(port->proxy, spin->armed)) return mscc_host_pause(&port->fifo->doorbell, spin);
+    *spin = (mscc_spin){.gone = spin->gone};
     return false;
 }
 
 /* Follows posts. */
-MSCC_FN void mscc_port_nudge(const mscc_port *port) {
+MSCC_FN void mscc_port_nudge(const mscc_proxy_port *port) {
     port->help(port->proxy, false);
 }
 
 /* ---- Ranges ---------------------------------------------------------------------------------- */
 
-MSCC_FN void mscc_copy(mscc_crew crew, char *to, const char *from, uint32_t bytes,
-                       mscc_passage passage) {
-    (void)crew;
+MSCC_FN void mscc_copy(mscc_warp_group warp_group, char *to, const char *from, uint32_t bytes,
+                       mscc_cache_hint hint) {
+    (void)warp_group;
     mscc_test_jitter();
     mscc_test_traffic(from, bytes, false);
     mscc_test_traffic(to, bytes, true);
     if (to == from || bytes == 0) return;
-    if (passage == MSCC_UNSTAGED) {
+    if (hint == MSCC_UNSTAGED) {
         memcpy(to, from, bytes);
     } else {
-        mscc_copy_lines(to, from, bytes, passage == MSCC_INTO_STAGING);
+        mscc_copy_lines(to, from, bytes, hint == MSCC_INTO_STAGING);
     }
 }
 
-/* A haul is a copy out of staging for each of several crews, all done when it is closed. No copy
- * may write what another reads. */
-MSCC_FN void mscc_open_haul(mscc_haul *haul) {
-    haul->count = 0;
+/* A haul is a copy out of staging for each of several warp groups, all done when it is closed. No
+ * copy may write what another reads. */
+MSCC_FN void mscc_open_copy_batch(mscc_copy_batch *copies) {
+    copies->count = 0;
 }
 
-MSCC_FN void mscc_collect(mscc_haul *haul, mscc_crew crew, char *to, const char *from,
-                          uint32_t bytes) {
-    (void)crew;
+MSCC_FN void mscc_collect(mscc_copy_batch *copies, mscc_warp_group warp_group, char *to,
+                          const char *from, uint32_t bytes) {
+    (void)warp_group;
     mscc_test_traffic(from, bytes, false);
     mscc_test_traffic(to, bytes, true);
     const mscc_load load = {to, from, bytes};
-    if (to != from && bytes != 0) haul->of[haul->count++] = load;
+    if (to != from && bytes != 0) copies->of[copies->count++] = load;
 }
 
-MSCC_FN void mscc_close_haul(const mscc_haul *haul) {
+MSCC_FN void mscc_close_copy_batch(const mscc_copy_batch *copies) {
     mscc_test_jitter();
-    mscc_haul_lines(haul);
+    mscc_batch_lines(copies);
 }
 
 /* One share of a copy, for each of any number of threads. */
@@ -289,19 +288,19 @@ MSCC_FN void mscc_fill(char *to, uint8_t byte, uint32_t bytes) {
     memset(to, byte, bytes);
 }
 
-void mscc_host_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
-                       uint32_t bytes);
+void mscc_host_combine(const mscc_team *team, mscc_pointer_set to, char *also,
+                       mscc_pointer_set from, uint32_t bytes);
 
 /* Reduces the ranges of `from` in rank order, or takes its only one, and writes the result to each
  * range of `to`, and to `also` if that is set. A target may be one of the sources. */
-MSCC_FN void mscc_combine(const mscc_team *team, mscc_spread to, char *also, mscc_spread from,
-                          uint32_t bytes) {
+MSCC_FN void mscc_combine(const mscc_team *team, mscc_pointer_set to, char *also,
+                          mscc_pointer_set from, uint32_t bytes) {
     mscc_test_jitter();
     MSCC_FOR_RANKS (rank, from.ranks) {
-        mscc_test_traffic(mscc_spread_at(from, rank, team->call->rank), bytes, false);
+        mscc_test_traffic(mscc_pointer_of(from, rank, team->call->rank), bytes, false);
     }
     MSCC_FOR_RANKS (rank, to.ranks) {
-        mscc_test_traffic(mscc_spread_at(to, rank, team->call->rank), bytes, true);
+        mscc_test_traffic(mscc_pointer_of(to, rank, team->call->rank), bytes, true);
     }
     mscc_test_traffic(also, also ? bytes : 0, true);
     mscc_host_combine(team, to, also, from, bytes);

@@ -19,7 +19,7 @@ enum {
     STRIPE_UNIT = 4 << 10,
     AHEAD_BYTES = 20 << 10, /* a put of 16 KiB, and the small ones around it */
     PUTS_AT_ONCE = 32,
-    /* These two bound an `advance`, so that a long put does not hold up other wires. */
+    /* These two bound an `advance`, so that a long put does not hold up other connections. */
     CALL_BYTES = 1 << 20, /* of one stripe in one system call */
     MOST_ROUNDS = 4,
 };
@@ -43,7 +43,7 @@ typedef struct state {
 
 /* One call of `advance`. */
 typedef struct turn {
-    mscc_wire *wire;
+    mscc_net_conn *conn;
     state *own;
     bool spent[MSCC_MOST_SOCKETS]; /* it took or gave less than it was asked, so is full or empty */
     bool moved;
@@ -53,12 +53,12 @@ typedef struct stripe {
     uint64_t start, bytes;
 } stripe;
 
-static uint32_t stripes_in(const mscc_wire *wire, uint64_t bytes) {
-    return bytes < STRIPED_FROM ? 1 : wire->socket_count;
+static uint32_t stripes_in(const mscc_net_conn *conn, uint64_t bytes) {
+    return bytes < STRIPED_FROM ? 1 : conn->socket_count;
 }
 
-static stripe stripe_of(const mscc_wire *wire, uint64_t bytes, uint32_t socket) {
-    const uint32_t count = stripes_in(wire, bytes);
+static stripe stripe_of(const mscc_net_conn *conn, uint64_t bytes, uint32_t socket) {
+    const uint32_t count = stripes_in(conn, bytes);
     const uint64_t each = bytes / count / STRIPE_UNIT * STRIPE_UNIT, start = socket * each;
     return (stripe){start, socket == count - 1 ? bytes - start : each};
 }
@@ -67,10 +67,10 @@ static mscc_status closed(void) {
     return mscc_fail(MSCC_ERR_PEER, "the peer has closed its TCP connection");
 }
 
-static mscc_status failure(const mscc_wire *wire) {
+static mscc_status failure(const mscc_net_conn *conn) {
     const int code = errno;
     if (code == EPIPE || code == ECONNRESET || code == ECONNREFUSED) return closed();
-    mscc_set_errno_error(wire->sends ? "send over TCP" : "receive over TCP");
+    mscc_set_errno_error(conn->sends ? "send over TCP" : "receive over TCP");
     if (code != ETIMEDOUT && code != EHOSTUNREACH && code != EHOSTDOWN && code != ENETUNREACH &&
         code != ENETDOWN) {
         return MSCC_ERR_SYSTEM;
@@ -79,18 +79,18 @@ static mscc_status failure(const mscc_wire *wire) {
                      mscc_last_error());
 }
 
-/* One system call, in the wire's direction. The parts are not all empty. */
+/* One system call, in the connection's direction. The parts are not all empty. */
 static mscc_status carry(turn *now, uint32_t socket, struct iovec *parts, size_t count,
                          uint64_t *carried) {
-    const mscc_wire *wire = now->wire;
+    const mscc_net_conn *conn = now->conn;
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
     ssize_t result;
     do {
-        result = wire->sends ? sendmsg(wire->sockets[socket], &message, MSG_DONTWAIT | MSG_NOSIGNAL)
-                             : recvmsg(wire->sockets[socket], &message, MSG_DONTWAIT);
+        result = conn->sends ? sendmsg(conn->sockets[socket], &message, MSG_DONTWAIT | MSG_NOSIGNAL)
+                             : recvmsg(conn->sockets[socket], &message, MSG_DONTWAIT);
     } while (result < 0 && errno == EINTR);
     if (result == 0) return closed();
-    if (result < 0 && errno != EAGAIN) return failure(wire);
+    if (result < 0 && errno != EAGAIN) return failure(conn);
     uint64_t asked = 0;
     for (size_t i = 0; i < count; i++) asked += parts[i].iov_len;
     *carried = result < 0 ? 0 : (uint64_t)result;
@@ -100,18 +100,19 @@ static mscc_status carry(turn *now, uint32_t socket, struct iovec *parts, size_t
 }
 
 /* The next part of a stripe of the put that lies at `offset` in this end's region. */
-static struct iovec next_part(const mscc_wire *wire, uint64_t offset, stripe cut, uint64_t done) {
+static struct iovec next_part(const mscc_net_conn *conn, uint64_t offset, stripe cut,
+                              uint64_t done) {
     if (done == cut.bytes) return (struct iovec){0};
-    return (struct iovec){wire->region->data + offset + cut.start + done,
+    return (struct iovec){conn->region->data + offset + cut.start + done,
                           MSCC_MIN_OF(cut.bytes - done, CALL_BYTES)};
 }
 
 /* Works on the current put's stripes after the first. */
 static mscc_status carry_stripes(turn *now, uint64_t offset, uint64_t bytes) {
-    for (uint32_t socket = 1; socket < stripes_in(now->wire, bytes); socket++) {
+    for (uint32_t socket = 1; socket < stripes_in(now->conn, bytes); socket++) {
         uint64_t *done = &now->own->done[socket], carried = 0;
         struct iovec part =
-            next_part(now->wire, offset, stripe_of(now->wire, bytes, socket), *done);
+            next_part(now->conn, offset, stripe_of(now->conn, bytes, socket), *done);
         if (part.iov_len == 0 || now->spent[socket]) continue;
         MSCC_TRY(carry(now, socket, &part, 1, &carried));
         *done += carried;
@@ -120,27 +121,27 @@ static mscc_status carry_stripes(turn *now, uint64_t offset, uint64_t bytes) {
 }
 
 static bool stripes_are_through(const turn *now, uint64_t bytes) {
-    for (uint32_t socket = 1; socket < stripes_in(now->wire, bytes); socket++) {
-        if (now->own->done[socket] < stripe_of(now->wire, bytes, socket).bytes) return false;
+    for (uint32_t socket = 1; socket < stripes_in(now->conn, bytes); socket++) {
+        if (now->own->done[socket] < stripe_of(now->conn, bytes, socket).bytes) return false;
     }
     return true;
 }
 
 /* Sends what socket 0 owes of the current put, and of those behind it up to the first large one. */
 static mscc_status send_first_stripes(turn *now) {
-    const mscc_wire *wire = now->wire;
+    const mscc_net_conn *conn = now->conn;
     header headers[PUTS_AT_ONCE];
     struct iovec parts[2 * PUTS_AT_ONCE];
     size_t count = 0;
-    const uint64_t puts = MSCC_MIN_OF(wire->queued - wire->finished, PUTS_AT_ONCE);
+    const uint64_t puts = MSCC_MIN_OF(conn->queued - conn->finished, PUTS_AT_ONCE);
     for (uint64_t i = 0, done = now->own->done[0]; i < puts; i++, done = 0) {
-        const mscc_put *put = mscc_wire_put(wire, wire->finished + i);
+        const mscc_put *put = mscc_conn_put(conn, conn->finished + i);
         headers[i] = (header){put->to, put->bytes, put->word, put->value};
         if (done < sizeof(header)) {
             parts[count++] = (struct iovec){(char *)&headers[i] + done, sizeof(header) - done};
         }
         done -= MSCC_MIN_OF(done, sizeof(header));
-        parts[count] = next_part(wire, put->from, stripe_of(wire, put->bytes, 0), done);
+        parts[count] = next_part(conn, put->from, stripe_of(conn, put->bytes, 0), done);
         count += parts[count].iov_len != 0;
         if (put->bytes >= STRIPED_FROM) break;
     }
@@ -151,11 +152,11 @@ static mscc_status send_first_stripes(turn *now) {
 }
 
 static void retire_sent_puts(turn *now) {
-    mscc_wire *wire = now->wire;
+    mscc_net_conn *conn = now->conn;
     uint64_t *done = now->own->done;
-    for (; wire->finished < wire->queued; wire->finished++) {
-        const uint64_t bytes = mscc_wire_put(wire, wire->finished)->bytes;
-        const uint64_t on_first = sizeof(header) + stripe_of(wire, bytes, 0).bytes;
+    for (; conn->finished < conn->queued; conn->finished++) {
+        const uint64_t bytes = mscc_conn_put(conn, conn->finished)->bytes;
+        const uint64_t on_first = sizeof(header) + stripe_of(conn, bytes, 0).bytes;
         if (done[0] < on_first || !stripes_are_through(now, bytes)) return;
         done[0] -= on_first;
         memset(done + 1, 0, (MSCC_MOST_SOCKETS - 1) * sizeof *done);
@@ -163,12 +164,12 @@ static void retire_sent_puts(turn *now) {
 }
 
 static mscc_status send_round(turn *now) {
-    const mscc_wire *wire = now->wire;
-    if (wire->finished == wire->queued) return MSCC_OK;
+    const mscc_net_conn *conn = now->conn;
+    if (conn->finished == conn->queued) return MSCC_OK;
     MSCC_TRY(send_first_stripes(now));
     retire_sent_puts(now);
-    if (wire->finished == wire->queued) return MSCC_OK;
-    const mscc_put *put = mscc_wire_put(wire, wire->finished);
+    if (conn->finished == conn->queued) return MSCC_OK;
+    const mscc_put *put = mscc_conn_put(conn, conn->finished);
     MSCC_TRY(carry_stripes(now, put->from, put->bytes));
     retire_sent_puts(now);
     return MSCC_OK;
@@ -189,7 +190,7 @@ static mscc_status check_header(const mscc_region *region, const header *put) {
 /* Delivers all that needs no system call. What stays in `ahead` is less than a header, or lies
  * behind a put that waits for another socket, so an event will come for it. */
 static mscc_status deliver(turn *now) {
-    const mscc_region *region = now->wire->region;
+    const mscc_region *region = now->conn->region;
     state *own = now->own;
     const header *put = &own->put;
     for (;;) {
@@ -201,7 +202,7 @@ static mscc_status deliver(turn *now) {
             own->in_put = true;
             memset(own->done, 0, sizeof own->done);
         }
-        const uint64_t missing = stripe_of(now->wire, put->bytes, 0).bytes - own->done[0];
+        const uint64_t missing = stripe_of(now->conn, put->bytes, 0).bytes - own->done[0];
         const size_t here = MSCC_MIN_OF(missing, own->end - own->start);
         if (here != 0) memcpy(region->data + put->to + own->done[0], own->ahead + own->start, here);
         own->start += here;
@@ -218,9 +219,9 @@ static mscc_status receive_first_stripe(turn *now) {
     struct iovec parts[2] = {0};
     bool reaches_end = true;
     if (own->in_put) {
-        const stripe cut = stripe_of(now->wire, own->put.bytes, 0);
+        const stripe cut = stripe_of(now->conn, own->put.bytes, 0);
         if (own->done[0] == cut.bytes) return MSCC_OK;
-        parts[0] = next_part(now->wire, own->put.to, cut, own->done[0]);
+        parts[0] = next_part(now->conn, own->put.to, cut, own->done[0]);
         reaches_end = own->done[0] + parts[0].iov_len == cut.bytes;
     }
     memmove(own->ahead, own->ahead + own->start, own->end - own->start);
@@ -246,64 +247,64 @@ static mscc_status receive_round(turn *now) {
     return deliver(now);
 }
 
-static mscc_status tcp_advance(mscc_wire *wire, bool *moved) {
-    turn now = {.wire = wire, .own = wire->own, .moved = true};
+static mscc_status tcp_advance(mscc_net_conn *conn, bool *moved) {
+    turn now = {.conn = conn, .own = conn->own, .moved = true};
     mscc_status status = MSCC_OK;
     for (int round = 0; round < MOST_ROUNDS && now.moved && status == MSCC_OK; round++) {
         now.moved = false;
-        status = wire->sends ? send_round(&now) : receive_round(&now);
+        status = conn->sends ? send_round(&now) : receive_round(&now);
         if (now.moved) *moved = true;
     }
     return status;
 }
 
-static mscc_status tcp_choose_nic(mscc_nic_wish wish, const mscc_nic **nic) {
+static mscc_status tcp_choose_nic(mscc_nic_hints hints, const mscc_nic **nic) {
     static const mscc_nic only = {.name = "tcp", .numa_node = -1};
-    (void)wish;
+    (void)hints;
     *nic = &only;
     return MSCC_OK;
 }
 
-static mscc_status tcp_enrol(mscc_region *region) {
+static mscc_status tcp_reg_mr(mscc_region *region) {
     if (!region->on_gpu) return MSCC_OK;
     return mscc_fail(MSCC_ERR_UNSUPPORTED, "TCP cannot reach GPU memory");
 }
 
-static void tcp_withdraw(mscc_region *region) {
+static void tcp_dereg_mr(mscc_region *region) {
     (void)region;
 }
 
-static mscc_status tcp_open(mscc_wire *wire, mscc_wire_card *own) {
-    *own = (mscc_wire_card){0};
-    wire->own = calloc(1, sizeof(state) + (wire->sends ? 0 : AHEAD_BYTES));
-    return wire->own ? MSCC_OK : mscc_fail_errno("allocate a TCP wire");
+static mscc_status tcp_open(mscc_net_conn *conn, mscc_conn_handle *own) {
+    *own = (mscc_conn_handle){0};
+    conn->own = calloc(1, sizeof(state) + (conn->sends ? 0 : AHEAD_BYTES));
+    return conn->own ? MSCC_OK : mscc_fail_errno("allocate a TCP wire");
 }
 
-static mscc_status tcp_connect(mscc_wire *wire, const mscc_wire_card *theirs) {
-    (void)wire, (void)theirs;
+static mscc_status tcp_connect(mscc_net_conn *conn, const mscc_conn_handle *theirs) {
+    (void)conn, (void)theirs;
     return MSCC_OK;
 }
 
-static int tcp_descriptor(const mscc_wire *wire) {
-    (void)wire;
+static int tcp_descriptor(const mscc_net_conn *conn) {
+    (void)conn;
     return -1;
 }
 
-static void tcp_arm(mscc_wire *wire) {
-    (void)wire;
+static void tcp_arm(mscc_net_conn *conn) {
+    (void)conn;
 }
 
-static void tcp_close(mscc_wire *wire) {
-    free(wire->own);
-    wire->own = NULL;
+static void tcp_close(mscc_net_conn *conn) {
+    free(conn->own);
+    conn->own = NULL;
 }
 
 const mscc_net mscc_tcp = {
     .name = "tcp",
     .uses_sockets = true,
     .choose_nic = tcp_choose_nic,
-    .enrol = tcp_enrol,
-    .withdraw = tcp_withdraw,
+    .reg_mr = tcp_reg_mr,
+    .dereg_mr = tcp_dereg_mr,
     .open = tcp_open,
     .connect = tcp_connect,
     .advance = tcp_advance,

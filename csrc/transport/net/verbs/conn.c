@@ -1,6 +1,6 @@
-/* A wire is one reliable connection. A put is RDMA writes and then, if it has a word, a small send,
- * which the receiving end turns into the store. Its receive completes only after all earlier writes
- * of the connection, and a peer needs no access to the words. */
+/* A connection is one reliable connection. A put is RDMA writes and then, if it has a word, a small
+ * send, which the receiving end turns into the store. Its receive completes only after all earlier
+ * writes of the connection, and a peer needs no access to the words. */
 #include "transport/net/verbs/queue_pair.h"
 
 #ifdef MSCC_WITH_VERBS
@@ -12,8 +12,8 @@
 
 #include "base/system.h"
 
-/* A rank may have hundreds of wires, whose queues are locked memory. Providers add an entry to a
- * completion queue and round up to a power of two, so these stay just below one. */
+/* A rank may have hundreds of connections, whose queues are locked memory. Providers add an entry
+ * to a completion queue and round up to a power of two, so these stay just below one. */
 enum { SEND_DEPTH = 127, RECEIVE_DEPTH = 254, BATCH = 32 };
 
 typedef struct notice { /* little-endian */
@@ -26,13 +26,13 @@ typedef struct mailbox {
     char flushed_byte;
 } mailbox;
 
-typedef struct wire_end {
+typedef struct conn_end {
     struct ibv_comp_channel *events;
     struct ibv_cq *completions;
-    mailbox *mail;
-    struct ibv_mr *mail_keys;
+    mailbox *oob_queue;
+    struct ibv_mr *mailbox_keys;
     mscc_queue_pair pair, flusher; /* the second only where puts arrive in GPU memory */
-    mscc_verbs_card theirs;
+    mscc_verbs_handle theirs;
     bool connected;
     uint32_t depth;
     uint64_t posted, completed; /* requests: sends and writes at one end, receives at the other */
@@ -42,40 +42,40 @@ typedef struct wire_end {
     /* The receiver's: notices whose data a kernel would see, those of which that is true once the
      * flush under way has completed, and those that have been stored. */
     uint64_t visible, flushing, stored;
-} wire_end;
+} conn_end;
 
-static const char *adapter_of(const mscc_wire *wire) {
-    return wire->region->nic->name;
+static const char *adapter_of(const mscc_net_conn *conn) {
+    return conn->region->nic->name;
 }
 
-static mscc_status explain(const mscc_wire *wire, const struct ibv_wc *done) {
-    const wire_end *end = wire->own;
+static mscc_status explain(const mscc_net_conn *conn, const struct ibv_wc *done) {
+    const conn_end *end = conn->own;
     const char *peer = mscc_say_gid(MSCC_TEXT(48), end->theirs.gid);
     if (done->status == IBV_WC_RETRY_EXC_ERR) {
         return mscc_fail(MSCC_ERR_TIMEOUT,
                          "%s got no answer from %s in all its retries; check the cables and the "
                          "fabric between them, or set MSCC_NET=tcp",
-                         adapter_of(wire), peer);
+                         adapter_of(conn), peer);
     }
     const char *remedy = "look in both nodes' kernel logs (dmesg), or set MSCC_NET=tcp";
     if (done->status == IBV_WC_REM_ACCESS_ERR) {
         remedy = "the peer refused a write outside its region";
     } else if (done->status == IBV_WC_WR_FLUSH_ERR) {
         remedy = "the adapter failed, or refused a request of the peer, whose error says more";
-    } else if (wire->region->on_gpu) {
+    } else if (conn->region->on_gpu) {
         remedy = "check that no IOMMU or PCIe ACS parts it from the GPU, or set MSCC_GPUDIRECT=off";
     }
     return mscc_fail(
         MSCC_ERR_SYSTEM, "the connection of %s with %s broke (%s, vendor code %#x); %s",
-        adapter_of(wire), peer, mscc_ibv.wc_status_str(done->status), done->vendor_err, remedy);
+        adapter_of(conn), peer, mscc_ibv.wc_status_str(done->status), done->vendor_err, remedy);
 }
 
-static mscc_status note(mscc_wire *wire, const struct ibv_wc *done) {
-    wire_end *end = wire->own;
-    if (done->status != IBV_WC_SUCCESS) return explain(wire, done);
-    if (wire->sends) {
+static mscc_status note(mscc_net_conn *conn, const struct ibv_wc *done) {
+    conn_end *end = conn->own;
+    if (done->status != IBV_WC_SUCCESS) return explain(conn, done);
+    if (conn->sends) {
         end->completed = done->wr_id >> 1;
-        wire->finished += done->wr_id & 1;
+        conn->finished += done->wr_id & 1;
     } else if (done->opcode == IBV_WC_RDMA_READ) {
         end->visible = end->flushing;
     } else if (done->opcode == IBV_WC_RECV && done->byte_len == sizeof(notice)) {
@@ -89,37 +89,37 @@ static mscc_status note(mscc_wire *wire, const struct ibv_wc *done) {
 }
 
 /* Nothing is posted meanwhile, so a busy peer cannot keep the thread here. */
-static mscc_status collect(mscc_wire *wire, bool *moved) {
-    const wire_end *end = wire->own;
+static mscc_status collect(mscc_net_conn *conn, bool *moved) {
+    const conn_end *end = conn->own;
     struct ibv_wc done[BATCH];
     for (int count = BATCH; count == BATCH;) {
         count = ibv_poll_cq(end->completions, BATCH, done);
-        if (count < 0) return mscc_ibv_fail(EIO, "poll for completions", adapter_of(wire));
-        for (int i = 0; i < count; i++) MSCC_TRY(note(wire, &done[i]));
+        if (count < 0) return mscc_ibv_fail(EIO, "poll for completions", adapter_of(conn));
+        for (int i = 0; i < count; i++) MSCC_TRY(note(conn, &done[i]));
         if (count > 0) *moved = true;
     }
     return MSCC_OK;
 }
 
-static struct ibv_sge next_slot(const wire_end *end) {
-    return (struct ibv_sge){(uintptr_t)&end->mail->slots[end->posted % end->depth], sizeof(notice),
-                            end->mail_keys->lkey};
+static struct ibv_sge next_slot(const conn_end *end) {
+    return (struct ibv_sge){(uintptr_t)&end->oob_queue->slots[end->posted % end->depth],
+                            sizeof(notice), end->mailbox_keys->lkey};
 }
 
 /* Describes the next request of the next put. Its id holds the count of requests up to it, and
  * whether it ends the put. A put of nothing still sends a notice, so that it finishes in turn. */
-static void describe(mscc_wire *wire, struct ibv_send_wr *request, struct ibv_sge *piece) {
-    wire_end *end = wire->own;
-    const mscc_region *region = wire->region;
-    const mscc_put *put = mscc_wire_put(wire, end->next_put);
+static void describe(mscc_net_conn *conn, struct ibv_send_wr *request, struct ibv_sge *piece) {
+    conn_end *end = conn->own;
+    const mscc_region *region = conn->region;
+    const mscc_put *put = mscc_conn_put(conn, end->next_put);
     bool ends_put = true, reports = true, in_host = true;
     *request = (struct ibv_send_wr){.sg_list = piece, .num_sge = 1, .opcode = IBV_WR_SEND};
     if (end->written < put->bytes) {
         const uint32_t most =
-            MSCC_MIN_OF(end->pair.card.largest_message, end->theirs.largest_message);
+            MSCC_MIN_OF(end->pair.handle.largest_message, end->theirs.largest_message);
         *piece = (struct ibv_sge){(uintptr_t)region->data + put->from + end->written,
                                   (uint32_t)MSCC_MIN_OF(put->bytes - end->written, most),
-                                  mscc_enrolment_of(region)->data->lkey};
+                                  mscc_verbs_mr_of(region)->data->lkey};
         request->opcode = IBV_WR_RDMA_WRITE;
         request->wr.rdma.remote_addr = end->theirs.address + put->to + end->written;
         request->wr.rdma.rkey = end->theirs.key;
@@ -128,7 +128,7 @@ static void describe(mscc_wire *wire, struct ibv_send_wr *request, struct ibv_sg
         reports = ends_put || end->written < put->bytes; /* else the notice reports for both */
         in_host = !region->on_gpu;
     } else {
-        end->mail->slots[end->posted % end->depth] = (notice){put->word, put->value};
+        end->oob_queue->slots[end->posted % end->depth] = (notice){put->word, put->value};
         *piece = next_slot(end);
     }
     if (reports) request->send_flags |= IBV_SEND_SIGNALED;
@@ -140,30 +140,30 @@ static void describe(mscc_wire *wire, struct ibv_send_wr *request, struct ibv_sg
     }
 }
 
-static bool can_send(const mscc_wire *wire) {
-    const wire_end *end = wire->own;
-    return end->next_put < wire->queued && end->posted - end->completed < end->depth;
+static bool can_send(const mscc_net_conn *conn) {
+    const conn_end *end = conn->own;
+    return end->next_put < conn->queued && end->posted - end->completed < end->depth;
 }
 
-static mscc_status advance_sender(mscc_wire *wire, bool *moved) {
-    wire_end *end = wire->own;
-    if (end->completed < end->posted) MSCC_TRY(collect(wire, moved));
-    while (can_send(wire)) {
+static mscc_status advance_sender(mscc_net_conn *conn, bool *moved) {
+    conn_end *end = conn->own;
+    if (end->completed < end->posted) MSCC_TRY(collect(conn, moved));
+    while (can_send(conn)) {
         struct ibv_send_wr requests[BATCH], *refused = NULL;
         struct ibv_sge pieces[BATCH];
-        for (int i = 0; i < BATCH && can_send(wire); i++) {
-            describe(wire, &requests[i], &pieces[i]);
+        for (int i = 0; i < BATCH && can_send(conn); i++) {
+            describe(conn, &requests[i], &pieces[i]);
             if (i > 0) requests[i - 1].next = &requests[i];
         }
         const int code = ibv_post_send(end->pair.queues, requests, &refused);
-        if (code != 0) return mscc_ibv_fail(code, "post a put", adapter_of(wire));
+        if (code != 0) return mscc_ibv_fail(code, "post a put", adapter_of(conn));
         *moved = true;
     }
     return MSCC_OK;
 }
 
-static mscc_status post_receives(mscc_wire *wire) {
-    wire_end *end = wire->own;
+static mscc_status post_receives(mscc_net_conn *conn) {
+    conn_end *end = conn->own;
     while (end->posted - end->stored < end->depth) {
         struct ibv_recv_wr requests[BATCH], *refused = NULL;
         struct ibv_sge pieces[BATCH];
@@ -173,7 +173,7 @@ static mscc_status post_receives(mscc_wire *wire) {
             if (i > 0) requests[i - 1].next = &requests[i];
         }
         const int code = ibv_post_recv(end->pair.queues, requests, &refused);
-        if (code != 0) return mscc_ibv_fail(code, "post a receive", adapter_of(wire));
+        if (code != 0) return mscc_ibv_fail(code, "post a receive", adapter_of(conn));
     }
     return MSCC_OK;
 }
@@ -181,113 +181,113 @@ static mscc_status post_receives(mscc_wire *wire) {
 /* A completion goes to host memory, and may get there while the data is still on its way to the
  * GPU. On PCIe a read does not pass the same device's earlier writes, so the adapter reads a byte
  * back. One read serves all notices so far. */
-static mscc_status flush(mscc_wire *wire) {
-    wire_end *end = wire->own;
-    struct ibv_sge piece = {(uintptr_t)&end->mail->flushed_byte, 1, end->mail_keys->lkey};
+static mscc_status flush(mscc_net_conn *conn) {
+    conn_end *end = conn->own;
+    struct ibv_sge piece = {(uintptr_t)&end->oob_queue->flushed_byte, 1, end->mailbox_keys->lkey};
     struct ibv_send_wr *refused = NULL;
     struct ibv_send_wr request = {
         .sg_list = &piece,
         .num_sge = 1,
         .opcode = IBV_WR_RDMA_READ,
         .send_flags = IBV_SEND_SIGNALED,
-        .wr.rdma = {.remote_addr = end->pair.card.address, .rkey = end->pair.card.key},
+        .wr.rdma = {.remote_addr = end->pair.handle.address, .rkey = end->pair.handle.key},
     };
     end->flushing = end->completed;
     const int code = ibv_post_send(end->flusher.queues, &request, &refused);
-    return code == 0 ? MSCC_OK : mscc_ibv_fail(code, "flush GPU memory", adapter_of(wire));
+    return code == 0 ? MSCC_OK : mscc_ibv_fail(code, "flush GPU memory", adapter_of(conn));
 }
 
-static mscc_status advance_receiver(mscc_wire *wire, bool *moved) {
-    wire_end *end = wire->own;
-    MSCC_TRY(collect(wire, moved));
+static mscc_status advance_receiver(mscc_net_conn *conn, bool *moved) {
+    conn_end *end = conn->own;
+    MSCC_TRY(collect(conn, moved));
     if (!end->flusher.queues) {
         end->visible = end->completed;
     } else if (end->visible == end->flushing && end->visible < end->completed) {
-        MSCC_TRY(flush(wire));
+        MSCC_TRY(flush(conn));
     }
     for (; end->stored < end->visible; end->stored++) {
-        const notice got = end->mail->slots[end->stored % end->depth];
-        if (got.word == MSCC_NO_WORD || mscc_region_signal(wire->region, got.word, got.value))
+        const notice got = end->oob_queue->slots[end->stored % end->depth];
+        if (got.word == MSCC_NO_WORD || mscc_region_signal(conn->region, got.word, got.value))
             continue;
         return mscc_fail(MSCC_ERR_MISMATCH,
                          "the peer signalled word %llu, outside a region of %llu; run the same "
                          "version of torch_mscc on every node",
                          (unsigned long long)got.word,
-                         (unsigned long long)wire->region->word_count);
+                         (unsigned long long)conn->region->word_count);
     }
-    return post_receives(wire);
+    return post_receives(conn);
 }
 
-static mscc_status advance(mscc_wire *wire, bool *moved) {
-    const wire_end *end = wire->own;
+static mscc_status advance(mscc_net_conn *conn, bool *moved) {
+    const conn_end *end = conn->own;
     if (!end->connected) return MSCC_OK;
-    return wire->sends ? advance_sender(wire, moved) : advance_receiver(wire, moved);
+    return conn->sends ? advance_sender(conn, moved) : advance_receiver(conn, moved);
 }
 
-static mscc_status make_completions(mscc_wire *wire) {
-    wire_end *end = wire->own;
-    struct ibv_context *context = mscc_port_of(wire->region)->context;
+static mscc_status make_completions(mscc_net_conn *conn) {
+    conn_end *end = conn->own;
+    struct ibv_context *context = mscc_ib_port_of(conn->region)->context;
     end->events = mscc_ibv.create_comp_channel(context);
     if (!end->events || fcntl(end->events->fd, F_SETFL, O_NONBLOCK) != 0) {
-        return mscc_ibv_fail(errno, "make a completion channel", adapter_of(wire));
+        return mscc_ibv_fail(errno, "make a completion channel", adapter_of(conn));
     }
-    const int entries = (int)end->depth + !wire->sends; /* one for a flush */
+    const int entries = (int)end->depth + !conn->sends; /* one for a flush */
     end->completions = mscc_ibv.create_cq(context, entries, NULL, end->events, 0);
-    if (!end->completions) return mscc_ibv_fail(errno, "make a completion queue", adapter_of(wire));
+    if (!end->completions) return mscc_ibv_fail(errno, "make a completion queue", adapter_of(conn));
     return MSCC_OK;
 }
 
 /* It has a page to itself, since a forked child must not share what the adapter writes to. */
-static mscc_status make_mailbox(mscc_wire *wire) {
-    wire_end *end = wire->own;
+static mscc_status make_mailbox(mscc_net_conn *conn) {
+    conn_end *end = conn->own;
     void *page =
         mmap(NULL, sizeof(mailbox), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (page == MAP_FAILED) return mscc_fail_errno("allocate a wire");
-    end->mail = page;
+    end->oob_queue = page;
     if (madvise(page, sizeof(mailbox), MADV_DONTFORK) != 0)
         return mscc_fail_errno("allocate a wire");
-    end->mail_keys = mscc_ibv.reg_mr(mscc_enrolment_of(wire->region)->domain, page, sizeof(mailbox),
-                                     IBV_ACCESS_LOCAL_WRITE);
-    return end->mail_keys ? MSCC_OK : mscc_ibv_fail(errno, "register a page", adapter_of(wire));
+    end->mailbox_keys = mscc_ibv.reg_mr(mscc_verbs_mr_of(conn->region)->domain, page,
+                                        sizeof(mailbox), IBV_ACCESS_LOCAL_WRITE);
+    return end->mailbox_keys ? MSCC_OK : mscc_ibv_fail(errno, "register a page", adapter_of(conn));
 }
 
-static mscc_status open_wire(mscc_wire *wire, mscc_wire_card *own) {
-    const mscc_region *region = wire->region;
-    const mscc_port *port = mscc_port_of(region);
-    wire_end *end = wire->own = calloc(1, sizeof *end);
+static mscc_status open_conn(mscc_net_conn *conn, mscc_conn_handle *own) {
+    const mscc_region *region = conn->region;
+    const mscc_ib_port *port = mscc_ib_port_of(region);
+    conn_end *end = conn->own = calloc(1, sizeof *end);
     if (!end) return mscc_fail_errno("allocate a wire");
-    const uint32_t wanted = wire->sends ? SEND_DEPTH : RECEIVE_DEPTH;
+    const uint32_t wanted = conn->sends ? SEND_DEPTH : RECEIVE_DEPTH;
     end->depth = MSCC_MIN_OF(wanted, port->deepest_queue);
-    MSCC_TRY(make_completions(wire));
-    MSCC_TRY(make_mailbox(wire));
-    MSCC_TRY(mscc_queue_pair_open(&end->pair, region, wire->sends ? MSCC_SENDER : MSCC_RECEIVER,
+    MSCC_TRY(make_completions(conn));
+    MSCC_TRY(make_mailbox(conn));
+    MSCC_TRY(mscc_queue_pair_open(&end->pair, region, conn->sends ? MSCC_SENDER : MSCC_RECEIVER,
                                   end->completions, end->depth));
-    if (!wire->sends) MSCC_TRY(post_receives(wire));
-    if (!wire->sends && region->on_gpu && region->bytes > 0) {
+    if (!conn->sends) MSCC_TRY(post_receives(conn));
+    if (!conn->sends && region->on_gpu && region->bytes > 0) {
         MSCC_TRY(mscc_queue_pair_open(&end->flusher, region, MSCC_FLUSHER, end->completions, 1));
-        MSCC_TRY(mscc_queue_pair_connect(&end->flusher, port, &end->flusher.card));
+        MSCC_TRY(mscc_queue_pair_connect(&end->flusher, port, &end->flusher.handle));
     }
-    *own = (mscc_wire_card){0};
-    memcpy(own->bytes, &end->pair.card, sizeof end->pair.card);
+    *own = (mscc_conn_handle){0};
+    memcpy(own->bytes, &end->pair.handle, sizeof end->pair.handle);
     return MSCC_OK;
 }
 
-static mscc_status connect_wire(mscc_wire *wire, const mscc_wire_card *theirs) {
-    wire_end *end = wire->own;
+static mscc_status connect_conn(mscc_net_conn *conn, const mscc_conn_handle *theirs) {
+    conn_end *end = conn->own;
     memcpy(&end->theirs, theirs->bytes, sizeof end->theirs);
-    MSCC_TRY(mscc_queue_pair_connect(&end->pair, mscc_port_of(wire->region), &end->theirs));
+    MSCC_TRY(mscc_queue_pair_connect(&end->pair, mscc_ib_port_of(conn->region), &end->theirs));
     end->connected = true;
     return MSCC_OK;
 }
 
-static int descriptor(const mscc_wire *wire) {
-    const wire_end *end = wire->own;
+static int descriptor(const mscc_net_conn *conn) {
+    const conn_end *end = conn->own;
     return end->events->fd;
 }
 
 /* Events are acknowledged at once, or destroying their queue would wait for that. */
-static void arm(mscc_wire *wire) {
-    const wire_end *end = wire->own;
+static void arm(mscc_net_conn *conn) {
+    const conn_end *end = conn->own;
     struct ibv_cq *queue = NULL;
     void *unused = NULL;
     while (mscc_ibv.get_cq_event(end->events, &queue, &unused) == 0)
@@ -295,30 +295,30 @@ static void arm(mscc_wire *wire) {
     ibv_req_notify_cq(end->completions, 0);
 }
 
-static void close_wire(mscc_wire *wire) {
-    wire_end *end = wire->own;
+static void close_conn(mscc_net_conn *conn) {
+    conn_end *end = conn->own;
     if (!end) return;
     mscc_queue_pair_close(&end->pair);
     mscc_queue_pair_close(&end->flusher);
     if (end->completions) mscc_ibv.destroy_cq(end->completions);
     if (end->events) mscc_ibv.destroy_comp_channel(end->events);
-    if (end->mail_keys) mscc_ibv.dereg_mr(end->mail_keys);
-    if (end->mail) munmap(end->mail, sizeof(mailbox));
+    if (end->mailbox_keys) mscc_ibv.dereg_mr(end->mailbox_keys);
+    if (end->oob_queue) munmap(end->oob_queue, sizeof(mailbox));
     free(end);
-    wire->own = NULL;
+    conn->own = NULL;
 }
 
 const mscc_net mscc_verbs = {
     .name = "verbs",
     .uses_sockets = false,
     .choose_nic = mscc_verbs_choose_nic,
-    .enrol = mscc_verbs_enrol,
-    .withdraw = mscc_verbs_withdraw,
-    .open = open_wire,
-    .connect = connect_wire,
+    .reg_mr = mscc_verbs_reg_mr,
+    .dereg_mr = mscc_verbs_dereg_mr,
+    .open = open_conn,
+    .connect = connect_conn,
     .advance = advance,
     .descriptor = descriptor,
     .arm = arm,
-    .close = close_wire,
+    .close = close_conn,
 };
 #endif

@@ -24,8 +24,8 @@ static line first_line(const char *path, line otherwise) {
     return found;
 }
 
-static mscc_place place_of(const char *link) {
-    mscc_place place = {"", -1};
+static mscc_pci_path place_of(const char *link) {
+    mscc_pci_path place = {"", -1};
     char path[PATH_MAX];
     if (!realpath(link, path)) return place;
     const char *devices = strstr(path, "/devices/");
@@ -36,8 +36,8 @@ static mscc_place place_of(const char *link) {
     return place;
 }
 
-mscc_place mscc_place_of_gpu(const char *sysfs, const char *address) {
-    if (!address) return (mscc_place){"", -1};
+mscc_pci_path mscc_pci_path_of_gpu(const char *sysfs, const char *address) {
+    if (!address) return (mscc_pci_path){"", -1};
     char lower[32] = "";
     for (size_t i = 0; address[i] && i + 1 < sizeof lower; i++) {
         lower[i] = (char)tolower((unsigned char)address[i]);
@@ -55,7 +55,7 @@ mscc_candidate mscc_candidate_at(const char *sysfs, const char *device, int port
 }
 
 /* Every PCI bridge above both devices counts, and a shared NUMA node counts for less than one. */
-static long nearness(const mscc_place *one, const mscc_place *other) {
+static long nearness(const mscc_pci_path *one, const mscc_pci_path *other) {
     long shared = 0;
     for (size_t i = 0; one->path[i] && one->path[i] == other->path[i]; i++) {
         shared += one->path[i] == '/';
@@ -67,13 +67,13 @@ static long nearness(const mscc_place *one, const mscc_place *other) {
  * not find each other. So nearness only decides among ports of the node's best kind: InfiniBand
  * before Ethernet, and at least half as fast as the fastest. */
 static long merit(const mscc_candidate *port, const mscc_candidate *best_kind,
-                  const mscc_place *gpu) {
+                  const mscc_pci_path *gpu) {
     if (port->infiniband != best_kind->infiniband) return -1;
     if (2 * port->gigabits < best_kind->gigabits) return -1;
     return 2 * nearness(&port->place, gpu) + (port->gigabits == best_kind->gigabits);
 }
 
-size_t mscc_choose_port(const mscc_candidate *candidates, size_t count, const mscc_place *gpu,
+size_t mscc_choose_port(const mscc_candidate *candidates, size_t count, const mscc_pci_path *gpu,
                         uint32_t local_rank) {
     const mscc_candidate *kind = candidates;
     for (const mscc_candidate *port = candidates; port < candidates + count; port++) {

@@ -6,26 +6,26 @@
 #include <stdint.h>
 
 /* Where a device sits. */
-typedef struct mscc_place {
+typedef struct mscc_pci_path {
     char path[512]; /* from its PCI root down, such as "pci0000:3a/0000:3a:00.0/...", or "" */
     int numa_node;  /* or -1 */
-} mscc_place;
+} mscc_pci_path;
 
 typedef struct mscc_candidate {
-    mscc_place place;
+    mscc_pci_path place;
     bool infiniband;
     long gigabits; /* a second, or 0 if it does not say */
 } mscc_candidate;
 
 /* `sysfs` is "/sys" outside tests. `address` is a PCI address in either case, or NULL. */
-mscc_place mscc_place_of_gpu(const char *sysfs, const char *address);
+mscc_pci_path mscc_pci_path_of_gpu(const char *sysfs, const char *address);
 mscc_candidate mscc_candidate_at(const char *sysfs, const char *device, int port);
 
 /* The position of the best of at least one candidate. */
-size_t mscc_choose_port(const mscc_candidate *candidates, size_t count, const mscc_place *gpu,
+size_t mscc_choose_port(const mscc_candidate *candidates, size_t count, const mscc_pci_path *gpu,
                         uint32_t local_rank);
 
-/* In rising order of preference on Ethernet. Both ends of a wire need the same protocol. */
+/* In rising order of preference on Ethernet. Both ends of a connection need the same protocol. */
 typedef enum mscc_gid_kind {
     MSCC_GID_NONE,
     MSCC_GID_INFINIBAND,

@@ -10,7 +10,7 @@
 /* Without relaxed ordering, under which a put could overtake an earlier one to the same bytes. */
 enum { WRITABLE = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE };
 
-static mscc_status register_host(const mscc_region *region, mscc_enrolment *own) {
+static mscc_status register_host(const mscc_region *region, mscc_verbs_mr *own) {
     own->data = mscc_ibv.reg_mr(own->domain, region->data, region->bytes, WRITABLE);
     if (own->data) return MSCC_OK;
     const int code = errno;
@@ -20,7 +20,7 @@ static mscc_status register_host(const mscc_region *region, mscc_enrolment *own)
 }
 
 /* Reading is for the flush. The queue pairs that face peers refuse it. */
-static mscc_status register_gpu(const mscc_region *region, mscc_enrolment *own) {
+static mscc_status register_gpu(const mscc_region *region, mscc_verbs_mr *own) {
     const int access = WRITABLE | IBV_ACCESS_REMOTE_READ;
     char texts[2][128];
     const char *excuse = region->dma_buf < 0 ? "CUDA gave none" : "libibverbs is too old";
@@ -39,25 +39,25 @@ static mscc_status register_gpu(const mscc_region *region, mscc_enrolment *own) 
                      region->nic->name, excuse, strerror_r(errno, texts[1], sizeof texts[1]));
 }
 
-mscc_status mscc_verbs_enrol(mscc_region *region) {
-    mscc_enrolment *own = region->enrolment = calloc(1, sizeof *own);
+mscc_status mscc_verbs_reg_mr(mscc_region *region) {
+    mscc_verbs_mr *own = region->registration = calloc(1, sizeof *own);
     if (!own) return mscc_fail_errno("register memory");
     mscc_status status = MSCC_OK;
-    if (!(own->domain = mscc_ibv.alloc_pd(mscc_port_of(region)->context))) {
+    if (!(own->domain = mscc_ibv.alloc_pd(mscc_ib_port_of(region)->context))) {
         status = mscc_ibv_fail(errno, "make a protection domain", region->nic->name);
     } else if (region->bytes > 0) {
         status = region->on_gpu ? register_gpu(region, own) : register_host(region, own);
     }
-    if (status != MSCC_OK) mscc_verbs_withdraw(region);
+    if (status != MSCC_OK) mscc_verbs_dereg_mr(region);
     return status;
 }
 
-void mscc_verbs_withdraw(mscc_region *region) {
-    mscc_enrolment *own = region->enrolment;
+void mscc_verbs_dereg_mr(mscc_region *region) {
+    mscc_verbs_mr *own = region->registration;
     if (!own) return;
     if (own->data) mscc_ibv.dereg_mr(own->data);
     if (own->domain) mscc_ibv.dealloc_pd(own->domain);
     free(own);
-    region->enrolment = NULL;
+    region->registration = NULL;
 }
 #endif

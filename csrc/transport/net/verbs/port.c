@@ -18,11 +18,11 @@ static const char sysfs[] = "/sys";
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct ibv_context *contexts[MOST_DEVICES];
-static mscc_port *chosen;
+static mscc_ib_port *chosen;
 
 /* The ports that could serve, and why the others cannot. */
 typedef struct survey {
-    mscc_port ports[MOST_PORTS];
+    mscc_ib_port ports[MOST_PORTS];
     mscc_candidate candidates[MOST_PORTS];
     size_t count;
     mscc_text *excuses;
@@ -55,13 +55,13 @@ static struct ibv_context *context_of(struct ibv_device *device) {
 }
 
 /* The exported function fills the start of the struct, which has all that we read. */
-static int query_port(const mscc_port *port, struct ibv_port_attr *state) {
+static int query_port(const mscc_ib_port *port, struct ibv_port_attr *state) {
     *state = (struct ibv_port_attr){0};
     return mscc_ibv.query_port(port->context, port->number, (void *)state);
 }
 
-mscc_status mscc_port_query(const mscc_port *port, struct ibv_port_attr *state,
-                            union ibv_gid *gid) {
+mscc_status mscc_ib_port_query(const mscc_ib_port *port, struct ibv_port_attr *state,
+                               union ibv_gid *gid) {
     const int code = query_port(port, state);
     if (code != 0) return mscc_ibv_fail(code, "query the port", port->nic.name);
     if (state->state == IBV_PORT_ACTIVE &&
@@ -75,7 +75,7 @@ mscc_status mscc_port_query(const mscc_port *port, struct ibv_port_attr *state,
                      port->nic.name);
 }
 
-static void choose_gid(mscc_port *port, const struct ibv_port_attr *state, int64_t wanted) {
+static void choose_gid(mscc_ib_port *port, const struct ibv_port_attr *state, int64_t wanted) {
     const int end = (int)MSCC_MIN_OF(state->gid_tbl_len, wanted < 0 ? MOST_GIDS : wanted + 1);
     for (int index = (int)MSCC_MAX_OF(wanted, 0); index < end; index++) {
         union ibv_gid gid;
@@ -99,7 +99,7 @@ static void excuse(survey *found, const char *name, const char *reason) {
     mscc_say(found->excuses, "%s%s %s", found->excuses->length ? ", " : "", name, reason);
 }
 
-static void survey_port(survey *found, mscc_port port, int64_t gid_index) {
+static void survey_port(survey *found, mscc_ib_port port, int64_t gid_index) {
     const char *device = port.context->device->name;
     const char *name = mscc_say(&(mscc_text){port.nic.name, sizeof port.nic.name, 0}, "%s:%d",
                                 device, port.number);
@@ -136,8 +136,9 @@ static void survey_device(survey *found, struct ibv_device *device, int64_t gid_
         excuse(found, device->name, mscc_say(MSCC_TEXT(400), "failed (%s)", mscc_last_error()));
         return;
     }
-    mscc_port port = {.context = context,
-                      .deepest_queue = (uint32_t)MSCC_MIN_OF(limits.max_qp_wr, limits.max_cqe - 1)};
+    mscc_ib_port port = {
+        .context = context,
+        .deepest_queue = (uint32_t)MSCC_MIN_OF(limits.max_qp_wr, limits.max_cqe - 1)};
     for (int number = 1; number <= limits.phys_port_cnt; number++) {
         port.number = (uint8_t)number;
         survey_port(found, port, gid_index);
@@ -168,8 +169,8 @@ static mscc_status survey_node(survey *found, int64_t gid_index) {
                      "provider (ibv_devinfo), and give a container /dev/infiniband");
 }
 
-static mscc_status keep(const mscc_port *port, const mscc_nic **nic) {
-    mscc_port *kept = chosen;
+static mscc_status keep(const mscc_ib_port *port, const mscc_nic **nic) {
+    mscc_ib_port *kept = chosen;
     while (kept && !(kept->context == port->context && kept->number == port->number &&
                      kept->gid_index == port->gid_index && kept->gid_kind == port->gid_kind &&
                      kept->traffic_class == port->traffic_class &&
@@ -188,26 +189,26 @@ static mscc_status keep(const mscc_port *port, const mscc_nic **nic) {
 }
 
 /* Surveys anew each time, so that a group made after a fault avoids a port that has gone down. */
-mscc_status mscc_verbs_choose_nic(mscc_nic_wish wish, const mscc_nic **nic) {
+mscc_status mscc_verbs_choose_nic(mscc_nic_hints hints, const mscc_nic **nic) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     survey *found = calloc(1, sizeof *found);
     if (!found) return mscc_fail_errno("list the adapters");
     found->excuses = MSCC_TEXT(MSCC_MESSAGE_BYTES / 2);
-    const mscc_place gpu = mscc_place_of_gpu(sysfs, wish.gpu);
+    const mscc_pci_path gpu = mscc_pci_path_of_gpu(sysfs, hints.gpu);
     pthread_mutex_lock(&lock);
-    mscc_status status = survey_node(found, wish.gid_index);
-    if (status == MSCC_OK && wish.port > found->count) {
+    mscc_status status = survey_node(found, hints.gid_index);
+    if (status == MSCC_OK && hints.port > found->count) {
         status =
             mscc_fail(MSCC_ERR_UNSUPPORTED, "there is no IB%u: the last usable port is IB%zu, %s",
-                      wish.port - 1, found->count - 1, found->ports[found->count - 1].nic.name);
+                      hints.port - 1, found->count - 1, found->ports[found->count - 1].nic.name);
     }
     if (status == MSCC_OK) {
-        const size_t best = wish.port != 0 ? wish.port - 1
-                                           : mscc_choose_port(found->candidates, found->count, &gpu,
-                                                              wish.local_rank);
-        found->ports[best].traffic_class = wish.traffic_class;
-        found->ports[best].service_level = wish.service_level;
+        const size_t best = hints.port != 0 ? hints.port - 1
+                                            : mscc_choose_port(found->candidates, found->count,
+                                                               &gpu, hints.local_rank);
+        found->ports[best].traffic_class = hints.traffic_class;
+        found->ports[best].service_level = hints.service_level;
         status = keep(&found->ports[best], nic);
     }
     pthread_mutex_unlock(&lock);

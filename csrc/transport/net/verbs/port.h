@@ -6,17 +6,17 @@
 #include "transport/net/verbs/library.h"
 
 #ifdef MSCC_WITH_VERBS
-typedef struct mscc_port {
+typedef struct mscc_ib_port {
     mscc_nic nic; /* first, so that each converts to the other */
     struct ibv_context *context;
     uint8_t number, gid_index, traffic_class, service_level;
     mscc_gid_kind gid_kind;
     uint32_t deepest_queue;
-    struct mscc_port *next;
-} mscc_port;
+    struct mscc_ib_port *next;
+} mscc_ib_port;
 
-static inline const mscc_port *mscc_port_of(const mscc_region *region) {
-    return (const mscc_port *)region->nic;
+static inline const mscc_ib_port *mscc_ib_port_of(const mscc_region *region) {
+    return (const mscc_ib_port *)region->nic;
 }
 
 /* Where InfiniBand routers forward by LID, a GID's prefix holds the LID that other subnets use to
@@ -25,8 +25,9 @@ static inline uint16_t mscc_routed_lid(const uint8_t gid[16]) {
     return (uint16_t)(gid[4] << 8 | gid[5]);
 }
 
-mscc_status mscc_verbs_choose_nic(mscc_nic_wish wish, const mscc_nic **nic);
+mscc_status mscc_verbs_choose_nic(mscc_nic_hints hints, const mscc_nic **nic);
 
 /* The port's state and address as they are now: a subnet manager may change them. */
-mscc_status mscc_port_query(const mscc_port *port, struct ibv_port_attr *state, union ibv_gid *gid);
+mscc_status mscc_ib_port_query(const mscc_ib_port *port, struct ibv_port_attr *state,
+                               union ibv_gid *gid);
 #endif

@@ -28,13 +28,13 @@ const char *mscc_say_gid(mscc_text *text, const uint8_t gid[16]) {
 }
 
 static mscc_status write_card(mscc_queue_pair *pair, const mscc_region *region, mscc_role role) {
-    const mscc_port *port = mscc_port_of(region);
+    const mscc_ib_port *port = mscc_ib_port_of(region);
     struct ibv_port_attr state;
     union ibv_gid gid;
     uint32_t first_packet = 0; /* random, lest a late packet of a former connection be taken */
-    MSCC_TRY(mscc_port_query(port, &state, &gid));
+    MSCC_TRY(mscc_ib_port_query(port, &state, &gid));
     MSCC_TRY(mscc_random(&first_packet, sizeof first_packet));
-    pair->card = (mscc_verbs_card){
+    pair->handle = (mscc_verbs_handle){
         .format = FORMAT,
         .number = pair->queues->qp_num,
         .first_packet = first_packet & LARGEST_24_BITS,
@@ -45,11 +45,11 @@ static mscc_status write_card(mscc_queue_pair *pair, const mscc_region *region, 
         .mtu = (uint8_t)state.active_mtu,
         .needs_gid = port->gid_kind != MSCC_GID_INFINIBAND || state.flags & IBV_QPF_GRH_REQUIRED,
     };
-    memcpy(pair->card.gid, gid.raw, sizeof gid.raw);
-    const struct ibv_mr *data = mscc_enrolment_of(region)->data;
+    memcpy(pair->handle.gid, gid.raw, sizeof gid.raw);
+    const struct ibv_mr *data = mscc_verbs_mr_of(region)->data;
     if (role == MSCC_RECEIVER && data) {
-        pair->card.key = data->rkey;
-        pair->card.address = (uintptr_t)region->data;
+        pair->handle.key = data->rkey;
+        pair->handle.address = (uintptr_t)region->data;
     }
     return MSCC_OK;
 }
@@ -59,7 +59,7 @@ mscc_status mscc_queue_pair_open(mscc_queue_pair *pair, const mscc_region *regio
     static const unsigned granted[] = {[MSCC_SENDER] = 0,
                                        [MSCC_RECEIVER] = IBV_ACCESS_REMOTE_WRITE,
                                        [MSCC_FLUSHER] = IBV_ACCESS_REMOTE_READ};
-    const mscc_port *port = mscc_port_of(region);
+    const mscc_ib_port *port = mscc_ib_port_of(region);
     /* No query tells how much a device takes inline. */
     for (uint32_t wanted = role == MSCC_SENDER ? INLINE_BYTES : 0;; wanted /= 4) {
         struct ibv_qp_init_attr shape = {
@@ -72,7 +72,7 @@ mscc_status mscc_queue_pair_open(mscc_queue_pair *pair, const mscc_region *regio
                     .max_recv_sge = 1,
                     .max_inline_data = wanted},
         };
-        pair->queues = mscc_ibv.create_qp(mscc_enrolment_of(region)->domain, &shape);
+        pair->queues = mscc_ibv.create_qp(mscc_verbs_mr_of(region)->domain, &shape);
         pair->most_inline = shape.cap.max_inline_data;
         if (pair->queues) break;
         if (wanted == 0) return mscc_ibv_fail(errno, "make a queue pair", port->nic.name);
@@ -85,8 +85,8 @@ mscc_status mscc_queue_pair_open(mscc_queue_pair *pair, const mscc_region *regio
     return write_card(pair, region, role);
 }
 
-static const char *protocol_of(const mscc_verbs_card *card) {
-    switch (card->gid_kind) {
+static const char *protocol_of(const mscc_verbs_handle *handle) {
+    switch (handle->gid_kind) {
         case MSCC_GID_INFINIBAND: return "InfiniBand";
         case MSCC_GID_ROCE_1: return "RoCE v1";
         case MSCC_GID_LINK_LOCAL_IPV6:
@@ -98,21 +98,21 @@ static const char *protocol_of(const mscc_verbs_card *card) {
 }
 
 /* Queue pairs 0 and 1 manage the fabric, and the last number stands for multicast. */
-static bool is_sound(const mscc_verbs_card *card, const mscc_verbs_card *own) {
+static bool is_sound(const mscc_verbs_handle *handle, const mscc_verbs_handle *own) {
     static const mscc_role partners[] = {[MSCC_SENDER] = MSCC_RECEIVER,
                                          [MSCC_RECEIVER] = MSCC_SENDER,
                                          [MSCC_FLUSHER] = MSCC_FLUSHER};
-    const bool has_lid = card->lid != 0 && card->lid < FIRST_MULTICAST_LID;
-    return card->format == FORMAT && card->role == partners[own->role] && *protocol_of(card) &&
-           card->number > 1 && card->number < LARGEST_24_BITS &&
-           card->first_packet <= LARGEST_24_BITS && card->largest_message >= 256 &&
-           card->mtu >= IBV_MTU_256 && card->mtu <= IBV_MTU_4096 && card->gid[0] != 0xff &&
-           (card->gid_kind != MSCC_GID_INFINIBAND || has_lid || card->needs_gid);
+    const bool has_lid = handle->lid != 0 && handle->lid < FIRST_MULTICAST_LID;
+    return handle->format == FORMAT && handle->role == partners[own->role] &&
+           *protocol_of(handle) && handle->number > 1 && handle->number < LARGEST_24_BITS &&
+           handle->first_packet <= LARGEST_24_BITS && handle->largest_message >= 256 &&
+           handle->mtu >= IBV_MTU_256 && handle->mtu <= IBV_MTU_4096 && handle->gid[0] != 0xff &&
+           (handle->gid_kind != MSCC_GID_INFINIBAND || has_lid || handle->needs_gid);
 }
 
 /* A LID is enough within an InfiniBand subnet, which a GID's prefix names. */
-static struct ibv_ah_attr path_to(const mscc_verbs_card *theirs, const mscc_verbs_card *own,
-                                  const mscc_port *port) {
+static struct ibv_ah_attr path_to(const mscc_verbs_handle *theirs, const mscc_verbs_handle *own,
+                                  const mscc_ib_port *port) {
     const bool routed =
         own->gid_kind == MSCC_GID_INFINIBAND &&
         (memcmp(own->gid, theirs->gid, 4) != 0 || memcmp(own->gid + 6, theirs->gid + 6, 2) != 0);
@@ -129,15 +129,15 @@ static struct ibv_ah_attr path_to(const mscc_verbs_card *theirs, const mscc_verb
     return path;
 }
 
-static mscc_status start_receiving(mscc_queue_pair *pair, const mscc_port *port,
-                                   const mscc_verbs_card *theirs) {
+static mscc_status start_receiving(mscc_queue_pair *pair, const mscc_ib_port *port,
+                                   const mscc_verbs_handle *theirs) {
     /* On RoCE the kernel looks up the next hop here, and one lost packet makes it give up. */
     int code = ETIMEDOUT;
     for (int attempt = 0; attempt < 3 && code == ETIMEDOUT; attempt++) {
         struct ibv_qp_attr next = {
             .qp_state = IBV_QPS_RTR,
-            .ah_attr = path_to(theirs, &pair->card, port),
-            .path_mtu = (enum ibv_mtu)MSCC_MIN_OF(pair->card.mtu, theirs->mtu),
+            .ah_attr = path_to(theirs, &pair->handle, port),
+            .path_mtu = (enum ibv_mtu)MSCC_MIN_OF(pair->handle.mtu, theirs->mtu),
             .dest_qp_num = theirs->number,
             .rq_psn = theirs->first_packet,
             .max_dest_rd_atomic = 1,
@@ -154,26 +154,26 @@ static mscc_status start_receiving(mscc_queue_pair *pair, const mscc_port *port,
                      "%s (%s) finds no path to %s: %s; check the cables and the fabric, choose "
                      "ports that reach each other with MSCC_IB_HCA and MSCC_IB_GID_INDEX, or set "
                      "MSCC_NET=tcp",
-                     port->nic.name, mscc_say_gid(MSCC_TEXT(48), pair->card.gid),
+                     port->nic.name, mscc_say_gid(MSCC_TEXT(48), pair->handle.gid),
                      mscc_say_gid(MSCC_TEXT(48), theirs->gid), strerror_r(code, text, sizeof text));
 }
 
-mscc_status mscc_queue_pair_connect(mscc_queue_pair *pair, const mscc_port *port,
-                                    const mscc_verbs_card *theirs) {
-    if (!is_sound(theirs, &pair->card)) {
+mscc_status mscc_queue_pair_connect(mscc_queue_pair *pair, const mscc_ib_port *port,
+                                    const mscc_verbs_handle *theirs) {
+    if (!is_sound(theirs, &pair->handle)) {
         return mscc_fail(MSCC_ERR_MISMATCH,
                          "the peer's description of its queue pair makes no sense; run the same "
                          "version of torch_mscc on every node");
     }
-    if (strcmp(protocol_of(&pair->card), protocol_of(theirs)) != 0) {
+    if (strcmp(protocol_of(&pair->handle), protocol_of(theirs)) != 0) {
         return mscc_fail(MSCC_ERR_MISMATCH,
                          "%s uses %s, but the peer's port uses %s; choose alike with MSCC_IB_HCA "
                          "and MSCC_IB_GID_INDEX, or set MSCC_NET=tcp",
-                         port->nic.name, protocol_of(&pair->card), protocol_of(theirs));
+                         port->nic.name, protocol_of(&pair->handle), protocol_of(theirs));
     }
     MSCC_TRY(start_receiving(pair, port, theirs));
     struct ibv_qp_attr last = {.qp_state = IBV_QPS_RTS,
-                               .sq_psn = pair->card.first_packet,
+                               .sq_psn = pair->handle.first_packet,
                                .max_rd_atomic = 1,
                                .retry_cnt = RETRIES,
                                .rnr_retry = NOT_READY_FOR_EVER,

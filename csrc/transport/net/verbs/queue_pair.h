@@ -7,7 +7,7 @@
 #ifdef MSCC_WITH_VERBS
 typedef enum mscc_role { MSCC_SENDER, MSCC_RECEIVER, MSCC_FLUSHER } mscc_role;
 
-typedef struct mscc_verbs_card {   /* little-endian */
+typedef struct mscc_verbs_handle { /* little-endian */
     uint32_t format;               /* byte 0 */
     uint32_t number, first_packet; /* bytes 4, 8: the queue pair's, 24 bits each */
     uint32_t largest_message;      /* byte 12 */
@@ -17,14 +17,14 @@ typedef struct mscc_verbs_card {   /* little-endian */
     uint8_t needs_gid, unused[6];  /* bytes 37, 38 */
     uint32_t key;                  /* byte 44: of a receiver's data */
     uint64_t address;              /* byte 48: likewise */
-} mscc_verbs_card;
-_Static_assert(sizeof(mscc_verbs_card) == 56, "a new layout needs a new format");
-_Static_assert(sizeof(mscc_verbs_card) <= MSCC_WIRE_CARD_BYTES, "it travels in a wire's card");
+} mscc_verbs_handle;
+_Static_assert(sizeof(mscc_verbs_handle) == 56, "a new layout needs a new format");
+_Static_assert(sizeof(mscc_verbs_handle) <= MSCC_CONN_HANDLE_BYTES, "it travels in a wire's card");
 
 typedef struct mscc_queue_pair {
     struct ibv_qp *queues;
     uint32_t most_inline;
-    mscc_verbs_card card;
+    mscc_verbs_handle handle;
 } mscc_queue_pair;
 
 /* `depth` is that of the queue which the role uses. Receives may be posted from now on. */
@@ -32,8 +32,8 @@ mscc_status mscc_queue_pair_open(mscc_queue_pair *pair, const mscc_region *regio
                                  struct ibv_cq *completions, uint32_t depth);
 
 /* `theirs` may hold anything. A flusher connects to its own card. */
-mscc_status mscc_queue_pair_connect(mscc_queue_pair *pair, const mscc_port *port,
-                                    const mscc_verbs_card *theirs);
+mscc_status mscc_queue_pair_connect(mscc_queue_pair *pair, const mscc_ib_port *port,
+                                    const mscc_verbs_handle *theirs);
 
 /* Accepts one that is zeroed, or failed to open. */
 void mscc_queue_pair_close(mscc_queue_pair *pair);

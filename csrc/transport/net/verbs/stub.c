@@ -1,4 +1,5 @@
-/* The verbs net of a build without rdma-core's header. It has no adapter, and so gets no wire. */
+/* The verbs net of a build without rdma-core's header. It has no adapter, and so gets no
+ * connection. */
 #include "transport/net/net.h"
 #include "transport/net/verbs/library.h"
 
@@ -9,29 +10,29 @@ static mscc_status refuse(void) {
                      "rdma-core-devel), and then torch_mscc again");
 }
 
-static mscc_status choose_nic(mscc_nic_wish wish, const mscc_nic **nic) {
-    (void)wish, (void)nic;
+static mscc_status choose_nic(mscc_nic_hints hints, const mscc_nic **nic) {
+    (void)hints, (void)nic;
     return refuse();
 }
 
-static mscc_status enrol(mscc_region *region) {
+static mscc_status reg_mr(mscc_region *region) {
     (void)region;
     return refuse();
 }
 
-static void withdraw(mscc_region *region) {
+static void dereg_mr(mscc_region *region) {
     (void)region;
 }
 
-static void close_wire(mscc_wire *wire) {
-    (void)wire;
+static void close_conn(mscc_net_conn *conn) {
+    (void)conn;
 }
 
 const mscc_net mscc_verbs = {
     .name = "verbs",
     .choose_nic = choose_nic,
-    .enrol = enrol,
-    .withdraw = withdraw,
-    .close = close_wire,
+    .reg_mr = reg_mr,
+    .dereg_mr = dereg_mr,
+    .close = close_conn,
 };
 #endif

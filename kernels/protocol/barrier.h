@@ -1,0 +1,45 @@
+/* A barrier among the teams that have the same number on each rank. */
+#pragma once
+
+#include "kernels/protocol/header.h"
+
+/* For the control warp's lanes. */
+MSCC_FN void mscc_exchange_signals(mscc_team *team, uint32_t peers, uint32_t step, bool wrote) {
+    const mscc_call *call = team->call;
+    MSCC_FOR_PEERS (peer, team) {
+        if (!(peers >> peer & 1)) continue;
+        mscc_packet *signal = &mscc_ll_buffer_of(team, peer)->signal[team->index][call->rank];
+        if (wrote) {
+            mscc_store_release(signal, mscc_pack(step, team->flag));
+        } else {
+            mscc_store_after_reads(signal, mscc_pack(step, team->flag));
+        }
+    }
+    mscc_notify(call, peers);
+    const mscc_packet *signals = mscc_own_ll_buffer(team)->signal[team->index];
+    mscc_spin spin = mscc_new_spin();
+    uint32_t missing;
+    do {
+        missing = 0;
+        MSCC_FOR_PEERS (peer, team) {
+            if (!(peers >> peer & 1)) continue;
+            const mscc_packet signal = mscc_load_acquire(&signals[peer]);
+            if (mscc_flag_of(signal) != team->flag || (uint32_t)signal < step) {
+                missing |= 1u << peer;
+            } else if (MSCC_RARELY((uint32_t)signal == MSCC_POISON)) {
+                mscc_report(call, mscc_number(team), MSCC_FAULT_POISONED, peer);
+                team->failed = true;
+                return;
+            }
+        }
+    } while (missing != 0 && mscc_keep_waiting(team, &spin, missing));
+}
+
+/* Meets the same team of each rank in `peers`, for the `step`th time in this call, from 1. After
+ * the next mscc_sync each knows that the other has finished its reads, and sees what it `wrote`, if
+ * that is for peers: this sync orders all lanes before the signals, each signal pairs with a peer's
+ * acquire, and the next sync extends those to all lanes. */
+MSCC_FN void mscc_peer_barrier(mscc_team *team, uint32_t peers, uint32_t step, bool wrote) {
+    if (mscc_sync(team) && mscc_in_control_warp())
+        mscc_exchange_signals(team, peers & ~mscc_self(team->call), step, wrote);
+}

@@ -1,0 +1,90 @@
+/* A communicator's calls are numbered on the device, since a graph replays the same arguments. That
+ * number, the epoch, gives a call its packets' flag and one of the two LL buffers.
+ *
+ * Two buffers are enough: a rank writes to one again two calls later. By then it has every rank's
+ * header of the call in between, and a rank ends a header only when its previous call is over. */
+#pragma once
+
+#include "kernels/protocol/wait.h"
+
+MSCC_FN mscc_ll_buffer *mscc_ll_buffer_of(const mscc_team *team, uint32_t rank) {
+    return (mscc_ll_buffer *)(team->call->route[rank].scratch + team->ll_buffer_at);
+}
+
+MSCC_FN mscc_ll_buffer *mscc_own_ll_buffer(const mscc_team *team) {
+    return (mscc_ll_buffer *)(team->call->own.scratch + team->ll_buffer_at);
+}
+
+/* The teams' shares add up to MSCC_EPOCH_UNIT, so a counter's quotient changes with the last of
+ * them, and all teams of a call read the same number whatever the size of the grid. */
+MSCC_FN uint64_t mscc_epoch_share(const mscc_team *team) {
+    return team->index == 0 ? MSCC_EPOCH_UNIT + 1u - team->call->teams : 1;
+}
+
+/* Adds to one of the state's counters, and returns its earlier value. An atomic addition costs the
+ * host as much as a short sum, and a lone team there needs none. */
+MSCC_FN uint64_t mscc_count(const mscc_team *team, uint64_t *counter, uint64_t value) {
+    if (mscc_lanes() > 1 || team->call->teams > 1) return mscc_add(counter, value);
+    const uint64_t earlier = mscc_load_relaxed(counter);
+    mscc_store_relaxed(counter, earlier + value);
+    return earlier;
+}
+
+/* On a GPU it is in the last warp but one, so that its loads overlap those of the peers' lanes. */
+MSCC_FN bool mscc_is_leader(void) {
+    return mscc_lane() == (mscc_lanes() > 64 ? mscc_lanes() - 64 : 0);
+}
+
+/* For a call that has been `pre_entered`, this only recalls the ticket that an earlier kernel took.
+ */
+MSCC_FN mscc_epoch mscc_claim_epoch(const mscc_team *team, bool pre_entered) {
+    mscc_state *state = team->call->state;
+    mscc_epoch epoch = {0, 0, 0};
+    if (!mscc_is_leader()) return epoch;
+    epoch.entered = pre_entered ? mscc_load_relaxed(&state->left)
+                                : mscc_count(team, &state->entered, mscc_epoch_share(team));
+    const mscc_ll16 both = mscc_ll16_load(&state->left);
+    epoch.left = both.low;
+    epoch.failed = both.high;
+    return epoch;
+}
+
+/* Whether the communicator had already failed, or another call was still running. */
+MSCC_FN bool mscc_is_refused(mscc_epoch epoch) {
+    return (epoch.failed | (epoch.entered ^ epoch.left) / MSCC_EPOCH_UNIT) != 0;
+}
+
+/* False if the ticket is refused. */
+MSCC_FN bool mscc_enter(mscc_team *team, mscc_epoch epoch) {
+    mscc_team_shared *shared = team->shared;
+    bool refused = false;
+    if (mscc_is_leader()) {
+        const uint32_t number = (uint32_t)(epoch.entered / MSCC_EPOCH_UNIT);
+        shared->epoch = epoch;
+        shared->flag = number % MSCC_FLAG_PERIOD + 1;
+        shared->ll_buffer_at =
+            MSCC_DOORBELL_BYTES + number % 2 * team->call->layout.ll_buffer_bytes;
+        refused = mscc_is_refused(epoch);
+    }
+    team->failed = mscc_any_of(team, refused);
+    team->flag = shared->flag;
+    team->ll_buffer_at = shared->ll_buffer_at;
+    return !team->failed;
+}
+
+MSCC_COLD void mscc_report_refusal(const mscc_call *call, mscc_epoch epoch) {
+    if (!mscc_is_leader() || !mscc_is_refused(epoch)) return;
+    mscc_report(call, epoch.entered / MSCC_EPOCH_UNIT,
+                epoch.failed ? MSCC_FAULT_ABORTED : MSCC_FAULT_OVERLAP, call->rank);
+}
+
+/* For a team that entered while the call before it could still be running, once that should be
+ * over. The other lanes learn the answer with the next mscc_sync. */
+MSCC_FN void mscc_check_epoch(mscc_team *team) {
+    if (!mscc_is_leader()) return;
+    const mscc_ll16 both = mscc_ll16_load(&team->call->state->left);
+    const mscc_epoch epoch = {team->shared->epoch.entered, both.low, both.high};
+    if (MSCC_USUALLY(!mscc_is_refused(epoch))) return;
+    mscc_report_refusal(team->call, epoch);
+    team->failed = true;
+}

@@ -1,0 +1,124 @@
+"""The C core and the algorithms, under ThreadSanitizer and AddressSanitizer."""
+
+import re
+import resource
+
+import native_build
+import planning
+import pytest
+from check_cost import CUTS
+from helpers import FAMILIES, ROOT
+
+
+@pytest.fixture(params=native_build.SANITIZERS)
+def passes(request, tmp_path):
+    native_build.require(request.param, tmp_path)
+    return lambda program, *arguments: native_build.output_of(program, request.param, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("seed", "ranks", "teams", "calls"),
+    [
+        (1, 2, 4, 2000),
+        (2, 3, 3, 1500),
+        (3, 4, 2, 1000),
+        (4, 8, 2, 300),
+        (5, 16, 2, 80),
+        (6, 1, 3, 300),
+        (7, 3, 1, 1500),
+    ],
+)
+def test_collectives_survive_stress(passes, seed, ranks, teams, calls):
+    words = passes("stress_collectives", seed, ranks, teams, calls).split()
+    taken = {path for path, count in zip(words[::2], words[1::2], strict=True) if int(count)}
+    assert taken >= ({*FAMILIES[1:]} if ranks > 1 else {"one_shot"})
+    assert taken >= ({"ragged", "regular", "full"} if ranks in (2, 4, 8) else {"ragged"})
+    assert "scout" in taken or 1 in (ranks, teams)
+    assert "tour" in taken or ranks == 1
+
+
+def test_a_team_that_gives_up_outwaits_a_peer_that_may_still_write(passes):
+    assert passes("stress_giving_up") == "passed\n"
+
+
+@pytest.mark.parametrize(("ranks", "teams", "calls"), [(2, 4, 400), (3, 5, 200), (8, 2, 60)])
+def test_plans_survive_stress(passes, tmp_path, ranks, teams, calls):
+    counts = passes("stress_plans", ranks, teams, calls, *planning.saved(tmp_path, ranks))
+    assert re.fullmatch(r"words [1-9]\d* ranges [1-9]\d* any [1-9]\d*\n", counts)
+
+
+@pytest.mark.parametrize(("seed", "ranks", "batches"), [(1, 2, 200), (2, 4, 60)])
+def test_transfers_survive_stress(passes, seed, ranks, batches):
+    assert passes("stress_transfers", seed, ranks, batches) == f"{batches} batches\n"
+
+
+@pytest.mark.parametrize(
+    ("seed", "elements", "nodes"),
+    [(1, 600_000, [2, 3]), (2, 100_000, [1, 2, 1, 1, 2, 1]), (3, 30_000, [1] * 16 + [2])],
+    ids=["two nodes", "two levels", "a fold"],
+)
+def test_groups_that_span_nodes_survive_stress(passes, seed, elements, nodes):
+    assert passes("stress_nodes", seed, 40, elements, *nodes).startswith("40 calls over tcp")
+
+
+def test_256_ranks_on_32_nodes_connect_only_to_their_partners(tmp_path):
+    native_build.require("address", tmp_path)
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 16384:
+        pytest.skip("needs a limit of 16,384 open files")
+    said = native_build.output_of("stress_nodes", "address", 1, 10, 40_000, *[8] * 32)
+    connections, scratch = re.findall(r"has ([\d.]+) connections and (\d+) KiB", said)[0]
+    assert float(connections) == 3 + 3 + 1  # 32 is 4 x 4 x 2
+    assert int(scratch) <= 32 << 10
+
+
+def test_a_full_fifo_holds_its_teams_back_and_loses_nothing(passes):
+    assert passes("stress_fifo") == "passed\n"
+
+
+def test_tcp_keeps_the_contract_of_a_net(passes):
+    assert passes("net_conns", "tcp") == "passed from tcp to tcp\n"
+
+
+def test_the_primitives_order_memory(passes):
+    assert passes("stress_primitives") == "passed\n"
+
+
+def test_the_c_interface_works_without_torch(passes):
+    assert passes("api") == "passed\n"
+
+
+@pytest.mark.parametrize("medium", ["shared", "tcp"])
+def test_users_channels_work_and_may_be_destroyed_in_any_order(passes, medium):
+    assert passes("channels", medium, 20) == "passed\n"
+
+
+def test_users_channels_join_the_gpus_of_a_stand_in_driver(tmp_path):
+    native_build.require("address", tmp_path)
+    assert native_build.output_of("driver_channels", "address") == "passed\n"
+
+
+def test_a_wide_call_has_top_priority_on_a_stand_in_driver(tmp_path):
+    native_build.require("address", tmp_path)
+    assert native_build.output_of("driver_priority", "address") == "passed\n"
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_multicast_works_and_fails_cleanly_on_a_stand_in_driver(tmp_path, ranks):
+    native_build.require("address", tmp_path)
+    assert native_build.output_of("driver_switch", "address", ranks) == "passed\n"
+
+
+def test_the_channel_cache_keeps_its_promises(passes):
+    assert passes("cache") == "passed\n"
+
+
+def test_the_benchmark_of_the_checks_still_finds_them():
+    assert [cut for name, cut, _ in CUTS if cut not in (ROOT / name).read_text()] == []
+
+
+@pytest.mark.parametrize("binding", ["-Wl,-z,lazy", "-Wl,-z,now,-z,relro", "-fno-plt"])
+def test_an_imported_function_is_redirected_however_it_is_bound(tmp_path, binding):
+    sources = native_build.description.files("tests/native/unit/redirect.c", "csrc/base/*.c")
+    command = ["cc", *native_build.description.C_FLAGS, binding, *sources, "-ldl"]
+    program = native_build.description.make(tmp_path / "redirect", [], command)
+    assert native_build.run(program).stdout == "passed\n"
