@@ -2,6 +2,7 @@
 # make test   build and run the tests (TEST_ARGS go to pytest)
 # make lint   run the linters
 # make prediction   print what the cost model expects of eight GPUs on NVLink
+# make flashinfer   download FlashInfer and build its all-reduce, as a peer for python -m benchmarks
 #
 # The first three use PYTHON, or else the active Python if it has torch, and then build in place and
 # install nothing into it. Otherwise they create .venv. They compile kernels for this machine's GPUs;
@@ -20,7 +21,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export OMP_NUM_THREADS ?= 1
 export CUDAARCHS ?= native
 
-.PHONY: build demo test lint prediction clean
+.PHONY: build demo test lint prediction flashinfer clean
 
 build: $(ENVIRONMENT)
 	@$(PYTHON) -c '$(HAS_TORCH)' || { echo "$(PYTHON) has no torch; install it, or leave PYTHON unset" >&2; exit 1; }
@@ -45,6 +46,14 @@ prediction:
 	@$(CC) -I. -Icsrc -Icsrc/include -D_GNU_SOURCE -o build/prediction benchmarks/prediction.c \
 		$(addprefix csrc/select/,algorithm_table.c context.c cost_model.c selection.c signature.c)
 	@build/prediction
+
+flashinfer: DATA = build/flashinfer/wheel/flashinfer/data
+flashinfer:
+	$(PYTHON) -m pip install -q --no-deps --no-compile --upgrade --target build/flashinfer/wheel flashinfer-python==0.7.8
+	nvcc -std=c++17 -O3 -use_fast_math -DNDEBUG -arch=sm_90a --expt-relaxed-constexpr -w -shared -Xcompiler -fPIC \
+		-DFLASHINFER_ENABLE_F16 -DFLASHINFER_ENABLE_BF16 -DFLASHINFER_ENABLE_FP8_E4M3 -DFLASHINFER_ENABLE_FP8_E5M2 \
+		-I$(DATA)/include -I$(DATA)/spdlog/include benchmarks/flashinfer.cu -o build/flashinfer/flashinfer.so
+	rm -r build/flashinfer/wheel
 
 clean:
 	rm -rf build dist torch_mscc.egg-info torch_mscc/include torch_mscc/lib torch_mscc/src

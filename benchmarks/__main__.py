@@ -16,14 +16,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import c_abi, launch, mps, plan, report, results
+from benchmarks import c_abi, cases, launch, mps, report, results
 from torch_mscc import _binding, _library
 from torch_mscc._bench import command, mpi
 from torch_mscc._bench.contenders import OURS
 from torch_mscc._bench.operations import OPERATIONS
 from torch_mscc._bench.peers import KINDS
 
-DEFAULT_PARTS = [part for part in plan.PARTS if part != "staged_collectives"]
+DEFAULT_PARTS = [part for part in cases.PARTS if part != "staged_collectives"]
 
 
 def _seconds(text: str) -> float:
@@ -38,11 +38,11 @@ def _arguments() -> argparse.Namespace:
     add("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
     add(
         "--only",
-        type=command.names_from(plan.PARTS),
+        type=command.names_from(cases.PARTS),
         default=DEFAULT_PARTS,
-        help=f"any of {', '.join(plan.PARTS)}; default: all but staged_collectives",
+        help=f"any of {', '.join(cases.PARTS)}; default: all but staged_collectives",
     )
-    add("--ranks", type=command.names_from(list(map(str, plan.RANKS))), help="any of 2, 4, 8")
+    add("--ranks", type=command.names_from(list(map(str, cases.RANKS))), help="any of 2, 4, 8")
     add("--op", type=command.names_from(OPERATIONS), help="of the operations, only these")
     add("--sizes", type=command.parse_sizes, help="of the sizes, only these, such as 1K,256M")
     add("--alone", action="store_true", help="leave the peers out")
@@ -74,30 +74,30 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def _is_wanted(task: plan.Task, arguments: argparse.Namespace) -> bool:
-    if not plan.is_among(task, arguments.only):
+def _is_wanted(task: cases.Task, arguments: argparse.Namespace) -> bool:
+    if not cases.is_among(task, arguments.only):
         return False
     return task.op not in OPERATIONS or (
         task.op in (arguments.op or [task.op]) and task.size in (arguments.sizes or [task.size])
     )
 
 
-def _without(job: plan.Job, kinds: list[str]) -> plan.Job:
-    return replace(job, tasks=tuple(plan.without(task, kinds) for task in job.tasks))
+def _without(job: cases.Job, kinds: list[str]) -> cases.Job:
+    return replace(job, tasks=tuple(cases.without(task, kinds) for task in job.tasks))
 
 
-def _jobs(arguments: argparse.Namespace, gpu: bool) -> list[plan.Job]:
+def _jobs(arguments: argparse.Namespace, gpu: bool) -> list[cases.Job]:
     jobs = [
         replace(job, tasks=tuple(task for task in job.tasks if _is_wanted(task, arguments)))
-        for job in plan.jobs(gpu)
+        for job in cases.jobs(gpu)
         if not arguments.ranks or str(job.ranks) in arguments.ranks
     ]
-    barred = [kind for kinds in KINDS.values() for kind in kinds] if arguments.alone else []
+    barred = [*KINDS["cuda"], *KINDS["cpu"], cases.FLASHINFER] if arguments.alone else []
     return [_without(job, barred) for job in jobs if job.tasks]
 
 
 def _run_job(
-    job: plan.Job, log: results.Log, daemon: mps.Daemon, patience: float, deadline: float
+    job: cases.Job, log: results.Log, daemon: mps.Daemon, patience: float, deadline: float
 ) -> None:
     if job.setting != "mps":
         daemon.stop()
@@ -131,7 +131,7 @@ def _measure(arguments: argparse.Namespace) -> None:
     if not _binding.find():
         _binding.load()  # compiles it, which is no part of starting up
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # no import may initialise CUDA before a fork
-    if set(plan.END_TO_END) & set(arguments.only):
+    if set(cases.END_TO_END) & set(arguments.only):
         importlib.import_module("benchmarks.training")
     daemon = mps.Daemon()
     try:

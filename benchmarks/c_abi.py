@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks.plan import Job
+from benchmarks.cases import Job
 from benchmarks.results import Log
 from torch_mscc import _launch, _library
 from torch_mscc._bench import cores

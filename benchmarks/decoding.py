@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.cases import Task
 from benchmarks.comparison import require_close
-from benchmarks.plan import Task
 from torch_mscc._bench import gpu
 from torch_mscc._bench.agreement import everywhere
 from torch_mscc._bench.contenders import Group

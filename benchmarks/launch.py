@@ -9,7 +9,7 @@ import time
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
-from benchmarks import plan, rank
+from benchmarks import cases, rank
 from benchmarks.mps import Daemon
 from benchmarks.results import Log
 from torch_mscc import _launch
@@ -46,7 +46,7 @@ def _fork(orders: rank.Orders) -> None:
         process.kill()
 
 
-def _attempt(job: plan.Job, log: Log, patience: float, deadline: float) -> tuple[int, str]:
+def _attempt(job: cases.Job, log: Log, patience: float, deadline: float) -> tuple[int, str]:
     """The task at which the ranks stopped, and in whose turn."""
     with tempfile.TemporaryDirectory() as scratch:
         orders = rank.Orders(job, log, Path(scratch, "trail"), patience, deadline)
@@ -62,7 +62,7 @@ def _attempt(job: plan.Job, log: Log, patience: float, deadline: float) -> tuple
     return int(index), kind.strip()
 
 
-def run(job: plan.Job, log: Log, mps: Daemon, patience: float, deadline: float) -> None:
+def run(job: cases.Job, log: Log, mps: Daemon, patience: float, deadline: float) -> None:
     for _ in range(ATTEMPTS):
         if not job.tasks or time.monotonic() > deadline:
             return
@@ -79,4 +79,4 @@ def run(job: plan.Job, log: Log, mps: Daemon, patience: float, deadline: float) 
         mps.stop()  # a client that dies with kernels in flight leaves its server in doubt
         if not culprit:
             return
-        job = plan.remainder(job, index, culprit)
+        job = cases.remainder(job, index, culprit)

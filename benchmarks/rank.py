@@ -17,12 +17,12 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from benchmarks import plan
+from benchmarks import cases, flashinfer, usage
 from benchmarks.results import Log
 from torch_mscc import _launch, ext
 from torch_mscc._bench import command, contenders, cores, gpu
 from torch_mscc._bench.agreement import largest
-from torch_mscc._bench.contenders import OURS, Group
+from torch_mscc._bench.contenders import OURS, Contender, Group
 from torch_mscc._bench.named import Named
 from torch_mscc._bench.operations import Case
 from torch_mscc._bench.peers import Peers
@@ -36,12 +36,12 @@ ROUND_SECONDS = {"cuda": 0.004, "cpu": 0.01}
 EAGER_ROUND_SECONDS = 0.03
 # The host's cores pace these parts, and their rounds differ by more than the margins to be judged.
 NOISY_PARTS, NOISY_ROUNDS = ("eager", "train", "train_expandable", "cpu"), 35
-RELEASE_FROM = 64 * plan.MIB  # smaller cases leave little in torch's cache
+RELEASE_FROM = 64 * cases.MIB  # smaller cases leave little in torch's cache
 
 
 @dataclass
 class Orders:
-    job: plan.Job
+    job: cases.Job
     log: Log
     trail: Path  # where rank 0 keeps the number of the task, and whose turn it is
     patience: float
@@ -75,9 +75,14 @@ class Rank:
         self.startup = self._join()
         self.ours = contenders.ours(None)
         self.unmapped = Group(OURS, OURS, contenders.group_under(MSCC_CACHE_BYTES="0"))
+        few_blocks = contenders.group_under(MSCC_MAX_BLOCKS=str(cases.FEW_BLOCKS))
+        self.with_few_blocks = Group(OURS, OURS, few_blocks)
         sizes = [task.size for task in self.job.tasks]
         peers = partial(Peers, self.device, self.job.ranks, max(sizes), self.watchdog, self._note)
-        self.peers, self.peers_in_decoding = peers(), peers(narrow=True)
+        self.peers, self.peers_with_few_blocks = peers(), peers(cases.FEW_BLOCKS)
+        self.peers.makers[cases.FLASHINFER] = partial(flashinfer.FlashInfer, self.device)
+        # Blocks that wait for a late rank must leave room for that rank's matrix products.
+        self.peers_in_decoding = peers(64 // self.job.ranks if self.job.ranks > 2 else 0)
         self.timer = Timer(self.device, self.watchdog, self._note, ROUND_SECONDS[self.device.type])
 
     def _mark(self, kind: str) -> None:
@@ -95,7 +100,7 @@ class Rank:
         if self.log:
             self.log.add("setup", **{self.device.type: command.describe(self.device, 1)})
         if self.job.setting == "crowded":
-            cores.confine(cores.spread()[: plan.CROWDED_CORES])
+            cores.confine(cores.spread()[: cases.CROWDED_CORES])
         elif self.job.setting == "cpu" and self.job.nodes == 1:  # a network needs a second thread
             cores.take_one(self.number, self.job.ranks)
 
@@ -109,10 +114,10 @@ class Rank:
         dist.init_process_group(
             "mscc", store=store, rank=self.number, world_size=self.job.ranks, timeout=timeout
         )
-        (world := Group(OURS, OURS, dist.group.WORLD)).greet(self.device)
+        (world := Group(OURS, OURS, dist.group.WORLD)).first_call(self.device)
         return Timing(world, largest([(time.perf_counter() - began) * 1e6]), "")
 
-    def _start_up(self, task: plan.Task) -> list[Timing]:
+    def _start_up(self, task: cases.Task) -> list[Timing]:
         """The peer comes second, so whatever the two share is paid for by us."""
         dist.barrier()
         began = time.perf_counter()
@@ -123,30 +128,37 @@ class Rank:
     def _plans_and_their_models(self, size: int) -> list[Named]:
         """Each contender counts with the fastest of its algorithms."""
         native = ext.AlgorithmCollectionBuilder().build_default_algorithms()
-        kind, names = plan.STAGED, ["staged"]
-        if size <= plan.SMALL_SIZES[-1]:
-            kind, names = plan.PACKETS, ["packet", "allpair_packet"]
+        kind, names = cases.STAGED, ["staged"]
+        if size <= cases.SMALL_SIZES[-1]:
+            kind, names = cases.PACKETS, ["packet", "allpair_packet"]
         models = [native[f"default_allreduce_{name}"] for name in names]
         examples = plans_in(sorted(EXAMPLE_PLANS.glob("*.py")))
         group = self.ours.group
-        return [Named(plan.PLANS, plan.PLANS, group, examples), Named(kind, kind, group, models)]
+        return [Named(cases.PLANS, cases.PLANS, group, examples), Named(kind, kind, group, models)]
 
-    def _timer_for(self, task: plan.Task) -> Timer:
+    def _timer_for(self, task: cases.Task) -> Timer:
         timer = replace(self.timer, rounds=NOISY_ROUNDS) if task.part in NOISY_PARTS else self.timer
         return replace(timer, round_seconds=EAGER_ROUND_SECONDS) if task.part == "eager" else timer
 
-    def _collective(self, task: plan.Task) -> list[Timing]:
+    def _contenders(self, task: cases.Task) -> list[Contender]:
+        if task.part == "few_blocks":
+            return [self.with_few_blocks, *self.peers_with_few_blocks.get(task.peers)]
         ours = self.unmapped if task.part.startswith("staged") else self.ours
         field = [ours, *self.peers.get(task.peers)]
         if task.part == "plans":
             field += self._plans_and_their_models(task.size)
+        return [*map(usage.ThenKernel, field)] if task.part == "then_kernel" else field
+
+    def _collective(self, task: cases.Task) -> list[Timing]:
+        field = self._contenders(task)
         self.watchdog.turn(OURS)
         dtype = torch.bfloat16 if self.job.on_gpu else torch.float32
-        case = Case(task.op, task.size, dtype, self.device)
+        make = usage.ChangingCase if task.part == "eager" else Case
+        case = make(task.op, task.size, dtype, self.device)
         assert not self.expandable or _is_expandable(case.buffers.input)
         return self._timer_for(task).measure(case, field, task.graph)
 
-    def _end_to_end(self, task: plan.Task) -> list[Timing]:
+    def _end_to_end(self, task: cases.Task) -> list[Timing]:
         from benchmarks import decoding, training  # seconds of imports that others do not need
 
         peers = self.peers_in_decoding if task.part == "decode" else self.peers
@@ -159,9 +171,9 @@ class Rank:
                 entries.append(workload.entry(group))
         return self._timer_for(task).race(entries)
 
-    def _run(self, task: plan.Task) -> None:
+    def _run(self, task: cases.Task) -> None:
         self.watchdog.turn(OURS)
-        end_to_end = task.part in plan.END_TO_END
+        end_to_end = task.part in cases.END_TO_END
         if task.part.endswith("expandable") and not self.expandable:
             _use_expandable_segments()
             self.expandable = True
@@ -178,7 +190,7 @@ class Rank:
         gc.collect()  # never by itself: within a capture, it could destroy another graph
         if self.job.on_gpu and (end_to_end or task.size >= RELEASE_FROM):
             torch.cuda.empty_cache()
-        if task.part == "all_reduce" and task.size == plan.GPU_SIZES[-1]:
+        if task.part == "all_reduce" and task.size == cases.GPU_SIZES[-1]:
             rate = gpu.copy_rate()
             if self.log:
                 self.log.add("setup", copy_gbps=round(rate))
@@ -195,8 +207,8 @@ class Rank:
         self.watchdog.turn("")
         if self.job.on_gpu:
             torch.cuda.synchronize()
-        self.peers.close()
-        self.peers_in_decoding.close()
+        for peers in (self.peers, self.peers_with_few_blocks, self.peers_in_decoding):
+            peers.close()
         largest([0])
 
 

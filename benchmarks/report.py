@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.results import Results
-from benchmarks.targets import CEILING, COPY, COPY_SHARE, Verdict, verdicts
+from benchmarks.cases import FLASHINFER
+from benchmarks.results import Key, Results
+from benchmarks.targets import Verdict, verdicts
 from torch_mscc._bench.contenders import OURS
+from torch_mscc._bench.peers import KINDS
 from torch_mscc._units import spell_bytes
 
-MARKS = {"NCCL": "N", "NCCL window": "W", "torch symmetric": "S", "gloo": "G", "Open MPI": "M"}
 PLOTTED = {"all_reduce": "GPU, in a graph", "cpu": "CPU"}
 
 
@@ -16,23 +17,18 @@ def _figure(microseconds: float) -> str:
     return f"{microseconds:,.{2 if microseconds < 10 else 1 if microseconds < 100 else 0}f}"
 
 
-def _heading(verdict: Verdict) -> str:
-    key, target = verdict.key, verdict.target
-    names = {"decode": f"batch {key.size}", "startup": "start-up"}
-    names |= {"train": "step", "train_expandable": "step"}
-    goal = f"≥ {COPY_SHARE:.0%}" if COPY in target.yardsticks else f"≤ {target.limit:g}"
-    return f"{names.get(key.part) or spell_bytes(key.size)} ({goal})"
+def _case(key: Key) -> str:
+    if key.op == "decode":
+        return f"batch {key.size}"
+    size = spell_bytes(key.size) if key.size else ""
+    return size if key.op == "all_reduce" else f"{key.op} {size}".strip()
 
 
-def _cell(verdict: Verdict) -> str:
-    if verdict.ours is None:
-        return "**no figure**"
-    if verdict.theirs is None or verdict.ratio is None:
-        return _figure(verdict.ours)
-    mark = {**MARKS, CEILING: "allowed"}.get(str(verdict.yardstick), verdict.yardstick)
-    ratio = f"{1 / verdict.ratio:.1%}" if verdict.yardstick == COPY else f"{verdict.ratio:#.2g}"
-    outcome = "met" if verdict.met else "**NOT met**"
-    return f"{_figure(verdict.ours)} / {_figure(verdict.theirs)} {mark} = {ratio} {outcome}"
+def _judgement(verdict: Verdict) -> str:
+    if verdict.ratio is None:
+        return ""
+    missed = "" if verdict.met else ", **NOT met**"
+    return f"{verdict.ratio:.{3 if verdict.ratio < 0.1 else 2}f} ({verdict.target.limit:g}{missed})"
 
 
 def _line(cells: Iterable[object]) -> str:
@@ -40,21 +36,33 @@ def _line(cells: Iterable[object]) -> str:
 
 
 def _table(own: Sequence[Verdict]) -> list[str]:
-    headings = {v.key.size: _heading(v) for v in sorted(own, key=lambda v: v.key.size)}
-    cells = {(v.key.op, v.key.ranks, v.key.size): _cell(v) for v in own}
-    lines = [_line(["", "Ranks", *headings.values()]), "|---" * (len(headings) + 2) + "|"]
-    for op, ranks in sorted({(v.key.op, v.key.ranks) for v in own}):
-        lines.append(_line([op, ranks, *(cells.get((op, ranks, size), "") for size in headings)]))
+    """A row for each case: each contender's time, and then a ratio for each of its targets."""
+    rows: dict[Key, list[Verdict]] = {}
+    for verdict in sorted(own, key=lambda v: (v.key.op, v.key.ranks, v.key.size)):
+        rows.setdefault(verdict.key, []).append(verdict)
+    peers = list(dict.fromkeys(kind for verdict in own for kind in verdict.theirs))
+    widest = max(rows.values(), key=len)
+    against = (v.target.yardsticks for v in widest)
+    ratios = [
+        f"Ratio to {each[0]}" if len(each) == 1 < len(widest) else "Ratio" for each in against
+    ]
+    headings = ["Ranks", "Case", own[0].target.subject, *peers, *ratios]
+    lines = [_line(headings), "|---:" * len(headings) + "|"]
+    for key, judged in rows.items():
+        times = {kind: time for verdict in judged for kind, time in verdict.theirs.items()}
+        cells = [_figure(judged[0].ours) if judged[0].ours else "**no figure**"]
+        cells += [_figure(times[kind]) if kind in times else "" for kind in peers]
+        cells += [*map(_judgement, judged), *[""] * (len(widest) - len(judged))]
+        lines.append(_line([key.ranks, _case(key), *cells]))
     return lines
 
 
 def markdown(results: Results) -> str:
     found = verdicts(results)
-    legend = ", ".join(f"{mark}: {kind}" for kind, mark in MARKS.items())
     lines = [
         "; ".join(f"{name}: {value}" for name, value in results.setup.items()),
         "",
-        f"A cell is our µs / the peer's µs = their ratio; its heading has the target. {legend}.",
+        "Times are in µs. A ratio is ours over the fastest peer's, with its target in brackets.",
     ]
     for table in dict.fromkeys(verdict.target.table for verdict in found):
         lines += ["", f"### {table}", "", *_table([v for v in found if v.target.table == table])]
@@ -74,14 +82,14 @@ def plot(results: Results, path: Path) -> None:
     figure = Figure(figsize=(4.4 * columns, 3.6 * rows), layout="constrained")
     for number, (part, ranks) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number)
-        cases = {k.size: t for k, t in results.times.items() if (k.part, k.ranks) == (part, ranks)}
-        for colour, kind in enumerate((OURS, *MARKS)):
-            if sizes := sorted(size for size, times in cases.items() if kind in times):
+        series = {k.size: t for k, t in results.times.items() if (k.part, k.ranks) == (part, ranks)}
+        for colour, kind in enumerate((OURS, *KINDS["cuda"], FLASHINFER, *KINDS["cpu"])):
+            if sizes := sorted(size for size, times in series.items() if kind in times):
                 axes.loglog(
-                    sizes, [cases[size][kind] for size in sizes], f"C{colour}o-", label=kind
+                    sizes, [series[size][kind] for size in sizes], f"C{colour}o-", label=kind
                 )
         axes.set(title=f"all_reduce, {PLOTTED[part]}, {ranks} ranks", ylabel="time (µs)")
-        axes.set_xticks(list(cases), list(map(spell_bytes, cases)), rotation=45)
+        axes.set_xticks(list(series), list(map(spell_bytes, series)), rotation=45)
         axes.set_xticks([], minor=True)
         axes.grid(alpha=0.3)
         axes.legend()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.plan import Task
+from benchmarks.cases import Task
 
 FILE = "results.jsonl"
 

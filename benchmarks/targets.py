@@ -2,15 +2,25 @@
 
 from dataclasses import dataclass
 
-from benchmarks.plan import GLOO, KIB, MIB, NCCL, PACKETS, PLANS, STAGED
+from benchmarks.cases import (
+    FEW_BLOCKS,
+    FLASHINFER,
+    FLASHINFER_LARGEST,
+    GLOO,
+    KIB,
+    MIB,
+    NCCL,
+    PACKETS,
+    PLANS,
+    STAGED,
+)
 from benchmarks.results import Key, Results
 from torch_mscc._bench.contenders import OURS
 from torch_mscc._bench.nccl import LAYER
 from torch_mscc._bench.peers import KINDS
 
 # Yardsticks that are not contenders.
-COPY, CEILING, DEFAULT_ALLOCATOR = "copy", "ceiling", "default"
-COPY_SHARE, CEILING_US = 0.92, 400.0
+CEILING, CEILING_US, DEFAULT_ALLOCATOR = "allowed", 400.0, "default allocator"
 MPI = ("Open MPI",)
 
 
@@ -29,12 +39,11 @@ class Verdict:
     key: Key
     target: Target
     ours: float | None
-    yardstick: str | None
-    theirs: float | None
+    theirs: dict[str, float]  # of those yardsticks that have a time
 
     @property
     def ratio(self) -> float | None:
-        return self.ours / self.theirs if self.ours and self.theirs else None
+        return self.ours / min(self.theirs.values()) if self.ours and self.theirs else None
 
     @property
     def met(self) -> bool | None:
@@ -45,9 +54,14 @@ def targets(part: str, size: int) -> list[Target]:
     match part:
         case "all_reduce":
             limit = 0.5 if size <= 16 * KIB else 0.7 if size <= 4 * MIB else 1.0
-            peers = Target("In a graph, against the fastest peer", limit, KINDS["cuda"])
-            copy = Target("Against reading and writing each tensor once", 1 / COPY_SHARE, (COPY,))
-            return [peers, copy] if size == 256 * MIB else [peers]
+            table = "All-reduce in a graph"
+            engines = [Target(table, 1.0, (FLASHINFER,))] * (size <= FLASHINFER_LARGEST)
+            return [Target(table, limit, KINDS["cuda"]), *engines]
+        case "then_kernel":
+            table = "All-reduce and then a kernel of the user's, in a graph"
+            return [Target(table, 1.0, (*KINDS["cuda"], FLASHINFER))]
+        case "few_blocks":
+            return [Target(f"With {FEW_BLOCKS} blocks for both, in a graph", 1.0, NCCL)]
         case "collectives":
             limit = 0.5 if size <= 256 * KIB else 1.0
             return [Target("Other collectives in a graph", limit, KINDS["cuda"])]
@@ -57,7 +71,7 @@ def targets(part: str, size: int) -> list[Target]:
             native = PACKETS if size <= 16 * KIB else STAGED
             return [Target("The best example plan, in a graph", 1.3, (native,), PLANS)]
         case "eager":
-            return [Target("Eager", 0.3, NCCL)]
+            return [Target("Eager, on tensors that change", 0.5, NCCL)]
         case "staged" | "staged_collectives":
             return [Target("Staged, in a graph", 0.8, NCCL)]
         case "expandable":
@@ -77,8 +91,8 @@ def targets(part: str, size: int) -> list[Target]:
         case "train":
             return [Target("A step of training", 1.0, NCCL + GLOO)]
         case "cpu":
-            gloo = Target("CPU, against gloo", 0.05 if size <= 16 * KIB else 0.3, GLOO)
-            return [gloo] if size <= 16 * KIB else [gloo, Target("CPU, against Open MPI", 0.6, MPI)]
+            gloo = Target("CPU, through torch", 0.05 if size <= 16 * KIB else 0.3, GLOO)
+            return [gloo] if size <= 16 * KIB else [gloo, Target(gloo.table, 0.6, MPI)]
         case "c_abi":
             return [Target("CPU, through the C ABI", 1.0, MPI)]
         case "crowded":
@@ -97,12 +111,9 @@ def verdicts(results: Results) -> list[Verdict]:
     found = []
     for key, measured in results.times.items():
         times = {**measured, CEILING: CEILING_US}
-        if rate := results.setup.get("copy_gbps"):
-            times[COPY] = 2 * key.size * key.ranks / rate / 1000
         if ours := results.times.get(key._replace(part="all_reduce"), {}).get(OURS):
             times[DEFAULT_ALLOCATOR] = ours
         for target in targets(key.part, key.size):
-            present = [(times[kind], kind) for kind in target.yardsticks if kind in times]
-            theirs, kind = min(present) if present else (None, None)
-            found.append(Verdict(key, target, times.get(target.subject), kind, theirs))
+            theirs = {kind: times[kind] for kind in target.yardsticks if kind in times}
+            found.append(Verdict(key, target, times.get(target.subject), theirs))
     return found

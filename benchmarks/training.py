@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.attention import sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks.cases import Task
 from benchmarks.comparison import require_close
 from benchmarks.decoding import ATTENTION
-from benchmarks.plan import Task
 from torch_mscc._bench.agreement import everywhere
 from torch_mscc._bench.contenders import Group
 from torch_mscc._bench.timing import Entry

@@ -1,18 +1,19 @@
-"""The plan, the verdicts and the options of `python -m benchmarks`."""
+"""The cases, the targets and the options of `python -m benchmarks`."""
 
 import runpy
 
 import pytest
+import torch
+import torch.distributed as dist
 
-from benchmarks import plan, report, results, targets
+from benchmarks import cases, report, results, targets, usage
 from torch_mscc import _launch
-from torch_mscc._bench import symmetric
+from torch_mscc._bench import contenders, symmetric
 
 
 def saved(folder, part, size, times):
     folder.mkdir(exist_ok=True)
-    log, task = results.Log(folder), plan.Task(part, "all_reduce", size, ())
-    log.add("setup", copy_gbps=2**31 / 1e6)  # 4 ranks read and write 256 MiB each in 1,000 µs
+    log, task = results.Log(folder), cases.Task(part, "all_reduce", size, ())
     log.add_case("planned", task, 4)
     for kind, microseconds in times.items():
         log.add_time(task, 4, kind, kind, [0, microseconds, 1e9], "")
@@ -22,11 +23,15 @@ def saved(folder, part, size, times):
 @pytest.mark.parametrize(
     ("size", "times", "cells"),
     [
-        (16 << 10, {"mscc": 5, "NCCL": 30, "torch symmetric": 10}, ["5.00 / 10.0 S = 0.50 met"]),
-        (16 << 10, {"mscc": 6, "NCCL": 10}, ["(≤ 0.5)", "0.60 **NOT met**"]),
-        (4 << 20, {"mscc": 6, "NCCL": 10}, ["(≤ 0.7)", "0.60 met"]),
-        (256 << 20, {"mscc": 1100, "NCCL window": 1200}, ["W = 0.92 met", "90.9% **NOT met**"]),
-        (1024, {"mscc": 5}, ["| 5.00 |", "0 met, 0 NOT met, 1 not judged"]),
+        (
+            16 << 10,
+            {"mscc": 5, "NCCL": 30, "torch symmetric": 10},
+            ["| 5.00 | 30.0 | 10.0 | 0.50 (0.5) |"],
+        ),
+        (16 << 10, {"mscc": 6, "NCCL": 10}, ["0.60 (0.5, **NOT met**)"]),
+        (4 << 20, {"mscc": 6, "NCCL": 10, "FlashInfer": 5}, ["0.60 (0.7) | 1.20 (1, **NOT met**)"]),
+        (256 << 20, {"mscc": 1100, "NCCL window": 1200}, ["| 1,100 | 1,200 | 0.92 (1) |"]),
+        (1024, {"mscc": 5}, ["| 5.00 |", "0 met, 0 NOT met, 2 not judged"]),
         (1024, {}, ["**no figure**"]),
     ],
 )
@@ -42,12 +47,12 @@ def test_a_later_run_alone_is_judged_against_the_peers_of_an_earlier_one(tmp_pat
 
 
 def test_every_planned_case_has_a_target():
-    assert all(targets.targets(t.part, t.size) for job in plan.jobs(gpu=True) for t in job.tasks)
+    assert all(targets.targets(t.part, t.size) for job in cases.jobs(gpu=True) for t in job.tasks)
 
 
 def test_the_part_for_nodes_splits_its_ranks_for_both_libraries():
-    jobs = [job for job in plan.jobs(gpu=True) if plan.is_among(job.tasks[0], ["nodes"])]
-    assert [job.layout for job in jobs] == ["1+1 ranks", "2+2 ranks"] * 2
+    jobs = [job for job in cases.jobs(gpu=True) if cases.is_among(job.tasks[0], ["nodes"])]
+    assert [job.layout for job in jobs] == ["2+2 ranks"] * 2
     ranks = [_launch.rank_environment(1, rank, 4, nodes=2) for rank in range(4)]
     for name in ("MSCC_HOST_ID", "NCCL_HOSTID"):
         assert [rank[name] for rank in ranks] == ["node0", "node0", "node1", "node1"]
@@ -55,12 +60,25 @@ def test_the_part_for_nodes_splits_its_ranks_for_both_libraries():
 
 
 def test_a_failure_costs_a_peer_its_sweep_and_leaves_the_rest():
-    job = plan.Job("mps", 2, plan.UNDER_MPS)
+    job = cases.Job("mps", 2, cases.UNDER_MPS)
     index = next(i for i, task in enumerate(job.tasks) if task.op == "all_gather") + 1
-    rest = plan.remainder(job, index, "torch symmetric").tasks
+    rest = cases.remainder(job, index, "torch symmetric").tasks
     assert len(rest) == len(job.tasks) - index
     assert {task.op for task in rest if "torch symmetric" in task.peers} == {"reduce_scatter"}
-    assert plan.remainder(job, index, "mscc").tasks[0].op == "reduce_scatter"
+    assert cases.remainder(job, index, "mscc").tasks[0].op == "reduce_scatter"
+
+
+@pytest.mark.ranks(2)
+def test_calls_on_changing_tensors_take_each_in_turn_and_the_checked_one_first():
+    case = usage.ChangingCase("all_reduce", 1024, torch.float32, torch.device("cpu"))
+    (method,) = contenders.Group("mscc", "mscc", dist.group.WORLD).methods(case)
+    for _ in range(usage.TENSORS - 1):
+        method.call()
+    reduced = [torch.equal(tensor, case.expected) for tensor in case.tensors]
+    assert reduced == [True] * (usage.TENSORS - 1) + [False]
+    case.reset(method.buffers)
+    method.call()
+    assert case.is_right(method.buffers)
 
 
 def test_the_grids_of_torchs_symmetric_kernels_are_known():

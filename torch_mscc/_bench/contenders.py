@@ -54,7 +54,7 @@ class Group(Contender):
         call = functools.partial(case.operation.call, case.buffers, self.group)
         return [Method(case.buffers, call)]
 
-    def greet(self, device: torch.device) -> None:
+    def first_call(self, device: torch.device) -> None:
         """A first small all-reduce, up to its result on the host."""
         dist.all_reduce(ones := torch.ones(256).to(device), group=self.group)
         if ones.cpu().ne(self.group.size()).any():

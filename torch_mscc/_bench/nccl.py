@@ -44,11 +44,10 @@ def _version() -> int:
     return version.value
 
 
-def group(device: torch.device, sharers: int, narrow: bool = False) -> Group:
+def group(device: torch.device, sharers: int, blocks: int = 0) -> Group:
     """Has given its first result, since torch connects at the first call.
 
-    With `narrow`, the blocks that wait for a late rank leave half of a shared GPU to that rank's
-    own kernels. Without, a large matrix product may never find room there.
+    It uses at most `blocks`, if that is given.
     """
     if not dist.is_nccl_available():
         raise Unable("this torch has no NCCL")
@@ -61,12 +60,14 @@ def group(device: torch.device, sharers: int, narrow: bool = False) -> Group:
                 "NCCL before 2.30 cannot run ranks that share a GPU; LD_PRELOAD a later one"
             )
         os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
-        options.config.max_ctas = 64 // sharers if narrow and sharers > 2 else 128 // sharers
+        options.config.max_ctas = 128 // sharers
         options.config.cga_cluster_size = 0
+    if blocks:
+        options.config.max_ctas = blocks
     options._timeout = TIMEOUT
     name = f"NCCL {version // 10000}.{version // 100 % 100}.{version % 100}"
     contender = Group("NCCL", name, new_group("nccl", options))
-    contender.greet(device)
+    contender.first_call(device)
     return contender
 
 

@@ -20,16 +20,13 @@ class Peers:
         largest: int,
         watchdog: Watchdog,
         note: Callable[[str], None],
-        narrow: bool = False,
+        nccl_blocks: int = 0,
     ) -> None:
-        """`sharers` ranks use one GPU, and no buffer has more than `largest` bytes.
-
-        `narrow` is as for `nccl.group`.
-        """
+        """`sharers` ranks use one GPU, and no buffer has more than `largest` bytes."""
         self.watchdog, self.note = watchdog, note
         self.made: dict[str, Contender | None] = {}
         self.makers: dict[str, Callable[[], Contender]] = {
-            "NCCL": lambda: nccl.group(device, sharers, narrow),
+            "NCCL": lambda: nccl.group(device, sharers, nccl_blocks),
             "NCCL window": lambda: nccl.Window(self._nccl(), device, largest),
             "torch symmetric": lambda: symmetric.Symmetric(device, sharers, largest),
             nccl.LAYER: nccl.Layer,

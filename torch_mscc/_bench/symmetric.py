@@ -2,6 +2,7 @@
 
 import math
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,22 +20,26 @@ def blocks(size: int, threads: int, splits: int) -> int:
     return min(math.ceil(size / splits / threads / math.gcd(size, WIDEST_ACCESS)), MOST_BLOCKS)
 
 
+def allocate(device: torch.device, sharers: int, size: int) -> tuple[torch.Tensor, Any]:
+    """Bytes that all ranks map, and the handle that says where."""
+    import torch.distributed._symmetric_memory as symmetric_memory
+
+    if sharers > 1:
+        os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
+        os.environ.setdefault("TORCH_SYMM_MEM_DISABLE_MULTICAST", "1")
+    assert dist.group.WORLD is not None
+    memory = everywhere(lambda: symmetric_memory.empty(size, dtype=torch.uint8, device=device))
+    return memory, symmetric_memory.rendezvous(memory, dist.group.WORLD.group_name)
+
+
 class Symmetric(Contender):
     def __init__(self, device: torch.device, sharers: int, largest: int) -> None:
-        import torch.distributed._symmetric_memory as symmetric_memory
-
         super().__init__("torch symmetric", "torch symmetric")
-        if sharers > 1:
-            os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-            os.environ.setdefault("TORCH_SYMM_MEM_DISABLE_MULTICAST", "1")
         # Blocks wait for their counterparts on all ranks, and one can take all registers of an SM.
         self.room = torch.cuda.get_device_properties(device).multi_processor_count // sharers
         assert dist.group.WORLD is not None
         self.group_name = dist.group.WORLD.group_name
-        self.memory = everywhere(
-            lambda: symmetric_memory.empty(largest, dtype=torch.uint8, device=device)
-        )
-        self.handle = symmetric_memory.rendezvous(self.memory, self.group_name)
+        self.memory, self.handle = allocate(device, sharers, largest)
 
     def methods(self, case: Case) -> list[Method]:
         ops, group = torch.ops.symm_mem, self.group_name

@@ -8,15 +8,20 @@ from torch_mscc._bench.peers import KINDS
 
 KIB, MIB = 1 << 10, 1 << 20
 GPU_SIZES = (KIB, 16 * KIB, 256 * KIB, MIB, 4 * MIB, 32 * MIB, 256 * MIB)
-CPU_SIZES, SMALL_SIZES = GPU_SIZES[:-1], GPU_SIZES[:2]
+SMALL_SIZES, LARGE_SIZES = GPU_SIZES[:2], GPU_SIZES[-2:]
+FEW_SIZES, CPU_SIZES = (16 * KIB, MIB, 32 * MIB), (KIB, 256 * KIB, 4 * MIB, 32 * MIB)
+DECODING_SIZES = (16 * KIB, 256 * KIB, MIB)  # 1, 16 and 64 tokens of 8,192 elements
+FEW_BLOCKS = 16  # about what NCCL takes on NVLink, so that it leaves the GPU to computing
 BATCHES = (1, 8, 64)
 RANKS, CPU_RANKS = (2, 4, 8), (2, 8)
+USUAL_RANKS, PARTS_FOR_ALL_RANKS = 4, ("eager", "all_reduce", "decode")
 CROWDED_RANKS, CROWDED_CORES = 4, 2
-NODES, NODE_RANKS, NODE_SIZES = 2, (2, 4), (KIB, 16 * KIB, 256 * KIB, 4 * MIB, 32 * MIB)
+NODES = 2
 OTHERS = ("all_gather", "reduce_scatter", "all_to_all", "broadcast")
 TRAINING, END_TO_END = ("DDP", "FSDP2"), ("decode", "train", "train_expandable")
 PLANS, PACKETS, STAGED = "plans", "packets", "staged"  # contenders of our own
 NCCL, GLOO = ("NCCL",), ("gloo",)
+FLASHINFER, FLASHINFER_LARGEST = "FlashInfer", 4 * MIB  # engines use NCCL for more
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,11 @@ def _sweep(
     return [Task(part, op, size, peers, graph) for op in ops for size in sizes]
 
 
+def _against_all_peers(part: str, sizes: Collection[int]) -> list[Task]:
+    peers = [(*KINDS["cuda"], *[FLASHINFER] * (size <= FLASHINFER_LARGEST)) for size in sizes]
+    return [Task(part, "all_reduce", *both, True) for both in zip(sizes, peers, strict=True)]
+
+
 def _end_to_end(peers: tuple[str, ...], graph: bool) -> list[Task]:
     return [
         *_sweep("decode", ["decode"], BATCHES, peers, graph),
@@ -62,15 +72,17 @@ def _end_to_end(peers: tuple[str, ...], graph: bool) -> list[Task]:
 UNDER_MPS = (
     Task("startup", "all_reduce", KIB, NCCL),
     *_sweep("eager", ["all_reduce"], SMALL_SIZES, NCCL, False),
-    *_sweep("all_reduce", ["all_reduce"], GPU_SIZES, KINDS["cuda"], True),
-    *_sweep("nccl_layer", ["all_reduce"], GPU_SIZES, (LAYER,), True),
+    *_against_all_peers("all_reduce", GPU_SIZES),
+    *_against_all_peers("then_kernel", DECODING_SIZES),
+    *_sweep("few_blocks", ["all_reduce"], LARGE_SIZES, NCCL, True),
+    *_sweep("nccl_layer", ["all_reduce"], FEW_SIZES, (LAYER,), True),
     *_sweep("plans", ["all_reduce"], (16 * KIB, 32 * MIB), (), True),
-    *_sweep("collectives", OTHERS[:2], GPU_SIZES, KINDS["cuda"], True),
-    *_sweep("collectives", OTHERS[2:], GPU_SIZES, ("NCCL", "NCCL window"), True),
-    *_sweep("send_recv", ["send_recv"], GPU_SIZES, NCCL, True),
+    *_sweep("collectives", OTHERS[:2], FEW_SIZES, KINDS["cuda"], True),
+    *_sweep("collectives", OTHERS[2:], FEW_SIZES, ("NCCL", "NCCL window"), True),
+    *_sweep("send_recv", ["send_recv"], FEW_SIZES, NCCL, True),
     *_end_to_end(NCCL, True),
-    *_sweep("staged", ["all_reduce"], GPU_SIZES, NCCL, True),
-    *_sweep("staged_collectives", OTHERS, GPU_SIZES, NCCL, True),
+    *_sweep("staged", ["all_reduce"], GPU_SIZES[-3:], NCCL, True),
+    *_sweep("staged_collectives", OTHERS, FEW_SIZES, NCCL, True),
     *_sweep("expandable", ["all_reduce"], GPU_SIZES[-3:], (), True),
     *_sweep("train_expandable", TRAINING, [0], NCCL, False),
 )
@@ -78,14 +90,14 @@ WITHOUT_MPS = (
     Task("no_mps", "all_reduce", KIB, (), graph=True),
     Task("no_mps_eager", "all_reduce", KIB, ()),
 )
-CROWDED = tuple(_sweep("crowded", ["all_reduce"], CPU_SIZES, GLOO, False))
+CROWDED = tuple(_sweep("crowded", ["all_reduce"], CPU_SIZES[:-1], GLOO, False))
 ON_CPU = tuple(_sweep("cpu", ["all_reduce"], CPU_SIZES, KINDS["cpu"], False))
 C_ABI = tuple(_sweep("c_abi", ["all_reduce"], SMALL_SIZES, ("Open MPI",), False))
 NODES_UNDER_MPS = (
-    *_sweep("nodes_eager", ["all_reduce"], NODE_SIZES, NCCL, False),
-    *_sweep("nodes_graph", ["all_reduce"], NODE_SIZES, NCCL, True),
+    *_sweep("nodes_eager", ["all_reduce"], FEW_SIZES, NCCL, False),
+    *_sweep("nodes_graph", ["all_reduce"], FEW_SIZES, NCCL, True),
 )
-NODES_ON_CPU = tuple(_sweep("nodes_cpu", ["all_reduce"], NODE_SIZES, GLOO, False))
+NODES_ON_CPU = tuple(_sweep("nodes_cpu", ["all_reduce"], FEW_SIZES, GLOO, False))
 TASKS = UNDER_MPS + WITHOUT_MPS + CROWDED + ON_CPU + C_ABI + NODES_UNDER_MPS + NODES_ON_CPU
 PARTS = (*dict.fromkeys(task.part for task in TASKS), "nodes")
 
@@ -97,12 +109,16 @@ def is_among(task: Task, parts: Collection[str]) -> bool:
 
 def jobs(gpu: bool) -> list[Job]:
     """With no GPU, the end-to-end steps run on the CPU. Jobs that fork precede those of mpirun."""
-    on_gpu = [Job("no_mps", 2, WITHOUT_MPS), *(Job("mps", ranks, UNDER_MPS) for ranks in RANKS)]
-    on_gpu += [Job("mps", ranks, NODES_UNDER_MPS, NODES) for ranks in NODE_RANKS]
+    chief = tuple(task for task in UNDER_MPS if task.part in PARTS_FOR_ALL_RANKS)
+    on_gpu = [
+        Job("no_mps", 2, WITHOUT_MPS),
+        *(Job("mps", ranks, UNDER_MPS if ranks == USUAL_RANKS else chief) for ranks in RANKS),
+        Job("mps", USUAL_RANKS, NODES_UNDER_MPS, NODES),
+    ]
     return [
         *(on_gpu if gpu else [Job("cpu", 2, tuple(_end_to_end(GLOO, False)))]),
         Job("crowded", CROWDED_RANKS, CROWDED),
-        *(Job("cpu", ranks, NODES_ON_CPU, NODES) for ranks in NODE_RANKS),
+        Job("cpu", USUAL_RANKS, NODES_ON_CPU, NODES),
         *(Job("cpu", ranks, ON_CPU) for ranks in CPU_RANKS),
         *(Job("c_abi", ranks, C_ABI) for ranks in CPU_RANKS),
     ]
