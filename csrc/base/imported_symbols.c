@@ -63,37 +63,37 @@ static bool is_within(const object *self, const void *address) {
     return (uintptr_t)address >= self->map->l_addr && (uintptr_t)address < self->end;
 }
 
-static mscc_status rewrite(const object *self, _Atomic(void *) *entry, const redirection *hints) {
-    if (*entry == hints->hook) return MSCC_OK;
+static mscc_status rewrite(const object *self, _Atomic(void *) *entry, const redirection *task) {
+    if (*entry == task->hook) return MSCC_OK;
     /* With lazy binding, an entry leads to a stub of the object's own until its first call. */
-    void *target = is_within(self, *entry) ? hints->global : *entry;
-    if (!target || is_within(self, target) || (*hints->original && *hints->original != target)) {
+    void *target = is_within(self, *entry) ? task->global : *entry;
+    if (!target || is_within(self, target) || (*task->original && *task->original != target)) {
         return mscc_fail(MSCC_ERR_UNSUPPORTED, "its %s is not one that can be redirected",
-                         hints->symbol);
+                         task->symbol);
     }
-    *hints->original = target;
+    *task->original = target;
     const uintptr_t page = page_of((uintptr_t)entry);
     const bool is_read_only = page >= self->read_only_start && page < self->read_only_end;
     if (is_read_only && mprotect((void *)page, (size_t)getpagesize(), PROT_READ | PROT_WRITE) != 0)
         return mscc_fail_errno("redirect a function");
-    *entry = hints->hook;
+    *entry = task->hook;
     if (is_read_only) mprotect((void *)page, (size_t)getpagesize(), PROT_READ);
     return MSCC_OK;
 }
 
 static mscc_status rewrite_all(const object *self, Elf64_Sxword table, Elf64_Sxword size,
-                               redirection *hints) {
+                               redirection *task) {
     const Elf64_Sym *symbols = table_of(self, DT_SYMTAB);
     const char *names = table_of(self, DT_STRTAB);
     const Elf64_Rela *relocations = table_of(self, table);
     for (size_t i = 0, count = value_of(self, size) / sizeof *relocations; i < count; i++) {
         const uint64_t info = relocations[i].r_info, type = ELF64_R_TYPE(info);
         if ((type != CALL_ENTRY && type != ADDRESS_ENTRY) ||
-            strcmp(names + symbols[ELF64_R_SYM(info)].st_name, hints->symbol) != 0) {
+            strcmp(names + symbols[ELF64_R_SYM(info)].st_name, task->symbol) != 0) {
             continue;
         }
-        MSCC_TRY(rewrite(self, (void *)(self->map->l_addr + relocations[i].r_offset), hints));
-        hints->entries++;
+        MSCC_TRY(rewrite(self, (void *)(self->map->l_addr + relocations[i].r_offset), task));
+        task->entries++;
     }
     return MSCC_OK;
 }
@@ -106,14 +106,14 @@ mscc_status mscc_redirect_import(const char *library, const char *symbol, void *
     object self = {0};
     dlinfo(handle, RTLD_DI_LINKMAP, (void *)&self.map);
     dl_iterate_phdr(read_segments, &self);
-    redirection hints = {symbol, hook, dlsym(RTLD_DEFAULT, symbol), original, 0};
+    redirection task = {symbol, hook, dlsym(RTLD_DEFAULT, symbol), original, 0};
     dlclose(handle);
 
     pthread_mutex_lock(&lock);
-    mscc_status status = rewrite_all(&self, DT_JMPREL, DT_PLTRELSZ, &hints);
-    if (status == MSCC_OK) status = rewrite_all(&self, DT_RELA, DT_RELASZ, &hints);
+    mscc_status status = rewrite_all(&self, DT_JMPREL, DT_PLTRELSZ, &task);
+    if (status == MSCC_OK) status = rewrite_all(&self, DT_RELA, DT_RELASZ, &task);
     pthread_mutex_unlock(&lock);
-    if (status != MSCC_OK || hints.entries != 0) return status;
+    if (status != MSCC_OK || task.entries != 0) return status;
     return mscc_fail(MSCC_ERR_UNSUPPORTED, "%s does not import %s", library ?: "the program",
                      symbol);
 }

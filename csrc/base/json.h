@@ -35,7 +35,7 @@ typedef struct mscc_document {
 
 /* Both accept only an object whose "format" is `format`, and whose "version" is at most `version`.
  * `origin` and `path` must outlive the document, which must be closed even after a failure. An
- * empty origin leaves places out of messages. */
+ * empty origin leaves locations out of messages. */
 mscc_status mscc_document_parse(const char *text, size_t bytes, const char *origin,
                                 const char *format, int version, mscc_document *document);
 mscc_status mscc_document_read(const char *path, const char *format, int version,

@@ -64,12 +64,12 @@ static bool takes_code_unit(reader *self, uint32_t *unit) {
 
 /* Writes UTF-8, which is never longer than the escape. */
 static bool unescape(reader *self, char **out) {
-    static const char oob_entries[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
-    const char *letter = self->at[1] ? strchr(oob_entries, self->at[1]) : NULL;
+    static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
+    const char *letter = self->at[1] ? strchr(letters, self->at[1]) : NULL;
     uint32_t point = 0, low = 0;
     if (letter) {
         self->at += 2;
-        point = (uint32_t)meanings[letter - oob_entries];
+        point = (uint32_t)meanings[letter - letters];
     } else if (!takes_code_unit(self, &point) || point == 0) {
         return false;
     } else if (point >> 10 == 0xd800 >> 10) {

@@ -8,12 +8,12 @@
 #include "plans/error_text.h"
 
 enum {
-    ROOMS = MSCC_BUFFER_KINDS, /* a buffer of the binder's own: see MSCC_A_ROOM */
+    ROOMS = MSCC_BUFFER_KINDS, /* a buffer that only lowering uses: see MSCC_A_ROOM */
     NARROW = 4,                /* the batch of a kernel that is for any plan */
     MOST_USES = 64,
 };
 
-/* A chunk in one step of a script. */
+/* A chunk in one step of the bytecode. */
 typedef struct operand {
     uint32_t word;
     mscc_chunk chunk;
@@ -29,9 +29,9 @@ typedef struct lowering {
     mscc_role *role;
     mscc_bytecode *bytecode;
     int rank;
-    bool sums_words, has_heard, has_too_many_partners;
+    bool sums_words, has_headers, has_too_many_partners;
     bool sums_plain_words; /* more of them than a step can have */
-    uint32_t length;       /* which may be more than the script holds */
+    uint32_t length;       /* which may be more than the bytecode holds */
 
     /* The step that is being put together. */
     mscc_action action;
@@ -54,7 +54,7 @@ uint32_t mscc_schedule_needs(const mscc_schedule *schedule) {
            (has_port ? MSCC_HAS_PORT : 0);
 }
 
-/* ---- Steps of a script ----------------------------------------------------------------------- */
+/* ---- Steps of the bytecode ------------------------------------------------------------------- */
 
 static void append(lowering *self, uint32_t word) {
     if (self->length < MSCC_BYTECODE_WORDS) self->bytecode->code[self->length] = word;
@@ -75,7 +75,7 @@ static int count_plain(const operand *operands, int count) {
     return plain;
 }
 
-/* Says in a fan's or a sum's flags which operands are no packets. */
+/* Says in a fan's or a sum's flags which operands are not packets. */
 static void flag_plain_operands(lowering *self) {
     self->sums_plain_words |=
         count_plain(self->from, self->sources) > 1 || count_plain(self->to, self->targets) > 1;
@@ -166,11 +166,11 @@ static void make_way(lowering *self, mscc_action action, bool may_join, const op
     self->use_count += count;
 }
 
-static void hear(lowering *self) {
-    if (self->has_heard) return;
+static void wait_for_headers(lowering *self) {
+    if (self->has_headers) return;
     close_step(self);
     append(self, MSCC_WORD(MSCC_A_STEP, MSCC_WAITS_HEADERS, 0, 0, 0));
-    self->has_heard = true;
+    self->has_headers = true;
 }
 
 static void add_move(lowering *self, operand from, operand to) {
@@ -178,7 +178,7 @@ static void add_move(lowering *self, operand from, operand to) {
     const mscc_action action = MSCC_KIND_OF(to.word) == MSCC_A_NET_PORT ? MSCC_POSTS_PUTS
                                : on_words                               ? MSCC_FANS_WORDS
                                                                         : MSCC_MOVES_RANGES;
-    if (!is_plain(from)) hear(self);
+    if (!is_plain(from)) wait_for_headers(self);
     make_way(self, action, can_join(self, action, from, to), &from, 1, &to, 1);
     const bool fans = self->action == MSCC_FANS_WORDS && self->sources == 1;
     if (fans && from.word != self->from[0].word) self->action = batch_for(from, to);
@@ -200,7 +200,7 @@ static void add_reduction(lowering *self, const mscc_step *step, const operand *
 
 /* ---- Steps of a plan ------------------------------------------------------------------------- */
 
-/* A mate's place, or a far rank's among the partners. */
+/* A local peer's local rank, or a remote rank's index in `role->partner`. */
 static uint32_t peer_for(lowering *self, int rank) {
     mscc_role *role = self->role;
     if (!mscc_is_remote(self->schedule, self->rank, rank)) return self->schedule->place_of[rank];
@@ -269,7 +269,7 @@ static void add_data_step(lowering *self, const mscc_step *step) {
     if (step->verb != MSCC_DO_REDUCE) {
         for (int i = 0; i < step->targets; i++) add_move(self, all[0], to[i]);
     } else if (self->sums_words) {
-        hear(self);
+        wait_for_headers(self);
         add_reduction(self, step, all, to, step->targets);
     } else {
         add_unpacked_reduction(self, step, all, to);
@@ -302,9 +302,9 @@ static void add_signal_step(lowering *self, const mscc_step *step, bool alone) {
 static void add_team(lowering *self, int team) {
     const mscc_schedule *schedule = self->schedule;
     self->use_count = self->first_open_use = 0;
-    self->has_heard = false;
+    self->has_headers = false;
     self->owes_sync = (mscc_schedule_needs(schedule) & MSCC_HAS_RANGES) != 0;
-    if (self->owes_sync) hear(self);
+    if (self->owes_sync) wait_for_headers(self);
     for (int i = 0; i < schedule->step_count; i++) {
         const mscc_step *step = &schedule->steps[schedule->order[i]];
         if (step->rank != self->rank || (team >= 0 && step->team != team)) continue;
@@ -315,10 +315,10 @@ static void add_team(lowering *self, int team) {
         }
     }
     close_step(self);
-    hear(self);
+    wait_for_headers(self);
 }
 
-static mscc_status bind_bytecode(const mscc_schedule *schedule, int rank, mscc_casting casting) {
+static mscc_status lower_bytecode(const mscc_schedule *schedule, int rank, mscc_casting casting) {
     mscc_role *role = &schedule->roles[rank];
     mscc_bytecode *bytecode = &role->bytecodes[casting];
     lowering self = {.schedule = schedule,
@@ -356,7 +356,7 @@ mscc_status mscc_schedule_bind(mscc_schedule *schedule) {
     if (!schedule->roles) return mscc_fail_errno("load a plan");
     for (int rank = 0; rank < schedule->sizes.ranks; rank++) {
         for (int casting = 0; casting < MSCC_IN_WORDS + only_words; casting++)
-            MSCC_TRY(bind_bytecode(schedule, rank, (mscc_casting)casting));
+            MSCC_TRY(lower_bytecode(schedule, rank, (mscc_casting)casting));
     }
     return MSCC_OK;
 }

@@ -1,4 +1,4 @@
-/* Turns a proved plan into each rank's scripts. It merges neighbouring steps that can run side by
+/* Turns a proved plan into each rank's bytecode. It merges neighbouring steps that can run side by
  * side, and puts a barrier only before a step that needs what other lanes have done. */
 #pragma once
 

@@ -212,14 +212,14 @@ static mscc_status read_programs(mscc_schedule *schedule, const mscc_json *root)
 }
 
 static mscc_status read_heading(mscc_schedule *schedule, const mscc_json *root) {
-    static const char oob_entries[] =
+    static const char letters[] =
         "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.";
     mscc_collective *collective = &schedule->algorithm.collective;
     const char *name = NULL;
     MSCC_TRY(mscc_json_expect_keys(
         root, "format|version|name|collective|nodes|teams|chunks|sets|programs"));
     MSCC_TRY(mscc_json_string(root, "name", &name));
-    if (!*name || strlen(name) >= sizeof schedule->name || name[strspn(name, oob_entries)]) {
+    if (!*name || strlen(name) >= sizeof schedule->name || name[strspn(name, letters)]) {
         return mscc_json_fail(mscc_json_member(root, "name"),
                               "a plan's name has 1 to %zu letters, digits, and any of _-.",
                               sizeof schedule->name - 1);
@@ -238,9 +238,9 @@ static mscc_status read_heading(mscc_schedule *schedule, const mscc_json *root) 
         schedule->chunks * (*collective == MSCC_REDUCE_SCATTER ? ranks : 1);
     schedule->counts[MSCC_OUTPUT] = schedule->chunks * (*collective == MSCC_ALL_GATHER ? ranks : 1);
     for (int node = 0, rank = 0; node < schedule->sizes.nodes; node++) {
-        for (int place = 0; place < schedule->sizes.of[node]; place++, rank++) {
+        for (int local_rank = 0; local_rank < schedule->sizes.of[node]; local_rank++, rank++) {
             schedule->node_of[rank] = (uint8_t)node;
-            schedule->place_of[rank] = (uint8_t)place;
+            schedule->place_of[rank] = (uint8_t)local_rank;
         }
     }
     return MSCC_OK;

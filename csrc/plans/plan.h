@@ -1,5 +1,5 @@
-/* A plan, as its file describes it (docs/plans.md). It is read, proved, and then bound to scripts.
- * Its ranks are numbered node by node. */
+/* A plan, as its file describes it (docs/plans.md). It is read, proved, and then lowered to
+ * bytecode. Its ranks are numbered node by node. */
 #pragma once
 
 #include "base/json.h"
@@ -43,7 +43,7 @@ typedef struct mscc_chunk {
 } mscc_chunk;
 
 typedef struct mscc_step {
-    const mscc_json *origin; /* until the plan has been bound */
+    const mscc_json *origin; /* until the plan has been lowered */
     uint8_t verb, rank, team, number;
     uint8_t sources, targets, peer_team;
     uint8_t position; /* these two from the prover: which chunk of a block it works on, */
@@ -57,7 +57,7 @@ typedef struct mscc_node_sizes {
     uint8_t of[MSCC_PLAN_RANKS];
 } mscc_node_sizes;
 
-/* A rank's scripts: with the plan's teams, with one in their place, and with sums of words. */
+/* A rank's bytecodes: with the plan's teams, with one in their place, and with sums of words. */
 typedef enum mscc_casting { MSCC_TEAMED, MSCC_ALONE, MSCC_IN_WORDS, MSCC_CASTINGS } mscc_casting;
 
 typedef struct mscc_role {
@@ -70,7 +70,7 @@ typedef struct mscc_schedule {
     mscc_algorithm algorithm;
     struct mscc_schedule *next;
     char name[48];
-    uint64_t fingerprint; /* of all but names, notes and places */
+    uint64_t fingerprint; /* of all but names, notes and source locations */
     mscc_node_sizes sizes;
     uint8_t node_of[MSCC_PLAN_RANKS], place_of[MSCC_PLAN_RANKS];
     int teams, chunks, sets;
@@ -107,7 +107,7 @@ static inline int mscc_peer_thread(const mscc_schedule *schedule, const mscc_ste
     return mscc_thread(schedule, step->chunks[i].rank, step->peer_team);
 }
 
-/* How many signals a pass has on the way that peer `i` of a signal or wait is on. */
+/* How many signals a pass has between the thread of a signal or wait and that of its peer `i`. */
 static inline uint8_t *mscc_signals_of(const mscc_schedule *schedule, const mscc_step *step,
                                        int i) {
     const int own = mscc_thread(schedule, step->rank, step->team);

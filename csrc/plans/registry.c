@@ -20,7 +20,7 @@ const mscc_schedule *mscc_schedule_of(const mscc_algorithm *algorithm) {
     return algorithm->run == run_as_plan ? algorithm->context : NULL;
 }
 
-static mscc_status prove_and_bind(mscc_schedule *schedule, const mscc_json *root) {
+static mscc_status prove_and_lower(mscc_schedule *schedule, const mscc_json *root) {
     MSCC_TRY(mscc_schedule_prove(schedule, root));
     MSCC_TRY(mscc_schedule_bind(schedule));
     schedule->algorithm = (mscc_algorithm){sizeof(mscc_algorithm), schedule->algorithm.collective,
@@ -30,7 +30,7 @@ static mscc_status prove_and_bind(mscc_schedule *schedule, const mscc_json *root
 
 mscc_status mscc_schedule_compile(const mscc_json *root, mscc_schedule *schedule) {
     MSCC_TRY(mscc_schedule_read(root, schedule));
-    return prove_and_bind(schedule, root);
+    return prove_and_lower(schedule, root);
 }
 
 static mscc_status keep(const mscc_json *root, const mscc_schedule **out) {
@@ -40,7 +40,7 @@ static mscc_status keep(const mscc_json *root, const mscc_schedule **out) {
     while (known &&
            (known->fingerprint != fresh->fingerprint || strcmp(known->name, fresh->name) != 0))
         known = known->next;
-    if (status == MSCC_OK && !known) status = prove_and_bind(fresh, root);
+    if (status == MSCC_OK && !known) status = prove_and_lower(fresh, root);
     if (status != MSCC_OK || known) {
         mscc_schedule_free(fresh);
         free(fresh);

@@ -4,7 +4,7 @@
 
 #include "plans/plan.h"
 
-/* Reads, proves and binds. The result must be freed even after a failure. */
+/* Reads, proves and lowers. The result must be freed even after a failure. */
 mscc_status mscc_schedule_compile(const mscc_json *root, mscc_schedule *schedule);
 
 mscc_status mscc_schedule_load(const char *path, const mscc_schedule **schedule);

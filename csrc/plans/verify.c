@@ -75,7 +75,7 @@ static bool is_done(const run *self, const mscc_step *step) {
 }
 
 /* The position among its chunks of what it has to wait for, or -1. */
-static int obstacle_to(const run *self, const mscc_step *step) {
+static int blocking_chunk(const run *self, const mscc_step *step) {
     for (int i = 0; step->verb != MSCC_DO_SIGNAL && i < step->sources; i++) {
         const bool waits = step->verb == MSCC_DO_WAIT
                                ? !is_done(self, counterpart_of(self->schedule, step, i))
@@ -117,10 +117,10 @@ static mscc_status take(run *self, int thread, mscc_step *step) {
         return MSCC_OK;
     }
     for (int i = 0; step->verb == MSCC_DO_WAIT && i < step->sources; i++) {
-        const mscc_tick *heard =
+        const mscc_tick *received =
             clock_in(self, self->signalled, counterpart_of(schedule, step, i) - schedule->steps);
         for (int other = 0; other < threads; other++)
-            clock[other] = MSCC_MAX_OF(clock[other], heard[other]);
+            clock[other] = MSCC_MAX_OF(clock[other], received[other]);
     }
     for (int i = 0; i < step->targets; i++) {
         const int rank = step->chunks[step->sources + i].rank;
@@ -130,12 +130,12 @@ static mscc_status take(run *self, int thread, mscc_step *step) {
     return step->targets == 0 ? MSCC_OK : mscc_accesses_enter(&self->accesses, step, clock, ends);
 }
 
-/* Follows the threads that wait for each other far enough to be within their circle. */
+/* Follows the threads that wait for each other far enough to be within their cycle. */
 static mscc_status explain_deadlock(const run *self, int thread) {
     const mscc_schedule *schedule = self->schedule;
     for (int hops = 0;; hops++) {
         const mscc_step *step = step_of(schedule, thread, self->next[thread]);
-        const int i = obstacle_to(self, step);
+        const int i = blocking_chunk(self, step);
         const mscc_step *needed = step->verb == MSCC_DO_WAIT
                                       ? counterpart_of(schedule, step, i)
                                       : mscc_writer_of(schedule, step->chunks[i]);
@@ -152,8 +152,7 @@ static mscc_status explain_deadlock(const run *self, int thread) {
     }
 }
 
-/* Threads take a step each in turn. A team that stands in for all of its rank's keeps this order.
- */
+/* Threads take a step each in turn. A single team that runs all of a rank's keeps this order. */
 static mscc_status run_pass(run *self) {
     mscc_schedule *schedule = self->schedule;
     memset(self->next, 0, sizeof self->next);
@@ -163,7 +162,7 @@ static mscc_status run_pass(run *self) {
         for (int thread = 0; thread < mscc_threads(schedule); thread++) {
             if (self->next[thread] == schedule->threads[thread].count) continue;
             mscc_step *step = step_of(schedule, thread, self->next[thread]);
-            if (obstacle_to(self, step) >= 0) {
+            if (blocking_chunk(self, step) >= 0) {
                 stuck = thread;
                 continue;
             }

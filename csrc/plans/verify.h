@@ -5,11 +5,11 @@
  * same order of events, and one run finds any deadlock and any race.
  *
  * The run has one pass more than there are sets of scratch, so that a set is used again. All passes
- * are alike, so that covers any number of them, and calls that follow each other with no meeting.
- */
+ * are alike, so that covers any number of them, and calls that follow each other with no
+ * barrier. */
 #pragma once
 
 #include "plans/plan.h"
 
-/* `root` is where to lay a fault that no step has. */
+/* `root` is the location for an error that belongs to no step. */
 mscc_status mscc_schedule_prove(mscc_schedule *schedule, const mscc_json *root);

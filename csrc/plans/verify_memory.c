@@ -11,7 +11,7 @@ static uint64_t all_ranks(const mscc_schedule *schedule) {
     return ~0ull >> (64 - schedule->sizes.ranks);
 }
 
-/* Tensors and packets are others in each pass. */
+/* Each pass has its own records for tensors and packets. */
 mscc_chunk_record *mscc_record_of(const mscc_accesses *accesses, mscc_chunk chunk) {
     const mscc_schedule *schedule = accesses->schedule;
     if (accesses->in_place) chunk = mscc_alias_of(schedule, chunk);
@@ -215,7 +215,7 @@ mscc_status mscc_accesses_check(const mscc_accesses *accesses, const mscc_json *
             const mscc_chunk chunk = {MSCC_OUTPUT, (uint8_t)rank, (uint16_t)index};
             MSCC_TRY(audit_output(accesses, root, chunk));
         }
-        /* They could land after the call, when their half is being wiped. */
+        /* They could land after the call, when their LL buffer is being zeroed. */
         for (int index = 0; index < schedule->counts[MSCC_PACKETS]; index++) {
             const mscc_chunk chunk = {MSCC_PACKETS, (uint8_t)rank, (uint16_t)index};
             const mscc_chunk_record *record = mscc_record_of(accesses, chunk);

@@ -1,4 +1,4 @@
-/* One engine of one communicator, as far as selection and planning go. */
+/* One engine of one communicator, as far as selection and tiling go. */
 #pragma once
 
 #include "select/cost_model.h"
@@ -20,7 +20,7 @@ typedef struct mscc_select_context {
     mscc_algo algorithm;
     int rank;
     mscc_grid grid;
-    bool has_given_grid; /* which bulk takes whole, whatever the model says */
+    bool has_given_grid; /* SIMPLE calls use all of it, whatever the model says */
     bool may_map;
     mscc_layout layout;
     mscc_state *state;
@@ -31,7 +31,7 @@ typedef struct mscc_select_context {
         mscc_operation operation;
         uint64_t bytes; /* 0: none yet */
         mscc_algo_choice choice;
-    } latest; /* selection */
+    } latest; /* the last selection, cached */
 } mscc_select_context;
 
 /* Fills in the layout, given the world and the grid, and returns the size of a scratch. The

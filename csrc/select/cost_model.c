@@ -17,9 +17,9 @@ static const struct {
     [MSCC_PCIE] = {1500, 2500, 200, 12, 24, 6},
 };
 
-/* Where ranks take turns: a turn that a spinning kernel keeps, and one given up at a stream
- * barrier. */
-static const double whole_turn = 2.2e6, short_turn = 1.5e5;
+/* Where ranks are time-sliced: a slice that a spinning kernel keeps, and one that is yielded at a
+ * stream barrier. */
+static const double whole_slice = 2.2e6, short_slice = 1.5e5;
 
 const char *mscc_fabric_name(mscc_fabric fabric) {
     static const char *const names[] = {[MSCC_CPU_CACHES] = "shared memory",
@@ -42,8 +42,8 @@ mscc_traffic mscc_model_traffic(int world, mscc_operation operation, mscc_algo_c
     return (mscc_traffic){2 * peers * each, 2 * slices};
 }
 
-/* In bulk, a relay also waits for its writes. The host sends its first tile with the header,
- * which saves it half of the trips, but of a relay it fetches two. */
+/* With SIMPLE, RSAG also waits for its writes. The host sends its first tile with the header, which
+ * saves it half of the trips, except in RSAG, where it fetches two tiles. */
 static double trips_of(mscc_fabric fabric, mscc_algo_choice choice) {
     const double trips = mscc_algos[choice.algo].trips;
     const bool rsag = choice.pattern == MSCC_RSAG;
@@ -59,11 +59,10 @@ double mscc_model_nanoseconds(const mscc_topology *topology, mscc_operation oper
     const double trips = trips_of(topology->fabric, choice);
     double waits = trips * (fabric->trip + (topology->world - 1) * fabric->per_peer);
     if (topology->time_sliced)
-        waits = (ranks_per_gpu - 1) * (short_turn + (trips - 1) * whole_turn);
+        waits = (ranks_per_gpu - 1) * (short_slice + (trips - 1) * whole_slice);
     const mscc_traffic traffic = mscc_model_traffic(topology->world, operation, choice, bytes);
     double crossing = traffic.busiest * ranks_per_gpu;
-    /* A core's own bytes cost it half as much as a peer's, and a relay leaves it a slice of them.
-     */
+    /* A core's own bytes cost it half as much as a peer's, and RSAG leaves it a slice of them. */
     if (topology->fabric == MSCC_CPU_CACHES) {
         crossing += bytes / 2 / (choice.pattern == MSCC_RSAG ? topology->world : 1);
     }
@@ -71,7 +70,7 @@ double mscc_model_nanoseconds(const mscc_topology *topology, mscc_operation oper
            crossing / (mscc_is_ll(choice) ? fabric->packets : fabric->simple);
 }
 
-/* Twice what it takes, since a block spends part of its time in meetings. */
+/* Twice what it takes, since a block spends part of its time in barriers. */
 uint32_t mscc_model_blocks(mscc_fabric fabric) {
     if (fabrics[fabric].block == 0) return MSCC_MAX_TEAMS;
     return (uint32_t)(2 * fabrics[fabric].simple / fabrics[fabric].block);

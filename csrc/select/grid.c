@@ -10,26 +10,26 @@ static bool is_same_gpu(const mscc_gpu_info *one, const mscc_gpu_info *other) {
 
 /* Ranks outside this group may not have chosen their GPUs yet, so they are taken to be spread as
  * the group's are, or else evenly. */
-int mscc_ranks_on_gpu(const mscc_gpu_info cards[], int world, int rank) {
-    const mscc_gpu_info *card = &cards[rank];
-    const uint64_t job = (uint64_t)MSCC_MAX_OF(card->job_size, world);
+int mscc_ranks_on_gpu(const mscc_gpu_info gpus[], int world, int rank) {
+    const mscc_gpu_info *gpu = &gpus[rank];
+    const uint64_t job = (uint64_t)MSCC_MAX_OF(gpu->job_size, world);
     uint64_t in_group = 0;
     for (int peer = 0; peer < world; peer++) {
-        in_group += is_same_gpu(&cards[peer], card);
+        in_group += is_same_gpu(&gpus[peer], gpu);
     }
     if (in_group > 1) return (int)mscc_divide_up(in_group * job, (uint64_t)world);
-    return card->visible_gpus > 1 ? (int)mscc_divide_up(job, (uint64_t)card->visible_gpus) : 1;
+    return gpu->visible_gpus > 1 ? (int)mscc_divide_up(job, (uint64_t)gpu->visible_gpus) : 1;
 }
 
-mscc_topology mscc_topology_of(const mscc_gpu_info cards[], int world) {
+mscc_topology mscc_topology_of(const mscc_gpu_info gpus[], int world) {
     mscc_topology topology = {.fabric = MSCC_ONE_GPU, .world = world};
     for (int rank = 0; rank < world; rank++) {
         topology.ranks_per_gpu =
-            MSCC_MAX_OF(topology.ranks_per_gpu, mscc_ranks_on_gpu(cards, world, rank));
+            MSCC_MAX_OF(topology.ranks_per_gpu, mscc_ranks_on_gpu(gpus, world, rank));
         for (int peer = 0; peer < rank; peer++) {
-            const bool same = is_same_gpu(&cards[rank], &cards[peer]);
+            const bool same = is_same_gpu(&gpus[rank], &gpus[peer]);
             if (!same) topology.fabric = MSCC_NVLINK;
-            topology.time_sliced |= same && cards[rank].process != cards[peer].process;
+            topology.time_sliced |= same && gpus[rank].process != gpus[peer].process;
         }
     }
     return topology;
@@ -42,31 +42,31 @@ uint32_t mscc_waiting_blocks(int multiprocessors, int ranks_per_gpu) {
 
 /* Blocks that wait for each other must all be resident. A kernel takes at most half of its rank's
  * share, so that a second group and a pending receive fit beside it. */
-mscc_grid mscc_agree_on_grid(const mscc_gpu_info cards[], const mscc_topology *topology,
+mscc_grid mscc_agree_on_grid(const mscc_gpu_info gpus[], const mscc_topology *topology,
                              int64_t setting) {
     const bool alone = topology->world == 1 && topology->ranks_per_gpu == 1;
     int64_t most =
         setting != 0 ? setting : mscc_model_blocks(alone ? MSCC_NVLINK : topology->fabric);
     uint32_t waiting = MSCC_MAX_TEAMS;
     for (int rank = 0; rank < topology->world; rank++) {
-        const int ranks_per_gpu = mscc_ranks_on_gpu(cards, topology->world, rank);
-        most = MSCC_MIN_OF(most, cards[rank].resident_blocks / ranks_per_gpu / 2);
-        if (topology->time_sliced) continue; /* a rank has the whole GPU in its turn */
+        const int ranks_per_gpu = mscc_ranks_on_gpu(gpus, topology->world, rank);
+        most = MSCC_MIN_OF(most, gpus[rank].resident_blocks / ranks_per_gpu / 2);
+        if (topology->time_sliced) continue; /* a rank has the whole GPU in its time slice */
         waiting =
-            MSCC_MIN_OF(waiting, mscc_waiting_blocks(cards[rank].multiprocessors, ranks_per_gpu));
+            MSCC_MIN_OF(waiting, mscc_waiting_blocks(gpus[rank].multiprocessors, ranks_per_gpu));
     }
     most = MSCC_MAX_OF(most, 1);
     return (mscc_grid){(uint32_t)most, MSCC_MIN_OF((uint32_t)most, waiting)};
 }
 
 /* A third of the cache is left to the tensors that pass through it. Slots of less than a round
- * would lose more in meetings than they gain. */
-size_t mscc_agree_on_staging(const mscc_gpu_info cards[], int world, mscc_grid grid,
+ * would lose more in barriers than they gain. */
+size_t mscc_agree_on_staging(const mscc_gpu_info gpus[], int world, mscc_grid grid,
                              size_t setting) {
     const size_t least = 2 * (size_t)grid.most * (size_t)world * MSCC_ROUND;
     for (int rank = 0; rank < world; rank++) {
         const int share =
-            MSCC_MAX_OF(cards[rank].cache_bytes, 0) / mscc_ranks_on_gpu(cards, world, rank);
+            MSCC_MAX_OF(gpus[rank].cache_bytes, 0) / mscc_ranks_on_gpu(gpus, world, rank);
         setting = MSCC_MIN_OF(setting, MSCC_MAX_OF((size_t)share * 2 / 3, least));
     }
     return setting;

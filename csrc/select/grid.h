@@ -12,19 +12,18 @@ typedef struct mscc_gpu_info {
 } mscc_gpu_info;
 
 /* How many of the job's ranks use the GPU of `rank`: at least 1. */
-int mscc_ranks_on_gpu(const mscc_gpu_info cards[], int world, int rank);
+int mscc_ranks_on_gpu(const mscc_gpu_info gpus[], int world, int rank);
 
-/* Cards cannot tell what joins different GPUs, so this says NVLink for them. */
-mscc_topology mscc_topology_of(const mscc_gpu_info cards[], int world);
+/* The GPU info cannot tell what joins different GPUs, so this says NVLink for them. */
+mscc_topology mscc_topology_of(const mscc_gpu_info gpus[], int world);
 
 /* How many blocks a rank may keep waiting for a late one. Blocks take a multiprocessor each while
  * there are free ones, and the late rank may first have to run a kernel whose clusters need eight
- * whole neighbouring ones, as cuBLAS's do. Half of a GPU always has such a place. */
+ * whole neighbouring ones, as cuBLAS's do. Half of a GPU always has such a group. */
 uint32_t mscc_waiting_blocks(int multiprocessors, int ranks_per_gpu);
 
-mscc_grid mscc_agree_on_grid(const mscc_gpu_info cards[], const mscc_topology *topology,
+mscc_grid mscc_agree_on_grid(const mscc_gpu_info gpus[], const mscc_topology *topology,
                              int64_t setting);
 
 /* How much of `setting` a rank should stage in: what stays in its share of the GPU's cache. */
-size_t mscc_agree_on_staging(const mscc_gpu_info cards[], int world, mscc_grid grid,
-                             size_t setting);
+size_t mscc_agree_on_staging(const mscc_gpu_info gpus[], int world, mscc_grid grid, size_t setting);

@@ -35,5 +35,5 @@ extern const mscc_kernel_info mscc_kernels[MSCC_KERNELS];
 
 mscc_kernel mscc_kernel_for(const mscc_call *call);
 
-/* For a plan that `needs` that code, and whose steps on words have at most `shape.ranks` chunks. */
+/* For a plan that `needs` that code, and whose steps on words have at most `spec.ranks` chunks. */
 mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_kernel_spec spec);

@@ -28,8 +28,8 @@ static bool can_serve(const mscc_select_context *context, mscc_operation operati
     if (mscc_is_ll(choice)) return !rsag || world > 1;
     const bool has_slices = operation == MSCC_OP_ALL_REDUCE || operation == MSCC_OP_REDUCE;
     if (context->topology.fabric == MSCC_CPU_CACHES) return !rsag || has_slices;
-    /* A direct all-reduce is safe in place only as a relay. Relays also spare a root's link, and
-     * share its work among all ranks' blocks. */
+    /* A direct all-reduce is safe in place only as RSAG. RSAG also spares a root's link, and shares
+     * its work among all ranks' blocks. */
     return rsag == (has_slices || (operation == MSCC_OP_BROADCAST && world > 2));
 }
 

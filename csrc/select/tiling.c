@@ -10,7 +10,7 @@
 #include "select/selection.h"
 
 enum {
-    LEAST_TILE = 4 << 10,    /* less is not worth another team's meetings */
+    LEAST_TILE = 4 << 10,    /* less is not worth another team's barriers */
     UNEVEN_STEP = 128 << 10, /* with no agreed size, tiles cannot depend on one */
     HOST_STEP = 128 << 10,   /* of all peers' own slots, so that they stay in a core's cache */
 };
@@ -124,7 +124,7 @@ static uint32_t balance_of(const mscc_call *call) {
     return balance;
 }
 
-/* Sorts the routes into packets and bulk. */
+/* Sorts the routes into LL and SIMPLE. */
 static void sort_routes(uint64_t packet_limit, mscc_call *call) {
     const bool moves_in_place = call->pattern == MSCC_MOVE && is_in_place(call);
     call->regular = true;
@@ -155,7 +155,7 @@ static uint64_t teams_for(uint64_t bytes, uint64_t each, uint64_t most) {
     return teams < 1 ? 1 : MSCC_MIN_OF(teams, most);
 }
 
-/* Both ends of a bulk route must cut it alike. Returns how many teams this rank needs. */
+/* Both ends of a SIMPLE route must cut it alike. Returns how many teams this rank needs. */
 static uint64_t cut_simple(const mscc_tiler *tiler, mscc_call *call) {
     const mscc_select_context *context = tiler->context;
     uint64_t teams = context->grid.most, tile = context->layout.staging_slot;

@@ -1,5 +1,5 @@
-/* From what the user asked for to what the teams run. The tiles of bulk routes, like the method,
- * are a pure function of what all ranks agree on, and never of an address. */
+/* From what the user asked for to what the teams run. The tiles of SIMPLE routes, like the
+ * algorithm choice, are a pure function of what all ranks agree on, and never of an address. */
 #pragma once
 
 #include "select/context.h"
@@ -62,13 +62,12 @@ typedef struct mscc_tiler {
     mscc_algo_choice choice;
     uint64_t bytes, piece, done; /* of a block */
     bool started;
-    /* For the engine to copy first: a relay does not write to its root. */
+    /* For the engine to copy first: RSAG does not write to its root. */
     mscc_range copy_to;
     const char *copy_from;
 } mscc_tiler;
 
-/* `context`, or a `copy` of it that has the request's algo and blocks in place of its
- * own. */
+/* `context`, or a `copy` of it that has the request's algo and blocks in place of its own. */
 static inline mscc_select_context *mscc_select_context_for(mscc_select_context *context,
                                                            const mscc_request *request,
                                                            mscc_select_context *copy) {

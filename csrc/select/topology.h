@@ -1,8 +1,8 @@
 /* Which ranks share a node, and whom a rank exchanges with on the others. It is a pure function of
  * each rank's node, so all ranks have the same picture.
  *
- * Rails. Every node has at least `rails` ranks. Those at the same place in their nodes form a rail,
- * and carry that share of all data between nodes. Further ranks work through a rail rank.
+ * Rails. Every node has at least `rails` ranks. Those with the same local rank form a rail, and
+ * carry that share of all data between nodes. Further ranks work through a rail rank.
  *
  * Levels. A rail's nodes exchange in small groups, one for each factor of their number. Nodes that
  * are left over from the largest number with small factors are folded into a neighbour first. A

@@ -12,7 +12,7 @@ mscc_status mscc_choose_algorithm(const mscc_comm *comm, const mscc_call_options
 /* In its engine's turn. A failure is the communicator's, and it has reported it. */
 mscc_status mscc_run_users_algorithm(mscc_comm *comm, const mscc_request *request);
 
-/* Fails on a thread that is in one of `comm`: its call would wait for itself. */
+/* Fails on a thread that is running an algorithm of `comm`: its call would wait for itself. */
 mscc_status mscc_check_not_in_algorithm(const mscc_comm *comm);
 
 /* False if the library has no algorithm of that name for the collective. */

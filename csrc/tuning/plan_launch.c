@@ -100,11 +100,12 @@ static uint64_t share_out(const mscc_schedule *schedule, room space, uint64_t co
     return MSCC_MIN_OF(plan->slot, plan->net.slot);
 }
 
-/* As the planner cuts bulk, and packets. Returns how many copies have a tile. */
+/* As the tiler cuts SIMPLE and LL routes. Returns how many copies have a tile. */
 static uint64_t cut(const mscc_schedule *schedule, room space, mscc_plan_call *plan) {
     const bool has_packets = schedule->counts[MSCC_PACKETS] != 0;
-    const uint64_t brief = MSCC_SINGLE_WORD_TILE / (plan->call.world > 4 && !space.port ? 2u : 1u);
-    const uint64_t wanted = mscc_divide_up(plan->chunk, has_packets ? brief : LEAST_TILE);
+    const uint64_t single_word =
+        MSCC_SINGLE_WORD_TILE / (plan->call.world > 4 && !space.port ? 2u : 1u);
+    const uint64_t wanted = mscc_divide_up(plan->chunk, has_packets ? single_word : LEAST_TILE);
     uint64_t copies = MSCC_MIN_OF(MSCC_MAX_OF(wanted, 1u), space.copies);
     if (has_packets && copies * share_out(schedule, space, copies, plan) < plan->chunk)
         copies = space.copies; /* which a piece is made to fit */
@@ -175,7 +176,7 @@ static void describe(const mscc_plan_runner *runner, const mscc_request *request
     if (runner->step_ops) describe_port(runner, schedule, plan);
 }
 
-/* Lanes can ask for the input of a first step that sends it on while they wait for their ticket. */
+/* If the first step sends an input on, lanes can load it while they wait for the epoch. */
 static void look_ahead(mscc_plan_call *plan) {
     const uint32_t *code = plan->bytecode.code;
     if (plan->bytecode.teams != 1 || MSCC_HIGH_OF(code[0]) != MSCC_FANS_WORDS ||
@@ -188,7 +189,7 @@ static void look_ahead(mscc_plan_call *plan) {
     plan->ahead_bytes = (uint32_t)MSCC_MIN_OF(plan->bytes - at, plan->chunk);
 }
 
-/* Chooses the kernel, and gives the call the script for it. */
+/* Chooses the kernel, and gives the call the bytecode for it. */
 static mscc_kernel cast(const mscc_plan_runner *runner, const mscc_schedule *schedule, bool alone,
                         mscc_plan_call *plan) {
     const mscc_bytecode *bytecodes = schedule->roles[own_rank(runner)].bytecodes;
@@ -235,7 +236,7 @@ mscc_status mscc_run_schedule(const mscc_plan_runner *runner, const mscc_request
         space.copies /= 2;
     const uint64_t piece = capacity_of(schedule, space, &plan) * (uint64_t)schedule->chunks;
     for (uint64_t done = 0; done == 0 || done < bytes; done += piece) {
-        /* It checks the signatures between nodes, and all have then left the previous call. */
+        /* It checks the signatures between nodes, and all have then finished the previous call. */
         mscc_internode_op net_op = {.step_ops = runner->step_ops, .signature = plan.call.signature};
         if (runner->step_ops) MSCC_TRY(mscc_run_barrier(&net_op));
         plan.input = (const char *)((uintptr_t)request->invocation.input + done);

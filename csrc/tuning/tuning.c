@@ -48,8 +48,8 @@ void mscc_tuning_destroy(mscc_tuning *tuning) {
 
 /* ---- Which entry ----------------------------------------------------------------------------- */
 
-/* Leaves `*choice` as it is if all ranks have the same, and otherwise makes it 0. It goes by mail,
- * since the program may have collectives of its own pending on the host. */
+/* Leaves `*choice` as it is if all ranks have the same, and otherwise makes it 0. It uses OOB
+ * messages, since the program may have collectives of its own pending on the host. */
 static mscc_status agree(mscc_comm *comm, mscc_engine engine, uint64_t *choice) {
     const uint64_t oob_tag = mscc_tagged(MSCC_TAGS_OF_TUNING, (int)engine);
     if (comm->rank != 0) {

@@ -1,5 +1,5 @@
-/* Direct: a rank reads its peers' own tensors, and in a relay writes its slice straight into their
- * outputs. The headers say that the inputs are ready and where they are; one meeting at the end
+/* Direct: a rank reads its peers' own tensors, and in RSAG writes its slice straight into their
+ * outputs. The headers say that the inputs are ready and where they are; one barrier at the end
  * says that nobody needs them any more. In place is safe because only a slice's owner touches it.
  *
  * Cost: two trips over the link and no copy. An all-reduce of B bytes on N ranks reads B / N from
@@ -8,9 +8,9 @@
 
 #include "kernels/algorithms/simple.h"
 
-/* A team's way through the tiles of a range. After its first it draws them from a counter, so that
- * a slow team takes fewer, and all stay close together in memory. A range of several rounds has all
- * teams at both of its ends, so they all meet whoever has touched it. */
+/* Hands a team its tiles of a range. After the first they come from a shared counter, so a slow
+ * team takes fewer, and all stay close together in memory. A range of several rounds uses all teams
+ * on both ranks, so the final barriers cover every team that has touched it. */
 typedef struct mscc_tile_scheduler {
     uint64_t at;
     uint32_t turn, drawn;
@@ -44,17 +44,16 @@ MSCC_FN void mscc_direct_move(mscc_team *team) {
     const mscc_call *call = team->call;
     MSCC_FOR_SCHEDULED_TILES (scheduler, team, call->longest) {
         const uint64_t at = scheduler.at;
-        MSCC_FOR_WARP_GROUPS (warp_group, mscc_recvs_at(team, at)) {
-            const mscc_route *route = &call->route[warp_group.peer];
-            const char *from =
-                (const char *)team->shared->peer_header[MSCC_HDR_SEND][warp_group.peer];
-            mscc_copy(warp_group, route->recv + at, from + at,
+        MSCC_FOR_WARP_GROUPS (group, mscc_recvs_at(team, at)) {
+            const mscc_route *route = &call->route[group.peer];
+            const char *from = (const char *)team->shared->peer_header[MSCC_HDR_SEND][group.peer];
+            mscc_copy(group, route->recv + at, from + at,
                       mscc_clip(route->recv_bytes, at, call->tile), MSCC_UNSTAGED);
         }
     }
 }
 
-/* A rank greets itself too, so the notes have its own ranges like any other's. */
+/* A rank sends itself a header too, so `peer_header` has its own ranges like any other's. */
 MSCC_FN void mscc_direct_combine(mscc_team *team, bool aligned) {
     const mscc_call *call = team->call;
     const uint64_t *sends = team->shared->peer_header[MSCC_HDR_SEND];
@@ -76,13 +75,13 @@ MSCC_FN bool mscc_direct(mscc_team *team, uint32_t peer_flags) {
         mscc_direct_combine(team, peer_flags % MSCC_UNSTARTED == 0);
     }
     mscc_allow_dependents(team, peer_flags);
-    const uint32_t partners = mscc_partners_at(team, (uint64_t)team->index * call->tile);
-    mscc_peer_barrier(team, partners, 1, call->pattern == MSCC_RSAG);
+    const uint32_t peers = mscc_partners_at(team, (uint64_t)team->index * call->tile);
+    mscc_peer_barrier(team, peers, 1, call->pattern == MSCC_RSAG);
     return true;
 }
 
-/* The same for a short sum with nothing in its way. A GPU is slow to fetch instructions that it
- * jumps to, so this leaves out all that it would jump over. */
+/* The same for a short, mapped and aligned sum. A GPU is slow to fetch instructions that it jumps
+ * to, so this leaves out all that it would jump over. */
 MSCC_FN void mscc_direct_one_round(mscc_team *team) {
     const mscc_call *call = team->call;
     const uint32_t at = team->index * call->tile;

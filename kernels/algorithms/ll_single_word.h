@@ -13,7 +13,7 @@ MSCC_FN uint32_t mscc_other_rank(const mscc_team *team, uint32_t i) {
     MSCC_UNROLLED                \
     for (uint32_t i = 0; (i) < (mscc_loops_back(team) ? (team)->spec.ranks : 1); (i)++)
 
-/* What goes to each trader. Of two ranks, this one's own term follows. */
+/* What goes to each peer. With two ranks, this one's own term follows. */
 MSCC_FN mscc_words mscc_read_terms(const mscc_team *team, uint32_t at) {
     const mscc_call *call = team->call;
     mscc_words words = mscc_repeat(0);
@@ -24,7 +24,7 @@ MSCC_FN mscc_words mscc_read_terms(const mscc_team *team, uint32_t at) {
     return words;
 }
 
-/* How often a lane looks before it turns to a general wait, which is out of line. */
+/* How often a lane polls before it falls back to a general wait, which is out of line. */
 enum { MSCC_SINGLE_WORD_POLLS = 16 };
 
 /* False if the lane gives up. */
@@ -40,21 +40,22 @@ MSCC_COLD bool mscc_await_others(mscc_team team, uint32_t shot, uint32_t at) {
     return !team.failed;
 }
 
-/* Puts a word to each trader, and replaces it by that trader's, unless the lane gives up. */
-MSCC_FN mscc_words mscc_trade_words(mscc_team *team, uint32_t shot, uint32_t at, mscc_words words) {
+/* Sends a word to each peer, and replaces it by that peer's, unless the lane gives up. */
+MSCC_FN mscc_words mscc_exchange_words(mscc_team *team, uint32_t shot, uint32_t at,
+                                       mscc_words words) {
     MSCC_FOR_OTHERS (i, team) {
         mscc_ll16_store(mscc_outbox(team, mscc_other_rank(team, i), shot, at),
                         mscc_ll16_of(words.of[i], team->flag));
     }
     MSCC_ROLLED
     for (uint32_t looks = 1;; looks++) {
-        mscc_ll16 pairs[MSCC_WIDEST_BATCH];
+        mscc_ll16 packets[MSCC_WIDEST_BATCH];
         uint32_t lacks = 0;
         MSCC_FOR_OTHERS (i, team)
-            pairs[i] = mscc_ll16_load(mscc_ll_slot(team, mscc_other_rank(team, i), shot, at));
-        MSCC_FOR_OTHERS (i, team) lacks |= mscc_ll16_lacks(pairs[i], team->flag);
+            packets[i] = mscc_ll16_load(mscc_ll_slot(team, mscc_other_rank(team, i), shot, at));
+        MSCC_FOR_OTHERS (i, team) lacks |= mscc_ll16_lacks(packets[i], team->flag);
         if ((lacks == 0) | team->failed) {
-            MSCC_FOR_OTHERS (i, team) words.of[i] = mscc_ll16_data(pairs[i]);
+            MSCC_FOR_OTHERS (i, team) words.of[i] = mscc_ll16_data(packets[i]);
             return words;
         }
         if (MSCC_RARELY(looks == MSCC_SINGLE_WORD_POLLS))
@@ -64,12 +65,12 @@ MSCC_FN mscc_words mscc_trade_words(mscc_team *team, uint32_t shot, uint32_t at,
 
 MSCC_FN void mscc_sum_single_word(mscc_team *team, uint32_t at, mscc_words terms) {
     const mscc_call *call = team->call;
-    const uint64_t sum = mscc_sum_words(team, mscc_trade_words(team, 0, at, terms));
+    const uint64_t sum = mscc_sum_words(team, mscc_exchange_words(team, 0, at, terms));
     const bool rsag = call->pattern == MSCC_RSAG;
     if (team->failed) return;
     if (!rsag || !mscc_loops_back(team)) mscc_write_word(call->own.recv + at, sum, 8, true);
     if (!rsag) return;
-    const mscc_words sums = mscc_trade_words(team, 1, at, mscc_repeat(sum));
+    const mscc_words sums = mscc_exchange_words(team, 1, at, mscc_repeat(sum));
     if (team->failed) return;
     MSCC_FOR_OTHERS (i, team) {
         mscc_write_word(call->route[mscc_other_rank(team, i)].recv + at, sums.of[i], 8, true);
@@ -82,16 +83,16 @@ MSCC_COLD uint32_t mscc_wait_headers_slow(mscc_team team) {
     return mscc_wait_peer_flags(&team, plain, true) / MSCC_UNSTARTED * MSCC_UNSTARTED + team.failed;
 }
 
-/* For the control warp's lanes, who hold up the team if they take longer than the data. They look a
- * few times for the very headers that they expect, and leave all else to mscc_wait_headers. A lone
- * team is over before an invitation could help. */
+/* For the control warp, which delays the team if it takes longer than the data. It polls a few
+ * times for exactly the headers that it expects, and leaves all else to mscc_wait_headers_slow. A
+ * lone team finishes before an early launch of dependents could help. */
 MSCC_FN void mscc_single_word_headers(mscc_team *team) {
     const mscc_call *call = team->call;
     const mscc_header_extras plain = {false, false, false};
-    const bool invites = call->teams > 1;
+    const bool uses_pdl = call->teams > 1;
     const uint64_t own_kind = call->signature.kind | MSCC_ALL_MAPPED;
     if (mscc_sends_header(team)) mscc_send_header(team, plain, true);
-    if (invites) mscc_announce_start(team);
+    if (uses_pdl) mscc_announce_start(team);
     uint32_t peer_flags = 0;
     MSCC_FOR_PEERS (peer, team) {
         mscc_ll16 start = mscc_ll16_of(0, team->flag);
@@ -99,7 +100,7 @@ MSCC_FN void mscc_single_word_headers(mscc_team *team) {
         for (uint32_t looks = 1;; looks++) {
             const mscc_ll16 kind = mscc_ll16_load(mscc_field(team, peer, MSCC_HDR_KIND));
             const mscc_ll16 count = mscc_ll16_load(mscc_field(team, peer, MSCC_HDR_COUNT));
-            mscc_ll16_load_if(invites, mscc_field(team, peer, MSCC_HDR_STARTED), &start);
+            mscc_ll16_load_if(uses_pdl, mscc_field(team, peer, MSCC_HDR_STARTED), &start);
             const uint64_t differs = (mscc_ll16_data(kind) ^ own_kind) |
                                      (mscc_ll16_data(count) ^ call->signature.count) |
                                      mscc_ll16_lacks(kind, team->flag) |
@@ -112,5 +113,5 @@ MSCC_FN void mscc_single_word_headers(mscc_team *team) {
             break;
         }
     }
-    if (invites) mscc_allow_dependents(team, peer_flags);
+    if (uses_pdl) mscc_allow_dependents(team, peer_flags);
 }

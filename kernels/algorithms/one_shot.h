@@ -25,7 +25,7 @@ MSCC_FN mscc_words mscc_read_sends(const mscc_team *team, uint32_t first, uint32
     return words;
 }
 
-/* A lane's first words, which it can load before it knows the call's number. */
+/* A lane's first words, which it can load before it knows the epoch. */
 MSCC_FN mscc_words mscc_read_ahead(const mscc_team *team) {
     return mscc_read_sends(team, 0, mscc_first_word(team));
 }
@@ -52,7 +52,7 @@ MSCC_FN void mscc_one_shot_move(mscc_team *team) {
 }
 
 /* The reductions that have no kernel of their own are unpacked first, and so share their typed
- * loops with the bulk families. */
+ * loops with the SIMPLE algorithms. */
 MSCC_FN void mscc_unpack_and_combine(mscc_team *team) {
     const mscc_call *call = team->call;
     const mscc_route *own = &call->own;

@@ -53,17 +53,17 @@ MSCC_FN mscc_words mscc_await_rows(mscc_team *team, uint32_t at) {
     mscc_spin spin = mscc_new_spin();
     uint32_t lacks;
     do {
-        mscc_ll16 pairs[MSCC_TWO_RANK_ROWS];
+        mscc_ll16 packets[MSCC_TWO_RANK_ROWS];
         lacks = 0;
         MSCC_FOR_ROWS (row) {
             const uint32_t word_at = mscc_in_row(at, row);
-            pairs[row] = mscc_ll16_of(0, team->flag);
+            packets[row] = mscc_ll16_of(0, team->flag);
             mscc_ll16_load_if(mscc_is_in_share(team, word_at),
-                              mscc_ll_slot(team, other, 0, word_at), &pairs[row]);
+                              mscc_ll_slot(team, other, 0, word_at), &packets[row]);
         }
         MSCC_FOR_ROWS (row) {
-            lacks |= mscc_ll16_lacks(pairs[row], team->flag);
-            words.of[row] = mscc_ll16_data(pairs[row]);
+            lacks |= mscc_ll16_lacks(packets[row], team->flag);
+            words.of[row] = mscc_ll16_data(packets[row]);
         }
     } while (lacks != 0 && mscc_keep_waiting(team, &spin, 1u << other));
     return words;

@@ -1,10 +1,10 @@
-/* What the direct and staged families share: which routes a tile belongs to. */
+/* What the direct and staged algorithms share: which routes a tile belongs to. */
 #pragma once
 
 #include "kernels/protocol/barrier.h"
 
 /* Those of `ranks` whose routes, this rank's sends or else its receives, reach `at`. In an even
- * call all count as long as the longest, and a relay's shorter slices have empty tiles. */
+ * call all count as long as the longest, and RSAG's shorter slices have empty tiles. */
 MSCC_FN uint32_t mscc_routes_at(const mscc_team *team, uint32_t ranks, bool sends, uint64_t at) {
     const mscc_call *call = team->call;
     if (mscc_is_full(team) || !call->per_pair)
@@ -26,7 +26,7 @@ MSCC_FN uint32_t mscc_recvs_at(const mscc_team *team, uint64_t at) {
     return mscc_routes_at(team, team->call->simple_recvs, false, at);
 }
 
-/* The ranks to meet over the tile at `at`. Each of them counts us among its own. */
+/* The peers in the barrier for the tile at `at`. Each of them has this rank in its own set. */
 MSCC_FN uint32_t mscc_partners_at(const mscc_team *team, uint64_t at) {
     const mscc_call *call = team->call;
     if (!mscc_is_full(team) && call->pattern == MSCC_RSAG)

@@ -1,24 +1,23 @@
 /* Staged: the direct algorithm, a tile at a time, on copies in scratch that peers always map.
  *
- * In each step a team posts a tile of every route in its own staging slots, meets its peers, and
- * reads what they posted. A relay leaves its tile of the slice in a slot named after itself, and
- * peers collect that after the next meeting. That slot may be a peer's own, which the peer has
- * posted in and leaves alone between the two meetings.
+ * In each step a team posts a tile of every route in its own staging slots, passes a peer barrier,
+ * and reads what its peers posted. In RSAG a rank leaves its tile of the slice in the slot with its
+ * own number, and peers collect that after the next barrier. That slot may be in a peer's scratch:
+ * the peer has posted in it, and leaves it alone between the two barriers.
  *
- * Steps alternate between two sets of slots, so a slot is posted in again only after a meeting or a
- * sync that its readers came to when they were done with it. The headers play that part between
- * calls.
+ * Steps alternate between two sets of slots, so a slot is rewritten only after a barrier or sync
+ * that its readers reached when done with it. Between calls the headers do the same.
  *
  * A rank that has a single team, and knows that it will be staged, saves a trip: it posts the first
- * tile early, before it greets. That takes two more sets, which calls use in turn like the halves.
+ * tile before its header. That takes two more sets, which alternate like the LL buffers.
  *
- * Cost: the link carries what it does in the direct family, plus a trip for each step. Every byte
- * that is sent is also copied once within the rank. */
+ * Cost: the link carries what it does in the direct algorithm, plus a trip for each step. Every
+ * byte that is sent is also copied once within the rank. */
 #pragma once
 
 #include "kernels/algorithms/simple.h"
 
-/* On a GPU the header has no fence, so it cannot stand for a meeting. */
+/* On a GPU the header has no fence, so it cannot serve as a barrier. */
 MSCC_FN bool mscc_is_early(const mscc_team *team) {
     return mscc_lanes() == 1 && team->call->early;
 }
@@ -40,15 +39,15 @@ MSCC_FN uint32_t mscc_slot_for(const mscc_call *call, uint32_t receiver) {
     return call->same_send ? 0 : receiver;
 }
 
-/* Whether a relay's owner writes its tile over what each target posted for it. A cache line then
- * carries data both ways, and changes hands less often, which gains cores more than the copies
- * cost them. */
+/* Whether a slice's owner writes its result over what each target posted for it. A cache line then
+ * carries data both ways and moves between cores less often, which saves a CPU more than the extra
+ * copies cost. */
 MSCC_FN bool mscc_answers_each(const mscc_team *team) {
     return mscc_lanes() == 1 && mscc_reduces(team);
 }
 
-/* Where this rank finds the tile of a relay's slice that `owner` has made. Unless each is answered,
- * all find it in one slot, which between two ranks is the reader's all the same. */
+/* Where this rank finds the tile of the slice that `owner` has made. Without mscc_answers_each all
+ * ranks read one slot, which with two ranks is still in the reader's scratch. */
 MSCC_FN char *mscc_slice_slot(const mscc_team *team, uint32_t step, uint32_t owner) {
     const uint32_t keeper = mscc_answers_each(team) ? team->call->rank
                             : mscc_world(team) == 2 ? owner ^ 1
@@ -60,10 +59,10 @@ MSCC_FN void mscc_staged_post(mscc_team *team, uint32_t step, uint64_t at) {
     const mscc_call *call = team->call;
     uint32_t receivers = mscc_sends_at(team, at) & ~mscc_self(call);
     if (call->same_send) receivers &= 0u - receivers;
-    MSCC_FOR_WARP_GROUPS (warp_group, receivers) {
-        const mscc_route *route = &call->route[warp_group.peer];
-        char *slot = mscc_own_slot(team, step, mscc_slot_for(call, warp_group.peer));
-        mscc_copy(warp_group, slot, route->send + at, mscc_clip(route->send_bytes, at, call->tile),
+    MSCC_FOR_WARP_GROUPS (group, receivers) {
+        const mscc_route *route = &call->route[group.peer];
+        char *slot = mscc_own_slot(team, step, mscc_slot_for(call, group.peer));
+        mscc_copy(group, slot, route->send + at, mscc_clip(route->send_bytes, at, call->tile),
                   MSCC_INTO_STAGING);
     }
 }
@@ -74,14 +73,14 @@ MSCC_FN void mscc_staged_collect(mscc_team *team, uint32_t step, uint64_t at, ui
     const mscc_call *call = team->call;
     mscc_copy_batch copies;
     mscc_open_copy_batch(&copies);
-    MSCC_FOR_WARP_GROUPS (warp_group, mscc_recvs_at(team, at) & senders) {
-        const mscc_route *route = &call->route[warp_group.peer];
+    MSCC_FOR_WARP_GROUPS (group, mscc_recvs_at(team, at) & senders) {
+        const mscc_route *route = &call->route[group.peer];
         const char *posted =
             route->scratch + mscc_slot(team, step, mscc_slot_for(call, call->rank));
-        const char *from = slice ? mscc_slice_slot(team, step, warp_group.peer)
-                           : warp_group.peer == call->rank ? route->send + at
-                                                           : posted;
-        mscc_collect(&copies, warp_group, route->recv + at, from,
+        const char *from = slice                      ? mscc_slice_slot(team, step, group.peer)
+                           : group.peer == call->rank ? route->send + at
+                                                      : posted;
+        mscc_collect(&copies, group, route->recv + at, from,
                      mscc_clip(route->recv_bytes, at, call->tile));
     }
     mscc_close_copy_batch(&copies);
@@ -118,9 +117,9 @@ MSCC_FN bool mscc_staged(mscc_team *team, uint32_t peer_flags) {
     if (first >= call->longest) return true;
     MSCC_FOR_PEERS (peer, team) team->shared->scratch[peer] = (uint64_t)call->route[peer].scratch;
     uint32_t step = 0;
-    /* A relay takes one more step, to collect the last tile. */
+    /* RSAG takes one more step, to collect the last tile. */
     MSCC_FOR_TILES (at, team, call->longest + (rsag ? call->stride : 0)) {
-        /* Of two ranks, other lanes may still be collecting from the slot that comes next. */
+        /* With two ranks, other lanes may still be collecting from the slot that comes next. */
         if (rsag && step >= 2 && mscc_world(team) == 2) mscc_sync(team);
         if (step != 0 || !mscc_is_early(team)) {
             mscc_staged_post(team, step, at);

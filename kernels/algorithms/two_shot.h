@@ -1,4 +1,4 @@
-/* Two shots, for relays: one shot leaves each rank with its slice of the result, and a second one
+/* Two shot, for RSAG: one shot leaves each rank with its slice of the result, and a second one
  * passes the slices on, each word as soon as it is known.
  *
  * Cost: two trips over the link. An all-reduce of B bytes on N ranks sends 4B / N to each peer. */

@@ -37,31 +37,30 @@ enum {
     MSCC_HDR_WORDS = 8,
 };
 
-/* ---- The scratch: scratch that every rank owns and all its peers map
- * -------------------------------
+/* ---- Scratch: memory that every rank owns and all its peers map ------------------------------
  *
- *   doorbell | half 0 | half 1 | unpacked | staging
+ *   doorbell | LL buffer 0 | LL buffer 1 | unpacked | staging
  *
- * Only packets ever lie in a half, and calls use the two halves in turn. No offset depends on the
+ * Only packets ever lie in an LL buffer, and calls use the two in turn. No offset depends on the
  * size of a message. */
 
 /* Four bytes of data under the call's flag. Eight-byte stores are atomic on every link, so whoever
  * sees the flag has the data. Flag 0 is never used. */
 typedef uint64_t mscc_packet;
 
-/* Flags repeat after this many calls, and each half is wiped before they do. Tests shrink it. */
+/* Flags repeat after this many calls, and the LL buffers are zeroed first. Tests shrink it. */
 #ifndef MSCC_FLAG_PERIOD
 #define MSCC_FLAG_PERIOD 0x80000000u
 #endif
 
-/* The start of a half. An LL slot for each sender follows. One shot may fill all of it, and each of
- * two shots half. */
+/* The start of an LL buffer. An LL slot for each sender follows. One shot may fill a whole slot;
+ * two shot uses half of it for each shot. */
 typedef struct mscc_ll_buffer {
     mscc_packet header[MSCC_MAX_RANKS][MSCC_HDR_WORDS][2]; /* by sender */
     mscc_packet signal[MSCC_MAX_TEAMS][MSCC_MAX_RANKS];    /* by team and sender */
 } mscc_ll_buffer;
 
-enum { MSCC_DOORBELL_BYTES = 512 }; /* its first word is set while a team of the host sleeps */
+enum { MSCC_DOORBELL_BYTES = 512 }; /* its first word is set while a host team sleeps */
 
 typedef struct mscc_layout {
     uint32_t ll_buffer_bytes;
@@ -104,7 +103,7 @@ typedef struct __attribute__((aligned(16))) mscc_mapping {
 
 typedef mscc_mapping mscc_mappings[MSCC_CACHE_SLOTS][MSCC_MAX_RANKS];
 
-/* The teams of one call add MSCC_EPOCH_UNIT to `entered`, and again to `left`, between them. */
+/* The teams of one call together add MSCC_EPOCH_UNIT to `entered`, and later to `left`. */
 enum { MSCC_EPOCH_UNIT = 256 };
 
 enum { MSCC_FAILED = 1, MSCC_DESTROYED = 2 /* while a graph may have its kernels */ };
@@ -115,10 +114,9 @@ typedef struct mscc_state {
     uint64_t failed; /* 0, MSCC_FAILED or MSCC_DESTROYED; one load gets it and `left` */
     uint64_t entered;
     uint64_t calls[MSCC_ALGOS];
-    uint64_t nan_filled; /* 1 + the latest call whose outputs one team has spoilt for all */
-    uint32_t drawn;      /* the tiles that a direct call's teams have drawn; 0 after a good one */
-    uint32_t
-        sealed; /* the scratch buffers have been freed, though a graph may still have the kernels */
+    uint64_t nan_filled; /* 1 + the latest call whose outputs a single team has filled with NaN */
+    uint32_t drawn;      /* the tile scheduler's counter (direct.h); 0 after a successful call */
+    uint32_t sealed;     /* scratch has been freed, though a graph may still have the kernels */
 } mscc_state;
 
 typedef enum mscc_fault_kind {
@@ -152,11 +150,11 @@ typedef struct mscc_fault {
     uint64_t ticket;
 } mscc_fault;
 
-/* The ticket of a call whose output is in use from the start, as all are but some transfers. */
+/* The ticket of a call whose output is in use from the start: every call but some transfers. */
 #define MSCC_IN_USE UINT64_MAX
 
-/* How teams and the service thread talk. It is in host memory, pinned for a GPU, and teams come
- * here only in slow paths. */
+/* What teams and the service thread tell each other. It is in host memory, pinned for a GPU, and
+ * teams touch it only in slow paths. */
 typedef struct mscc_status_block {
     uint64_t abort;                   /* from the host: give up */
     uint64_t gone;                    /* from the host: a mask of ranks that will send no more */
@@ -168,8 +166,8 @@ typedef struct mscc_status_block {
     uint64_t holds_from; /* from the host: 0, or the least ticket that must hold its stream */
     uint64_t held;       /* from the teams: the ticket of a call that is doing so */
 
-    /* The rank of the group that each of those places stands for. In exchanges between nodes the
-     * teams write that, and the host answers with 1 + the rank if it has gone. */
+    /* The rank of the group that each index above stands for. In exchanges between nodes the teams
+     * write that, and the host answers with 1 + the rank if it has gone. */
     uint64_t ranks[MSCC_MAX_RANKS], gone_ranks[MSCC_MAX_RANKS];
 } mscc_status_block;
 
@@ -179,10 +177,10 @@ typedef struct mscc_control {
     mscc_mappings *mappings; /* from the service thread; NULL once the group has been freed */
 } mscc_control;
 
-/* In host memory that all ranks map, where they take turns on a GPU: see shared_gpu.h. */
+/* In host memory that all ranks map, if they are time-sliced on a GPU: see shared_gpu.h. */
 typedef struct mscc_stream_barrier {
     uint64_t open;    /* the stream waits for its low half to be 1 */
-    uint64_t arrived; /* 1 + the latest call that this rank has come to */
+    uint64_t arrived; /* 1 + the latest call that this rank has arrived at */
 } mscc_stream_barrier;
 
 typedef struct mscc_stream_barriers {
@@ -198,7 +196,7 @@ typedef enum mscc_pattern {
     MSCC_RSAG,   /* each rank reduces a slice, or takes it from the root, and passes it on */
 } mscc_pattern;
 
-/* This rank's dealings with one rank, itself included. */
+/* What this rank sends to and receives from one rank, which may be itself. */
 typedef struct mscc_route {
     char *scratch;
     const char *send;
@@ -214,22 +212,22 @@ typedef struct mscc_call {
     mscc_layout layout;
     uint8_t rank, world, teams;
     uint8_t algo, protocol, pattern, dtype, reduction;
-    uint8_t root;          /* MSCC_RSAG: the only source, unless `reduces` */
-    bool reduces;          /* all ranks are sources */
-    bool same_send;        /* all ranks get the range that this one sends to itself */
-    bool may_map;          /* headers say where peers have mapped the tensors */
-    bool captured;         /* this is a graph's node */
-    bool overlaps;         /* the next kernel may be invited to start before this one ends */
-    bool counted;          /* false for the later pieces of a call that was cut up */
-    bool pre_entered;      /* an earlier kernel has entered and greeted, and sent any one shot */
-    bool early;            /* the header follows the first staged tile, and is its meeting */
-    bool per_pair;         /* signatures hold each pair's own count */
-    bool one_round;        /* it may be direct, and then takes one round of whole vectors */
-    bool regular;          /* all packet routes are as long, and are aligned, whole words */
+    uint8_t root;     /* MSCC_RSAG: the only source, unless `reduces` */
+    bool reduces;     /* all ranks are sources */
+    bool same_send;   /* all ranks get the range that this one sends to itself */
+    bool may_map;     /* headers say where peers have mapped the tensors */
+    bool captured;    /* this is a graph's node */
+    bool overlaps;    /* the next kernel may launch before this one ends (PDL) */
+    bool counted;     /* false for the later pieces of a call that was cut up */
+    bool pre_entered; /* an earlier kernel took the epoch, and sent the header and any one shot */
+    bool early;       /* the header follows the first staged tile, and serves as its barrier */
+    bool per_pair;    /* signatures hold each pair's own count */
+    bool one_round;   /* it may be direct, and then takes one round of whole vectors */
+    bool regular;     /* all packet routes are as long, and are aligned, whole words */
     uint8_t element_shift; /* from a count to bytes */
     uint8_t nan;           /* what to fill the outputs with on giving up; 0 leaves them */
 
-    /* Masks of the routes that go as packets and of those that go in bulk. */
+    /* Masks of the routes that use LL packets and of those that use the SIMPLE protocol. */
     uint16_t packet_sends, packet_recvs, simple_sends, simple_recvs;
     uint16_t targets; /* MSCC_RSAG: the ranks that get the slices */
 
@@ -239,11 +237,11 @@ typedef struct mscc_call {
 
     uint32_t packet_bytes; /* of the longest packet route */
     uint32_t packet_tile;  /* team t takes this many bytes of each packet route, from t times it */
-    uint32_t tile;         /* and of each bulk route, and again after every `stride` bytes */
+    uint32_t tile;         /* and of each SIMPLE route, and again after every `stride` bytes */
     uint32_t draws;        /* the tiles of a direct call, if they take several rounds; or else 0 */
     uint64_t stride;
-    uint64_t longest; /* the bytes of the longest bulk route; of the longest slice in a relay */
-    uint64_t slice;   /* the bytes that this rank reduces or relays */
+    uint64_t longest; /* the bytes of the longest SIMPLE route; in RSAG, of the longest slice */
+    uint64_t slice;   /* the bytes that this rank reduces or forwards */
 
     /* If not 0, the result is exactly the sum times this: a sum, or a mean of 2, 4, 8 or 16. */
     float scale;
@@ -266,7 +264,7 @@ typedef enum mscc_protocols {
     MSCC_SERVES_ALL = 3,
 } mscc_protocols;
 
-/* Each promises what those before it do. */
+/* How specialised a kernel is. Each level also assumes what those before it do. */
 typedef enum mscc_spec_level {
     MSCC_RAGGED,
     MSCC_REGULAR,     /* as in mscc_call */
@@ -274,7 +272,7 @@ typedef enum mscc_spec_level {
     MSCC_SINGLE_WORD, /* a packet tile has at most MSCC_SINGLE_WORD_TILE bytes */
 } mscc_spec_level;
 
-/* A word for each of a block's threads, but for the warp that greets and the leader's. */
+/* A word for each of a block's threads, except in the control warp and the leader's warp. */
 enum { MSCC_SINGLE_WORD_TILE = (MSCC_BLOCK_THREADS - 64) * 8 };
 
 typedef struct mscc_kernel_spec {

@@ -5,7 +5,7 @@
 
 enum { MSCC_FIFO_ENTRIES = 256 };
 
-/* Where a request starts. It ends in the peer's staging buffers, or at the channel's other end. */
+/* Where a request starts. It ends in the peer's staging buffers, or at the link's other end. */
 typedef enum mscc_region_kind {
     MSCC_SENDING_END = MSCC_SEND,
     MSCC_RECEIVING_END = MSCC_RECV,
@@ -14,7 +14,7 @@ typedef enum mscc_region_kind {
 
 #define MSCC_NO_SIGNAL UINT64_MAX
 
-/* A put, a signal and a flush, each optional. A region's reach a peer in the order posted. */
+/* A put, a signal and a flush, each optional. Those of one region reach a peer in order. */
 typedef struct mscc_port_request {
     uint64_t peer, region;
     uint64_t from, to, bytes; /* the put, by offsets in the two regions */
@@ -48,7 +48,7 @@ typedef struct mscc_proxy_port {
     mscc_fifo *fifo;
     mscc_port_state *state;
     /* On the host a team does the proxy's work itself while it waits, which saves two changes of
-     * thread for each message. Returns whether there was any; `leaving` hands the work back. */
+     * thread for each message. Returns whether there was any; `leaving` returns it to the proxy. */
     bool (*help)(void *proxy, bool leaving);
     void *proxy;
 } mscc_proxy_port;

@@ -1,10 +1,10 @@
 /* What the core hands to an engine for the steps of a collective that are not within a node, and
  * the memory that they use.
  *
- * A rank has a staging buffer for each partner on another node: slots for the messages to it, slots
- * for those from it, and two words a slot. A message fits a slot. In an exchange both partners post
- * one and take one, and a rank has at most two exchanges open at a staging buffer. So when it posts
- * message m it has taken the partner's m - 2, and the partner had taken m - 4 when it posted that:
+ * A rank has a staging buffer for each rail peer (mscc_partner): slots for the messages to it,
+ * slots for those from it, and two words a slot. A message fits a slot. In an exchange both peers
+ * send one and receive one, and at most two exchanges are open on a buffer. So when a rank sends
+ * message m it has received the peer's m - 2, and the peer had received m - 4 when it sent that:
  * four slots need no credits. */
 #pragma once
 
@@ -32,8 +32,7 @@ typedef struct mscc_net_staging_state {
 typedef struct mscc_partner {
     uint32_t rank;
     uint16_t net_staging, their_net_staging;
-    uint32_t at,
-        their_at; /* of those staging buffers' slots in their regions: first in, then out */
+    uint32_t at, their_at;  /* offsets of the two buffers' slots: incoming, then outgoing */
     uint64_t says, expects; /* the count of its signature, in a message to it and in one from it */
 } mscc_partner;
 
@@ -49,7 +48,7 @@ typedef struct mscc_exchange {
     uint64_t *words; /* for each slot: its message has come, and ours of that number has left */
     uint32_t slot_bytes;
     bool does[MSCC_PHASES];
-    bool restarts; /* the staging buffers have new partners, and are empty */
+    bool restarts; /* the staging buffers have new peers, and are empty */
     mscc_partner partner[MSCC_MAX_RANKS];
 } mscc_exchange;
 

@@ -9,7 +9,7 @@ typedef enum mscc_switch_form {
     MSCC_SWITCH_IN_PLACE,
 } mscc_switch_form;
 
-/* Each rank's scratch: an LL slot for each half and sender, and then a tile for each team. */
+/* Each rank's scratch: two LL slots for each sender, used in turn, then a tile for each team. */
 enum {
     MSCC_SWITCH_RANKS = 8,
     MSCC_SWITCH_TEAMS = 32,

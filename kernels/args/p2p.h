@@ -1,20 +1,20 @@
 /* What the core hands to an engine for point-to-point transfers, and the memory that they use.
  *
- * A channel carries the messages of one sender to one receiver. Its memory is one or more rings, so
- * that several teams can share the work: every message is cut into one stripe for each ring. */
+ * A p2p link carries the messages of one sender to one receiver. Its memory is one or more rings,
+ * so that several teams can share the work: every message is cut into one stripe for each ring. */
 #pragma once
 
 #include "kernels/args/fifo.h"
 
 enum {
     MSCC_CHANNELS = 2 * MSCC_MAX_RANKS, /* of one kernel */
-    MSCC_MOST_RINGS = 16,               /* of a channel, which has a power of two */
+    MSCC_MOST_RINGS = 16,               /* of a link, which has a power of two */
     MSCC_RING_UNIT = 64,   /* a message header takes one, and a stripe a whole number */
     MSCC_BATCH_OPS = 184,  /* what fits in a kernel's arguments */
     MSCC_TAGGED_OPS = 147, /* and beside their tags */
 };
 
-/* Bytes and messages since the channel was made. Each end writes only its own. */
+/* Bytes and messages since the link was made. Each end writes only its own. */
 typedef struct mscc_ring_end {
     uint64_t bytes, messages;
     uint64_t broken;  /* this end gave up, perhaps in mid-message, and must never move again */
@@ -41,10 +41,10 @@ typedef struct mscc_p2p_op {
     uint64_t count : 48, dtype : 8, element_bytes : 8;
 } mscc_p2p_op;
 
-/* One end of a channel, and its transfers in a batch. */
+/* One end of a p2p link, and its transfers in a batch. */
 typedef struct mscc_batch_channel {
     char *rings;
-    mscc_status_block *status_block; /* its first place stands for the peer */
+    mscc_status_block *status_block; /* its index 0 stands for the peer */
     uint32_t capacity;               /* of a ring's data */
     uint32_t peer;
     uint8_t ring_shift; /* it has 1 << ring_shift rings */
@@ -53,16 +53,16 @@ typedef struct mscc_batch_channel {
 } mscc_batch_channel;
 
 typedef struct mscc_batch_call {
-    mscc_proxy_port port; /* if a channel is far */
+    mscc_proxy_port port; /* if a link goes to another node */
     uint8_t teams;
-    uint8_t most_rings; /* of any of its channels */
+    uint8_t most_rings; /* of any of its links */
     uint8_t channels;   /* how many of the following are in use */
     bool has_tags;      /* or else all are 0 */
     uint32_t kinds[2];  /* by direction: a signature's kind, but for the dtype */
     uint64_t ticket;
     mscc_batch_channel channel[MSCC_CHANNELS];
     union {
-        mscc_p2p_op p2p_ops[MSCC_BATCH_OPS]; /* each channel's are in order */
+        mscc_p2p_op p2p_ops[MSCC_BATCH_OPS]; /* each link's are in order */
         struct {
             mscc_p2p_op p2p_ops[MSCC_TAGGED_OPS];
             int32_t tags[MSCC_TAGGED_OPS];

@@ -1,7 +1,7 @@
-/* What the core hands to an engine for a plan: one rank's steps as a script, and where its chunks
+/* What the core hands to an engine for a plan: one rank's steps as bytecode, and where its chunks
  * lie in this call.
  *
- * A block of the message is cut into the plan's chunks, and a chunk into tiles. The script runs
+ * A block of the message is cut into the plan's chunks, and a chunk into tiles. The bytecode runs
  * once for each tile: that is a pass. Several copies of the plan's teams share the tiles, each with
  * scratch and signals of its own. Passes use a copy's sets of scratch in turn. */
 #pragma once
@@ -19,7 +19,7 @@ enum {
  * bytes. The low half of its first says what it is; an operand's high half is a peer. */
 typedef enum mscc_word_kind {
     /* Operands: the second byte is a chunk's number, or a block's, and the third says which chunk
-     * of the message it holds. A peer is a place in the node, or else in mscc_plan_call.partner. */
+     * of the message it holds. A peer is a local rank, or an index into mscc_plan_call.partner. */
     MSCC_AN_INPUT,
     MSCC_AN_OUTPUT,
     MSCC_A_SCRATCH,
@@ -28,7 +28,7 @@ typedef enum mscc_word_kind {
     MSCC_A_ROOM,     /* for what packets carry, before or after a reduction of ranges */
     MSCC_AN_LL_SLOT, /* packets from the peer */
     MSCC_AN_OUTBOX,  /* and to it */
-    /* The second byte is the pair of teams. This is signal number `third` of a pass's `fourth`. */
+    /* Byte 2 is the pair of teams, byte 3 the signal's number, byte 4 their count in a pass. */
     MSCC_A_SIGNAL,
     MSCC_A_WAIT,
     MSCC_A_NET_SIGNAL,
@@ -38,11 +38,11 @@ typedef enum mscc_word_kind {
 } mscc_word_kind;
 
 typedef enum mscc_action {
-    MSCC_WAITS_HEADERS, /* the headers, in the first pass */
+    MSCC_WAITS_HEADERS, /* in the first pass only */
     /* Of a fan's or a sum's operands, all but one source and the first target must be packets. */
     MSCC_FANS_WORDS,
-    MSCC_SCATTERS_WORDS, /* each source, which is no packets, to its own outbox */
-    MSCC_COLLECTS_WORDS, /* each LL slot to its own target, which is no packets */
+    MSCC_SCATTERS_WORDS, /* each plain (non-packet) source to its own outbox */
+    MSCC_COLLECTS_WORDS, /* each LL slot to its own plain target */
     MSCC_SUMS_WORDS,
     MSCC_MOVES_RANGES,
     MSCC_COMBINES_RANGES,
@@ -54,8 +54,8 @@ typedef enum mscc_action {
 enum {
     MSCC_AFTER_SYNC = 1 << 24, /* it needs what other lanes have done */
     MSCC_COMPLETES = 1 << 25,  /* its result has all ranks' contributions */
-    MSCC_KEEPS = 1 << 26,      /* the first target of a fan or a sum is no packets */
-    MSCC_PLAIN_SOURCE_AT = 27, /* above that: which of its sources is none, from 1; or else 0 */
+    MSCC_KEEPS = 1 << 26,      /* the first target of a fan or a sum is plain data */
+    MSCC_PLAIN_SOURCE_AT = 27, /* above that: which source is plain data, from 1; or else 0 */
 };
 
 #define MSCC_WORD(kind, high, second, third, fourth)                      \
@@ -92,8 +92,7 @@ typedef struct mscc_plan_port {
 } mscc_plan_port;
 
 typedef struct mscc_plan_call {
-    mscc_call
-        call; /* its routes have only the scratch buffers; `tile` and `stride` are within a chunk */
+    mscc_call call; /* its routes have only `scratch`; `tile` and `stride` are within a chunk */
     const char *input;
     char *output;
     uint64_t input_block, output_block; /* the distance between blocks; 0 if there is only one */

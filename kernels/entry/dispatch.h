@@ -12,7 +12,7 @@
 #include "kernels/protocol/shared_gpu.h"
 
 /* Where sizes differ from pair to pair, a rank whose routes are all short runs one shot while its
- * peers may run in bulk. It has nothing for them to map, and greets them so. */
+ * peers may use the SIMPLE protocol. It has nothing for them to map, and its header says so. */
 MSCC_FN mscc_header_extras mscc_ll_extras(const mscc_team *team) {
     const mscc_call *call = team->call;
     const bool plain_sum = team->spec.work >= 0;
@@ -27,7 +27,7 @@ MSCC_FN void mscc_send_ll_header(mscc_team *team) {
     mscc_announce_start(team);
 }
 
-/* All of a call in packets that waits for no peer. */
+/* The part of an LL call that waits for no peer. */
 MSCC_FN bool mscc_post_packets(mscc_team *team) {
     const mscc_epoch epoch = mscc_claim_epoch(team, false);
     const mscc_words ahead = mscc_read_ahead(team);
@@ -56,7 +56,7 @@ MSCC_FN void mscc_finish_ll(mscc_team *team) {
 }
 
 /* The same steps, side by side: the checks then put no instruction in the way of the data. The
- * control warp's lanes part from the others before the wait, where a jump costs nothing. */
+ * control warp branches off before the wait, where a jump costs nothing. */
 MSCC_FN void mscc_run_single_word(mscc_team *team) {
     if (mscc_in_control_warp()) {
         const mscc_epoch none = {0, 0, 0};
@@ -106,13 +106,12 @@ MSCC_FN mscc_header_extras mscc_simple_extras(const mscc_team *team) {
     return extras;
 }
 
-/* Enters a call in bulk, and greets unless that has been done. Team 0 alone looks
- * whether all peers map this call's buffers, so a mapping that is confirmed in mid-launch cannot
- * split the teams: all teams of all ranks hear the same headers, and all go direct or all go
- * staged.
+/* Enters a SIMPLE call, and sends the header unless that has been done. Only team 0 checks whether
+ * all peers map this call's buffers, so a mapping confirmed in mid-launch cannot split the teams:
+ * all teams of all ranks read the same headers, and all run direct or all run staged.
  *
- * All that the header needs is fetched while the kernel before may still be running. Tickets stay
- * in order, since a kernel invites its successor only after all its teams have theirs. */
+ * All that the header needs is fetched while the kernel before may still be running. Epochs stay in
+ * order, since a kernel lets dependents launch only after all its teams have theirs. */
 MSCC_FN bool mscc_open_simple(mscc_team *team, bool pre_entered) {
     const mscc_call *call = team->call;
     if (pre_entered) mscc_await_stream();
@@ -131,8 +130,8 @@ MSCC_FN bool mscc_open_simple(mscc_team *team, bool pre_entered) {
     return true;
 }
 
-/* Follows mscc_wait_headers, which has told this lane of `peer_flags`. Where sizes differ from pair
- * to pair, the short routes go as packets beside the others. */
+/* Follows mscc_wait_peer_flags, which gave this lane `peer_flags`. Where sizes differ from pair to
+ * pair, the short routes go as packets beside the others. */
 MSCC_FN mscc_algo mscc_move_simple(mscc_team *team, bool has_packets, uint32_t peer_flags) {
     const mscc_call *call = team->call;
     if (mscc_in_control_warp()) {
@@ -141,7 +140,7 @@ MSCC_FN mscc_algo mscc_move_simple(mscc_team *team, bool has_packets, uint32_t p
     }
     if (!mscc_sync(team)) return MSCC_ALGO_STAGED;
     peer_flags = team->shared->peer_flags;
-    /* A successor holds its multiprocessors while it waits, so a long call invites it late. */
+    /* A dependent holds its multiprocessors while it waits, so a long call lets it launch late. */
     enum { FEW_ROUNDS = 4 };
     if (call->longest <= FEW_ROUNDS * call->stride) mscc_allow_dependents(team, peer_flags);
     if (has_packets) mscc_one_shot_move(team);
@@ -165,7 +164,7 @@ MSCC_FN void mscc_run_simple(mscc_team *team) {
     const bool has_packets = !mscc_reduces(team) && call->packet_bytes != 0;
     uint32_t peer_flags = 0;
     if (mscc_open_simple(team, call->pre_entered)) {
-        /* Packets are final, so they wait for mscc_check_epoch's answer. */
+        /* Packets cannot be taken back, so they wait for mscc_check_epoch's answer. */
         if (has_packets && mscc_sync(team)) mscc_one_shot_send(team, mscc_read_ahead(team));
         peer_flags = mscc_wait_peer_flags(team, mscc_simple_extras(team), true);
     }
@@ -190,7 +189,7 @@ MSCC_FN void mscc_run(mscc_team *team, mscc_protocols protocols) {
     }
 }
 
-/* Goes before a stream barrier. */
+/* The kernel that runs before a stream barrier. */
 MSCC_FN void mscc_run_arrival(mscc_team *team, const mscc_stream_barriers *stream_barriers) {
     mscc_await_stream();
     if (team->call->pre_entered && !mscc_post_packets(team))
@@ -199,7 +198,7 @@ MSCC_FN void mscc_run_arrival(mscc_team *team, const mscc_stream_barriers *strea
     if (team->index == 0 && mscc_lane() == 0) mscc_arrive_at_barrier(team->call, stream_barriers);
 }
 
-/* Goes before a call in bulk that has more teams than may wait for a late peer (see select/grid.h),
+/* Runs before a SIMPLE call that has more teams than may wait for a late peer (see select/grid.h),
  * and waits in their place. It gets a copy of the call that has one team. */
 MSCC_FN void mscc_run_pre_barrier(mscc_team *team) {
     if (mscc_open_simple(team, false)) mscc_wait_headers(team, mscc_simple_extras(team));

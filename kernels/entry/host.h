@@ -11,9 +11,8 @@ bool mscc_host_run_plan(const mscc_plan_call *plan, uint32_t index);
 bool mscc_host_exchange(const mscc_exchange *step, uint32_t index);
 void mscc_host_repack(const mscc_repacking *step, uint32_t index);
 
-/* The same for a plan's special kernels, and for the kernel before a stream barrier or, without
- * `stream_barriers`, for a pre-barrier kernel. Only a GPU needs those: these forms are in builds
- * with MSCC_TEST_SPECS. */
+/* The same for a plan's special kernels, and for the kernel before a stream barrier (or, with NULL,
+ * the pre-barrier kernel). Only a GPU needs those, so they exist only with MSCC_TEST_SPECS. */
 bool mscc_host_run_plan_as(const mscc_plan_call *plan, uint32_t index, mscc_kernel_spec spec,
                            uint32_t has);
 void mscc_host_precede(const mscc_call *call, const mscc_stream_barriers *stream_barriers,

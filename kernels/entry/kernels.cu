@@ -37,7 +37,7 @@ MSCC_FN void fetch_arguments(const mscc_call *call, uint32_t ranks, uint32_t byt
     if (word == MSCC_POISON) block_shared.peer_flags = 0;
 }
 
-/* The families wait for the stream themselves; any other kernel does so first. */
+/* The collectives wait for the stream themselves; any other kernel does so first. */
 MSCC_FN mscc_team this_block(const mscc_call *call, mscc_kernel_spec spec) {
     return {call, &block_shared, spec, blockIdx.x, 0, 0, false};
 }
@@ -52,7 +52,7 @@ MSCC_FN mscc_team this_block(const mscc_call *call, mscc_kernel_spec spec) {
     }
 #include "kernels/args/kernels.def"
 
-/* A kernel for packets alone has a short script, and no port. */
+/* A kernel for packets alone has short bytecode, and no port. */
 template <uint32_t kHas>
 struct PlanSize {
     static constexpr bool kShort = kHas == MSCC_HAS_WORDS;

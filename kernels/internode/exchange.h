@@ -1,7 +1,7 @@
 /* An exchange between nodes, as each of its teams runs it.
  *
  * Teams copy their tiles into the outgoing slots, and the last to finish posts one put with a
- * signal for each partner. Then each waits for the partners' messages, checks their signatures and
+ * signal for each rail peer. Then each waits for the peers' messages, checks their signatures and
  * reduces or copies its tiles out. No team waits for another, so ranks need not agree on a grid. */
 #pragma once
 
@@ -44,13 +44,12 @@ MSCC_FN char *mscc_own_net_staging_slot(const mscc_exchange *step, mscc_phase ph
 MSCC_FN void mscc_exchange_post(mscc_team *team, const mscc_exchange *step) {
     const mscc_call *call = &step->call;
     const uint64_t at = (uint64_t)team->index * call->tile;
-    MSCC_FOR_WARP_GROUPS (warp_group, mscc_other_members(step)) {
-        const mscc_route *route = &call->route[warp_group.peer];
+    MSCC_FOR_WARP_GROUPS (group, mscc_other_members(step)) {
+        const mscc_route *route = &call->route[group.peer];
         if (at >= route->send_bytes) continue;
-        char *slot =
-            mscc_own_net_staging_slot(step, MSCC_POSTS, warp_group.peer) + MSCC_SLOT_HEADER;
-        mscc_copy(warp_group, slot + at, route->send + at,
-                  mscc_clip(route->send_bytes, at, call->tile), MSCC_UNSTAGED);
+        char *slot = mscc_own_net_staging_slot(step, MSCC_POSTS, group.peer) + MSCC_SLOT_HEADER;
+        mscc_copy(group, slot + at, route->send + at, mscc_clip(route->send_bytes, at, call->tile),
+                  MSCC_UNSTAGED);
     }
     if (!mscc_is_last_through(step->state, MSCC_POSTS, call->teams)) return;
     MSCC_FOR_PEERS (member, team) {
@@ -74,8 +73,8 @@ MSCC_FN void mscc_exchange_post(mscc_team *team, const mscc_exchange *step) {
     mscc_port_nudge(&step->port);
 }
 
-/* For the control warp's lanes. A rank may exit after its last call, so that also waits until its
- * own messages have left. */
+/* For the control warp. A rank may exit after its last call, so this also waits until its own
+ * messages have left. */
 MSCC_FN void mscc_await_partners(mscc_team *team, const mscc_exchange *step) {
     const mscc_call *call = &step->call;
     mscc_spin spin = mscc_new_spin();
@@ -115,10 +114,10 @@ MSCC_FN void mscc_exchange_take(mscc_team *team, const mscc_exchange *step) {
     if (mscc_in_control_warp()) mscc_await_partners(team, step);
     if (!mscc_sync(team)) return;
     if (call->pattern == MSCC_MOVE) {
-        MSCC_FOR_WARP_GROUPS (warp_group, mscc_other_members(step)) {
-            const mscc_route *route = &call->route[warp_group.peer];
+        MSCC_FOR_WARP_GROUPS (group, mscc_other_members(step)) {
+            const mscc_route *route = &call->route[group.peer];
             if (at >= route->recv_bytes) continue;
-            mscc_copy(warp_group, route->recv + at, (const char *)slots[warp_group.peer] + at,
+            mscc_copy(group, route->recv + at, (const char *)slots[group.peer] + at,
                       mscc_clip(route->recv_bytes, at, call->tile), MSCC_UNSTAGED);
         }
     } else if (at < call->own.recv_bytes) {

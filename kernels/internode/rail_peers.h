@@ -21,7 +21,7 @@ MSCC_FN bool mscc_is_last_through(mscc_net_staging_state *state, mscc_phase phas
     return mscc_any(last);
 }
 
-/* Records this rank's first fault. The steps after this one see it, and spoil their outputs. */
+/* Records this rank's first fault. The steps after this one see it, and output NaN. */
 MSCC_COLD void mscc_report_exchange(mscc_partners step, uint32_t kind, uint32_t member,
                                     mscc_signature theirs) {
     const mscc_call *call = step.call;
@@ -33,8 +33,8 @@ MSCC_COLD void mscc_report_exchange(mscc_partners step, uint32_t kind, uint32_t 
     mscc_write_fault(step.status_block, fault);
 }
 
-/* As mscc_look_for_faults. The partners change from step to step, so we tell the host who they are,
- * and it answers by name. */
+/* As mscc_look_for_faults. The rail peers change from step to step, so we tell the host their
+ * ranks, and it answers with those that have gone. */
 MSCC_COLD uint32_t mscc_look_for_partners(mscc_partners step, uint32_t missing, uint32_t gone) {
     mscc_status_block *status_block = step.status_block;
     if (mscc_load_relaxed(&step.call->state->failed) != 0) return MSCC_GIVE_UP;

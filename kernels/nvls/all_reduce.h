@@ -2,7 +2,7 @@
  *
  * Cost, for B bytes on N ranks: as packets a rank sends 2B once, in one trip. The other two forms
  * have it send B + B / N and receive as much, whatever N is. The switch chooses the order of a sum,
- * so only packets give the bits that the other families do. */
+ * so only packets give the bits that the other algorithms do. */
 #pragma once
 
 #include "kernels/args/nvls.h"
@@ -11,22 +11,22 @@
 #include "mscc_device.h"
 
 MSCC_FN uint64_t mscc_switch_ll_slot(const mscc_team *team, uint32_t sender, uint32_t at) {
-    const uint32_t half = mscc_number(team) % 2;
-    return 2 * ((uint64_t)(half * MSCC_SWITCH_RANKS + sender) * MSCC_SWITCH_PIECE + at);
+    const uint32_t buffer = mscc_number(team) % 2;
+    return 2 * ((uint64_t)(buffer * MSCC_SWITCH_RANKS + sender) * MSCC_SWITCH_PIECE + at);
 }
 
-/* Takes the flag away again, so that none lives until it repeats. The sender comes back only two
+/* Clears the flag, so that none survives until it repeats. The sender writes here again only two
  * calls later. */
 MSCC_FN uint64_t mscc_switch_take_word(mscc_team *team, char *scratch, uint32_t sender,
                                        uint32_t at) {
     mscc_packet *ll_slot = (mscc_packet *)(scratch + mscc_switch_ll_slot(team, sender, at));
     mscc_spin spin = mscc_new_spin();
-    mscc_ll16 pair = mscc_ll16_load(ll_slot);
-    while (!mscc_ll16_has(pair, team->flag) && mscc_keep_waiting(team, &spin, 1u << sender)) {
-        pair = mscc_ll16_load(ll_slot);
+    mscc_ll16 packet = mscc_ll16_load(ll_slot);
+    while (!mscc_ll16_has(packet, team->flag) && mscc_keep_waiting(team, &spin, 1u << sender)) {
+        packet = mscc_ll16_load(ll_slot);
     }
     mscc_ll16_store(ll_slot, mscc_ll16_of(0, 0));
-    return mscc_ll16_data(pair);
+    return mscc_ll16_data(packet);
 }
 
 /* One shot, with one store for all ranks in place of one for each. */
@@ -36,10 +36,10 @@ MSCC_FN void mscc_switch_packets(mscc_team *team, const mscc_switch_call *step) 
     if (mscc_sends_header(team)) mscc_send_header(team, plain, false);
     MSCC_FOR_WORDS (at, team, call->packet_bytes) {
         const uint64_t ll_slot = mscc_switch_ll_slot(team, call->rank, at);
-        const mscc_ll16 pair =
+        const mscc_ll16 packet =
             mscc_ll16_of(mscc_word_at(team, call->own.send, call->packet_bytes, at), team->flag);
-        mscc_multimem_store_packet(step->to.multicast, ll_slot, pair.low);
-        mscc_multimem_store_packet(step->to.multicast, ll_slot + sizeof pair.low, pair.high);
+        mscc_multimem_store_packet(step->to.multicast, ll_slot, packet.low);
+        mscc_multimem_store_packet(step->to.multicast, ll_slot + sizeof packet.low, packet.high);
     }
     mscc_wait_headers(team, plain);
     MSCC_FOR_WORDS (at, team, call->packet_bytes) {
@@ -86,7 +86,7 @@ MSCC_FN bool mscc_switch_barrier(mscc_team *team, uint32_t number) {
     return mscc_sync(team);
 }
 
-/* For any buffer. One slot for each team is enough: peers touch it only between two meetings, and
+/* For any buffer. One slot for each team is enough: peers touch it only between two barriers, and
  * its owner only outside them. */
 MSCC_FN void mscc_switch_copy(mscc_team *team, const mscc_switch_call *step) {
     const mscc_call *call = team->call;
@@ -95,15 +95,15 @@ MSCC_FN void mscc_switch_copy(mscc_team *team, const mscc_switch_call *step) {
     char *own = step->from.local.data + slot;
     if (mscc_sends_header(team)) mscc_send_header(team, plain, false);
     mscc_wait_headers(team, plain);
-    uint32_t bootstraps = 0;
+    uint32_t barriers = 0;
     MSCC_FOR_TILES (at, team, call->longest) {
         const uint32_t bytes = mscc_clip(call->longest, at, call->tile);
         if (!mscc_sync(team)) return;
         mscc_copy_by(mscc_lane(), mscc_lanes(), own, call->own.send + at, bytes);
         mscc_switch_fence();
-        if (!mscc_switch_barrier(team, ++bootstraps)) return;
+        if (!mscc_switch_barrier(team, ++barriers)) return;
         mscc_switch_rsag(team, step, slot, slot, bytes);
-        if (!mscc_switch_barrier(team, ++bootstraps)) return;
+        if (!mscc_switch_barrier(team, ++barriers)) return;
         mscc_switch_fence();
         mscc_copy_by(mscc_lane(), mscc_lanes(), call->own.recv + at, own, bytes);
     }
@@ -137,7 +137,7 @@ MSCC_FN void mscc_switch_in_place(mscc_team *team, const mscc_switch_call *step)
     if (mscc_switch_barrier(team, 1)) mscc_switch_fence();
 }
 
-/* A whole call, for a team whose shape has its dtype. */
+/* A whole call, for a team whose kernel spec has its dtype. */
 MSCC_FN void mscc_run_switch(mscc_team *team, const mscc_switch_call *step) {
     if (mscc_enter(team, mscc_claim_epoch(team, false))) {
         if (step->form == MSCC_SWITCH_PACKETS) mscc_switch_packets(team, step);

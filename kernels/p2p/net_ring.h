@@ -7,7 +7,7 @@
 #include "kernels/p2p/ring.h"
 #include "kernels/protocol/port.h"
 
-/* For lane 0, after an mscc_ring_move from `view`. The channel's memory starts at `rings`. */
+/* For lane 0, after an mscc_ring_move from `view`. The link's memory starts at `rings`. */
 MSCC_FN void mscc_ring_mirror(const mscc_proxy_port *port, uint32_t peer, const char *rings,
                               mscc_ring *ring, uint32_t capacity, uint32_t direction,
                               const mscc_ring_view *view) {

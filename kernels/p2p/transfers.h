@@ -1,11 +1,11 @@
-/* A batch of transfers, as each of its teams runs it. A team owns some of the rings of every
- * channel and goes round them, so no transfer waits for another, and no team for another. */
+/* A batch of transfers, as each of its teams runs it. A team owns some of the rings of every p2p
+ * link and polls them in turn, so no transfer waits for another, and no team for another. */
 #pragma once
 
 #include "kernels/p2p/net_ring.h"
 #include "kernels/protocol/wait.h"
 
-/* How far one ring of one channel has got. */
+/* How far one ring of one link has got. */
 typedef struct mscc_cursor {
     uint64_t done;
     uint32_t p2p_op;
@@ -20,13 +20,13 @@ typedef struct mscc_batch_shared {
     mscc_cursor cursors[MSCC_CHANNELS * MSCC_MOST_RINGS];
 } mscc_batch_shared;
 
-/* One ring of one of the batch's channels. */
+/* One ring of one of the batch's links. */
 typedef struct mscc_track {
     mscc_ring *ring;
     mscc_cursor *cursor;
     const mscc_batch_channel *channel;
     const mscc_p2p_op *p2p_ops;
-    uint32_t op_count; /* 0 if the channel has no such ring */
+    uint32_t op_count; /* 0 if the link has no such ring */
     uint32_t capacity, ring_shift, stripe, direction;
 } mscc_track;
 
@@ -71,7 +71,7 @@ MSCC_FN mscc_signature mscc_p2p_op_signature(const mscc_batch_call *batch, uint3
     return signature;
 }
 
-/* What the message that a track is at says of itself. */
+/* The p2p header of one of a track's transfers. */
 MSCC_FN mscc_p2p_header mscc_p2p_header_of(const mscc_batch_call *batch, const mscc_track *track,
                                            uint32_t p2p_op) {
     const mscc_p2p_header p2p_header = {
@@ -80,7 +80,7 @@ MSCC_FN mscc_p2p_header mscc_p2p_header_of(const mscc_batch_call *batch, const m
     return p2p_header;
 }
 
-/* Of that message. The host restarts its clock when that grows. */
+/* Of the track's current message. The host restarts its timeout when this grows. */
 MSCC_FN uint64_t mscc_message_number(const mscc_track *track) {
     return mscc_load_relaxed(&track->ring->end[track->direction].messages) -
            (track->cursor->done == MSCC_FLUSHING);
@@ -198,7 +198,7 @@ MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_share
     }
 }
 
-/* Without `reaches_net` all channels are within the node, and a kernel has no other code. */
+/* Without `reaches_net` all links are within the node, and a kernel has no other code. */
 MSCC_FN void mscc_run_batch(const mscc_batch_call *batch, mscc_batch_shared *shared, uint32_t team,
                             bool reaches_net) {
     const mscc_cursor start = {0, 0, 0};
@@ -206,7 +206,7 @@ MSCC_FN void mscc_run_batch(const mscc_batch_call *batch, mscc_batch_shared *sha
         shared->cursors[i] = start;
     }
     mscc_spin spin = mscc_new_spin();
-    uint32_t doorbell = 0; /* nobody rings it: a team of the host only naps */
+    uint32_t doorbell = 0; /* nobody rings it: a host team only backs off */
     bool failed = false;
     while (!mscc_any(failed)) { /* which also publishes lane 0's changes to the cursors */
         uint32_t seen = 0;

@@ -1,9 +1,9 @@
-/* A plan, as each of its teams runs it on either engine. It enters, greets and leaves as any
- * collective does, and in between goes through its script once for each of its tiles.
+/* A plan, as each of its teams runs it on either engine. It enters, sends the header and finishes
+ * as any collective does, and in between runs its bytecode once for each of its tiles.
  *
- * A script that has scratch hears the headers first, so peers have finished their previous call
- * before it touches any. Packets have the halves. What passes of one call do to each other has been
- * proved harmless (plans/verify.h). */
+ * Bytecode that uses scratch waits for the headers first, so peers have finished their previous
+ * call before it touches any. Packets use the two LL buffers. The passes of one call have been
+ * proved not to race with each other (plans/verify.h). */
 #pragma once
 
 #include "kernels/plan/ll_steps.h"
@@ -12,14 +12,13 @@
 
 MSCC_FN void mscc_move_ranges(const mscc_run_of_plan *run, const mscc_operand *from,
                               uint32_t count) {
-    MSCC_FOR_WARP_GROUPS (warp_group, (1u << count) - 1) {
-        const mscc_operand *source = &from[warp_group.peer],
-                           *target = &from[count + warp_group.peer];
+    MSCC_FOR_WARP_GROUPS (group, (1u << count) - 1) {
+        const mscc_operand *source = &from[group.peer], *target = &from[count + group.peer];
         const mscc_cache_hint hint =
             MSCC_KIND_OF(target->word) == MSCC_A_SCRATCH   ? MSCC_INTO_STAGING
             : MSCC_KIND_OF(source->word) == MSCC_A_SCRATCH ? MSCC_OUT_OF_STAGING
                                                            : MSCC_UNSTAGED;
-        mscc_copy(warp_group, mscc_range_at(run, target), mscc_range_at(run, source),
+        mscc_copy(group, mscc_range_at(run, target), mscc_range_at(run, source),
                   mscc_range_bytes(run, target), hint);
     }
 }

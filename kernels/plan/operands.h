@@ -1,5 +1,5 @@
-/* Where a script's operands lie. A team works that out once, with a lane for each, before it knows
- * anything that the kernel ahead of it could change. */
+/* Where the bytecode's operands lie. A team works that out once, with a lane for each, before it
+ * knows anything that the kernel ahead of it could change. */
 #pragma once
 
 #include <stddef.h>
@@ -7,16 +7,16 @@
 #include "kernels/args/plan.h"
 #include "kernels/protocol/barrier.h"
 
-/* A word of the script, with its address and size in the first pass. */
+/* A word of the bytecode, with its address and size in the first pass. */
 typedef struct __attribute__((aligned(16))) mscc_operand {
-    uint64_t at; /* without the call's half; between nodes, an offset or the number of a word */
+    uint64_t at; /* without ll_buffer_at; between nodes, an offset or the number of a word */
     uint32_t bytes, word;
 } mscc_operand;
 
-/* The entries of a script's table. A step on words looks at a whole batch, wanted or not. */
+/* The entries of the operand table. A step on words looks at a whole batch, wanted or not. */
 #define MSCC_TABLE_FOR(words) ((words) + MSCC_WIDEST_BATCH)
 
-/* A team's way through a plan. Each lane has its own copy. */
+/* A team's position in a plan. Each lane has its own copy. */
 typedef struct mscc_run_of_plan {
     const mscc_plan_call *plan;
     const mscc_operand *table;
@@ -76,8 +76,8 @@ MSCC_FN uint64_t mscc_net_address_of(const mscc_plan_call *plan, uint32_t copy, 
     }
 }
 
-/* A warp reads arguments one address at a time, so neighbouring words of a script go to different
- * warps; but none to the last two, which take the ticket and greet. */
+/* A warp reads arguments one address at a time, so neighbouring words of bytecode go to different
+ * warps; but none to the last two, which claim the epoch and send the header. */
 enum { MSCC_BYTECODE_WARPS = MSCC_BLOCK_THREADS / 32 - 2 };
 
 #define MSCC_FOR_BYTECODE(i, length)                                             \

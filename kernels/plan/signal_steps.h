@@ -1,6 +1,6 @@
-/* A plan's signals and waits, and its puts to other nodes. All are the control warp's lanes' work.
+/* A plan's signals and waits, and its puts to other nodes. The control warp does them all.
  *
- * A signal is a count of those so far in this call, from one team to one other. The order of memory
+ * A signal is a count of those so far in this call, from one team to one other. The memory ordering
  * is that of mscc_peer_barrier. Between nodes the proxy writes the count after the puts that were
  * posted before it. Such a call follows a barrier, so its last team can clear the counts for the
  * next. */

@@ -1,4 +1,4 @@
-/* The primitives without the typed loops: all that users' kernels stand on. */
+/* The primitives without the typed loops: all that users' kernels need. */
 #pragma once
 
 #ifdef __CUDACC__

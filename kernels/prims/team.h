@@ -30,8 +30,8 @@ enum {
     MSCC_HDR_STARTED = MSCC_HDR_FIELDS /* has only its flag, and nobody depends on it */
 };
 
-/* What stands in the way of a direct call, of its fastest loop, and of inviting the next kernel.
- * Each is a byte that counts ranks. */
+/* Peer flags: what rules out a direct call, its fastest loop, and letting dependents launch. Each
+ * is a byte that counts ranks. */
 enum { MSCC_UNMAPPED = 1, MSCC_UNALIGNED = 1 << 8, MSCC_UNSTARTED = 1 << 16 };
 
 enum {
@@ -48,7 +48,7 @@ typedef struct mscc_epoch {
 typedef struct __attribute__((aligned(16))) mscc_team_shared {
     mscc_epoch epoch;
     uint32_t flag, ll_buffer_at;
-    uint32_t peer_flags; /* all that mscc_wait_headers found */
+    uint32_t peer_flags; /* all that mscc_wait_peer_flags found */
     uint32_t drawn[2];   /* see direct.h */
     uint64_t scratch[MSCC_MAX_RANKS];
     uint64_t unpacked[MSCC_MAX_RANKS];
@@ -63,7 +63,7 @@ typedef struct mscc_team {
     mscc_kernel_spec spec;
     uint32_t index;
     uint32_t flag;         /* of this call's packets */
-    uint32_t ll_buffer_at; /* this call's half of every scratch */
+    uint32_t ll_buffer_at; /* the offset of this call's LL buffer in every scratch */
     uint32_t failed;       /* 1: this lane has given up; mscc_sync tells the others */
 } mscc_team;
 
@@ -73,7 +73,7 @@ typedef struct mscc_words {
     uint64_t of[MSCC_WIDEST_BATCH];
 } mscc_words;
 
-/* The lanes of a team that deal with one peer. A GPU serves all peers at once, with a warp group of
+/* The lanes of a team that deal with one peer. A GPU serves all peers at once, with a group of
  * warps for each. The host serves them in turn. */
 typedef struct mscc_warp_group {
     uint32_t peer, lane, lanes;
@@ -95,7 +95,7 @@ typedef struct mscc_pointer_set {
 typedef struct mscc_listed {
     uint32_t sources, targets;
     uint32_t ranks; /* what a mean divides by */
-    bool leaves;    /* the first target is no scratch: see mscc_cache_hint */
+    bool leaves;    /* the first target is not in scratch: see mscc_cache_hint */
 } mscc_listed;
 
 /* Staging scratch is used again and again, and should stay in a GPU's cache. So what a copy has
@@ -117,21 +117,21 @@ typedef struct mscc_spin {
 
 #define MSCC_FOR_LANES(i, count) for (uint32_t i = mscc_lane(); (i) < (count); (i) += mscc_lanes())
 
-/* A lane for each rank, from among the control warp's lanes. On a GPU this is no loop. */
+/* A lane of the control warp for each rank. On a GPU this is no loop. */
 #define MSCC_FOR_PEERS(peer, team)                             \
     for (uint32_t peer = mscc_lanes() - 1 - mscc_lane();       \
          (peer) < mscc_world(team) && (peer) < MSCC_MAX_RANKS; \
          (peer) = mscc_lanes() == 1 ? (peer) + 1 : (uint32_t)MSCC_MAX_RANKS)
 
-/* Shares up to a few dozen entries among the lanes of a list, or among the control warp's lanes. */
+/* Shares up to a few dozen entries among the lanes of a list, or of the control warp. */
 #define MSCC_FOR_ENTRIES(i, count) \
     for (uint32_t i = mscc_entry_lane(); (i) < (count); (i) += mscc_entry_lanes())
 
-#define MSCC_FOR_WARP_GROUPS(warp_group, mask)                                              \
-    for (mscc_warp_group warp_group = mscc_first_warp_group(mask); (warp_group).lanes != 0; \
-         mscc_next_warp_group(&(warp_group)))
+#define MSCC_FOR_WARP_GROUPS(group, mask)                                         \
+    for (mscc_warp_group group = mscc_first_warp_group(mask); (group).lanes != 0; \
+         mscc_next_warp_group(&(group)))
 
-/* The offsets of this team's tiles within the first `bytes` bytes of a bulk route. */
+/* The offsets of this team's tiles within the first `bytes` bytes of a SIMPLE route. */
 #define MSCC_FOR_TILES(at, team, bytes)                                              \
     for (uint64_t at = (uint64_t)(team)->index * (team)->call->tile; (at) < (bytes); \
          (at) += (team)->call->stride)
@@ -142,7 +142,7 @@ MSCC_FN uint32_t mscc_clip(uint64_t total, uint64_t at, uint32_t most) {
     return total - at < most ? (uint32_t)(total - at) : most;
 }
 
-/* Of the call, from 0. For after mscc_enter. */
+/* The call's epoch, from 0. For after mscc_enter. */
 MSCC_FN uint64_t mscc_number(const mscc_team *team) {
     return team->shared->epoch.entered / MSCC_EPOCH_UNIT;
 }
@@ -189,26 +189,26 @@ MSCC_FN uint32_t mscc_flag_of(mscc_packet packet) {
     return (uint32_t)(packet >> 32);
 }
 
-/* Two packets side by side, which carry eight bytes. */
+/* An LL16 packet: two packets side by side, which carry eight bytes. */
 typedef struct mscc_ll16 {
     mscc_packet low, high;
 } mscc_ll16;
 
 MSCC_FN mscc_ll16 mscc_ll16_of(uint64_t data, uint32_t flag) {
-    const mscc_ll16 pair = {mscc_pack((uint32_t)data, flag),
-                            mscc_pack((uint32_t)(data >> 32), flag)};
-    return pair;
+    const mscc_ll16 packet = {mscc_pack((uint32_t)data, flag),
+                              mscc_pack((uint32_t)(data >> 32), flag)};
+    return packet;
 }
 
 /* 0 if both have the flag. */
-MSCC_FN uint32_t mscc_ll16_lacks(mscc_ll16 pair, uint32_t flag) {
-    return (mscc_flag_of(pair.low) ^ flag) | (mscc_flag_of(pair.high) ^ flag);
+MSCC_FN uint32_t mscc_ll16_lacks(mscc_ll16 packet, uint32_t flag) {
+    return (mscc_flag_of(packet.low) ^ flag) | (mscc_flag_of(packet.high) ^ flag);
 }
 
-MSCC_FN bool mscc_ll16_has(mscc_ll16 pair, uint32_t flag) {
-    return mscc_ll16_lacks(pair, flag) == 0;
+MSCC_FN bool mscc_ll16_has(mscc_ll16 packet, uint32_t flag) {
+    return mscc_ll16_lacks(packet, flag) == 0;
 }
 
-MSCC_FN uint64_t mscc_ll16_data(mscc_ll16 pair) {
-    return pair.high << 32 | (uint32_t)pair.low;
+MSCC_FN uint64_t mscc_ll16_data(mscc_ll16 packet) {
+    return packet.high << 32 | (uint32_t)packet.low;
 }

@@ -35,10 +35,10 @@ MSCC_FN void mscc_exchange_signals(mscc_team *team, uint32_t peers, uint32_t ste
     } while (missing != 0 && mscc_keep_waiting(team, &spin, missing));
 }
 
-/* Meets the same team of each rank in `peers`, for the `step`th time in this call, from 1. After
- * the next mscc_sync each knows that the other has finished its reads, and sees what it `wrote`, if
- * that is for peers: this sync orders all lanes before the signals, each signal pairs with a peer's
- * acquire, and the next sync extends those to all lanes. */
+/* Barrier number `step` of this call, from 1, with the same team of each rank in `peers`. After the
+ * next mscc_sync each knows that the other has finished its reads and, if it `wrote` data for
+ * peers, sees that data: this sync orders all lanes before the signals, each signal pairs with a
+ * peer's acquire, and the next sync extends those to all lanes. */
 MSCC_FN void mscc_peer_barrier(mscc_team *team, uint32_t peers, uint32_t step, bool wrote) {
     if (mscc_sync(team) && mscc_in_control_warp())
         mscc_exchange_signals(team, peers & ~mscc_self(team->call), step, wrote);

@@ -45,7 +45,7 @@ MSCC_COLD uint32_t mscc_look_for_channel_faults(mscc_channel_status *channel_sta
     return MSCC_GIVE_UP;
 }
 
-/* After a poll that found nothing. False once the wait is in vain. */
+/* After a poll that found nothing. False if the wait must give up. */
 MSCC_FN bool mscc_wait_on(const mscc_semaphore_handle *semaphore, uint32_t what, uint32_t *doorbell,
                           mscc_spin *spin) {
     if (!MSCC_RARELY(mscc_pause(doorbell, spin))) return true;

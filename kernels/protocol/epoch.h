@@ -2,7 +2,7 @@
  * number, the epoch, gives a call its packets' flag and one of the two LL buffers.
  *
  * Two buffers are enough: a rank writes to one again two calls later. By then it has every rank's
- * header of the call in between, and a rank ends a header only when its previous call is over. */
+ * header of the call in between, and a rank completes a header only after its previous call. */
 #pragma once
 
 #include "kernels/protocol/wait.h"
@@ -30,13 +30,12 @@ MSCC_FN uint64_t mscc_count(const mscc_team *team, uint64_t *counter, uint64_t v
     return earlier;
 }
 
-/* On a GPU it is in the last warp but one, so that its loads overlap those of the peers' lanes. */
+/* On a GPU the leader is in the last warp but one, so its loads overlap the control warp's. */
 MSCC_FN bool mscc_is_leader(void) {
     return mscc_lane() == (mscc_lanes() > 64 ? mscc_lanes() - 64 : 0);
 }
 
-/* For a call that has been `pre_entered`, this only recalls the ticket that an earlier kernel took.
- */
+/* For a `pre_entered` call, this only reads back the epoch that an earlier kernel claimed. */
 MSCC_FN mscc_epoch mscc_claim_epoch(const mscc_team *team, bool pre_entered) {
     mscc_state *state = team->call->state;
     mscc_epoch epoch = {0, 0, 0};
@@ -54,7 +53,7 @@ MSCC_FN bool mscc_is_refused(mscc_epoch epoch) {
     return (epoch.failed | (epoch.entered ^ epoch.left) / MSCC_EPOCH_UNIT) != 0;
 }
 
-/* False if the ticket is refused. */
+/* Shares the epoch with all lanes. False if the call is refused. */
 MSCC_FN bool mscc_enter(mscc_team *team, mscc_epoch epoch) {
     mscc_team_shared *shared = team->shared;
     bool refused = false;

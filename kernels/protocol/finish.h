@@ -1,17 +1,17 @@
-/* How a team leaves a call: it counts the call, or gives up in a way that peers notice. */
+/* How a team finishes a call: it counts the call, or gives up in a way that peers notice. */
 #pragma once
 
 #include "kernels/protocol/header.h"
 
 /* A team that has given up waits only for so long, since a peer may be dead. A count of polls would
- * stretch where ranks take turns on a GPU. */
+ * stretch where ranks are time-sliced on a GPU. */
 MSCC_FN bool mscc_may_linger(const mscc_team *team, mscc_spin *spin) {
     enum { MOST_NANOSECONDS = 400 * 1000 * 1000 };
     return !mscc_pause(team->call->own.scratch, spin) || mscc_slow_for(spin) <= MOST_NANOSECONDS;
 }
 
-/* A peer that is in a direct relay with us writes to our output until its team signals, or gives up
- * in turn. The memory may be reused once we leave, so we wait for that. */
+/* In a direct RSAG a peer writes to our output until its team signals, or gives up too. The memory
+ * may be reused once we finish, so we wait for that. */
 MSCC_FN void mscc_outwait_writer(const mscc_team *team, uint32_t peer) {
     const mscc_call *call = team->call;
     const mscc_ll16 kind = mscc_ll16_load(mscc_field(team, peer, MSCC_HDR_KIND));
@@ -49,8 +49,8 @@ MSCC_FN void mscc_warn_peers(const mscc_team *team) {
     }
 }
 
-/* Where tiles are drawn (see direct.h), any of them may be left undone, and any team may write to
- * any until it has left. So one team waits for that, and spoils them all. True for that one. */
+/* With scheduled tiles (direct.h), any may be left undone, and any team may write to any until it
+ * finishes. So one team waits for the rest, and fills all with NaN. True for that one. */
 MSCC_FN bool mscc_outwait_teams(const mscc_team *team) {
     mscc_state *state = team->call->state;
     const uint64_t next = mscc_number(team) + 1;
@@ -99,8 +99,8 @@ MSCC_FN void mscc_count_call(const mscc_team *team, mscc_algo algo) {
     if (team->index == 0 && call->counted) mscc_count_on(team, &call->state->calls[algo], 1);
 }
 
-/* The last team to leave wipes this call's half.
- * Everything that peers put there has been awaited, and they come back only two calls later. */
+/* The last team to finish zeroes this call's LL buffer. Everything that peers put there has been
+ * awaited, and they write to it again only two calls later. */
 MSCC_FN void mscc_finish_and_wipe(const mscc_team *team, mscc_algo algo) {
     const mscc_call *call = team->call;
     const uint64_t share = mscc_epoch_share(team);
@@ -122,7 +122,7 @@ MSCC_COLD void mscc_finish_slowly(mscc_team team, mscc_algo algo) {
     mscc_finish_and_wipe(&team, algo);
 }
 
-/* Nothing overlaps the end of a kernel, so the usual way out is a handful of instructions. */
+/* Nothing overlaps the end of a kernel, so the usual path is a handful of instructions. */
 MSCC_FN void mscc_finish(mscc_team *team, mscc_algo algo) {
     if (MSCC_RARELY(mscc_any_of(team, team->failed | mscc_wipes(team)))) {
         mscc_sync(team);

@@ -3,8 +3,8 @@
  *
  * What every collective does, whatever its algorithm:
  *
- *   mscc_claim_epoch    ask for the call's number (epoch.h)
- *   mscc_enter          learn it; loads in between overlap the asking
+ *   mscc_claim_epoch    start fetching the call's epoch (epoch.h)
+ *   mscc_enter          share it with all lanes; loads in between overlap the fetch
  *   mscc_send_header    team 0 does, to every rank
  *   mscc_wait_headers   every team checks all headers
  *   mscc_peer_barrier   as often as the algorithm needs (barrier.h)
@@ -35,12 +35,12 @@ MSCC_FN bool mscc_sends_header(const mscc_team *team) {
     return mscc_in_control_warp() & (team->index == 0);
 }
 
-/* Whether this call's half is wiped at its end, so that no flag lives until it is used again. */
+/* Whether this call zeroes its LL buffer at its end, so that no flag survives until it repeats. */
 MSCC_FN bool mscc_wipes(const mscc_team *team) {
     return team->flag >= MSCC_FLAG_PERIOD - 1;
 }
 
-/* The last team of a GPU's kernel to enter tells all ranks that none of them still needs room. No
+/* The last team of a GPU's kernel to enter tells all ranks that all its blocks have started. No
  * rank waits for that, since teams may have to run in waves, so it could come after a wipe. */
 MSCC_FN void mscc_announce_start(const mscc_team *team) {
     const mscc_call *call = team->call;
@@ -113,13 +113,13 @@ MSCC_COLD void mscc_report_mismatch(mscc_team team, uint32_t peer) {
 }
 
 /* Only the receiver of a pair sees that their sizes differ. The others see that the balances do not
- * add up, and wait for its group's error instead of returning a result. */
+ * add up, and wait for the group's error instead of returning a result. */
 MSCC_COLD void mscc_await_comm_error(mscc_team team) {
     mscc_spin spin = mscc_new_spin();
     while (!team.failed && mscc_keep_waiting(&team, &spin, mscc_everyone(team.call))) continue;
 }
 
-/* Notes one field of a peer's header. 0 if it has come. */
+/* Saves one field of a peer's header in shared state. 0 if it has arrived. */
 MSCC_FN uint32_t mscc_read_field(mscc_team *team, uint32_t peer, uint32_t field, mscc_ll16 said) {
     team->shared->peer_header[field][peer] = mscc_ll16_data(said);
     return mscc_ll16_lacks(said, team->flag);
@@ -130,7 +130,7 @@ typedef struct mscc_polled_header {
     uint32_t balance, peer_flags;
 } mscc_polled_header;
 
-/* Looks once for a peer's header, and checks it. */
+/* Polls once for a peer's header, and checks it. */
 MSCC_FN mscc_polled_header mscc_poll_header(mscc_team *team, mscc_header_extras extras,
                                             bool to_starts, uint32_t peer) {
     const mscc_call *call = team->call;
@@ -171,9 +171,9 @@ MSCC_FN mscc_polled_header mscc_poll_header(mscc_team *team, mscc_header_extras 
     return header;
 }
 
-/* Waits for all headers. The group's error and the notes reach the other lanes with the next
- * mscc_sync. Returns the peer flags that this lane has heard of. `to_starts` is for a kernel that
- * may invite: it listens for mscc_announce_start too, which usually comes within a look or two. */
+/* Waits for all headers. Other lanes see any failure, and the saved fields, after the next
+ * mscc_sync. Returns the flags of this lane's peers. `to_starts` is for a kernel that may let
+ * dependents launch: it also polls for mscc_announce_start, which usually takes a poll or two. */
 MSCC_FN uint32_t mscc_wait_peer_flags(mscc_team *team, mscc_header_extras extras, bool to_starts) {
     if (!mscc_in_control_warp()) return 0;
     to_starts &= mscc_lanes() > 1;
@@ -190,8 +190,8 @@ MSCC_FN uint32_t mscc_wait_peer_flags(mscc_team *team, mscc_header_extras extras
         }
     } while (!team->failed && (missing != 0 ? mscc_keep_waiting(team, &spin, missing)
                                             : peer_flags >= MSCC_UNSTARTED && spare_looks-- != 0));
-    /* For our own header and first packets. No rank can go on before all have greeted, and by now
-     * those stores have drained, which a notice has to wait for. */
+    /* Wakes peers for our header and first packets. None can go on before it has all headers, and
+     * by now our stores have drained, which the notification's fence has to wait for. */
     mscc_notify(team->call, mscc_everyone(team->call));
     if (extras.per_pair && MSCC_RARELY(mscc_sum_over_peers(balances) != 0)) {
         mscc_await_comm_error(*team);
@@ -204,8 +204,8 @@ MSCC_FN void mscc_wait_headers(mscc_team *team, mscc_header_extras extras) {
     mscc_wait_peer_flags(team, extras, false);
 }
 
-/* Lets the next kernel start if all teams of all ranks are running, as the control warp's lanes'
- * `peer_flags` tell: the call then needs no more room on any GPU. */
+/* Lets dependents launch (PDL) if the control warp's `peer_flags` show that all teams of all ranks
+ * are running: the call then needs no more room on any GPU. */
 MSCC_FN void mscc_allow_dependents(const mscc_team *team, uint32_t peer_flags) {
     if (!mscc_in_control_warp()) return;
     const uint32_t against = mscc_sum_over_peers(peer_flags / MSCC_UNSTARTED + team->failed);

@@ -1,5 +1,5 @@
-/* Ranges as packets. The data carries its own flags, so it needs no fence and no signal, at the
- * price of twice the bytes.
+/* The LL protocol. The data carries its own flags, so it needs no fence and no signal, at the price
+ * of twice the bytes.
  *
  * A lane has the same words of every route, and deals with a batch of ranks at a time, with all
  * their accesses in flight together. So a lane has read its words of all inputs before it writes
@@ -38,7 +38,7 @@ MSCC_FN uint32_t mscc_share_end(const mscc_team *team, uint32_t bytes) {
     return end < bytes ? end : bytes;
 }
 
-/* Whether each lane has one word at most, and the control warp's lanes none. */
+/* Whether each lane has one word at most, and the control warp none. */
 MSCC_FN bool mscc_is_single_word(const mscc_team *team) {
     return team->spec.level == MSCC_SINGLE_WORD && mscc_lanes() > 1;
 }
@@ -143,25 +143,25 @@ MSCC_FN void mscc_put_words(const mscc_team *team, uint32_t shot, uint32_t first
  * `filler`, and all are worthless if the lane has given up. */
 MSCC_FN mscc_words mscc_get_words(mscc_team *team, uint32_t shot, uint32_t first, uint32_t senders,
                                   uint32_t at, uint64_t filler) {
-    mscc_ll16 pairs[MSCC_WIDEST_BATCH];
-    MSCC_FOR_BATCH (i, team) pairs[i] = mscc_ll16_of(filler, team->flag);
+    mscc_ll16 packets[MSCC_WIDEST_BATCH];
+    MSCC_FOR_BATCH (i, team) packets[i] = mscc_ll16_of(filler, team->flag);
     mscc_spin spin = mscc_new_spin();
     for (;;) {
         uint32_t lacks = 0, missing = 0;
         MSCC_FOR_BATCH (i, team) {
             mscc_ll16_load_if(senders >> (first + i) & 1, mscc_ll_slot(team, first + i, shot, at),
-                              &pairs[i]);
+                              &packets[i]);
         }
-        MSCC_FOR_BATCH (i, team) lacks |= mscc_ll16_lacks(pairs[i], team->flag);
+        MSCC_FOR_BATCH (i, team) lacks |= mscc_ll16_lacks(packets[i], team->flag);
         if (lacks == 0) break;
         if (!MSCC_RARELY(mscc_pause(team->call->own.scratch, &spin))) continue;
         MSCC_FOR_BATCH (i, team) {
-            missing |= (uint32_t)!mscc_ll16_has(pairs[i], team->flag) << (first + i);
+            missing |= (uint32_t)!mscc_ll16_has(packets[i], team->flag) << (first + i);
         }
         if (!mscc_may_wait_on(team, &spin, missing)) break;
     }
     mscc_words words = mscc_repeat(0);
-    MSCC_FOR_BATCH (i, team) words.of[i] = mscc_ll16_data(pairs[i]);
+    MSCC_FOR_BATCH (i, team) words.of[i] = mscc_ll16_data(packets[i]);
     return words;
 }
 

@@ -4,8 +4,8 @@
 
 #include "kernels/prims/primitives.h"
 
-/* The offer, given what the service thread has confirmed since we last looked. 0 if that is not
- * enough. */
+/* The peer's pointer to `address`, from the mappings that the service thread has confirmed. 0 if it
+ * has confirmed none for `ref`. */
 MSCC_COLD uint64_t mscc_learn_peer_ptr(const mscc_call *call, uint32_t peer, uint32_t ref,
                                        uint64_t address) {
     mscc_mappings *table = ref == 0 ? NULL : call->control->mappings;
@@ -26,7 +26,7 @@ MSCC_FN mscc_mapping mscc_recall_mapping(const mscc_call *call, uint32_t peer, u
     return mapping;
 }
 
-/* Notes the addresses at which `peer` finds the ranges that it needs of us. False if it has not
+/* Records the addresses at which `peer` finds the ranges that it needs of us. False if it has not
  * mapped one of them. */
 MSCC_FN bool mscc_prepare_peer_ptr(mscc_team *team, uint32_t peer) {
     const mscc_call *call = team->call;
@@ -52,7 +52,7 @@ MSCC_FN bool mscc_prepare_peer_ptr(mscc_team *team, uint32_t peer) {
     return mapped;
 }
 
-/* For the control warp's lanes of team 0. True if all peers have mapped what they need. */
+/* For the control warp of team 0. True if all peers have mapped what they need. */
 MSCC_FN bool mscc_prepare_peer_ptrs(mscc_team *team) {
     uint32_t unmapped = 0;
     MSCC_FOR_PEERS (peer, team) unmapped += !mscc_prepare_peer_ptr(team, peer);

@@ -4,7 +4,7 @@
 #include "kernels/args/fifo.h"
 #include "kernels/protocol/channel_wait.h"
 
-/* Back-pressure. The proxy never waits for a peer, so this ends unless the proxy has. */
+/* Back-pressure. The proxy never waits for a peer, so room comes unless the proxy has stopped. */
 MSCC_COLD bool mscc_port_await_room(mscc_proxy_port port, uint64_t number) {
     mscc_spin spin = {0, 0, false, 0};
     for (;;) {
@@ -45,8 +45,8 @@ MSCC_FN bool mscc_port_await_taken(const mscc_port_channel *channel, uint64_t co
     return true;
 }
 
-/* To a proxy service, which counts a request as taken once it has carried it out. There `peer` is
- * a semaphore's id, `region` holds those of two memories, and `signal` and `flush` are switches. */
+/* To a proxy service, which counts a request as taken once it has carried it out. There `peer` is a
+ * semaphore's id, `region` holds those of two memories, and `signal` and `flush` are booleans. */
 MSCC_FN bool mscc_port_ask(const mscc_port_channel *channel, uint64_t to, uint64_t from,
                            uint64_t bytes, bool signal, bool flush) {
     const uint64_t number = mscc_add(&channel->state->posted, 1);

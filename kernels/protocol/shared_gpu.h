@@ -1,16 +1,16 @@
-/* Ranks that share a GPU without MPS take turns on it, and a kernel that spins keeps its turn for
- * milliseconds. A stream that waits for a word gives its turn up. So there a kernel that waits for
- * nothing goes before each call and shuts this rank's stream barrier, the stream waits at the
- * stream barrier, and the last rank to arrive opens all stream barriers.
+/* Ranks that share a GPU without MPS are time-sliced, and a spinning kernel keeps its slice for
+ * milliseconds, whereas a stream memory-op wait yields it. So before each call a kernel that waits
+ * for nothing closes this rank's stream barrier, the stream waits on it, and the last rank to
+ * arrive opens every rank's barrier.
  *
  * No result depends on a stream barrier. The service thread opens it on every tick, after which the
- * call's kernel waits as usual, under the usual watch. */
+ * call's kernel waits as usual, under the watchdog. */
 #pragma once
 
 #include "kernels/protocol/header.h"
 
 /* For one lane. The fences make sure that of two ranks that arrive at once, one sees the other, and
- * that whoever sees an arrival opens that stream barrier after it was shut. The same goes for an
+ * that whoever sees an arrival opens that rank's barrier after it was closed. The same goes for an
  * abort. */
 MSCC_FN void mscc_arrive_at_barrier(const mscc_call *call,
                                     const mscc_stream_barriers *stream_barriers) {

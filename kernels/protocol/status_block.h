@@ -1,4 +1,4 @@
-/* What a wait tells the service thread, and hears from it. */
+/* What a wait tells the service thread, and reads from it. */
 #pragma once
 
 #include "kernels/prims/basics.h"
@@ -14,13 +14,13 @@ MSCC_FN void mscc_write_fault(mscc_status_block *status_block, mscc_fault fault)
     mscc_store_release(&status_block->fault.kind, fault.kind);
 }
 
-/* Beside the ranks that have gone: this is not the wait's first look. */
+/* Beside the ranks that have gone: this is not the wait's first check. */
 #define MSCC_HAS_LOOKED (1u << MSCC_MAX_RANKS)
 
 /* Says that call `number` is waiting for the ranks of `missing`, and returns why it should give up,
- * if it should. A peer that has gone may have left all that we need, so its going is a fault only
- * if a poll that was made after we learnt of it has found nothing: `*gone` carries that knowledge
- * from one look to the next. It is 0 for a new wait, which shows that the call has progressed. */
+ * if it should. A peer that has gone may have left all that we need, so its departure is a fault
+ * only if a poll that was made after we learnt of it has found nothing: `*gone` carries that
+ * knowledge from one check to the next. It is 0 for a new wait, which counts as progress. */
 MSCC_FN mscc_fault_kind mscc_check_status_block(mscc_status_block *status_block, uint64_t number,
                                                 uint32_t kind, uint32_t missing, uint32_t *gone) {
     if (mscc_load_relaxed(&status_block->abort) != 0) return MSCC_FAULT_ABORTED;
@@ -36,12 +36,12 @@ MSCC_FN mscc_fault_kind mscc_check_status_block(mscc_status_block *status_block,
 
 /* For one lane of a team that has given up. Its kernel, and so its stream, goes on only once the
  * program has been told: see comm/stream_holds.h. */
-MSCC_COLD void mscc_hold_stream(mscc_status_block *status_block, uint64_t epoch) {
+MSCC_COLD void mscc_hold_stream(mscc_status_block *status_block, uint64_t ticket) {
     mscc_spin spin = {0, 0, false, 0};
     uint32_t doorbell = 0; /* nobody rings it */
     for (uint64_t least;
-         (least = mscc_load_relaxed(&status_block->holds_from)) != 0 && least <= epoch;) {
-        mscc_store_relaxed(&status_block->held, epoch);
+         (least = mscc_load_relaxed(&status_block->holds_from)) != 0 && least <= ticket;) {
+        mscc_store_relaxed(&status_block->held, ticket);
         while (!mscc_pause(&doorbell, &spin)) continue;
     }
 }

@@ -1,5 +1,5 @@
 /* No wait is endless. Every polling loop now and then calls mscc_check_status_block, which tells
- * the service thread what it awaits and obeys the abort word. The clock is the service thread's: a
+ * the service thread what it awaits and obeys the abort word. That thread keeps the time, since a
  * deadline in the arguments would be frozen into a graph. */
 #pragma once
 
@@ -51,8 +51,7 @@ MSCC_FN mscc_spin mscc_new_spin(void) {
     return spin;
 }
 
-/* mscc_any, for steps that a brief kernel's control warp's lanes take apart from its other lanes.
- */
+/* mscc_any, also in a single-word kernel, whose control warp reaches it by another code path. */
 MSCC_FN bool mscc_any_of(const mscc_team *team, bool mine) {
     return team->spec.level == MSCC_SINGLE_WORD ? mscc_any_apart(mine) : mscc_any(mine);
 }

@@ -1,5 +1,5 @@
-/* What the algorithms call in a stress test: random delays, and the shapes of the special kernels.
- */
+/* What the algorithms call in a stress test: random delays, and the specs of the special
+ * kernels. */
 #pragma once
 
 #include <sched.h>
@@ -18,7 +18,7 @@ void mscc_test_jitter(void) {
     if (draw < 150) sched_yield();
 }
 
-/* The shape of the kernel that a GPU would take if uint32 were float32. The counts are relaxed,
+/* The spec of the kernel that a GPU would take if uint32 were float32. The counts are relaxed,
  * since an ordered one would hide races. */
 mscc_kernel_spec mscc_test_spec(const mscc_call *call) {
     mscc_call like = *call;

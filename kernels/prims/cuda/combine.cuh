@@ -189,7 +189,7 @@ struct Vectors {
     }
 };
 
-/* A staged spread has no target but its own range. */
+/* A staged pointer set has no target but its own range. */
 template <uint32_t kRanks>
 MSCC_FN void store_result(const mscc_team *team, mscc_pointer_set to, char *also, uint32_t at,
                           ulonglong2 bits) {

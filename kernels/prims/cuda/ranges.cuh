@@ -100,7 +100,7 @@ MSCC_FN void mscc_write_vector(char *at, ulonglong2 vector, uint32_t bytes) {
 /* Copies in units of T, with all of a lane's loads in flight before its first store. A warp takes
  * them from one run of memory, so that one address and constant offsets serve for all. The two
  * addresses leave the same remainder by sizeof(T). */
-template <class T, mscc_cache_hint kPassage = MSCC_UNSTAGED>
+template <class T, mscc_cache_hint kHint = MSCC_UNSTAGED>
 MSCC_FN void mscc_copy_as(uint32_t lane, uint32_t lanes, char *to, const char *from,
                           uint32_t bytes) {
     constexpr uint32_t kInFlight = 8, kSize = sizeof(T), kHop = MSCC_WARP * kSize;
@@ -115,50 +115,47 @@ MSCC_FN void mscc_copy_as(uint32_t lane, uint32_t lanes, char *to, const char *f
 #pragma unroll
         for (uint32_t i = 0; i < kInFlight; i++) {
             if (i * kHop < end - at)
-                units[i] = mscc_load_global<T>(from + at + i * kHop, kPassage != MSCC_UNSTAGED);
+                units[i] = mscc_load_global<T>(from + at + i * kHop, kHint != MSCC_UNSTAGED);
         }
 #pragma unroll
         for (uint32_t i = 0; i < kInFlight; i++) {
             if (i * kHop < end - at)
-                mscc_store_global(to + at + i * kHop, units[i], kPassage == MSCC_OUT_OF_STAGING);
+                mscc_store_global(to + at + i * kHop, units[i], kHint == MSCC_OUT_OF_STAGING);
         }
     }
 }
 
-template <mscc_cache_hint kPassage>
+template <mscc_cache_hint kHint>
 static __device__ __noinline__ void mscc_copy_range(uint32_t lane, uint32_t lanes, char *to,
                                                     const char *from, uint32_t bytes) {
     const uintptr_t skew = reinterpret_cast<uintptr_t>(to) ^ reinterpret_cast<uintptr_t>(from);
-    if (skew % 16 == 0) return mscc_copy_as<ulonglong2, kPassage>(lane, lanes, to, from, bytes);
+    if (skew % 16 == 0) return mscc_copy_as<ulonglong2, kHint>(lane, lanes, to, from, bytes);
     if (skew % 4 == 0) return mscc_copy_as<uint32_t>(lane, lanes, to, from, bytes);
     if (skew % 2 == 0) return mscc_copy_as<uint16_t>(lane, lanes, to, from, bytes);
     mscc_copy_as<uint8_t>(lane, lanes, to, from, bytes);
 }
 
-MSCC_FN void mscc_copy(mscc_warp_group warp_group, char *to, const char *from, uint32_t bytes,
+MSCC_FN void mscc_copy(mscc_warp_group group, char *to, const char *from, uint32_t bytes,
                        mscc_cache_hint hint) {
     if (to == from) return;
     switch (hint) {
         case MSCC_UNSTAGED:
-            return mscc_copy_range<MSCC_UNSTAGED>(warp_group.lane, warp_group.lanes, to, from,
-                                                  bytes);
+            return mscc_copy_range<MSCC_UNSTAGED>(group.lane, group.lanes, to, from, bytes);
         case MSCC_INTO_STAGING:
-            return mscc_copy_range<MSCC_INTO_STAGING>(warp_group.lane, warp_group.lanes, to, from,
-                                                      bytes);
+            return mscc_copy_range<MSCC_INTO_STAGING>(group.lane, group.lanes, to, from, bytes);
         default:
-            return mscc_copy_range<MSCC_OUT_OF_STAGING>(warp_group.lane, warp_group.lanes, to, from,
-                                                        bytes);
+            return mscc_copy_range<MSCC_OUT_OF_STAGING>(group.lane, group.lanes, to, from, bytes);
     }
 }
 
-/* Warp groups work side by side as it is, so a haul has nothing to put off. */
+/* Warp groups already copy in parallel, so a copy batch defers nothing. */
 struct mscc_copy_batch {};
 
 MSCC_FN void mscc_open_copy_batch(mscc_copy_batch *) {}
 
-MSCC_FN void mscc_collect(mscc_copy_batch *, mscc_warp_group warp_group, char *to, const char *from,
+MSCC_FN void mscc_collect(mscc_copy_batch *, mscc_warp_group group, char *to, const char *from,
                           uint32_t bytes) {
-    mscc_copy(warp_group, to, from, bytes, MSCC_OUT_OF_STAGING);
+    mscc_copy(group, to, from, bytes, MSCC_OUT_OF_STAGING);
 }
 
 MSCC_FN void mscc_close_copy_batch(mscc_copy_batch *) {}

@@ -61,8 +61,8 @@ MSCC_FN mscc_warp_group mscc_first_warp_group(uint32_t mask) {
             warps * MSCC_WARP, 0};
 }
 
-MSCC_FN void mscc_next_warp_group(mscc_warp_group *warp_group) {
-    warp_group->lanes = 0;
+MSCC_FN void mscc_next_warp_group(mscc_warp_group *group) {
+    group->lanes = 0;
 }
 
 /* ---- Words ----------------------------------------------------------------------------------- */
@@ -131,35 +131,35 @@ MSCC_FN void mscc_fence() {
 
 /* ---- Packets: a 16-byte access is two atomic 8-byte ones ------------------------------------- */
 
-MSCC_FN void mscc_ll16_store(mscc_packet *at, mscc_ll16 pair) {
-    asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(at), "l"(pair.low),
-                 "l"(pair.high)
+MSCC_FN void mscc_ll16_store(mscc_packet *at, mscc_ll16 packet) {
+    asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(at), "l"(packet.low),
+                 "l"(packet.high)
                  : "memory");
 }
 
 MSCC_FN mscc_ll16 mscc_ll16_load(const mscc_packet *at) {
-    mscc_ll16 pair;
+    mscc_ll16 packet;
     asm volatile("ld.relaxed.sys.global.v2.b64 {%0, %1}, [%2];"
-                 : "=l"(pair.low), "=l"(pair.high)
+                 : "=l"(packet.low), "=l"(packet.high)
                  : "l"(at)
                  : "memory");
-    return pair;
+    return packet;
 }
 
 /* These two are predicated by hand: the compiler would put a branch round each access.
  * `wanted` is any word but 0, so that testing a mask's bit takes one instruction. */
-MSCC_FN void mscc_ll16_store_if(uint32_t wanted, mscc_packet *at, mscc_ll16 pair) {
+MSCC_FN void mscc_ll16_store_if(uint32_t wanted, mscc_packet *at, mscc_ll16 packet) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.relaxed.sys.global.v2.b64 [%1], {%2, %3}; }" ::
             "r"(wanted),
-        "l"(at), "l"(pair.low), "l"(pair.high)
+        "l"(at), "l"(packet.low), "l"(packet.high)
         : "memory");
 }
 
-MSCC_FN void mscc_ll16_load_if(uint32_t wanted, const mscc_packet *at, mscc_ll16 *pair) {
+MSCC_FN void mscc_ll16_load_if(uint32_t wanted, const mscc_packet *at, mscc_ll16 *packet) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.sys.global.v2.b64 {%0, %1}, [%3]; }"
-        : "+l"(pair->low), "+l"(pair->high)
+        : "+l"(packet->low), "+l"(packet->high)
         : "r"(wanted), "l"(at)
         : "memory");
 }
@@ -167,17 +167,17 @@ MSCC_FN void mscc_ll16_load_if(uint32_t wanted, const mscc_packet *at, mscc_ll16
 /* Publishes whatever this rank did before the call. That takes no fence: a kernel gets past
  * mscc_await_stream only when the accesses of the work before it have been performed in this GPU's
  * memory, which is where a peer's accesses are served. */
-MSCC_FN void mscc_ll16_store_on_entry(mscc_packet *at, mscc_ll16 pair) {
-    mscc_ll16_store(at, pair);
+MSCC_FN void mscc_ll16_store_on_entry(mscc_packet *at, mscc_ll16 packet) {
+    mscc_ll16_store(at, packet);
 }
 
 MSCC_FN mscc_ll16 mscc_ll16_load_acquire(const mscc_packet *at) {
-    mscc_ll16 pair;
+    mscc_ll16 packet;
     asm volatile("ld.acquire.sys.global.v2.b64 {%0, %1}, [%2];"
-                 : "=l"(pair.low), "=l"(pair.high)
+                 : "=l"(packet.low), "=l"(packet.high)
                  : "l"(at)
                  : "memory");
-    return pair;
+    return packet;
 }
 
 /* ---- Streams --------------------------------------------------------------------------------- */
@@ -190,8 +190,8 @@ MSCC_FN void mscc_await_stream() {
 #endif
 }
 
-/* Lets the next kernel start so, once each block has called this or ended. It may be a stranger's
- * and fill the GPU, so no kernel that this one waits for may still need room. */
+/* The PDL trigger: the next kernel may start once each block has called this or ended. It may be
+ * any kernel and fill the GPU, so no kernel that this one waits for may still need room. */
 MSCC_FN void mscc_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
@@ -212,7 +212,7 @@ MSCC_FN int64_t mscc_gpu_nanoseconds() {
     return now;
 }
 
-/* When that first was, on the GPU's clock, and how long ago. */
+/* When the wait became slow, on the GPU's clock, and how long ago. */
 MSCC_FN int64_t mscc_slow_since(mscc_spin *spin) {
     if (spin->since == 0) spin->since = mscc_gpu_nanoseconds();
     return spin->since;

@@ -20,7 +20,7 @@ typedef double doubles __attribute__((vector_size(VECTOR)));
 #define FOR_VECTORS(i) _Pragma("GCC unroll 8") for (size_t i = 0; (i) < VECTORS; (i)++)
 
 /* How far ahead to fetch in each of `streams` ranges, which share the core's room for misses.
- * Claims go half as far. */
+ * Prefetches for writing go half as far. */
 MSCC_FN size_t lead_for(uint32_t streams) {
     return streams <= 2 ? 16 * RUN : streams <= 4 ? 8 * RUN : 4 * RUN;
 }

@@ -43,7 +43,7 @@ MSCC_FN bool mscc_all(bool mine) {
     return mine;
 }
 
-/* The control warp's lanes are a group of lanes that includes those of MSCC_FOR_PEERS. */
+/* The control warp handles headers and signals, and includes the lanes of MSCC_FOR_PEERS. */
 MSCC_FN bool mscc_in_control_warp(void) {
     return true;
 }
@@ -59,8 +59,8 @@ MSCC_FN mscc_warp_group mscc_first_warp_group(uint32_t mask) {
         .peer = (uint32_t)__builtin_ctz(mask), .lanes = 1, .rest = mask & (mask - 1)};
 }
 
-MSCC_FN void mscc_next_warp_group(mscc_warp_group *warp_group) {
-    *warp_group = mscc_first_warp_group(warp_group->rest);
+MSCC_FN void mscc_next_warp_group(mscc_warp_group *group) {
+    *group = mscc_first_warp_group(group->rest);
 }
 
 /* ---- Words ----------------------------------------------------------------------------------- */
@@ -129,27 +129,27 @@ MSCC_FN void mscc_fence(void) {
 
 /* ---- Packets --------------------------------------------------------------------------------- */
 
-MSCC_FN void mscc_ll16_store(mscc_packet *at, mscc_ll16 pair) {
-    mscc_store_relaxed(at, pair.low);
-    mscc_store_relaxed(at + 1, pair.high);
+MSCC_FN void mscc_ll16_store(mscc_packet *at, mscc_ll16 packet) {
+    mscc_store_relaxed(at, packet.low);
+    mscc_store_relaxed(at + 1, packet.high);
 }
 
 MSCC_FN mscc_ll16 mscc_ll16_load(const mscc_packet *at) {
     return (mscc_ll16){mscc_load_relaxed(at), mscc_load_relaxed(at + 1)};
 }
 
-MSCC_FN void mscc_ll16_store_if(uint32_t wanted, mscc_packet *at, mscc_ll16 pair) {
-    if (wanted) mscc_ll16_store(at, pair);
+MSCC_FN void mscc_ll16_store_if(uint32_t wanted, mscc_packet *at, mscc_ll16 packet) {
+    if (wanted) mscc_ll16_store(at, packet);
 }
 
-MSCC_FN void mscc_ll16_load_if(uint32_t wanted, const mscc_packet *at, mscc_ll16 *pair) {
-    if (wanted) *pair = mscc_ll16_load(at);
+MSCC_FN void mscc_ll16_load_if(uint32_t wanted, const mscc_packet *at, mscc_ll16 *packet) {
+    if (wanted) *packet = mscc_ll16_load(at);
 }
 
 /* Publishes whatever this rank did before the call. */
-MSCC_FN void mscc_ll16_store_on_entry(mscc_packet *at, mscc_ll16 pair) {
-    mscc_store_relaxed(at, pair.low);
-    mscc_store_release(at + 1, pair.high);
+MSCC_FN void mscc_ll16_store_on_entry(mscc_packet *at, mscc_ll16 packet) {
+    mscc_store_relaxed(at, packet.low);
+    mscc_store_release(at + 1, packet.high);
 }
 
 MSCC_FN mscc_ll16 mscc_ll16_load_acquire(const mscc_packet *at) {
@@ -243,9 +243,9 @@ MSCC_FN void mscc_port_nudge(const mscc_proxy_port *port) {
 
 /* ---- Ranges ---------------------------------------------------------------------------------- */
 
-MSCC_FN void mscc_copy(mscc_warp_group warp_group, char *to, const char *from, uint32_t bytes,
+MSCC_FN void mscc_copy(mscc_warp_group group, char *to, const char *from, uint32_t bytes,
                        mscc_cache_hint hint) {
-    (void)warp_group;
+    (void)group;
     mscc_test_jitter();
     mscc_test_traffic(from, bytes, false);
     mscc_test_traffic(to, bytes, true);
@@ -257,15 +257,15 @@ MSCC_FN void mscc_copy(mscc_warp_group warp_group, char *to, const char *from, u
     }
 }
 
-/* A haul is a copy out of staging for each of several warp groups, all done when it is closed. No
- * copy may write what another reads. */
+/* A copy batch has a copy out of staging for each of several warp groups, all done when it is
+ * closed. No copy may write what another reads. */
 MSCC_FN void mscc_open_copy_batch(mscc_copy_batch *copies) {
     copies->count = 0;
 }
 
-MSCC_FN void mscc_collect(mscc_copy_batch *copies, mscc_warp_group warp_group, char *to,
+MSCC_FN void mscc_collect(mscc_copy_batch *copies, mscc_warp_group group, char *to,
                           const char *from, uint32_t bytes) {
-    (void)warp_group;
+    (void)group;
     mscc_test_traffic(from, bytes, false);
     mscc_test_traffic(to, bytes, true);
     const mscc_load load = {to, from, bytes};

@@ -8,7 +8,6 @@ int main(void) {
     const int pooled_pins = live_pins;
     try_channels(MSCC_ETHERNET, true, 10);
     CHECK(live_handles == 0 && live_ranges == 0 && live_pins == pooled_pins);
-    CHECK(streams ==
-          2 * 3); /* a GPU's own, a connection's and its net connection's, which are reused */
+    CHECK(streams == 2 * 3); /* reused: a GPU's, a connection's and a net connection's */
     puts("passed");
 }

@@ -1,5 +1,5 @@
-/* A wide call on a shared GPU sends a pre-barrier kernel. The stand-in checks the priority of every
- * launch. */
+/* A wide call on a shared GPU launches a pre-barrier kernel. The stand-in checks the priority of
+ * every launch. */
 #include "stand_in.h"
 
 enum { RANKS = 3, COUNT = 8 << 20 };

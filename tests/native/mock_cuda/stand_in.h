@@ -341,11 +341,12 @@ static CUresult MulticastGetGranularity(size_t *granule) {
 }
 
 static CUresult MulticastCreate(CUmemGenericAllocationHandle *handle,
-                                const mscc_multicast_properties *hints) {
+                                const mscc_multicast_properties *properties) {
     MAY_FAIL;
-    if (hints->devices < 2) return CUDA_ERROR_INVALID_VALUE;
-    OPEN_OBJECT(made, *handle = new_handle(hints->bytes));
-    *made = (object){.all.ranks = hints->devices, .magic = OBJECT_MAGIC, .bytes = hints->bytes};
+    if (properties->devices < 2) return CUDA_ERROR_INVALID_VALUE;
+    OPEN_OBJECT(made, *handle = new_handle(properties->bytes));
+    *made = (object){
+        .all.ranks = properties->devices, .magic = OBJECT_MAGIC, .bytes = properties->bytes};
     return CUDA_SUCCESS;
 }
 

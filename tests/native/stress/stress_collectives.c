@@ -1,7 +1,7 @@
-/* The algorithms and the planner as a GPU runs them, but with ranks and teams as threads: random
- * operations, families, sizes and offsets, random delays, and mappings that are confirmed at random
- * moments, and now and then a stream barrier or a pre-barrier kernel. Scratch buffers are tiny, and
- * so are the flags.
+/* The algorithms and the tiler as a GPU runs them, but with ranks and teams as threads: random
+ * operations, algorithms, sizes and offsets, random delays, and mappings that are confirmed at
+ * random moments, and now and then a stream barrier or a pre-barrier kernel. Scratch buffers are
+ * tiny, and so are the flags.
  *
  * usage: stress_collectives SEED RANKS TEAMS CALLS */
 #include <stdatomic.h>
@@ -17,7 +17,7 @@ enum { LL_SLOT_BYTES = 24 << 10, STAGING_SLOT = 2 << 10 };
 static uint64_t seed, calls;
 static int world, teams;
 static atomic_bool finished;
-static atomic_ulong pre_barriers, schedulers;
+static atomic_ulong pre_barriers, scheduled_calls;
 
 static struct rank {
     mscc_select_context context;
@@ -159,8 +159,7 @@ static void verify(const job *call, int rank, const mscc_request *request) {
 static bool launch(struct rank *self, uint32_t team) {
     pthread_barrier_wait(&self->launch);
     if (self->stop) return false;
-    if (self->behind_barrier) { /* No service thread opens the stream barrier here, so the last to
-                                   arrive must. */
+    if (self->behind_barrier) { /* with no service thread, the last to arrive must open it */
         if (team < (self->call.pre_entered ? self->call.teams : 1u))
             mscc_host_precede(&self->call, &stream_barriers, team);
         pthread_barrier_wait(&self->launch);
@@ -190,9 +189,10 @@ static void lead(struct rank *self, int rank) {
         /* Now and then the buffers are in a new allocation, which takes an old one's slot. */
         if (below(&jitter_state, 4 * (uint32_t)world) == 0)
             self->wanted_ref += MSCC_CACHE_SLOTS / 2;
-        mscc_tiler plan = mscc_tiler_begin(&self->context, &request);
-        if (plan.copy_to.bytes != 0) memmove(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes);
-        while (mscc_tiler_next(&plan, &self->call)) {
+        mscc_tiler tiler = mscc_tiler_begin(&self->context, &request);
+        if (tiler.copy_to.bytes != 0)
+            memmove(tiler.copy_to.at, tiler.copy_from, tiler.copy_to.bytes);
+        while (mscc_tiler_next(&tiler, &self->call)) {
             for (int peer = 0; peer < world; peer++) {
                 self->call.route[peer].send_ref = self->call.route[peer].recv_ref =
                     self->wanted_ref;
@@ -205,7 +205,7 @@ static void lead(struct rank *self, int rank) {
             launch(self, 0);
             CHECK(self->context.state->drawn == 0);
             if (self->call.draws != 0 && self->context.state->calls[MSCC_ALGO_DIRECT] != direct)
-                atomic_fetch_add_explicit(&schedulers, 1, memory_order_relaxed);
+                atomic_fetch_add_explicit(&scheduled_calls, 1, memory_order_relaxed);
         }
         verify(&call, rank, &request);
         while (own.count > 0) free(own.blocks[--own.count]);
@@ -271,7 +271,7 @@ int main(int argc, char **argv) {
 
     MSCC_FOR_ALGORITHMS (algo)
         printf("%s %lu\n", mscc_algos[algo].name, ranks[0].context.state->calls[algo]);
-    printf("scout %lu tour %lu ragged %lu regular %lu full %lu\n", pre_barriers, schedulers,
+    printf("scout %lu tour %lu ragged %lu regular %lu full %lu\n", pre_barriers, scheduled_calls,
            fits[MSCC_RAGGED], fits[MSCC_REGULAR], fits[MSCC_FULL]);
     return 0;
 }

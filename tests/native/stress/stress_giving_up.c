@@ -1,6 +1,6 @@
-/* A team that gives up on a direct relay stays while the peer's team of its number may still write
- * to its output, also when another team has poisoned that peer's header. It does not stay for
- * ever. Where tiles are drawn, it also stays for its own rank's teams. */
+/* A team that gives up on a direct RSAG stays while the peer's team of its number may still write
+ * to its output, also when another team has poisoned that peer's header. It does not stay for ever.
+ * With the tile scheduler, it also stays for its own rank's teams. */
 #include <string.h>
 
 #include "control.h"
@@ -15,7 +15,7 @@ static mscc_call calls[RANKS];
 static char tensors[RANKS][ROUNDS];
 static atomic_bool writer_is_done;
 
-static void plan_all_reduce(int rank, size_t bytes) {
+static void tile_all_reduce(int rank, size_t bytes) {
     mscc_request request = {
         .operation = MSCC_OP_ALL_REDUCE, .dtype = MSCC_FLOAT32, .count = bytes / 4};
     for (int peer = 0; peer < RANKS; peer++) {
@@ -23,15 +23,15 @@ static void plan_all_reduce(int rank, size_t bytes) {
         (*contexts[rank].control->mappings)[REF][peer].ref = REF;
         request.send[peer] = request.recv[peer] = (mscc_range){tensors[rank], bytes};
     }
-    mscc_tiler plan = mscc_tiler_begin(&contexts[rank], &request);
+    mscc_tiler tiler = mscc_tiler_begin(&contexts[rank], &request);
     mscc_call *call = &calls[rank];
-    CHECK(mscc_tiler_next(&plan, call));
+    CHECK(mscc_tiler_next(&tiler, call));
     CHECK(call->pattern == MSCC_RSAG && call->teams == TEAMS && call->pre_entered);
     for (int peer = 0; peer < RANKS; peer++)
         call->route[peer].send_ref = call->route[peer].recv_ref = REF;
 }
 
-static void *greet_and_fail(void *rank) {
+static void *send_header_and_fail(void *rank) {
     mscc_call pre_barrier = calls[(intptr_t)rank];
     pre_barrier.teams = 1;
     mscc_host_precede(&pre_barrier, NULL, 0);
@@ -50,7 +50,7 @@ static void *run_second_team(void *rank) {
     return NULL;
 }
 
-/* The second team plays one that has drawn all tiles, and fails only afterwards. */
+/* The second team plays one that has taken all tiles, and fails only afterwards. */
 static void *run_scheduled_team(void *team) {
     if (team) {
         mscc_sleep(50 * MSCC_MS);
@@ -84,17 +84,17 @@ int main(void) {
         context->scratch[rank] =
             calloc(1, mscc_lay_out_scratch(context, MSCC_HOST_LL_SLOT_BYTES, 1 << 20));
     }
-    for (int rank = 0; rank < RANKS; rank++) plan_all_reduce(rank, ONE_ROUND);
-    on_threads(RANKS, greet_and_fail);
+    for (int rank = 0; rank < RANKS; rank++) tile_all_reduce(rank, ONE_ROUND);
+    on_threads(RANKS, send_header_and_fail);
     CHECK(!mscc_host_run(&calls[1], 0)); /* rank 0's first team never answers */
     on_threads(RANKS, run_second_team);
 
-    plan_all_reduce(1, ROUNDS);
+    tile_all_reduce(1, ROUNDS);
     CHECK(calls[1].draws != 0);
     on_threads(TEAMS, run_scheduled_team);
     for (size_t at = 0; at < ROUNDS; at++) CHECK(tensors[1][at] == (char)calls[1].nan);
 
-    /* The other team leaves in good health, though tiles of its share have not been done. */
+    /* The other team finishes without a fault, though tiles of its share have not been done. */
     memset(tensors[1], 1, ROUNDS);
     on_threads(TEAMS, fail_beside_a_healthy_team);
     for (size_t at = 0; at < ROUNDS; at++) CHECK(tensors[1][at] == (char)calls[1].nan);

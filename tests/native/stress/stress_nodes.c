@@ -52,8 +52,8 @@ bool __wrap_mscc_host_exchange(const mscc_exchange *step, uint32_t first) {
         pthread_join(teams[i].thread, NULL);
         succeeded &= teams[i].succeeded;
     }
-    /* A barrier frees these staging buffers, by a way that ThreadSanitizer cannot follow: a mate
-     * maps our scratch at another address. */
+    /* A barrier frees these staging buffers, by a way that ThreadSanitizer cannot follow: a local
+     * peer maps our scratch at another address. */
     if (mscc_unpack_kind(step->call.signature.kind).operation == MSCC_OP_ALL_TO_ALL)
         mscc_proxy_help(step->port.proxy, false);
     return succeeded;

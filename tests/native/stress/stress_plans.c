@@ -1,5 +1,5 @@
 /* Plans as a GPU runs them, but with ranks and teams as threads: random plans, sizes, offsets and
- * grids, random delays, and the scripts of the special kernels. Staging is tiny, so there are many
+ * grids, random delays, and the bytecode of the special kernels. Staging is tiny, so there are many
  * passes.
  *
  * usage: stress_plans SEED TEAMS CALLS PLAN...   The plans are for one node of the same size. */

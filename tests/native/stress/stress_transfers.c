@@ -26,7 +26,7 @@ static uint64_t stream_of(uint64_t batch, int sender, int receiver) {
     return ((seed * 100003 + batch) * 16 + (uint64_t)sender) * 16 + (uint64_t)receiver;
 }
 
-/* Goes through the messages of one channel: before the batch to make them, after it to check. */
+/* Goes through the messages of one p2p link: before the batch to make them, after it to check. */
 static void visit(struct rank *self, uint64_t batch, int rank, int number, bool before,
                   uint8_t *p2p_ops) {
     const bool sends = number / MSCC_MAX_RANKS == MSCC_SEND;
