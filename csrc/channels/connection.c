@@ -7,12 +7,12 @@
 #include "comm/oob.h"
 #include "comm/watchdog.h"
 
-typedef struct offer {
+typedef struct connection_info {
     uint64_t id, medium;
     mscc_net_connection_handle net_connection;
-} offer;
+} connection_info;
 
-_Static_assert(sizeof(offer) <= MSCC_OOB_PAYLOAD_BYTES, "an offer travels as a parcel");
+_Static_assert(sizeof(connection_info) <= MSCC_OOB_PAYLOAD_BYTES, "it fits an OOB payload");
 
 const char *mscc_medium_name(unsigned medium) {
     if (medium >= MSCC_IB0) return "IB";
@@ -36,9 +36,9 @@ static mscc_status check_medium(const mscc_comm *comm, int peer, mscc_medium med
                                              : "the CPU; for a GPU, use CudaIpc");
 }
 
-static mscc_status make_offer(mscc_connection *connection) {
+static mscc_status send_info(mscc_connection *connection) {
     MSCC_TRY(mscc_random(&connection->id, sizeof connection->id));
-    offer own = {.id = connection->id, .medium = connection->medium};
+    connection_info own = {.id = connection->id, .medium = connection->medium};
     if (connection->device != MSCC_CPU)
         MSCC_TRY(mscc_copier_open(&connection->copier, connection->device));
     if (connection->medium >= MSCC_ETHERNET)
@@ -67,7 +67,7 @@ mscc_status mscc_connection_open(mscc_comm *comm, int peer, int tag, mscc_medium
     for (int kind = 0; kind < MSCC_SEMAPHORE_KINDS; kind++) {
         pthread_mutex_init(&connection->semaphore_pools[kind].peers_lock, NULL);
     }
-    const mscc_status status = make_offer(connection);
+    const mscc_status status = send_info(connection);
     if (status == MSCC_OK) {
         *out = connection;
     } else {
@@ -76,8 +76,8 @@ mscc_status mscc_connection_open(mscc_comm *comm, int peer, int tag, mscc_medium
     return status;
 }
 
-static mscc_status accept_offer(mscc_connection *connection) {
-    offer theirs;
+static mscc_status receive_info(mscc_connection *connection) {
+    connection_info theirs;
     MSCC_TRY(mscc_oob_recv(connection->comm, connection->peer,
                            mscc_tagged(MSCC_TAGS_OF_CONNECTIONS, connection->tag), &theirs,
                            sizeof theirs, NULL));
@@ -95,7 +95,7 @@ static mscc_status accept_offer(mscc_connection *connection) {
                : MSCC_OK;
 }
 
-/* Ends what a function began by taking the lock. */
+/* Releases the lock that the caller took. A failure also fails the communicator. */
 static mscc_status conclude(mscc_connection *connection, mscc_status status) {
     pthread_mutex_unlock(&connection->lock);
     return status == MSCC_OK ? MSCC_OK : mscc_watchdog_fail_here(connection->comm, status);
@@ -105,7 +105,7 @@ mscc_status mscc_connection_finish(mscc_connection *connection) {
     if (!connection) return mscc_fail_null("connection");
     MSCC_TRY(mscc_comm_check(connection->comm));
     pthread_mutex_lock(&connection->lock);
-    const mscc_status status = connection->finished ? MSCC_OK : accept_offer(connection);
+    const mscc_status status = connection->finished ? MSCC_OK : receive_info(connection);
     connection->finished = status == MSCC_OK;
     return conclude(connection, status);
 }

@@ -1,4 +1,4 @@
-/* What users' channels need of CUDA: channels/cuda/gpu.c, or else cuda_stub.c. */
+/* What users' channels need of CUDA: channels/cuda/gpu.c, or else api/cuda_stub.c. */
 #pragma once
 
 #include "transport/mem/transport.h"

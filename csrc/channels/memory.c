@@ -11,14 +11,14 @@
 
 enum { WITHIN_NODE = MSCC_CUDA_IPC | MSCC_SHARED_MEMORY };
 
-/* A registration, as it travels. */
-typedef struct deed {
+/* A registration, as it is sent to a peer. */
+typedef struct memory_info {
     uint64_t id, bytes;
     uint64_t offset, process; /* in the handle's allocation, and its owner; 0 if there is none */
     int32_t device;
     uint32_t media;
     mscc_handle handle;
-} deed;
+} memory_info;
 
 static mscc_status keep(mscc_memory like, mscc_memory **out) {
     mscc_memory *memory = malloc(sizeof *memory);
@@ -77,7 +77,8 @@ static uint64_t own_process(void) {
 }
 
 mscc_status mscc_memory_post(const mscc_memory *memory, int peer, uint64_t oob_tag) {
-    deed made = {memory->id, memory->bytes, .device = memory->device, .media = memory->media};
+    memory_info made = {memory->id, memory->bytes, .device = memory->device,
+                        .media = memory->media};
     if (memory->transport && memory->comm->members[peer].local_rank >= 0) {
         MSCC_TRY(
             memory->transport->export_handle(memory->device, &memory->allocation, &made.handle));
@@ -101,7 +102,7 @@ mscc_status mscc_memory_send(mscc_memory *memory, int peer, int tag) {
     return mscc_memory_post(memory, peer, mscc_tagged(MSCC_TAGS_OF_MEMORY, tag));
 }
 
-static mscc_status map(mscc_memory *memory, const deed *got, int device) {
+static mscc_status map(mscc_memory *memory, const memory_info *got, int device) {
     if (got->process == 0 || (got->device != MSCC_CPU && device == MSCC_CPU)) return MSCC_OK;
     const bool in_place = got->process == own_process() && got->handle.bytes == 0;
     uint64_t base = 0;
@@ -115,7 +116,7 @@ static mscc_status map(mscc_memory *memory, const deed *got, int device) {
 
 mscc_status mscc_memory_take(mscc_comm *comm, int peer, uint64_t oob_tag, int device,
                              mscc_memory **out) {
-    deed got;
+    memory_info got;
     int descriptor = -1;
     MSCC_TRY(mscc_oob_recv(comm, peer, oob_tag, &got, sizeof got, &descriptor));
     got.handle.descriptor = descriptor;
@@ -158,12 +159,12 @@ size_t mscc_memory_size(const mscc_memory *memory) {
 
 /* Waits for a delivery from the network that has begun. */
 static void deregister(const mscc_memory *memory) {
-    mscc_channel_state *channel_state = memory->comm->channel_state;
-    pthread_rwlock_wrlock(&channel_state->memories_lock);
-    mscc_memory **at = &channel_state->memories;
+    mscc_channel_state *state = memory->comm->channel_state;
+    pthread_rwlock_wrlock(&state->memories_lock);
+    mscc_memory **at = &state->memories;
     while (*at != memory) at = &(*at)->next;
     *at = memory->next;
-    pthread_rwlock_unlock(&channel_state->memories_lock);
+    pthread_rwlock_unlock(&state->memories_lock);
 }
 
 void mscc_memory_destroy(mscc_memory *memory) {

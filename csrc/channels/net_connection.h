@@ -1,7 +1,7 @@
-/* A connection over a network. Each direction is a ring of slots in host memory, of which a
- * connection keeps a copy at the other end. A writer fills slots; a thread of the receiver checks
- * each against the memory that is registered there, delivers it, and sends back a count. So any
- * memory can be reached, and a peer can write to nothing else. */
+/* A user's connection over a network. Each direction is a ring of slots in host memory, mirrored at
+ * the other end by puts. A writer fills slots; the receiver's progress thread checks each against
+ * the memory that is registered there, delivers it, and sends back a count. So any memory can be
+ * reached, and a peer can write to nothing else. */
 #pragma once
 
 #include "channels/objects.h"
@@ -16,16 +16,16 @@ typedef struct mscc_net_connection_handle {
 
 /* Sets the connection's `net_connection` even if it fails. */
 mscc_status mscc_net_connection_open(mscc_connection *connection, mscc_net_connection_handle *own);
-mscc_status mscc_net_connection_connect(mscc_net_connection *net_connection,
+mscc_status mscc_net_connection_connect(mscc_net_connection *self,
                                         const mscc_net_connection_handle *theirs);
 
 /* These three are under the connection's lock. The second stores a word, after all writes. */
-mscc_status mscc_net_connection_write(mscc_net_connection *net_connection, const mscc_memory *to,
+mscc_status mscc_net_connection_write(mscc_net_connection *self, const mscc_memory *to,
                                       uint64_t to_offset, const mscc_memory *from,
                                       uint64_t from_offset, uint64_t bytes);
-mscc_status mscc_net_connection_signal(mscc_net_connection *net_connection,
-                                       const mscc_memory *states, uint32_t index, uint64_t value);
-mscc_status mscc_net_connection_flush(mscc_net_connection *net_connection);
+mscc_status mscc_net_connection_signal(mscc_net_connection *self, const mscc_memory *states,
+                                       uint32_t index, uint64_t value);
+mscc_status mscc_net_connection_flush(mscc_net_connection *self);
 
 /* First waits until the peer has all that was sent. Accepts NULL. */
-void mscc_net_connection_close(mscc_net_connection *net_connection);
+void mscc_net_connection_close(mscc_net_connection *self);

@@ -1,4 +1,4 @@
-/* What the two halves of a net connection share. Its lock comes before the service lock. */
+/* What net_connection.c and net_progress.c share. Its lock comes before the service lock. */
 #pragma once
 
 #include "channels/net_connection.h"
@@ -14,7 +14,7 @@ enum { MSCC_NET_CONNECTION_ARRIVED, MSCC_NET_CONNECTION_DELIVERED, MSCC_NET_CONN
 
 typedef struct mscc_net_connection_header { /* little-endian */
     uint64_t memory, offset, bytes;
-    uint64_t signal; /* if not 0, in place of data: what the cell at `offset` has now received */
+    uint64_t signal; /* if not 0, there is no data: the new count of the semaphore at `offset` */
     uint64_t padding[4];
 } mscc_net_connection_header;
 
@@ -36,7 +36,7 @@ struct mscc_net_connection {
     mscc_segment segment;
     mscc_net_connection_memory *memory;
     mscc_region region;
-    mscc_copier copier; /* the thread's */
+    mscc_copier copier; /* the progress thread's */
     int wake_fd;
     pthread_t thread;
     bool has_thread;
@@ -50,14 +50,13 @@ struct mscc_net_connection {
     uint64_t delivered, told;    /* and of the peer's */
 };
 
-static inline uint64_t mscc_net_connection_word(const mscc_net_connection *net_connection,
-                                                int word) {
-    return __atomic_load_n(&net_connection->memory->words[word], __ATOMIC_ACQUIRE);
+static inline uint64_t mscc_net_connection_word(const mscc_net_connection *self, int word) {
+    return __atomic_load_n(&self->memory->words[word], __ATOMIC_ACQUIRE);
 }
 
-/* Under the lock. The first is false if the connection has no room. The second does what the
- * sending connection can at once, and returns whether that was anything. */
-bool mscc_net_connection_queue(mscc_net_connection *net_connection, mscc_put put);
-bool mscc_net_connection_push(mscc_net_connection *net_connection);
+/* Under the lock. The first is false if the put queue is full. The second sends what it can without
+ * blocking, and returns whether it made progress. */
+bool mscc_net_connection_queue(mscc_net_connection *self, mscc_put put);
+bool mscc_net_connection_push(mscc_net_connection *self);
 
-void *mscc_net_progress(void *net_connection);
+void *mscc_net_progress(void *self);

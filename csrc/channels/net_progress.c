@@ -1,5 +1,4 @@
-/* A net connection's thread, which keeps its connections moving and delivers what comes. It waits
- * for no peer. */
+/* A net connection's progress thread: it sends, receives and delivers, and waits for no peer. */
 #include <errno.h>
 #include <inttypes.h>
 #include <poll.h>
@@ -13,11 +12,11 @@
 #include "control/unix_socket.h"
 #include "kernels/prims/host/primitives.h"
 
-static void fail(const mscc_net_connection *net_connection, mscc_status status) {
-    mscc_comm *comm = net_connection->connection->comm;
+static void fail(const mscc_net_connection *self, mscc_status status) {
+    mscc_comm *comm = self->connection->comm;
     mscc_set_error("the %s connection of rank %d with rank %d failed: %s",
-                   mscc_medium_name(net_connection->connection->medium), comm->rank,
-                   net_connection->connection->peer, mscc_last_error());
+                   mscc_medium_name(self->connection->medium), comm->rank, self->connection->peer,
+                   mscc_last_error());
     mscc_watchdog_report(comm, status == MSCC_ERR_TIMEOUT ? status : MSCC_ERR_PEER);
 }
 
@@ -28,25 +27,23 @@ static bool has_hung_up(const mscc_net_conn *conn) {
     return size == 0 || (size < 0 && errno == ECONNRESET);
 }
 
-/* False once the connection has ended. Whether that is a fault is for those who wait to say. */
-static bool advance(const mscc_net_connection *net_connection, mscc_net_conn *conn, bool *moved) {
-    const mscc_status status = net_connection->net->advance(conn, moved);
-    if (status != MSCC_OK && status != MSCC_ERR_PEER && !has_hung_up(conn))
-        fail(net_connection, status);
+/* False once the connection has ended. Those who wait on it decide whether that is a fault. */
+static bool advance(const mscc_net_connection *self, mscc_net_conn *conn, bool *moved) {
+    const mscc_status status = self->net->advance(conn, moved);
+    if (status != MSCC_OK && status != MSCC_ERR_PEER && !has_hung_up(conn)) fail(self, status);
     return status == MSCC_OK;
 }
 
-bool mscc_net_connection_queue(mscc_net_connection *net_connection, mscc_put put) {
-    if (net_connection->out.queued - net_connection->out.finished == MSCC_NET_CONNECTION_PUTS)
-        return false;
-    *mscc_conn_put(&net_connection->out, net_connection->out.queued++) = put;
+bool mscc_net_connection_queue(mscc_net_connection *self, mscc_put put) {
+    if (self->out.queued - self->out.finished == MSCC_NET_CONNECTION_PUTS) return false;
+    *mscc_conn_put(&self->out, self->out.queued++) = put;
     return true;
 }
 
-/* The peer calls us on it once its end is ready to receive. */
-static bool has_socket(mscc_net_connection *net_connection) {
-    const mscc_connection *connection = net_connection->connection;
-    int *socket = &net_connection->out.sockets[0];
+/* The peer connects the sending socket once its end is ready to receive. */
+static bool has_socket(mscc_net_connection *self) {
+    const mscc_connection *connection = self->connection;
+    int *socket = &self->out.sockets[0];
     mscc_message unused;
     if (*socket >= 0) return true;
     mscc_lock();
@@ -57,28 +54,25 @@ static bool has_socket(mscc_net_connection *net_connection) {
     mscc_unlock();
     if (status == MSCC_OK) return came;
     *socket = -1;
-    fail(net_connection, status);
+    fail(self, status);
     return false;
 }
 
-bool mscc_net_connection_push(mscc_net_connection *net_connection) {
-    const mscc_put count = {.word = MSCC_NET_CONNECTION_DELIVERED,
-                            .value = net_connection->delivered};
-    if (net_connection->told != net_connection->delivered &&
-        mscc_net_connection_queue(net_connection, count))
-        net_connection->told = net_connection->delivered;
-    if (net_connection->out_ended || net_connection->out.finished == net_connection->out.queued ||
-        !has_socket(net_connection))
+bool mscc_net_connection_push(mscc_net_connection *self) {
+    const mscc_put count = {.word = MSCC_NET_CONNECTION_DELIVERED, .value = self->delivered};
+    if (self->told != self->delivered && mscc_net_connection_queue(self, count))
+        self->told = self->delivered;
+    if (self->out_ended || self->out.finished == self->out.queued || !has_socket(self))
         return false;
     bool moved = false;
-    net_connection->out_ended = !advance(net_connection, &net_connection->out, &moved);
-    return moved || net_connection->out_ended;
+    self->out_ended = !advance(self, &self->out, &moved);
+    return moved || self->out_ended;
 }
 
 /* ---- Delivery -------------------------------------------------------------------------------- */
 
-/* A signal to a semaphore that is no more harms nobody. */
-static mscc_status deliver_to(mscc_net_connection *net_connection, const mscc_memory *memory,
+/* A signal to a semaphore that has been destroyed is ignored. */
+static mscc_status deliver_to(mscc_net_connection *self, const mscc_memory *memory,
                               mscc_net_connection_header header, const char *data) {
     if (!memory && header.signal != 0) return MSCC_OK;
     if (!memory) return mscc_fail(MSCC_ERR_PEER, "a write came for memory that is not registered");
@@ -88,10 +82,10 @@ static mscc_status deliver_to(mscc_net_connection *net_connection, const mscc_me
     MSCC_TRY(mscc_check_range(memory, header.offset, header.bytes, "the destination"));
     char *to = memory->data + header.offset;
     if (memory->device != MSCC_CPU) {
-        if (memory->device != net_connection->connection->device || header.signal != 0)
+        if (memory->device != self->connection->device || header.signal != 0)
             return mscc_fail(MSCC_ERR_PEER, "a write came for a GPU that it was not made for");
-        MSCC_TRY(mscc_copier_start(&net_connection->copier, to, data, header.bytes));
-        return mscc_copier_finish(&net_connection->copier);
+        MSCC_TRY(mscc_copier_start(&self->copier, to, data, header.bytes));
+        return mscc_copier_finish(&self->copier);
     }
     if (header.signal == 0) {
         memcpy(to, data, header.bytes);
@@ -102,85 +96,80 @@ static mscc_status deliver_to(mscc_net_connection *net_connection, const mscc_me
     return MSCC_OK;
 }
 
-/* With the lock, which it lets go of meanwhile. A process may exit as soon as it has a signal, so
- * the count of what came before leaves first. After a failure nothing more is delivered. */
-static void deliver(mscc_net_connection *net_connection) {
-    mscc_comm *comm = net_connection->connection->comm;
+/* Releases the lock meanwhile. A process may exit as soon as it has a signal, so the count of
+ * earlier slots is sent first. After a failure nothing more is delivered. */
+static void deliver(mscc_net_connection *self) {
+    mscc_comm *comm = self->connection->comm;
     const mscc_net_connection_slot *slot =
-        &net_connection->memory->in[net_connection->delivered % MSCC_NET_CONNECTION_SLOTS];
+        &self->memory->in[self->delivered % MSCC_NET_CONNECTION_SLOTS];
     const mscc_net_connection_header header = slot->header;
-    if (header.signal != 0) mscc_net_connection_push(net_connection);
-    pthread_mutex_unlock(&net_connection->lock);
+    if (header.signal != 0) mscc_net_connection_push(self);
+    pthread_mutex_unlock(&self->lock);
     pthread_rwlock_rdlock(&comm->channel_state->memories_lock);
     const mscc_memory *memory = comm->channel_state->memories;
     while (memory && memory->id != header.memory) memory = memory->next;
-    const mscc_status status = deliver_to(net_connection, memory, header, slot->data);
+    const mscc_status status = deliver_to(self, memory, header, slot->data);
     pthread_rwlock_unlock(&comm->channel_state->memories_lock);
-    if (status != MSCC_OK) fail(net_connection, status);
-    pthread_mutex_lock(&net_connection->lock);
-    net_connection->delivered += status == MSCC_OK;
+    if (status != MSCC_OK) fail(self, status);
+    pthread_mutex_lock(&self->lock);
+    self->delivered += status == MSCC_OK;
 }
 
 /* ---- The thread ------------------------------------------------------------------------------ */
 
-static bool pull(mscc_net_connection *net_connection, bool hung_up) {
+static bool pull(mscc_net_connection *self, bool hung_up) {
     bool moved = false;
-    if (net_connection->in_ended) return false;
-    net_connection->in_ended =
-        !advance(net_connection, &net_connection->in, &moved) || (hung_up && !moved);
-    return moved || net_connection->in_ended;
+    if (self->in_ended) return false;
+    self->in_ended = !advance(self, &self->in, &moved) || (hung_up && !moved);
+    return moved || self->in_ended;
 }
 
-/* With the lock, which it lets go of meanwhile. Returns whether the peer has hung up, where the net
- * would not notice. */
-static bool sleep_on(mscc_net_connection *net_connection) {
-    const mscc_net *net = net_connection->net;
-    const bool owes =
-        !net_connection->out_ended && net_connection->out.finished < net_connection->out.queued;
+/* Releases the lock meanwhile. True if the peer has hung up and the net would not notice. */
+static bool sleep_on(mscc_net_connection *self) {
+    const mscc_net *net = self->net;
+    const bool owes = !self->out_ended && self->out.finished < self->out.queued;
     struct pollfd watched[] = {
-        {.fd = net_connection->wake_fd, .events = POLLIN},
-        {.fd = net_connection->in_ended ? -1 : net_connection->in.sockets[0], .events = POLLIN},
-        {.fd = owes && net->uses_sockets ? net_connection->out.sockets[0] : -1, .events = POLLOUT},
-        {.fd = net_connection->in_ended ? -1 : net->descriptor(&net_connection->in),
-         .events = POLLIN},
-        {.fd = owes ? net->descriptor(&net_connection->out) : -1, .events = POLLIN}};
-    const int milliseconds = owes && net_connection->out.sockets[0] < 0 ? 1 : -1;
+        {.fd = self->wake_fd, .events = POLLIN},
+        {.fd = self->in_ended ? -1 : self->in.sockets[0], .events = POLLIN},
+        {.fd = owes && net->uses_sockets ? self->out.sockets[0] : -1, .events = POLLOUT},
+        {.fd = self->in_ended ? -1 : net->descriptor(&self->in), .events = POLLIN},
+        {.fd = owes ? net->descriptor(&self->out) : -1, .events = POLLIN}};
+    const int milliseconds = owes && self->out.sockets[0] < 0 ? 1 : -1;
     eventfd_t rings;
-    pthread_mutex_unlock(&net_connection->lock);
+    pthread_mutex_unlock(&self->lock);
     poll(watched, MSCC_COUNT(watched), milliseconds);
-    if (watched[0].revents != 0) eventfd_read(net_connection->wake_fd, &rings);
-    pthread_mutex_lock(&net_connection->lock);
+    if (watched[0].revents != 0) eventfd_read(self->wake_fd, &rings);
+    pthread_mutex_lock(&self->lock);
     return !net->uses_sockets && watched[1].revents != 0;
 }
 
 void *mscc_net_progress(void *argument) {
-    mscc_net_connection *net_connection = argument;
-    mscc_comm *comm = net_connection->connection->comm;
+    mscc_net_connection *self = argument;
+    mscc_comm *comm = self->connection->comm;
     bool armed = false, hung_up = false, drained = false;
-    pthread_mutex_lock(&net_connection->lock);
-    while (!net_connection->closing) {
-        bool moved = pull(net_connection, hung_up);
+    pthread_mutex_lock(&self->lock);
+    while (!self->closing) {
+        bool moved = pull(self, hung_up);
         while (comm->status == MSCC_OK &&
-               net_connection->delivered <
-                   mscc_net_connection_word(net_connection, MSCC_NET_CONNECTION_ARRIVED))
-            deliver(net_connection);
-        moved |= mscc_net_connection_push(net_connection);
-        if (net_connection->in_ended && !drained)
-            mscc_watchdog_count_net_connection(comm, net_connection->connection->peer, -1);
-        drained = net_connection->in_ended;
+               self->delivered < mscc_net_connection_word(self, MSCC_NET_CONNECTION_ARRIVED))
+            deliver(self);
+        moved |= mscc_net_connection_push(self);
+        if (self->in_ended && !drained)
+            mscc_watchdog_count_net_connection(comm, self->connection->peer, -1);
+        drained = self->in_ended;
         if (moved) {
-            pthread_cond_broadcast(&net_connection->changed);
+            pthread_cond_broadcast(&self->changed);
             armed = false;
-        } else if (!armed && !net_connection->net->uses_sockets) {
-            net_connection->net->arm(&net_connection->in);
-            net_connection->net->arm(&net_connection->out);
+        } else if (!armed && !self->net->uses_sockets) {
+            self->net->arm(&self->in);
+            self->net->arm(&self->out);
             armed = true;
         } else {
-            hung_up |= sleep_on(net_connection);
+            hung_up |= sleep_on(self);
             armed = false;
         }
     }
-    pthread_mutex_unlock(&net_connection->lock);
-    if (!drained) mscc_watchdog_count_net_connection(comm, net_connection->connection->peer, -1);
+    pthread_mutex_unlock(&self->lock);
+    if (!drained) mscc_watchdog_count_net_connection(comm, self->connection->peer, -1);
     return NULL;
 }

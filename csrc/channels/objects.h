@@ -1,4 +1,4 @@
-/* The objects of mscc_channels.h. Each counts its holders, and its destroy function takes one. */
+/* The objects of mscc_channels.h. Each has a refcount, which its destroy function decrements. */
 #pragma once
 
 #include "channels/gpu.h"
@@ -22,13 +22,13 @@ struct mscc_memory {
     const mscc_transport *transport; /* that peers map it through, or that mapped it here */
     mscc_allocation allocation;
     bool holds_heap;
-    uint64_t mapping; /* to give back */
+    uint64_t mapping; /* the import to close, or 0 */
 };
 
-/* The cells of a connection's semaphores of one kind. */
+/* The states of a connection's semaphores of one kind. */
 typedef struct mscc_semaphore_pool {
     mscc_memory *own, *peers;
-    pthread_mutex_t peers_lock;   /* held while waiting for those */
+    pthread_mutex_t peers_lock;   /* held while waiting for `peers` */
     mscc_semaphore_state *states; /* `own`, as its waiter addresses it */
     mscc_channel_status *channel_status;
     uint32_t used;
@@ -57,24 +57,23 @@ struct mscc_semaphore {
     uint64_t sent; /* from the host; under the connection's lock */
 };
 
-/* ---- state.c -----------------------------------------------------------------------------------
- */
+/* ---- state.c --------------------------------------------------------------------------------- */
 
 /* Where waits for `peer` on `device` report to. It lasts as long as the communicator. */
 mscc_status mscc_channel_status_for(mscc_comm *comm, int peer, int device,
                                     mscc_channel_status **channel_status);
 
-/* After the communicator has left the service's list. */
 /* What a communicator keeps for these objects. */
 typedef struct mscc_channel_state {
     pthread_rwlock_t memories_lock; /* read while a write from the network lands */
     mscc_memory *memories;
-    pthread_mutex_t posts_lock;
-    struct mscc_post *posts;
+    pthread_mutex_t statuses_lock;
+    struct mscc_status_entry *statuses;
 } mscc_channel_state;
 
 mscc_channel_state *mscc_channel_state_create(void);
-void mscc_channel_state_release(mscc_channel_state *channel_state); /* accepts NULL */
+/* After the communicator has left the service's list. Accepts NULL. */
+void mscc_channel_state_release(mscc_channel_state *state);
 
 /* The transport of host memory that `device` can reach, or of its own memory. */
 mscc_status mscc_transport_for(int device, bool on_host, const mscc_transport **transport);
@@ -91,7 +90,7 @@ static inline mscc_status mscc_fail_null(const char *names) {
 
 /* ---- memory.c -------------------------------------------------------------------------------- */
 
-/* mscc_memory_send and mscc_memory_recv, by topic. */
+/* mscc_memory_send and mscc_memory_recv, by OOB tag. */
 mscc_status mscc_memory_post(const mscc_memory *memory, int peer, uint64_t oob_tag);
 mscc_status mscc_memory_take(mscc_comm *comm, int peer, uint64_t oob_tag, int device,
                              mscc_memory **out);
@@ -107,7 +106,7 @@ mscc_status mscc_check_range(const mscc_memory *memory, uint64_t offset, uint64_
 const char *mscc_medium_name(unsigned medium);
 mscc_status mscc_check_connection(const mscc_connection *connection);
 
-/* Topics that only this connection has: one for each kind of semaphore, and its socket's. */
+/* OOB tags that only this connection has: one for each kind of semaphore, and its socket's. */
 enum { MSCC_OOB_SOCKET = MSCC_SEMAPHORE_KINDS };
 static inline uint64_t mscc_oob_tag_of(uint64_t connection_id, unsigned which) {
     return 1ull << 63 | connection_id << 2 | which;

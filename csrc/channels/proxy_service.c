@@ -19,8 +19,8 @@ struct mscc_proxy_service {
     pthread_mutex_t lock; /* for the lists */
     list memories, semaphores;
 
-    pthread_mutex_t life; /* for the rest */
-    int device;           /* that of its first semaphore */
+    pthread_mutex_t lifecycle_lock; /* for the rest */
+    int device;                     /* that of its first semaphore */
     const mscc_transport *for_fifo, *for_state;
     mscc_segment fifo, state;
     bool started, has_thread;
@@ -81,7 +81,7 @@ static void serve_request(mscc_proxy_service *service, mscc_port_request request
     mscc_watchdog_report(connection->comm, MSCC_ERR_PEER);
 }
 
-/* Requests are served in order, so none is any more. */
+/* Requests are served in order, so after a gap in the FIFO none can be. */
 static void fail_all(mscc_proxy_service *service) {
     const mscc_semaphore *semaphore = NULL;
     for (uint64_t id = 0; (semaphore = item_of(service, &service->semaphores, id)); id++) {
@@ -127,7 +127,7 @@ static void *serve(void *argument) {
     }
 }
 
-/* Under `life`. It has nothing to do before the first semaphore. */
+/* Under `lifecycle_lock`. It has nothing to do before the first semaphore. */
 static mscc_status run_if_due(mscc_proxy_service *service) {
     if (!service->started || service->has_thread || !service->state.base) return MSCC_OK;
     service->stopping = false;
@@ -136,7 +136,7 @@ static mscc_status run_if_due(mscc_proxy_service *service) {
     return MSCC_OK;
 }
 
-/* ---- Its life -------------------------------------------------------------------------------- */
+/* ---- Lifecycle ------------------------------------------------------------------------------- */
 
 mscc_status mscc_proxy_service_create(mscc_proxy_service **out) {
     if (!out) return mscc_fail_null("out");
@@ -144,30 +144,30 @@ mscc_status mscc_proxy_service_create(mscc_proxy_service **out) {
     if (!service) return mscc_fail_errno("allocate a proxy service");
     service->device = MSCC_CPU;
     pthread_mutex_init(&service->lock, NULL);
-    pthread_mutex_init(&service->life, NULL);
+    pthread_mutex_init(&service->lifecycle_lock, NULL);
     *out = service;
     return MSCC_OK;
 }
 
 mscc_status mscc_proxy_service_start(mscc_proxy_service *service) {
     if (!service) return mscc_fail_null("service");
-    pthread_mutex_lock(&service->life);
+    pthread_mutex_lock(&service->lifecycle_lock);
     service->started = true;
     const mscc_status status = run_if_due(service);
-    pthread_mutex_unlock(&service->life);
+    pthread_mutex_unlock(&service->lifecycle_lock);
     return status;
 }
 
 void mscc_proxy_service_stop(mscc_proxy_service *service) {
     if (!service) return;
-    pthread_mutex_lock(&service->life);
+    pthread_mutex_lock(&service->lifecycle_lock);
     if (service->has_thread) {
         service->stopping = true;
         mscc_wake(&((mscc_fifo *)service->fifo.host_base)->proxy_doorbell);
         pthread_join(service->thread, NULL);
     }
     service->started = service->has_thread = false;
-    pthread_mutex_unlock(&service->life);
+    pthread_mutex_unlock(&service->lifecycle_lock);
 }
 
 mscc_status mscc_proxy_service_add_memory(mscc_proxy_service *service, mscc_memory *memory,
@@ -198,14 +198,14 @@ mscc_status mscc_proxy_service_add_semaphore(mscc_proxy_service *service, mscc_s
     if (!service || !semaphore || !id) return mscc_fail_null("service, semaphore or id");
     if (semaphore->kind != MSCC_HOST_TO_KERNEL)
         return mscc_fail(MSCC_ERR_ARGUMENT, "a port channel needs a semaphore from host to kernel");
-    pthread_mutex_lock(&service->life);
+    pthread_mutex_lock(&service->lifecycle_lock);
     mscc_status status = serve_device(service, semaphore->connection->device);
     if (status == MSCC_OK) status = append(service, &service->semaphores, semaphore, id);
     if (status == MSCC_OK) {
         semaphore->refcount++;
         status = run_if_due(service);
     }
-    pthread_mutex_unlock(&service->life);
+    pthread_mutex_unlock(&service->lifecycle_lock);
     return status;
 }
 
@@ -248,6 +248,6 @@ void mscc_proxy_service_destroy(mscc_proxy_service *service) {
     free((void *)service->semaphores.items);
     free((void *)service->memories.items);
     pthread_mutex_destroy(&service->lock);
-    pthread_mutex_destroy(&service->life);
+    pthread_mutex_destroy(&service->lifecycle_lock);
     free(service);
 }

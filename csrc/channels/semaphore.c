@@ -1,5 +1,5 @@
-/* Semaphores, and the memory channels that stand on them. Where the host signals, the cells are in
- * host memory, so that no signal needs a CUDA call. */
+/* Semaphores, and the memory channels built on them. Where the host signals, the states are in host
+ * memory, so that no signal needs a CUDA call. */
 #include <stdlib.h>
 
 #include "channels/net_connection.h"
@@ -12,12 +12,12 @@ static int waiter_of(const mscc_connection *connection, mscc_semaphore_kind kind
 }
 
 static mscc_status make_semaphore_pool(mscc_connection *connection, mscc_semaphore_kind kind) {
-    mscc_semaphore_pool *semaphore_pool = &connection->semaphore_pools[kind];
+    mscc_semaphore_pool *pool = &connection->semaphore_pools[kind];
     const int device = waiter_of(connection, kind);
     const mscc_transport *transport = NULL;
     mscc_segment segment;
-    MSCC_TRY(mscc_channel_status_for(connection->comm, connection->peer, device,
-                                     &semaphore_pool->channel_status));
+    MSCC_TRY(
+        mscc_channel_status_for(connection->comm, connection->peer, device, &pool->channel_status));
     MSCC_TRY(mscc_transport_for(device, kind != MSCC_KERNEL_TO_KERNEL, &transport));
     MSCC_TRY(mscc_heap_alloc(transport, device, MSCC_SEMAPHORES * sizeof(mscc_semaphore_state),
                              &segment));
@@ -33,8 +33,8 @@ static mscc_status make_semaphore_pool(mscc_connection *connection, mscc_semapho
         status =
             mscc_memory_post(own, connection->peer, mscc_oob_tag_of(connection->peer_id, kind));
     if (status == MSCC_OK) {
-        semaphore_pool->own = own;
-        semaphore_pool->states = (mscc_semaphore_state *)segment.base;
+        pool->own = own;
+        pool->states = (mscc_semaphore_state *)segment.base;
     } else {
         mscc_memory_destroy(own);
     }
@@ -43,14 +43,14 @@ static mscc_status make_semaphore_pool(mscc_connection *connection, mscc_semapho
 
 static mscc_status take_state(mscc_connection *connection, mscc_semaphore_kind kind,
                               uint32_t *index) {
-    mscc_semaphore_pool *semaphore_pool = &connection->semaphore_pools[kind];
-    if (!semaphore_pool->own) MSCC_TRY(make_semaphore_pool(connection, kind));
-    if (semaphore_pool->used == MSCC_SEMAPHORES) {
+    mscc_semaphore_pool *pool = &connection->semaphore_pools[kind];
+    if (!pool->own) MSCC_TRY(make_semaphore_pool(connection, kind));
+    if (pool->used == MSCC_SEMAPHORES) {
         return mscc_fail(MSCC_ERR_UNSUPPORTED,
                          "the connection has had %d semaphores of this kind; make another",
                          MSCC_SEMAPHORES);
     }
-    *index = semaphore_pool->used++;
+    *index = pool->used++;
     return MSCC_OK;
 }
 
@@ -82,28 +82,27 @@ mscc_status mscc_semaphore_create(mscc_connection *connection, mscc_semaphore_ki
     return MSCC_OK;
 }
 
-/* Waits for the peer's cells, the first time. */
+/* Waits for the peer's semaphore pool, the first time. */
 static mscc_status find_peers(const mscc_semaphore *semaphore, mscc_memory **peers) {
     if (!semaphore) return mscc_fail_null("semaphore");
     mscc_connection *connection = semaphore->connection;
-    mscc_semaphore_pool *semaphore_pool = &connection->semaphore_pools[semaphore->kind];
+    mscc_semaphore_pool *pool = &connection->semaphore_pools[semaphore->kind];
     mscc_status status = mscc_comm_check(connection->comm);
-    pthread_mutex_lock(&semaphore_pool->peers_lock);
-    if (status == MSCC_OK && !semaphore_pool->peers) {
+    pthread_mutex_lock(&pool->peers_lock);
+    if (status == MSCC_OK && !pool->peers) {
         status = mscc_memory_take(connection->comm, connection->peer,
                                   mscc_oob_tag_of(connection->id, semaphore->kind),
-                                  connection->device, &semaphore_pool->peers);
+                                  connection->device, &pool->peers);
     }
-    *peers = semaphore_pool->peers;
-    pthread_mutex_unlock(&semaphore_pool->peers_lock);
+    *peers = pool->peers;
+    pthread_mutex_unlock(&pool->peers_lock);
     return status;
 }
 
 static mscc_semaphore_handle own_end(const mscc_semaphore *semaphore) {
-    const mscc_semaphore_pool *semaphore_pool =
-        &semaphore->connection->semaphore_pools[semaphore->kind];
-    return (mscc_semaphore_handle){.own = semaphore_pool->states + semaphore->index,
-                                   .channel_status = semaphore_pool->channel_status};
+    const mscc_semaphore_pool *pool = &semaphore->connection->semaphore_pools[semaphore->kind];
+    return (mscc_semaphore_handle){.own = pool->states + semaphore->index,
+                                   .channel_status = pool->channel_status};
 }
 
 mscc_status mscc_semaphore_get_handle(mscc_semaphore *semaphore, mscc_semaphore_handle *out) {

@@ -5,13 +5,13 @@
 #include "channels/objects.h"
 #include "comm/watchdog.h"
 
-typedef struct mscc_post {
-    struct mscc_post *next;
+typedef struct mscc_status_entry {
+    struct mscc_status_entry *next;
     int peer, device;
     const mscc_transport *transport;
     mscc_segment segment;
-    mscc_watchdog_entry watch;
-} mscc_post;
+    mscc_watchdog_entry watchdog;
+} mscc_status_entry;
 
 mscc_status mscc_check_device(int device) {
     if (device >= MSCC_CPU) return MSCC_OK;
@@ -34,51 +34,51 @@ mscc_status mscc_make_segment(int device, bool on_host, size_t bytes,
     return MSCC_OK;
 }
 
-static mscc_status add_post(mscc_comm *comm, int peer, int device, mscc_post **out) {
-    mscc_post *post = calloc(1, sizeof *post);
-    if (!post) return mscc_fail_errno("allocate a semaphore");
+static mscc_status add_status(mscc_comm *comm, int peer, int device, mscc_status_entry **out) {
+    mscc_status_entry *entry = calloc(1, sizeof *entry);
+    if (!entry) return mscc_fail_errno("allocate a semaphore");
     const mscc_status status = mscc_make_segment(device, true, sizeof(mscc_channel_status),
-                                                 &post->transport, &post->segment);
+                                                 &entry->transport, &entry->segment);
     if (status != MSCC_OK) {
-        free(post);
+        free(entry);
         return status;
     }
-    post->peer = peer;
-    post->device = device;
-    mscc_channel_status *channel_status = post->segment.host_base;
-    mscc_watchdog_watch_channels(comm, &post->watch, &channel_status->status_block,
+    entry->peer = peer;
+    entry->device = device;
+    mscc_channel_status *channel_status = entry->segment.host_base;
+    mscc_watchdog_watch_channels(comm, &entry->watchdog, &channel_status->status_block,
                                  device == MSCC_CPU ? MSCC_HOST : MSCC_CUDA, peer);
-    post->next = comm->channel_state->posts;
-    comm->channel_state->posts = *out = post;
+    entry->next = comm->channel_state->statuses;
+    comm->channel_state->statuses = *out = entry;
     return MSCC_OK;
 }
 
 mscc_status mscc_channel_status_for(mscc_comm *comm, int peer, int device,
                                     mscc_channel_status **channel_status) {
-    pthread_mutex_lock(&comm->channel_state->posts_lock);
-    mscc_post *post = comm->channel_state->posts;
-    while (post && (post->peer != peer || post->device != device)) post = post->next;
-    const mscc_status status = post ? MSCC_OK : add_post(comm, peer, device, &post);
-    pthread_mutex_unlock(&comm->channel_state->posts_lock);
-    if (status == MSCC_OK) *channel_status = (mscc_channel_status *)post->segment.base;
+    pthread_mutex_lock(&comm->channel_state->statuses_lock);
+    mscc_status_entry *entry = comm->channel_state->statuses;
+    while (entry && (entry->peer != peer || entry->device != device)) entry = entry->next;
+    const mscc_status status = entry ? MSCC_OK : add_status(comm, peer, device, &entry);
+    pthread_mutex_unlock(&comm->channel_state->statuses_lock);
+    if (status == MSCC_OK) *channel_status = (mscc_channel_status *)entry->segment.base;
     return status;
 }
 
 mscc_channel_state *mscc_channel_state_create(void) {
-    mscc_channel_state *channel_state = calloc(1, sizeof *channel_state);
-    if (!channel_state) return NULL;
-    pthread_rwlock_init(&channel_state->memories_lock, NULL);
-    pthread_mutex_init(&channel_state->posts_lock, NULL);
-    return channel_state;
+    mscc_channel_state *state = calloc(1, sizeof *state);
+    if (!state) return NULL;
+    pthread_rwlock_init(&state->memories_lock, NULL);
+    pthread_mutex_init(&state->statuses_lock, NULL);
+    return state;
 }
 
-void mscc_channel_state_release(mscc_channel_state *channel_state) {
-    if (!channel_state) return;
-    for (mscc_post *post; (post = channel_state->posts); free(post)) {
-        channel_state->posts = post->next;
-        post->transport->release(&post->segment);
+void mscc_channel_state_release(mscc_channel_state *state) {
+    if (!state) return;
+    for (mscc_status_entry *entry; (entry = state->statuses); free(entry)) {
+        state->statuses = entry->next;
+        entry->transport->release(&entry->segment);
     }
-    pthread_mutex_destroy(&channel_state->posts_lock);
-    pthread_rwlock_destroy(&channel_state->memories_lock);
-    free(channel_state);
+    pthread_mutex_destroy(&state->statuses_lock);
+    pthread_rwlock_destroy(&state->memories_lock);
+    free(state);
 }

@@ -46,13 +46,13 @@ typedef enum mscc_medium {
 /* A range of this rank's memory that peers may write to, or a peer's. */
 typedef struct mscc_memory mscc_memory;
 
-/* `media` is a mask of those that may reach it: none, for a mere source. The caller keeps the range
- * allocated for as long as it is registered here, or received by a peer of this node. */
+/* `media` is a mask of the transports that may reach it: 0 if it is only a source. The caller keeps
+ * the range allocated for as long as it is registered here, or received by a peer of this node. */
 MSCC_API mscc_status mscc_memory_register(mscc_comm *comm, void *data, size_t bytes, unsigned media,
                                           mscc_memory **out);
 
-/* Never waits. A peer receives what has one tag in the order sent, and maps it for `device` if it
- * can. Tags have nothing to do with those of transfers. */
+/* Never waits. A peer receives memories with the same tag in the order sent, and maps them for
+ * `device` if it can. These tags are separate from those of sends and receives. */
 MSCC_API mscc_status mscc_memory_send(mscc_memory *memory, int peer, int tag);
 MSCC_API mscc_status mscc_memory_recv(mscc_comm *comm, int peer, int tag, int device,
                                       mscc_memory **out);
@@ -73,8 +73,9 @@ MSCC_API mscc_status mscc_connection_open(mscc_comm *comm, int peer, int tag, ms
                                           int device, mscc_connection **out);
 MSCC_API mscc_status mscc_connection_finish(mscc_connection *connection);
 
-/* Copies from this rank's memory to the peer's, by a copy engine or over the network. It follows no
- * stream: the source must be ready, and stay so until a flush, which waits until all is there. */
+/* Copies from this rank's memory to the peer's, by a copy engine or over the network. It is not
+ * stream-ordered: the source must be ready, and stay so until a flush, which waits until all is
+ * there. */
 MSCC_API mscc_status mscc_connection_write(mscc_connection *connection, mscc_memory *to,
                                            uint64_t to_offset, mscc_memory *from,
                                            uint64_t from_offset, uint64_t bytes);
@@ -86,7 +87,7 @@ MSCC_API void mscc_connection_destroy(mscc_connection *connection);
 /* Each wait at one end takes one signal of the other, and then sees what preceded that signal. */
 typedef struct mscc_semaphore mscc_semaphore;
 
-/* Who signals, and who waits. A kernel is one of the connection's device. */
+/* Who signals, and who waits. Kernels run on the connection's device. */
 typedef enum mscc_semaphore_kind {
     MSCC_HOST_TO_HOST = 0,
     MSCC_HOST_TO_KERNEL = 1,   /* for port channels, whose proxy signals */
@@ -152,7 +153,7 @@ typedef struct mscc_port_channel {
     uint32_t remote_id, local_id; /* a kernel may set these in its copy */
 } mscc_port_channel;
 
-#define MSCC_NO_MEMORY UINT32_MAX /* as both ids: the kernel is going to name them */
+#define MSCC_NO_MEMORY UINT32_MAX /* as both ids: the kernel sets them */
 
 MSCC_API mscc_status mscc_port_channel_get(mscc_proxy_service *service, uint32_t semaphore_id,
                                            uint32_t remote_id, uint32_t local_id,
@@ -191,7 +192,7 @@ typedef struct mscc_launch_options {
     uint32_t overlap; /* nonzero for a kernel that begins with mscc_await_stream */
 } mscc_launch_options;
 
-/* `arguments` points to each of the kernel's. */
+/* `arguments` holds a pointer to each of the kernel's arguments. */
 MSCC_API mscc_status mscc_kernel_launch(void *kernel, const mscc_launch_options *options,
                                         void **arguments);
 

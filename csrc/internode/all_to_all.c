@@ -1,7 +1,7 @@
 /* All-to-all over several nodes. Only the two ranks of a pair know its size, so each pair exchanges
- * directly. Pairs take turns at a few staging buffers: in turn t, rank r meets rank t - r. A round
- * has as many turns as there are staging buffers, and a barrier ends it. That shows that all
- * staging buffers are empty again, and that all pairs have agreed. */
+ * directly. Pairs share a few staging buffers: in turn t, rank r exchanges with rank t - r. A round
+ * has as many turns as there are staging buffers, and a barrier ends it. The barrier shows that all
+ * buffers are empty again, and that all pairs have agreed. */
 #include "base/dtypes.h"
 #include "base/status.h"
 #include "base/system.h"
@@ -21,18 +21,17 @@ static bool describe(const mscc_internode_op *net_op, const mscc_request *reques
     const uint32_t size = mscc_dtype_of(request->dtype)->size;
     mscc_exchange_begin(net_op, layout->pairs, 1, 0, exchange);
     exchange->restarts = message == 0;
-    for (int net_staging = 0;
-         net_staging < layout->pair_net_buffers && first_turn + net_staging < nodes->size;
-         net_staging++) {
-        const int peer = (first_turn + net_staging + nodes->size - nodes->rank) % nodes->size;
+    for (int buffer = 0; buffer < layout->pair_net_buffers && first_turn + buffer < nodes->size;
+         buffer++) {
+        const int peer = (first_turn + buffer + nodes->size - nodes->rank) % nodes->size;
         const mscc_range send = request->all_ranges[peer];
         const mscc_range recv = request->all_ranges[nodes->size + peer];
         if (nodes->node_of[peer] == nodes->node) continue;
         if (message != 0 && at >= MSCC_MAX_OF(send.bytes, recv.bytes)) continue;
         const int member = exchange->call.world++;
         const mscc_range out = piece_of(send, at, most), in = piece_of(recv, at, most);
-        mscc_exchange_add(exchange, member, peer, layout->pairs, nodes->net_buffers, net_staging,
-                          net_staging);
+        mscc_exchange_add(exchange, member, peer, layout->pairs, nodes->net_buffers, buffer,
+                          buffer);
         exchange->partner[member].says = send.bytes / size;
         exchange->partner[member].expects = recv.bytes / size;
         exchange->call.route[member] = (mscc_route){
@@ -52,8 +51,8 @@ static mscc_status run_within(mscc_internode_op *net_op, const mscc_request *req
     return mscc_step_within(net_op, &step);
 }
 
-/* Each message is posted before the one ahead of it is taken. While the very first ones travel, the
- * ranks meet as in any operation, and the node's own pairs move. */
+/* Each message is posted before the one ahead of it is taken. While the very first ones travel, a
+ * barrier compares the ranks' signatures, and the pairs within the node exchange their data. */
 static mscc_status run_round(mscc_internode_op *net_op, const mscc_request *request,
                              int first_turn) {
     mscc_exchange exchanges[2];

@@ -20,10 +20,9 @@ typedef struct mscc_internode {
     mscc_watchdog_entry watch;
 } mscc_internode;
 
-/* A rank's second half of a meeting, once the rank table has shown several nodes: it learns the
- * nodes and its partners, and agrees on a net. Under the service lock, which it lets go of
- * meanwhile. */
-mscc_status mscc_internode_setup(mscc_comm *comm, mscc_link *host, uint64_t bootstrap_id,
+/* The second half of the bootstrap, if the rank table shows several nodes: learns the nodes and the
+ * rail peers, and agrees on a net. Under the service lock, which it releases meanwhile. */
+mscc_status mscc_internode_setup(mscc_comm *comm, mscc_link *root, uint64_t bootstrap_id,
                                  int64_t since);
 
 /* Starts the proxy, once the host engine exists. */

@@ -12,19 +12,19 @@
 
 typedef struct setup_state {
     mscc_comm *comm;
-    mscc_link *host;
+    mscc_link *root;
     uint64_t bootstrap_id;
     int64_t since;
 } setup_state;
 
-static void tell_host(const setup_state *self, mscc_message *message) {
+static void send_to_root(const setup_state *self, mscc_message *message) {
     message->from = (uint32_t)self->comm->rank;
     message->to = self->bootstrap_id;
-    mscc_link_send(self->host, message, -1);
+    mscc_link_send(self->root, message, -1);
 }
 
-static mscc_status hear(const setup_state *self, mscc_kind kind, mscc_message *message) {
-    return mscc_oob_await_root(self->comm, self->host, kind, MSCC_SETTING_UP, self->since, message);
+static mscc_status await_root(const setup_state *self, mscc_kind kind, mscc_message *message) {
+    return mscc_oob_await_root(self->comm, self->root, kind, MSCC_SETTING_UP, self->since, message);
 }
 
 static mscc_status allocate(mscc_comm *comm) {
@@ -49,7 +49,7 @@ static mscc_status learn_nodes(const setup_state *self) {
     mscc_internode *internode = comm->internode;
     for (int first = 0; first < comm->size; first += MSCC_NODES_A_PAGE) {
         mscc_message page;
-        MSCC_TRY(hear(self, MSCC_NODES, &page));
+        MSCC_TRY(await_root(self, MSCC_NODES, &page));
         memcpy(internode->node_of + first, page.nodes.of,
                (size_t)MSCC_MIN_OF(comm->size - first, MSCC_NODES_A_PAGE) * sizeof(uint16_t));
     }
@@ -62,30 +62,31 @@ static mscc_status learn_nodes(const setup_state *self) {
     return mscc_fail(MSCC_ERR_PEER, "the group's list of nodes is damaged");
 }
 
-static mscc_status learn_partners(const setup_state *self) {
+static mscc_status learn_rail_peers(const setup_state *self) {
     mscc_internode *internode = self->comm->internode;
     const mscc_nodes *nodes = &internode->nodes;
-    int partners[MSCC_NET_BUFFERS], count = 0;
+    int peers[MSCC_NET_BUFFERS], count = 0;
     for (const mscc_level *level = nodes->level; level < nodes->level + nodes->levels; level++) {
         for (int member = 0; level->own >= 0 && member < level->count; member++) {
-            if (member != level->own) partners[count++] = level->members[member];
+            if (member != level->own) peers[count++] = level->members[member];
         }
     }
     /* A rank off the rails needs a way to tell other nodes that its rail rank has died. */
-    if (count == 0) partners[count++] = mscc_rank_at(nodes, (nodes->node + 1) % nodes->count, 0);
+    if (count == 0) peers[count++] = mscc_rank_at(nodes, (nodes->node + 1) % nodes->count, 0);
     for (int i = 0; i < count; i++) {
-        tell_host(self, &(mscc_message){.kind = MSCC_LOOK_UP, .look_up = (uint64_t)partners[i]});
+        send_to_root(self, &(mscc_message){.kind = MSCC_LOOK_UP, .look_up = (uint64_t)peers[i]});
     }
     for (int i = 0; i < count; i++) {
         mscc_message message;
-        MSCC_TRY(hear(self, MSCC_PEER_INFO, &message));
-        internode->remote.addresses[partners[i]] =
+        MSCC_TRY(await_root(self, MSCC_PEER_INFO, &message));
+        internode->remote.addresses[peers[i]] =
             (mscc_rank_address){message.card.address, message.card.comm};
     }
     return MSCC_OK;
 }
 
-/* With as much memory as both engines' staging buffers take, so that a low limit shows now. */
+/* Registers as much as both engines' staging buffers take, so that a low memlock limit shows
+ * now. */
 static mscc_status try_net(const mscc_comm *comm, const mscc_net *net, const mscc_nic **nic) {
     mscc_region region = {.dma_buf = -1};
     mscc_segment memory;
@@ -106,7 +107,7 @@ static mscc_status try_net(const mscc_comm *comm, const mscc_net *net, const msc
     return status;
 }
 
-/* Lets go of the lock meanwhile. A net that MSCC_NET rules out counts as unusable. */
+/* Releases the service lock meanwhile. A net that MSCC_NET rules out counts as unusable. */
 static mscc_readiness try_nets(const mscc_comm *comm, const mscc_nic *nics[MSCC_NETS]) {
     mscc_readiness own = {0};
     mscc_unlock();
@@ -130,8 +131,8 @@ static mscc_status agree_on_net(const setup_state *self) {
     const mscc_nic *nics[MSCC_NETS] = {0};
     mscc_message message = {.kind = MSCC_READY, .ready = try_nets(comm, nics)};
     const uint32_t own = message.ready.unusable;
-    tell_host(self, &message);
-    MSCC_TRY(hear(self, MSCC_GO, &message));
+    send_to_root(self, &message);
+    MSCC_TRY(await_root(self, MSCC_GO, &message));
     const mscc_readiness *all = &message.go;
     int chosen = MSCC_NETS - 1;
     while (chosen >= 0 && (all->unusable | own) >> chosen & 1) chosen--;
@@ -142,7 +143,7 @@ static mscc_status agree_on_net(const setup_state *self) {
     }
     comm->internode->net = mscc_nets[chosen];
     comm->internode->nic = nics[chosen];
-    /* Whoever has paid for adapters will want to know. */
+    /* Warn if a rank has an adapter that goes unused. */
     if (*all->objection && comm->rank == 0) {
         mscc_log(all->has_adapter >> (chosen + 1) != 0 ? MSCC_LOG_WARNING : MSCC_LOG_INFO,
                  "group %s uses %s between nodes, because %s", comm->name,
@@ -151,15 +152,15 @@ static mscc_status agree_on_net(const setup_state *self) {
     return MSCC_OK;
 }
 
-mscc_status mscc_internode_setup(mscc_comm *comm, mscc_link *host, uint64_t bootstrap_id,
+mscc_status mscc_internode_setup(mscc_comm *comm, mscc_link *root, uint64_t bootstrap_id,
                                  int64_t since) {
-    const setup_state self = {comm, host, bootstrap_id, since};
+    const setup_state self = {comm, root, bootstrap_id, since};
     MSCC_TRY(mscc_service_check_net());
     MSCC_TRY(allocate(comm));
     MSCC_TRY(learn_nodes(&self));
-    MSCC_TRY(learn_partners(&self));
+    MSCC_TRY(learn_rail_peers(&self));
     MSCC_TRY(agree_on_net(&self));
-    /* The partners' links join all ranks, and so carry a group's error everywhere. */
+    /* Control links to rail peers connect all ranks, so a group's error reaches every one. */
     for (int peer = 0; peer < comm->size; peer++) mscc_remote_watch(comm, peer);
     return MSCC_OK;
 }
@@ -191,11 +192,11 @@ mscc_status mscc_internode_start(mscc_comm *comm) {
     mscc_internode *internode = comm->internode;
     MSCC_TRY(mscc_proxy_start(internode->proxy, internode->net, internode->nic));
     MSCC_TRY(make_host_scratch(comm));
-    mscc_log(
-        MSCC_LOG_INFO, "rank %d is on node %d of %d, and reaches the others over %s (%s)",
-        mscc_own_global_rank(comm), internode->nodes.node, internode->nodes.count,
-        internode->net->name,
-        internode->net->uses_sockets ? mscc_service_net_interface()->interface : internode->nic->name);
+    const mscc_net_interface *iface = mscc_service_net_interface();
+    mscc_log(MSCC_LOG_INFO, "rank %d is on node %d of %d, and reaches the others over %s (%s)",
+             mscc_own_global_rank(comm), internode->nodes.node, internode->nodes.count,
+             internode->net->name,
+             internode->net->uses_sockets ? iface->interface : internode->nic->name);
     return MSCC_OK;
 }
 

@@ -22,7 +22,7 @@ static size_t add_row(struct mscc_net_staging_row *row, size_t at, int net_buffe
 }
 
 mscc_net_staging_layout mscc_lay_out_net_buffers(const mscc_nodes *nodes, mscc_engine engine) {
-    /* A host's messages should stay in its cache, and a GPU's be worth their launches. */
+    /* Host messages should stay in cache; a GPU's must be large enough to be worth a launch. */
     const size_t for_levels = engine == MSCC_HOST ? 2 << 20 : 8 << 20;
     const size_t units = (size_t)nodes->units;
     const size_t served = units - 1 + (nodes->units < nodes->count ? units : 0);
@@ -73,10 +73,10 @@ mscc_status mscc_step_within(mscc_internode_op *net_op, mscc_request *request) {
     request->part_of = &net_op->signature;
     request->spares_output = net_op->nan == 0;
     /* An uneven step does not show the signature's count, so it cannot be the first. */
-    if (request->uneven && !net_op->greeted) {
+    if (request->uneven && !net_op->headers_sent) {
         MSCC_TRY(mscc_step_within(net_op, &(mscc_request){.operation = MSCC_OP_BARRIER}));
     }
-    net_op->greeted = true;
+    net_op->headers_sent = true;
     return step_ops->within(step_ops->engine, request);
 }
 
@@ -102,14 +102,13 @@ void mscc_exchange_begin(const mscc_internode_op *net_op, struct mscc_net_stagin
 }
 
 void mscc_exchange_add(mscc_exchange *exchange, int member, int rank,
-                       struct mscc_net_staging_row row, int first, int net_staging,
-                       int their_net_staging) {
+                       struct mscc_net_staging_row row, int first, int buffer, int their_buffer) {
     exchange->partner[member] =
         (mscc_partner){.rank = (uint32_t)rank,
-                       .net_staging = (uint16_t)(first + net_staging),
-                       .their_net_staging = (uint16_t)(first + their_net_staging),
-                       .at = row.at + (uint32_t)net_staging * SLOTS * row.slot_bytes,
-                       .their_at = row.at + (uint32_t)their_net_staging * SLOTS * row.slot_bytes,
+                       .net_staging = (uint16_t)(first + buffer),
+                       .their_net_staging = (uint16_t)(first + their_buffer),
+                       .at = row.at + (uint32_t)buffer * SLOTS * row.slot_bytes,
+                       .their_at = row.at + (uint32_t)their_buffer * SLOTS * row.slot_bytes,
                        .says = exchange->call.signature.count,
                        .expects = exchange->call.signature.count};
 }

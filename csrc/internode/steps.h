@@ -1,5 +1,5 @@
 /* A collective over several nodes is a sequence of steps of three kinds: a collective of the node's
- * ranks, an exchange with partners on other nodes, and a repacking. This is what an engine supplies
+ * ranks, an exchange with peers on other nodes, and a repacking. This is what an engine supplies
  * for them, and how their descriptions are put together. */
 #pragma once
 
@@ -50,12 +50,12 @@ typedef struct mscc_internode_op {
     mscc_signature signature;
     mscc_dtype dtype; /* and reduction: of what travels */
     mscc_reduction reduction;
-    uint8_t nan; /* for outputs, on giving up */
-    bool greeted;
+    uint8_t nan; /* the byte that fills outputs after a failure */
+    bool headers_sent;
 } mscc_internode_op;
 
-/* Runs `request` on this node, under the course's signature. It needs only its operation, its
- * ranges and whatever else that operation has. */
+/* Runs `request` on this node, under the signature of `net_op`. The caller sets only the operation,
+ * its ranges and its own arguments (root, reduction). */
 mscc_status mscc_step_within(mscc_internode_op *net_op, mscc_request *request);
 
 /* An exchange of `count` members that carries nothing yet, and has no partner. */
@@ -65,11 +65,10 @@ void mscc_exchange_begin(const mscc_internode_op *net_op, struct mscc_net_stagin
 /* The same with a level's members. */
 void mscc_exchange_begin_level(const mscc_internode_op *net_op, int level, mscc_exchange *exchange);
 
-/* Makes `rank` a member, between our staging buffer `net_staging` and its `their_net_staging` of a
- * row that starts with staging buffer `first`. */
+/* Makes `rank` a member, connecting our staging buffer `buffer` with its `their_buffer`. Both count
+ * from `first`, the first staging buffer of `row`. */
 void mscc_exchange_add(mscc_exchange *exchange, int member, int rank,
-                       struct mscc_net_staging_row row, int first, int net_staging,
-                       int their_net_staging);
+                       struct mscc_net_staging_row row, int first, int buffer, int their_buffer);
 
 mscc_status mscc_step_between(const mscc_internode_op *net_op, mscc_exchange *exchange, bool posts,
                               bool takes);

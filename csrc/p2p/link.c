@@ -36,19 +36,19 @@ static mscc_status make(mscc_comm *comm, const mscc_channel_spec *spec, mscc_seg
 }
 
 mscc_status mscc_channel_open(mscc_comm *comm, const mscc_channel_spec *spec,
-                              mscc_p2p_link_size *form, mscc_segment *segment) {
-    *form = spec->preferred;
+                              mscc_p2p_link_size *size, mscc_segment *segment) {
+    *size = spec->preferred;
     if (!atomic_exchange(claim_of(comm, spec), true)) return make(comm, spec, segment);
-    mscc_p2p_link_size forms[MSCC_MAX_RANKS] = {0};
+    mscc_p2p_link_size sizes[MSCC_MAX_RANKS] = {0};
     int descriptors[MSCC_MAX_RANKS];
     descriptors[spec->peer] = -1;
     MSCC_TRY(mscc_oob_collect(comm, oob_tag_of(spec, spec->direction != MSCC_SEND),
-                              1u << spec->peer, forms, sizeof forms[0], descriptors));
+                              1u << spec->peer, sizes, sizeof sizes[0], descriptors));
     const uint32_t most = spec->engine == MSCC_HOST ? 0 : __builtin_ctz(MSCC_MOST_RINGS);
-    form->transport = forms[spec->peer].transport % spec->transport_count;
-    form->ring_shift = MSCC_MIN_OF(forms[spec->peer].ring_shift, most);
-    const mscc_status status = spec->transports[form->transport]->attach(
-        spec->device, mscc_channel_bytes(comm, form->ring_shift), descriptors[spec->peer], segment);
+    size->transport = sizes[spec->peer].transport % spec->transport_count;
+    size->ring_shift = MSCC_MIN_OF(sizes[spec->peer].ring_shift, most);
+    const mscc_status status = spec->transports[size->transport]->attach(
+        spec->device, mscc_channel_bytes(comm, size->ring_shift), descriptors[spec->peer], segment);
     close(descriptors[spec->peer]);
     return status;
 }

@@ -1,10 +1,10 @@
-/* The memory of a point-to-point channel. Whichever end needs it first makes it and mails it to the
- * other, so neither ever waits for its peer to make a call, and no third rank takes part. */
+/* The memory of a p2p link. Whichever end needs it first allocates it and sends it to the other out
+ * of band, so neither waits for its peer to make a call, and no third rank takes part. */
 #pragma once
 
 #include "proxy/ring_sizes.h"
 
-/* What the maker of a channel chooses. */
+/* What the end that allocates a link chooses. */
 typedef struct mscc_p2p_link_size {
     uint32_t transport;  /* an index into mscc_channel_spec.transports */
     uint32_t ring_shift; /* it has 1 << ring_shift rings: one on the host */
@@ -12,16 +12,16 @@ typedef struct mscc_p2p_link_size {
 
 typedef struct mscc_channel_spec {
     mscc_engine engine;
-    int device, peer;                        /* by its place in this node */
+    int device, peer;                        /* `peer` is a local rank */
     mscc_direction direction;                /* of this end */
     const mscc_transport *const *transports; /* in an order that both ends share */
     uint32_t transport_count;
     mscc_p2p_link_size preferred;
 } mscc_channel_spec;
 
-/* Whether either end has begun to make the channel. */
+/* Whether either end has begun to make the link. */
 bool mscc_channel_exists(const mscc_comm *comm, const mscc_channel_spec *spec);
 
-/* Not for the receiving end of a rank's channel to itself, which is the sending end's memory. */
+/* Not for the receiving end of a rank's link to itself, which is the sending end's memory. */
 mscc_status mscc_channel_open(mscc_comm *comm, const mscc_channel_spec *spec,
-                              mscc_p2p_link_size *form, mscc_segment *segment);
+                              mscc_p2p_link_size *size, mscc_segment *segment);

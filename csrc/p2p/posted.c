@@ -81,11 +81,11 @@ mscc_posting *mscc_tag_queues_pop_any(mscc_tag_queues *queues) {
 /* A tag has a bit in each half of the word, so two look alike only if 992 divides their distance.
  */
 void mscc_tag_filter_count(mscc_tag_filter *filter, int tag, int change) {
-    const uint32_t local_ranks[] = {(uint32_t)tag % 32, 32 + (uint32_t)tag % 31};
-    for (const uint32_t *local_rank = local_ranks; local_rank < local_ranks + 2; local_rank++) {
-        filter->counts[*local_rank] += (uint32_t)change;
-        filter->bits &= ~(1ull << *local_rank);
-        filter->bits |= (uint64_t)(filter->counts[*local_rank] != 0) << *local_rank;
+    const uint32_t positions[] = {(uint32_t)tag % 32, 32 + (uint32_t)tag % 31};
+    for (const uint32_t *bit = positions; bit < positions + 2; bit++) {
+        filter->counts[*bit] += (uint32_t)change;
+        filter->bits &= ~(1ull << *bit);
+        filter->bits |= (uint64_t)(filter->counts[*bit] != 0) << *bit;
     }
 }
 

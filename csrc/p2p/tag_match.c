@@ -7,7 +7,7 @@
 #include "internode/internode.h"
 #include "kernels/p2p/net_ring.h"
 
-/* ---- Channels -------------------------------------------------------------------------------- */
+/* ---- Links ----------------------------------------------------------------------------------- */
 
 static mscc_channel_spec spec_of(mscc_direction direction, int peer) {
     static const mscc_transport *const transports[] = {&mscc_shm};
@@ -22,11 +22,11 @@ static bool is_remote(const mscc_matcher *matcher, int peer) {
     return matcher->comm->members[peer].local_rank < 0;
 }
 
-static mscc_status open_near(mscc_matcher *matcher, mscc_direction direction, int peer) {
+static mscc_status open_local(mscc_matcher *matcher, mscc_direction direction, int peer) {
     const mscc_channel_spec spec = spec_of(direction, matcher->comm->members[peer].local_rank);
-    mscc_p2p_link_size form;
+    mscc_p2p_link_size size;
     if (direction == MSCC_RECV && !mscc_channel_exists(matcher->comm, &spec)) return MSCC_OK;
-    return mscc_channel_open(matcher->comm, &spec, &form,
+    return mscc_channel_open(matcher->comm, &spec, &size,
                              mscc_segment_of(matcher, direction, peer));
 }
 
@@ -40,13 +40,13 @@ static mscc_status open_net(mscc_matcher *matcher, mscc_direction direction, int
     return MSCC_OK;
 }
 
-/* Senders make the channels, so that a receive from any source costs nothing. `*ring` is NULL while
+/* Senders make the links, so that a receive from any source costs nothing. `*ring` is NULL while
  * there is none. */
 static mscc_status find_ring(mscc_matcher *matcher, mscc_direction direction, int peer,
                              mscc_ring **ring) {
     const mscc_segment *segment = mscc_segment_of(matcher, direction, peer);
     if (!segment->base)
-        MSCC_TRY((is_remote(matcher, peer) ? open_net : open_near)(matcher, direction, peer));
+        MSCC_TRY((is_remote(matcher, peer) ? open_net : open_local)(matcher, direction, peer));
     *ring = (mscc_ring *)segment->base;
     return MSCC_OK;
 }
@@ -56,7 +56,7 @@ static void ring_doorbell(const mscc_comm *comm, int peer) {
     mscc_host_ring(&comm->shm_headers[comm->members[peer].local_rank]->transfers_doorbell);
 }
 
-/* Follows a move from `view`. */
+/* Tells the peer that the ring has advanced since `view`. */
 static void tell_peer(const mscc_matcher *matcher, mscc_direction direction, int peer,
                       mscc_ring *ring, const mscc_ring_view *view) {
     const mscc_comm *comm = matcher->comm;
@@ -65,7 +65,7 @@ static void tell_peer(const mscc_matcher *matcher, mscc_direction direction, int
                      mscc_channel_capacity(comm, 0), direction, view);
 }
 
-/* For the receiver's unexpected.c. */
+/* Publishes the tags of queued sends, which the receiver reads in unexpected.c. */
 static void show_queued_tags(const mscc_matcher *matcher, int peer, mscc_ring *ring) {
     uint64_t *shown = &ring->end[MSCC_SEND].queued;
     const uint64_t bits = matcher->pairs[peer].unbegun[MSCC_SEND].bits;
@@ -147,11 +147,11 @@ static mscc_status pair_up(mscc_matcher *matcher, mscc_posting *receive, const m
 
 /* Makes room on the heap for a message that no receive has asked for. */
 static mscc_status keep_early(mscc_matcher *matcher, const mscc_transfer *send, uint64_t number,
-                              mscc_posting **local_rank) {
+                              mscc_posting **target) {
     const uint64_t room = (uint64_t)matcher->comm->settings.early_bytes - matcher->early_bytes;
     size_t bytes = 0;
     if (__builtin_mul_overflow(send->block.count, mscc_dtype_of(send->dtype)->size, &bytes) ||
-        bytes > room || room - bytes < sizeof **local_rank) {
+        bytes > room || room - bytes < sizeof **target) {
         return mscc_fail(MSCC_ERR_SYSTEM,
                          "cannot keep a message of %zu elements with tag %d from rank %d until it "
                          "is wanted; post its receive earlier, or raise MSCC_EARLY_BYTES",
@@ -165,7 +165,7 @@ static mscc_status keep_early(mscc_matcher *matcher, const mscc_transfer *send, 
                            .serial = ++matcher->serials,
                            .number = number};
     matcher->early_bytes += sizeof *made + bytes;
-    *local_rank = made;
+    *target = made;
     return MSCC_OK;
 }
 
@@ -204,7 +204,8 @@ mscc_status mscc_matcher_post(mscc_matcher *matcher, mscc_posting *posting) {
     return MSCC_OK;
 }
 
-/* Finds a place for the message that has begun to arrive: its receive, or else perhaps the heap. */
+/* Finds a target for the message that has begun to arrive: its receive, or else perhaps the
+ * heap. */
 static mscc_status begin_arrival(mscc_matcher *matcher, int peer, mscc_ring *ring,
                                  const mscc_ring_view *view) {
     const mscc_transfer send = {.block.count = view->p2p_header.count,
@@ -212,26 +213,26 @@ static mscc_status begin_arrival(mscc_matcher *matcher, int peer, mscc_ring *rin
                                 .direction = MSCC_SEND,
                                 .peer = peer,
                                 .tag = view->p2p_header.tag};
-    mscc_posting *local_rank = take_receive(matcher, peer, send.tag);
-    if (!local_rank && !mscc_backlog_admits(matcher, peer, ring, view)) return MSCC_OK;
+    mscc_posting *target = take_receive(matcher, peer, send.tag);
+    if (!target && !mscc_backlog_admits(matcher, peer, ring, view)) return MSCC_OK;
     const uint64_t number = mscc_messages_so_far(matcher, MSCC_RECV, peer);
-    MSCC_TRY(local_rank ? pair_up(matcher, local_rank, &send, number)
-                        : keep_early(matcher, &send, number, &local_rank));
-    matcher->pairs[peer].arriving = local_rank;
+    MSCC_TRY(target ? pair_up(matcher, target, &send, number)
+                    : keep_early(matcher, &send, number, &target));
+    matcher->pairs[peer].arriving = target;
     return MSCC_OK;
 }
 
 static mscc_status end_arrival(mscc_matcher *matcher, int peer) {
-    mscc_posting *local_rank = matcher->pairs[peer].arriving;
+    mscc_posting *target = matcher->pairs[peer].arriving;
     matcher->pairs[peer].arriving = NULL;
-    if (local_rank->batch) {
-        finish(matcher, local_rank);
+    if (target->batch) {
+        finish(matcher, target);
         return MSCC_OK;
     }
-    mscc_posting *receive = take_receive(matcher, peer, local_rank->transfer.tag);
-    if (receive) return deliver_early(matcher, receive, local_rank);
-    const mscc_status status = mscc_tag_queues_push(&matcher->early, local_rank);
-    if (status != MSCC_OK) drop_early(matcher, local_rank);
+    mscc_posting *receive = take_receive(matcher, peer, target->transfer.tag);
+    if (receive) return deliver_early(matcher, receive, target);
+    const mscc_status status = mscc_tag_queues_push(&matcher->early, target);
+    if (status != MSCC_OK) drop_early(matcher, target);
     return status;
 }
 
@@ -273,9 +274,9 @@ static mscc_status advance_one(mscc_matcher *matcher, mscc_direction direction, 
     if (!posting) return MSCC_OK;
 
     const mscc_transfer *transfer = &posting->transfer;
-    const mscc_p2p_header p2p_header = {transfer->block.count, transfer->dtype, transfer->tag};
+    const mscc_p2p_header header = {transfer->block.count, transfer->dtype, transfer->tag};
     if (sends && posting->stripe.done == 0) count_unbegun(matcher, transfer, -1);
-    mscc_ring_move(ring, capacity, direction, &view, possible, p2p_header, &posting->stripe);
+    mscc_ring_move(ring, capacity, direction, &view, possible, header, &posting->stripe);
     tell_peer(matcher, direction, peer, ring, &view);
     if (sends && mscc_load_relaxed(&ring->end[MSCC_SEND].queued) != 0)
         show_queued_tags(matcher, peer, ring);
@@ -294,7 +295,7 @@ mscc_status mscc_matcher_advance(mscc_matcher *matcher, bool *moved) {
     return MSCC_OK;
 }
 
-/* ---- The end --------------------------------------------------------------------------------- */
+/* ---- Teardown -------------------------------------------------------------------------------- */
 
 void mscc_matcher_abandon(mscc_matcher *matcher, bool fill_nan) {
     mscc_posting *posting;

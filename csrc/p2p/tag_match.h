@@ -1,5 +1,5 @@
-/* Moves sends and receives on host memory through their rings, and matches them by peer and tag.
- * It never waits for a peer's call, and has no thread or lock: p2p.c has those. */
+/* Moves sends and receives on host memory through their rings, and matches them by peer and tag. It
+ * never waits for a peer's call, and has no thread or lock: engine/host/p2p.c has those. */
 #pragma once
 
 #include "p2p/link.h"
@@ -11,7 +11,7 @@ typedef struct mscc_pairing {
     mscc_posting *arriving; /* where the peer's current message goes */
     /* By direction: the tags of the transfers with this peer that have yet to begin. */
     mscc_tag_filter unbegun[2];
-    int64_t asked_at; /* how it is doing */
+    int64_t asked_at; /* when its status was last queried */
 
     /* Positions in the ring from the peer. No receive up to the serial `searched_for` wants a
      * message before `searched_to`, and one wants that at `wanted_at`. */
@@ -35,7 +35,7 @@ typedef struct mscc_matcher {
     mscc_queue finished; /* for the caller to take */
 } mscc_matcher;
 
-/* A failure of these three is one for the communicator. */
+/* If one of these three fails, so does the communicator. */
 mscc_status mscc_matcher_post(mscc_matcher *matcher, mscc_posting *posting);
 mscc_status mscc_matcher_advance(mscc_matcher *matcher, bool *moved);
 /* Follows an advance that moved nothing. `gone` is mscc_comm.gone from before it. */
@@ -47,11 +47,10 @@ bool mscc_matcher_has_pending(const mscc_matcher *matcher, int peer, mscc_direct
  * `fill_nan` is set. */
 void mscc_matcher_abandon(mscc_matcher *matcher, bool fill_nan);
 
-/* Follows abandoning. */
+/* Call mscc_matcher_abandon first. */
 void mscc_matcher_release(mscc_matcher *matcher);
 
-/* ---- Between tag_match.c, tag_match_faults.c and unexpected.c
- * --------------------------------------- */
+/* ---- Shared with tag_match_faults.c and unexpected.c ----------------------------------------- */
 
 static inline mscc_segment *mscc_segment_of(const mscc_matcher *matcher, mscc_direction direction,
                                             int peer) {

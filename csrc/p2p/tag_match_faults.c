@@ -28,7 +28,8 @@ mscc_status mscc_describe_transfers(const mscc_matcher *matcher, mscc_fault_kind
     return status;
 }
 
-/* A rank that we had no link to may be out of reach only because it has left. */
+/* Orders ranks for blame. One that we had no control link to may be unreachable only because it has
+ * left. */
 static int guilt_of(const mscc_comm *comm, int rank) {
     static const int guilt[] = {[MSCC_IS_OUT_OF_REACH] = 1,
                                 [MSCC_HAS_ABORTED] = 2,
@@ -41,7 +42,7 @@ static int guilt_of(const mscc_comm *comm, int rank) {
 typedef struct prospects {
     mscc_ranks ranks;
     int present;
-    int blamed; /* if none is; -1 if there are no ranks */
+    int blamed; /* if none is present; -1 if there are no ranks */
 } prospects;
 
 static prospects prospects_of(const mscc_matcher *matcher, const mscc_transfer *transfer,
@@ -91,7 +92,7 @@ static int64_t time_blocked(const mscc_matcher *matcher, mscc_batch_terms *batch
     return now - MSCC_MAX_OF(batch->blocked_since, active_at);
 }
 
-/* Of a receive whose sender has left. */
+/* Whether nobody waits for a receive whose sender has left. */
 static bool is_unused(const mscc_comm *comm, mscc_batch_terms *batch, mscc_interest interest) {
     if (interest != MSCC_POLLED) return interest == MSCC_NOT_AWAITED;
     __atomic_compare_exchange_n(batch->interest, &interest, MSCC_NOT_AWAITED, false,

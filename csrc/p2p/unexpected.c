@@ -23,14 +23,14 @@ static bool ring_has_wanted(mscc_matcher *matcher, int peer, mscc_ring *ring,
         pair->searched_to = next;
     }
     while (pair->searched_to < view->bytes[MSCC_SEND]) {
-        const mscc_p2p_header p2p_header = *(const mscc_p2p_header *)mscc_ring_data(
+        const mscc_p2p_header header = *(const mscc_p2p_header *)mscc_ring_data(
             ring, (uint32_t)(pair->searched_to % capacity));
-        if (mscc_receive_for(matcher, peer, p2p_header.tag)) {
+        if (mscc_receive_for(matcher, peer, header.tag)) {
             pair->wanted_at = pair->searched_to;
             return true;
         }
-        pair->searched_to += mscc_stripe_length((p2p_header.count & MSCC_LARGEST_COUNT) *
-                                                mscc_dtype_of(p2p_header.dtype)->size);
+        pair->searched_to += mscc_stripe_length((header.count & MSCC_LARGEST_COUNT) *
+                                                mscc_dtype_of(header.dtype)->size);
     }
     return false;
 }

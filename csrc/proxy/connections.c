@@ -1,4 +1,4 @@
-/* The proxy's connections: their traffic, and their end. */
+/* The proxy's connections: sending, receiving and closing. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +13,7 @@
 
 _Static_assert(MSCC_NO_SIGNAL == MSCC_NO_WORD, "a request's words pass to the net as they are");
 
-#define LAST_FLUSH_WITHIN (50 * MSCC_MS) /* of what has come for a GPU */
+#define LAST_FLUSH_WITHIN (50 * MSCC_MS) /* to flush data received for a GPU */
 
 enum {
     FIRST_PUTS = 16,
@@ -27,77 +27,77 @@ void mscc_proxy_count(mscc_counters *counters) {
     for (int net = 0; net < MSCC_NETS; net++) counters->bytes_sent[net] = bytes_sent[net];
 }
 
-void mscc_proxy_conn_make_busy(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn) {
-    if (proxy_conn->busy) return;
-    proxy_conn->busy = true;
-    proxy_conn->next_busy = proxy->busy;
-    proxy->busy = proxy_conn;
+void mscc_proxy_conn_make_busy(mscc_proxy *proxy, mscc_proxy_conn *conn) {
+    if (conn->busy) return;
+    conn->busy = true;
+    conn->next_busy = proxy->busy;
+    proxy->busy = conn;
 }
 
 mscc_status mscc_proxy_conn_add(mscc_proxy *proxy, mscc_proxy_conn like, mscc_proxy_conn **out) {
-    mscc_proxy_conn *proxy_conn = malloc(sizeof *proxy_conn);
-    if (!proxy_conn) return mscc_fail_errno("allocate a connection");
-    *proxy_conn = like;
-    memset(proxy_conn->conn.sockets, -1, sizeof proxy_conn->conn.sockets);
-    proxy_conn->next = proxy->proxy_conns;
-    proxy->proxy_conns = *out = proxy_conn;
+    mscc_proxy_conn *conn = malloc(sizeof *conn);
+    if (!conn) return mscc_fail_errno("allocate a connection");
+    *conn = like;
+    memset(conn->net.sockets, -1, sizeof conn->net.sockets);
+    conn->next = proxy->conns;
+    proxy->conns = *out = conn;
     return MSCC_OK;
 }
 
-mscc_status mscc_proxy_conn_watch(const mscc_proxy *proxy, mscc_proxy_conn *proxy_conn,
-                                  uint32_t events) {
-    struct epoll_event event = {.events = events, .data.ptr = proxy_conn};
-    for (uint32_t i = 0; events != proxy_conn->events && i < proxy_conn->conn.socket_count; i++) {
-        const int change = proxy_conn->events == 0 ? EPOLL_CTL_ADD : EPOLL_CTL_MOD;
-        if (epoll_ctl(proxy->events, change, proxy_conn->conn.sockets[i], &event) != 0)
+mscc_status mscc_proxy_conn_watch(const mscc_proxy *proxy, mscc_proxy_conn *conn, uint32_t events) {
+    struct epoll_event event = {.events = events, .data.ptr = conn};
+    for (uint32_t i = 0; events != conn->events && i < conn->net.socket_count; i++) {
+        const int change = conn->events == 0 ? EPOLL_CTL_ADD : EPOLL_CTL_MOD;
+        if (epoll_ctl(proxy->events, change, conn->net.sockets[i], &event) != 0)
             return mscc_fail_errno("watch a connection");
     }
-    proxy_conn->events = events;
+    conn->events = events;
     return MSCC_OK;
 }
 
-/* ---- The end of a line ----------------------------------------------------------------------- */
+/* ---- Closing --------------------------------------------------------------------------------- */
 
-void mscc_conn_flush(const mscc_net_conn *conn, uint64_t first, uint64_t end) {
+void mscc_conn_flush(const mscc_net_conn *net_conn, uint64_t first, uint64_t end) {
     for (uint64_t number = first; number < end; number++) {
-        const mscc_put *put = mscc_conn_put(conn, number);
-        mscc_region_signal(conn->region, put->flush_word, put->value);
+        const mscc_put *put = mscc_conn_put(net_conn, number);
+        mscc_region_signal(net_conn->region, put->flush_word, put->value);
     }
 }
 
-static void flush_up_to(mscc_proxy_conn *proxy_conn, uint64_t end) {
-    mscc_conn_flush(&proxy_conn->conn, proxy_conn->flushed, end);
-    proxy_conn->flushed = end;
+static void flush_up_to(mscc_proxy_conn *conn, uint64_t end) {
+    mscc_conn_flush(&conn->net, conn->flushed, end);
+    conn->flushed = end;
 }
 
-/* A peer may take our last message and exit before its acknowledgement has reached us. So what an
- * open line still had counts as sent: if it was needed, the peer's absence will show. */
-static void drop_puts(mscc_proxy_conn *proxy_conn) {
-    if (proxy_conn->was_open) flush_up_to(proxy_conn, proxy_conn->conn.queued);
-    proxy_conn->flushed = proxy_conn->conn.finished = proxy_conn->conn.queued;
+/* A peer may take our last message and exit before its acknowledgement has reached us. So puts
+ * still queued on an open connection count as sent: if it was needed, the peer's absence will
+ * show. */
+static void drop_puts(mscc_proxy_conn *conn) {
+    if (conn->was_open) flush_up_to(conn, conn->net.queued);
+    conn->flushed = conn->net.finished = conn->net.queued;
 }
 
-static void shut(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn) {
-    if (proxy_conn->state == MSCC_PROXY_CONN_CLOSED) return;
-    if (proxy_conn->state == MSCC_PROXY_CONN_OPEN && !proxy->net->uses_sockets)
-        epoll_ctl(proxy->events, EPOLL_CTL_DEL, proxy->net->descriptor(&proxy_conn->conn), NULL);
+static void shut(mscc_proxy *proxy, mscc_proxy_conn *conn) {
+    if (conn->state == MSCC_PROXY_CONN_CLOSED) return;
+    if (conn->state == MSCC_PROXY_CONN_OPEN && !proxy->net->uses_sockets)
+        epoll_ctl(proxy->events, EPOLL_CTL_DEL, proxy->net->descriptor(&conn->net), NULL);
     mscc_lock();
-    for (uint32_t i = 0; i < proxy_conn->conn.socket_count; i++) {
-        if (proxy_conn->conn.sockets[i] < 0) continue;
-        epoll_ctl(proxy->events, EPOLL_CTL_DEL, proxy_conn->conn.sockets[i], NULL);
-        mscc_socket_close(proxy_conn->conn.sockets[i]);
+    for (uint32_t i = 0; i < conn->net.socket_count; i++) {
+        if (conn->net.sockets[i] < 0) continue;
+        epoll_ctl(proxy->events, EPOLL_CTL_DEL, conn->net.sockets[i], NULL);
+        mscc_socket_close(conn->net.sockets[i]);
     }
     mscc_unlock();
-    proxy->net->close(&proxy_conn->conn);
-    proxy->all_peer_conns[proxy_conn->peer]->incoming -=
-        proxy_conn->state == MSCC_PROXY_CONN_OPEN && !proxy_conn->conn.sends;
-    proxy_conn->state = MSCC_PROXY_CONN_CLOSED;
+    proxy->net->close(&conn->net);
+    proxy->all_peer_conns[conn->peer]->incoming -=
+        conn->state == MSCC_PROXY_CONN_OPEN && !conn->net.sends;
+    conn->state = MSCC_PROXY_CONN_CLOSED;
     proxy->recount = true;
 }
 
-static bool has_hung_up(const mscc_proxy_conn *proxy_conn) {
+static bool has_hung_up(const mscc_proxy_conn *conn) {
     char byte;
-    const ssize_t size = recv(proxy_conn->conn.sockets[0], &byte, 1, MSG_PEEK | MSG_DONTWAIT);
+    const ssize_t size = recv(conn->net.sockets[0], &byte, 1, MSG_PEEK | MSG_DONTWAIT);
     return size == 0 || (size < 0 && errno == ECONNRESET);
 }
 
@@ -109,75 +109,75 @@ void mscc_proxy_conn_fail(const mscc_proxy *proxy, mscc_status status, int peer,
     mscc_watchdog_report(comm, status == MSCC_ERR_TIMEOUT ? status : MSCC_ERR_PEER);
 }
 
-/* If the peer has gone, it is for those who wait for it to judge whether that is a fault. If it
- * turns out to be still there, the connection was reset on its way. */
-static void end(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn, mscc_status status) {
+/* If the peer has gone, those who wait for it decide whether that is a fault. If it turns out to be
+ * still there, the network has reset the connection. */
+static void end(mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_status status) {
     const bool hung_up =
-        status == MSCC_ERR_PEER || (!proxy->net->uses_sockets && has_hung_up(proxy_conn));
+        status == MSCC_ERR_PEER || (!proxy->net->uses_sockets && has_hung_up(conn));
     mscc_lock();
-    const bool present = proxy->comm->members[proxy_conn->peer].presence == MSCC_IS_HERE;
-    if (present && hung_up) mscc_remote_doubt(proxy->comm, proxy_conn->peer);
+    const bool present = proxy->comm->members[conn->peer].presence == MSCC_IS_HERE;
+    if (present && hung_up) mscc_remote_doubt(proxy->comm, conn->peer);
     mscc_unlock();
     if (present && !hung_up) {
-        mscc_proxy_conn_fail(proxy, status, proxy_conn->peer, proxy_conn->conn.sends);
-        proxy_conn->was_open = false;
+        mscc_proxy_conn_fail(proxy, status, conn->peer, conn->net.sends);
+        conn->was_open = false;
     }
-    shut(proxy, proxy_conn);
-    drop_puts(proxy_conn);
+    shut(proxy, conn);
+    drop_puts(conn);
 }
 
 void mscc_proxy_conns_release(mscc_proxy *proxy) {
-    for (mscc_proxy_conn *proxy_conn; (proxy_conn = proxy->proxy_conns); free(proxy_conn)) {
-        proxy->proxy_conns = proxy_conn->next;
-        shut(proxy, proxy_conn);
-        free(proxy_conn->conn.puts);
+    for (mscc_proxy_conn *conn; (conn = proxy->conns); free(conn)) {
+        proxy->conns = conn->next;
+        shut(proxy, conn);
+        free(conn->net.puts);
     }
 }
 
 /* ---- Traffic --------------------------------------------------------------------------------- */
 
-static mscc_status queue(const mscc_proxy *proxy, mscc_proxy_conn *proxy_conn, mscc_put put) {
-    mscc_net_conn *conn = &proxy_conn->conn;
-    if (conn->queued - proxy_conn->flushed == conn->capacity) {
-        const uint64_t capacity = MSCC_MAX_OF(2 * conn->capacity, (uint64_t)FIRST_PUTS);
+static mscc_status queue(const mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_put put) {
+    mscc_net_conn *net_conn = &conn->net;
+    if (net_conn->queued - conn->flushed == net_conn->capacity) {
+        const uint64_t capacity = MSCC_MAX_OF(2 * net_conn->capacity, (uint64_t)FIRST_PUTS);
         mscc_put *puts = malloc(capacity * sizeof *puts);
         if (!puts) return mscc_fail_errno("queue a message");
-        for (uint64_t i = proxy_conn->flushed; i < conn->queued; i++) {
-            puts[i % capacity] = *mscc_conn_put(conn, i);
+        for (uint64_t i = conn->flushed; i < net_conn->queued; i++) {
+            puts[i % capacity] = *mscc_conn_put(net_conn, i);
         }
-        if (conn->puts != proxy->tcp_sender.puts) free(conn->puts);
-        conn->puts = puts;
-        conn->capacity = capacity;
+        if (net_conn->puts != proxy->tcp_sender.puts) free(net_conn->puts);
+        net_conn->puts = puts;
+        net_conn->capacity = capacity;
     }
-    *mscc_conn_put(conn, conn->queued++) = put;
+    *mscc_conn_put(net_conn, net_conn->queued++) = put;
     return MSCC_OK;
 }
 
 static mscc_status post(mscc_proxy *proxy, mscc_engine engine, const mscc_port_request *request) {
     mscc_peer_conns *peer_conns = NULL;
     MSCC_TRY(mscc_peer_conns_of(proxy, (int)request->peer, &peer_conns));
-    mscc_proxy_conn **known = &peer_conns->proxy_conns[1][engine][request->region];
+    mscc_proxy_conn **known = &peer_conns->conns[1][engine][request->region];
     if (!*known) {
-        const mscc_proxy_conn like = {.conn.sends = true,
+        const mscc_proxy_conn like = {.net.sends = true,
                                       .peer = (int)request->peer,
                                       .engine = engine,
                                       .kind = (mscc_region_kind)request->region};
         MSCC_TRY(mscc_proxy_conn_add(proxy, like, known));
         connections++;
-        const mscc_status status = mscc_proxy_conn_call(proxy, *known);
+        const mscc_status status = mscc_proxy_conn_dial(proxy, *known);
         if (status != MSCC_OK) end(proxy, *known, status);
     }
-    mscc_proxy_conn *proxy_conn = *known;
-    const mscc_region *region = proxy_conn->conn.region;
+    mscc_proxy_conn *conn = *known;
+    const mscc_region *region = conn->net.region;
     if (!region) return MSCC_OK;
     if (request->from > region->bytes || request->bytes > region->bytes - request->from)
         return mscc_fail(MSCC_ERR_SYSTEM, "a put starts outside its buffer");
-    MSCC_TRY(queue(proxy, proxy_conn,
+    MSCC_TRY(queue(proxy, conn,
                    (mscc_put){request->from, request->to, request->bytes, request->signal,
                               request->value, request->flush}));
     bytes_sent[proxy->net_index] += request->bytes;
-    if (proxy_conn->state == MSCC_PROXY_CONN_CLOSED) drop_puts(proxy_conn);
-    mscc_proxy_conn_make_busy(proxy, proxy_conn);
+    if (conn->state == MSCC_PROXY_CONN_CLOSED) drop_puts(conn);
+    mscc_proxy_conn_make_busy(proxy, conn);
     return MSCC_OK;
 }
 
@@ -188,96 +188,90 @@ void mscc_proxy_conns_post(mscc_proxy *proxy, mscc_engine engine,
 }
 
 /* After a sender has advanced. */
-static mscc_status take_stock(const mscc_proxy *proxy, mscc_proxy_conn *proxy_conn) {
-    flush_up_to(proxy_conn, proxy_conn->conn.finished);
-    const bool has_more =
-        proxy->net->uses_sockets && proxy_conn->conn.finished < proxy_conn->conn.queued;
-    return mscc_proxy_conn_watch(proxy, proxy_conn, has_more ? EPOLLIN | EPOLLOUT : EPOLLIN);
+static mscc_status after_send(const mscc_proxy *proxy, mscc_proxy_conn *conn) {
+    flush_up_to(conn, conn->net.finished);
+    const bool has_more = proxy->net->uses_sockets && conn->net.finished < conn->net.queued;
+    return mscc_proxy_conn_watch(proxy, conn, has_more ? EPOLLIN | EPOLLOUT : EPOLLIN);
 }
 
-/* `readable`: one of its sockets is. Unless data comes that way, that is the peer's end. */
-static mscc_status carry(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn, bool readable,
-                         bool *moved) {
+/* `readable`: one of its sockets is. Unless data arrives on it, that means the peer has hung up. */
+static mscc_status carry(mscc_proxy *proxy, mscc_proxy_conn *conn, bool readable, bool *moved) {
     const mscc_net *net = proxy->net;
-    mscc_net_conn *conn = &proxy_conn->conn;
-    if (readable && (conn->sends || !net->uses_sockets) && proxy_conn->ends_at == 0 &&
-        has_hung_up(proxy_conn))
-        proxy_conn->ends_at =
-            mscc_now() + (conn->region->on_gpu && !conn->sends ? LAST_FLUSH_WITHIN : 0);
-    const bool ended = proxy_conn->ends_at != 0 && mscc_now() >= proxy_conn->ends_at;
-    if (conn->sends && !ended && mscc_tcp_sender_take(proxy, proxy_conn)) return MSCC_OK;
+    mscc_net_conn *net_conn = &conn->net;
+    if (readable && (net_conn->sends || !net->uses_sockets) && conn->ends_at == 0 &&
+        has_hung_up(conn))
+        conn->ends_at =
+            mscc_now() + (net_conn->region->on_gpu && !net_conn->sends ? LAST_FLUSH_WITHIN : 0);
+    const bool ended = conn->ends_at != 0 && mscc_now() >= conn->ends_at;
+    if (net_conn->sends && !ended && mscc_tcp_sender_take(proxy, conn)) return MSCC_OK;
     bool now;
     do {
         now = false;
-        MSCC_TRY(net->advance(conn, &now));
+        MSCC_TRY(net->advance(net_conn, &now));
         *moved |= now;
     } while (ended && now);
     if (ended) return MSCC_ERR_PEER;
-    if (conn->sends) return take_stock(proxy, proxy_conn);
-    if (*moved) proxy->comm->members[proxy_conn->peer].heard_at = mscc_roughly_now();
+    if (net_conn->sends) return after_send(proxy, conn);
+    if (*moved) proxy->comm->members[conn->peer].heard_at = mscc_roughly_now();
     return MSCC_OK;
 }
 
-void mscc_proxy_conn_take_back(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn, mscc_status status,
+void mscc_proxy_conn_take_back(mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_status status,
                                bool moved) {
-    proxy_conn->carried = false;
-    if (status == MSCC_OK && moved && mscc_tcp_sender_take(proxy, proxy_conn)) return;
-    if (status == MSCC_OK) status = take_stock(proxy, proxy_conn);
+    conn->carried = false;
+    if (status == MSCC_OK && moved && mscc_tcp_sender_take(proxy, conn)) return;
+    if (status == MSCC_OK) status = after_send(proxy, conn);
     if (status == MSCC_OK) return;
-    end(proxy, proxy_conn, status);
+    end(proxy, conn, status);
     mscc_proxy_ring(proxy);
     mscc_proxy_wake(proxy);
 }
 
-static bool advance(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn, bool readable) {
-    const mscc_proxy_conn_state before = proxy_conn->state;
+static bool advance(mscc_proxy *proxy, mscc_proxy_conn *conn, bool readable) {
+    const mscc_proxy_conn_state before = conn->state;
     mscc_status status = MSCC_OK;
     bool moved = false;
-    if (proxy_conn->state == MSCC_PROXY_CONN_CALLING)
-        status = mscc_proxy_conn_go_on_calling(proxy, proxy_conn);
-    if (proxy_conn->state == MSCC_PROXY_CONN_ARRIVING)
-        status = mscc_proxy_conn_answer(proxy, proxy_conn);
-    if (proxy_conn->state == MSCC_PROXY_CONN_OPEN && status == MSCC_OK && !proxy_conn->carried)
-        status = carry(proxy, proxy_conn, readable, &moved);
-    if (status != MSCC_OK) end(proxy, proxy_conn, status);
-    return moved || proxy_conn->state != before;
+    if (conn->state == MSCC_PROXY_CONN_CONNECTING) status = mscc_proxy_conn_handshake(proxy, conn);
+    if (conn->state == MSCC_PROXY_CONN_ACCEPTING) status = mscc_proxy_conn_answer(proxy, conn);
+    if (conn->state == MSCC_PROXY_CONN_OPEN && status == MSCC_OK && !conn->carried)
+        status = carry(proxy, conn, readable, &moved);
+    if (status != MSCC_OK) end(proxy, conn, status);
+    return moved || conn->state != before;
 }
 
-/* Sockets say when there is something to do, but not that a region has been made. */
-static bool stays_busy(const mscc_proxy *proxy, const mscc_proxy_conn *proxy_conn) {
-    if (proxy_conn->state != MSCC_PROXY_CONN_OPEN)
-        return proxy_conn->state == MSCC_PROXY_CONN_ARRIVING;
-    return !proxy->net->uses_sockets &&
-           (!proxy_conn->conn.sends || proxy_conn->conn.finished < proxy_conn->conn.queued);
+/* Whether it needs polling: no socket event announces a new region, or a verbs completion. */
+static bool stays_busy(const mscc_proxy *proxy, const mscc_proxy_conn *conn) {
+    if (conn->state != MSCC_PROXY_CONN_OPEN) return conn->state == MSCC_PROXY_CONN_ACCEPTING;
+    return !proxy->net->uses_sockets && (!conn->net.sends || conn->net.finished < conn->net.queued);
 }
 
 bool mscc_proxy_conns_advance(mscc_proxy *proxy) {
     bool moved = false;
-    for (mscc_proxy_conn **at = &proxy->busy, *proxy_conn; (proxy_conn = *at);) {
-        moved |= advance(proxy, proxy_conn, false);
-        proxy_conn->busy = stays_busy(proxy, proxy_conn);
-        if (proxy_conn->busy) {
-            at = &proxy_conn->next_busy;
+    for (mscc_proxy_conn **at = &proxy->busy, *conn; (conn = *at);) {
+        moved |= advance(proxy, conn, false);
+        conn->busy = stays_busy(proxy, conn);
+        if (conn->busy) {
+            at = &conn->next_busy;
         } else {
-            *at = proxy_conn->next_busy;
+            *at = conn->next_busy;
         }
     }
     if (!proxy->net->uses_sockets && proxy->rounds++ % SOCKETS_EVERY != 0) return moved;
     struct epoll_event events[32];
     const int count = epoll_wait(proxy->events, events, MSCC_COUNT(events), 0);
     for (int i = 0; i < count; i++) {
-        mscc_proxy_conn *proxy_conn = events[i].data.ptr;
-        if (!proxy_conn) continue;
-        moved |= advance(proxy, proxy_conn, (events[i].events & ~(uint32_t)EPOLLOUT) != 0);
-        if (stays_busy(proxy, proxy_conn)) mscc_proxy_conn_make_busy(proxy, proxy_conn);
+        mscc_proxy_conn *conn = events[i].data.ptr;
+        if (!conn) continue;
+        moved |= advance(proxy, conn, (events[i].events & ~(uint32_t)EPOLLOUT) != 0);
+        if (stays_busy(proxy, conn)) mscc_proxy_conn_make_busy(proxy, conn);
     }
     return moved;
 }
 
 void mscc_proxy_conns_arm(mscc_proxy *proxy) {
     proxy->rounds = 0;
-    for (mscc_proxy_conn *proxy_conn = proxy->proxy_conns; proxy_conn && !proxy->net->uses_sockets;
-         proxy_conn = proxy_conn->next) {
-        if (proxy_conn->state == MSCC_PROXY_CONN_OPEN) proxy->net->arm(&proxy_conn->conn);
+    for (mscc_proxy_conn *conn = proxy->conns; conn && !proxy->net->uses_sockets;
+         conn = conn->next) {
+        if (conn->state == MSCC_PROXY_CONN_OPEN) proxy->net->arm(&conn->net);
     }
 }

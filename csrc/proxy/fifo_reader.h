@@ -13,8 +13,8 @@ static inline const mscc_port_request *mscc_fifo_peek(const mscc_fifo *fifo, uin
     return is_there ? &fifo->entries[number % MSCC_FIFO_ENTRIES].request : NULL;
 }
 
-/* Nothing tells the host that a kernel has posted, so a GPU's FIFO is polled: all the time just
- * after a request, then between short naps, and at last between long ones. */
+/* Nothing tells the host that a kernel has posted, so a GPU's FIFO is polled: continuously just
+ * after a request, then with a short back-off, and finally with a long one. */
 static inline int64_t mscc_fifo_backoff(int64_t idle_for) {
     return idle_for < 2 * MSCC_MS ? 0 : idle_for < 200 * MSCC_MS ? MSCC_MS / 20 : MSCC_LONG_BACKOFF;
 }

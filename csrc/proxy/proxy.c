@@ -62,7 +62,7 @@ static bool read_news(mscc_proxy *proxy) {
     return proxy->recount = true;
 }
 
-/* A peer that has left has gone only once all that it sent has been delivered. */
+/* A peer that has left counts as gone only once all that it sent has been delivered. */
 static void count_the_gone(mscc_proxy *proxy) {
     mscc_comm *comm = proxy->comm;
     proxy->recount = false;
@@ -109,7 +109,7 @@ bool mscc_proxy_delegate(void *argument, bool leaving) {
 
 /* ---- The thread ------------------------------------------------------------------------------ */
 
-/* With the lock, which it lets go of meanwhile. True if a line has ended the sleep. */
+/* Releases the lock while it sleeps. True if a connection's event ended the sleep. */
 static bool sleep_for(mscc_proxy *proxy, int64_t nanoseconds, bool watches_conns) {
     struct pollfd watched[] = {{.fd = proxy->wake_fd, .events = POLLIN},
                                {.fd = proxy->events, .events = POLLIN}};
@@ -130,8 +130,8 @@ static int64_t backoff_for_gpu(const mscc_proxy *proxy, int64_t now) {
     return proxy->fifos[MSCC_CUDA] ? mscc_fifo_backoff(now - proxy->gpu_busy_at) : FOR_EVER;
 }
 
-/* While a team of the host helps, the thread keeps away from the lines, or each packet would wake
- * it. A helper that goes on to other things is noticed after one nap. */
+/* While a host team drives progress (mscc_proxy_help), the thread does not watch the connections,
+ * or each packet would wake it. It notices after one long back-off that the team has stopped. */
 static void *serve(void *argument) {
     mscc_proxy *proxy = argument;
     pthread_mutex_lock(&proxy->lock);
@@ -183,7 +183,7 @@ void mscc_proxy_on_conn(mscc_proxy *proxy, int peer, const mscc_conn_request *re
     mscc_proxy_wake(proxy);
 }
 
-/* ---- Its life -------------------------------------------------------------------------------- */
+/* ---- Lifecycle ------------------------------------------------------------------------------- */
 
 mscc_status mscc_proxy_create(mscc_comm *comm, mscc_proxy **out) {
     mscc_proxy *proxy = calloc(1, sizeof *proxy);

@@ -34,7 +34,7 @@ void mscc_proxy_destroy(mscc_proxy *proxy);
 /* The FIFO of an engine. From the first call for a GPU on, the proxy polls. */
 mscc_status mscc_proxy_fifo(mscc_proxy *proxy, mscc_engine engine, mscc_lent_memory *memory);
 
-/* Takes the adapter that is nearest to a GPU for what the CUDA engine needs from now on. */
+/* Chooses the adapter nearest to a GPU, for the CUDA engine's regions from now on. */
 mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
                                  const mscc_nic **chosen);
 
@@ -44,21 +44,21 @@ mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
 mscc_status mscc_proxy_make_net_buffers(mscc_proxy *proxy, mscc_engine engine, size_t bytes,
                                         const mscc_region *in_gpu, mscc_lent_memory *memory);
 
-/* This rank's end of a channel. A peer's first message makes it too. */
+/* This rank's end of a p2p link. Made on first use, or by the peer's first message. */
 mscc_status mscc_proxy_channel(mscc_proxy *proxy, mscc_engine engine, mscc_direction direction,
                                int peer, mscc_lent_memory *memory);
 
 enum { MSCC_LARGE_PUT = 64 << 10 };
 
-/* For mscc_proxy_port.help. The second is for large messages: if there are cores to spare it leaves
- * the work to the proxy, so that the team can copy meanwhile. */
+/* For mscc_proxy_port.help: a waiting host team runs a round itself. The second is for large
+ * messages: with cores to spare it leaves that to the proxy, so that the team can copy. */
 bool mscc_proxy_help(void *proxy, bool leaving);
 bool mscc_proxy_delegate(void *proxy, bool leaving);
 
 /* Says that a GPU is about to post. Takes no lock. */
 void mscc_proxy_expect(mscc_proxy *proxy);
 
-/* Takes over a socket on which a peer has said `request`. Under the service lock. */
+/* Takes over a socket on which a peer has sent `request`. Under the service lock. */
 void mscc_proxy_on_conn(mscc_proxy *proxy, int peer, const mscc_conn_request *request, int socket);
 
 void mscc_proxy_count(mscc_counters *counters);

@@ -14,15 +14,15 @@ typedef struct mscc_proxy_region {
 } mscc_proxy_region;
 
 typedef enum mscc_proxy_conn_state {
-    MSCC_PROXY_CONN_CALLING, /* the sender has yet to greet on some socket, or to hear the answer */
-    MSCC_PROXY_CONN_ARRIVING, /* the receiver lacks some socket, or the region */
+    MSCC_PROXY_CONN_CONNECTING, /* the sender has requests to send, or awaits the answer */
+    MSCC_PROXY_CONN_ACCEPTING,  /* the receiver lacks some socket, or the region */
     MSCC_PROXY_CONN_OPEN,
     MSCC_PROXY_CONN_CLOSED,
 } mscc_proxy_conn_state;
 
-/* A connection, and its life. */
+/* A net's connection, and the proxy's state for it. */
 typedef struct mscc_proxy_conn {
-    mscc_net_conn conn;
+    mscc_net_conn net;
     struct mscc_proxy_conn *next, *next_busy, *next_carried;
     mscc_proxy_conn_state state;
     int peer;
@@ -32,17 +32,17 @@ typedef struct mscc_proxy_conn {
     bool carried;          /* the TCP sender has it, and nobody else advances or closes it */
     bool was_open;
     uint32_t events;       /* that its sockets are watched for */
-    uint32_t sockets_done; /* a mask of those that have greeted */
-    uint32_t heard;        /* bytes of the answer */
+    uint32_t sockets_done; /* a mask of those whose request has been sent or received */
+    uint32_t answer_bytes; /* received so far */
     uint64_t flushed;      /* puts whose flush has been done */
     int64_t ends_at;       /* once the peer has hung up */
     mscc_conn_handle ours, theirs;
 } mscc_proxy_conn;
 
 typedef struct mscc_peer_conns {
-    mscc_proxy_region *ends[MSCC_ENGINES][2]; /* of channels, by mscc_direction */
-    mscc_proxy_conn *proxy_conns[2][MSCC_ENGINES][MSCC_REGION_KINDS]; /* first those that receive */
-    int incoming; /* lines that may still bring something */
+    mscc_proxy_region *ends[MSCC_ENGINES][2]; /* of p2p links, by mscc_direction */
+    mscc_proxy_conn *conns[2][MSCC_ENGINES][MSCC_REGION_KINDS]; /* [0] receive, [1] send */
+    int incoming;                                               /* open connections that receive */
 } mscc_peer_conns;
 
 /* A socket that the service thread has handed over. */
@@ -70,14 +70,14 @@ struct mscc_proxy {
     int events, wake_fd; /* an epoll and an eventfd */
     mscc_proxy_region *fifos[MSCC_ENGINES], *net_buffers[MSCC_ENGINES];
     mscc_peer_conns **all_peer_conns; /* by rank */
-    mscc_proxy_conn *proxy_conns, *busy;
+    mscc_proxy_conn *conns, *busy;
     uint32_t rounds;
-    uint32_t idle_wakings; /* by lines, since anything last moved */
+    uint32_t idle_wakings; /* by connections, since anything last moved */
     bool recount;          /* a peer may have gone */
 
     pthread_t thread;
     bool has_thread, stopping;
-    bool has_cores; /* to spare, and a net that would use them */
+    bool has_cores; /* there are spare cores, and the net can use them */
     mscc_tcp_sender tcp_sender;
     _Atomic int64_t helped_at;
     _Atomic int64_t gpu_busy_at;
@@ -90,56 +90,54 @@ struct mscc_proxy {
 /* Ends a sleep of the thread. Needs no lock. */
 void mscc_proxy_wake(mscc_proxy *proxy);
 
-/* Wakes the teams of the host, which may have something new. */
+/* Rings the host teams' doorbells. */
 void mscc_proxy_ring(const mscc_proxy *proxy);
 
-/* ---- tcp_sender.c -------------------------------------------------------------------------------
- */
+/* ---- tcp_sender.c ---------------------------------------------------------------------------- */
 
 bool mscc_has_cores_to_spare(void);
 
-/* False if the open line's next put is not worth it. */
-bool mscc_tcp_sender_take(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn);
+/* Hands an open connection to the TCP sender. False if its next put is not worth that. */
+bool mscc_tcp_sender_take(mscc_proxy *proxy, mscc_proxy_conn *conn);
 
 /* ---- regions.c ------------------------------------------------------------------------------- */
 
 mscc_status mscc_peer_conns_of(mscc_proxy *proxy, int peer, mscc_peer_conns **peer_conns);
 
-/* `*area` is NULL for staging buffers that the engine has not made yet. */
+/* `*proxy_region` is NULL for staging buffers that the engine has not made yet. */
 mscc_status mscc_proxy_region_of(mscc_proxy *proxy, mscc_engine engine, mscc_region_kind kind,
                                  int peer, mscc_proxy_region **proxy_region);
 void mscc_proxy_regions_release(mscc_proxy *proxy);
 
-/* ---- lines.c. A failure is the communicator's, and they report it themselves. ---------------- */
+/* ---- connections.c. These report their own failures to the communicator. --------------------- */
 
 void mscc_proxy_conns_post(mscc_proxy *proxy, mscc_engine engine, const mscc_port_request *request);
 
-/* Advances the busy lines, and those that have events. Returns whether anything happened. */
+/* Advances the busy connections, and those that have events. Returns whether anything happened. */
 bool mscc_proxy_conns_advance(mscc_proxy *proxy);
 
-/* Does the flushes of the puts from `first` up to `end`. */
-void mscc_conn_flush(const mscc_net_conn *conn, uint64_t first, uint64_t end);
+/* Sets the flush words of the puts from `first` up to `end`. */
+void mscc_conn_flush(const mscc_net_conn *net_conn, uint64_t first, uint64_t end);
 
 /* From the TCP sender, with the outcome of its last advance. */
-void mscc_proxy_conn_take_back(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn, mscc_status status,
+void mscc_proxy_conn_take_back(mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_status status,
                                bool moved);
 
-/* Makes `events` readable at the next thing to do. */
+/* Makes `events` readable as soon as a connection has work. */
 void mscc_proxy_conns_arm(mscc_proxy *proxy);
 void mscc_proxy_conns_release(mscc_proxy *proxy);
 
 mscc_status mscc_proxy_conn_add(mscc_proxy *proxy, mscc_proxy_conn like, mscc_proxy_conn **out);
-void mscc_proxy_conn_make_busy(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn);
-mscc_status mscc_proxy_conn_watch(const mscc_proxy *proxy, mscc_proxy_conn *proxy_conn,
-                                  uint32_t events);
+void mscc_proxy_conn_make_busy(mscc_proxy *proxy, mscc_proxy_conn *conn);
+mscc_status mscc_proxy_conn_watch(const mscc_proxy *proxy, mscc_proxy_conn *conn, uint32_t events);
 void mscc_proxy_conn_fail(const mscc_proxy *proxy, mscc_status status, int peer, bool sends);
 
 /* ---- handshake.c ----------------------------------------------------------------------------- */
 
 /* The sender's first step, and its later ones. */
-mscc_status mscc_proxy_conn_call(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn);
-mscc_status mscc_proxy_conn_go_on_calling(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn);
+mscc_status mscc_proxy_conn_dial(mscc_proxy *proxy, mscc_proxy_conn *conn);
+mscc_status mscc_proxy_conn_handshake(mscc_proxy *proxy, mscc_proxy_conn *conn);
 
 /* The receiver's. */
 void mscc_proxy_conns_admit(mscc_proxy *proxy, const mscc_pending_accept *accepted);
-mscc_status mscc_proxy_conn_answer(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn);
+mscc_status mscc_proxy_conn_answer(mscc_proxy *proxy, mscc_proxy_conn *conn);

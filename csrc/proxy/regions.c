@@ -1,4 +1,4 @@
-/* The proxy's memory: FIFOs, staging buffers, and the ends of channels. */
+/* The proxy's memory: FIFOs, staging buffers, and the ends of p2p links. */
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -34,7 +34,7 @@ static mscc_status allocate(mscc_engine engine, size_t bytes, mscc_proxy_region 
     return MSCC_OK;
 }
 
-/* `region` may leave its data to the area, which then has it behind the first `word_bytes`. */
+/* Unless `region` is on a GPU, its data lies in the new segment, after the first `word_bytes`. */
 static mscc_status make(mscc_proxy *proxy, mscc_engine engine, size_t word_bytes,
                         mscc_region region, mscc_proxy_region **out) {
     const size_t bytes = word_bytes + (region.on_gpu ? 0 : region.bytes);
@@ -67,9 +67,9 @@ mscc_status mscc_proxy_region_of(mscc_proxy *proxy, mscc_engine engine, mscc_reg
     if (kind == MSCC_NET_STAGING_REGION) return MSCC_OK;
     MSCC_TRY(mscc_peer_conns_of(proxy, peer, &peer_conns));
     mscc_proxy_region **end = &peer_conns->ends[engine][kind];
-    const mscc_region rings = {
-        .bytes = mscc_channel_bytes(proxy->comm, mscc_net_ring_shift(engine)), .dma_buf = -1};
-    if (!*end) MSCC_TRY(make(proxy, engine, 0, rings, end));
+    const mscc_region like = {.bytes = mscc_channel_bytes(proxy->comm, mscc_net_ring_shift(engine)),
+                              .dma_buf = -1};
+    if (!*end) MSCC_TRY(make(proxy, engine, 0, like, end));
     *proxy_region = *end;
     return MSCC_OK;
 }
@@ -87,9 +87,10 @@ void mscc_proxy_regions_release(mscc_proxy *proxy) {
     for (int peer = 0; peer < proxy->comm->size; peer++) free(proxy->all_peer_conns[peer]);
 }
 
-/* Ends what a function began by taking the lock. */
-static mscc_status export_handle(mscc_proxy *proxy, mscc_status status,
-                                 const mscc_proxy_region *proxy_region, mscc_lent_memory *memory) {
+/* Fills in `memory`, and releases the lock that the caller took. */
+static mscc_status unlock_and_describe(mscc_proxy *proxy, mscc_status status,
+                                       const mscc_proxy_region *proxy_region,
+                                       mscc_lent_memory *memory) {
     if (status == MSCC_OK && proxy_region)
         *memory = (mscc_lent_memory){proxy_region->segment.base, proxy_region->segment.bytes,
                                      proxy_region->descriptor};
@@ -102,7 +103,7 @@ mscc_status mscc_proxy_fifo(mscc_proxy *proxy, mscc_engine engine, mscc_lent_mem
     pthread_mutex_lock(&proxy->lock);
     const mscc_status status = *fifo ? MSCC_OK : allocate(engine, sizeof(mscc_fifo), fifo);
     mscc_proxy_wake(proxy);
-    return export_handle(proxy, status, *fifo, memory);
+    return unlock_and_describe(proxy, status, *fifo, memory);
 }
 
 mscc_status mscc_proxy_make_net_buffers(mscc_proxy *proxy, mscc_engine engine, size_t bytes,
@@ -113,7 +114,7 @@ mscc_status mscc_proxy_make_net_buffers(mscc_proxy *proxy, mscc_engine engine, s
                                     region, &proxy->net_buffers[engine]);
     proxy->has_news = true; /* peers may be waiting to be let in */
     mscc_proxy_wake(proxy);
-    return export_handle(proxy, status, proxy->net_buffers[engine], memory);
+    return unlock_and_describe(proxy, status, proxy->net_buffers[engine], memory);
 }
 
 mscc_status mscc_proxy_channel(mscc_proxy *proxy, mscc_engine engine, mscc_direction direction,
@@ -122,7 +123,7 @@ mscc_status mscc_proxy_channel(mscc_proxy *proxy, mscc_engine engine, mscc_direc
     pthread_mutex_lock(&proxy->lock);
     const mscc_status status =
         mscc_proxy_region_of(proxy, engine, (mscc_region_kind)direction, peer, &proxy_region);
-    return export_handle(proxy, status, proxy_region, memory);
+    return unlock_and_describe(proxy, status, proxy_region, memory);
 }
 
 mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,

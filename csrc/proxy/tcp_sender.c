@@ -25,7 +25,7 @@ static long quota(void) {
     return time > 0 && period > 0 ? time / period : LONG_MAX;
 }
 
-/* Ranks whose cores would all fit side by side are taken to have been pinned so. */
+/* If all ranks' affinity masks could be disjoint, assumes that they are. */
 bool mscc_has_cores_to_spare(void) {
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return false;
@@ -41,27 +41,28 @@ static void lock(mscc_proxy *proxy) {
 }
 
 /* The net works on a copy of the connection, so that the proxy may queue more meanwhile. */
-static void carry(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn) {
-    mscc_net_conn conn = proxy_conn->conn;
+static void carry(mscc_proxy *proxy, mscc_proxy_conn *conn) {
+    mscc_net_conn net_conn = conn->net;
     mscc_status status = MSCC_OK;
     bool moved = true, has_moved = false;
-    proxy->tcp_sender.puts = conn.puts;
+    proxy->tcp_sender.puts = net_conn.puts;
     pthread_mutex_unlock(&proxy->lock);
-    for (uint64_t flushed = conn.finished; status == MSCC_OK && moved && flushed < conn.queued;) {
+    for (uint64_t flushed = net_conn.finished;
+         status == MSCC_OK && moved && flushed < net_conn.queued;) {
         moved = false;
-        status = proxy->net->advance(&conn, &moved);
+        status = proxy->net->advance(&net_conn, &moved);
         has_moved |= moved;
-        if (flushed == conn.finished) continue;
-        mscc_conn_flush(&conn, flushed, conn.finished);
-        flushed = conn.finished;
+        if (flushed == net_conn.finished) continue;
+        mscc_conn_flush(&net_conn, flushed, net_conn.finished);
+        flushed = net_conn.finished;
         mscc_proxy_ring(proxy);
     }
     lock(proxy);
-    if (conn.puts != proxy_conn->conn.puts) free(conn.puts);
+    if (net_conn.puts != conn->net.puts) free(net_conn.puts);
     proxy->tcp_sender.puts = NULL;
     if (has_moved) proxy->idle_wakings = 0;
-    proxy_conn->flushed = proxy_conn->conn.finished = conn.finished;
-    mscc_proxy_conn_take_back(proxy, proxy_conn, status, moved);
+    conn->flushed = conn->net.finished = net_conn.finished;
+    mscc_proxy_conn_take_back(proxy, conn, status, moved);
 }
 
 /* In a long call the next put comes sooner than a thread wakes. */
@@ -79,10 +80,10 @@ static void *work(void *argument) {
     mscc_tcp_sender *tcp_sender = &proxy->tcp_sender;
     pthread_mutex_lock(&proxy->lock);
     while (!proxy->stopping) {
-        mscc_proxy_conn *proxy_conn = tcp_sender->first;
-        if (proxy_conn) {
-            tcp_sender->first = proxy_conn->next_carried;
-            carry(proxy, proxy_conn);
+        mscc_proxy_conn *conn = tcp_sender->first;
+        if (conn) {
+            tcp_sender->first = conn->next_carried;
+            carry(proxy, conn);
             if (!tcp_sender->first) linger(proxy);
         } else {
             pthread_cond_wait(&tcp_sender->changed, &proxy->lock);
@@ -92,11 +93,11 @@ static void *work(void *argument) {
     return NULL;
 }
 
-bool mscc_tcp_sender_take(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn) {
+bool mscc_tcp_sender_take(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     mscc_tcp_sender *tcp_sender = &proxy->tcp_sender;
-    const mscc_net_conn *conn = &proxy_conn->conn;
-    if (!proxy->has_cores || proxy->stopping || conn->finished == conn->queued ||
-        mscc_conn_put(conn, conn->finished)->bytes < MSCC_LARGE_PUT) {
+    const mscc_net_conn *net_conn = &conn->net;
+    if (!proxy->has_cores || proxy->stopping || net_conn->finished == net_conn->queued ||
+        mscc_conn_put(net_conn, net_conn->finished)->bytes < MSCC_LARGE_PUT) {
         return false;
     }
     if (!tcp_sender->has_thread) {
@@ -104,15 +105,15 @@ bool mscc_tcp_sender_take(mscc_proxy *proxy, mscc_proxy_conn *proxy_conn) {
             return false;
         tcp_sender->has_thread = true;
     }
-    if (mscc_proxy_conn_watch(proxy, proxy_conn, NO_EVENTS) != MSCC_OK) return false;
-    proxy_conn->carried = true;
-    proxy_conn->next_carried = NULL;
+    if (mscc_proxy_conn_watch(proxy, conn, NO_EVENTS) != MSCC_OK) return false;
+    conn->carried = true;
+    conn->next_carried = NULL;
     if (tcp_sender->first) {
-        tcp_sender->last->next_carried = proxy_conn;
+        tcp_sender->last->next_carried = conn;
     } else {
-        tcp_sender->first = proxy_conn;
+        tcp_sender->first = conn;
     }
-    tcp_sender->last = proxy_conn;
+    tcp_sender->last = conn;
     pthread_cond_signal(&tcp_sender->changed);
     return true;
 }

@@ -28,7 +28,7 @@ typedef struct end {
     mscc_proxy_service *proxy;
 } end;
 
-static void meet(const end *self) {
+static void barrier(const end *self) {
     OK(mscc_semaphore_signal(self->semaphores[MSCC_HOST_TO_HOST]));
     OK(mscc_semaphore_wait(self->semaphores[MSCC_HOST_TO_HOST]));
 }
@@ -37,7 +37,7 @@ static void meet(const end *self) {
 static uint64_t prepare(end *self, uint32_t most, uint64_t *bytes) {
     *bytes = 1 + below(&self->random, most);
     const uint64_t at = below(&self->random, HALF - (uint32_t)*bytes);
-    meet(self);
+    barrier(self);
     for (uint64_t i = at; i < at + *bytes; i++) self->data[i] = (char)(i * 7 + at + self->rank);
     return at;
 }
@@ -52,7 +52,7 @@ static void use_connection(end *self) {
     uint64_t bytes = 0;
     const uint64_t at = prepare(self, HALF - 1, &bytes);
     OK(mscc_connection_write(self->connection, self->peers, HALF + at, self->own, at, bytes));
-    meet(self);
+    barrier(self);
     inspect(self, at, bytes);
     OK(mscc_connection_flush(self->connection));
     CHECK(mscc_connection_write(self->connection, self->peers, HALF, self->own, 0, HALF + 1) ==
@@ -124,7 +124,7 @@ static void *run_end(void *argument) {
     use_connection(&self);
     use_port_channel(&self);
     if (medium < MSCC_ETHERNET) use_memory_channel(&self);
-    meet(&self);
+    barrier(&self);
     OK(mscc_comm_check(self.comm));
 
     uint32_t left[] = {0, 1, 2, 3, 4, 5, 6, 7, 8};

@@ -10,12 +10,12 @@
 #include "check.h"
 #include "regcache/driver.h"
 
-enum { SPAN = 1 << 20, SEGMENTS = 8, PAGES = 32, PLACES = SEGMENTS + PAGES, MIRRORS = 64 };
+enum { SPAN = 1 << 20, SEGMENTS = 8, PAGES = 32, SLOTS = SEGMENTS + PAGES, MIRRORS = 64 };
 #define SHIFT (1ull << 32) /* a peer's nth mirror of the owner's addresses is at n times this */
 
 /* Processes share it. */
 static struct fake_gpu {
-    _Atomic uint64_t identities, owned[PLACES], mapped[MIRRORS][PLACES];
+    _Atomic uint64_t identities, owned[SLOTS], mapped[MIRRORS][SLOTS];
     atomic_bool is_mirror_taken[MIRRORS];
     atomic_int opened;
     atomic_bool holds_mapping, refuses_mapping;
@@ -33,15 +33,15 @@ static const char *page_at(int index) {
     return segment_at(SEGMENTS + index);
 }
 
-static int place_of(uint64_t address) {
-    return (int)((address % SHIFT / SPAN + PLACES - 1) % PLACES);
+static int slot_of(uint64_t address) {
+    return (int)((address % SHIFT / SPAN + SLOTS - 1) % SLOTS);
 }
 
 static _Atomic uint64_t *mapping_at(uint64_t address) {
-    return &gpu->mapped[address / SHIFT % MIRRORS][place_of(address)];
+    return &gpu->mapped[address / SHIFT % MIRRORS][slot_of(address)];
 }
 
-/* How many mappings peers have of a place. */
+/* How many mappings peers have of a slot. */
 static int mappings_of(const char *at) {
     int count = 0;
     for (int mirror = 0; mirror < MIRRORS; mirror++)
@@ -50,12 +50,12 @@ static int mappings_of(const char *at) {
 }
 
 static bool identify(int device, uint64_t address, mscc_allocation *allocation) {
-    *allocation = (mscc_allocation){gpu->owned[place_of(address)], address / SPAN * SPAN, SPAN};
-    return device == 0 && place_of(address) < SEGMENTS && allocation->id != 0;
+    *allocation = (mscc_allocation){gpu->owned[slot_of(address)], address / SPAN * SPAN, SPAN};
+    return device == 0 && slot_of(address) < SEGMENTS && allocation->id != 0;
 }
 
 static mscc_status export_page(int device, uint64_t address, uint64_t bytes, mscc_handle *handle) {
-    const uint64_t identity = gpu->owned[place_of(address)];
+    const uint64_t identity = gpu->owned[slot_of(address)];
     CHECK(bytes == SPAN);
     *handle = (mscc_handle){.base = address, .device = device};
     memcpy(handle->opaque, &identity, sizeof identity);
@@ -82,8 +82,8 @@ static mscc_status reserve(int device, uint64_t bytes, uint64_t *address) {
 
 static void free_range(int device, uint64_t address, uint64_t bytes) {
     (void)device, (void)bytes;
-    for (int local_rank = 0; gpu->is_strict && local_rank < PLACES; local_rank++)
-        CHECK(gpu->mapped[address / SHIFT][local_rank] == 0);
+    for (int slot = 0; gpu->is_strict && slot < SLOTS; slot++)
+        CHECK(gpu->mapped[address / SHIFT][slot] == 0);
     gpu->is_mirror_taken[address / SHIFT % MIRRORS] = false;
 }
 
@@ -124,7 +124,7 @@ static void give_back(int device, uint64_t address) {
 static bool find_range(int device, uint64_t address, mscc_allocation *range, uint64_t *page_bytes) {
     *range = (mscc_allocation){0, (uint64_t)page_at(0), (uint64_t)PAGES * SPAN};
     *page_bytes = SPAN;
-    return device == 0 && place_of(address) >= SEGMENTS;
+    return device == 0 && slot_of(address) >= SEGMENTS;
 }
 
 static void clear_slot(int device, mscc_mapping slot[MSCC_MAX_RANKS]) {

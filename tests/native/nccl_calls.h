@@ -246,7 +246,7 @@ static void try_mixed_group(self *me) {
 
 /* ---- Communicators --------------------------------------------------------------------------- */
 
-static void expect_place(const self *me, ncclComm_t comm, int rank, int size) {
+static void expect_rank(const self *me, ncclComm_t comm, int rank, int size) {
     int answers[3] = {-1, -1, -1};
     ncclResult_t error = ncclInternalError;
     NCCL(ncclCommUserRank(comm, &answers[0]));
@@ -308,8 +308,8 @@ static void try_splits(self *me) {
     NCCL(ncclCommSplit(me->comm, me->rank % 2, -me->rank, &halves, NULL));
     NCCL(ncclCommSplit(me->comm, me->rank / 2, 0, &pairs, NULL));
     NCCL(ncclGroupEnd());
-    expect_place(me, halves, (world - 1 - me->rank) / 2, world / 2);
-    expect_place(me, pairs, me->rank % 2, 2);
+    expect_rank(me, halves, (world - 1 - me->rank) / 2, world / 2);
+    expect_rank(me, pairs, me->rank % 2, 2);
     try_sum(me, halves, 2);
     try_order_across_comms(me, pairs);
     NCCL(ncclCommDestroy(halves));
@@ -317,7 +317,7 @@ static void try_splits(self *me) {
 
     NCCL(ncclCommSplit(me->comm, me->rank == 0 ? NCCL_SPLIT_NOCOLOR : 7, 0, &rest, NULL));
     CHECK((rest == NULL) == (me->rank == 0));
-    if (rest) expect_place(me, rest, me->rank - 1, world - 1);
+    if (rest) expect_rank(me, rest, me->rank - 1, world - 1);
     NCCL(ncclCommDestroy(rest));
 }
 
@@ -337,7 +337,7 @@ static void try_other_inits(self *me) {
     NCCL(ncclCommAbort(comm));
 
     NCCL(ncclCommInitRankScalable(&comm, world, me->rank, 2, &ids[2], NULL));
-    expect_place(me, comm, me->rank, world);
+    expect_rank(me, comm, me->rank, world);
     try_sum(me, comm, 1);
     try_sum(me, me->comm, 1); /* all have finished that */
     if (me->rank != 0) {
@@ -426,7 +426,7 @@ static void begin(char **argv) {
 static void *run_rank(void *argument) {
     self me = prepare((int)(intptr_t)argument);
     NCCL(ncclCommInitRank(&me.comm, world, ids[0], me.rank));
-    expect_place(&me, me.comm, me.rank, world);
+    expect_rank(&me, me.comm, me.rank, world);
     try_reductions(&me);
     try_wide_factors(&me);
     try_wrapping_average(&me);
@@ -463,7 +463,7 @@ static void run_in_one_thread(void (*sum)(self ranks[])) {
         }
         if (!at_once) NCCL(ncclGroupEnd());
         for (self *me = ranks; me < ranks + world; me++) {
-            expect_place(me, me->comm = comms[me->rank], me->rank, world);
+            expect_rank(me, me->comm = comms[me->rank], me->rank, world);
             PUT(me, me->in, ncclFloat32, LARGE, small(me->rank, i + (size_t)at_once));
         }
         for (int again = 0; again < 3; again++) sum(ranks);

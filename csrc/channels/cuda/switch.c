@@ -6,8 +6,8 @@
 #include "engine/cuda/multicast.h"
 #include "kernels/prims/team.h"
 
-static mscc_status find_places(mscc_comm *comm, const int *ranks, int count,
-                               uint32_t *local_ranks) {
+static mscc_status find_local_ranks(mscc_comm *comm, const int *ranks, int count,
+                                    uint32_t *local_ranks) {
     MSCC_TRY(mscc_comm_check(comm));
     if (!ranks) return mscc_fail_null("ranks");
     for (int i = 0; i < count; i++) {
@@ -41,7 +41,7 @@ static mscc_status check_and_bind(mscc_local_group group, int device, void *data
 
 mscc_status mscc_switch_check(mscc_comm *comm, const int *ranks, int count, int device) {
     mscc_local_group group = {.comm = comm};
-    MSCC_TRY(find_places(comm, ranks, count, &group.local_ranks));
+    MSCC_TRY(find_local_ranks(comm, ranks, count, &group.local_ranks));
     return check_and_bind(group, device, NULL, 0, NULL);
 }
 
@@ -49,7 +49,7 @@ mscc_status mscc_switch_bind(mscc_comm *comm, const int *ranks, int count, int d
                              size_t bytes, mscc_switch_binding **out,
                              mscc_switch_channel *channel) {
     mscc_local_group group = {.comm = comm};
-    MSCC_TRY(find_places(comm, ranks, count, &group.local_ranks));
+    MSCC_TRY(find_local_ranks(comm, ranks, count, &group.local_ranks));
     if (!out || !channel) return mscc_fail_null("binding or channel");
     mscc_switch_binding *binding = calloc(1, sizeof *binding);
     if (!binding) return mscc_fail_errno("bind memory");

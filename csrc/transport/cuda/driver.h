@@ -43,8 +43,8 @@ typedef struct mscc_gpu {
     CUstream stream;   /* private, for set-up and for reading counters */
 } mscc_gpu;
 
-/* Between entering and leaving, the thread has the GPU's context and is in relaxed capture mode, so
- * that nothing we do disturbs a capture. Visits may nest. */
+/* From mscc_gpu_enter to mscc_gpu_leave, the thread has the GPU's context and is in relaxed capture
+ * mode, so that nothing we do disturbs a capture. Guards may nest. */
 typedef struct mscc_device_guard {
     const mscc_gpu *gpu;
     CUcontext context;
@@ -54,7 +54,7 @@ typedef struct mscc_device_guard {
 mscc_status mscc_gpu_enter(int64_t ordinal, mscc_device_guard *guard);
 void mscc_gpu_leave(mscc_device_guard *guard);
 
-/* Evaluates `work` during a visit, and returns its status. */
+/* Evaluates `work` under a device guard, and returns its status. */
 #define MSCC_RETURN_ON_GPU(device, guard, work) \
     mscc_device_guard guard;                    \
     MSCC_TRY(mscc_gpu_enter(device, &(guard))); \

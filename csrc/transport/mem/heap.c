@@ -13,7 +13,7 @@ typedef struct entry {
     struct entry *next;
     const mscc_transport *transport;
     mscc_segment segment;
-    uint64_t id; /* 0: a peer's */
+    uint64_t id; /* 0 if it is imported from a peer */
     int descriptor, refcount;
     bool freed;
 } entry;
@@ -50,7 +50,7 @@ static void enter(void) {
     take_lock();
 }
 
-/* Takes the lock, and leaves it to the caller. */
+/* Returns with the lock held. */
 static entry *find(uint64_t address, bool own) {
     enter();
     entry *known = entries;
@@ -59,7 +59,7 @@ static entry *find(uint64_t address, bool own) {
     return known;
 }
 
-/* Gives up the lock. */
+/* Drops a reference, and releases the lock. */
 static void let_go(entry *known) {
     if (!known || --known->refcount != 0) return drop_lock();
     entry **at = &entries;

@@ -13,8 +13,8 @@ mscc_status mscc_heap_free(const void *base);
 bool mscc_heap_hold(const void *address);
 void mscc_heap_drop(const void *address);
 
-/* For the operations of mscc_transport. `device` is MSCC_CPU for host memory. Giving back is false
- * for what was not borrowed here. */
+/* For the operations of mscc_transport. `device` is MSCC_CPU for host memory. The last closes an
+ * import, and returns false if `address` was not imported here. */
 bool mscc_heap_identify(int device, uint64_t address, mscc_allocation *allocation);
 bool mscc_heap_owns(const mscc_allocation *allocation);
 mscc_status mscc_heap_export(int device, const mscc_allocation *allocation, mscc_handle *handle);

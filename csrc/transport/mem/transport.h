@@ -24,7 +24,7 @@ typedef struct mscc_handle {
     uint64_t base; /* in the owner's process */
     int64_t device;
     unsigned char opaque[64];
-    /* In its place, for memory of our own allocator. The descriptor travels beside the handle. */
+    /* Instead of `opaque`, for our own allocator's memory. The descriptor is sent separately. */
     uint64_t bytes;
     int64_t descriptor;
 } mscc_handle;
@@ -49,11 +49,11 @@ typedef struct mscc_transport {
     bool (*identify)(int device, uint64_t address, mscc_allocation *allocation);
     mscc_status (*export_handle)(int device, const mscc_allocation *allocation,
                                  mscc_handle *handle);
-    /* Maps what a peer lent. `same_process` says that the peer is a thread of this process, and
-     * then nothing needs giving back, unless the handle has a descriptor. */
+    /* Maps what a peer exported. `same_process` says that the peer is a thread of this process;
+     * then the import needs no closing, unless the handle has a descriptor. */
     mscc_status (*import_handle)(int device, const mscc_handle *handle, bool same_process,
                                  uint64_t *address);
-    /* Unmaps what was borrowed from another process. May wait for all work on the device. */
+    /* Closes an import from another process. May wait for all work on the device. */
     void (*give_back)(int device, uint64_t address);
 } mscc_transport;
 

@@ -1,4 +1,4 @@
-/* Between endpoints and the kernel's socket addresses. */
+/* Conversions between endpoints and the kernel's socket addresses. */
 #pragma once
 
 #include <netinet/in.h>
@@ -38,7 +38,7 @@ static inline bool mscc_ip_is_link_local(mscc_endpoint at) {
     return at.ip[0] == 0xfe && (at.ip[1] & 0xc0) == 0x80;
 }
 
-/* None for NULL, and for other families than the two of IP. */
+/* All zero for NULL, and for families other than IPv4 and IPv6. */
 static inline mscc_endpoint mscc_endpoint_of(const struct sockaddr *address) {
     mscc_endpoint at = {0};
     mscc_socket_address copy;

@@ -16,7 +16,7 @@ _Static_assert(sizeof(mscc_endpoint) == 20, "an endpoint has no padding");
 
 /* The number of an interface means nothing on another machine, so a link-local address travels
  * without one, and is taken to be on our own link. */
-static socklen_t address_of(const mscc_net_interface *net_interface, mscc_endpoint at,
+static socklen_t address_of(const mscc_net_interface *iface, mscc_endpoint at,
                             mscc_socket_address *address) {
     memset(address, 0, sizeof *address);
     if (mscc_ip_is_v4(at)) {
@@ -28,8 +28,7 @@ static socklen_t address_of(const mscc_net_interface *net_interface, mscc_endpoi
     address->v6.sin6_family = AF_INET6;
     address->v6.sin6_port = htons(at.port);
     memcpy(&address->v6.sin6_addr, at.ip, sizeof at.ip);
-    if (mscc_ip_is_link_local(at))
-        address->v6.sin6_scope_id = if_nametoindex(net_interface->interface);
+    if (mscc_ip_is_link_local(at)) address->v6.sin6_scope_id = if_nametoindex(iface->interface);
     return sizeof address->v6;
 }
 
@@ -63,10 +62,10 @@ static int new_socket(int family) {
     return made;
 }
 
-static int listen_at(const mscc_net_interface *net_interface, mscc_endpoint at, uint16_t *port) {
+static int listen_at(const mscc_net_interface *iface, mscc_endpoint at, uint16_t *port) {
     mscc_socket_address address;
     at.port = 0;
-    socklen_t length = address_of(net_interface, at, &address);
+    socklen_t length = address_of(iface, at, &address);
     const int made = new_socket(address.any.sa_family);
     if (made < 0) return -1;
     if (!mscc_ip_is_v4(at)) set_option(made, IPPROTO_IPV6, IPV6_V6ONLY, 0);
@@ -78,20 +77,19 @@ static int listen_at(const mscc_net_interface *net_interface, mscc_endpoint at, 
     return made;
 }
 
-mscc_status mscc_tcp_listen(mscc_net_interface *net_interface, int *listener) {
+mscc_status mscc_tcp_listen(mscc_net_interface *iface, int *listener) {
     static const mscc_endpoint anywhere = {0}, any_ipv4 = {.ip = {[10] = 0xff, [11] = 0xff}};
-    int made = listen_at(net_interface, net_interface->named ? net_interface->own : anywhere,
-                         &net_interface->own.port);
+    int made = listen_at(iface, iface->named ? iface->own : anywhere, &iface->own.port);
     /* Kernels and sandboxes without IPv6 refuse it in several ways. */
-    if (made < 0 && !net_interface->named && mscc_ip_is_v4(net_interface->own)) {
-        made = listen_at(net_interface, any_ipv4, &net_interface->own.port);
+    if (made < 0 && !iface->named && mscc_ip_is_v4(iface->own)) {
+        made = listen_at(iface, any_ipv4, &iface->own.port);
     }
     if (made < 0) return mscc_fail_errno("listen for ranks of other nodes");
     *listener = made;
     return MSCC_OK;
 }
 
-/* Whether accept has only passed on the fate of one connection, and the listener is well. */
+/* Whether an error of accept concerns only one connection, and not the listener. */
 static bool is_passing(int code) {
     return code == EINTR || code == ECONNABORTED || code == ECONNRESET || code == EPROTO ||
            code == ENETDOWN || code == ENETUNREACH || code == EHOSTDOWN || code == EHOSTUNREACH;
@@ -114,42 +112,41 @@ int mscc_tcp_accept(int listener, uint32_t *origin) {
     return -1;
 }
 
-static mscc_endpoint destination(const mscc_net_interface *net_interface, mscc_endpoint to,
+static mscc_endpoint destination(const mscc_net_interface *iface, mscc_endpoint to,
                                  bool same_machine) {
-    const mscc_endpoint host = net_interface->rendezvous;
+    const mscc_endpoint host = iface->rendezvous;
     if (to.at_rendezvous && !same_machine && !mscc_ip_is_none(host) && !mscc_ip_is_loopback(host)) {
         memcpy(to.ip, host.ip, sizeof to.ip);
     }
     return to;
 }
 
-const char *mscc_endpoint_text(const mscc_net_interface *net_interface, mscc_endpoint to,
-                               bool same_machine, char text[MSCC_ENDPOINT_TEXT]) {
+const char *mscc_endpoint_text(const mscc_net_interface *iface, mscc_endpoint to, bool same_machine,
+                               char text[MSCC_ENDPOINT_TEXT]) {
     char ip[INET6_ADDRSTRLEN];
-    to = destination(net_interface, to, same_machine);
+    to = destination(iface, to, same_machine);
     snprintf(text, MSCC_ENDPOINT_TEXT, mscc_ip_is_v4(to) ? "%s:%d" : "[%s]:%d", ip_text(to, ip),
              to.port);
     return text;
 }
 
-static bool bind_to_own(const mscc_net_interface *net_interface, int socket) {
-    mscc_endpoint own = net_interface->own;
+static bool bind_to_own(const mscc_net_interface *iface, int socket) {
+    mscc_endpoint own = iface->own;
     own.port = 0;
     mscc_socket_address address;
-    const socklen_t length = address_of(net_interface, own, &address);
-    /* Leaves the port to connect, which can use one for many peers. */
+    const socklen_t length = address_of(iface, own, &address);
+    /* Lets connect() choose the port, so that one port can serve many peers. */
     set_option(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
     return bind(socket, &address.any, length) == 0;
 }
 
-static int begin_to_connect(const mscc_net_interface *net_interface, mscc_endpoint to) {
+static int begin_to_connect(const mscc_net_interface *iface, mscc_endpoint to) {
     mscc_socket_address address;
-    const socklen_t length = address_of(net_interface, to, &address);
+    const socklen_t length = address_of(iface, to, &address);
     const int made = new_socket(address.any.sa_family);
     if (made < 0) return -1;
-    const bool binds =
-        net_interface->named && mscc_ip_is_v4(net_interface->own) == mscc_ip_is_v4(to);
-    if (binds && !bind_to_own(net_interface, made)) return give_up(made);
+    const bool binds = iface->named && mscc_ip_is_v4(iface->own) == mscc_ip_is_v4(to);
+    if (binds && !bind_to_own(iface, made)) return give_up(made);
     if (connect(made, &address.any, length) == 0 || errno == EINPROGRESS || errno == EINTR) {
         return made;
     }
@@ -162,19 +159,19 @@ static bool is_lack_of_route(int code) {
            code == EADDRNOTAVAIL || code == EAFNOSUPPORT || code == EINVAL;
 }
 
-mscc_status mscc_tcp_connect(const mscc_net_interface *net_interface, mscc_endpoint to,
-                             bool same_machine, int *connection) {
+mscc_status mscc_tcp_connect(const mscc_net_interface *iface, mscc_endpoint to, bool same_machine,
+                             int *connection) {
     char text[MSCC_ENDPOINT_TEXT], action[128];
     snprintf(action, sizeof action, "connect to %s from interface %s",
-             mscc_endpoint_text(net_interface, to, same_machine, text), net_interface->interface);
-    to = destination(net_interface, to, same_machine);
+             mscc_endpoint_text(iface, to, same_machine, text), iface->interface);
+    to = destination(iface, to, same_machine);
     if (mscc_ip_is_none(to) || (mscc_ip_is_loopback(to) && !same_machine)) {
         return mscc_fail(MSCC_ERR_SYSTEM,
                          "cannot %s: the peer is on another machine, and gave no address that "
                          "leads there; check its MASTER_ADDR and MSCC_SOCKET_IFNAME",
                          action);
     }
-    const int made = begin_to_connect(net_interface, to);
+    const int made = begin_to_connect(iface, to);
     if (made >= 0) {
         *connection = made;
         return MSCC_OK;

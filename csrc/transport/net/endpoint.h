@@ -5,7 +5,7 @@
 
 #include "mscc.h"
 
-/* It travels as it is, and has no padding. */
+/* It is sent as raw bytes, and has no padding. */
 typedef struct mscc_endpoint {
     unsigned char ip[16]; /* IPv4 as ::ffff:a.b.c.d; all zero for none */
     uint16_t port;
@@ -26,15 +26,15 @@ typedef struct mscc_net_interface {
 /* Takes the first interface that MSCC_SOCKET_IFNAME matches; else the one that routes to
  * `rendezvous_host` (a name or an address; NULL means MASTER_ADDR); else, with no such host, that
  * of the default route, or any that is up, loopback last. May wait for a name server. */
-mscc_status mscc_net_interface_find(const char *rendezvous_host, mscc_net_interface *net_interface);
+mscc_status mscc_net_interface_find(const char *rendezvous_host, mscc_net_interface *iface);
 
-/* The same with `list`, which an address gave, in place of that setting. */
+/* The same, with `list` (from an address string) instead of MSCC_SOCKET_IFNAME. */
 mscc_status mscc_net_interface_find_on(const char *list, const char *rendezvous_host,
-                                       mscc_net_interface *net_interface);
+                                       mscc_net_interface *iface);
 
 /* Listens on a free port, and puts that in `own`. Unless `named`, on all addresses of both
  * families. */
-mscc_status mscc_tcp_listen(mscc_net_interface *net_interface, int *listener);
+mscc_status mscc_tcp_listen(mscc_net_interface *iface, int *listener);
 
 /* A connection, or -1 with errno set: to EAGAIN if nobody is waiting. `*origin` is a hash of the
  * address that it came from. */
@@ -42,10 +42,10 @@ int mscc_tcp_accept(int listener, uint32_t *origin);
 
 /* Begins to connect. A later failure shows in the first send or receive. `same_machine` says that
  * the peer's loopback is ours. MSCC_ERR_PEER if it is refused at once. */
-mscc_status mscc_tcp_connect(const mscc_net_interface *net_interface, mscc_endpoint to,
-                             bool same_machine, int *connection);
+mscc_status mscc_tcp_connect(const mscc_net_interface *iface, mscc_endpoint to, bool same_machine,
+                             int *connection);
 
 /* "10.0.0.2:4711" or "[fd00::2]:4711": where mscc_tcp_connect would go. */
 enum { MSCC_ENDPOINT_TEXT = 56 };
-const char *mscc_endpoint_text(const mscc_net_interface *net_interface, mscc_endpoint to,
-                               bool same_machine, char text[MSCC_ENDPOINT_TEXT]);
+const char *mscc_endpoint_text(const mscc_net_interface *iface, mscc_endpoint to, bool same_machine,
+                               char text[MSCC_ENDPOINT_TEXT]);

@@ -63,8 +63,8 @@ static const entry *source_for(const entry *all, const struct addrinfo *target) 
     return routed ? all : NULL;
 }
 
-/* Our end of the route to `host`, or NULL. Of its addresses the resolver's first with a route
- * counts, as it does for the store's client, but link-local ones and then loopback come last. */
+/* Our end of the route to `host`, or NULL. Like the store's client, takes the first resolved
+ * address that has a route, but link-local and then loopback addresses come last. */
 static const entry *route_to(const entry *all, const char *host, mscc_endpoint *rendezvous) {
     const struct addrinfo hints = {.ai_socktype = SOCK_DGRAM, .ai_flags = AI_NUMERICSERV};
     char bare[NI_MAXHOST]; /* "[fd00::1]" is how a URL spells it */
@@ -164,13 +164,13 @@ static int64_t megabits_of(const char *interface) {
 }
 
 static mscc_status choose(const entry *all, const char *given, const char *host,
-                          mscc_net_interface *net_interface) {
+                          mscc_net_interface *iface) {
     const char *list = given ? given : mscc_setting_text("MSCC_SOCKET_IFNAME");
-    *net_interface = (mscc_net_interface){.named = *list != '\0'};
-    const entry *routed = host ? route_to(all, host, &net_interface->rendezvous) : NULL;
-    const bool at_rendezvous = mscc_ip_is_loopback(net_interface->rendezvous);
+    *iface = (mscc_net_interface){.named = *list != '\0'};
+    const entry *routed = host ? route_to(all, host, &iface->rendezvous) : NULL;
+    const bool at_rendezvous = mscc_ip_is_loopback(iface->rendezvous);
     const entry *chosen = routed;
-    if (net_interface->named) {
+    if (iface->named) {
         chosen = best_of(all, list);
         if (!chosen) return refuse_list(all, list, !given);
         /* Of several addresses on that interface, the route's is known to work. */
@@ -183,24 +183,23 @@ static mscc_status choose(const entry *all, const char *given, const char *host,
                          "no network interface is up and has an address; on one machine, loopback "
                          "is enough (ip link set lo up)");
     }
-    net_interface->own = mscc_endpoint_of(chosen->ifa_addr);
-    net_interface->own.at_rendezvous = at_rendezvous && !net_interface->named;
-    snprintf(net_interface->interface, sizeof net_interface->interface, "%s", chosen->ifa_name);
-    net_interface->megabits = megabits_of(net_interface->interface);
+    iface->own = mscc_endpoint_of(chosen->ifa_addr);
+    iface->own.at_rendezvous = at_rendezvous && !iface->named;
+    snprintf(iface->interface, sizeof iface->interface, "%s", chosen->ifa_name);
+    iface->megabits = megabits_of(iface->interface);
     return MSCC_OK;
 }
 
-mscc_status mscc_net_interface_find(const char *rendezvous_host,
-                                    mscc_net_interface *net_interface) {
-    return mscc_net_interface_find_on(NULL, rendezvous_host, net_interface);
+mscc_status mscc_net_interface_find(const char *rendezvous_host, mscc_net_interface *iface) {
+    return mscc_net_interface_find_on(NULL, rendezvous_host, iface);
 }
 
 mscc_status mscc_net_interface_find_on(const char *list, const char *rendezvous_host,
-                                       mscc_net_interface *net_interface) {
+                                       mscc_net_interface *iface) {
     entry *all = NULL;
     if (getifaddrs(&all) != 0) return mscc_fail_errno("list the network interfaces");
     const char *host = rendezvous_host ? rendezvous_host : mscc_master_address();
-    const mscc_status status = choose(all, list, host, net_interface);
+    const mscc_status status = choose(all, list, host, iface);
     freeifaddrs(all);
     return status;
 }

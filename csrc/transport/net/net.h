@@ -1,7 +1,7 @@
-/* How bytes reach another node. A connection carries puts one way, from a region of one rank to a
- * region of another. The core makes its sockets and proves the job's secret on them; a net does the
- * rest. No function here makes a CUDA call, and none waits for a peer, though on RoCE `connect` may
- * take seconds to find no path. One thread at a time uses a connection. */
+/* The interface of a network transport (a "net"). A connection carries puts one way, from a memory
+ * region of one rank to a region of another. The core opens its sockets and authenticates them. No
+ * function here makes a CUDA call, and none waits for a peer, though on RoCE `connect` may take
+ * seconds to find no path. One thread at a time uses a connection. */
 #pragma once
 
 #include <stdbool.h>
@@ -38,7 +38,7 @@ typedef struct mscc_put {
     uint64_t flush_word; /* the core's */
 } mscc_put;
 
-/* What one end of a connection tells the other. */
+/* What one end of a connection sends to the other, so that it can connect. */
 typedef struct mscc_conn_handle {
     unsigned char bytes[MSCC_CONN_HANDLE_BYTES];
 } mscc_conn_handle;
@@ -76,21 +76,20 @@ typedef struct mscc_nic_hints {
     uint32_t local_rank; /* spreads a node's ranks over adapters that are equally near */
     int64_t gid_index;   /* MSCC_IB_GID_INDEX; -1 chooses */
     uint8_t traffic_class, service_level;
-    uint32_t port; /* if not 0, no choice: this one of the usable ports, from 1, by name */
+    uint32_t port; /* if not 0, forces the nth usable port, from 1, in order of name */
 } mscc_nic_hints;
 
 /* MSCC_ERR_PEER from `connect` or `advance` means that the other end has closed the connection or
- * died, which may be no fault. Any other failure is one, and its message gives the cause and the
- * remedy; the core adds the ranks. */
+ * died, which may be no fault. Any other failure is a fault, and its message gives the cause and
+ * the remedy; the core adds the ranks. */
 typedef struct mscc_net {
     const char *name;
     /* Whether data travels on a connection's sockets, so that their events announce it. If not, a
-     * connection has one socket, which the core watches for the peer's end, and is advanced all the
-     * time. */
+     * connection has one socket, which the core watches for the peer's end, and is polled. */
     bool uses_sockets;
 
-    /* Any thread may call these three. Enrolling fails for GPU memory that the NIC cannot reach.
-     * Withdrawing follows the closing of the region's connections, and accepts any region. */
+    /* Any thread may call these three. `reg_mr` fails for GPU memory that the NIC cannot reach.
+     * `dereg_mr` comes after the region's connections are closed, and accepts any region. */
     mscc_status (*choose_nic)(mscc_nic_hints hints, const mscc_nic **nic);
     mscc_status (*reg_mr)(mscc_region *region);
     void (*dereg_mr)(mscc_region *region);
@@ -100,7 +99,7 @@ typedef struct mscc_net {
     mscc_status (*open)(mscc_net_conn *conn, mscc_conn_handle *own);
     mscc_status (*connect)(mscc_net_conn *conn, const mscc_conn_handle *theirs);
 
-    /* Does what it can at once, and sets `*moved` if that was anything. */
+    /* Makes progress without blocking, and sets `*moved` if there was any. */
     mscc_status (*advance)(mscc_net_conn *conn, bool *moved);
 
     /* Without `uses_sockets`: a descriptor of the connection that becomes readable at its next

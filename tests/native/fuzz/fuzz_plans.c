@@ -1,5 +1,5 @@
 /* The files that users keep. Whatever is accepted as a plan is fitted to calls of several sizes on
- * both engines, and each operand of each rank's script must then lie within its buffer. Nothing
+ * both engines, and each operand of each rank's bytecode must then lie within its buffer. Nothing
  * runs, so the addresses are made up. */
 #include <sys/mman.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-/* The positions and envelopes of a ring, as the host's matcher and a GPU's batch read them. */
+/* The positions and p2p headers of a ring, as the host's matcher and a GPU's batch read them. */
 #include "fuzz.h"
 #include "kernels/p2p/transfers.h"
 #include "p2p/tag_match.h"

@@ -1,5 +1,5 @@
-/* What a store or an id holds: invitations and notices. It is linked so that it connects nowhere.
- */
+/* What a store or an id holds: root addresses and errors. It is linked so that it connects
+ * nowhere. */
 #include "comm/store_errors.h"
 #include "control/unix_socket.h"
 #include "fuzz.h"

@@ -25,13 +25,13 @@ static void copy_and_wait(void *to, const void *from, size_t bytes, cudaStream_t
     CUDA(cudaStreamSynchronize(stream));
 }
 
-static void nap(void *unused) {
+static void sleep_on_host(void *unused) {
     (void)unused;
     usleep(100000);
 }
 
 static void delay(cudaStream_t stream, void *to, const void *from, size_t bytes) {
-    CUDA(cudaLaunchHostFunc(stream, nap, NULL));
+    CUDA(cudaLaunchHostFunc(stream, sleep_on_host, NULL));
     CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
 }
 

@@ -14,8 +14,8 @@ static void print_port(const char *sysfs, const char *gpu, uint32_t local_rank, 
     for (; count < 16 && devices[count]; count++) {
         candidates[count] = mscc_candidate_at(sysfs, devices[count], 1);
     }
-    const mscc_pci_path place = mscc_pci_path_of_gpu(sysfs, strcmp(gpu, "host") == 0 ? NULL : gpu);
-    printf("%s\n", devices[mscc_choose_port(candidates, count, &place, local_rank)]);
+    const mscc_pci_path pci = mscc_pci_path_of_gpu(sysfs, strcmp(gpu, "host") == 0 ? NULL : gpu);
+    printf("%s\n", devices[mscc_choose_port(candidates, count, &pci, local_rank)]);
 }
 
 static void print_gid(const char *sysfs, const char *device, char **addresses) {

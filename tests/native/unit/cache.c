@@ -117,7 +117,7 @@ static int real_malloc(void **data, size_t bytes) {
 
 static int real_free(void *data) {
     CHECK(mappings_of(data) == 0);
-    gpu->owned[place_of((uint64_t)data)] = 0;
+    gpu->owned[slot_of((uint64_t)data)] = 0;
     return 0;
 }
 
@@ -138,7 +138,7 @@ static char *allocate(void) {
 }
 
 static bool is_allocated(const char *at) {
-    return gpu->owned[place_of((uint64_t)at)] != 0;
+    return gpu->owned[slot_of((uint64_t)at)] != 0;
 }
 
 static void drop(const char *storage) {
@@ -203,7 +203,7 @@ static bool goes_direct(call self) {
     const bool direct = self.ref != 0 && __atomic_load_n(&known->ref, __ATOMIC_RELAXED) == self.ref;
     const uint64_t start = (uint64_t)self.at;
     for (uint64_t at = start / SPAN * SPAN; direct && at < start + self.bytes; at += SPAN)
-        CHECK(*mapping_at(at + known->shift) == gpu->owned[place_of(at)] && is_allocated(self.at));
+        CHECK(*mapping_at(at + known->shift) == gpu->owned[slot_of(at)] && is_allocated(self.at));
     gpu->has_pending[0] = false;
     return direct;
 }

@@ -1,9 +1,9 @@
 /* The contract of transport/net/net.h, with both ends of each connection in this process. They take
  * local ranks 0 and 1, and so two adapters where there are two.
  *
- *   connections NET                 everything but a cut
- *   connections NET traffic         only puts that must arrive
- *   connections NET cut COMMAND     puts after COMMAND has cut the network, and prints the error */
+ *   net_conns NET                 everything but a cut
+ *   net_conns NET traffic         only puts that must arrive
+ *   net_conns NET cut COMMAND     puts after COMMAND has cut the network, and prints the error */
 #include <poll.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -304,8 +304,8 @@ static void nothing_is_written_outside(const memory *from, const memory *to) {
     }
 }
 
-/* A net that uses sockets may have no use for cards. */
-static void garbage_cards_are_refused(const memory *from, const memory *to) {
+/* A net that uses sockets may have no use for handles. */
+static void garbage_handles_are_refused(const memory *from, const memory *to) {
     uint64_t seed = 4;
     pair own = open_pair(from, to);
     mscc_net_conn *const ends[] = {&own.sender, &own.receiver};
@@ -391,7 +391,7 @@ int main(int argc, char **argv) {
         a_region_may_have_only_words();
         gpu_memory_works_or_is_refused(3 * MIB);
         nothing_is_written_outside(&from, &to);
-        garbage_cards_are_refused(&from, &to);
+        garbage_handles_are_refused(&from, &to);
         a_fork_harms_neither_side(&from, &to);
         conns_close_at_any_time(&from, &to);
     }

@@ -1,9 +1,9 @@
 /* Prints the network interface for MASTER_ADDR, or the error.
  *
- *   network interface              only that
- *   network interface listen       then prints its endpoint in hexadecimal, and waits for a byte
- *   network interface connect HEX  then sends one there, as to another machine, and prints where
- * that is */
+ *   net_interface              only that
+ *   net_interface listen       then prints its endpoint in hexadecimal, and waits for a byte
+ *   net_interface connect HEX  then sends one there, as to another machine, and prints the address
+ */
 #include <errno.h>
 #include <fcntl.h>
 #include <netinet/in.h>

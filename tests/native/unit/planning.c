@@ -1,4 +1,4 @@
-/* Grids, staging and the choice of family, for machines that need not be here. */
+/* Grids, staging and the choice of algorithm, for machines that need not be here. */
 #include "base/system.h"
 #include "check.h"
 #include "select/grid.h"
@@ -7,22 +7,22 @@
 
 enum { MULTIPROCESSORS = 132, CACHE_BYTES = 50 << 20, STAGING_BYTES = 32 << 20 };
 
-static mscc_gpu_info cards[MSCC_MAX_RANKS];
+static mscc_gpu_info gpu_infos[MSCC_MAX_RANKS];
 
 static mscc_select_context context_for(int world, int gpus, bool mps, int64_t max_blocks) {
     for (int rank = 0; rank < world; rank++) {
-        cards[rank] = (mscc_gpu_info){.uuid = {(char)(rank % gpus)},
-                                      .cache_bytes = CACHE_BYTES,
-                                      .multiprocessors = MULTIPROCESSORS,
-                                      .resident_blocks = 2 * MULTIPROCESSORS,
-                                      .visible_gpus = gpus,
-                                      .job_size = world,
-                                      .process = mps ? 0 : 100 + rank};
+        gpu_infos[rank] = (mscc_gpu_info){.uuid = {(char)(rank % gpus)},
+                                          .cache_bytes = CACHE_BYTES,
+                                          .multiprocessors = MULTIPROCESSORS,
+                                          .resident_blocks = 2 * MULTIPROCESSORS,
+                                          .visible_gpus = gpus,
+                                          .job_size = world,
+                                          .process = mps ? 0 : 100 + rank};
     }
-    mscc_select_context context = {.topology = mscc_topology_of(cards, world), .may_map = true};
-    context.grid = mscc_agree_on_grid(cards, &context.topology, max_blocks);
+    mscc_select_context context = {.topology = mscc_topology_of(gpu_infos, world), .may_map = true};
+    context.grid = mscc_agree_on_grid(gpu_infos, &context.topology, max_blocks);
     mscc_lay_out_scratch(&context, MSCC_GPU_LL_SLOT_BYTES,
-                         mscc_agree_on_staging(cards, world, context.grid, STAGING_BYTES));
+                         mscc_agree_on_staging(gpu_infos, world, context.grid, STAGING_BYTES));
     return context;
 }
 
@@ -87,9 +87,9 @@ static void families_follow_each_other_as_messages_grow(int world, mscc_fabric f
     mscc_algo last = MSCC_ALGO_ONE_SHOT;
     CHECK(mscc_select(&context, MSCC_OP_ALL_REDUCE, 4).algo == last);
     for (uint64_t bytes = 4; bytes < 1 << 30; bytes += bytes / 4) {
-        const mscc_algo family = mscc_select(&context, MSCC_OP_ALL_REDUCE, bytes).algo;
-        CHECK(family >= last);
-        last = family;
+        const mscc_algo algo = mscc_select(&context, MSCC_OP_ALL_REDUCE, bytes).algo;
+        CHECK(algo >= last);
+        last = algo;
     }
     CHECK(last == MSCC_ALGO_DIRECT);
 }
@@ -103,8 +103,8 @@ static void a_slower_link_gives_packets_up_sooner(void) {
 
 static void staging_fits_the_cache_and_the_setting(void) {
     const mscc_select_context shared = context_for(2, 1, true, 0);
-    CHECK(mscc_agree_on_staging(cards, 2, shared.grid, STAGING_BYTES) == CACHE_BYTES / 3);
-    CHECK(mscc_agree_on_staging(cards, 2, shared.grid, 1 << 20) == 1 << 20);
+    CHECK(mscc_agree_on_staging(gpu_infos, 2, shared.grid, STAGING_BYTES) == CACHE_BYTES / 3);
+    CHECK(mscc_agree_on_staging(gpu_infos, 2, shared.grid, 1 << 20) == 1 << 20);
     CHECK(context_for(8, 1, true, 0).layout.staging_slot == MSCC_ROUND);
     CHECK(context_for(8, 8, false, 0).layout.staging_slot == 2 * MSCC_ROUND);
 }

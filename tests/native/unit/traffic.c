@@ -1,6 +1,6 @@
-/* Counts the bytes that cross between ranks in each family, planned as for GPUs on NVLink. Prints a
- * line for each operation and family: its name, the family taken, the data in all and on the
- * busiest link, the same two according to the cost model, the bytes of headers and signals, and
+/* Counts the bytes that cross between ranks in each algorithm, tiled as for GPUs on NVLink. Prints
+ * a line for each operation and algorithm: its name, the algorithm taken, the data in all and on
+ * the busiest link, the same two according to the cost model, the bytes of headers and signals, and
  * those of the data that were read from peers.
  *
  * usage: traffic RANKS BYTES_OF_A_BLOCK */

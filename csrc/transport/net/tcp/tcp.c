@@ -1,5 +1,5 @@
-/* Puts over TCP. Socket 0 carries each put's header and then its data. A large put is cut in one
- * stripe for each socket, and its size tells both ends where, so the others carry bare data.
+/* Puts over TCP. Socket 0 carries each put's header and then its data. A large put is split into
+ * one stripe per socket. Both ends derive the stripes from its size, so the others carry only data.
  *
  * Each end finishes a put on all sockets before it starts the next, which keeps writes and signals
  * in order. The kernel's buffers keep the sockets busy meanwhile. Nothing flows back: unread bytes
@@ -37,7 +37,7 @@ typedef struct state {
     /* The rest is the receiver's. */
     bool in_put;
     header put;
-    size_t start, end; /* what socket 0 has given and no put has taken yet */
+    size_t start, end; /* of the bytes in `ahead`: read from socket 0, but not yet delivered */
     char ahead[];
 } state;
 
@@ -45,7 +45,7 @@ typedef struct state {
 typedef struct turn {
     mscc_net_conn *conn;
     state *own;
-    bool spent[MSCC_MOST_SOCKETS]; /* it took or gave less than it was asked, so is full or empty */
+    bool spent[MSCC_MOST_SOCKETS]; /* a call was short, so the socket is full or empty */
     bool moved;
 } turn;
 
@@ -127,7 +127,7 @@ static bool stripes_are_through(const turn *now, uint64_t bytes) {
     return true;
 }
 
-/* Sends what socket 0 owes of the current put, and of those behind it up to the first large one. */
+/* Sends socket 0's part of the current put, and of the following ones up to the first large one. */
 static mscc_status send_first_stripes(turn *now) {
     const mscc_net_conn *conn = now->conn;
     header headers[PUTS_AT_ONCE];
@@ -236,8 +236,8 @@ static mscc_status receive_first_stripe(turn *now) {
     return MSCC_OK;
 }
 
-/* A socket is read only when the next put needs it. So its end is seen after all earlier puts,
- * though it may have overtaken them on the way. */
+/* A socket is read only when the next put needs it. So its EOF is seen only after all earlier puts,
+ * even if it arrived before them. */
 static mscc_status receive_round(turn *now) {
     const state *own = now->own;
     if (!now->spent[0]) MSCC_TRY(receive_first_stripe(now));
@@ -277,7 +277,7 @@ static void tcp_dereg_mr(mscc_region *region) {
 static mscc_status tcp_open(mscc_net_conn *conn, mscc_conn_handle *own) {
     *own = (mscc_conn_handle){0};
     conn->own = calloc(1, sizeof(state) + (conn->sends ? 0 : AHEAD_BYTES));
-    return conn->own ? MSCC_OK : mscc_fail_errno("allocate a TCP wire");
+    return conn->own ? MSCC_OK : mscc_fail_errno("allocate a TCP connection");
 }
 
 static mscc_status tcp_connect(mscc_net_conn *conn, const mscc_conn_handle *theirs) {

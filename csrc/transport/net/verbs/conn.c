@@ -1,5 +1,5 @@
-/* A connection is one reliable connection. A put is RDMA writes and then, if it has a word, a small
- * send, which the receiving end turns into the store. Its receive completes only after all earlier
+/* A connection is one RC queue pair. A put is RDMA writes and then, if it has a word, a small send
+ * (a notice), on which the receiver stores the word. Its receive completes only after all earlier
  * writes of the connection, and a peer needs no access to the words. */
 #include "transport/net/verbs/queue_pair.h"
 
@@ -29,7 +29,7 @@ typedef struct mailbox {
 typedef struct conn_end {
     struct ibv_comp_channel *events;
     struct ibv_cq *completions;
-    mailbox *oob_queue;
+    mailbox *mailbox;
     struct ibv_mr *mailbox_keys;
     mscc_queue_pair pair, flusher; /* the second only where puts arrive in GPU memory */
     mscc_verbs_handle theirs;
@@ -39,8 +39,8 @@ typedef struct conn_end {
 
     uint64_t next_put, written; /* the sender's: what to post next, and how much of it has been */
 
-    /* The receiver's: notices whose data a kernel would see, those of which that is true once the
-     * flush under way has completed, and those that have been stored. */
+    /* The receiver's counts of notices: those whose data a kernel would see, those covered by the
+     * flush in flight, and those whose word has been stored. */
     uint64_t visible, flushing, stored;
 } conn_end;
 
@@ -102,12 +102,12 @@ static mscc_status collect(mscc_net_conn *conn, bool *moved) {
 }
 
 static struct ibv_sge next_slot(const conn_end *end) {
-    return (struct ibv_sge){(uintptr_t)&end->oob_queue->slots[end->posted % end->depth],
+    return (struct ibv_sge){(uintptr_t)&end->mailbox->slots[end->posted % end->depth],
                             sizeof(notice), end->mailbox_keys->lkey};
 }
 
 /* Describes the next request of the next put. Its id holds the count of requests up to it, and
- * whether it ends the put. A put of nothing still sends a notice, so that it finishes in turn. */
+ * whether it ends the put. An empty put still sends a notice, so that it finishes in order. */
 static void describe(mscc_net_conn *conn, struct ibv_send_wr *request, struct ibv_sge *piece) {
     conn_end *end = conn->own;
     const mscc_region *region = conn->region;
@@ -128,7 +128,7 @@ static void describe(mscc_net_conn *conn, struct ibv_send_wr *request, struct ib
         reports = ends_put || end->written < put->bytes; /* else the notice reports for both */
         in_host = !region->on_gpu;
     } else {
-        end->oob_queue->slots[end->posted % end->depth] = (notice){put->word, put->value};
+        end->mailbox->slots[end->posted % end->depth] = (notice){put->word, put->value};
         *piece = next_slot(end);
     }
     if (reports) request->send_flags |= IBV_SEND_SIGNALED;
@@ -183,7 +183,7 @@ static mscc_status post_receives(mscc_net_conn *conn) {
  * back. One read serves all notices so far. */
 static mscc_status flush(mscc_net_conn *conn) {
     conn_end *end = conn->own;
-    struct ibv_sge piece = {(uintptr_t)&end->oob_queue->flushed_byte, 1, end->mailbox_keys->lkey};
+    struct ibv_sge piece = {(uintptr_t)&end->mailbox->flushed_byte, 1, end->mailbox_keys->lkey};
     struct ibv_send_wr *refused = NULL;
     struct ibv_send_wr request = {
         .sg_list = &piece,
@@ -206,7 +206,7 @@ static mscc_status advance_receiver(mscc_net_conn *conn, bool *moved) {
         MSCC_TRY(flush(conn));
     }
     for (; end->stored < end->visible; end->stored++) {
-        const notice got = end->oob_queue->slots[end->stored % end->depth];
+        const notice got = end->mailbox->slots[end->stored % end->depth];
         if (got.word == MSCC_NO_WORD || mscc_region_signal(conn->region, got.word, got.value))
             continue;
         return mscc_fail(MSCC_ERR_MISMATCH,
@@ -242,10 +242,10 @@ static mscc_status make_mailbox(mscc_net_conn *conn) {
     conn_end *end = conn->own;
     void *page =
         mmap(NULL, sizeof(mailbox), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (page == MAP_FAILED) return mscc_fail_errno("allocate a wire");
-    end->oob_queue = page;
+    if (page == MAP_FAILED) return mscc_fail_errno("allocate a connection");
+    end->mailbox = page;
     if (madvise(page, sizeof(mailbox), MADV_DONTFORK) != 0)
-        return mscc_fail_errno("allocate a wire");
+        return mscc_fail_errno("allocate a connection");
     end->mailbox_keys = mscc_ibv.reg_mr(mscc_verbs_mr_of(conn->region)->domain, page,
                                         sizeof(mailbox), IBV_ACCESS_LOCAL_WRITE);
     return end->mailbox_keys ? MSCC_OK : mscc_ibv_fail(errno, "register a page", adapter_of(conn));
@@ -255,7 +255,7 @@ static mscc_status open_conn(mscc_net_conn *conn, mscc_conn_handle *own) {
     const mscc_region *region = conn->region;
     const mscc_ib_port *port = mscc_ib_port_of(region);
     conn_end *end = conn->own = calloc(1, sizeof *end);
-    if (!end) return mscc_fail_errno("allocate a wire");
+    if (!end) return mscc_fail_errno("allocate a connection");
     const uint32_t wanted = conn->sends ? SEND_DEPTH : RECEIVE_DEPTH;
     end->depth = MSCC_MIN_OF(wanted, port->deepest_queue);
     MSCC_TRY(make_completions(conn));
@@ -303,7 +303,7 @@ static void close_conn(mscc_net_conn *conn) {
     if (end->completions) mscc_ibv.destroy_cq(end->completions);
     if (end->events) mscc_ibv.destroy_comp_channel(end->events);
     if (end->mailbox_keys) mscc_ibv.dereg_mr(end->mailbox_keys);
-    if (end->oob_queue) munmap(end->oob_queue, sizeof(mailbox));
+    if (end->mailbox) munmap(end->mailbox, sizeof(mailbox));
     free(end);
     conn->own = NULL;
 }

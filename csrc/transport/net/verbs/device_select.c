@@ -24,16 +24,16 @@ static line first_line(const char *path, line otherwise) {
     return found;
 }
 
-static mscc_pci_path place_of(const char *link) {
-    mscc_pci_path place = {"", -1};
+static mscc_pci_path pci_path_of(const char *link) {
+    mscc_pci_path pci = {"", -1};
     char path[PATH_MAX];
-    if (!realpath(link, path)) return place;
+    if (!realpath(link, path)) return pci;
     const char *devices = strstr(path, "/devices/");
     const char *root = devices ? strstr(devices, "/pci") : NULL;
-    if (root) mscc_say(&(mscc_text){place.path, sizeof place.path, 0}, "%s/", root + 1);
+    if (root) mscc_say(&(mscc_text){pci.path, sizeof pci.path, 0}, "%s/", root + 1);
     const line node = first_line(PATH("%s/numa_node", path), (line){"-1"});
-    place.numa_node = (int)strtol(node.text, NULL, 10);
-    return place;
+    pci.numa_node = (int)strtol(node.text, NULL, 10);
+    return pci;
 }
 
 mscc_pci_path mscc_pci_path_of_gpu(const char *sysfs, const char *address) {
@@ -42,14 +42,14 @@ mscc_pci_path mscc_pci_path_of_gpu(const char *sysfs, const char *address) {
     for (size_t i = 0; address[i] && i + 1 < sizeof lower; i++) {
         lower[i] = (char)tolower((unsigned char)address[i]);
     }
-    return place_of(PATH("%s/bus/pci/devices/%s", sysfs, lower));
+    return pci_path_of(PATH("%s/bus/pci/devices/%s", sysfs, lower));
 }
 
 mscc_candidate mscc_candidate_at(const char *sysfs, const char *device, int port) {
     const char *folder = PATH("%s/class/infiniband/%s", sysfs, device);
     const line layer = first_line(PATH("%s/ports/%d/link_layer", folder, port), (line){""});
     const line rate = first_line(PATH("%s/ports/%d/rate", folder, port), (line){"0"});
-    return (mscc_candidate){.place = place_of(PATH("%s/device", folder)),
+    return (mscc_candidate){.pci = pci_path_of(PATH("%s/device", folder)),
                             .infiniband = strstr(layer.text, "InfiniBand") != NULL,
                             .gigabits = strtol(rate.text, NULL, 10)};
 }
@@ -70,7 +70,7 @@ static long merit(const mscc_candidate *port, const mscc_candidate *best_kind,
                   const mscc_pci_path *gpu) {
     if (port->infiniband != best_kind->infiniband) return -1;
     if (2 * port->gigabits < best_kind->gigabits) return -1;
-    return 2 * nearness(&port->place, gpu) + (port->gigabits == best_kind->gigabits);
+    return 2 * nearness(&port->pci, gpu) + (port->gigabits == best_kind->gigabits);
 }
 
 size_t mscc_choose_port(const mscc_candidate *candidates, size_t count, const mscc_pci_path *gpu,

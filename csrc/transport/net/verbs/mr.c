@@ -19,7 +19,7 @@ static mscc_status register_host(const mscc_region *region, mscc_verbs_mr *own) 
                          region->nic->name);
 }
 
-/* Reading is for the flush. The queue pairs that face peers refuse it. */
+/* Remote read access is for the flush. The queue pairs that face peers refuse it. */
 static mscc_status register_gpu(const mscc_region *region, mscc_verbs_mr *own) {
     const int access = WRITABLE | IBV_ACCESS_REMOTE_READ;
     char texts[2][128];

@@ -1,4 +1,4 @@
-/* A region as its adapter knows it. */
+/* The registration of a region with its adapter (a verbs MR). */
 #pragma once
 
 #include "transport/net/verbs/port.h"

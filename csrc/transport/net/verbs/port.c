@@ -118,7 +118,7 @@ static void survey_port(survey *found, mscc_ib_port port, int64_t gid_index) {
         excuse(found, name, gid_index < 0 ? "has no address" : "has no GID at MSCC_IB_GID_INDEX");
     } else if (found->count < MOST_PORTS) {
         found->candidates[found->count] = mscc_candidate_at(sysfs, device, port.number);
-        port.nic.numa_node = found->candidates[found->count].place.numa_node;
+        port.nic.numa_node = found->candidates[found->count].pci.numa_node;
         found->ports[found->count++] = port;
     }
 }

@@ -1,4 +1,4 @@
-/* This node's verbs devices, and the ports that ranks have chosen. Both are kept for good. */
+/* This node's verbs devices, and the ports that ranks have chosen. Neither is ever freed. */
 #pragma once
 
 #include "transport/net/net.h"

@@ -16,7 +16,7 @@ enum {
      * mean no limit, and a lost peer would never be noticed. */
     ACK_TIMEOUT = 18,
     RETRIES = 6,
-    /* A receiver with no receive posted is only slow, and the core times that. 8 is 0.16 ms. */
+    /* A receiver with no receive posted is only slow, and the core times it out. 8 is 0.16 ms. */
     NOT_READY_PAUSE = 8,
     NOT_READY_FOR_EVER = 7,
 };
@@ -27,11 +27,11 @@ const char *mscc_say_gid(mscc_text *text, const uint8_t gid[16]) {
     return mscc_say(text, "%s", address);
 }
 
-static mscc_status write_card(mscc_queue_pair *pair, const mscc_region *region, mscc_role role) {
+static mscc_status fill_handle(mscc_queue_pair *pair, const mscc_region *region, mscc_role role) {
     const mscc_ib_port *port = mscc_ib_port_of(region);
     struct ibv_port_attr state;
     union ibv_gid gid;
-    uint32_t first_packet = 0; /* random, lest a late packet of a former connection be taken */
+    uint32_t first_packet = 0; /* random, to reject late packets of an earlier connection */
     MSCC_TRY(mscc_ib_port_query(port, &state, &gid));
     MSCC_TRY(mscc_random(&first_packet, sizeof first_packet));
     pair->handle = (mscc_verbs_handle){
@@ -62,7 +62,7 @@ mscc_status mscc_queue_pair_open(mscc_queue_pair *pair, const mscc_region *regio
     const mscc_ib_port *port = mscc_ib_port_of(region);
     /* No query tells how much a device takes inline. */
     for (uint32_t wanted = role == MSCC_SENDER ? INLINE_BYTES : 0;; wanted /= 4) {
-        struct ibv_qp_init_attr shape = {
+        struct ibv_qp_init_attr init = {
             .qp_type = IBV_QPT_RC,
             .send_cq = completions,
             .recv_cq = completions,
@@ -72,8 +72,8 @@ mscc_status mscc_queue_pair_open(mscc_queue_pair *pair, const mscc_region *regio
                     .max_recv_sge = 1,
                     .max_inline_data = wanted},
         };
-        pair->queues = mscc_ibv.create_qp(mscc_verbs_mr_of(region)->domain, &shape);
-        pair->most_inline = shape.cap.max_inline_data;
+        pair->queues = mscc_ibv.create_qp(mscc_verbs_mr_of(region)->domain, &init);
+        pair->most_inline = init.cap.max_inline_data;
         if (pair->queues) break;
         if (wanted == 0) return mscc_ibv_fail(errno, "make a queue pair", port->nic.name);
     }
@@ -82,7 +82,7 @@ mscc_status mscc_queue_pair_open(mscc_queue_pair *pair, const mscc_region *regio
     const int code = mscc_ibv.modify_qp(
         pair->queues, &first, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
     if (code != 0) return mscc_ibv_fail(code, "prepare a queue pair", port->nic.name);
-    return write_card(pair, region, role);
+    return fill_handle(pair, region, role);
 }
 
 static const char *protocol_of(const mscc_verbs_handle *handle) {
@@ -99,11 +99,11 @@ static const char *protocol_of(const mscc_verbs_handle *handle) {
 
 /* Queue pairs 0 and 1 manage the fabric, and the last number stands for multicast. */
 static bool is_sound(const mscc_verbs_handle *handle, const mscc_verbs_handle *own) {
-    static const mscc_role partners[] = {[MSCC_SENDER] = MSCC_RECEIVER,
+    static const mscc_role opposite[] = {[MSCC_SENDER] = MSCC_RECEIVER,
                                          [MSCC_RECEIVER] = MSCC_SENDER,
                                          [MSCC_FLUSHER] = MSCC_FLUSHER};
     const bool has_lid = handle->lid != 0 && handle->lid < FIRST_MULTICAST_LID;
-    return handle->format == FORMAT && handle->role == partners[own->role] &&
+    return handle->format == FORMAT && handle->role == opposite[own->role] &&
            *protocol_of(handle) && handle->number > 1 && handle->number < LARGEST_24_BITS &&
            handle->first_packet <= LARGEST_24_BITS && handle->largest_message >= 256 &&
            handle->mtu >= IBV_MTU_256 && handle->mtu <= IBV_MTU_4096 && handle->gid[0] != 0xff &&

@@ -1,4 +1,4 @@
-/* A reliable connection: what its ends tell each other, and how they use that to connect. */
+/* An RC queue pair: the handle that its ends exchange, and how they connect with it. */
 #pragma once
 
 #include "base/text.h"
@@ -19,7 +19,8 @@ typedef struct mscc_verbs_handle { /* little-endian */
     uint64_t address;              /* byte 48: likewise */
 } mscc_verbs_handle;
 _Static_assert(sizeof(mscc_verbs_handle) == 56, "a new layout needs a new format");
-_Static_assert(sizeof(mscc_verbs_handle) <= MSCC_CONN_HANDLE_BYTES, "it travels in a wire's card");
+_Static_assert(sizeof(mscc_verbs_handle) <= MSCC_CONN_HANDLE_BYTES,
+               "it travels in a connection's handle");
 
 typedef struct mscc_queue_pair {
     struct ibv_qp *queues;
@@ -31,13 +32,13 @@ typedef struct mscc_queue_pair {
 mscc_status mscc_queue_pair_open(mscc_queue_pair *pair, const mscc_region *region, mscc_role role,
                                  struct ibv_cq *completions, uint32_t depth);
 
-/* `theirs` may hold anything. A flusher connects to its own card. */
+/* `theirs` may hold anything. A flusher connects to its own handle. */
 mscc_status mscc_queue_pair_connect(mscc_queue_pair *pair, const mscc_ib_port *port,
                                     const mscc_verbs_handle *theirs);
 
 /* Accepts one that is zeroed, or failed to open. */
 void mscc_queue_pair_close(mscc_queue_pair *pair);
 
-/* A GID as people read it, in a text of at least 48 bytes. */
+/* Formats a GID, into a text of at least 48 bytes. */
 const char *mscc_say_gid(mscc_text *text, const uint8_t gid[16]);
 #endif
