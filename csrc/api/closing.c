@@ -3,8 +3,8 @@
 
 #include "engine/engine.h"
 
-/* One round. True once nothing is left to wait for. */
-static bool take_stock(mscc_comm *comm) {
+/* Tells each peer which classes of calls are finished. True once nothing is left to wait for. */
+static bool poll_closing(mscc_comm *comm) {
     const uint32_t host_receives = 1u << mscc_class_of(MSCC_HOST, MSCC_RECV);
     const uint32_t receives = host_receives | 1u << mscc_class_of(MSCC_CUDA, MSCC_RECV);
     if (mscc_comm_is_idle(comm)) return true;
@@ -24,10 +24,10 @@ int mscc_comm_close(mscc_comm *comm, int64_t limit_ms) {
     if (!comm || comm->inherited || comm->status != MSCC_OK) return true;
     const int64_t deadline = mscc_deadline_in(limit_ms);
     if (comm->closing_since == 0) {
-        mscc_cuda_engine_drain(comm, 0); /* for the replays that no event follows */
+        mscc_cuda_engine_drain(comm, 0); /* graph replays that record no event */
         comm->closing_since = mscc_now();
     }
-    for (int64_t pause = 1000; comm->status == MSCC_OK && !take_stock(comm);
+    for (int64_t pause = 1000; comm->status == MSCC_OK && !poll_closing(comm);
          pause = MSCC_MIN_OF(2 * pause, 5 * MSCC_MS)) {
         if (mscc_now() >= deadline) return false;
         mscc_sleep(pause);

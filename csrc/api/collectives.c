@@ -9,7 +9,7 @@
 #include "engine/engine.h"
 #include "tuning/algorithms.h"
 
-/* A call while it is being put together. */
+/* A call whose request is still being built. */
 typedef struct draft {
     mscc_comm *comm;
     mscc_call_options options;
@@ -162,7 +162,7 @@ mscc_status mscc_barrier(mscc_comm *comm, const mscc_call_options *options) {
     DRAFT(call);
     MSCC_TRY(begin(&call, comm, options, MSCC_OP_BARRIER, MSCC_UINT8, MSCC_SUM, 0));
     MSCC_TRY(submit(&call, 0));
-    /* A caller who is prepared to wait has time to free what destroyed groups left behind. */
+    /* A blocking barrier is a good time to free what destroyed groups left behind. */
     if (call.options.engine == MSCC_HOST && !call.options.done && !call.options.check_only)
         mscc_cuda_settle();
     return MSCC_OK;
@@ -268,7 +268,7 @@ static mscc_status all_to_all(mscc_comm *comm, blocks inputs, blocks outputs, ms
     MSCC_TRY(put_each(&call, call.send, inputs, "inputs"));
     MSCC_TRY(put_each(&call, call.recv, outputs, "outputs"));
     MSCC_TRY(check_own_count(&call, call.send, call.recv, "input for this rank", "outputs"));
-    call.request.uneven = true; /* even blocks here say nothing about other pairs' */
+    call.request.uneven = true; /* other ranks' blocks may differ in size */
     return submit(&call, 0);
 }
 

@@ -1,4 +1,4 @@
-/* The life of a communicator. */
+/* Creating, draining and destroying a communicator. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -101,7 +101,7 @@ static mscc_status allocate(const mscc_comm_options *options, mscc_creation *cre
     return MSCC_OK;
 }
 
-/* A rank that has failed may look dead to us, and the board then knows better. */
+/* A rank that has failed may look dead to us, so prefer the error that it posted in the store. */
 static mscc_status fail_to_create(mscc_comm *comm, mscc_status status) {
     mscc_comm_error posted;
     if (status == MSCC_ERR_PEER && mscc_store_errors_read(comm->creation->store_errors, &posted)) {
@@ -110,7 +110,7 @@ static mscc_status fail_to_create(mscc_comm *comm, mscc_status status) {
         mscc_unlock();
     }
     status = mscc_watchdog_fail_here(comm, status);
-    /* A rank that was only late may come to the next attempt, and must not find this one's end. */
+    /* A timeout is not posted: a late rank may join the next attempt, and must not see it. */
     if (status != MSCC_ERR_TIMEOUT && !mscc_watchdog_was_interrupted(comm)) {
         mscc_store_errors_post(comm->creation->store_errors, status, mscc_last_error());
     }
@@ -118,7 +118,7 @@ static mscc_status fail_to_create(mscc_comm *comm, mscc_status status) {
 }
 
 /* Over several nodes, a first collective tells every rank how to reach every other. */
-static mscc_status spread_addresses(mscc_comm *comm) {
+static mscc_status exchange_addresses(mscc_comm *comm) {
     mscc_rank_address own = {.comm = comm->id}, *all = malloc((size_t)comm->size * sizeof own);
     if (!all) return mscc_fail_errno("allocate a communicator");
     mscc_lock();
@@ -146,10 +146,10 @@ static mscc_status create(const mscc_comm_options *options, const char *interfac
     }
     status = mscc_host_transfers_create(comm);
     if (status == MSCC_OK) status = mscc_bootstrap(comm, options, interface, mscc_internode_setup);
-    const int64_t met_at = mscc_now(); /* no rank gets through the next step before this */
+    const int64_t joined_at = mscc_now(); /* no rank finishes the next step before this */
     if (status == MSCC_OK) status = mscc_host_engine_create(comm);
     if (status == MSCC_OK && comm->internode) status = mscc_internode_start(comm);
-    if (status == MSCC_OK && comm->internode) status = spread_addresses(comm);
+    if (status == MSCC_OK && comm->internode) status = exchange_addresses(comm);
     if (status == MSCC_OK && comm->tuning)
         status = mscc_tuning_settle(comm, MSCC_HOST, mscc_hardware_of(comm, NULL, NULL));
     if (status != MSCC_OK) {
@@ -161,7 +161,7 @@ static mscc_status create(const mscc_comm_options *options, const char *interfac
     comm->creation = NULL;
     mscc_unlock();
     if (comm->scope != MSCC_PART_OF_JOB && comm->scope != MSCC_BEYOND_JOB)
-        mscc_store_errors_forget_before(met_at);
+        mscc_store_errors_forget_before(joined_at);
     mscc_log(MSCC_LOG_INFO, "rank %d has joined group %s, which has %d", mscc_own_global_rank(comm),
              comm->name, comm->size);
     *out = comm;

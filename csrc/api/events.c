@@ -56,14 +56,14 @@ static void on_message(mscc_link *link, const mscc_message *message, int descrip
     mscc_announce_news();
 }
 
-/* It waits in the mailbox, as a payload on the topic that its card names. */
+/* Queues the socket as an OOB payload, under the tag that the connection's handle holds. */
 static void on_net_connection(mscc_comm *comm, const mscc_message *message, int socket) {
-    mscc_message oob_payload = {.kind = MSCC_OOB_PAYLOAD, .from = message->from};
-    memcpy(&oob_payload.oob_payload.oob_tag, message->conn.card.bytes,
-           sizeof oob_payload.oob_payload.oob_tag);
+    mscc_message queued = {.kind = MSCC_OOB_PAYLOAD, .from = message->from};
+    memcpy(&queued.oob_payload.oob_tag, message->conn.card.bytes,
+           sizeof queued.oob_payload.oob_tag);
     int copy = fcntl(socket, F_DUPFD_CLOEXEC, 0);
     if (copy < 0) mscc_watchdog_fail(comm, mscc_fail_errno("accept a connection"));
-    if (copy >= 0) mscc_oob_deliver(comm, &oob_payload, &copy);
+    if (copy >= 0) mscc_oob_deliver(comm, &queued, &copy);
     if (copy >= 0) close(copy);
     mscc_socket_close(socket);
 }

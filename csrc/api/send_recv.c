@@ -14,8 +14,8 @@ static mscc_status check_transfer(const mscc_comm *comm, const mscc_transfer *tr
     return mscc_check_block(transfer->block, transfer->dtype, name, &(mscc_range){0});
 }
 
-/* A send that fits its buffer waits for nobody, so nothing later would notice that it is lost.
- * Unlike a receive, it need not wait for the peer's last words. */
+/* A send that fits its buffer never waits, so nothing later would notice that the peer has gone.
+ * Unlike a receive, it need not wait for the peer's data that is still in flight. */
 static mscc_status check_receiver(mscc_comm *comm, int peer, mscc_engine engine) {
     const mscc_member *member = &comm->members[peer];
     if (member->presence == MSCC_IS_HERE && member->gone_as[mscc_class_of(engine, MSCC_RECV)] == 0)

@@ -1,4 +1,4 @@
-/* What the library can say about itself. */
+/* Counters, and queries about paths and hardware. */
 #include <stdio.h>
 #include <string.h>
 

@@ -22,7 +22,7 @@ void mscc_comm_add_ephemeral_timeout(mscc_comm *comm, int64_t extra_ms) {
     mscc_unlock();
 }
 
-/* The service thread cannot ask a GPU, so the end of a call is noticed when a later one is made. */
+/* The service thread makes no CUDA call, so a call's end is noticed only when the next is made. */
 void mscc_use_ephemeral_timeout(mscc_comm *comm, bool by_transfer) {
     const bool all_over = mscc_comm_is_idle(comm);
     const bool collectives_over = all_over || mscc_pending_collectives(comm) == 0;

@@ -21,9 +21,9 @@
 #define ANSWERING "mscc-ans"
 enum { TOKEN_BYTES = 128, MOST_PENDING_ACCEPTS = 64, ANSWER_WITHIN_MS = 1000 };
 
-typedef struct question {
+typedef struct query {
     char magic[8], token[TOKEN_BYTES];
-} question;
+} query;
 
 typedef struct answer {
     char magic[8];
@@ -36,7 +36,7 @@ struct mscc_rendezvous {
     const char *address;
     char interface[24], host[256], port[8];
     struct addrinfo *targets;
-    question asked;
+    query asked;
     bool was_refused, was_answered;
 
     int listener, wake_fd; /* rank 0's */
@@ -86,7 +86,7 @@ static mscc_status resolve(mscc_rendezvous *self) {
                      self->address, gai_strerror(code));
 }
 
-/* A caller may get the very port that rank 0 is about to take, so it too allows reuse. */
+/* A connecting socket may be given the port that rank 0 is about to bind, so all allow reuse. */
 static int new_socket(const struct addrinfo *target) {
     const int made = socket(target->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (made >= 0) setsockopt(made, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
@@ -95,7 +95,7 @@ static int new_socket(const struct addrinfo *target) {
 
 /* ---- Rank 0 ---------------------------------------------------------------------------------- */
 
-/* Many machines know their own name by a loopback address, and other nodes by another. */
+/* A host name often resolves to loopback on its own machine. Then listen on every interface. */
 static mscc_status start_listening(mscc_rendezvous *self) {
     unsigned char unused[16];
     const bool is_name = inet_pton(AF_INET, self->host, unused) != 1 && !strchr(self->host, ':') &&
@@ -124,46 +124,46 @@ static mscc_status start_listening(mscc_rendezvous *self) {
                      mscc_last_error());
 }
 
-/* False while the question is incomplete. */
-static bool answer_accept(const mscc_rendezvous *self, int caller, question *heard, size_t *bytes) {
-    const ssize_t size = recv(caller, (char *)heard + *bytes, sizeof *heard - *bytes, 0);
+/* False while the query is incomplete. */
+static bool answer_query(const mscc_rendezvous *self, int accepted, query *got, size_t *bytes) {
+    const ssize_t size = recv(accepted, (char *)got + *bytes, sizeof *got - *bytes, 0);
     if (size <= 0) return size == 0 || errno != EAGAIN;
-    if ((*bytes += (size_t)size) < sizeof *heard) return false;
-    unsigned char difference = 0; /* in a time that does not depend on where it is */
-    for (size_t i = 0; i < sizeof *heard; i++) {
-        difference |= ((const unsigned char *)heard)[i] ^ ((const unsigned char *)&self->asked)[i];
+    if ((*bytes += (size_t)size) < sizeof *got) return false;
+    unsigned char difference = 0; /* constant-time comparison */
+    for (size_t i = 0; i < sizeof *got; i++) {
+        difference |= ((const unsigned char *)got)[i] ^ ((const unsigned char *)&self->asked)[i];
     }
     const answer refusal = {.magic = ANSWERING, .refused = 1};
-    send(caller, difference ? &refusal : &self->given, sizeof refusal, MSG_NOSIGNAL);
+    send(accepted, difference ? &refusal : &self->given, sizeof refusal, MSG_NOSIGNAL);
     return true;
 }
 
-/* Each new caller takes the next place, so that those who say nothing keep nobody out. */
+/* Pending accepts reuse their slots round-robin, so silent connections keep nobody out. */
 static void *serve(void *argument) {
     const mscc_rendezvous *self = argument;
-    struct pollfd watched[2 + MOST_PENDING_ACCEPTS], *callers = watched + 2;
-    question heard[MOST_PENDING_ACCEPTS];
+    struct pollfd watched[2 + MOST_PENDING_ACCEPTS], *pending = watched + 2;
+    query got[MOST_PENDING_ACCEPTS];
     size_t bytes[MOST_PENDING_ACCEPTS] = {0}, next = 0;
     for (size_t i = 0; i < MSCC_COUNT(watched); i++) watched[i] = (struct pollfd){-1, POLLIN, 0};
     watched[0].fd = self->wake_fd;
     watched[1].fd = self->listener;
     while (poll(watched, MSCC_COUNT(watched), -1) >= 0 && watched[0].revents == 0) {
         for (size_t i = 0; i < MOST_PENDING_ACCEPTS; i++) {
-            if (!callers[i].revents || !answer_accept(self, callers[i].fd, &heard[i], &bytes[i]))
+            if (!pending[i].revents || !answer_query(self, pending[i].fd, &got[i], &bytes[i]))
                 continue;
-            close(callers[i].fd);
-            callers[i].fd = -1;
+            close(pending[i].fd);
+            pending[i].fd = -1;
         }
-        const int caller = accept4(self->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-        if (caller < 0 && errno != EAGAIN) mscc_sleep(MSCC_MS);
-        if (caller < 0) continue;
-        if (callers[next].fd >= 0) close(callers[next].fd);
-        callers[next].fd = caller;
+        const int accepted = accept4(self->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+        if (accepted < 0 && errno != EAGAIN) mscc_sleep(MSCC_MS);
+        if (accepted < 0) continue;
+        if (pending[next].fd >= 0) close(pending[next].fd);
+        pending[next].fd = accepted;
         bytes[next] = 0;
         next = (next + 1) % MOST_PENDING_ACCEPTS;
     }
     for (size_t i = 0; i < MOST_PENDING_ACCEPTS; i++) {
-        if (callers[i].fd >= 0) close(callers[i].fd);
+        if (pending[i].fd >= 0) close(pending[i].fd);
     }
     return NULL;
 }
@@ -181,22 +181,21 @@ static int publish(void *context, const char *key, const void *value, size_t byt
 
 /* ---- The others ------------------------------------------------------------------------------ */
 
-static bool becomes(int socket, short event) {
+static bool poll_for(int socket, short event) {
     return poll(&(struct pollfd){socket, event, 0}, 1, ANSWER_WITHIN_MS) > 0;
 }
 
 static bool ask(const mscc_rendezvous *self, const struct addrinfo *target, answer *got) {
-    const int line = new_socket(target);
-    if (line < 0) return false;
-    bool works =
-        (connect(line, target->ai_addr, target->ai_addrlen) == 0 || errno == EINPROGRESS) &&
-        becomes(line, POLLOUT) &&
-        send(line, &self->asked, sizeof self->asked, MSG_NOSIGNAL) == sizeof self->asked;
+    const int fd = new_socket(target);
+    if (fd < 0) return false;
+    bool works = (connect(fd, target->ai_addr, target->ai_addrlen) == 0 || errno == EINPROGRESS) &&
+                 poll_for(fd, POLLOUT) &&
+                 send(fd, &self->asked, sizeof self->asked, MSG_NOSIGNAL) == sizeof self->asked;
     for (ssize_t done = 0, size = 0; works && done < (ssize_t)sizeof *got; done += size) {
-        size = becomes(line, POLLIN) ? recv(line, (char *)got + done, sizeof *got - done, 0) : -1;
+        size = poll_for(fd, POLLIN) ? recv(fd, (char *)got + done, sizeof *got - done, 0) : -1;
         works = size > 0;
     }
-    close(line);
+    close(fd);
     return works && memcmp(got->magic, ANSWERING, sizeof got->magic) == 0;
 }
 

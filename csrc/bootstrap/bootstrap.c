@@ -11,24 +11,24 @@
 #include "select/signature.h"
 
 #define MAGIC "mscc-id"
-#define REACH_WITHIN (3000 * MSCC_MS) /* then the store may have a newer invitation */
+#define REACH_WITHIN (3000 * MSCC_MS) /* then the store may have a newer root address */
 
-/* The content of an mscc_unique_id, and of our one key in a store. A store may still hold the
- * invitation of an earlier communicator; its host is then gone, or no longer knows the meeting.
- * The layout is the same in every version, so that a rank can tell when it has met another. */
+/* The content of an mscc_unique_id, and of our key in a store. A store may still hold the root
+ * address of an earlier communicator; that root is then gone, or no longer knows the bootstrap id.
+ * The layout is the same in every version, so that a rank can detect a version mismatch. */
 typedef struct root_address {
     char magic[8];
     uint64_t protocol_version;
     uint64_t bootstrap_id;
-    mscc_address host;
+    mscc_address service;
 } root_address;
 
-_Static_assert(sizeof(root_address) <= sizeof(mscc_unique_id), "an id holds an invitation");
+_Static_assert(sizeof(root_address) <= sizeof(mscc_unique_id), "an id holds a root address");
 
-static mscc_status invite(root_address *made) {
+static mscc_status open_root(root_address *made) {
     *made = (root_address){.magic = MAGIC, .protocol_version = MSCC_PROTOCOL_VERSION};
     mscc_lock();
-    mscc_status status = mscc_service_start(&made->host);
+    mscc_status status = mscc_service_start(&made->service);
     if (status == MSCC_OK) status = mscc_bootstrap_open(&made->bootstrap_id);
     mscc_unlock();
     return status;
@@ -53,7 +53,7 @@ mscc_status mscc_unique_id_create(mscc_unique_id *out) {
     if (!out) return mscc_fail(MSCC_ERR_ARGUMENT, "out is NULL");
     root_address made;
     mscc_service_listen_net(NULL, NULL);
-    MSCC_TRY(invite(&made));
+    MSCC_TRY(open_root(&made));
     memset(out, 0, sizeof *out);
     memcpy(out, &made, sizeof made);
     return MSCC_OK;
@@ -62,22 +62,22 @@ mscc_status mscc_unique_id_create(mscc_unique_id *out) {
 typedef struct attempt {
     mscc_nodes_step *for_nodes;
     mscc_comm *comm;
-    mscc_peer_info card;
+    mscc_peer_info info;
     int64_t since;
-    bool may_be_stale; /* the failure could be that of an invitation that is out of date */
+    bool may_be_stale; /* the failure may be due to a stale root address */
     bool can_retry;
-    char unreached[MSCC_ENDPOINT_TEXT]; /* where the latest attempt found no host on another node */
+    char unreached[MSCC_ENDPOINT_TEXT]; /* a remote root that the latest attempt missed */
     mscc_rank_table rank_table;
 } attempt;
 
-static mscc_status take_seat(attempt *self) {
+static mscc_status apply_rank_table(attempt *self) {
     mscc_comm *comm = self->comm;
     const mscc_rank_table *rank_table = &self->rank_table;
     const int count = (int)rank_table->count;
     int own = 0;
     while (own < count && rank_table->cards[own].rank != comm->rank) own++;
     if (own == count || rank_table->cards[count - 1].rank >= comm->size)
-        return mscc_fail(MSCC_ERR_PEER, "the group's roster is damaged");
+        return mscc_fail(MSCC_ERR_PEER, "the group's rank table is damaged");
     for (int local_rank = 0; local_rank < count; local_rank++) {
         comm->local_to_rank[local_rank] = rank_table->cards[local_rank].rank;
         mscc_local_member(comm, local_rank)->local_rank = local_rank;
@@ -99,112 +99,112 @@ static mscc_membership members_of(const mscc_comm *comm) {
     return members;
 }
 
-static mscc_status go_through_bootstrap(attempt *self, mscc_link *host, uint64_t bootstrap_id) {
+static mscc_status run_bootstrap(attempt *self, mscc_link *root, uint64_t bootstrap_id) {
     mscc_comm *comm = self->comm;
     mscc_message message = {.kind = MSCC_JOIN, .to = bootstrap_id};
     message.join =
-        (mscc_join){.world = (uint64_t)comm->size, .members = members_of(comm), .card = self->card};
-    mscc_link_send(host, &message, -1);
+        (mscc_join){.world = (uint64_t)comm->size, .members = members_of(comm), .card = self->info};
+    mscc_link_send(root, &message, -1);
     const mscc_status status =
-        mscc_oob_await_root(comm, host, MSCC_RANK_TABLE, MSCC_JOINING, self->since, &message);
+        mscc_oob_await_root(comm, root, MSCC_RANK_TABLE, MSCC_JOINING, self->since, &message);
     self->may_be_stale =
         comm->status == MSCC_OK && status != MSCC_OK &&
-        (status == MSCC_ERR_ARGUMENT || (mscc_link_is_lost(host) && !mscc_oob_knows_absent(comm)));
+        (status == MSCC_ERR_ARGUMENT || (mscc_link_is_lost(root) && !mscc_oob_knows_absent(comm)));
     MSCC_TRY(status);
     self->rank_table = message.rank_table;
-    MSCC_TRY(take_seat(self));
+    MSCC_TRY(apply_rank_table(self));
     comm->hash = mscc_hash_more(0, &bootstrap_id, sizeof bootstrap_id);
     if (!*comm->name)
         snprintf(comm->name, sizeof comm->name, "%06x", (unsigned)(bootstrap_id >> 40));
     return comm->local_size == comm->size ? MSCC_OK
-                                          : self->for_nodes(comm, host, bootstrap_id, self->since);
+                                          : self->for_nodes(comm, root, bootstrap_id, self->since);
 }
 
-static mscc_status join(attempt *self, mscc_link *host, uint64_t bootstrap_id) {
+static mscc_status join(attempt *self, mscc_link *root, uint64_t bootstrap_id) {
     mscc_comm *comm = self->comm;
     mscc_oob_discard(comm); /* of an earlier attempt */
-    const mscc_status status = go_through_bootstrap(self, host, bootstrap_id);
+    const mscc_status status = run_bootstrap(self, root, bootstrap_id);
     if (status == MSCC_OK || self->may_be_stale) return status;
     mscc_watchdog_fail(comm, status);
     mscc_message message = mscc_message_of_comm_error(comm, MSCC_CANCEL);
     message.to = bootstrap_id;
-    mscc_link_send(host, &message, -1);
+    mscc_link_send(root, &message, -1);
     return comm->status;
 }
 
-/* We join only once the host has answered, so that another attempt cannot make us join twice. */
-static mscc_status reach_net(attempt *self, const mscc_address *address, mscc_link **host) {
+/* We join only once the root has answered, so that a retry cannot make us join twice. */
+static mscc_status reach_net(attempt *self, const mscc_address *address, mscc_link **root) {
     const int64_t began = mscc_now();
     MSCC_TRY(mscc_service_check_net());
     mscc_service_spell(address, self->unreached);
-    const mscc_status status = mscc_link_open_net(address, host);
-    /* Unless the invitation is an old one, no amount of waiting will give it a way to its host. */
+    const mscc_status status = mscc_link_open_net(address, root);
+    /* Waiting cannot create a route to the root. It helps only if the root address is stale. */
     if (status == MSCC_ERR_SYSTEM && (!self->can_retry || began - self->since > REACH_WITHIN)) {
         *self->unreached = '\0';
         return mscc_fail(status, "cannot reach rank %d: %s", self->comm->members[0].global_rank,
                          mscc_last_error());
     }
-    while (status == MSCC_OK && !mscc_link_has_reached(*host) && !mscc_link_is_lost(*host) &&
+    while (status == MSCC_OK && !mscc_link_has_reached(*root) && !mscc_link_is_lost(*root) &&
            !(self->can_retry && mscc_now() - began > REACH_WITHIN)) {
         MSCC_TRY(mscc_oob_await(self->comm, MSCC_JOINING, MSCC_ONLY(0), self->since, INT64_MAX));
     }
-    self->may_be_stale = status != MSCC_OK || !mscc_link_has_reached(*host);
+    self->may_be_stale = status != MSCC_OK || !mscc_link_has_reached(*root);
     if (self->may_be_stale)
         return mscc_fail(MSCC_ERR_PEER, "the process that made the group's id cannot be reached");
     *self->unreached = '\0';
     return MSCC_OK;
 }
 
-static mscc_status reach_near(attempt *self, const mscc_address *address, mscc_link **host) {
-    const mscc_status status = mscc_link_open(address, host);
+static mscc_status reach_local(attempt *self, const mscc_address *address, mscc_link **root) {
+    const mscc_status status = mscc_link_open(address, root);
     self->may_be_stale = status == MSCC_ERR_PEER || status == MSCC_ERR_TIMEOUT;
     if (status == MSCC_ERR_PEER) mscc_set_error("the process that made the group's id has gone");
     return status;
 }
 
 /* Under the lock. */
-static mscc_status attend(attempt *self, const root_address *invited) {
+static mscc_status join_root(attempt *self, const root_address *id) {
     const mscc_comm *comm = self->comm;
-    const bool near = invited->host.node == self->card.address.node;
-    const bool understood = invited->protocol_version == MSCC_PROTOCOL_VERSION;
-    mscc_link *host = NULL;
+    const bool is_local = id->service.node == self->info.address.node;
+    const bool understood = id->protocol_version == MSCC_PROTOCOL_VERSION;
+    mscc_link *root = NULL;
     self->may_be_stale = false;
-    if (memcmp(invited->magic, MAGIC, sizeof invited->magic) != 0) {
+    if (memcmp(id->magic, MAGIC, sizeof id->magic) != 0) {
         self->may_be_stale = true;
         return mscc_fail(MSCC_ERR_ARGUMENT, "the id is not one that mscc_unique_id_create made");
     }
-    comm->creation->store_errors->bootstrap_id = invited->bootstrap_id;
-    mscc_status status = near         ? reach_near(self, &invited->host, &host)
-                         : understood ? reach_net(self, &invited->host, &host)
+    comm->creation->store_errors->bootstrap_id = id->bootstrap_id;
+    mscc_status status = is_local     ? reach_local(self, &id->service, &root)
+                         : understood ? reach_net(self, &id->service, &root)
                                       : MSCC_OK;
     if (status == MSCC_OK) {
-        status = understood ? join(self, host, invited->bootstrap_id)
+        status = understood ? join(self, root, id->bootstrap_id)
                             : mscc_fail(MSCC_ERR_MISMATCH,
                                         "libmscc is version " MSCC_VERSION
                                         " on rank %d but another on rank %d; "
                                         "give all ranks the same install",
                                         mscc_own_global_rank(comm), comm->members[0].global_rank);
     }
-    mscc_link_release(host);
+    mscc_link_release(root);
     return status;
 }
 
-static mscc_status attend_unlocked(attempt *self, const root_address *invited) {
+static mscc_status lock_and_join(attempt *self, const root_address *id) {
     mscc_lock();
-    const mscc_status status = attend(self, invited);
+    const mscc_status status = join_root(self, id);
     mscc_unlock();
     return status;
 }
 
-static mscc_status host_through_store(attempt *self, const mscc_store *store) {
+static mscc_status publish_and_join(attempt *self, const mscc_store *store) {
     root_address made;
-    MSCC_TRY(invite(&made));
+    MSCC_TRY(open_root(&made));
     const mscc_status status =
         store->set(store->context, MSCC_ROOT_ADDRESS_KEY, &made, sizeof made) == 0
-            ? attend_unlocked(self, &made)
+            ? lock_and_join(self, &made)
             : mscc_fail(MSCC_ERR_SYSTEM, "cannot write to the store");
     if (status == MSCC_OK) return MSCC_OK;
-    /* The meeting must end even if we could not reach it through a socket. */
+    /* The bootstrap must be cancelled even if we could not reach its root through a socket. */
     mscc_lock();
     mscc_watchdog_fail(self->comm, status);
     mscc_message cancel = mscc_message_of_comm_error(self->comm, MSCC_CANCEL);
@@ -214,7 +214,7 @@ static mscc_status host_through_store(attempt *self, const mscc_store *store) {
     return status;
 }
 
-static mscc_status attend_through_store(attempt *self, const mscc_store *store) {
+static mscc_status fetch_and_join(attempt *self, const mscc_store *store) {
     for (int64_t pause = MSCC_MS / 10;; pause = MSCC_MIN_OF(pause * 2, 20 * MSCC_MS)) {
         root_address found = {0};
         size_t bytes = 0;
@@ -222,7 +222,7 @@ static mscc_status attend_through_store(attempt *self, const mscc_store *store) 
             return mscc_fail(MSCC_ERR_SYSTEM,
                              "cannot read from the store; has its host, often rank 0, died?");
         }
-        mscc_status status = attend_unlocked(self, &found);
+        mscc_status status = lock_and_join(self, &found);
         if (status == MSCC_OK || !self->may_be_stale) return status;
         mscc_lock();
         status = mscc_oob_await(self->comm, MSCC_JOINING, MSCC_ONLY(0), self->since, 0);
@@ -232,7 +232,7 @@ static mscc_status attend_through_store(attempt *self, const mscc_store *store) 
     }
 }
 
-/* Under the lock. Links to all that it can, so that they hear of a failure. */
+/* Under the lock. Goes on after a failure, so that every reachable peer hears of it. */
 static mscc_status link_to_local_peers(attempt *self) {
     mscc_comm *comm = self->comm;
     mscc_status outcome = MSCC_OK;
@@ -252,41 +252,41 @@ static mscc_status link_to_local_peers(attempt *self) {
     return outcome;
 }
 
-static mscc_status meet(attempt *self, const mscc_comm_options *options) {
+static mscc_status find_root_and_join(attempt *self, const mscc_comm_options *options) {
     if (options->id) {
         root_address given;
         memcpy(&given, options->id, sizeof given);
-        return attend_unlocked(self, &given);
+        return lock_and_join(self, &given);
     }
     self->can_retry = true;
-    return options->rank == 0 ? host_through_store(self, options->store)
-                              : attend_through_store(self, options->store);
+    return options->rank == 0 ? publish_and_join(self, options->store)
+                              : fetch_and_join(self, options->store);
 }
 
 mscc_status mscc_bootstrap(mscc_comm *comm, const mscc_comm_options *options, const char *interface,
                            mscc_nodes_step *for_nodes) {
     const char *host_id = host_id_of(options->host_id);
     attempt self = {.for_nodes = for_nodes, .comm = comm, .since = mscc_now()};
-    self.card = (mscc_peer_info){.comm = comm->id,
+    self.info = (mscc_peer_info){.comm = comm->id,
                                  .version = MSCC_VERSION,
                                  .host = mscc_hash(host_id),
                                  .rank = comm->rank,
                                  .global_rank = mscc_own_global_rank(comm),
                                  .settings = comm->settings};
     mscc_lock();
-    mscc_status status = mscc_service_start(&self.card.address);
+    mscc_status status = mscc_service_start(&self.info.address);
     mscc_unlock();
     MSCC_TRY(status);
     if (may_span_nodes(comm, options, host_id))
         mscc_service_listen_net(options->rendezvous_host, interface);
     mscc_lock();
-    mscc_service_start(&self.card.address);
+    mscc_service_start(&self.info.address);
     mscc_unlock();
     comm->flight_recorder = mscc_own_flight_recorder();
     const mscc_signature creation = {0, mscc_pack_kind(MSCC_OP_CREATE, 0, MSCC_SUM, 0, false)};
     mscc_comm_note_call(comm, MSCC_HOST, creation, 0, 0, false);
 
-    status = meet(&self, options);
+    status = find_root_and_join(&self, options);
     if (status != MSCC_OK && *self.unreached) {
         mscc_set_error("%s; rank %d got no answer from %s: " MSCC_NETWORK_ADVICE, mscc_last_error(),
                        mscc_own_global_rank(comm), self.unreached);

@@ -5,11 +5,11 @@
 
 #define MSCC_ROOT_ADDRESS_KEY "mscc/invitation" /* in a store */
 
-/* Goes on with a meeting whose ranks are on several nodes. Under the service lock. */
-typedef mscc_status mscc_nodes_step(mscc_comm *comm, mscc_link *host, uint64_t bootstrap_id,
+/* Continues a bootstrap whose ranks are on several nodes. Under the service lock. */
+typedef mscc_status mscc_nodes_step(mscc_comm *comm, mscc_link *root, uint64_t bootstrap_id,
                                     int64_t since);
 
-/* Joins the meeting that `id` names, or that rank 0 opens and posts in `store`. Then checks that
- * the ranks agree, and links to each. Takes the lock itself. */
+/* Joins the bootstrap that `options->id` names, or that rank 0 opens and posts in the store. The
+ * root checks that the ranks agree. Then links to each local peer. Takes the lock itself. */
 mscc_status mscc_bootstrap(mscc_comm *comm, const mscc_comm_options *options, const char *interface,
                            mscc_nodes_step *for_nodes);

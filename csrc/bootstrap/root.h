@@ -1,17 +1,17 @@
-/* A meeting is where the ranks of a new communicator swap cards. The service thread of whichever
- * process opened it is the host: it compares the cards, and sorts the ranks into nodes. If there
- * are several, ranks then look up their partners, and the meeting ends when all have said which net
- * they can use. Everything here is under the service lock. */
+/* The bootstrap root, through which a new communicator's ranks exchange their peer info. It is the
+ * service thread of the process that opened the bootstrap: it checks that the ranks agree, and
+ * sorts them into nodes. With several nodes, ranks then look up their remote peers, and the
+ * bootstrap ends when all have said which nets they can use. All under the service lock. */
 #pragma once
 
 #include "control/service.h"
 
-/* Opens a meeting under a new random id. */
+/* Opens a bootstrap under a new random id. */
 mscc_status mscc_bootstrap_open(uint64_t *id);
 
 /* A JOIN, a LOOK_UP or a READY. */
 void mscc_bootstrap_on_message(mscc_link *link, const mscc_message *message);
-/* False if this process does not host that meeting. */
+/* False if this process is not the root of that bootstrap. */
 bool mscc_bootstrap_on_cancel(const mscc_message *message);
 void mscc_bootstrap_on_lost_link(const mscc_link *link);
 void mscc_bootstrap_tick(void);

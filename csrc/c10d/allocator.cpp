@@ -1,6 +1,6 @@
 #include "allocator.hpp"
 
-// A torch without CUDA lacks the first. Only virtual functions are called, so nothing is linked.
+// A CPU-only torch lacks the first header. We call only virtual functions, so nothing is linked.
 #if __has_include(<c10/cuda/impl/cuda_cmake_macros.h>) && __has_include(<cuda_runtime_api.h>)
 
 #include <c10/cuda/CUDACachingAllocator.h>

@@ -395,9 +395,9 @@ WorkPtr Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
     return submit(std::move(op));
 }
 
-// Ranks meet on the host, which all can do whether or not they have used a GPU. One that has first
-// waits for its current stream and for the group's, as NCCL's barrier does. Under capture the host
-// cannot wait, so the barrier is a kernel.
+// The barrier runs on the host, where all ranks can join it. A rank that has used a GPU first waits
+// for its current stream and for the group's, as NCCL's barrier does. Under capture the host cannot
+// wait, so the barrier is a kernel.
 WorkPtr Backend::barrier(const c10d::BarrierOptions &opts) {
     Operation op("barrier", c10d::OpType::BARRIER, opts);
     op.steps.emplace_back(mscc_barrier);
@@ -422,7 +422,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions &opts) {
     raiseUnlessOk(mscc_comm_stream(handle_->get().get(), gpu, &onGpu.stream));
     const c10::Stream own = wrapStream(device, onGpu.stream);
     own.synchronize();
-    // Its twin on the GPU is what a peer meets that makes a CUDA collective instead.
+    // A second barrier, on the GPU, detects a peer that makes a CUDA collective instead.
     if (hasGpuCollectives_) {
         const auto comm = handle_->get();
         const Reading reading(handle_->readers, comm.get());

@@ -84,7 +84,7 @@ void Handle::refuseIfInherited() const {
     if (isInherited()) raiseBackendError("a forked process cannot use its parent's group");
 }
 
-// Null unless it falls to the caller.
+// Null if another caller has begun closing it, or in a forked child.
 std::shared_ptr<mscc_comm> Handle::beginClosing() {
     if (isInherited()) return nullptr;
     const std::lock_guard lock(mutex_);

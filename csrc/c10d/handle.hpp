@@ -27,7 +27,7 @@ class Handle {
     std::shared_ptr<mscc_comm> find() const;
     std::shared_ptr<mscc_comm> get() const;
 
-    // Throws the communicator's verdict, if it has one.
+    // Throws the group's error, if there is one.
     void check() const;
 
     // Follows a wait for the whole GPU, which is also one for transfers whose Works nobody has

@@ -4,8 +4,8 @@
 
 namespace mscc {
 
-// With the GIL. Has SIGINT call mscc_interrupt whenever it is going to raise KeyboardInterrupt.
-// A program that has set a handler of its own keeps its waits.
+// With the GIL. Has SIGINT call mscc_interrupt whenever it is going to raise KeyboardInterrupt. A
+// program that has set a handler of its own has no wait interrupted.
 void watchInterrupts();
 
 // Without the GIL, before the interpreter goes down.

@@ -112,8 +112,8 @@ PYBIND11_MODULE(_c10d, module) {
             return c10::make_intrusive<Backend::Options>(self);
         });
 
-    // torch calls the last three on NCCL's class. Groups need no outsider, and memory no
-    // registration.
+    // torch calls the last three on NCCL's class. A split needs no call from non-members, and
+    // memory needs no registration.
     const auto nothing = [](Backend & /*self*/, const py::args & /*args*/,
                             const py::kwargs & /*kwargs*/) {};
     py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")

@@ -209,7 +209,7 @@ void Readers::watchAnyThread(mscc_comm *comm) {
     mscc_comm_set_failure_handler(comm, onFailure, nobody);
 }
 
-// Threads whose calls are all over have nothing to fear from this communicator.
+// Threads whose calls are all over cannot read a failed output, and are forgotten.
 void Readers::noteUse(mscc_comm *comm) {
     const std::shared_ptr<Thread> &self = thisThread();
     const uint64_t now = process().clock;

@@ -21,8 +21,8 @@ class Storages {
     // For a GPU's allocator: the memory is not to be reused before `stream` has got past now.
     void recordOn(c10::Stream stream) const;
 
-    // Once the call is over. Any thread may do the first. The second also takes back what made room
-    // for a second owner, so only a thread that may touch the tensors does it.
+    // Once the call is over. Any thread may do the first. The second also undoes the sharing of the
+    // allocation, so only a thread that may touch the tensors does it.
     void releaseAllocations();
     void release();
 

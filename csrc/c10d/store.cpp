@@ -12,7 +12,7 @@ namespace {
 
 constexpr auto kPatience = std::chrono::milliseconds(200);
 
-// On a thread that nobody has to wait for, if there is one to be had.
+// Runs it on a detached thread, or on this one if no thread can be started.
 template <class Action>
 auto startDetached(Action action) {
     const auto task = std::make_shared<std::packaged_task<decltype(action())()>>(std::move(action));

@@ -229,7 +229,7 @@ Reduction reductionOf(const c10d::ReduceOp &op, const at::Tensor &tensor, const 
     const auto *premul = static_cast<const c10d::NCCLPreMulSumSupplement *>(op.supplement_.get());
     const at::Tensor &factor = premul->tensor_factor;
     if (!factor.defined()) return {MSCC_PREMUL_SUM, premul->double_factor, {}};
-    // Converting it to an integer would cut it short.
+    // Converting it to an integer would truncate it.
     if ((factor.is_cpu() && tensor.is_cuda()) || c10::isIntegralType(tensor.scalar_type(), true))
         return {MSCC_PREMUL_SUM, factor.item<double>(), {}};
     return {MSCC_PREMUL_SUM, 0, factor.detach().to(c10::toRealValueType(tensor.scalar_type()))};

@@ -11,7 +11,7 @@ mscc_status mscc_read_call_options(const mscc_call_options *given, mscc_call_opt
 
 mscc_status mscc_check_dtype(mscc_dtype dtype);
 mscc_status mscc_check_reduction(mscc_dtype dtype, mscc_reduction reduction);
-/* Of a pre-multiplied sum without `factor_at`, as mscc_call has it. */
+/* For a pre-multiplied sum without `factor_at`: returns the factor as mscc_call holds it. */
 mscc_status mscc_check_factor(const mscc_call_options *options, mscc_dtype dtype, uint64_t *factor);
 mscc_status mscc_check_rank(const mscc_comm *comm, int rank, const char *name);
 mscc_status mscc_check_block(mscc_block block, mscc_dtype dtype, const char *name,

@@ -9,8 +9,8 @@ void mscc_closing_on_message(mscc_comm *comm, int peer, uint64_t finished) {
     comm->faults->has_closing_peers = true;
 }
 
-/* Between nodes the news can overtake the data of those last calls. */
-static void believe_peers(mscc_comm *comm, int64_t now) {
+/* From another node a CLOSING can overtake the data of the last calls, so it applies later. */
+static void apply_closings(mscc_comm *comm, int64_t now) {
     comm->faults->has_closing_peers = false;
     for (int peer = 0; peer < comm->size; peer++) {
         const mscc_member *member = &comm->members[peer];
@@ -40,12 +40,12 @@ static void cancel_unused_receives(mscc_comm *comm, int64_t now) {
 void mscc_closing_tick(void) {
     const int64_t now = mscc_now();
     for (mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
-        if (comm->faults->has_closing_peers) believe_peers(comm, now);
+        if (comm->faults->has_closing_peers) apply_closings(comm, now);
         if (comm->faults->is_left_with_receives) cancel_unused_receives(comm, now);
     }
 }
 
-/* A peer of another node gets a link once it waits for us. */
+/* A peer on another node has a link only once it waits for us, and is told then. */
 void mscc_closing_tell(mscc_comm *comm, int peer, uint32_t finished) {
     mscc_member *member = &comm->members[peer];
     mscc_lock();

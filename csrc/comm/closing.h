@@ -10,7 +10,7 @@
 
 enum { MSCC_ALL_CLASSES = (1 << MSCC_CALL_CLASSES) - 1 };
 
-/* For the closing rank's own thread. These two need no lock. */
+/* For the closing rank's own thread, which calls these two without the lock. */
 void mscc_closing_tell(mscc_comm *comm, int peer, uint32_t finished);
 void mscc_closing_note_receives(mscc_comm *comm, bool alone_are_left);
 

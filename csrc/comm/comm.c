@@ -32,8 +32,8 @@ const mscc_link *mscc_comm_link_to(const mscc_comm *comm, int peer) {
     for (const mscc_comm *other = mscc_comms; other; other = other->next) {
         for (int local_rank = 0; local_rank < other->local_size && other->scope != MSCC_BEYOND_JOB;
              local_rank++) {
-            const mscc_member *mate = mscc_local_member(other, local_rank);
-            if (mate->link && mate->global_rank == member->global_rank) return mate->link;
+            const mscc_member *local = mscc_local_member(other, local_rank);
+            if (local->link && local->global_rank == member->global_rank) return local->link;
         }
     }
     return NULL;

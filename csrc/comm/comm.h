@@ -25,8 +25,8 @@ static inline int mscc_matching_class(mscc_engine engine, int kind) {
 
 /* One rank of the group. Under the service lock, but for what is fixed or atomic. */
 typedef struct mscc_member {
-    int global_rank; /* what messages call it */
-    /* By class of its calls: 0, or when nothing more was to come, as mscc_comm.gone counts. */
+    int global_rank; /* its number in error messages */
+    /* By call class: 0 while more may come, then the value of mscc_comm.gone when that ended. */
     _Atomic int gone_as[MSCC_CALL_CLASSES];
     _Atomic int64_t heard_at; /* when data last came from it, if it is on another node */
     int local_rank; /* in this node, or -1; fixed once the communicator has been created */
@@ -35,31 +35,31 @@ typedef struct mscc_member {
     mscc_presence departure_kind;   /* how it left the job, even if only other ranks have told us */
     uint32_t finished;              /* the classes that it has said it is done with */
     int64_t finished_at;
-    uint32_t told_finished; /* and those that we have */
-    int net_connections;    /* of users' connections with it, that may still bring something */
+    uint32_t told_finished; /* the classes that we have told it we are done with */
+    int net_connections;    /* users' net connections to it that may still deliver data */
     uint64_t id;            /* of its communicator */
     mscc_link *link;        /* to every other rank of this node, and to those of others as needed */
 } mscc_member;
 
-/* The service thread's watch over the waits that report to one status block. */
+/* The watchdog's state for the waits that report to one status block. */
 typedef struct mscc_watchdog_entry {
     struct mscc_watchdog_entry *next;
     mscc_status_block *status_block;
     mscc_stream_barrier *stream_barrier; /* if the stream waits at one */
     mscc_engine engine;
     int kind;                   /* of its calls: an mscc_direction, or MSCC_COLLECTIVES */
-    int local_ranks;            /* how many of the status block's are in use */
-    bool has_partners;          /* teams say whom they stand for */
-    bool for_channels;          /* users' */
+    int local_ranks;            /* how many of the status block's entries are in use */
+    bool has_partners;          /* kernels say which remote rank each entry is for */
+    bool for_channels;          /* it watches users' channels */
     _Atomic int64_t timeout_ms; /* of the call that is running, if it has one of its own */
-    uint64_t stalled_call;      /* 1 + its number, or 0 */
+    uint64_t stalled_call;      /* 1 + the number of the stalled call, or 0 */
     int64_t stalled_since, progressed_at;
     int64_t sighted[MSCC_MAX_RANKS]; /* when a team last said that it was waiting for a rank */
 
     /* Of transfers. */
-    _Atomic(const mscc_activity *) thread; /* that made or awaited the latest */
-    _Atomic uint64_t in_use;               /* the latest ticket whose output is */
-    _Atomic uint64_t first_failed;         /* ticket, or 0 */
+    _Atomic(const mscc_activity *) thread; /* that made or awaited the latest one */
+    _Atomic uint64_t in_use;               /* the latest ticket whose output is in use */
+    _Atomic uint64_t first_failed;         /* the first ticket that failed, or 0 */
     mscc_polls polls;
     atomic_bool cancelled; /* we are closing, and have given a receive up */
 } mscc_watchdog_entry;
@@ -68,11 +68,11 @@ typedef struct mscc_watchdog_entry {
 typedef struct mscc_shm_header {
     _Alignas(64) uint32_t collectives_doorbell;
     _Alignas(64) uint32_t transfers_doorbell;
-    /* Whether the channel from each sender to this rank has been made, or is being made. */
+    /* Whether the p2p link from each sender to this rank has been made, or is being made. */
     _Alignas(64) atomic_bool claimed[MSCC_ENGINES][MSCC_MAX_RANKS];
 } mscc_shm_header;
 
-_Static_assert(sizeof(mscc_shm_header) <= MSCC_DOORBELL_BYTES, "it lies before the first half");
+_Static_assert(sizeof(mscc_shm_header) <= MSCC_DOORBELL_BYTES, "it lies before the LL buffers");
 
 /* What a communicator has only while it is being created. */
 typedef struct mscc_creation {
@@ -85,29 +85,29 @@ typedef enum mscc_scope {
     MSCC_WHOLE_JOB,   /* made through a store, with no job_ranks */
     MSCC_PART_OF_JOB, /* job_ranks were given */
     MSCC_UNKNOWN_JOB, /* made from an id or an address */
-    MSCC_BEYOND_JOB,  /* its job ranks say nothing about those of other communicators */
+    MSCC_BEYOND_JOB,  /* its global ranks are unrelated to other communicators' */
 } mscc_scope;
 
 typedef struct mscc_timeouts {
     _Atomic int64_t base_ms;
     _Atomic int64_t extra_ms;  /* is added to every timeout */
-    atomic_bool has_ephemeral; /* part of that is */
+    atomic_bool has_ephemeral; /* part of extra_ms is ephemeral */
     struct {
-        int64_t new_ms, used_ms; /* the first has had no call yet */
+        int64_t new_ms, used_ms; /* not yet used by a call; in use */
         bool by_transfer;
     } ephemeral; /* under the service lock */
 } mscc_timeouts;
 
 struct mscc_comm {
     /* Its identity, which is fixed once it has been created. */
-    uint64_t id;   /* random, and another on each rank */
-    uint64_t hash; /* and the same on all */
+    uint64_t id;   /* random, and different on each rank */
+    uint64_t hash; /* random, and the same on all ranks */
     char name[MSCC_NAME_BYTES];
     int rank, size;
     mscc_member *members;
-    int local_rank, local_size; /* the same within this node, as its collectives number the ranks */
-    int local_to_rank[MSCC_MAX_RANKS]; /* the group's number for each of those */
-    int machine_ranks;                 /* of this node and any other that the same machine plays */
+    int local_rank, local_size;        /* rank and size within this node */
+    int local_to_rank[MSCC_MAX_RANKS]; /* the group rank of each local rank */
+    int machine_ranks;                 /* on this machine, which may hold several nodes */
     mscc_scope scope;
     bool high_priority;
     bool inherited; /* this process is a fork of the one that made it */
@@ -128,7 +128,7 @@ struct mscc_comm {
     struct {
         mscc_selector function;
         void *context;
-        atomic_int running; /* users' algorithms */
+        atomic_int running; /* how many users' algorithms are running */
     } selector;
     struct {
         struct mscc_switch_binding *first;
@@ -136,21 +136,21 @@ struct mscc_comm {
     } nvls_bindings; /* under the service lock */
 
     /* What any thread may read at any time. */
-    _Atomic mscc_status status;    /* set once, after the group's error */
+    _Atomic mscc_status status;    /* set once, after the error's text */
     _Atomic int gone;              /* counts the changes to members' gone_as */
     atomic_bool has_unseen_work;   /* graphs, or users' kernels */
     atomic_int draining;           /* threads that wait for all calls, and will return a failure */
     _Atomic int64_t closing_since; /* or 0 */
     mscc_timeouts timeouts;
 
-    /* Its life. */
+    /* Its lifetime. */
     atomic_int refcount; /* its creator, and objects of mscc_channels.h */
     void (*destroy)(mscc_comm *comm);
     mscc_creation *creation; /* these two are under the service lock */
     mscc_comm *next;
 };
 
-/* Gives up one of its holders' references. The last destroys it. Accepts NULL. */
+/* Drops a reference. The last one destroys it. Accepts NULL. */
 void mscc_comm_release(mscc_comm *comm);
 
 static inline mscc_member *mscc_local_member(const mscc_comm *comm, int local_rank) {
@@ -170,7 +170,7 @@ static inline int64_t mscc_timeout_of(const mscc_comm *comm, int64_t own_ms) {
 /* Before each call, if `has_ephemeral`. Takes the lock itself. */
 void mscc_use_ephemeral_timeout(mscc_comm *comm, bool by_transfer);
 
-/* The group's numbers for a mask of this node's ranks. */
+/* Converts a mask of local ranks to group ranks. */
 mscc_ranks mscc_ranks_of_local(const mscc_comm *comm, uint32_t mask);
 
 /* All of this process's communicators, and the one with this id. Under the lock. */
@@ -206,5 +206,5 @@ MSCC_FN void mscc_comm_note_call(const mscc_comm *comm, mscc_engine engine,
     mscc_note_activity(entry.at);
 }
 
-/* The most ranks that a communicator of this process has on this machine: the job's. */
+/* The job's ranks on this machine: the most that any communicator of this process has there. */
 int mscc_job_size(void);

@@ -37,7 +37,7 @@ static const char *departure(mscc_presence presence) {
     return texts[presence];
 }
 
-/* Of a peer that a call needs in vain. */
+/* For a peer that a call needs, but that has gone or is closing. */
 static const char *departure_of(const mscc_member *member) {
     if (member->presence != MSCC_IS_HERE || member->finished == 0)
         return departure(member->presence);
@@ -71,7 +71,7 @@ static const char *say_address(mscc_text *text, const mscc_comm *comm, int peer)
         mscc_service_spell(&comm->remote->addresses[peer].service, (char[MSCC_ENDPOINT_TEXT]){""}));
 }
 
-/* "reduce(count=8, dtype=float32, op=SUM, root=2)". `root` is the job's number for it. */
+/* "reduce(count=8, dtype=float32, op=SUM, root=2)". `root` is a global rank. */
 static const char *say_signature(mscc_text *text, mscc_signature signature, int root) {
     const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
     const mscc_operation_info *operation = mscc_operation_of(kind.operation);
@@ -106,11 +106,11 @@ static const char *say_side(mscc_text *text, const mscc_comm *comm, mscc_signatu
     return say_signature(text, signature, global_rank(comm, (int)(root % (uint64_t)comm->size)));
 }
 
-/* "all_reduce (CUDA call 7 of group 0)". Over several nodes teams count steps, so only the host
- * knows its call's number. */
+/* "all_reduce (CUDA call 7 of group 0)". Over several nodes epochs count steps, so the number is
+ * known only for a host call. */
 static const char *say_call(mscc_text *text, const mscc_comm *comm, mscc_stalled_call wait) {
     const unsigned operation = mscc_unpack_kind(wait.kind).operation;
-    const bool pair = mscc_is_transfer(operation);
+    const bool is_p2p = mscc_is_transfer(operation);
     if (comm->creation) return mscc_say(text, "the set-up of group %s", comm->name);
     if (operation >= MSCC_AWAITS_SIGNAL) {
         return mscc_say(text, "a channel's wait for %s (on the %s, in group %s)",
@@ -119,19 +119,18 @@ static const char *say_call(mscc_text *text, const mscc_comm *comm, mscc_stalled
                                                           : "its proxy",
                         wait.engine == MSCC_HOST ? "CPU" : "GPU", comm->name);
     }
-    if (comm->remote && !pair && wait.engine == MSCC_CUDA) {
+    if (comm->remote && !is_p2p && wait.engine == MSCC_CUDA) {
         return mscc_say(text, "%s (a CUDA call of group %s)", mscc_operation_of(operation)->name,
                         comm->name);
     }
-    if (comm->remote && !pair) wait.number = comm->remote->entered[MSCC_HOST] - 2;
+    if (comm->remote && !is_p2p) wait.number = comm->remote->entered[MSCC_HOST] - 2;
     return mscc_say(text, "%s (%s %s %" PRIu64 " of %sgroup %s)",
                     mscc_operation_of(operation)->name, engine_name(wait.engine),
-                    pair ? "message" : "call", wait.number + 1, pair ? "the pair in " : "",
+                    is_p2p ? "message" : "call", wait.number + 1, is_p2p ? "the pair in " : "",
                     comm->name);
 }
 
-/* ---- Flight recorders
- * -------------------------------------------------------------------------------- */
+/* ---- Flight recorders ------------------------------------------------------------------------ */
 
 const char *mscc_say_entry(mscc_text *text, const mscc_entry *entry) {
     const mscc_kind_fields kind = mscc_unpack_kind(entry->kind);
@@ -185,7 +184,7 @@ static bool find_last_call(const mscc_comm *comm, int peer, mscc_entry *last) {
     return false;
 }
 
-/* "stopped running, and last entered ...", or nothing if we have never met the peer. */
+/* "stopped running, and last entered ...", or nothing if we know no call of the peer's. */
 static void say_state(mscc_text *text, const mscc_comm *comm, int peer,
                       const mscc_stalled_call *wait) {
     mscc_entry last;
@@ -213,10 +212,10 @@ static void say_state(mscc_text *text, const mscc_comm *comm, int peer,
     }
 }
 
-/* Who holds things up: `peer`, or one behind it. A mate's flight recorder is newer than its answer.
- */
-static void trace(const mscc_comm *comm, int peer, const mscc_stalled_call *wait,
-                  mscc_status_reply *found) {
+/* Finds the rank that holds things up: `peer`, or one that it waits for. A local peer's flight
+ * recorder is newer than its status reply. */
+static void find_blocker(const mscc_comm *comm, int peer, const mscc_stalled_call *wait,
+                         mscc_status_reply *found) {
     const mscc_status_reply *heard = comm->remote ? mscc_remote_status_reply(comm, peer) : NULL;
     mscc_text text = {found->state, sizeof found->state, 0};
     *found = heard ? *heard : (mscc_status_reply){.rank = (uint64_t)peer};
@@ -228,9 +227,9 @@ static void trace(const mscc_comm *comm, int peer, const mscc_stalled_call *wait
     }
 }
 
-void mscc_send_status_reply(const mscc_comm *comm, mscc_status_reply *status_reply) {
+void mscc_make_status_reply(const mscc_comm *comm, mscc_status_reply *status_reply) {
     const bool held_up = mscc_now() - comm->faults->held_up_at < STILL_HELD_UP;
-    trace(comm, held_up ? comm->faults->held_up_by : comm->rank, NULL, status_reply);
+    find_blocker(comm, held_up ? comm->faults->held_up_by : comm->rank, NULL, status_reply);
     for (int i = 0; i < MSCC_ENGINES; i++) {
         status_reply->own[i] = comm->remote->entered[i];
         if (!held_up) status_reply->entered[i] = status_reply->own[i];
@@ -238,14 +237,14 @@ void mscc_send_status_reply(const mscc_comm *comm, mscc_status_reply *status_rep
 }
 
 /* "; rank 1 and rank 2 last entered ...; rank 3 ...". `wait` is NULL for a set-up. */
-static const char *say_whereabouts(mscc_text *text, const mscc_comm *comm, mscc_ranks absent,
-                                   const mscc_stalled_call *wait) {
+static const char *say_absent_states(mscc_text *text, const mscc_comm *comm, mscc_ranks absent,
+                                     const mscc_stalled_call *wait) {
     char states[MSCC_MAX_RANKS][320] = {""};
     const int count = MSCC_MIN_OF(absent.count, MSCC_MAX_RANKS);
     for (int i = 0; i < count; i++) {
         mscc_text state = {states[i], sizeof states[i], 0};
         mscc_status_reply found;
-        trace(comm, absent.of[i], wait, &found);
+        find_blocker(comm, absent.of[i], wait, &found);
         if (found.rank != (uint64_t)absent.of[i])
             mscc_say(&state, "waited for rank %d%s", global_rank(comm, (int)found.rank),
                      *found.state ? ", which " : "");
@@ -263,25 +262,25 @@ static const char *say_whereabouts(mscc_text *text, const mscc_comm *comm, mscc_
     return text->at;
 }
 
-#define WHEREABOUTS(comm, absent, wait) \
-    say_whereabouts(MSCC_TEXT(MSCC_MESSAGE_BYTES), comm, absent, wait)
+#define ABSENT_STATES(comm, absent, wait) \
+    say_absent_states(MSCC_TEXT(MSCC_MESSAGE_BYTES), comm, absent, wait)
 
 /* ---- Calls ----------------------------------------------------------------------------------- */
 
 static mscc_status describe_misuse(const mscc_comm *comm, const mscc_fault *fault, int peer) {
-    mscc_text *deed = PHRASE;
+    mscc_text *what = PHRASE;
     if (fault->kind == MSCC_FAULT_RANGE) {
-        mscc_say(deed,
+        mscc_say(what,
                  "%" PRIu64 " bytes at offset %" PRIu64 " lie outside its %" PRIu64
                  " registered bytes",
                  fault->ours.count, fault->number, fault->theirs.count);
     } else {
-        mscc_say(deed, fault->kind == MSCC_FAULT_UNALIGNED
+        mscc_say(what, fault->kind == MSCC_FAULT_UNALIGNED
                            ? "memory for packets must start at a multiple of 8"
                            : "only the host can signal that semaphore");
     }
     return mscc_fail(MSCC_ERR_PEER, "a kernel of rank %d misused its channel to rank %d: %s",
-                     mscc_own_global_rank(comm), peer, deed->at);
+                     mscc_own_global_rank(comm), peer, what->at);
 }
 
 mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
@@ -342,13 +341,13 @@ mscc_status mscc_describe_time_out(const mscc_comm *comm, mscc_stalled_call wait
                      "raise the timeout of the group",
                      mscc_own_global_rank(comm), (double)timeout_ms / 1000,
                      say_ranks(PHRASE, comm, wait.absent), say_call(PHRASE, comm, wait),
-                     WHEREABOUTS(comm, wait.absent, &wait));
+                     ABSENT_STATES(comm, wait.absent, &wait));
 }
 
 mscc_status mscc_describe_interrupt(const mscc_comm *comm, mscc_stalled_call wait) {
     return mscc_fail(MSCC_ERR_INTERRUPTED, "rank %d was interrupted while it waited for %s in %s%s",
                      mscc_own_global_rank(comm), say_ranks(PHRASE, comm, wait.absent),
-                     say_call(PHRASE, comm, wait), WHEREABOUTS(comm, wait.absent, &wait));
+                     say_call(PHRASE, comm, wait), ABSENT_STATES(comm, wait.absent, &wait));
 }
 
 mscc_status mscc_describe_early_gpu_call(const mscc_comm *comm, mscc_stalled_call barrier,
@@ -388,7 +387,7 @@ mscc_status mscc_describe_set_up_departure(const mscc_comm *comm, int peer,
 mscc_status mscc_describe_set_up_time_out(const mscc_comm *comm, mscc_stage stage,
                                           mscc_ranks absent) {
     static const struct {
-        const char *deed, *advice;
+        const char *what, *advice;
     } stages[] = {
         [MSCC_JOINING] = {"join", "started, and create their groups in the same order"},
         [MSCC_SETTING_UP] = {"finish setting up", "are running"},
@@ -401,16 +400,16 @@ mscc_status mscc_describe_set_up_time_out(const mscc_comm *comm, mscc_stage stag
     return mscc_fail(MSCC_ERR_TIMEOUT,
                      "%s did not %s %s within %g s%s; check that all %d ranks %s, or raise the "
                      "timeout of the group",
-                     say_ranks(PHRASE, comm, absent), stages[stage].deed,
+                     say_ranks(PHRASE, comm, absent), stages[stage].what,
                      say_group(PHRASE, comm->name), (double)mscc_timeout_of(comm, 0) / 1000,
-                     WHEREABOUTS(comm, absent, NULL), comm->size, stages[stage].advice);
+                     ABSENT_STATES(comm, absent, NULL), comm->size, stages[stage].advice);
 }
 
 mscc_status mscc_describe_set_up_interrupt(const mscc_comm *comm, mscc_ranks absent) {
     return mscc_fail(MSCC_ERR_INTERRUPTED,
                      "rank %d was interrupted while it waited for %s in the set-up of %s%s",
                      mscc_own_global_rank(comm), say_ranks(PHRASE, comm, absent),
-                     say_group(PHRASE, comm->name), WHEREABOUTS(comm, absent, NULL));
+                     say_group(PHRASE, comm->name), ABSENT_STATES(comm, absent, NULL));
 }
 
 /* ---- The dump -------------------------------------------------------------------------------- */

@@ -1,5 +1,5 @@
-/* The words for faults and calls. They give each rank's number in the job, and docs/errors.md
- * explains each of them. Everything here is under the service lock. */
+/* Error messages for faults and calls. They name ranks by global rank, and docs/errors.md explains
+ * each of them. Everything here is under the service lock. */
 #pragma once
 
 #include "base/text.h"
@@ -39,8 +39,8 @@ mscc_status mscc_describe_set_up_time_out(const mscc_comm *comm, mscc_stage stag
                                           mscc_ranks absent);
 mscc_status mscc_describe_set_up_interrupt(const mscc_comm *comm, mscc_ranks absent);
 
-/* What to answer a peer that asks how this rank is doing. */
-void mscc_send_status_reply(const mscc_comm *comm, mscc_status_reply *status_reply);
+/* Fills in the reply to a peer's status query. */
+void mscc_make_status_reply(const mscc_comm *comm, mscc_status_reply *status_reply);
 
 /* Appends a line for each of this process's latest `most` calls, oldest first. */
 void mscc_say_recent_calls(mscc_text *text, int most);

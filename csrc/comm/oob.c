@@ -126,7 +126,7 @@ mscc_status mscc_oob_await(mscc_comm *comm, mscc_stage stage, mscc_ranks absent,
                            int64_t pause) {
     if (comm->status != MSCC_OK) return mscc_fail(comm->status, "%s", comm->faults->comm_error);
     if (comm->creation) MSCC_TRY(mscc_service_check());
-    /* Nobody can have finished before all have joined, so until then any rank's going counts. */
+    /* Nobody can have finished before all have joined, so until then any departure is fatal. */
     for (int peer = 0; stage == MSCC_JOINING && peer < comm->size; peer++) {
         if (peer != comm->rank) MSCC_TRY(check_presence(comm, peer, stage));
     }
@@ -143,7 +143,7 @@ mscc_status mscc_oob_await(mscc_comm *comm, mscc_stage stage, mscc_ranks absent,
     return MSCC_OK;
 }
 
-mscc_status mscc_oob_await_root(mscc_comm *comm, const mscc_link *host, mscc_kind kind,
+mscc_status mscc_oob_await_root(mscc_comm *comm, const mscc_link *root, mscc_kind kind,
                                 mscc_stage stage, int64_t since, mscc_message *message) {
     while (!mscc_oob_take(comm, kind, 0, 0, message, NULL)) {
         if (mscc_oob_take(comm, MSCC_CANCEL, 0, 0, message, NULL)) {
@@ -151,7 +151,7 @@ mscc_status mscc_oob_await_root(mscc_comm *comm, const mscc_link *host, mscc_kin
         } else if (mscc_oob_take(comm, MSCC_UNKNOWN, 0, 0, message, NULL)) {
             return mscc_fail(MSCC_ERR_ARGUMENT,
                              "this id has been used; each group needs a new one");
-        } else if (mscc_link_is_lost(host)) {
+        } else if (mscc_link_is_lost(root)) {
             return mscc_fail(MSCC_ERR_PEER,
                              "rank %d, or whichever process made the group's id, died or exited "
                              "while the group was being set up",

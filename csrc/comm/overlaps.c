@@ -76,7 +76,7 @@ size_t mscc_room_for_inputs(const mscc_request *request, int size) {
     return room;
 }
 
-/* Inputs that are the same, or follow each other, stay so, and take one copy. */
+/* Identical or adjacent inputs stay so, and are moved by one copy. */
 mscc_status mscc_move_inputs(mscc_request *request, int size, char *room, mscc_copy_function *copy,
                              void *context) {
     mscc_range *send = request->all_ranges ? request->all_ranges : request->send;

@@ -30,7 +30,7 @@ typedef struct mscc_checked_batch {
 /* Fills in the outputs, for which there must be room, and refuses those that overlap in part. */
 mscc_status mscc_sort_outputs(mscc_checked_batch *batch);
 
-/* The size of transfer `index` if it is a send that a receive overwrites, or 0; and what copies of
- * all those take, each at a multiple of MSCC_GRAIN. */
+/* The size of transfer `index` if it is a send that a receive overwrites, or 0; and the room for
+ * copies of all such sends, each rounded up to MSCC_GRAIN. */
 size_t mscc_bytes_at_risk(const mscc_checked_batch *batch, size_t index);
 size_t mscc_room_for_copies(const mscc_checked_batch *batch);

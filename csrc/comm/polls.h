@@ -7,10 +7,10 @@
 #include "control/flight_recorder.h"
 
 typedef struct mscc_polls {
-    _Atomic uint64_t in_a_row, calls; /* of this process, before the first of them */
+    _Atomic uint64_t in_a_row, calls; /* polls; this process's call count before the first */
 } mscc_polls;
 
-/* Counts a poll. True once so many have come with no call between that the program is waiting. */
+/* Counts a poll. True after so many with no call in between that they count as a wait. */
 static inline bool mscc_polls_are_a_wait(mscc_polls *polls,
                                          const mscc_flight_recorder *flight_recorder) {
     enum { MOST_IN_A_ROW = 25 };

@@ -1,6 +1,6 @@
 /* Ranks of different nodes cannot read each other's flight recorders, and most never wait for each
- * other directly. So a rank that waits asks those it waits for. One that is waiting itself passes
- * on what it has heard, and so all learn who is really missing. */
+ * other directly. So a waiting rank sends status queries to those it waits for. A rank that is
+ * itself waiting passes on the reply that it got, and so all learn who is really missing. */
 #include <stdlib.h>
 
 #include "base/system.h"
@@ -11,7 +11,7 @@
 #define ASK_EVERY (100 * MSCC_MS)
 #define ANSWER_WITHIN (400 * MSCC_MS)
 
-static void send_ask(mscc_comm *comm, int peer) {
+static void send_query(mscc_comm *comm, int peer) {
     const mscc_status_query query = {comm->id, (uint64_t)peer};
     mscc_comm_send(comm, peer, &(mscc_message){.kind = MSCC_ASK, .query = query}, -1);
 }
@@ -24,7 +24,7 @@ void mscc_remote_watch(mscc_comm *comm, int peer) {
     member->id = address->comm;
     const mscc_status status = mscc_link_open_net(&address->service, &member->link);
     if (status == MSCC_OK) {
-        send_ask(comm, peer);
+        send_query(comm, peer);
     } else if (status == MSCC_ERR_PEER) {
         mscc_watchdog_on_departure(comm, peer, MSCC_IS_OUT_OF_REACH);
     } else {
@@ -33,28 +33,28 @@ void mscc_remote_watch(mscc_comm *comm, int peer) {
     }
 }
 
-/* NULL if there is no memory for one, and messages then say less. */
-static mscc_read_field *note_on(const mscc_comm *comm, int peer) {
-    mscc_read_field **note = &comm->remote->notes[peer];
-    if (!*note) *note = calloc(1, sizeof **note);
-    return *note;
+/* Allocated on first use. NULL without memory, and error messages then say less. */
+static mscc_read_field *status_of(const mscc_comm *comm, int peer) {
+    mscc_read_field **known = &comm->remote->notes[peer];
+    if (!*known) *known = calloc(1, sizeof **known);
+    return *known;
 }
 
 void mscc_remote_ask(mscc_comm *comm, int peer) {
-    mscc_read_field *note = note_on(comm, peer);
+    mscc_read_field *known = status_of(comm, peer);
     const int64_t now = mscc_now();
     /* What we wait for may be on a connection that we cannot accept. */
     if (mscc_service_check() != MSCC_OK) return mscc_watchdog_fail(comm, MSCC_ERR_SYSTEM);
     mscc_remote_watch(comm, peer);
-    /* Questions must not pile up behind a peer that is stopped. */
-    if (!note || note->unanswered_since != 0 || now - note->asked_at < ASK_EVERY) return;
-    note->asked_at = note->unanswered_since = now;
-    send_ask(comm, peer);
+    /* Queries must not pile up behind a peer that is stopped. */
+    if (!known || known->unanswered_since != 0 || now - known->asked_at < ASK_EVERY) return;
+    known->asked_at = known->unanswered_since = now;
+    send_query(comm, peer);
 }
 
 void mscc_remote_doubt(mscc_comm *comm, int peer) {
-    mscc_read_field *note = note_on(comm, peer);
-    if (note && note->doubted_at == 0) note->doubted_at = mscc_now();
+    mscc_read_field *known = status_of(comm, peer);
+    if (known && known->doubted_at == 0) known->doubted_at = mscc_now();
     comm->remote->has_doubts = true;
 }
 
@@ -64,10 +64,10 @@ void mscc_remote_tick(mscc_comm *comm) {
     if (!remote->has_doubts) return;
     remote->has_doubts = false;
     for (int peer = 0; peer < comm->size && comm->status == MSCC_OK; peer++) {
-        const mscc_read_field *note = remote->notes[peer];
-        if (!note || note->doubted_at == 0 || comm->members[peer].presence != MSCC_IS_HERE)
+        const mscc_read_field *known = remote->notes[peer];
+        if (!known || known->doubted_at == 0 || comm->members[peer].presence != MSCC_IS_HERE)
             continue;
-        if (note->unanswered_since == 0 && note->asked_at > note->doubted_at + ASK_EVERY)
+        if (known->unanswered_since == 0 && known->asked_at > known->doubted_at + ASK_EVERY)
             return mscc_watchdog_fail(comm, mscc_describe_reset(comm, peer));
         mscc_remote_ask(comm, peer);
         remote->has_doubts = true;
@@ -75,22 +75,22 @@ void mscc_remote_tick(mscc_comm *comm) {
 }
 
 bool mscc_remote_is_silent(const mscc_comm *comm, int peer) {
-    const mscc_read_field *note = comm->remote->notes[peer];
-    return note && note->unanswered_since != 0 &&
-           mscc_now() - note->unanswered_since > ANSWER_WITHIN;
+    const mscc_read_field *known = comm->remote->notes[peer];
+    return known && known->unanswered_since != 0 &&
+           mscc_now() - known->unanswered_since > ANSWER_WITHIN;
 }
 
 const mscc_status_reply *mscc_remote_status_reply(const mscc_comm *comm, int peer) {
-    const mscc_read_field *note = comm->remote->notes[peer];
-    const bool fresh = note && mscc_now() - note->heard_at < ASK_EVERY + ANSWER_WITHIN;
-    return fresh && !mscc_remote_is_silent(comm, peer) ? &note->status_reply : NULL;
+    const mscc_read_field *known = comm->remote->notes[peer];
+    const bool fresh = known && mscc_now() - known->heard_at < ASK_EVERY + ANSWER_WITHIN;
+    return fresh && !mscc_remote_is_silent(comm, peer) ? &known->status_reply : NULL;
 }
 
 static void answer(mscc_link *link, mscc_comm *comm, const mscc_message *asked) {
     mscc_message message = mscc_message_of_leaving(comm != NULL);
     if (comm && comm->status == MSCC_OK) {
         message = (mscc_message){.kind = MSCC_STATUS_REPLY};
-        mscc_send_status_reply(comm, &message.status_reply);
+        mscc_make_status_reply(comm, &message.status_reply);
     } else if (comm && comm->status != MSCC_ERR_ABORTED) {
         message = mscc_message_of_comm_error(comm, MSCC_COMM_ERROR);
     }
@@ -109,9 +109,9 @@ void mscc_remote_on_message(mscc_link *link, mscc_comm *comm, const mscc_message
         }
         return answer(link, comm, message);
     }
-    mscc_read_field *note = comm ? comm->remote->notes[peer] : NULL;
-    if (!note || message->status_reply.rank >= (uint64_t)comm->size) return;
-    note->heard_at = mscc_now();
-    note->unanswered_since = 0;
-    note->status_reply = message->status_reply;
+    mscc_read_field *known = comm ? comm->remote->notes[peer] : NULL;
+    if (!known || message->status_reply.rank >= (uint64_t)comm->size) return;
+    known->heard_at = mscc_now();
+    known->unanswered_since = 0;
+    known->status_reply = message->status_reply;
 }

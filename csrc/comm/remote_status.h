@@ -9,7 +9,7 @@ typedef struct mscc_rank_address {
     uint64_t comm;
 } mscc_rank_address;
 
-/* What a peer has last answered when asked how it is doing. */
+/* A peer's latest status reply, and the timing of our queries. */
 typedef struct mscc_read_field {
     int64_t asked_at, heard_at;
     int64_t unanswered_since; /* or 0 */
@@ -19,7 +19,7 @@ typedef struct mscc_read_field {
 
 typedef struct mscc_remote {
     mscc_rank_address *addresses; /* by rank */
-    atomic_bool *has_sent;        /* by rank: it has made a channel to us on the host */
+    atomic_bool *has_sent;        /* by rank: it has opened a p2p link to us on the host */
     mscc_read_field **notes;      /* by rank, made as needed */
     bool has_doubts;
 
@@ -32,21 +32,21 @@ typedef struct mscc_remote {
     void *proxy;
 } mscc_remote;
 
-/* Sees to it that we hear when `peer` leaves, dies or has a group's error. */
+/* Makes sure that we hear when `peer` leaves, dies or fails. */
 void mscc_remote_watch(mscc_comm *comm, int peer);
 
-/* That, and asks it now and then how it is doing. For a wait that has lasted. */
+/* The same, and sends it a status query now and then. For a long wait. */
 void mscc_remote_ask(mscc_comm *comm, int peer);
 
 /* A connection with it has ended. If it is still there, a later tick fails the communicator. */
 void mscc_remote_doubt(mscc_comm *comm, int peer);
 void mscc_remote_tick(mscc_comm *comm);
 
-/* Its latest answer, unless that is old or it owes one; then NULL. */
+/* Its latest status reply, or NULL if that is old or the next one is overdue. */
 const mscc_status_reply *mscc_remote_status_reply(const mscc_comm *comm, int peer);
 
 /* Whether it has been asked a while ago, and has not answered. */
 bool mscc_remote_is_silent(const mscc_comm *comm, int peer);
 
-/* An ASK or a Status replies. `comm` is NULL if it is no more. */
+/* An ASK or a STATUS_REPLY. `comm` is NULL if it has been destroyed. */
 void mscc_remote_on_message(mscc_link *link, mscc_comm *comm, const mscc_message *message);

@@ -58,7 +58,7 @@ bool mscc_store_errors_read(mscc_store_errors *store_errors, mscc_comm_error *co
 }
 
 void mscc_store_errors_post(mscc_store_errors *store_errors, mscc_status status, const char *text) {
-    /* Dated before the look. If two ranks post at once, both notices then precede both ends. */
+    /* Stamped before the read: if two ranks post at once, both notices predate both ends. */
     notice own = {.node = mscc_socket_node(),
                   .at = mscc_now(),
                   .bootstrap_id = store_errors->bootstrap_id,

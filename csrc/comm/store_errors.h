@@ -1,11 +1,11 @@
-/* The store as a notice board, for a rank whose set-up fails before it can reach the others: it may
- * have no descriptor for a socket, or speak another version of their protocol.
+/* Errors posted in the store, by a rank whose set-up fails before it can reach the others: it may
+ * have no descriptor for a socket, or use another protocol version.
  *
- * A store outlives attempts and even processes, so a notice counts only if it is younger than the
- * reader's process, than the end of its previous attempt under the same name, and than the moment
- * when its whole job last met: a job that starts afresh uses its groups' names again. One from
- * another machine has no clock in common with ours, and counts if it names the meeting that we have
- * joined. These functions wait for the store. Call them without the lock. */
+ * A store outlives attempts and even processes, so a notice counts only if it is newer than the
+ * reader's process, than the end of its previous attempt under the same name, and than its whole
+ * job's last bootstrap: a restarted job reuses its groups' names. A notice from another machine
+ * shares no clock with us, and counts if it names the bootstrap that we have joined. These
+ * functions wait for the store. Call them without the lock. */
 #pragma once
 
 #include "base/system.h"
@@ -14,13 +14,13 @@
 typedef struct mscc_store_errors {
     const mscc_store *store; /* NULL if there is none, or it has failed */
     uint64_t name;
-    uint64_t bootstrap_id; /* of the latest invitation */
-    bool joined;           /* its host has answered */
+    uint64_t bootstrap_id; /* from the latest root address */
+    bool joined;           /* that root has answered */
     int64_t next_look;     /* for a set-up that is waiting */
 } mscc_store_errors;
 
 #define MSCC_STORE_ERRORS_EVERY (50 * MSCC_MS) /* so a set-up that does not wait never looks */
-/* What each rank adds to every rank's pause between looks. */
+/* The pause between polls of the store grows by this much for each rank of the group. */
 #define MSCC_STORE_TURN (MSCC_MS / 10)
 
 mscc_store_errors mscc_store_errors_open(const mscc_store *store, const char *name);

@@ -14,7 +14,7 @@ static void hold_from(const mscc_watchdog_entry *watch, uint64_t ticket) {
     __atomic_store_n(&watch->status_block->holds_from, ticket, __ATOMIC_RELAXED);
 }
 
-/* The ticket of the call that is holding its stream, or 0. Teams keep setting the mark. */
+/* The ticket of the call that is holding its stream, or 0. Kernels keep setting the mark. */
 static uint64_t take_mark(const mscc_watchdog_entry *watch) {
     const uint64_t ticket = __atomic_load_n(&watch->status_block->held, __ATOMIC_RELAXED);
     const uint64_t least = __atomic_load_n(&watch->status_block->holds_from, __ATOMIC_RELAXED);
@@ -51,7 +51,7 @@ static void read_marks(mscc_comm *comm, int64_t now) {
         }
         const uint64_t ticket = take_mark(watch);
         if (ticket == 0) continue;
-        /* First, so that mscc_await_transfers sees it if we do not see that call. */
+        /* Set first: a concurrent mscc_await_transfers then sees it, or we see its `in_use`. */
         if (watch->first_failed == 0) watch->first_failed = ticket;
         if (!mscc_is_in_use(watch, ticket)) {
             if (comm->faults->hold.unused_failures == 0 || ticket < comm->faults->hold.first_unused)

@@ -10,11 +10,11 @@
 
 #include "comm/comm.h"
 
-/* Makes the watch's kernels hold their stream from now on. */
+/* Makes the entry's kernels hold their stream after a failure, from now on. */
 void mscc_holds_arm(const mscc_comm *comm, const mscc_watchdog_entry *watch);
 
-/* Waits until the program has been told, if it has to be. `abandons_calls` on the GPU that have yet
- * to fail. Lets go of the lock meanwhile. */
+/* Waits until the program has been told, if it has to be. `abandons_calls` says that GPU calls are
+ * still pending, and will fail. Releases the lock meanwhile. */
 void mscc_holds_on_destroy(mscc_comm *comm, bool abandons_calls);
 
 /* Watches, or stops watching, the status block of a destroyed communicator whose kernels a graph

@@ -18,7 +18,7 @@ static bool is_barrier(mscc_stalled_call wait) {
     return mscc_unpack_kind(wait.kind).operation == MSCC_OP_BARRIER;
 }
 
-/* A barrier on the GPU may be the twin of one on the host that has a time-out of its own. */
+/* A barrier on the GPU may be paired with one on the host that has a timeout of its own. */
 static int64_t time_out_of(const mscc_comm *comm, const mscc_watchdog_entry *watch,
                            mscc_stalled_call wait) {
     int64_t own_ms = watch->timeout_ms;
@@ -55,8 +55,8 @@ static bool holds_up_a_call(const mscc_comm *comm, int peer, mscc_stalled_call w
            status_reply->entered[wait.engine] < comm->remote->entered[wait.engine];
 }
 
-/* Teams notice only the loss of a rank that they are waiting for. But no rank can have finished a
- * collective that another has yet to enter, so then a lost one has not. */
+/* A kernel notices only the loss of a rank that it waits for. But if some rank has yet to enter the
+ * collective, no rank can have finished it, so any lost rank makes it fail. */
 static void judge_loss(mscc_comm *comm, mscc_stalled_call wait, int64_t now) {
     bool unfinished = false;
     MSCC_FOR_LISTED (peer, wait.absent) {
@@ -80,8 +80,8 @@ static bool is_on_gpu_instead(const mscc_comm *comm, int peer) {
 }
 
 /* No header can show that a peer is in its first CUDA collective while we are in a host barrier,
- * but the payload with which it has begun that call's set-up lies unread in our mailbox. One of
- * another node says so when asked. */
+ * but the OOB payload that begins that call's set-up is then unread in our queue. A peer on another
+ * node says so in its status reply. */
 static void judge_barrier(mscc_comm *comm, mscc_stalled_call wait, int64_t now) {
     if (wait.engine != MSCC_HOST || !is_barrier(wait)) return;
     MSCC_FOR_LISTED (peer, wait.absent) {
@@ -120,8 +120,8 @@ static int64_t blocked_since(const mscc_watchdog_entry *watch) {
     return MSCC_MAX_OF(watch->progressed_at, thread ? thread->at : 0);
 }
 
-static void ask_around(mscc_comm *comm, const mscc_watchdog_entry *watch, mscc_stalled_call wait,
-                       int64_t now) {
+static void query_absent(mscc_comm *comm, const mscc_watchdog_entry *watch, mscc_stalled_call wait,
+                         int64_t now) {
     mscc_watchdog_inform(comm, watch);
     MSCC_FOR_LISTED (peer, wait.absent) {
         mscc_remote_watch(comm, *peer);
@@ -138,7 +138,7 @@ static bool has_roll_call(const mscc_comm *comm, mscc_stalled_call wait) {
 }
 
 /* The ranks that do not answer or have not made the call, or else those that `wait` has. A GPU may
- * be some calls behind its host, so there only the hindmost are known not to have. */
+ * be some calls behind its host, so there only the ranks furthest behind are known not to have. */
 static mscc_ranks call_roll(const mscc_comm *comm, mscc_stalled_call wait) {
     uint64_t entered[LARGEST_ROLL_CALL], needed = comm->remote->entered[wait.engine];
     const int size = comm->size;
@@ -169,9 +169,9 @@ void mscc_judge_stall(mscc_comm *comm, mscc_watchdog_entry *watch, int64_t now) 
         (uint32_t)__atomic_load_n(&watch->status_block->waiting_kind, __ATOMIC_RELAXED);
     mscc_stalled_call wait = {watch->engine, kind, watch->stalled_call - 1, absent};
     const int64_t timeout_ms = time_out_of(comm, watch, wait);
-    /* A rank that waits for the culprit in its own node can say more. */
-    const int64_t yields = watch->has_partners ? MSCC_CAUSE_WITHIN : 0;
-    if (comm->remote) ask_around(comm, watch, wait, now);
+    /* A rank on the late rank's own node can say more, so let it time out first. */
+    const int64_t grace = watch->has_partners ? MSCC_CAUSE_WITHIN : 0;
+    if (comm->remote) query_absent(comm, watch, wait, now);
     const int64_t blocked_for = now - blocked_since(watch);
     const bool is_due = (blocked_for + ROLL_CALL_TAKES) / MSCC_MS >= timeout_ms;
     for (int peer = 0; is_due && has_roll_call(comm, wait) && peer < comm->size; peer++) {
@@ -179,7 +179,7 @@ void mscc_judge_stall(mscc_comm *comm, mscc_watchdog_entry *watch, int64_t now) 
     }
     if (mscc_is_interrupted(watch->stalled_since)) {
         mscc_watchdog_fail(comm, mscc_describe_interrupt(comm, wait));
-    } else if ((blocked_for - yields) / MSCC_MS >= timeout_ms) {
+    } else if ((blocked_for - grace) / MSCC_MS >= timeout_ms) {
         if (has_roll_call(comm, wait)) wait.absent = call_roll(comm, wait);
         mscc_watchdog_fail(comm, mscc_describe_time_out(comm, wait, timeout_ms));
     } else if (now - watch->stalled_since >= MSCC_CAUSE_WITHIN) {
@@ -208,7 +208,7 @@ bool mscc_gpu_has_awaited(uint64_t process, int64_t since) {
     return false;
 }
 
-/* Its latest sighting is at most two ticks old, and is not its first. */
+/* The wait was last seen at most two ticks ago, and not for the first time. */
 bool mscc_gpu_is_stalled(int64_t nanoseconds) {
     const int64_t recently = mscc_now() - 45 * MSCC_MS;
     for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {

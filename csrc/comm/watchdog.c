@@ -28,8 +28,8 @@ static bool is_harmless(const mscc_comm *comm, const mscc_watchdog_entry *watch)
             (sender == MSCC_IS_HERE || mscc_left_in_order(sender)));
 }
 
-/* The first watch whose teams have given up. */
-static const mscc_watchdog_entry *struck(const mscc_comm *comm) {
+/* The first entry whose teams have given up. */
+static const mscc_watchdog_entry *first_faulted(const mscc_comm *comm) {
     const mscc_watchdog_entry *watch = comm->faults->watches;
     while (watch && (!mscc_has_fault(watch) || is_harmless(comm, watch))) watch = watch->next;
     return watch;
@@ -102,7 +102,7 @@ void mscc_watchdog_on_comm_error(mscc_comm *comm, const mscc_comm_error *comm_er
                 comm_error->text))
         return;
     comm->faults->interrupted = interrupted;
-    /* Its author has links to only some ranks of other nodes. */
+    /* The rank that failed has links to only some ranks of other nodes, so pass it on. */
     mscc_message message = {.kind = MSCC_COMM_ERROR, .comm_error = *comm_error};
     if (comm->remote) mscc_comm_send_to_all(comm, &message, -1);
 }
@@ -167,10 +167,10 @@ void mscc_watchdog_on_departure(mscc_comm *comm, int peer, mscc_presence presenc
     }
 }
 
-/* Makes a group's error of what our own teams have reported. A peer that gave up knows better why,
- * so its group's error gets a moment to arrive. */
+/* Turns a fault that our own teams have reported into the group's error. A peer that gave up knows
+ * the real cause, so its error gets a moment to arrive first. */
 static void judge_faults(mscc_comm *comm, int64_t now) {
-    const mscc_watchdog_entry *watch = struck(comm);
+    const mscc_watchdog_entry *watch = first_faulted(comm);
     if (!watch || comm->status != MSCC_OK) return;
     mscc_fault fault = watch->status_block->fault;
     fault.peer = (uint32_t)mscc_watched_rank(comm, watch, fault.peer);
@@ -220,8 +220,8 @@ static void await_comm_error(mscc_comm *comm) {
 }
 
 void mscc_watchdog_on_destroy(mscc_comm *comm) {
-    if (struck(comm)) await_comm_error(comm);
-    /* Our leaving may reach a peer before the group's error that made us leave. */
+    if (first_faulted(comm)) await_comm_error(comm);
+    /* Otherwise our LEAVE could reach a peer before the error that made us leave. */
     if (comm->status != MSCC_OK && comm->status != MSCC_ERR_ABORTED) broadcast_comm_error(comm);
 }
 
@@ -276,8 +276,8 @@ static mscc_status check(mscc_comm *comm, bool collect) {
     if (comm->inherited) {
         return mscc_fail(MSCC_ERR_UNSUPPORTED, "a forked process cannot use its parent's group");
     }
-    return comm->status == MSCC_OK && !struck(comm) ? MSCC_OK
-                                                    : mscc_watchdog_explain(comm, collect);
+    return comm->status == MSCC_OK && !first_faulted(comm) ? MSCC_OK
+                                                           : mscc_watchdog_explain(comm, collect);
 }
 
 mscc_status mscc_comm_check(mscc_comm *comm) {

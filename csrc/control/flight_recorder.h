@@ -7,7 +7,7 @@
 
 enum { MSCC_FLIGHT_RECORDER_ENTRIES = 128, MSCC_NAME_BYTES = 32 };
 
-/* One call. Its ranks are the job's. */
+/* One call. Its ranks are global ranks. */
 typedef struct mscc_entry {
     int64_t at;      /* mscc_roughly_now */
     uint64_t number; /* from 1; 0 where only the engine knows it */
@@ -30,7 +30,7 @@ typedef struct mscc_entry {
 
 typedef struct mscc_flight_recorder {
     uint32_t life; /* a robust futex, which the kernel marks as soon as the process starts to die */
-    uint32_t beats; /* counts the service thread's ticks */
+    uint32_t beats; /* the heartbeat: counts the service thread's ticks */
     _Alignas(64) uint64_t written;
     struct {
         uint64_t stamp; /* 1 + its position, or 0 while it is being written */
@@ -57,7 +57,7 @@ static inline void mscc_flight_recorder_write(mscc_flight_recorder *flight_recor
     __atomic_store_n(&slot->stamp, position + 1, __ATOMIC_RELEASE);
 }
 
-/* Copies at most `most` entries, newest first, and returns how many. Their texts end and are
+/* Copies at most `most` entries, newest first, and returns how many. Their names are terminated and
  * printable, whatever the page holds. Accepts NULL. */
 int mscc_flight_recorder_read(const mscc_flight_recorder *flight_recorder, mscc_entry entries[],
                               int most);

@@ -12,8 +12,8 @@
 
 #define STOPPED_AFTER (400 * MSCC_MS)
 
-/* A stranger has connected, and not yet proved the secret. Limiting each process's keeps a flood
- * from pushing out a peer that is about to. */
+/* A stranger is a connection that has yet to prove the secret. The limit for each process keeps a
+ * flood from pushing out a peer that is about to prove it. */
 enum { MOST_STRANGERS = 64, MOST_FROM_ONE_PROCESS = MSCC_MAX_RANKS };
 
 typedef struct unsent {
@@ -221,7 +221,7 @@ static void receive_all(mscc_link *link) {
         if (sound && link->trusted) {
             if (message.kind == MSCC_WELCOME) {
                 attach_flight_recorder(link, descriptor);
-                if (message.welcome != link->process) break; /* a stranger has its port now */
+                if (message.welcome != link->process) break; /* another process has its port */
                 link->reached = true;
             } else {
                 mscc_handlers.on_message(link, &message, descriptor);
@@ -282,8 +282,8 @@ static bool accept_one(bool net) {
 static bool accept_some(void) {
     for (int taken = 0; taken < MOST_STRANGERS; taken++) {
         mscc_service.accept_error = 0;
-        const bool near = accept_one(false);
-        if (!(mscc_service.address.endpoint.port != 0 && accept_one(true)) && !near) return false;
+        const bool local = accept_one(false);
+        if (!(mscc_service.address.endpoint.port != 0 && accept_one(true)) && !local) return false;
     }
     return true;
 }
@@ -293,7 +293,7 @@ mscc_status mscc_service_check(void) {
     return errno == 0 ? MSCC_OK : mscc_fail_errno("accept a peer's connection");
 }
 
-/* A process that has gone may have sent last words on another link, or on one not yet accepted. */
+/* A process that has gone may have left messages on another link, or on one not yet accepted. */
 static void report_losses(void) {
     for (mscc_link *link = mscc_service.links; link; link = link->next) {
         if (!link->broken || link->socket < 0) continue;

@@ -7,7 +7,7 @@
 
 _Static_assert(offsetof(mscc_message, hello) == 16,
                "a new header needs a new MSCC_PROTOCOL_VERSION");
-_Static_assert(sizeof(mscc_peer_info) == 288, "so does a new card, and so a new setting");
+_Static_assert(sizeof(mscc_peer_info) == 288, "so does new peer info, and so a new setting");
 
 mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text) {
     mscc_message message = {.kind = (uint16_t)kind};
@@ -35,14 +35,14 @@ static bool is_departure(uint64_t presence) {
     return presence > MSCC_IS_HERE && presence <= MSCC_HAS_DIED;
 }
 
-static bool card_is_sound(const mscc_peer_info *card) {
-    return ENDS(card->version) && is_rank(card->rank);
+static bool peer_info_is_sound(const mscc_peer_info *info) {
+    return ENDS(info->version) && is_rank(info->rank);
 }
 
 static bool rank_table_is_sound(const mscc_rank_table *rank_table) {
     if (rank_table->count < 1 || rank_table->count > MSCC_MAX_RANKS) return false;
     for (uint32_t i = 0; i < rank_table->count; i++) {
-        if (!card_is_sound(&rank_table->cards[i])) return false;
+        if (!peer_info_is_sound(&rank_table->cards[i])) return false;
         if (i > 0 && rank_table->cards[i].rank <= rank_table->cards[i - 1].rank) return false;
     }
     return rank_table->on_machine <= MSCC_LARGEST_GROUP;
@@ -76,7 +76,7 @@ bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
     }
     switch (message->kind) {
         case MSCC_JOIN:
-            return card_is_sound(&message->join.card) &&
+            return peer_info_is_sound(&message->join.card) &&
                    message->join.world <= MSCC_LARGEST_GROUP &&
                    (uint64_t)message->join.card.rank < message->join.world;
         case MSCC_ABSENT: return ranks_are_sound(&message->absent);

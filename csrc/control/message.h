@@ -1,5 +1,5 @@
-/* What processes say to each other. Integers are in the sender's byte order, so one with another
- * order is taken for another version. No struct has hidden padding. */
+/* The control messages between processes. Integers are in the sender's byte order, so a peer with
+ * another order looks like another version. No struct has hidden padding. */
 #pragma once
 
 #include "base/settings.h"
@@ -17,7 +17,7 @@ enum {
     MSCC_LARGEST_GROUP = 1 << 15,
     MSCC_NODES_A_PAGE = 2048,
     MSCC_ENGINES = 2,
-    MSCC_FOR_A_NET_CONNECTION = 255, /* in place of a connection's region: see user/pipe.h */
+    MSCC_FOR_A_NET_CONNECTION = 255, /* as a region: see channels/net_connection.h */
 };
 
 /* What we know of a peer. */
@@ -65,12 +65,12 @@ typedef struct mscc_peer_info {
     mscc_address address;
     uint64_t comm; /* its communicator's id */
     char version[16];
-    uint64_t host; /* a hash of the identity that it was given */
+    uint64_t host; /* a hash of its host id (MSCC_HOST_ID) */
     int32_t rank, global_rank;
     mscc_settings settings;
 } mscc_peer_info;
 
-/* A failure, as it travels. */
+/* The group's error, as it is sent. */
 typedef struct mscc_comm_error {
     uint64_t status;
     char text[MSCC_MESSAGE_BYTES];
@@ -80,7 +80,7 @@ typedef struct mscc_hello {
     unsigned char secret[MSCC_SECRET_BYTES];
 } mscc_hello;
 
-/* The job's numbers for a group's ranks. */
+/* A group's global ranks: a hash of all, and the first few. */
 typedef struct mscc_membership {
     uint64_t hash;
     int32_t first[8];
@@ -103,10 +103,10 @@ typedef struct mscc_node_page {
     uint16_t of[MSCC_NODES_A_PAGE];
 } mscc_node_page;
 
-/* Of one rank, or of all together. */
+/* Which nets one rank, or all ranks together, can use. */
 typedef struct mscc_readiness {
     uint32_t unusable, has_adapter; /* masks of the nets */
-    char objection[504];            /* to one of them, or "" */
+    char objection[504];            /* why one is unusable, or "" */
 } mscc_readiness;
 
 typedef struct mscc_departure {
@@ -121,7 +121,7 @@ typedef struct mscc_status_query {
 /* About the sender, or about the rank that it is in the end waiting for. */
 typedef struct mscc_status_reply {
     uint64_t rank;
-    uint64_t entered[MSCC_ENGINES]; /* 1 + how many collectives that has made; 0 if unknown */
+    uint64_t entered[MSCC_ENGINES]; /* 1 + the collectives that it has entered; 0 if unknown */
     uint64_t own[MSCC_ENGINES];     /* the same of the sender */
     char state[256];                /* such as "last entered ..." */
 } mscc_status_reply;
@@ -159,34 +159,32 @@ typedef struct mscc_revocation {
 } mscc_revocation;
 
 /*  kind      body          field */
-#define MSCC_MESSAGES(X)                                                                          \
-    X(HELLO, mscc_hello, hello)   /* first on every connection */                                 \
-    X(WELCOME, uint64_t, welcome) /* the answer: the process, and its flight recorder */          \
-    X(JOIN, mscc_join, join)      /* to the process that hosts a meeting */                       \
-    X(ABSENT, mscc_ranks, absent) /* from it: those that it still waits for */                    \
-    X(RANK_TABLE, mscc_rank_table, rank_table) /* from it: everyone has come */                   \
-    X(UNKNOWN, uint64_t, unknown)              /* from it: there is no such meeting */            \
-    X(CANCEL, mscc_comm_error, cancel)         /* to or from it: the meeting has failed */        \
-    X(OOB_PAYLOAD, mscc_oob_payload,                                                              \
-      oob_payload) /* set-up data between ranks, maybe with a descriptor */                       \
-    X(COMM_ERROR, mscc_comm_error, comm_error) /* the communicator has failed */                  \
-    X(CLOSING, uint64_t, finished)     /* a mask of the classes of calls that it is done with */  \
-    X(LEAVE, uint64_t, presence)       /* the sender destroyed its communicator, or aborted it */ \
-    X(MAP, mscc_map_request, map)      /* please map this */                                      \
-    X(MAPPED, mscc_map_answer, mapped) /* the answer */                                           \
-    X(REVOKE, mscc_revocation, revoke) /* please unmap this */                                    \
-    X(REVOKED, uint64_t, revoked)      /* the answer, once that is done: the export */            \
-    X(HURRY, uint64_t, hurry)          /* the sender is blocked until it has those answers */     \
-    X(BUSY, uint64_t, busy)         /* they cannot come while our kernel waits for that sender */ \
-    X(NODES, mscc_node_page, nodes) /* from a meeting: the node of each rank, page by page */     \
-    X(LOOK_UP, uint64_t, look_up)   /* to it: a rank */                                           \
-    X(PEER_INFO, mscc_peer_info, card) /* the answer */                                           \
-    X(READY, mscc_readiness, ready)    /* to it */                                                \
-    X(GO, mscc_readiness, go)          /* from it: all are */                                     \
-    X(ASK, mscc_status_query, query) /* how are you doing? Tell me when you leave or fail, too */ \
-    X(STATUS_REPLY, mscc_status_reply,                                                            \
-      status_reply) /* the answer, unless that is a LEAVE or a Group's error */                   \
-    X(DEPARTURE, mscc_departure, departure) /* of another rank, whose links may still be open */  \
+#define MSCC_MESSAGES(X)                                                                           \
+    X(HELLO, mscc_hello, hello)   /* first on every connection */                                  \
+    X(WELCOME, uint64_t, welcome) /* the answer: the process, and its flight recorder */           \
+    X(JOIN, mscc_join, join)      /* to a bootstrap root */                                        \
+    X(ABSENT, mscc_ranks, absent) /* from it: those that it still waits for */                     \
+    X(RANK_TABLE, mscc_rank_table, rank_table)    /* from it: all have joined */                   \
+    X(UNKNOWN, uint64_t, unknown)                 /* from it: no such bootstrap id */              \
+    X(CANCEL, mscc_comm_error, cancel)            /* to or from it: the bootstrap failed */        \
+    X(OOB_PAYLOAD, mscc_oob_payload, oob_payload) /* set-up data, maybe with a descriptor */       \
+    X(COMM_ERROR, mscc_comm_error, comm_error)    /* the communicator has failed */                \
+    X(CLOSING, uint64_t, finished)     /* a mask of the classes of calls that it is done with */   \
+    X(LEAVE, uint64_t, presence)       /* the sender destroyed its communicator, or aborted it */  \
+    X(MAP, mscc_map_request, map)      /* please map this */                                       \
+    X(MAPPED, mscc_map_answer, mapped) /* the answer */                                            \
+    X(REVOKE, mscc_revocation, revoke) /* please unmap this */                                     \
+    X(REVOKED, uint64_t, revoked)      /* the answer, once that is done: the export */             \
+    X(HURRY, uint64_t, hurry)          /* the sender is blocked until it has those answers */      \
+    X(BUSY, uint64_t, busy)         /* they cannot come while our kernel waits for that sender */  \
+    X(NODES, mscc_node_page, nodes) /* from the root: the node of each rank, page by page */       \
+    X(LOOK_UP, uint64_t, look_up)   /* to it: a rank */                                            \
+    X(PEER_INFO, mscc_peer_info, card)               /* the answer */                              \
+    X(READY, mscc_readiness, ready)                  /* to it */                                   \
+    X(GO, mscc_readiness, go)                        /* from it: all are */                        \
+    X(ASK, mscc_status_query, query)                 /* also subscribes to LEAVE and COMM_ERROR */ \
+    X(STATUS_REPLY, mscc_status_reply, status_reply) /* or LEAVE or COMM_ERROR */                  \
+    X(DEPARTURE, mscc_departure, departure) /* of another rank, whose links may still be open */   \
     X(CONN, mscc_conn_request, conn)
 
 typedef enum mscc_kind {
@@ -199,7 +197,7 @@ typedef enum mscc_kind {
 typedef struct mscc_message {
     uint16_t version, kind;
     uint32_t from; /* a rank of the group */
-    uint64_t to;   /* the id of a communicator, or of a meeting */
+    uint64_t to;   /* the id of a communicator, or of a bootstrap */
     union {
 #define MSCC_BODY(kind, body, field) body field;
         MSCC_MESSAGES(MSCC_BODY)
@@ -207,13 +205,13 @@ typedef struct mscc_message {
     };
 } mscc_message;
 
-/* A Group's error or a CANCEL. */
+/* A COMM_ERROR or a CANCEL. */
 mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text);
 
 /* How many bytes of a message of this kind travel. */
 size_t mscc_message_size(mscc_kind kind);
 
 /* Whether the `bytes` bytes that arrived are a message that a handler can rely on: a known kind of
- * the right size, ranks in range, and texts that end. */
+ * the right size, ranks in range, and terminated strings. */
 bool mscc_message_is_sound(const mscc_message *message, size_t bytes);
 bool mscc_comm_error_is_sound(const mscc_comm_error *comm_error);

@@ -140,7 +140,7 @@ static mscc_status listen_net(const mscc_net_interface *found) {
     if (own.endpoint.port != 0) return MSCC_OK;
     mscc_service.net_interface = *found;
     MSCC_TRY(mscc_tcp_listen(&mscc_service.net_interface, &mscc_service.net_listener));
-    /* Peers then come with their first words, and so a crowd of them is not taken for strangers. */
+    /* Accept only once the HELLO has arrived, so that a burst of peers is not taken for a flood. */
     const int seconds = MSCC_HELLO_WITHIN / MSCC_MS / 1000;
     setsockopt(mscc_service.net_listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, &seconds, sizeof seconds);
     struct epoll_event event = {.events = EPOLLIN | EPOLLET};

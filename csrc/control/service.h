@@ -1,5 +1,5 @@
-/* The service thread: one for each process. It carries messages between processes, notices when
- * one has gone, and keeps the clock. It makes no CUDA call, so nothing on a GPU can hold it up.
+/* The service thread: one for each process. It carries messages between processes, notices when one
+ * has gone, and runs the timeouts. It makes no CUDA call, so nothing on a GPU can hold it up.
  *
  * One lock guards all that it touches. Unless a function says otherwise, its caller holds it. */
 #pragma once
@@ -29,7 +29,7 @@ mscc_status mscc_service_check_net(void);
 /* Fixed once that check has passed, and then needs no lock. */
 const mscc_net_interface *mscc_service_net_interface(void);
 
-/* Begins a TCP connection to a process, for mscc_socket_close to end. */
+/* Begins a TCP connection to a process, to be closed with mscc_socket_close. */
 mscc_status mscc_service_dial(const mscc_address *address, int *socket);
 const char *mscc_service_spell(const mscc_address *address, char text[MSCC_ENDPOINT_TEXT]);
 
@@ -60,8 +60,8 @@ bool mscc_link_leads_to(const mscc_link *link, uint64_t process);
 const mscc_flight_recorder *mscc_link_flight_recorder(const mscc_link *link);
 bool mscc_link_is_stopped(const mscc_link *link);
 
-/* Never waits, and keeps the order. `descriptor`, or -1, is duplicated. What cannot be delivered
- * loses the link. */
+/* Never waits, and keeps the order. `descriptor`, or -1, is duplicated. A message that cannot be
+ * delivered breaks the link. */
 void mscc_link_send(mscc_link *link, mscc_message *message, int descriptor);
 
 /* What the thread calls. A handler owns the descriptor. A loss is reported after all that the lost

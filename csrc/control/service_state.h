@@ -1,4 +1,4 @@
-/* What the two halves of the service share: service.c has the thread and its listeners, and link.c
+/* What the two files of the service share: service.c has the thread and its listeners, and link.c
  * the connections. Under the service lock. */
 #pragma once
 

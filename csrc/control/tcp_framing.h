@@ -1,4 +1,4 @@
-/* Messages on a TCP connection. Each follows the other with no frame: its header gives its size. */
+/* Messages on a TCP connection. They have no length prefix: the header gives the size. */
 #pragma once
 
 #include <sys/types.h>

@@ -23,7 +23,7 @@ ssize_t mscc_socket_send(int connection, const void *bytes, size_t size, int des
 ssize_t mscc_socket_receive(int connection, void *bytes, size_t capacity, int *descriptor);
 
 /* A connection that the service thread does not hold itself, but that a forked child must close
- * too. These three are under the service lock. Keeping closes the socket if it fails. */
+ * too. These three are under the service lock. The first closes the socket if it fails. */
 mscc_status mscc_socket_keep(int connection);
 void mscc_socket_close(int connection);
 void mscc_socket_close_all(void);

@@ -1,5 +1,5 @@
 /* The two engines. Each runs a communicator's calls in the order in which they were made, and is
- * independent of the other. A build without nvcc has the CUDA functions in cuda_stub.c. */
+ * independent of the other. A build without nvcc has the CUDA functions in api/cuda_stub.c. */
 #pragma once
 
 #include "comm/comm.h"
@@ -56,9 +56,8 @@ static inline uint32_t mscc_pending_transfers(mscc_comm *comm, int peer) {
     return pending;
 }
 
-/* Of an engine that has its scratch: its GPU, and the most blocks of a kernel. */
+/* For an engine that has been set up: its hardware, and the most blocks of a kernel. */
 mscc_hardware mscc_cuda_hardware(const mscc_comm *comm, uint32_t *blocks);
 
-/* Frees what destroyed communicators had to leave behind, as far as no pending call is in the way.
- */
+/* Frees what destroyed communicators had to leave behind, unless a pending call is in the way. */
 void mscc_cuda_settle(void);

@@ -48,8 +48,8 @@ typedef enum mscc_status {
 /* The message of this thread's latest failure. Valid until its next one. */
 MSCC_API const char *mscc_last_error(void);
 
-/* Writes this process's latest calls, oldest first, and the verdicts of its failed communicators.
- * As with snprintf, the result is the length of the whole text, which is cut to `capacity`. */
+/* Writes this process's latest calls, oldest first, and the errors of its failed communicators. As
+ * with snprintf, the result is the length of the whole text, which is cut to `capacity`. */
 MSCC_API size_t mscc_dump(char *text, size_t capacity);
 
 /* For a SIGINT handler: async-signal-safe. Each wait for a peer that has begun by now, on the host
@@ -140,8 +140,8 @@ typedef struct mscc_comm_options {
 
     /* What messages call the communicator. They show its first 31 characters. */
     const char *name;
-    /* For a communicator within a larger job: each rank's number in the job, which messages then
-     * use. Creating it fails at once if another communicator has seen one of them die. */
+    /* For a communicator within a larger job: each rank's global rank, which messages then use.
+     * Creating it fails at once if another communicator has seen one of them die. */
     const int32_t *job_ranks;
 
     /* For a group that spans nodes. A process takes the network interface that routes to the
@@ -407,7 +407,7 @@ MSCC_API mscc_status mscc_comm_set_selector(mscc_comm *comm, mscc_selector selec
 
 MSCC_API void mscc_set_last_error(const char *text);
 
-/* Reads a plan (docs/plans.md) from a file or from memory, and proves it. It stays loaded, and
+/* Reads a plan (docs/plans.md) from a file or from memory, and verifies it. It stays loaded, and
  * loading it again gives the same algorithm. Messages call the text `origin`, which may be NULL. */
 MSCC_API mscc_status mscc_plan_load(const char *path, const mscc_algorithm **out);
 MSCC_API mscc_status mscc_plan_parse(const char *text, size_t bytes, const char *origin,
@@ -503,7 +503,7 @@ typedef int (*mscc_failure_handler)(void *context, mscc_status status, const cha
 MSCC_API void mscc_comm_set_failure_handler(mscc_comm *comm, mscc_failure_handler handler,
                                             void *context);
 
-/* Once streams have been let go on, later failures of their communicator hold them no more. This
+/* Once its streams have been released, a communicator's later failures no longer hold them. This
  * undoes that, for a program that is about to replay a graph. */
 MSCC_API void mscc_hold_streams_again(void);
 
@@ -512,7 +512,7 @@ MSCC_API void mscc_hold_streams_again(void);
 MSCC_API void mscc_begin_launch(void);
 MSCC_API void mscc_end_launch(void);
 
-/* Peers are told of the communicators that end from now on that this process has exited. */
+/* Communicators that end from now on tell their peers that this process has exited. */
 MSCC_API void mscc_announce_exit(void);
 
 /* Where else to look for a relative MSCC_PLANS or MSCC_TUNING. The default is the working directory
@@ -522,13 +522,13 @@ MSCC_API void mscc_set_start_folder(const char *path);
 /* ---- The channel cache and counters ---------------------------------------------------------- */
 
 /* Large collectives are zero-copy on memory that peers have mapped. A mapping keeps memory
- * allocated, so peers map only what the library will hear the end of: memory from mscc_alloc, and
- * that of the allocators below. Any other memory gives the same results, through scratch. */
+ * allocated, so peers map only what the library will see freed: memory from mscc_alloc, and that of
+ * the allocators below. Any other memory gives the same results, through scratch. */
 
 /* Has the calls of cudaMalloc and cudaFree in one loaded library pass through libmscc from now on.
  * `library` is its soname, or NULL for the program, and it must use the shared CUDA runtime. Its
- * allocations are then mapped while a graph has them, or a buffer in them is registered or keeps
- * coming. cudaFree waits until peers have unmapped one. If a peer's kernel is waiting for this
+ * allocations are then mapped while a graph has them, or a buffer in them is registered or used
+ * repeatedly. cudaFree waits until peers have unmapped one. If a peer's kernel is waiting for this
  * process it returns at once instead, and the memory is freed later. */
 MSCC_API mscc_status mscc_hook_allocator(const char *library);
 

@@ -37,7 +37,7 @@ typedef int ncclRedOp_t;
 enum { NCCL_BUILT_IN_OPS = 5, NCCL_NO_COLOR = -1, NCCL_UNSET = INT_MIN };
 enum { NCCL_SCALAR_ON_DEVICE, NCCL_SCALAR_ON_HOST };
 
-/* Structs that can grow begin so. */
+/* The first fields of every struct that can grow. */
 typedef struct nccl_stamp {
     size_t size;
     unsigned magic, version;
@@ -45,7 +45,7 @@ typedef struct nccl_stamp {
 
 #define NCCL_MAGIC 0xcafebeefu
 
-/* As far as it has anything but tuning. */
+/* Only the leading fields; the rest are tuning. */
 typedef struct ncclConfig_t {
     nccl_stamp stamp;
     int blocking;
@@ -66,7 +66,7 @@ typedef struct ncclCollConfig_t {
     void *launch_event;
 } ncclCollConfig_t;
 
-/* As far as it has anything but capabilities. */
+/* Only the leading fields; the rest are capabilities. */
 typedef struct ncclCommProperties_t {
     nccl_stamp stamp;
     int rank, size, device, nvml_device;

@@ -68,7 +68,7 @@ static ncclResult_t read_op(nccl_call *call, ncclDataType_t dtype, ncclRedOp_t o
 
 /* ---- Calls ----------------------------------------------------------------------------------- */
 
-/* All of it is tuning, but for two demands. */
+/* All of it is tuning, which is ignored, except for two requirements that we must refuse. */
 static ncclResult_t check_config(const ncclCollConfig_t *given, const char *function) {
     ncclCollConfig_t config = {0};
     NCCL_TRY(nccl_read_stamped(&config, sizeof config, given));

@@ -74,7 +74,7 @@ NCCL_API ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 NCCL_ALIAS(ncclCommFinalize);
 
 /* The handle stays good while calls are pending, so that another thread can still abort them. A
- * failure that the program has not been told of is this one's. */
+ * failure that the program has not been told of is returned here. */
 NCCL_API ncclResult_t ncclCommDestroy(ncclComm_t handle) {
     if (!handle) return ncclSuccess;
     NCCL_HOLD(comm, handle, __func__);

@@ -16,20 +16,19 @@ NCCL_ALIAS(ncclGetUniqueId);
 /* Sets up the GPU too, so that no later call waits for a peer. */
 static ncclResult_t join(nccl_job *job) {
     nccl_comm *comm = job->made;
-    const nccl_config *wanted_config = &comm->wanted_config;
-    const bool by_address = *wanted_config->address && !job->parent;
+    const nccl_config *wanted = &comm->wanted;
+    const bool by_address = *wanted->address && !job->parent;
     const char *defaults[NCCL_MOST_DEFAULTS] = {0};
-    for (size_t i = 0; *wanted_config->defaults[i]; i++) defaults[i] = wanted_config->defaults[i];
-    const mscc_comm_options options = {
-        .struct_size = sizeof options,
-        .rank = comm->rank,
-        .world_size = comm->size,
-        .id = by_address ? NULL : (const mscc_unique_id *)&job->id,
-        .address = by_address ? wanted_config->address : NULL,
-        .name = wanted_config->name,
-        .host_id = *wanted_config->host_id ? wanted_config->host_id : NULL,
-        .defaults = defaults,
-        .cancel = (const int *)&comm->aborted};
+    for (size_t i = 0; *wanted->defaults[i]; i++) defaults[i] = wanted->defaults[i];
+    const mscc_comm_options options = {.struct_size = sizeof options,
+                                       .rank = comm->rank,
+                                       .world_size = comm->size,
+                                       .id = by_address ? NULL : (const mscc_unique_id *)&job->id,
+                                       .address = by_address ? wanted->address : NULL,
+                                       .name = wanted->name,
+                                       .host_id = *wanted->host_id ? wanted->host_id : NULL,
+                                       .defaults = defaults,
+                                       .cancel = (const int *)&comm->aborted};
     mscc_comm *core = NULL;
     comm->is_joining = true;
     const mscc_status status = mscc_comm_create(&options, &core);
@@ -65,13 +64,13 @@ static ncclResult_t init(const char *function, ncclComm_t *out, int size, const 
         return nccl_fail(ncclInvalidArgument, "%s: there is no rank %d among %d", function, rank,
                          size);
     }
-    nccl_config wanted_config;
+    nccl_config wanted;
     nccl_job job = {.run = join, .id = *id};
     nccl_introduce();
-    NCCL_TRY(nccl_read_config(config, &wanted_config));
-    if (device != CURRENT_DEVICE) *wanted_config.address = '\0'; /* all ranks are in this process */
+    NCCL_TRY(nccl_read_config(config, &wanted));
+    if (device != CURRENT_DEVICE) *wanted.address = '\0'; /* all ranks are in this process */
     if (device == CURRENT_DEVICE) NCCL_TRY(nccl_result_of(mscc_current_device(&device)));
-    NCCL_TRY(nccl_comm_new(device, &wanted_config, &job.made));
+    NCCL_TRY(nccl_comm_new(device, &wanted, &job.made));
     job.made->rank = rank;
     job.made->size = size;
     return start_making(job, out);
@@ -88,7 +87,7 @@ NCCL_API ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUni
 }
 NCCL_ALIAS(ncclCommInitRankConfig);
 
-/* One meeting serves a group of any size, so the other ids go unused. */
+/* One bootstrap root serves a group of any size, so the other ids go unused. */
 NCCL_API ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int size, int rank, int count,
                                                const ncclUniqueId *ids,
                                                const ncclConfig_t *config) {
@@ -137,7 +136,7 @@ typedef struct claim {
     int32_t color, key;
 } claim;
 
-/* All ranks learn each other's claims, and then the ids that the first of each color has made. */
+/* All ranks exchange colors and keys, and then the id that each color's first rank has made. */
 static ncclResult_t agree_on_split(nccl_job *job, claim *claims, ncclUniqueId *ids) {
     nccl_comm *parent = job->parent;
     const int own = parent->rank;
@@ -180,10 +179,10 @@ static ncclResult_t start_split(ncclComm_t handle, int color, int key, ncclComm_
     if (!out) return nccl_fail(ncclInvalidArgument, "ncclCommSplit: newcomm is NULL");
     *out = NULL;
     NCCL_TRY(nccl_comm_check_open(parent, "ncclCommSplit"));
-    nccl_config wanted_config = parent->wanted_config;
+    nccl_config wanted = parent->wanted;
     nccl_job job = {.run = split, .color = color, .key = key};
-    if (config) NCCL_TRY(nccl_read_config(config, &wanted_config));
-    if (color != NCCL_NO_COLOR) NCCL_TRY(nccl_comm_new(parent->device, &wanted_config, &job.made));
+    if (config) NCCL_TRY(nccl_read_config(config, &wanted));
+    if (color != NCCL_NO_COLOR) NCCL_TRY(nccl_comm_new(parent->device, &wanted, &job.made));
     job.parent = nccl_comm_hold(parent);
     return job.made ? start_making(job, out) : nccl_start_job(job);
 }

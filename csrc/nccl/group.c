@@ -102,7 +102,7 @@ static ncclResult_t run_jobs(nccl_job *jobs) {
     ncclResult_t outcome = ncclSuccess;
     nccl_job *awaited = NULL;
     for (nccl_job *job; (job = jobs);) {
-        const bool waits = !job->made || job->parent || job->made->wanted_config.blocking;
+        const bool waits = !job->made || job->parent || job->made->wanted.blocking;
         pthread_t thread;
         jobs = job->next;
         if (!start_thread(job, waits ? run_awaited : run_in_background, &thread)) {

@@ -37,8 +37,7 @@ static inline bool nccl_is_transfer(const nccl_call *call) {
 }
 
 /* Something that waits for other ranks. Those of a group run side by side, each on a thread, since
- * they may be for ranks that wait for each other. Those of one parent take turns, in their order.
- */
+ * they may be for ranks that wait for each other. Those of one parent run one after another. */
 typedef struct nccl_job {
     ncclResult_t (*run)(struct nccl_job *job);
     nccl_comm *made, *parent; /* held; either may be NULL */
@@ -53,7 +52,7 @@ typedef struct nccl_job {
 
 ncclResult_t nccl_start_call(const nccl_call *call);
 
-/* Takes over the job's holds, and records its result as the creation of `made`. Unless that is
+/* Takes over the job's references, and records its result as the creation of `made`. Unless that is
  * blocking, it goes on in the background, and the result here is ncclInProgress. */
 ncclResult_t nccl_start_job(nccl_job job);
 

@@ -15,11 +15,11 @@ static nccl_comm *comms;
 static uintptr_t comms_made;
 static unsigned items_made;
 
-ncclResult_t nccl_comm_new(int device, const nccl_config *wanted_config, nccl_comm **out) {
+ncclResult_t nccl_comm_new(int device, const nccl_config *wanted, nccl_comm **out) {
     nccl_comm *comm = calloc(1, sizeof *comm);
     if (!comm) return nccl_fail_memory();
     comm->device = device;
-    comm->wanted_config = *wanted_config;
+    comm->wanted = *wanted;
     comm->creation = ncclInProgress;
     comm->refcount = 2;
     pthread_mutex_lock(&lock);

@@ -19,23 +19,23 @@ typedef struct nccl_item {
 typedef struct nccl_comm {
     ncclComm_t handle;
     int device;
-    nccl_config wanted_config;
+    nccl_config wanted;
     atomic_int rank, size;
-    _Atomic(mscc_comm *) core;     /* NULL until the ranks have met */
+    _Atomic(mscc_comm *) core;     /* NULL until the bootstrap is over */
     _Atomic ncclResult_t creation; /* ncclInProgress, and then how it ended */
     nccl_message failure;          /* written before that */
     atomic_int aborted;
     atomic_bool finalized, is_joining;
-    atomic_bool has_told; /* the program that the core has failed */
+    atomic_bool has_told; /* the program has been told that the core has failed */
 
     /* Under the lock of handles.c. */
     struct nccl_comm *next;
-    int refcount; /* the list of handles is one */
+    int refcount; /* the list of handles holds one */
     struct nccl_entry *entries;
 } nccl_comm;
 
-/* Both give the caller a hold. `function` is for the message. */
-ncclResult_t nccl_comm_new(int device, const nccl_config *wanted_config, nccl_comm **comm);
+/* Both give the caller a reference. `function` is for the message. */
+ncclResult_t nccl_comm_new(int device, const nccl_config *wanted, nccl_comm **comm);
 ncclResult_t nccl_comm_find(ncclComm_t handle, const char *function, nccl_comm **comm);
 
 nccl_comm *nccl_comm_hold(nccl_comm *comm);
@@ -43,7 +43,7 @@ nccl_comm *nccl_comm_hold(nccl_comm *comm);
 /* The last one destroys it. Accepts NULL. */
 void nccl_comm_release(nccl_comm *comm);
 
-/* Its handle is no longer good. The caller has a hold. */
+/* Its handle is no longer good. The caller holds a reference. */
 void nccl_comm_retire(nccl_comm *comm);
 
 /* Whether calls can be made on it. */

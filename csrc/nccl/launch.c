@@ -46,12 +46,12 @@ static ncclResult_t launch_one(const nccl_call *call, void *stream) {
     return nccl_comm_result(call->comm, submit(call, &options));
 }
 
-/* A call of a group, and its place there. */
+/* A call of a group, and its position in the launch order. */
 typedef struct entry {
     const nccl_call *call;
     uint64_t hash;             /* of its communicator */
     size_t turn;               /* how many go to its GPU before it */
-    const struct entry *first; /* of its communicator's, whose stream they all go to */
+    const struct entry *first; /* its communicator's first call, whose stream all use */
     bool is_last;
 } entry;
 
@@ -66,8 +66,8 @@ static int compare_comms(const void *first, const void *second) {
     return by_rank != 0 ? by_rank : COMPARE(one->call, other->call);
 }
 
-/* GPUs take turns. Otherwise one's kernels could fill its queue, and block this thread, while they
- * wait for those that it has yet to launch on another. */
+/* Launches go round the GPUs. Otherwise one's kernels could fill its queue, and block this thread,
+ * while they wait for those that it has yet to launch on another. */
 static int compare_turns(const void *first, const void *second) {
     const entry *one = *(const entry *const *)first, *other = *(const entry *const *)second;
     return one->turn != other->turn ? COMPARE(one->turn, other->turn) : COMPARE(one, other);

@@ -23,7 +23,7 @@ static void hook_allocators(void) {
 }
 
 /* The real function looks in its caller's RUNPATH, and finds that caller by the return address. So
- * this one must end in a jump. */
+ * this one must end in a tail call. */
 #if __has_attribute(musttail)
 #define ENDS_IN_A_JUMP
 #define JUMP __attribute__((musttail)) return

@@ -16,8 +16,8 @@ NCCL_API ncclResult_t ncclMemFree(void *data) {
 }
 NCCL_ALIAS(ncclMemFree);
 
-static ncclResult_t reg_mr(const char *function, ncclComm_t handle, nccl_kind kind, void *buffer,
-                           size_t bytes, void **out) {
+static ncclResult_t register_buffer(const char *function, ncclComm_t handle, nccl_kind kind,
+                                    void *buffer, size_t bytes, void **out) {
     NCCL_HOLD(comm, handle, function);
     if (!out)
         return nccl_fail(ncclInvalidArgument, "%s: the place for the handle is NULL", function);
@@ -45,7 +45,7 @@ static ncclResult_t look_up(const char *function, ncclComm_t handle, nccl_kind k
 }
 
 NCCL_API ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, size_t bytes, void **out) {
-    return reg_mr(__func__, comm, NCCL_REGISTRATION, buffer, bytes, out);
+    return register_buffer(__func__, comm, NCCL_REGISTRATION, buffer, bytes, out);
 }
 NCCL_ALIAS(ncclCommRegister);
 
@@ -57,7 +57,7 @@ NCCL_ALIAS(ncclCommDeregister);
 NCCL_API ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes,
                                              void **window, int flags) {
     (void)flags;
-    return reg_mr(__func__, comm, NCCL_WINDOW, buffer, bytes, window);
+    return register_buffer(__func__, comm, NCCL_WINDOW, buffer, bytes, window);
 }
 NCCL_ALIAS(ncclCommWindowRegister);
 

@@ -44,7 +44,7 @@ ncclResult_t nccl_result_of(mscc_status status) {
         return nccl_fail(status == MSCC_ERR_ARGUMENT ? ncclInvalidArgument : ncclInvalidUsage, "%s",
                          mscc_last_error());
     }
-    keep(mscc_last_error()); /* the library prints a communicator's group's error itself */
+    keep(mscc_last_error()); /* the library prints the group's error itself */
     switch (status) {
         case MSCC_ERR_CUDA: return ncclUnhandledCudaError;
         case MSCC_ERR_SYSTEM:
@@ -67,13 +67,13 @@ ncclResult_t nccl_read_stamped(void *known, size_t size, const void *given) {
 }
 
 NCCL_API const char *ncclGetLastError(ncclComm_t comm) {
-    static _Thread_local nccl_message imported;
+    static _Thread_local nccl_message copy;
     (void)comm;
     if (*own.text) return own.text;
     pthread_mutex_lock(&lock);
-    imported = latest;
+    copy = latest;
     pthread_mutex_unlock(&lock);
-    return imported.text;
+    return copy.text;
 }
 NCCL_ALIAS(ncclGetLastError);
 

@@ -57,14 +57,13 @@ static long long number_of(const char *name, long long least, long long most, lo
     return usual;
 }
 
-static void hints(nccl_config *wanted_config, const char *setting, const char *value) {
+static void add_default(nccl_config *wanted, const char *setting, const char *value) {
     size_t count = 0;
-    while (*wanted_config->defaults[count]) count++;
-    snprintf(wanted_config->defaults[count], sizeof wanted_config->defaults[count], "%s=%s",
-             setting, value);
+    while (*wanted->defaults[count]) count++;
+    snprintf(wanted->defaults[count], sizeof wanted->defaults[count], "%s=%s", setting, value);
 }
 
-static void read_numbers(const ncclConfig_t *config, nccl_config *wanted_config) {
+static void read_numbers(const ncclConfig_t *config, nccl_config *wanted) {
     const struct {
         const char *variable, *setting;
         long long least, most, floor, usual;
@@ -79,37 +78,36 @@ static void read_numbers(const ncclConfig_t *config, nccl_config *wanted_config)
             number_of(rows[i].variable, rows[i].least, rows[i].most, rows[i].usual);
         char text[24];
         snprintf(text, sizeof text, "%lld", value < rows[i].floor ? rows[i].floor : value);
-        hints(wanted_config, rows[i].setting, text);
+        add_default(wanted, rows[i].setting, text);
     }
 }
 
-static void read_switches(const ncclConfig_t *config, nccl_config *wanted_config) {
+static void read_switches(const ncclConfig_t *config, nccl_config *wanted) {
     const char *net = *text_of("NCCL_NET") || !config->net ? text_of("NCCL_NET") : config->net;
     if (number_of("NCCL_IB_DISABLE", 0, INT_MAX, 0) || is_word(net, "Socket")) {
-        hints(wanted_config, "MSCC_NET", "tcp");
+        add_default(wanted, "MSCC_NET", "tcp");
     } else if (is_word(net, "IB")) {
-        hints(wanted_config, "MSCC_NET", "verbs");
+        add_default(wanted, "MSCC_NET", "verbs");
     }
     if (number_of("NCCL_P2P_DISABLE", 0, INT_MAX, 0))
-        hints(wanted_config, "MSCC_PEER_ACCESS", "off");
-    if (log_level()) hints(wanted_config, "MSCC_LOG_LEVEL", log_level());
-    wanted_config->blocking = number_of("NCCL_COMM_BLOCKING", 0, 1, config->blocking != 0);
+        add_default(wanted, "MSCC_PEER_ACCESS", "off");
+    if (log_level()) add_default(wanted, "MSCC_LOG_LEVEL", log_level());
+    wanted->blocking = number_of("NCCL_COMM_BLOCKING", 0, 1, config->blocking != 0);
 }
 
-ncclResult_t nccl_read_config(const ncclConfig_t *given, nccl_config *wanted_config) {
+ncclResult_t nccl_read_config(const ncclConfig_t *given, nccl_config *wanted) {
     ncclConfig_t config = {.blocking = NCCL_UNSET, .traffic_class = NCCL_UNSET};
     NCCL_TRY(nccl_read_stamped(&config, sizeof config, given));
     if (config.blocking != NCCL_UNSET && config.blocking != 0 && config.blocking != 1) {
         return nccl_fail(ncclInvalidArgument, "config.blocking is %d; it must be 0 or 1",
                          config.blocking);
     }
-    memset(wanted_config, 0, sizeof *wanted_config);
-    snprintf(wanted_config->name, sizeof wanted_config->name, "%s", config.name ? config.name : "");
-    snprintf(wanted_config->address, sizeof wanted_config->address, "%s", text_of("NCCL_COMM_ID"));
+    memset(wanted, 0, sizeof *wanted);
+    snprintf(wanted->name, sizeof wanted->name, "%s", config.name ? config.name : "");
+    snprintf(wanted->address, sizeof wanted->address, "%s", text_of("NCCL_COMM_ID"));
     if (!*text_of("MSCC_HOST_ID"))
-        snprintf(wanted_config->host_id, sizeof wanted_config->host_id, "%s",
-                 text_of("NCCL_HOSTID"));
-    read_numbers(&config, wanted_config);
-    read_switches(&config, wanted_config);
+        snprintf(wanted->host_id, sizeof wanted->host_id, "%s", text_of("NCCL_HOSTID"));
+    read_numbers(&config, wanted);
+    read_switches(&config, wanted);
     return ncclSuccess;
 }

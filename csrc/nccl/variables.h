@@ -15,7 +15,7 @@ typedef struct nccl_config {
 } nccl_config;
 
 /* `config` may be NULL. */
-ncclResult_t nccl_read_config(const ncclConfig_t *config, nccl_config *wanted_config);
+ncclResult_t nccl_read_config(const ncclConfig_t *config, nccl_config *wanted);
 
 /* Whether warnings are printed. */
 bool nccl_warns(void);

@@ -1,11 +1,11 @@
-/* The allocations whose end we will hear of, and which of them are worth exporting. */
+/* The allocations whose freeing we will be told of, and which of them are worth exporting. */
 #include <search.h>
 #include <stdlib.h>
 
 #include "regcache/internal.h"
 
 enum {
-    /* Closing a cudaMalloc mapping drains the peer's GPU, which takes this many calls to earn. */
+    /* Closing a cudaMalloc mapping drains the peer's GPU. It takes this many calls to pay off. */
     WORTHWHILE_USES = 16,
     FORGIVEN_WASTES = 3,
     MOST_WASTES = 12,
@@ -98,7 +98,7 @@ static bool is_needed(const allocation *known) {
     return kept != NULL;
 }
 
-/* Twice, and ever more often where buffers keep going soon after they were exported. */
+/* Two uses, and exponentially more where buffers keep being freed soon after their export. */
 static uint64_t uses_to_export(const allocation *known) {
     return 2ull << MSCC_MAX_OF(known->wastes - FORGIVEN_WASTES, 0);
 }
@@ -315,7 +315,7 @@ static buffer *buffer_of_graph(const lookup *self, allocation *known) {
 }
 
 /* A peer cannot close such a mapping while its kernel waits for us, so only memory that will stay
- * in use gets one: that of a graph, or a buffer that keeps coming. */
+ * in use gets one: that of a graph, or a buffer that is used repeatedly. */
 static void export_whole(const lookup *self, allocation *known, uint64_t address, uint64_t bytes) {
     buffer *used = buffer_of(self, known, address, bytes);
     if (!used && self->captured) used = buffer_of_graph(self, known);
@@ -327,7 +327,7 @@ static void export_whole(const lookup *self, allocation *known, uint64_t address
     if (used->is_long_lived) mscc_export_page(self->comm, &known->export, &known->extent, 0);
 }
 
-/* Pages can be taken back at any time, so any that comes again is worth it. */
+/* Pages can be revoked at any time, so any page that is used again is worth exporting. */
 static void export_pages(const lookup *self, allocation *known, mscc_pages pages) {
     for (uint64_t i = pages.first; i < pages.end; i++) {
         page *each = &known->pages[i];
@@ -338,7 +338,7 @@ static void export_pages(const lookup *self, allocation *known, mscc_pages pages
     }
 }
 
-static uint32_t name_range(lookup *self, const void *data, uint64_t bytes) {
+static uint32_t ref_of_range(lookup *self, const void *data, uint64_t bytes) {
     const uint64_t address = (uint64_t)data;
     allocation *known = find_checked(self, address);
     /* With no event after each replay, we could not tell when a mapping may be closed. */
@@ -366,11 +366,11 @@ void mscc_cache_name_routes(mscc_comm *comm, mscc_cache_request *request, mscc_c
     if (request->serial == 0) request->serial = ++table.requests;
     MSCC_FOR_RANKS (peer, call->simple_sends & peers) {
         mscc_route *route = &call->route[peer];
-        route->send_ref = name_range(&self, route->send, route->send_bytes);
+        route->send_ref = ref_of_range(&self, route->send, route->send_bytes);
     }
     MSCC_FOR_RANKS (peer, call->pattern == MSCC_RSAG ? call->simple_recvs & peers : 0) {
         mscc_route *route = &call->route[peer];
-        route->recv_ref = name_range(&self, route->recv, route->recv_bytes);
+        route->recv_ref = ref_of_range(&self, route->recv, route->recv_bytes);
     }
     for (int i = 0; i < self.count; i++) ++*(self.missed[i] ? &table.misses : &table.hits);
     mscc_unlock();

@@ -98,9 +98,9 @@ static mscc_slot *slot_for(const mscc_export *export, mscc_share *share, mscc_pa
     return added;
 }
 
-/* Eager calls wander over a paged allocation. They all use one slot, which needs no page, and get
- * it only if their own pages are mapped by now. A graph gets a slot for just its pages, which can
- * be filled in later and be withdrawn when they go. */
+/* Eager calls use varying parts of a paged allocation. They share one slot, which needs no page,
+ * and get it only if their own pages are mapped by now. A graph gets a slot for just its pages,
+ * which can be filled in later, and is cleared when they are unmapped. */
 uint32_t mscc_export_ref(mscc_export *export, const mscc_comm *comm, mscc_pages pages,
                          bool captured) {
     mscc_share *share = mscc_share_find(export, comm);
@@ -203,7 +203,7 @@ static mscc_status make_handle(const mscc_extent *extent, uint64_t page, mscc_ha
     return mscc_cache_gpu->whole->export_handle(extent->device, &whole, handle);
 }
 
-/* The share that still stands by a request or its answer, if any does. */
+/* The share that is still waiting for this request or its answer, or NULL. */
 static mscc_share *share_awaiting(const mscc_export *export, const mscc_comm *comm, uint64_t page,
                                   uint64_t ticket) {
     mscc_share *share = mscc_share_find(export, comm);

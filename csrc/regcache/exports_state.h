@@ -34,7 +34,7 @@ typedef struct mscc_shared_page {
     bool is_wanted;
 } mscc_shared_page;
 
-/* An export within one communicator. */
+/* An export's state within one communicator. */
 typedef struct mscc_share {
     struct mscc_share *next;
     mscc_comm *comm;

@@ -22,7 +22,7 @@ static int hooked_malloc(void **data, size_t bytes) {
     return error;
 }
 
-/* Without memory for the note, the allocation is lost rather than freed under a mapping. */
+/* If this runs out of memory, the allocation is leaked rather than freed under a mapping. */
 static void defer(void *data, int device) {
     deferred_free *added = malloc(sizeof *added);
     if (!added) return;

@@ -8,7 +8,7 @@
 
 #define URGENT_FOR (2000 * MSCC_MS) /* an owner that still waits says so again by then */
 #define LONG_STALL (500 * MSCC_MS)
-#define FRESH_AFTER (25 * MSCC_MS) /* over a tick: a sighting may be of a wait that has ended */
+#define FRESH_AFTER (25 * MSCC_MS) /* over a tick: a wait seen earlier may have ended */
 
 typedef struct user {
     struct user *next;
@@ -48,7 +48,7 @@ static bool is_unwanted(const import *self) {
     return self->is_revoked || !self->users || mscc_link_is_lost(self->owner);
 }
 
-/* All of them, for NULL. */
+/* NULL removes all users. */
 static void remove_user(import *self, const mscc_comm *comm) {
     for (user **at = &self->users, *entry; (entry = *at);) {
         if (comm && entry->comm != comm) {
@@ -73,30 +73,28 @@ static bool add_user(import *self, const mscc_comm *comm) {
 
 /* ---- Mapping --------------------------------------------------------------------------------- */
 
-static mscc_status open_import(import *self, const mscc_map_request *hints) {
+static mscc_status open_import(import *self, const mscc_map_request *map) {
     mscc_extent *extent = &self->extent;
-    if (extent->is_paged)
-        return mscc_cache_gpu->reserve(extent->device, hints->bytes, &extent->base);
-    return mscc_cache_gpu->whole->import_handle(extent->device, &hints->handle, self->is_own,
+    if (extent->is_paged) return mscc_cache_gpu->reserve(extent->device, map->bytes, &extent->base);
+    return mscc_cache_gpu->whole->import_handle(extent->device, &map->handle, self->is_own,
                                                 &extent->base);
 }
 
 /* Unlocks. */
-static mscc_status add_import(mscc_link *owner, const mscc_map_request *hints, int device,
+static mscc_status add_import(mscc_link *owner, const mscc_map_request *map, int device,
                               import **out) {
-    const bool is_paged = hints->page_bytes != 0;
-    const mscc_extent extent = {0, hints->bytes, hints->page_bytes ?: hints->bytes, device,
-                                is_paged};
+    const bool is_paged = map->page_bytes != 0;
+    const mscc_extent extent = {0, map->bytes, map->page_bytes ?: map->bytes, device, is_paged};
     mscc_address own;
     MSCC_TRY(mscc_service_start(&own));
     import *added = calloc(1, sizeof *added + mscc_page_count(&extent) * sizeof(bool));
     if (!added) return mscc_fail_errno("map a peer's memory");
-    added->export = hints->export;
-    added->process = hints->process;
+    added->export = map->export;
+    added->process = map->process;
     added->extent = extent;
-    added->is_own = !is_paged && hints->process == own.process;
+    added->is_own = !is_paged && map->process == own.process;
     mscc_unlock();
-    const mscc_status status = open_import(added, hints);
+    const mscc_status status = open_import(added, map);
     mscc_lock();
     if (status != MSCC_OK) {
         free(added);
@@ -113,18 +111,18 @@ static uint64_t address_of(const import *self, uint64_t page) {
 }
 
 /* Unlocks. */
-static mscc_status map_page(import *self, const mscc_map_request *hints) {
-    if (hints->bytes != self->extent.bytes ||
-        self->extent.page_bytes != (hints->page_bytes ?: hints->bytes))
+static mscc_status map_page(import *self, const mscc_map_request *map) {
+    if (map->bytes != self->extent.bytes ||
+        self->extent.page_bytes != (map->page_bytes ?: map->bytes))
         return mscc_fail(MSCC_ERR_PEER, "its owner has changed its size");
-    if (!self->extent.is_paged || self->is_mapped[hints->page]) return MSCC_OK;
+    if (!self->extent.is_paged || self->is_mapped[map->page]) return MSCC_OK;
     self->is_busy = true;
     mscc_unlock();
     const mscc_status status = mscc_cache_gpu->map_page(
-        self->extent.device, address_of(self, hints->page), hints->page_bytes, &hints->handle);
+        self->extent.device, address_of(self, map->page), map->page_bytes, &map->handle);
     mscc_lock();
     self->is_busy = false;
-    self->is_mapped[hints->page] = status == MSCC_OK;
+    self->is_mapped[map->page] = status == MSCC_OK;
     self->mapped_pages += status == MSCC_OK;
     return status;
 }
@@ -136,23 +134,23 @@ static const mscc_comm *addressee(const mscc_message *message) {
 }
 
 static void serve_map(mscc_link *owner, const mscc_message *message) {
-    const mscc_map_request *hints = &message->map;
+    const mscc_map_request *map = &message->map;
     const mscc_comm *comm = addressee(message);
     if (!comm) return;
     mscc_message answer = {.kind = MSCC_MAPPED,
                            .from = (uint32_t)comm->rank,
-                           .to = hints->comm,
-                           .mapped = {hints->export, hints->page, hints->ticket, 0}};
+                           .to = map->comm,
+                           .mapped = {map->export, map->page, map->ticket, 0}};
     const int device = mscc_cache_device_of(comm);
     import *found = NULL;
     FOR_IMPORTS (each) {
-        if (each->owner == owner && each->export == hints->export &&
-            each->extent.device == device && !each->is_closing) {
+        if (each->owner == owner && each->export == map->export && each->extent.device == device &&
+            !each->is_closing) {
             found = each;
         }
     }
-    mscc_status status = found ? MSCC_OK : add_import(owner, hints, device, &found);
-    if (status == MSCC_OK) status = map_page(found, hints);
+    mscc_status status = found ? MSCC_OK : add_import(owner, map, device, &found);
+    if (status == MSCC_OK) status = map_page(found, map);
     if (status != MSCC_OK) {
         mscc_log(MSCC_LOG_INFO, "a peer's allocation stays on the staged path: %s",
                  mscc_last_error());

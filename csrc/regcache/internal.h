@@ -63,7 +63,7 @@ typedef enum mscc_urgency {
     MSCC_AS_CUDA_FREE, /* the same, after this process's own calls, however long they take */
 } mscc_urgency;
 
-/* Waits for that to end, and says whether it has. `base` may be 0 for all allocations. Unlocks. */
+/* Waits until they do not, and returns whether that happened. `base` 0 means all. Unlocks. */
 bool mscc_exports_await(uint64_t base, mscc_urgency urgency);
 
 /* For the mapper: sends one request, if any is due. Unlocks. */

@@ -1,4 +1,4 @@
-/* The channel cache: which of the user's memory peers have mapped, for the direct family.
+/* The channel cache: which of the user's memory peers have mapped, for the direct algorithms.
  *
  * A mapping keeps its memory allocated, so memory is exported only if we will hear that it is
  * freed, and the export is revoked then. docs/architecture.md has the reasons.

@@ -1,5 +1,5 @@
-/* The owner takes memory back. First no kernel of its own may offer it any more, then peers are
- * told to unmap it, and it counts as mapped until all have answered. */
+/* The owner revokes memory. First its own kernels stop naming it in their peer pointers, then peers
+ * are told to unmap it, and it counts as mapped until all have answered. */
 #include <stdlib.h>
 
 #include "regcache/exports_state.h"

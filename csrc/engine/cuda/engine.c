@@ -1,4 +1,4 @@
-/* The life of CUDA engines, which may be longer than that of their communicators. */
+/* Creating and freeing CUDA engines, which may outlive their communicators. */
 #include "engine/cuda/engine.h"
 
 #include <stdlib.h>
@@ -14,7 +14,7 @@ static mscc_cuda_engine *engines, *remains;
 static uint64_t counts_of_freed[MSCC_ALGOS];
 static _Atomic pid_t owner; /* the child of a fork must keep away from CUDA, and from the lock */
 
-/* All but what the nodes of an unseen graph still use. */
+/* Releases all but what the nodes of an unseen (uncounted) graph may still use. */
 static void release_scratch(mscc_cuda_engine *engine) {
     for (int rank = 0; engine->transport && rank < MSCC_MAX_RANKS; rank++) {
         engine->transport->release(&engine->scratches[rank]);

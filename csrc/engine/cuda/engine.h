@@ -12,13 +12,13 @@
 #include "kernels/args/p2p.h"
 #include "proxy/proxy.h"
 
-/* This rank's end of the transfers with one peer in one direction. */
+/* This rank's end of a p2p link: the transfers with one peer in one direction. */
 typedef struct mscc_cuda_channel {
     struct mscc_cuda_channel *next;
     int peer;
     mscc_direction direction;
     mscc_status_block *status_block;
-    bool owns_status_blocks; /* its own is the first of an allocation */
+    bool owns_status_blocks; /* its status block starts a pool allocation */
     CUstream stream;
     const mscc_transport *transport;
     mscc_segment segment;
@@ -45,7 +45,7 @@ typedef struct mscc_cuda_engine {
     const mscc_module *module;
     CUstream stream;
     bool orphaned; /* its communicator is gone, but a kernel or a graph may still need its memory */
-    bool in_unseen_graphs; /* which `order` does not count */
+    bool in_unseen_graphs; /* captured in graphs that `order` does not count */
 
     /* Made by the first collective. The lock is held for each call. */
     pthread_mutex_t lock;
@@ -57,14 +57,13 @@ typedef struct mscc_cuda_engine {
     mscc_watchdog_entry watch;
     const mscc_transport *transport;
     mscc_segment scratches[MSCC_MAX_RANKS];
-    mscc_segment
-        stream_barriers[MSCC_MAX_RANKS]; /* in pinned host memory, where ranks take turns */
+    mscc_segment stream_barriers[MSCC_MAX_RANKS]; /* pinned; for time-sliced ranks */
 
-    /* By the first all-reduce through a switch, under the same lock: its scratch, or why not. */
+    /* Set by the first NVLS all-reduce, under the same lock: its scratch, or why there is none. */
     mscc_multicast multicast;
     char no_multicast[400];
 
-    /* Each is made by its first transfer. This lock is held for each batch. */
+    /* Each p2p link is made by its first transfer. This lock is held for each batch. */
     pthread_mutex_t transfers_lock;
     _Atomic(mscc_cuda_channel *) channels; /* only ever grows at its head */
     mscc_status_block *spare_status_blocks;
@@ -85,24 +84,24 @@ static inline mscc_launch mscc_launch_of(const mscc_comm *comm, mscc_kernel kern
                          0};
 }
 
-/* The communicator's engine, which is made on `gpu` if there is none. During a visit to it. */
+/* The communicator's engine, which is made on `gpu` if there is none. Under a device guard. */
 mscc_status mscc_cuda_engine_get(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_engine **engine);
 
 /* Whether no communicator, destroyed or not, has a call pending on `device`. Never waits for one.
  */
 bool mscc_cuda_device_is_idle(int device);
 
-/* Makes the scratch for collectives, together with all peers. During a visit. */
+/* Makes the scratch for collectives, together with all peers. Under a device guard. */
 mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
 
-/* These three are during a visit too. The second follows that set-up. */
+/* These three are under a device guard too. The second follows that set-up. */
 mscc_status mscc_cuda_open_port(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
 mscc_status mscc_cuda_set_up_net(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
-mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_lent_memory lent,
+mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_lent_memory memory,
                                    mscc_segment *segment);
 void mscc_cuda_release_net(mscc_cuda_net *net);
 
-/* The two halves of an all-reduce through a switch, during a visit. The first touches no stream. */
+/* The two phases of an NVLS all-reduce, under a device guard. The first touches no stream. */
 mscc_status mscc_switch_prepare(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
                                 const mscc_request *request, mscc_switch_call *step);
 mscc_status mscc_switch_enqueue(const mscc_comm *comm, mscc_cuda_engine *engine,

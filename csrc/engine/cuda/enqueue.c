@@ -21,17 +21,17 @@ typedef struct queue {
     mscc_cache_request buffers;
 } queue;
 
-/* `call` is the start of the kernel's argument. For `kernel`, MSCC_KERNELS has one chosen here. */
+/* `call` is the start of the kernel's argument. MSCC_KERNELS as `kernel` means: choose it here. */
 static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *call) {
     mscc_cuda_engine *engine = to->engine;
     mscc_launch launch = mscc_launch_of(to->comm, kernel, call->teams, to->stream);
     engine->launches++;
-    /* A kernel that starts early may read its weights at once, which a move may be writing. */
+    /* The next kernel, if it starts early, may read weights that a broadcast is writing. */
     call->overlaps = launch.overlap && call->reduces;
     MSCC_TRY(mscc_prelaunch(to->comm, call, &launch));
     if (kernel == MSCC_KERNELS) launch.kernel = mscc_kernel_for(call);
     MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));
-    /* One in bulk takes its ticket before it waits for the stream, and so has to be invited. */
+    /* A SIMPLE kernel takes its epoch before it waits for the stream: it needs the trigger. */
     const bool is_simple = kernel == MSCC_KERNELS && call->protocol == MSCC_SIMPLE;
     if (!call->captured || !launch.overlap || is_simple) return MSCC_OK;
     return mscc_add_pdl_edge(engine->module, to->stream, mscc_room_to_wait(engine));
@@ -40,13 +40,13 @@ static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *c
 static mscc_status enqueue_within(void *argument, const mscc_request *request) {
     queue *to = argument;
     mscc_select_context copy;
-    mscc_tiler plan =
+    mscc_tiler tiler =
         mscc_tiler_begin(mscc_select_context_for(&to->engine->context, request, &copy), request);
-    if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
-        MSCC_TRY(
-            mscc_copy_on_stream(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes, to->stream));
+    if (tiler.copy_to.bytes != 0 && tiler.copy_to.at != tiler.copy_from) {
+        MSCC_TRY(mscc_copy_on_stream(tiler.copy_to.at, tiler.copy_from, tiler.copy_to.bytes,
+                                     to->stream));
     }
-    for (mscc_call call; mscc_tiler_next(&plan, &call);) {
+    for (mscc_call call; mscc_tiler_next(&tiler, &call);) {
         call.captured = to->captured;
         if (call.may_map) mscc_cache_name_routes(to->comm, &to->buffers, &call);
         MSCC_TRY(launch_call(to, MSCC_KERNELS, &call));
@@ -89,7 +89,7 @@ static mscc_status enqueue_steps(queue *to, const mscc_request *request) {
                              : mscc_run_over_nodes(&step_ops, request);
 }
 
-/* From 1. Replays pass the host by, so from the first capture on only the GPU can count calls. */
+/* The call's number, from 1. The host does not see replays, so after any capture it is 0. */
 static uint64_t number_call(const mscc_comm *comm, const mscc_cuda_engine *engine) {
     if (!comm->internode) return engine->order.ever_captured ? 0 : engine->launches + 1;
     _Atomic uint64_t *entered = &comm->remote->entered[MSCC_CUDA];
@@ -104,8 +104,8 @@ static mscc_status get_ready(mscc_comm *comm, mscc_cuda_engine *engine, const ms
     return MSCC_OK;
 }
 
-/* Counting a graph slows its replays. It can be spared where an event follows each replay, and one
- * that comes after the group's end touches nothing but the state (see engine.c). */
+/* Counting a graph slows its replays. It is not needed where an event follows each replay, and a
+ * replay after the group's end touches nothing but the state (see engine.c). */
 static mscc_status note_graph(const queue *to) {
     mscc_cuda_engine *engine = to->engine;
     if (!to->captured) return MSCC_OK;
@@ -168,14 +168,14 @@ static mscc_status enqueue(queue *to, const mscc_gpu *gpu, const mscc_request *r
     return mscc_order_after(order, to->stream, to->captured);
 }
 
-/* Under the engine's lock. That a switch cannot be used is not final. */
+/* Under the engine's lock. A refusal to use NVLS does not fail the communicator. */
 static mscc_status submit(queue *to, const mscc_gpu *gpu, const mscc_request *request) {
     mscc_switch_call step, *through_switch = NULL;
     if (mscc_uses_switch(request->algo)) {
         MSCC_TRY(mscc_switch_prepare(to->comm, to->engine, gpu, request, &step));
         through_switch = &step;
     }
-    /* Set-up waits for peers and the user's functions may free memory, so those need the closer. */
+    /* Set-up waits for peers and users' functions may free memory: neither may block the closer. */
     const bool only_launches = to->engine->ready && !request->function && !request->run;
     if (only_launches) mscc_begin_launch();
     const mscc_status status = enqueue(to, gpu, request, through_switch);

@@ -25,9 +25,8 @@ static CUgraphNode kernel_before(CUgraphNode node, mscc_graph_edge *edge) {
     return count == 1 && edge->type == PROGRAMMATIC ? before[0] : NULL;
 }
 
-/* Of `node`, and of the run of kernels before it that may all be waiting together. 0 unless it is
- * ours.
- */
+/* The blocks of `node` and of the run of kernels before it that may all be waiting together. 0
+ * unless it is ours. */
 static uint32_t blocks_up_to(const mscc_module *module, CUgraphNode node) {
     uint32_t total = 0;
     for (uint32_t blocks; node && (blocks = blocks_of(module, node)) != 0;) {

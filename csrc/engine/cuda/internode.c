@@ -14,9 +14,9 @@
 /* Enough to keep a PCIe link busy. */
 enum { MOST_TEAMS = 16 };
 
-mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_lent_memory lent,
+mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_lent_memory memory,
                                    mscc_segment *segment) {
-    return mscc_pinned_shm.attach(gpu->ordinal, lent.bytes, lent.descriptor, segment);
+    return mscc_pinned_shm.attach(gpu->ordinal, memory.bytes, memory.descriptor, segment);
 }
 
 static mscc_status make_private(const mscc_gpu *gpu, size_t bytes, mscc_segment *segment) {
@@ -57,7 +57,7 @@ static bool make_net_buffers_in_gpu(const mscc_comm *comm, mscc_cuda_net *net, c
                                     mscc_lent_memory *net_buffers) {
     mscc_region region = {.on_gpu = true, .dma_buf = -1};
     if (!comm->settings.gpudirect || comm->internode->net->uses_sockets) return false;
-    /* Between two processors' PCIe trees a peer's accesses are slow, or do not work. */
+    /* Across two CPU sockets PCIe peer-to-peer access is slow, or does not work. */
     mscc_status status =
         net->nic_is_near
             ? mscc_cuda_create_for_nic(gpu, net->step_ops.layout.slots_bytes, &net->slots,

@@ -8,12 +8,12 @@
 typedef struct mscc_module {
     CUfunction functions[MSCC_KERNELS];
     int multiprocessors;
-    int resident_blocks; /* of any of them, on the whole GPU */
+    int resident_blocks; /* how many blocks of any of them fit on the GPU at once */
     int top_priority;
-    bool can_overlap; /* a launch with the end of the kernel before it, in graphs too */
+    bool can_overlap; /* programmatic dependent launch (PDL) works, in graphs too */
 } mscc_module;
 
-/* Loads every kernel now, during a visit to `gpu`: loading one later would wait for whatever is
+/* Loads every kernel now, under a device guard: loading one later would wait for whatever is
  * running, which may be a kernel of ours that waits for a peer. */
 mscc_status mscc_module_load(const mscc_gpu *gpu, const mscc_module **module);
 

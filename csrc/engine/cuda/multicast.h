@@ -1,4 +1,4 @@
-/* CUDA's multicast objects. All of this is during a visit to the GPU. */
+/* CUDA's multicast objects. All of this is under a device guard. */
 #pragma once
 
 #include "comm/comm.h"
@@ -19,21 +19,21 @@ typedef struct mscc_multicast {
     bool is_bound, is_mapped, holds_heap;
 } mscc_multicast;
 
-/* These two are collectives of the party, and fill a zeroed `made`, which needs releasing whatever
- * happens. If any rank cannot go on, all get MSCC_ERR_UNSUPPORTED and its reason. The first makes
- * zeroed memory of its own, and checks with data that the switch works; only after that has passed
- * may the second be called. */
+/* These two are collective over the local group, and fill a zeroed `made`, which needs releasing
+ * whatever happens. If any rank cannot go on, all get MSCC_ERR_UNSUPPORTED and its reason. The
+ * first makes zeroed memory of its own, and checks with data that the switch works; only after that
+ * has passed may the second be called. */
 mscc_status mscc_multicast_open(const mscc_local_group *group, size_t bytes, mscc_multicast *made);
 mscc_status mscc_multicast_bind(const mscc_local_group *group, void *data, size_t bytes,
                                 mscc_multicast *made);
 
-/* Makes a visit of its own. */
+/* Takes its own device guard. */
 void mscc_multicast_release(mscc_multicast *made);
 
 struct mscc_switch_binding {
-    mscc_switch_binding *next; /* among those of all ranks; under the service lock */
+    mscc_switch_binding *next; /* in mscc_comm.nvls_bindings; under the service lock */
     mscc_comm *comm;
-    uint64_t number; /* the same on all ranks, from 1; 0 if it is of only some */
+    uint64_t number; /* the same on all ranks, from 1; 0 if only some ranks are in it */
     mscc_multicast multicast;
 };
 

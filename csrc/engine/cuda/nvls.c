@@ -52,9 +52,9 @@ mscc_status mscc_switch_enqueue(const mscc_comm *comm, mscc_cuda_engine *engine,
         MSCC_MIN_OF(context.grid.waiting, (uint32_t)MSCC_SWITCH_TEAMS);
     context.layout.staging_slot = MSCC_SWITCH_TILE;
     context.algorithm = request->algo;
-    mscc_tiler plan = mscc_tiler_begin(&context, request);
-    if (mscc_is_ll(plan.choice)) plan.piece = MSCC_SWITCH_PIECE;
-    while (mscc_tiler_next(&plan, &step->call)) {
+    mscc_tiler tiler = mscc_tiler_begin(&context, request);
+    if (mscc_is_ll(tiler.choice)) tiler.piece = MSCC_SWITCH_PIECE;
+    while (mscc_tiler_next(&tiler, &step->call)) {
         step->call.captured = captured;
         engine->launches++;
         const mscc_kernel kernel = mscc_switch_float16 + (request->dtype - MSCC_FLOAT16);

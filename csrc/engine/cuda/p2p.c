@@ -1,4 +1,4 @@
-/* Sends and receives on a GPU. A batch is one kernel. Only a channel's first use does more than
+/* Sends and receives on a GPU. A batch is one kernel. Only a p2p link's first use does more than
  * enqueue, and even that does not wait for the peer to make a call. */
 #include <stdlib.h>
 
@@ -28,8 +28,8 @@ typedef struct draft {
     mscc_batch_call call;
 } draft;
 
-/* Both ranks of a pair give it the same turn. So where a batch has too many peers for one kernel,
- * its kernels cannot hold each other up. */
+/* A transfer, and its turn in the launch order, which both of its ranks compute alike. So where a
+ * batch has too many peers for one kernel, its kernels cannot hold each other up. */
 typedef struct entry {
     int turn;
     size_t index;
@@ -45,7 +45,7 @@ static int compare_entries(const void *first, const void *second) {
     return (one->index > other->index) - (one->index < other->index);
 }
 
-/* The entries of one channel. */
+/* The entries of one p2p link. */
 typedef struct run {
     const entry *first;
     size_t count;
@@ -63,12 +63,12 @@ static run run_at(const entry *first, const entry *end) {
     for (run name = run_at(first, end); (name).count != 0; \
          (name) = run_at((name).first + (name).count, end))
 
-static void add_channel(draft *self, run p2p_ops) {
+static void add_channel(draft *self, run ops) {
     mscc_batch_call *call = &self->call;
     const mscc_batch_channel *last = &call->channel[MSCC_MAX_OF(call->channels - 1, 0)];
     const uint8_t first_op = call->channels == 0 ? 0 : (uint8_t)(last->first_op + last->p2p_ops);
-    for (size_t i = 0; i < p2p_ops.count; i++) {
-        const mscc_transfer *transfer = &p2p_ops.first[i].transfer;
+    for (size_t i = 0; i < ops.count; i++) {
+        const mscc_transfer *transfer = &ops.first[i].transfer;
         call->p2p_ops[first_op + i] =
             (mscc_p2p_op){.data = transfer->block.data,
                           .count = transfer->block.count & MSCC_LARGEST_COUNT,
@@ -76,7 +76,7 @@ static void add_channel(draft *self, run p2p_ops) {
                           .element_bytes = (uint8_t)mscc_dtype_of(transfer->dtype)->size};
         if (call->has_tags) call->tagged.tags[first_op + i] = transfer->tag;
     }
-    const mscc_transfer *like = &p2p_ops.first->transfer;
+    const mscc_transfer *like = &ops.first->transfer;
     const mscc_cuda_channel *holder = mscc_cuda_holder_of(self->comm, self->engine, like);
     call->most_rings = (uint8_t)MSCC_MAX_OF((int)call->most_rings, 1 << holder->ring_shift);
     call->channel[call->channels++] =
@@ -87,7 +87,7 @@ static void add_channel(draft *self, run p2p_ops) {
                              .ring_shift = (uint8_t)holder->ring_shift,
                              .direction = (uint8_t)like->direction,
                              .first_op = first_op,
-                             .p2p_ops = (uint8_t)p2p_ops.count,
+                             .p2p_ops = (uint8_t)ops.count,
                              .net = self->comm->members[like->peer].local_rank < 0};
 }
 

@@ -54,12 +54,12 @@ static uint32_t for_each_peer(const mscc_comm *comm, uint32_t blocks) {
     return part;
 }
 
-/* A ring for each block that a channel gets when all peers' divide the rank's part of the GPU. */
+/* One ring for each block that a link gets when all links split this rank's part of the GPU. */
 static uint32_t rings_of_channel(const mscc_comm *comm, const mscc_cuda_engine *engine) {
     return for_each_peer(comm, (uint32_t)(engine->module->multiprocessors / parts_of_gpu(engine)));
 }
 
-/* A batch has the waiting room to itself, but a lone receive may be pending for every peer. */
+/* A batch may use all blocks allowed to wait, but a lone receive may be pending for every peer. */
 uint32_t mscc_teams_of_batch(const mscc_comm *comm, const mscc_cuda_engine *engine,
                              const mscc_batch_call *batch) {
     const int multiprocessors = engine->module->multiprocessors, parts = parts_of_gpu(engine);
@@ -98,8 +98,8 @@ static mscc_status give_status_block(mscc_cuda_engine *engine, const mscc_gpu *g
     return MSCC_OK;
 }
 
-static mscc_status map_near(mscc_comm *comm, const mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                            mscc_cuda_channel *channel) {
+static mscc_status map_local(mscc_comm *comm, const mscc_cuda_engine *engine, const mscc_gpu *gpu,
+                             mscc_cuda_channel *channel) {
     static const mscc_transport *const transports[] = {&mscc_pinned_shm, &mscc_cuda_ipc};
     const mscc_p2p_link_size preferred = {has_peer_access(comm, engine, gpu),
                                           (uint32_t)__builtin_ctz(rings_of_channel(comm, engine))};
@@ -129,7 +129,7 @@ static mscc_status map_net(mscc_comm *comm, mscc_cuda_engine *engine, const mscc
     return MSCC_OK;
 }
 
-/* Both ends of a rank's channel to itself have the memory that the receiving one holds. */
+/* Both ends of a rank's link to itself use the memory that the receiving end holds. */
 static mscc_direction holding_end(const mscc_comm *comm, const mscc_transfer *transfer) {
     return transfer->peer == comm->rank ? MSCC_RECV : transfer->direction;
 }
@@ -144,7 +144,7 @@ mscc_status mscc_cuda_open_channel(mscc_comm *comm, mscc_cuda_engine *engine, co
     MSCC_TRY(give_status_block(engine, gpu, channel));
     if (!holder->segment.base) {
         MSCC_TRY(comm->members[peer].local_rank < 0 ? map_net(comm, engine, gpu, holder)
-                                                    : map_near(comm, engine, gpu, holder));
+                                                    : map_local(comm, engine, gpu, holder));
     }
     MSCC_TRY(mscc_order_create(&channel->order, comm->settings.order_graphs));
     mscc_watchdog_watch_transfers(comm, &channel->watch, channel->status_block, peer,

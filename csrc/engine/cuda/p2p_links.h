@@ -1,5 +1,5 @@
-/* A GPU's ends of point-to-point channels, and how many rings and blocks they get. All of it
- * happens during a visit, under the engine's lock for transfers. */
+/* A GPU's ends of p2p links, and how many rings and blocks they get. All of it happens under a
+ * device guard and the engine's `transfers_lock`. */
 #pragma once
 
 #include "engine/cuda/engine.h"
@@ -8,7 +8,7 @@
 mscc_status mscc_cuda_find_channel(mscc_cuda_engine *engine, mscc_direction direction, int peer,
                                    mscc_cuda_channel **out);
 
-/* Gives the transfer's channel its memory, the first time. Waits for no call of the peer. */
+/* Gives the transfer's link its memory, the first time. Waits for no call of the peer. */
 mscc_status mscc_cuda_open_channel(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
                                    const mscc_transfer *transfer);
 

@@ -19,9 +19,8 @@ typedef struct entry {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static entry *entries;
 
-/* The service thread goes on reading it while the process exits or resets the device, when CUDA
- * unmaps what it has allocated itself. So the pages are ours. Shared ones are not moved by a fork.
- */
+/* The service thread keeps reading this memory while the process exits or resets the device, when
+ * CUDA unmaps its own allocations. So we map it ourselves, shared so that a fork cannot move it. */
 static mscc_status make_pinned(size_t bytes, void **item) {
     void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) return mscc_fail_errno("allocate pinned memory");

@@ -1,5 +1,5 @@
 /* Things that are reused and never given back to CUDA: freeing their memory waits for the device,
- * and torch's allocator may remember a stream for ever. Take them during a visit to the GPU. */
+ * and torch's allocator may remember a stream for ever. Take them under a device guard. */
 #pragma once
 
 #include "transport/cuda/driver.h"

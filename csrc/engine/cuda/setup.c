@@ -19,7 +19,7 @@ enum {
     MPS_ENABLED = 133, /* CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which CUDA has from 12.3 on */
 };
 
-/* Sets `*yes` to whether it was true on all ranks. */
+/* Sets `*yes` to whether it was true on all local ranks. */
 static mscc_status all_say(mscc_comm *comm, bool *yes) {
     const uint8_t own = *yes;
     uint8_t votes[MSCC_MAX_RANKS];
@@ -30,7 +30,7 @@ static mscc_status all_say(mscc_comm *comm, bool *yes) {
 
 /* Only NVLink carries atomics between GPUs. A peer's GPU that this process cannot see counts as
  * having it. */
-static bool has_nvlink_to_all(const mscc_gpu *gpu, const mscc_gpu_info cards[], int world,
+static bool has_nvlink_to_all(const mscc_gpu *gpu, const mscc_gpu_info infos[], int world,
                               int visible) {
     int atomics = 1;
     for (int ordinal = 0; ordinal < visible && atomics; ordinal++) {
@@ -41,7 +41,7 @@ static bool has_nvlink_to_all(const mscc_gpu *gpu, const mscc_gpu_info cards[], 
             continue;
         }
         for (int peer = 0; peer < world; peer++) {
-            if (memcmp(cards[peer].uuid, &uuid, sizeof uuid) != 0) continue;
+            if (memcmp(infos[peer].uuid, &uuid, sizeof uuid) != 0) continue;
             mscc_cu.DeviceGetP2PAttribute(&atomics, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
                                           gpu->device, other);
         }
@@ -50,7 +50,7 @@ static bool has_nvlink_to_all(const mscc_gpu *gpu, const mscc_gpu_info cards[], 
 }
 
 static mscc_status learn_topology(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                  mscc_gpu_info cards[]) {
+                                  mscc_gpu_info infos[]) {
     int mps = 1;
     mscc_cu.DeviceGetAttribute(&mps, MPS_ENABLED, gpu->device);
     mscc_gpu_info own = {.multiprocessors = engine->module->multiprocessors,
@@ -61,22 +61,22 @@ static mscc_status learn_topology(mscc_comm *comm, mscc_cuda_engine *engine, con
     MSCC_TRY(MSCC_CU(DeviceGetAttribute, &own.cache_bytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
                      gpu->device));
     MSCC_TRY(MSCC_CU(DeviceGetCount, &own.visible_gpus));
-    MSCC_TRY(mscc_oob_allgather(comm, MSCC_OOB_CUDA, &own, cards, sizeof own));
+    MSCC_TRY(mscc_oob_allgather(comm, MSCC_OOB_CUDA, &own, infos, sizeof own));
     mscc_topology *topology = &engine->context.topology;
-    *topology = mscc_topology_of(cards, comm->local_size);
+    *topology = mscc_topology_of(infos, comm->local_size);
     if (topology->fabric == MSCC_ONE_GPU) return MSCC_OK;
-    bool nvlink = has_nvlink_to_all(gpu, cards, comm->local_size, own.visible_gpus);
+    bool nvlink = has_nvlink_to_all(gpu, infos, comm->local_size, own.visible_gpus);
     MSCC_TRY(all_say(comm, &nvlink));
     if (!nvlink) topology->fabric = MSCC_PCIE;
     return MSCC_OK;
 }
 
-/* The test of peer access borrows the doorbell's bytes, which GPUs do not use. */
+/* The test of peer access uses the doorbell's bytes, which GPUs do not use. */
 typedef struct probe {
     uint64_t stamp, written_by[MSCC_MAX_RANKS], read_from[MSCC_MAX_RANKS];
 } probe;
 
-_Static_assert(sizeof(probe) <= MSCC_DOORBELL_BYTES, "the probe lies before the first half");
+_Static_assert(sizeof(probe) <= MSCC_DOORBELL_BYTES, "the probe lies before the LL buffers");
 
 static mscc_status copy_word(const mscc_cuda_engine *engine, const mscc_gpu *gpu, uint64_t *to,
                              const uint64_t *from) {
@@ -108,15 +108,15 @@ static mscc_status test_access(mscc_comm *comm, mscc_cuda_engine *engine, const 
 }
 
 static mscc_status try_transport(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                 const mscc_gpu_info cards[], const mscc_transport *transport,
+                                 const mscc_gpu_info infos[], const mscc_transport *transport,
                                  size_t staging, bool *works) {
     for (int rank = 0; engine->transport && rank < comm->local_size; rank++) {
         engine->transport->release(&engine->scratches[rank]);
     }
     engine->transport = transport;
     mscc_select_context *context = &engine->context;
-    context->grid = mscc_agree_on_grid(cards, &context->topology, comm->settings.max_blocks);
-    staging = mscc_agree_on_staging(cards, comm->local_size, context->grid, staging);
+    context->grid = mscc_agree_on_grid(infos, &context->topology, comm->settings.max_blocks);
+    staging = mscc_agree_on_staging(infos, comm->local_size, context->grid, staging);
     const size_t bytes = mscc_lay_out_scratch(context, MSCC_GPU_LL_SLOT_BYTES, staging);
     MSCC_TRY(mscc_oob_share_segments(comm, MSCC_OOB_CUDA, transport, gpu->ordinal, bytes,
                                      engine->scratches, works));
@@ -132,12 +132,12 @@ bool mscc_cuda_job_has_peer_access(void) {
 }
 
 static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                const mscc_gpu_info cards[]) {
+                                const mscc_gpu_info infos[]) {
     /* Over several nodes steps are short, and the staging buffers need the room. */
     const size_t staging = (size_t)comm->settings.staging_bytes / (comm->internode ? 2 : 1);
     bool works = false;
     if (comm->settings.peer_access) {
-        MSCC_TRY(try_transport(comm, engine, gpu, cards, &mscc_cuda_ipc, staging, &works));
+        MSCC_TRY(try_transport(comm, engine, gpu, infos, &mscc_cuda_ipc, staging, &works));
         engine->context.may_map = works;
         if (works && comm->local_size > largest_with_access) largest_with_access = comm->local_size;
         if (works) return MSCC_OK;
@@ -148,7 +148,7 @@ static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const
         }
     }
     engine->context.topology.fabric = MSCC_PCIE;
-    MSCC_TRY(try_transport(comm, engine, gpu, cards, &mscc_pinned_shm,
+    MSCC_TRY(try_transport(comm, engine, gpu, infos, &mscc_pinned_shm,
                            MSCC_MIN_OF(staging, (size_t)MOST_HOST_STAGING), &works));
     if (works) return MSCC_OK;
     return mscc_fail(MSCC_ERR_UNSUPPORTED,
@@ -162,7 +162,7 @@ static mscc_status join_cache(mscc_comm *comm, mscc_select_context *context, con
     MSCC_TRY(
         mscc_pool_take_pinned(gpu, sizeof(mscc_mappings), (void **)&context->control->mappings));
     MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof(mscc_mappings), (void **)&context->mappings));
-    /* A process may have several GPUs, and all of each is to be within the default. */
+    /* The default is no limit, not one GPU's size, since a process may have several GPUs. */
     const uint64_t budget = mscc_bytes_of(comm->settings.cache_bytes, gpu_bytes);
     return mscc_cache_join(comm, gpu->ordinal,
                            comm->settings.cache_bytes == MSCC_ALL_OF_IT ? UINT64_MAX : budget,
@@ -178,10 +178,10 @@ mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const ms
     /* A peer may ask us to map something as soon as it has finished the last exchange. */
     MSCC_TRY(join_cache(comm, context, gpu));
 
-    mscc_gpu_info cards[MSCC_MAX_RANKS];
-    MSCC_TRY(learn_topology(comm, engine, gpu, cards));
-    MSCC_TRY(make_scratch(comm, engine, gpu, cards));
-    MSCC_TRY(mscc_shared_gpu_set_up(comm, engine, gpu, cards));
+    mscc_gpu_info infos[MSCC_MAX_RANKS];
+    MSCC_TRY(learn_topology(comm, engine, gpu, infos));
+    MSCC_TRY(make_scratch(comm, engine, gpu, infos));
+    MSCC_TRY(mscc_shared_gpu_set_up(comm, engine, gpu, infos));
     for (int rank = 0; rank < comm->local_size; rank++)
         context->scratch[rank] = engine->scratches[rank].base;
     mscc_watchdog_watch(comm, &engine->watch, &context->control->status_block,

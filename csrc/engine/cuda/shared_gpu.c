@@ -21,10 +21,10 @@ static void note_sharing(int device, struct gpu_sharing found) {
 }
 
 mscc_status mscc_shared_gpu_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                   const mscc_gpu_info cards[]) {
+                                   const mscc_gpu_info infos[]) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
     note_sharing(gpu->ordinal,
-                 (struct gpu_sharing){comm->local_size, mscc_ranks_on_gpu(cards, comm->local_size,
+                 (struct gpu_sharing){comm->local_size, mscc_ranks_on_gpu(infos, comm->local_size,
                                                                           comm->local_rank)});
     if (!engine->context.topology.time_sliced) return MSCC_OK;
     if (comm->local_rank == 0 && !atomic_flag_test_and_set(&warned)) {
@@ -58,7 +58,7 @@ static mscc_status launch_pre_barrier(const mscc_cuda_engine *engine, mscc_call 
 
 mscc_status mscc_prelaunch(const mscc_comm *comm, mscc_call *call, mscc_launch *launch) {
     const mscc_cuda_engine *engine = comm->cuda;
-    /* A graph that may hold no event nodes may hold no waits for a word either. */
+    /* A graph that must have no event nodes must have no stream memory operations either. */
     const bool has_stream_barrier =
         engine->context.topology.time_sliced && (!call->captured || comm->settings.order_graphs);
     call->pre_entered =
@@ -68,13 +68,13 @@ mscc_status mscc_prelaunch(const mscc_comm *comm, mscc_call *call, mscc_launch *
         return launch_stream_barrier(engine, call, *launch);
     }
     if (!call->pre_entered) return MSCC_OK;
-    /* A GPU places kernels in order of priority, then of arrival. Peers' blocks may leave no room
-     * for a matrix product, which would hold up ours if it stood before them. */
+    /* A GPU schedules kernels by priority, then by arrival. Peers' blocks may leave no room for a
+     * matrix product, which would hold up our kernel if it were ahead of it. */
     launch->priority = engine->module->top_priority;
     return launch_pre_barrier(engine, *call, *launch);
 }
 
-/* The kernel ahead may be that of a larger group, which has less room to wait in. */
+/* The kernel ahead may be that of a larger group, which allows fewer waiting blocks. */
 uint32_t mscc_room_to_wait(const mscc_cuda_engine *engine) {
     const uint32_t room = mscc_waiting_blocks(engine->module->multiprocessors,
                                               mscc_cuda_ranks_per_gpu(engine->device));

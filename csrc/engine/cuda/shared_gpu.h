@@ -2,11 +2,11 @@
  * launches anything. kernels/protocol/shared_gpu.h has the kernels' side.
  *
  * Under MPS, blocks that wait for a late rank can fill the GPU, so that the late rank never runs. A
- * call with many blocks therefore starts with a one-block kernel, which waits until all ranks have
- * arrived.
+ * call with many blocks therefore starts with a one-block pre-barrier kernel, which waits until all
+ * ranks have arrived.
  *
- * Without MPS the processes take turns, and a kernel that spins keeps its turn for milliseconds. So
- * there the stream waits for the other ranks, which gives the turn up. */
+ * Without MPS the processes are time-sliced, and a spinning kernel keeps its slice for
+ * milliseconds. So ranks wait in a stream barrier (a memory-op wait), which yields the GPU. */
 #pragma once
 
 #include "engine/cuda/engine.h"
@@ -14,14 +14,14 @@
 
 /* For set-up, with all ranks. */
 mscc_status mscc_shared_gpu_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                   const mscc_gpu_info cards[]);
+                                   const mscc_gpu_info infos[]);
 
 /* How many of the job's ranks use a GPU, as the largest group that has been set up on it found, or
  * 0 before the first. */
 int mscc_cuda_ranks_per_gpu(int device);
 
-/* Launches what must go before `call`, and adjusts `launch` to that. It may set `call->posted`, on
- * which the choice of a kernel depends. */
+/* Launches what must go before `call`, and adjusts `launch` to that. It may set
+ * `call->pre_entered`, on which the choice of a kernel depends. */
 mscc_status mscc_prelaunch(const mscc_comm *comm, mscc_call *call, mscc_launch *launch);
 
 /* How many blocks of ours may be on the GPU while they wait. */

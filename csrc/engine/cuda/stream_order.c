@@ -66,7 +66,7 @@ mscc_status mscc_order_count_graph(mscc_order *order, CUstream stream) {
     return MSCC_OK;
 }
 
-/* The driver runs a chain of kernels faster if it ends where two branches meet: a step of decoding
+/* The driver runs a chain of kernels faster if it ends where two branches join: a step of decoding
  * by 3 to 10%, also with a GPU to itself (H100, driver 580). So the record node gets a second
  * branch, which waits for nothing. The real wait must not be that branch: CUDA may run a root
  * first, and a peer may need the kernels ahead of our first call before it ends an earlier one. */

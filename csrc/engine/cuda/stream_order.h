@@ -6,7 +6,7 @@
  *                                          event record node after its last, which an idle branch
  *                                          joins (MSCC_ORDER_GRAPHS)
  *
- * All of it happens during a visit to the GPU, one call at a time. */
+ * All of it happens under a device guard, one call at a time. */
 #pragma once
 
 #include <stdatomic.h>
@@ -37,12 +37,12 @@ void mscc_order_destroy(mscc_order *order); /* accepts a zeroed one */
 mscc_status mscc_order_before(mscc_order *order, CUstream stream, bool *captured);
 mscc_status mscc_order_after(mscc_order *order, CUstream stream, bool captured);
 
-/* Has a thread of the driver call `function` once the graph that `stream` is capturing is no more.
- * The driver then tells the host of the end of every replay, which adds 16 us to each where 4 ranks
- * share an H100, and 36 us for 8. */
+/* Has a thread of the driver call `function` once the graph that `stream` is capturing is
+ * destroyed. The driver then tells the host of the end of every replay, which adds 16 us to each
+ * where 4 ranks share an H100, and 36 us for 8. */
 mscc_status mscc_at_graph_end(CUstream stream, CUhostFn function, void *argument);
 
-/* Between those two, for a captured call: counts its graph in `graphs` for as long as it exists. */
+/* Between mscc_order_before and _after of a captured call: counts its graph while it exists. */
 mscc_status mscc_order_count_graph(mscc_order *order, CUstream stream);
 
 /* Whether all calls that the host can know of are over. Any thread may ask. */

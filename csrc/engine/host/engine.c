@@ -1,6 +1,5 @@
-/* Collectives on host memory. Calls take turns in the order in which they were made. A blocking one
- * runs on its caller's thread; the others are the work of a thread that starts when first needed.
- */
+/* Collectives on host memory. Calls run in the order in which they were made. A blocking one runs
+ * on its caller's thread; the others are the work of a thread that starts when first needed. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -30,7 +29,7 @@ typedef struct job {
     bool over, succeeded;
 } job;
 
-/* One whose caller does not wait. */
+/* A job whose caller does not wait. */
 typedef struct queued_job {
     job job;
     mscc_request request;
@@ -60,12 +59,12 @@ static uint64_t counts_of_destroyed[MSCC_ALGOS]; /* under the service lock */
 static mscc_status run_within(void *argument, const mscc_request *request) {
     mscc_host_engine *engine = argument;
     mscc_select_context copy;
-    mscc_tiler plan =
+    mscc_tiler tiler =
         mscc_tiler_begin(mscc_select_context_for(&engine->context, request, &copy), request);
-    if (plan.copy_to.bytes != 0 && plan.copy_to.at != plan.copy_from) {
-        memcpy(plan.copy_to.at, plan.copy_from, plan.copy_to.bytes);
+    if (tiler.copy_to.bytes != 0 && tiler.copy_to.at != tiler.copy_from) {
+        memcpy(tiler.copy_to.at, tiler.copy_from, tiler.copy_to.bytes);
     }
-    for (mscc_call call; mscc_tiler_next(&plan, &call);) {
+    for (mscc_call call; mscc_tiler_next(&tiler, &call);) {
         if (!mscc_host_run(&call, 0)) return MSCC_ERR_PEER;
     }
     return MSCC_OK;
@@ -173,7 +172,7 @@ static bool run(mscc_host_engine *engine, const mscc_request *request, int64_t t
     return status == MSCC_OK;
 }
 
-/* Runs the first job. The lock is held before and after, but not meanwhile. The turn passes on
+/* Runs the first job. The lock is held before and after, but not meanwhile. The next job may start
  * before `done` is called, so that `done` may make calls of its own. */
 static void run_first(mscc_host_engine *engine) {
     job *current = engine->first;

@@ -10,7 +10,7 @@
 #include "p2p/tag_match.h"
 
 typedef struct batch {
-    mscc_batch_terms terms; /* first, so that a posting leads here */
+    mscc_batch_terms terms; /* first, so that a posting's `batch` can be cast to this */
     struct batch *next;
     size_t pending;
     mscc_status status;
@@ -44,7 +44,7 @@ static void take_finished(mscc_host_transfers *self, mscc_status status) {
     }
 }
 
-/* Takes stock after the matcher has run. `status` is what it returned. */
+/* Collects the finished batches after the matcher has run. `status` is what it returned. */
 static void settle(mscc_host_transfers *self, mscc_status status) {
     mscc_comm *comm = self->matcher.comm;
     take_finished(self, MSCC_OK);
@@ -61,7 +61,7 @@ static mscc_status outcome_of(mscc_comm *comm, const batch *ended, bool collect)
                      mscc_own_global_rank(comm));
 }
 
-/* Lets go of the lock meanwhile. One thread at a time does it, which keeps the order. */
+/* Reports completed batches, releasing the lock meanwhile. One thread at a time, to keep order. */
 static void report(mscc_host_transfers *self) {
     if (self->reporting) return;
     self->reporting = true;
