@@ -174,7 +174,7 @@ def adapt_torch(native: ModuleType) -> None:
     wrap_function(torch.cuda.CUDAGraph, "capture_end", _capture_end)
     wrap_function(torch.cuda.CUDAGraph, "reset", _reset)
     if torch.backends.cuda.is_built():
-        torch.cuda._lazy_call(native.watch_allocator)  # type: ignore[no-untyped-call]
+        torch.cuda._lazy_call(native.watch_allocator)  # type: ignore[no-untyped-call, unused-ignore]
         wrap_function(torch._C, "_cuda_synchronize", _synchronize)
         wrap_function(torch._C, "_accelerator_synchronizeDevice", _synchronize)
     wrap_function(ShardedTensor, "_get_preferred_device", _preferred_device)

@@ -59,7 +59,7 @@ static void on_message(mscc_link *link, const mscc_message *message, int descrip
 /* Queues the socket as an OOB payload, under the tag that the connection's handle holds. */
 static void on_net_connection(mscc_comm *comm, const mscc_message *message, int socket) {
     mscc_message queued = {.kind = MSCC_OOB_PAYLOAD, .from = message->from};
-    memcpy(&queued.oob_payload.oob_tag, message->conn.card.bytes,
+    memcpy(&queued.oob_payload.oob_tag, message->conn.info.bytes,
            sizeof queued.oob_payload.oob_tag);
     int copy = fcntl(socket, F_DUPFD_CLOEXEC, 0);
     if (copy < 0) mscc_watchdog_fail(comm, mscc_fail_errno("accept a connection"));

@@ -75,13 +75,13 @@ static mscc_status apply_rank_table(attempt *self) {
     const mscc_rank_table *rank_table = &self->rank_table;
     const int count = (int)rank_table->count;
     int own = 0;
-    while (own < count && rank_table->cards[own].rank != comm->rank) own++;
-    if (own == count || rank_table->cards[count - 1].rank >= comm->size)
+    while (own < count && rank_table->infos[own].rank != comm->rank) own++;
+    if (own == count || rank_table->infos[count - 1].rank >= comm->size)
         return mscc_fail(MSCC_ERR_PEER, "the group's rank table is damaged");
     for (int local_rank = 0; local_rank < count; local_rank++) {
-        comm->local_to_rank[local_rank] = rank_table->cards[local_rank].rank;
+        comm->local_to_rank[local_rank] = rank_table->infos[local_rank].rank;
         mscc_local_member(comm, local_rank)->local_rank = local_rank;
-        mscc_local_member(comm, local_rank)->id = rank_table->cards[local_rank].comm;
+        mscc_local_member(comm, local_rank)->id = rank_table->infos[local_rank].comm;
     }
     comm->local_rank = own;
     comm->local_size = count;
@@ -103,7 +103,7 @@ static mscc_status run_bootstrap(attempt *self, mscc_link *root, uint64_t bootst
     mscc_comm *comm = self->comm;
     mscc_message message = {.kind = MSCC_JOIN, .to = bootstrap_id};
     message.join =
-        (mscc_join){.world = (uint64_t)comm->size, .members = members_of(comm), .card = self->info};
+        (mscc_join){.world = (uint64_t)comm->size, .members = members_of(comm), .info = self->info};
     mscc_link_send(root, &message, -1);
     const mscc_status status =
         mscc_oob_await_root(comm, root, MSCC_RANK_TABLE, MSCC_JOINING, self->since, &message);
@@ -239,7 +239,7 @@ static mscc_status link_to_local_peers(attempt *self) {
     for (int local_rank = 0; local_rank < comm->local_size; local_rank++) {
         if (local_rank == comm->local_rank) continue;
         const int peer = comm->local_to_rank[local_rank];
-        const mscc_address *address = &self->rank_table.cards[local_rank].address;
+        const mscc_address *address = &self->rank_table.infos[local_rank].address;
         mscc_link *link = NULL;
         mscc_status status;
         while ((status = mscc_link_open(address, &link)) == MSCC_ERR_TIMEOUT) {

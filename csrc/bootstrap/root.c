@@ -149,10 +149,10 @@ static void admit_node(bootstrap *self, int first, int node) {
             continue;
         joiners[rank].awaited = true;
         joiners[rank].node = (uint16_t)node;
-        rank_table->cards[rank_table->count++] = joiners[rank].info;
+        rank_table->infos[rank_table->count++] = joiners[rank].info;
     }
     for (uint32_t i = 0; i < rank_table->count; i++)
-        tell(&joiners[rank_table->cards[i].rank], &message);
+        tell(&joiners[rank_table->infos[i].rank], &message);
 }
 
 static void tell_nodes(const bootstrap *self) {
@@ -185,7 +185,7 @@ static const char *say_members(mscc_text *text, const mscc_membership *members, 
 }
 
 static mscc_status admit(bootstrap *self, const mscc_join *join) {
-    const int world = (int)join->world, global_rank = join->card.global_rank;
+    const int world = (int)join->world, global_rank = join->info.global_rank;
     if (!self->joiners) {
         self->joiners = calloc(join->world, sizeof(joiner));
         if (!self->joiners) return mscc_fail_errno("allocate a bootstrap");
@@ -205,7 +205,7 @@ static mscc_status admit(bootstrap *self, const mscc_join *join) {
                          self->first, say_members(MSCC_TEXT(128), &self->members, world),
                          global_rank, say_members(MSCC_TEXT(128), &join->members, world));
     }
-    if (self->joiners[join->card.rank].link) {
+    if (self->joiners[join->info.rank].link) {
         return mscc_fail(MSCC_ERR_MISMATCH, "two processes joined as rank %d", global_rank);
     }
     return MSCC_OK;
@@ -215,13 +215,13 @@ static void on_join(bootstrap *self, mscc_link *link, const mscc_join *join) {
     const mscc_status status = self ? admit(self, join) : MSCC_OK;
     if (!self || status != MSCC_OK) {
         mscc_message refusal = self ? cancellation(status) : (mscc_message){.kind = MSCC_UNKNOWN};
-        refusal.to = join->card.comm;
+        refusal.to = join->info.comm;
         mscc_link_send(link, &refusal, -1);
         if (self) end(self, &refusal);
         return;
     }
-    self->joiners[join->card.rank] = (joiner){.link = mscc_link_retain(link), .info = join->card};
-    if (check_off(self, join->card.rank)) admit_all(self);
+    self->joiners[join->info.rank] = (joiner){.link = mscc_link_retain(link), .info = join->info};
+    if (check_off(self, join->info.rank)) admit_all(self);
 }
 
 /* ---- Several nodes --------------------------------------------------------------------------- */
@@ -242,7 +242,7 @@ void mscc_bootstrap_on_message(mscc_link *link, const mscc_message *message) {
     if (message->kind == MSCC_READY) return on_ready(self, rank, &message->ready);
     if (message->look_up >= (uint64_t)self->world) return;
     tell(&self->joiners[rank],
-         &(mscc_message){.kind = MSCC_PEER_INFO, .card = self->joiners[message->look_up].info});
+         &(mscc_message){.kind = MSCC_PEER_INFO, .info = self->joiners[message->look_up].info});
 }
 
 bool mscc_bootstrap_on_cancel(const mscc_message *message) {

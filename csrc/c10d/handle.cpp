@@ -52,9 +52,9 @@ std::shared_ptr<mscc_comm> Handle::get() const {
 void Handle::check() const {
     if (const auto comm = find()) return raiseUnlessOk(mscc_comm_check(comm.get()));
     std::unique_lock lock(mutex_);
-    const auto verdict = verdict_;
+    const auto error = commError_;
     lock.unlock();
-    if (verdict) raiseStatus(verdict->first, verdict->second);
+    if (error) raiseStatus(error->first, error->second);
 }
 
 void Handle::checkUnusedTransfers() {
@@ -96,7 +96,7 @@ void Handle::endClosing(std::shared_ptr<mscc_comm> &comm) {
     const mscc_status status = mscc_comm_peek(comm.get());
     {
         const std::lock_guard lock(mutex_);
-        if (status != MSCC_OK) verdict_ = {status, mscc_last_error()};
+        if (status != MSCC_OK) commError_ = {status, mscc_last_error()};
         firstGivenUp_ = mscc_comm_unused_failures(comm.get()).first_ticket;
         comm_.reset();
     }

@@ -63,7 +63,7 @@ class Handle {
     mutable std::mutex mutex_;
     std::shared_ptr<mscc_comm> comm_;
     bool isClosing_ = false;
-    std::optional<std::pair<mscc_status, std::string>> verdict_;  // these two once it is closed
+    std::optional<std::pair<mscc_status, std::string>> commError_;  // these two once it is closed
     uint64_t firstGivenUp_ = 0;
     std::atomic<uint64_t> unusedFailuresSeen_{0};
     std::vector<c10::Event> events_;

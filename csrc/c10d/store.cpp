@@ -10,7 +10,7 @@
 namespace mscc {
 namespace {
 
-constexpr auto kPatience = std::chrono::milliseconds(200);
+constexpr auto kStoreWait = std::chrono::milliseconds(200);
 
 // Runs it on a detached thread, or on this one if no thread can be started.
 template <class Action>
@@ -40,7 +40,7 @@ StoreAdapter::StoreAdapter(c10d::Store &store)
 
 int StoreAdapter::await(std::future<Value> &answer, Value &value) {
     try {
-        if (answer.wait_for(kPatience) == std::future_status::ready) value = answer.get();
+        if (answer.wait_for(kStoreWait) == std::future_status::ready) value = answer.get();
         return 0;
     } catch (const std::exception &error) {
         failure_ = c10::GetExceptionString(error);

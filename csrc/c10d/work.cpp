@@ -16,9 +16,9 @@ FuturePtr newFuture(std::vector<c10::Device> devices = {}) {
 }
 
 // A failure that waits in a Work or a future. It counts as collected once somebody reads it.
-class Verdict : public c10::DistBackendError {
+class CommError : public c10::DistBackendError {
   public:
-    explicit Verdict(const std::shared_ptr<Handle> &handle)
+    explicit CommError(const std::shared_ptr<Handle> &handle)
         : DistBackendError({__func__, __FILE__, static_cast<uint32_t>(__LINE__)},
                            c10::str("mscc: ", mscc_last_error())),
           handle_(handle) {}
@@ -106,7 +106,7 @@ void HostWork::onDone(void *context, mscc_status status) {
     const auto self = c10::intrusive_ptr<HostWork>::reclaim(static_cast<HostWork *>(context));
     if (status != MSCC_OK) {
         const std::lock_guard lock(self->mutex_);
-        self->failure_ = std::make_exception_ptr(Verdict(self->handle_));
+        self->failure_ = std::make_exception_ptr(CommError(self->handle_));
     }
     self->seal();
 }

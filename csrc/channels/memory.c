@@ -171,7 +171,7 @@ void mscc_memory_destroy(mscc_memory *memory) {
     if (!memory || memory->comm->inherited || --memory->refcount != 0) return;
     if (memory->mapping != 0 || memory->holds_heap) mscc_gpu_drain(memory->device);
     if (!memory->is_received) deregister(memory);
-    if (memory->mapping != 0) memory->transport->give_back(memory->device, memory->mapping);
+    if (memory->mapping != 0) memory->transport->close_import(memory->device, memory->mapping);
     if (memory->holds_heap) mscc_heap_drop(memory->data);
     mscc_comm_release(memory->comm);
     free(memory);

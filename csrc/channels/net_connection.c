@@ -78,7 +78,7 @@ static mscc_status dial_peer(mscc_net_connection *self, const mscc_address *serv
                             .from = (uint32_t)connection->comm->rank,
                             .conn = {.region = MSCC_FOR_A_NET_CONNECTION, .sockets = 1}};
     memcpy(message.conn.hello.secret, service->secret, MSCC_SECRET_BYTES);
-    memcpy(message.conn.card.bytes, &oob_tag, sizeof oob_tag);
+    memcpy(message.conn.info.bytes, &oob_tag, sizeof oob_tag);
     int *socket = &self->in.sockets[0];
     mscc_lock();
     message.to = connection->comm->members[connection->peer].id;

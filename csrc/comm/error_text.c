@@ -307,7 +307,7 @@ mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
                 "order a graph's replay after the group's other calls, or leave "
                 "MSCC_ORDER_GRAPHS on",
                 call, mscc_own_global_rank(comm));
-        case MSCC_FAULT_PLACES:
+        case MSCC_FAULT_OFFSETS:
             return mscc_fail(MSCC_ERR_MISMATCH,
                              "ranks disagree in %s: the buffers of rank %d and rank %d are not at "
                              "the same offsets of the same bindings",

@@ -34,14 +34,14 @@ void mscc_remote_watch(mscc_comm *comm, int peer) {
 }
 
 /* Allocated on first use. NULL without memory, and error messages then say less. */
-static mscc_read_field *status_of(const mscc_comm *comm, int peer) {
-    mscc_read_field **known = &comm->remote->notes[peer];
+static mscc_peer_status *status_of(const mscc_comm *comm, int peer) {
+    mscc_peer_status **known = &comm->remote->statuses[peer];
     if (!*known) *known = calloc(1, sizeof **known);
     return *known;
 }
 
 void mscc_remote_ask(mscc_comm *comm, int peer) {
-    mscc_read_field *known = status_of(comm, peer);
+    mscc_peer_status *known = status_of(comm, peer);
     const int64_t now = mscc_now();
     /* What we wait for may be on a connection that we cannot accept. */
     if (mscc_service_check() != MSCC_OK) return mscc_watchdog_fail(comm, MSCC_ERR_SYSTEM);
@@ -53,7 +53,7 @@ void mscc_remote_ask(mscc_comm *comm, int peer) {
 }
 
 void mscc_remote_doubt(mscc_comm *comm, int peer) {
-    mscc_read_field *known = status_of(comm, peer);
+    mscc_peer_status *known = status_of(comm, peer);
     if (known && known->doubted_at == 0) known->doubted_at = mscc_now();
     comm->remote->has_doubts = true;
 }
@@ -64,7 +64,7 @@ void mscc_remote_tick(mscc_comm *comm) {
     if (!remote->has_doubts) return;
     remote->has_doubts = false;
     for (int peer = 0; peer < comm->size && comm->status == MSCC_OK; peer++) {
-        const mscc_read_field *known = remote->notes[peer];
+        const mscc_peer_status *known = remote->statuses[peer];
         if (!known || known->doubted_at == 0 || comm->members[peer].presence != MSCC_IS_HERE)
             continue;
         if (known->unanswered_since == 0 && known->asked_at > known->doubted_at + ASK_EVERY)
@@ -75,13 +75,13 @@ void mscc_remote_tick(mscc_comm *comm) {
 }
 
 bool mscc_remote_is_silent(const mscc_comm *comm, int peer) {
-    const mscc_read_field *known = comm->remote->notes[peer];
+    const mscc_peer_status *known = comm->remote->statuses[peer];
     return known && known->unanswered_since != 0 &&
            mscc_now() - known->unanswered_since > ANSWER_WITHIN;
 }
 
 const mscc_status_reply *mscc_remote_status_reply(const mscc_comm *comm, int peer) {
-    const mscc_read_field *known = comm->remote->notes[peer];
+    const mscc_peer_status *known = comm->remote->statuses[peer];
     const bool fresh = known && mscc_now() - known->heard_at < ASK_EVERY + ANSWER_WITHIN;
     return fresh && !mscc_remote_is_silent(comm, peer) ? &known->status_reply : NULL;
 }
@@ -109,7 +109,7 @@ void mscc_remote_on_message(mscc_link *link, mscc_comm *comm, const mscc_message
         }
         return answer(link, comm, message);
     }
-    mscc_read_field *known = comm ? comm->remote->notes[peer] : NULL;
+    mscc_peer_status *known = comm ? comm->remote->statuses[peer] : NULL;
     if (!known || message->status_reply.rank >= (uint64_t)comm->size) return;
     known->heard_at = mscc_now();
     known->unanswered_since = 0;

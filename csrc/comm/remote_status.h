@@ -10,17 +10,17 @@ typedef struct mscc_rank_address {
 } mscc_rank_address;
 
 /* A peer's latest status reply, and the timing of our queries. */
-typedef struct mscc_read_field {
+typedef struct mscc_peer_status {
     int64_t asked_at, heard_at;
     int64_t unanswered_since; /* or 0 */
     int64_t doubted_at;       /* or 0 */
     mscc_status_reply status_reply;
-} mscc_read_field;
+} mscc_peer_status;
 
 typedef struct mscc_remote {
     mscc_rank_address *addresses; /* by rank */
     atomic_bool *has_sent;        /* by rank: it has opened a p2p link to us on the host */
-    mscc_read_field **notes;      /* by rank, made as needed */
+    mscc_peer_status **statuses;  /* by rank, made as needed */
     bool has_doubts;
 
     /* As in mscc_status_reply: graphs make collectives that the host cannot count. */

@@ -300,7 +300,7 @@ void mscc_comm_abort(mscc_comm *comm) {
 
 /* `whom` may also be one peer. */
 static void start_watching(mscc_comm *comm, mscc_watchdog_entry *watch, int whom) {
-    watch->has_partners = whom == MSCC_WATCHES_PARTNERS;
+    watch->has_partners = whom == MSCC_WATCHES_NET_PEERS;
     watch->local_ranks = whom >= 0 ? 1 : watch->has_partners ? MSCC_MAX_RANKS : comm->local_size;
     for (int local_rank = 0; local_rank < watch->local_ranks && !watch->has_partners;
          local_rank++) {

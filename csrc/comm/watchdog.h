@@ -33,7 +33,7 @@ void mscc_watchdog_report(mscc_comm *comm, mscc_status status);
 mscc_status mscc_watchdog_fail_here(mscc_comm *comm, mscc_status status);
 mscc_status mscc_watchdog_explain(mscc_comm *comm, bool collect);
 
-enum { MSCC_WATCHES_LOCAL_PEERS = -1, MSCC_WATCHES_PARTNERS = -2 };
+enum { MSCC_WATCHES_LOCAL_PEERS = -1, MSCC_WATCHES_NET_PEERS = -2 };
 
 /* Starts watching the waits of collectives that report to `status_block`. `whom` is one of the two
  * values above. `stream_barrier` may be NULL. Takes the lock itself. */

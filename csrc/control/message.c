@@ -42,8 +42,8 @@ static bool peer_info_is_sound(const mscc_peer_info *info) {
 static bool rank_table_is_sound(const mscc_rank_table *rank_table) {
     if (rank_table->count < 1 || rank_table->count > MSCC_MAX_RANKS) return false;
     for (uint32_t i = 0; i < rank_table->count; i++) {
-        if (!peer_info_is_sound(&rank_table->cards[i])) return false;
-        if (i > 0 && rank_table->cards[i].rank <= rank_table->cards[i - 1].rank) return false;
+        if (!peer_info_is_sound(&rank_table->infos[i])) return false;
+        if (i > 0 && rank_table->infos[i].rank <= rank_table->infos[i - 1].rank) return false;
     }
     return rank_table->on_machine <= MSCC_LARGEST_GROUP;
 }
@@ -76,9 +76,9 @@ bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
     }
     switch (message->kind) {
         case MSCC_JOIN:
-            return peer_info_is_sound(&message->join.card) &&
+            return peer_info_is_sound(&message->join.info) &&
                    message->join.world <= MSCC_LARGEST_GROUP &&
-                   (uint64_t)message->join.card.rank < message->join.world;
+                   (uint64_t)message->join.info.rank < message->join.world;
         case MSCC_ABSENT: return ranks_are_sound(&message->absent);
         case MSCC_LEAVE: return is_departure(message->presence);
         case MSCC_DEPARTURE: return is_departure(message->departure.presence);

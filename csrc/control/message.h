@@ -89,14 +89,14 @@ typedef struct mscc_membership {
 typedef struct mscc_join {
     uint64_t world;
     mscc_membership members;
-    mscc_peer_info card;
+    mscc_peer_info info;
 } mscc_join;
 
 /* The ranks of the receiver's node, in order. */
 typedef struct mscc_rank_table {
     uint32_t count;
     uint32_t on_machine; /* how many of the group's are on this machine, whatever their nodes */
-    mscc_peer_info cards[MSCC_MAX_RANKS];
+    mscc_peer_info infos[MSCC_MAX_RANKS];
 } mscc_rank_table;
 
 typedef struct mscc_node_page {
@@ -131,7 +131,7 @@ typedef struct mscc_conn_request {
     mscc_hello hello;
     uint32_t engine, region; /* the sender's mscc_region_kind */
     uint32_t socket, sockets;
-    mscc_conn_handle card;
+    mscc_conn_handle info;
 } mscc_conn_request;
 
 typedef struct mscc_oob_payload {
@@ -179,7 +179,7 @@ typedef struct mscc_revocation {
     X(BUSY, uint64_t, busy)         /* they cannot come while our kernel waits for that sender */  \
     X(NODES, mscc_node_page, nodes) /* from the root: the node of each rank, page by page */       \
     X(LOOK_UP, uint64_t, look_up)   /* to it: a rank */                                            \
-    X(PEER_INFO, mscc_peer_info, card)               /* the answer */                              \
+    X(PEER_INFO, mscc_peer_info, info)               /* the answer */                              \
     X(READY, mscc_readiness, ready)                  /* to it */                                   \
     X(GO, mscc_readiness, go)                        /* from it: all are */                        \
     X(ASK, mscc_status_query, query)                 /* also subscribes to LEAVE and COMM_ERROR */ \

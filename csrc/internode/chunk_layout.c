@@ -175,7 +175,7 @@ static mscc_status node_barrier(const mscc_chunk_layout *layout) {
 static int local_root(const mscc_chunk_layout *layout) {
     const mscc_nodes *nodes = layout->nodes;
     const int root = layout->request->root;
-    return nodes->node_of[root] == nodes->node ? mscc_place_of(nodes, root) : -1;
+    return nodes->node_of[root] == nodes->node ? mscc_local_rank_of(nodes, root) : -1;
 }
 
 static bool has_ranks_off_rails(const mscc_nodes *nodes) {

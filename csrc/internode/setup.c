@@ -30,13 +30,13 @@ static mscc_status await_root(const setup_state *self, mscc_kind kind, mscc_mess
 static mscc_status allocate(mscc_comm *comm) {
     const size_t size = (size_t)comm->size;
     mscc_internode *internode = calloc(
-        1, sizeof *internode + size * (sizeof(mscc_rank_address) + sizeof(mscc_read_field *) +
+        1, sizeof *internode + size * (sizeof(mscc_rank_address) + sizeof(mscc_peer_status *) +
                                        sizeof(uint16_t) + sizeof(atomic_bool)));
     if (!internode) return mscc_fail_errno("allocate a communicator");
     mscc_remote *remote = &internode->remote;
     remote->addresses = (mscc_rank_address *)(internode + 1);
-    remote->notes = (mscc_read_field **)(remote->addresses + size);
-    internode->node_of = (uint16_t *)(remote->notes + size);
+    remote->statuses = (mscc_peer_status **)(remote->addresses + size);
+    internode->node_of = (uint16_t *)(remote->statuses + size);
     remote->has_sent = (atomic_bool *)(internode->node_of + size);
     remote->entered[MSCC_HOST] = remote->entered[MSCC_CUDA] = 1;
     comm->internode = internode;
@@ -80,7 +80,7 @@ static mscc_status learn_rail_peers(const setup_state *self) {
         mscc_message message;
         MSCC_TRY(await_root(self, MSCC_PEER_INFO, &message));
         internode->remote.addresses[peers[i]] =
-            (mscc_rank_address){message.card.address, message.card.comm};
+            (mscc_rank_address){message.info.address, message.info.comm};
     }
     return MSCC_OK;
 }
@@ -168,7 +168,7 @@ mscc_status mscc_internode_setup(mscc_comm *comm, mscc_link *root, uint64_t boot
 static mscc_status make_host_scratch(mscc_comm *comm) {
     mscc_internode *internode = comm->internode;
     mscc_step_ops *step_ops = &internode->step_ops;
-    mscc_lent_memory fifo, net_buffers;
+    mscc_proxy_memory fifo, net_buffers;
     *step_ops = (mscc_step_ops){.nodes = &internode->nodes,
                                 .layout = mscc_lay_out_net_buffers(&internode->nodes, MSCC_HOST),
                                 .most_teams = 1,
@@ -184,7 +184,7 @@ static mscc_status make_host_scratch(mscc_comm *comm) {
     step_ops->work = aligned_alloc(MSCC_GRAIN, step_ops->layout.work_bytes);
     if (!step_ops->work) return mscc_fail_errno("allocate a communicator");
     mscc_watchdog_watch(comm, &internode->watch, &internode->status_block, NULL, MSCC_HOST,
-                        MSCC_WATCHES_PARTNERS);
+                        MSCC_WATCHES_NET_PEERS);
     return MSCC_OK;
 }
 
@@ -204,7 +204,7 @@ void mscc_internode_destroy(mscc_comm *comm) {
     mscc_internode *internode = comm->internode;
     if (!internode) return;
     mscc_proxy_destroy(internode->proxy);
-    for (int peer = 0; peer < comm->size; peer++) free(internode->remote.notes[peer]);
+    for (int peer = 0; peer < comm->size; peer++) free(internode->remote.statuses[peer]);
     mscc_nodes_destroy(&internode->nodes);
     free(internode->step_ops.work);
     free(internode);

@@ -104,13 +104,13 @@ void mscc_exchange_begin(const mscc_internode_op *net_op, struct mscc_net_stagin
 void mscc_exchange_add(mscc_exchange *exchange, int member, int rank,
                        struct mscc_net_staging_row row, int first, int buffer, int their_buffer) {
     exchange->partner[member] =
-        (mscc_partner){.rank = (uint32_t)rank,
-                       .net_staging = (uint16_t)(first + buffer),
-                       .their_net_staging = (uint16_t)(first + their_buffer),
-                       .at = row.at + (uint32_t)buffer * SLOTS * row.slot_bytes,
-                       .their_at = row.at + (uint32_t)their_buffer * SLOTS * row.slot_bytes,
-                       .says = exchange->call.signature.count,
-                       .expects = exchange->call.signature.count};
+        (mscc_net_peer){.rank = (uint32_t)rank,
+                        .net_staging = (uint16_t)(first + buffer),
+                        .their_net_staging = (uint16_t)(first + their_buffer),
+                        .at = row.at + (uint32_t)buffer * SLOTS * row.slot_bytes,
+                        .their_at = row.at + (uint32_t)their_buffer * SLOTS * row.slot_bytes,
+                        .says = exchange->call.signature.count,
+                        .expects = exchange->call.signature.count};
 }
 
 void mscc_exchange_begin_level(const mscc_internode_op *net_op, int level,

@@ -7,24 +7,24 @@
 #include "comm/oob.h"
 #include "kernels/args/p2p.h"
 
-static atomic_bool *claim_of(const mscc_comm *comm, const mscc_channel_spec *spec) {
+static atomic_bool *claim_of(const mscc_comm *comm, const mscc_p2p_link_spec *spec) {
     const bool sends = spec->direction == MSCC_SEND;
     mscc_shm_header *receiver = comm->shm_headers[sends ? spec->peer : comm->local_rank];
     return &receiver->claimed[spec->engine][sends ? comm->local_rank : spec->peer];
 }
 
-static uint64_t oob_tag_of(const mscc_channel_spec *spec, bool made_by_sender) {
-    return MSCC_OOB_CHANNELS + 2 * (uint64_t)spec->engine + made_by_sender;
+static uint64_t oob_tag_of(const mscc_p2p_link_spec *spec, bool made_by_sender) {
+    return MSCC_OOB_P2P_LINKS + 2 * (uint64_t)spec->engine + made_by_sender;
 }
 
-bool mscc_channel_exists(const mscc_comm *comm, const mscc_channel_spec *spec) {
+bool mscc_p2p_link_exists(const mscc_comm *comm, const mscc_p2p_link_spec *spec) {
     return *claim_of(comm, spec);
 }
 
-static mscc_status make(mscc_comm *comm, const mscc_channel_spec *spec, mscc_segment *segment) {
+static mscc_status make(mscc_comm *comm, const mscc_p2p_link_spec *spec, mscc_segment *segment) {
     int descriptor = -1;
     MSCC_TRY(spec->transports[spec->preferred.transport]->create(
-        spec->device, mscc_channel_bytes(comm, spec->preferred.ring_shift), segment, &descriptor));
+        spec->device, mscc_p2p_link_bytes(comm, spec->preferred.ring_shift), segment, &descriptor));
     mscc_message message = {.kind = MSCC_OOB_PAYLOAD,
                             .oob_payload.oob_tag = oob_tag_of(spec, spec->direction == MSCC_SEND)};
     memcpy(message.oob_payload.bytes, &spec->preferred, sizeof spec->preferred);
@@ -35,8 +35,8 @@ static mscc_status make(mscc_comm *comm, const mscc_channel_spec *spec, mscc_seg
     return MSCC_OK;
 }
 
-mscc_status mscc_channel_open(mscc_comm *comm, const mscc_channel_spec *spec,
-                              mscc_p2p_link_size *size, mscc_segment *segment) {
+mscc_status mscc_p2p_link_open(mscc_comm *comm, const mscc_p2p_link_spec *spec,
+                               mscc_p2p_link_size *size, mscc_segment *segment) {
     *size = spec->preferred;
     if (!atomic_exchange(claim_of(comm, spec), true)) return make(comm, spec, segment);
     mscc_p2p_link_size sizes[MSCC_MAX_RANKS] = {0};
@@ -48,7 +48,8 @@ mscc_status mscc_channel_open(mscc_comm *comm, const mscc_channel_spec *spec,
     size->transport = sizes[spec->peer].transport % spec->transport_count;
     size->ring_shift = MSCC_MIN_OF(sizes[spec->peer].ring_shift, most);
     const mscc_status status = spec->transports[size->transport]->attach(
-        spec->device, mscc_channel_bytes(comm, size->ring_shift), descriptors[spec->peer], segment);
+        spec->device, mscc_p2p_link_bytes(comm, size->ring_shift), descriptors[spec->peer],
+        segment);
     close(descriptors[spec->peer]);
     return status;
 }

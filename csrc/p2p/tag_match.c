@@ -9,13 +9,13 @@
 
 /* ---- Links ----------------------------------------------------------------------------------- */
 
-static mscc_channel_spec spec_of(mscc_direction direction, int peer) {
+static mscc_p2p_link_spec spec_of(mscc_direction direction, int peer) {
     static const mscc_transport *const transports[] = {&mscc_shm};
-    return (mscc_channel_spec){.engine = MSCC_HOST,
-                               .peer = peer,
-                               .direction = direction,
-                               .transports = transports,
-                               .transport_count = 1};
+    return (mscc_p2p_link_spec){.engine = MSCC_HOST,
+                                .peer = peer,
+                                .direction = direction,
+                                .transports = transports,
+                                .transport_count = 1};
 }
 
 static bool is_remote(const mscc_matcher *matcher, int peer) {
@@ -23,19 +23,19 @@ static bool is_remote(const mscc_matcher *matcher, int peer) {
 }
 
 static mscc_status open_local(mscc_matcher *matcher, mscc_direction direction, int peer) {
-    const mscc_channel_spec spec = spec_of(direction, matcher->comm->members[peer].local_rank);
+    const mscc_p2p_link_spec spec = spec_of(direction, matcher->comm->members[peer].local_rank);
     mscc_p2p_link_size size;
-    if (direction == MSCC_RECV && !mscc_channel_exists(matcher->comm, &spec)) return MSCC_OK;
-    return mscc_channel_open(matcher->comm, &spec, &size,
-                             mscc_segment_of(matcher, direction, peer));
+    if (direction == MSCC_RECV && !mscc_p2p_link_exists(matcher->comm, &spec)) return MSCC_OK;
+    return mscc_p2p_link_open(matcher->comm, &spec, &size,
+                              mscc_segment_of(matcher, direction, peer));
 }
 
 static mscc_status open_net(mscc_matcher *matcher, mscc_direction direction, int peer) {
     mscc_internode *internode = matcher->comm->internode;
-    mscc_lent_memory memory;
+    mscc_proxy_memory memory;
     matcher->reaches_net = true;
     if (direction == MSCC_RECV && !internode->remote.has_sent[peer]) return MSCC_OK;
-    MSCC_TRY(mscc_proxy_channel(internode->proxy, MSCC_HOST, direction, peer, &memory));
+    MSCC_TRY(mscc_proxy_p2p_link(internode->proxy, MSCC_HOST, direction, peer, &memory));
     mscc_segment_of(matcher, direction, peer)->base = memory.base;
     return MSCC_OK;
 }
@@ -62,7 +62,7 @@ static void tell_peer(const mscc_matcher *matcher, mscc_direction direction, int
     const mscc_comm *comm = matcher->comm;
     if (!is_remote(matcher, peer)) return ring_doorbell(comm, peer);
     mscc_ring_mirror(&comm->internode->step_ops.port, (uint32_t)peer, (const char *)ring, ring,
-                     mscc_channel_capacity(comm, 0), direction, view);
+                     mscc_p2p_link_capacity(comm, 0), direction, view);
 }
 
 /* Publishes the tags of queued sends, which the receiver reads in unexpected.c. */
@@ -260,7 +260,7 @@ static mscc_status advance_one(mscc_matcher *matcher, mscc_direction direction, 
     if (!ring) return MSCC_OK;
     if (sends && mscc_stripe_is_done(&posting->stripe)) return end_send(matcher, peer, ring, moved);
 
-    const uint32_t capacity = mscc_channel_capacity(matcher->comm, 0);
+    const uint32_t capacity = mscc_p2p_link_capacity(matcher->comm, 0);
     mscc_ring_view view = {0};
     const uint64_t possible = mscc_ring_look(ring, capacity, direction, !posting, &view);
     if (possible == 0 && sends) show_queued_tags(matcher, peer, ring);

@@ -16,7 +16,7 @@ static bool ring_has_wanted(mscc_matcher *matcher, int peer, mscc_ring *ring,
                             const mscc_ring_view *view) {
     mscc_pairing *pair = &matcher->pairs[peer];
     const uint64_t next = view->bytes[MSCC_RECV];
-    const uint32_t capacity = mscc_channel_capacity(matcher->comm, 0);
+    const uint32_t capacity = mscc_p2p_link_capacity(matcher->comm, 0);
     if (next < pair->wanted_at) return true;
     if (pair->searched_for < matcher->newest->serial || pair->searched_to < next) {
         pair->searched_for = matcher->newest->serial;

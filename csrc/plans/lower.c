@@ -203,7 +203,8 @@ static void add_reduction(lowering *self, const mscc_step *step, const operand *
 /* A local peer's local rank, or a remote rank's index in `role->partner`. */
 static uint32_t peer_for(lowering *self, int rank) {
     mscc_role *role = self->role;
-    if (!mscc_is_remote(self->schedule, self->rank, rank)) return self->schedule->place_of[rank];
+    if (!mscc_is_remote(self->schedule, self->rank, rank))
+        return self->schedule->local_rank_of[rank];
     for (int i = 0; i < role->partners; i++) {
         if (role->partner[i] == rank) return (uint32_t)i;
     }
@@ -226,7 +227,7 @@ static operand operand_for(lowering *self, const mscc_step *step, mscc_chunk chu
         case MSCC_SCRATCH: kind = MSCC_A_SCRATCH; break;
         case MSCC_PORT: kind = peer == self->rank ? MSCC_A_PORT : MSCC_A_NET_PORT; break;
         case MSCC_PACKETS:
-            kind = writes ? MSCC_AN_OUTBOX : MSCC_AN_LL_SLOT;
+            kind = writes ? MSCC_A_PEER_LL_SLOT : MSCC_AN_LL_SLOT;
             if (!writes) peer = mscc_writer_of(schedule, chunk)->rank;
             break;
         default: break;
@@ -350,7 +351,7 @@ static mscc_status lower_bytecode(const mscc_schedule *schedule, int rank, mscc_
                           self.length, MSCC_BYTECODE_WORDS);
 }
 
-mscc_status mscc_schedule_bind(mscc_schedule *schedule) {
+mscc_status mscc_schedule_lower(mscc_schedule *schedule) {
     const bool only_words = mscc_schedule_needs(schedule) == MSCC_HAS_WORDS;
     schedule->roles = calloc((size_t)schedule->sizes.ranks, sizeof *schedule->roles);
     if (!schedule->roles) return mscc_fail_errno("load a plan");

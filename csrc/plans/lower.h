@@ -4,7 +4,7 @@
 
 #include "plans/plan.h"
 
-mscc_status mscc_schedule_bind(mscc_schedule *schedule);
+mscc_status mscc_schedule_lower(mscc_schedule *schedule);
 
 /* What a kernel needs the code for: a mask of MSCC_HAS_WORDS and the like. */
 uint32_t mscc_schedule_needs(const mscc_schedule *schedule);

@@ -240,7 +240,7 @@ static mscc_status read_heading(mscc_schedule *schedule, const mscc_json *root) 
     for (int node = 0, rank = 0; node < schedule->sizes.nodes; node++) {
         for (int local_rank = 0; local_rank < schedule->sizes.of[node]; local_rank++, rank++) {
             schedule->node_of[rank] = (uint8_t)node;
-            schedule->place_of[rank] = (uint8_t)local_rank;
+            schedule->local_rank_of[rank] = (uint8_t)local_rank;
         }
     }
     return MSCC_OK;

@@ -72,7 +72,7 @@ typedef struct mscc_schedule {
     char name[48];
     uint64_t fingerprint; /* of all but names, notes and source locations */
     mscc_node_sizes sizes;
-    uint8_t node_of[MSCC_PLAN_RANKS], place_of[MSCC_PLAN_RANKS];
+    uint8_t node_of[MSCC_PLAN_RANKS], local_rank_of[MSCC_PLAN_RANKS];
     int teams, chunks, sets;
     int counts[MSCC_BUFFER_KINDS]; /* of a rank's chunks */
 

@@ -22,7 +22,7 @@ const mscc_schedule *mscc_schedule_of(const mscc_algorithm *algorithm) {
 
 static mscc_status prove_and_lower(mscc_schedule *schedule, const mscc_json *root) {
     MSCC_TRY(mscc_schedule_prove(schedule, root));
-    MSCC_TRY(mscc_schedule_bind(schedule));
+    MSCC_TRY(mscc_schedule_lower(schedule));
     schedule->algorithm = (mscc_algorithm){sizeof(mscc_algorithm), schedule->algorithm.collective,
                                            schedule->name, run_as_plan, schedule};
     return MSCC_OK;

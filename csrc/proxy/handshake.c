@@ -75,7 +75,7 @@ static mscc_status send_request(const mscc_proxy *proxy, mscc_proxy_conn *conn, 
                                      .region = conn->kind,
                                      .socket = index,
                                      .sockets = conn->net.socket_count,
-                                     .card = conn->ours}};
+                                     .info = conn->ours}};
     mscc_lock();
     const mscc_rank_address *peer = &comm->remote->addresses[conn->peer];
     message.to = peer->comm;
@@ -131,7 +131,7 @@ static mscc_status find_incoming(mscc_proxy *proxy, const mscc_pending_accept *a
                                   .peer = accepted->peer,
                                   .engine = (mscc_engine)request->engine,
                                   .kind = kind,
-                                  .theirs = request->card};
+                                  .theirs = request->info};
     if (!*conn) MSCC_TRY(mscc_proxy_conn_add(proxy, like, conn));
     *out = *conn;
     if ((*conn)->state == MSCC_PROXY_CONN_ACCEPTING &&

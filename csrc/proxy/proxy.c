@@ -207,7 +207,7 @@ mscc_status mscc_proxy_create(mscc_comm *comm, mscc_proxy **out) {
 }
 
 mscc_status mscc_proxy_start(mscc_proxy *proxy, const mscc_net *net, const mscc_nic *nic) {
-    mscc_lent_memory fifo;
+    mscc_proxy_memory fifo;
     proxy->net = net;
     proxy->net_index = mscc_net_index(net->name);
     proxy->has_cores = net->uses_sockets && mscc_has_cores_to_spare();

@@ -13,11 +13,11 @@ typedef struct mscc_proxy mscc_proxy;
 
 /* Host memory that lasts as long as the proxy. The CUDA engine maps it again, by the descriptor,
  * since its kernels may last longer. */
-typedef struct mscc_lent_memory {
+typedef struct mscc_proxy_memory {
     char *base;
     size_t bytes;
     int descriptor;
-} mscc_lent_memory;
+} mscc_proxy_memory;
 
 /* `gpu` is a PCI address, or NULL. */
 mscc_nic_hints mscc_nic_hints_of(const mscc_comm *comm, const char *gpu);
@@ -32,7 +32,7 @@ void mscc_proxy_stop(mscc_proxy *proxy);
 void mscc_proxy_destroy(mscc_proxy *proxy);
 
 /* The FIFO of an engine. From the first call for a GPU on, the proxy polls. */
-mscc_status mscc_proxy_fifo(mscc_proxy *proxy, mscc_engine engine, mscc_lent_memory *memory);
+mscc_status mscc_proxy_fifo(mscc_proxy *proxy, mscc_engine engine, mscc_proxy_memory *memory);
 
 /* Chooses the adapter nearest to a GPU, for the CUDA engine's regions from now on. */
 mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
@@ -42,11 +42,11 @@ mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
  * is set, the slots lie in its memory instead, and a failure only means that the adapter cannot
  * reach that. */
 mscc_status mscc_proxy_make_net_buffers(mscc_proxy *proxy, mscc_engine engine, size_t bytes,
-                                        const mscc_region *in_gpu, mscc_lent_memory *memory);
+                                        const mscc_region *in_gpu, mscc_proxy_memory *memory);
 
 /* This rank's end of a p2p link. Made on first use, or by the peer's first message. */
-mscc_status mscc_proxy_channel(mscc_proxy *proxy, mscc_engine engine, mscc_direction direction,
-                               int peer, mscc_lent_memory *memory);
+mscc_status mscc_proxy_p2p_link(mscc_proxy *proxy, mscc_engine engine, mscc_direction direction,
+                                int peer, mscc_proxy_memory *memory);
 
 enum { MSCC_LARGE_PUT = 64 << 10 };
 

@@ -67,8 +67,8 @@ mscc_status mscc_proxy_region_of(mscc_proxy *proxy, mscc_engine engine, mscc_reg
     if (kind == MSCC_NET_STAGING_REGION) return MSCC_OK;
     MSCC_TRY(mscc_peer_conns_of(proxy, peer, &peer_conns));
     mscc_proxy_region **end = &peer_conns->ends[engine][kind];
-    const mscc_region like = {.bytes = mscc_channel_bytes(proxy->comm, mscc_net_ring_shift(engine)),
-                              .dma_buf = -1};
+    const mscc_region like = {
+        .bytes = mscc_p2p_link_bytes(proxy->comm, mscc_net_ring_shift(engine)), .dma_buf = -1};
     if (!*end) MSCC_TRY(make(proxy, engine, 0, like, end));
     *proxy_region = *end;
     return MSCC_OK;
@@ -90,15 +90,15 @@ void mscc_proxy_regions_release(mscc_proxy *proxy) {
 /* Fills in `memory`, and releases the lock that the caller took. */
 static mscc_status unlock_and_describe(mscc_proxy *proxy, mscc_status status,
                                        const mscc_proxy_region *proxy_region,
-                                       mscc_lent_memory *memory) {
+                                       mscc_proxy_memory *memory) {
     if (status == MSCC_OK && proxy_region)
-        *memory = (mscc_lent_memory){proxy_region->segment.base, proxy_region->segment.bytes,
-                                     proxy_region->descriptor};
+        *memory = (mscc_proxy_memory){proxy_region->segment.base, proxy_region->segment.bytes,
+                                      proxy_region->descriptor};
     pthread_mutex_unlock(&proxy->lock);
     return status;
 }
 
-mscc_status mscc_proxy_fifo(mscc_proxy *proxy, mscc_engine engine, mscc_lent_memory *memory) {
+mscc_status mscc_proxy_fifo(mscc_proxy *proxy, mscc_engine engine, mscc_proxy_memory *memory) {
     mscc_proxy_region **fifo = &proxy->fifos[engine];
     pthread_mutex_lock(&proxy->lock);
     const mscc_status status = *fifo ? MSCC_OK : allocate(engine, sizeof(mscc_fifo), fifo);
@@ -107,7 +107,7 @@ mscc_status mscc_proxy_fifo(mscc_proxy *proxy, mscc_engine engine, mscc_lent_mem
 }
 
 mscc_status mscc_proxy_make_net_buffers(mscc_proxy *proxy, mscc_engine engine, size_t bytes,
-                                        const mscc_region *in_gpu, mscc_lent_memory *memory) {
+                                        const mscc_region *in_gpu, mscc_proxy_memory *memory) {
     const mscc_region region = in_gpu ? *in_gpu : (mscc_region){.bytes = bytes, .dma_buf = -1};
     pthread_mutex_lock(&proxy->lock);
     const mscc_status status = make(proxy, engine, MSCC_NET_STAGING_WORDS * sizeof(uint64_t),
@@ -117,8 +117,8 @@ mscc_status mscc_proxy_make_net_buffers(mscc_proxy *proxy, mscc_engine engine, s
     return unlock_and_describe(proxy, status, proxy->net_buffers[engine], memory);
 }
 
-mscc_status mscc_proxy_channel(mscc_proxy *proxy, mscc_engine engine, mscc_direction direction,
-                               int peer, mscc_lent_memory *memory) {
+mscc_status mscc_proxy_p2p_link(mscc_proxy *proxy, mscc_engine engine, mscc_direction direction,
+                                int peer, mscc_proxy_memory *memory) {
     mscc_proxy_region *proxy_region = NULL;
     pthread_mutex_lock(&proxy->lock);
     const mscc_status status =

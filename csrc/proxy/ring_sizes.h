@@ -9,13 +9,13 @@
 enum { MSCC_RING_SPARE_BYTES = (32 << 10) - sizeof(mscc_ring) };
 
 /* The data bytes of each of a link's rings. */
-static inline uint32_t mscc_channel_capacity(const mscc_comm *comm, uint32_t ring_shift) {
+static inline uint32_t mscc_p2p_link_capacity(const mscc_comm *comm, uint32_t ring_shift) {
     const uint64_t share = mscc_divide_up((uint64_t)comm->settings.pair_bytes, 1u << ring_shift);
     return (uint32_t)(mscc_round_up(share, 4 * MSCC_RING_UNIT) + MSCC_RING_SPARE_BYTES);
 }
 
-static inline size_t mscc_channel_bytes(const mscc_comm *comm, uint32_t ring_shift) {
-    return (sizeof(mscc_ring) + mscc_channel_capacity(comm, ring_shift)) << ring_shift;
+static inline size_t mscc_p2p_link_bytes(const mscc_comm *comm, uint32_t ring_shift) {
+    return (sizeof(mscc_ring) + mscc_p2p_link_capacity(comm, ring_shift)) << ring_shift;
 }
 
 /* Between nodes the number of rings is fixed. */

@@ -194,7 +194,7 @@ static void close_import(import *self) {
     if (extent->is_paged) {
         mscc_cache_gpu->free_range(extent->device, extent->base, extent->bytes);
     } else if (!self->is_own) {
-        mscc_cache_gpu->whole->give_back(extent->device, extent->base);
+        mscc_cache_gpu->whole->close_import(extent->device, extent->base);
     }
     mscc_lock();
     import **at = &imports.first;

@@ -175,8 +175,9 @@ static uint64_t cut_simple(const mscc_tiler *tiler, mscc_call *call) {
     call->tile = (uint32_t)tile;
     call->stride = teams * tile;
     const uint64_t own = call->pattern == MSCC_MOVE ? call->longest : call->slice;
-    if (call->may_map && own > call->stride) call->draws = (uint32_t)mscc_divide_up(own, tile);
-    call->one_round = call->may_map && call->draws == 0 && own % MSCC_VECTOR == 0;
+    if (call->may_map && own > call->stride)
+        call->scheduled_tiles = (uint32_t)mscc_divide_up(own, tile);
+    call->one_round = call->may_map && call->scheduled_tiles == 0 && own % MSCC_VECTOR == 0;
     return teams_for(call->longest, tile, teams);
 }
 

@@ -24,7 +24,7 @@ int mscc_unit_of_node(const mscc_nodes *nodes, int node) {
     return node - MSCC_MIN_OF((node + 1) / 2, nodes->count - nodes->units);
 }
 
-int mscc_place_of(const mscc_nodes *nodes, int rank) {
+int mscc_local_rank_of(const mscc_nodes *nodes, int rank) {
     int local_rank = 0;
     while (mscc_rank_at(nodes, nodes->node_of[rank], local_rank) != rank) local_rank++;
     return local_rank;
@@ -89,7 +89,7 @@ mscc_status mscc_nodes_create(mscc_nodes *nodes, const uint16_t *node_of, int si
     nodes->ranks = nodes->first + nodes->count + 1;
     MSCC_TRY(sort_by_node(nodes));
     for (nodes->units = nodes->count; !has_small_factors(nodes->units);) nodes->units--;
-    nodes->local_rank = mscc_place_of(nodes, rank);
+    nodes->local_rank = mscc_local_rank_of(nodes, rank);
     nodes->unit = mscc_unit_of_node(nodes, nodes->node);
     for (int unit = 0, node = 0; unit < nodes->units; unit++) {
         int ranks = 0;

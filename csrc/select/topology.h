@@ -51,4 +51,4 @@ static inline int mscc_rank_at(const mscc_nodes *nodes, int node, int local_rank
     return nodes->ranks[nodes->first[node] + local_rank];
 }
 
-int mscc_place_of(const mscc_nodes *nodes, int rank);
+int mscc_local_rank_of(const mscc_nodes *nodes, int rank);

@@ -145,8 +145,8 @@ static void describe_port(const mscc_plan_runner *runner, const mscc_schedule *s
     for (int i = 0; i < role->partners; i++) {
         plan->net.number_of[i] = role->partner[i];
         plan->net.partner[i] =
-            (mscc_partner){.rank = (uint32_t)rank_in_group(runner, role->partner[i]),
-                           .expects = plan->call.signature.count};
+            (mscc_net_peer){.rank = (uint32_t)rank_in_group(runner, role->partner[i]),
+                            .expects = plan->call.signature.count};
     }
 }
 

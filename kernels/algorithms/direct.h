@@ -21,15 +21,15 @@ MSCC_FN bool mscc_begin_tile(const mscc_team *team, mscc_tile_scheduler *schedul
                              uint64_t bytes) {
     const mscc_call *call = team->call;
     if (scheduler->at >= bytes) return false;
-    if (call->draws != 0 && mscc_is_leader())
-        scheduler->drawn = mscc_draw(&call->state->drawn, call->draws - 1);
+    if (call->scheduled_tiles != 0 && mscc_is_leader())
+        scheduler->drawn = mscc_draw(&call->state->drawn, call->scheduled_tiles - 1);
     return true;
 }
 
 MSCC_FN void mscc_end_tile(mscc_team *team, mscc_tile_scheduler *scheduler) {
     const mscc_call *call = team->call;
     scheduler->at = UINT64_MAX;
-    if (call->draws == 0) return;
+    if (call->scheduled_tiles == 0) return;
     uint32_t *drawn = &team->shared->drawn[scheduler->turn ^= 1];
     if (mscc_is_leader()) *drawn = scheduler->drawn;
     mscc_any(false);

@@ -126,7 +126,7 @@ typedef enum mscc_fault_kind {
     MSCC_FAULT_GONE,     /* the peer has gone, and this call needs it */
     MSCC_FAULT_POISONED, /* the peer gave up on this call */
     MSCC_FAULT_OVERLAP,  /* another call was still running */
-    MSCC_FAULT_PLACES,   /* the peer's buffers lie elsewhere in a switch's bindings */
+    MSCC_FAULT_OFFSETS,  /* the peer's buffers lie elsewhere in a switch's bindings */
     /* Of users' channels. The first has the offset as `number`, and two sizes as counts. */
     MSCC_FAULT_RANGE,
     MSCC_FAULT_UNALIGNED,
@@ -238,7 +238,8 @@ typedef struct mscc_call {
     uint32_t packet_bytes; /* of the longest packet route */
     uint32_t packet_tile;  /* team t takes this many bytes of each packet route, from t times it */
     uint32_t tile;         /* and of each SIMPLE route, and again after every `stride` bytes */
-    uint32_t draws;        /* the tiles of a direct call, if they take several rounds; or else 0 */
+    uint32_t
+        scheduled_tiles; /* the tiles of a direct call, if they take several rounds; or else 0 */
     uint64_t stride;
     uint64_t longest; /* the bytes of the longest SIMPLE route; in RSAG, of the longest slice */
     uint64_t slice;   /* the bytes that this rank reduces or forwards */

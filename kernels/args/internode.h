@@ -1,7 +1,7 @@
 /* What the core hands to an engine for the steps of a collective that are not within a node, and
  * the memory that they use.
  *
- * A rank has a staging buffer for each rail peer (mscc_partner): slots for the messages to it,
+ * A rank has a staging buffer for each rail peer (mscc_net_peer): slots for the messages to it,
  * slots for those from it, and two words a slot. A message fits a slot. In an exchange both peers
  * send one and receive one, and at most two exchanges are open on a buffer. So when a rank sends
  * message m it has received the peer's m - 2, and the peer had received m - 4 when it sent that:
@@ -29,12 +29,12 @@ typedef struct mscc_net_staging_state {
     uint64_t messages[MSCC_PHASES][MSCC_NET_BUFFERS]; /* which choose the slots */
 } mscc_net_staging_state;
 
-typedef struct mscc_partner {
+typedef struct mscc_net_peer {
     uint32_t rank;
     uint16_t net_staging, their_net_staging;
     uint32_t at, their_at;  /* offsets of the two buffers' slots: incoming, then outgoing */
     uint64_t says, expects; /* the count of its signature, in a message to it and in one from it */
-} mscc_partner;
+} mscc_net_peer;
 
 /* One exchange in a group of ranks of different nodes, or one of its two phases. */
 typedef struct mscc_exchange {
@@ -49,7 +49,7 @@ typedef struct mscc_exchange {
     uint32_t slot_bytes;
     bool does[MSCC_PHASES];
     bool restarts; /* the staging buffers have new peers, and are empty */
-    mscc_partner partner[MSCC_MAX_RANKS];
+    mscc_net_peer partner[MSCC_MAX_RANKS];
 } mscc_exchange;
 
 /* A mean over several nodes is a sum and one division. A sum that could overflow is taken in a

@@ -7,8 +7,8 @@
 #include "kernels/args/fifo.h"
 
 enum {
-    MSCC_CHANNELS = 2 * MSCC_MAX_RANKS, /* of one kernel */
-    MSCC_MOST_RINGS = 16,               /* of a link, which has a power of two */
+    MSCC_P2P_LINKS = 2 * MSCC_MAX_RANKS, /* of one kernel */
+    MSCC_MOST_RINGS = 16,                /* of a link, which has a power of two */
     MSCC_RING_UNIT = 64,   /* a message header takes one, and a stripe a whole number */
     MSCC_BATCH_OPS = 184,  /* what fits in a kernel's arguments */
     MSCC_TAGGED_OPS = 147, /* and beside their tags */
@@ -42,7 +42,7 @@ typedef struct mscc_p2p_op {
 } mscc_p2p_op;
 
 /* One end of a p2p link, and its transfers in a batch. */
-typedef struct mscc_batch_channel {
+typedef struct mscc_batch_link {
     char *rings;
     mscc_status_block *status_block; /* its index 0 stands for the peer */
     uint32_t capacity;               /* of a ring's data */
@@ -50,7 +50,7 @@ typedef struct mscc_batch_channel {
     uint8_t ring_shift; /* it has 1 << ring_shift rings */
     uint8_t direction, first_op, p2p_ops;
     bool net; /* the peer is on another node */
-} mscc_batch_channel;
+} mscc_batch_link;
 
 typedef struct mscc_batch_call {
     mscc_proxy_port port; /* if a link goes to another node */
@@ -60,7 +60,7 @@ typedef struct mscc_batch_call {
     bool has_tags;      /* or else all are 0 */
     uint32_t kinds[2];  /* by direction: a signature's kind, but for the dtype */
     uint64_t ticket;
-    mscc_batch_channel channel[MSCC_CHANNELS];
+    mscc_batch_link channel[MSCC_P2P_LINKS];
     union {
         mscc_p2p_op p2p_ops[MSCC_BATCH_OPS]; /* each link's are in order */
         struct {

@@ -25,9 +25,9 @@ typedef enum mscc_word_kind {
     MSCC_A_SCRATCH,
     MSCC_A_PORT,
     MSCC_A_NET_PORT,
-    MSCC_A_ROOM,     /* for what packets carry, before or after a reduction of ranges */
-    MSCC_AN_LL_SLOT, /* packets from the peer */
-    MSCC_AN_OUTBOX,  /* and to it */
+    MSCC_A_ROOM,         /* for what packets carry, before or after a reduction of ranges */
+    MSCC_AN_LL_SLOT,     /* packets from the peer */
+    MSCC_A_PEER_LL_SLOT, /* and to it */
     /* Byte 2 is the pair of teams, byte 3 the signal's number, byte 4 their count in a pass. */
     MSCC_A_SIGNAL,
     MSCC_A_WAIT,
@@ -88,7 +88,7 @@ typedef struct mscc_plan_port {
     uint32_t at, slot; /* where the plan's chunks lie among the slots, and the room of each */
     uint8_t chunks, own;
     uint8_t number_of[MSCC_MAX_RANKS]; /* in the plan, of each partner */
-    mscc_partner partner[MSCC_MAX_RANKS];
+    mscc_net_peer partner[MSCC_MAX_RANKS];
 } mscc_plan_port;
 
 typedef struct mscc_plan_call {

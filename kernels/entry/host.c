@@ -52,8 +52,8 @@ bool mscc_host_run_plan_as(const mscc_plan_call *plan, uint32_t index, mscc_kern
     return run_plan(plan, index, spec, has);
 }
 
-void mscc_host_precede(const mscc_call *call, const mscc_stream_barriers *stream_barriers,
-                       uint32_t index) {
+void mscc_host_pre_barrier(const mscc_call *call, const mscc_stream_barriers *stream_barriers,
+                           uint32_t index) {
     mscc_team_shared shared;
     mscc_team team = {.call = call, .shared = &shared, .spec = any_spec, .index = index};
     if (stream_barriers) {

@@ -54,7 +54,7 @@ MSCC_FN void mscc_exchange_post(mscc_team *team, const mscc_exchange *step) {
     if (!mscc_is_last_through(step->state, MSCC_POSTS, call->teams)) return;
     MSCC_FOR_PEERS (member, team) {
         if (member == call->rank) continue;
-        const mscc_partner *partner = &step->partner[member];
+        const mscc_net_peer *partner = &step->partner[member];
         const uint64_t message = mscc_message_at(step, MSCC_POSTS, member);
         const mscc_port_request request = {
             partner->rank,
@@ -82,7 +82,7 @@ MSCC_FN void mscc_await_partners(mscc_team *team, const mscc_exchange *step) {
         uint32_t still = 0;
         MSCC_FOR_PEERS (member, team) {
             if (!(missing >> member & 1)) continue;
-            const mscc_partner *partner = &step->partner[member];
+            const mscc_net_peer *partner = &step->partner[member];
             const uint64_t *words = &step->words[mscc_net_staging_word(
                 partner->net_staging, mscc_message_at(step, MSCC_TAKES, member))];
             if (mscc_load_acquire(&words[0]) == 0 || mscc_load_acquire(&words[1]) == 0) {

@@ -9,7 +9,7 @@ typedef struct mscc_partners {
     const mscc_call *call;
     const mscc_net_staging_state *state;
     mscc_status_block *status_block;
-    const mscc_partner *partner;
+    const mscc_net_peer *partner;
 } mscc_partners;
 
 /* True, on all its lanes, for the last team through. It has seen all that the others did. */

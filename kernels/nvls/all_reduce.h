@@ -125,7 +125,7 @@ MSCC_FN void mscc_switch_in_place(mscc_team *team, const mscc_switch_call *step)
                              shared->peer_header[MSCC_HDR_RECV][peer] == step->to_name)) {
             continue;
         }
-        mscc_report(call, mscc_number(team), MSCC_FAULT_PLACES, peer);
+        mscc_report(call, mscc_number(team), MSCC_FAULT_OFFSETS, peer);
         team->failed = true;
     }
     if (!mscc_sync(team)) return;

@@ -17,14 +17,14 @@ typedef struct mscc_cursor {
 
 typedef struct mscc_batch_shared {
     mscc_ring_view view;
-    mscc_cursor cursors[MSCC_CHANNELS * MSCC_MOST_RINGS];
+    mscc_cursor cursors[MSCC_P2P_LINKS * MSCC_MOST_RINGS];
 } mscc_batch_shared;
 
 /* One ring of one of the batch's links. */
 typedef struct mscc_track {
     mscc_ring *ring;
     mscc_cursor *cursor;
-    const mscc_batch_channel *channel;
+    const mscc_batch_link *channel;
     const mscc_p2p_op *p2p_ops;
     uint32_t op_count; /* 0 if the link has no such ring */
     uint32_t capacity, ring_shift, stripe, direction;
@@ -32,7 +32,7 @@ typedef struct mscc_track {
 
 MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_shared *shared,
                                  uint32_t index) {
-    const mscc_batch_channel *channel = &batch->channel[index % batch->channels];
+    const mscc_batch_link *channel = &batch->channel[index % batch->channels];
     const uint32_t stripe = index / batch->channels;
     const uint64_t ring =
         (uint64_t)channel->rings + stripe * (sizeof(mscc_ring) + channel->capacity);

@@ -54,7 +54,7 @@ MSCC_FN uint64_t mscc_address_of(const mscc_plan_call *plan, uint32_t copy, uint
                    (uint64_t)(copy * plan->sets * plan->scratches + index) * plan->slot;
         case MSCC_A_ROOM: return own + call->layout.unpacked_at + packet;
         case MSCC_AN_LL_SLOT: return own + sizeof(mscc_ll_buffer) + 2 * packet;
-        case MSCC_AN_OUTBOX: return theirs + sizeof(mscc_ll_buffer) + 2 * packet;
+        case MSCC_A_PEER_LL_SLOT: return theirs + sizeof(mscc_ll_buffer) + 2 * packet;
         case MSCC_A_SIGNAL: return theirs + signals + call->rank * sizeof(mscc_packet);
         case MSCC_A_WAIT: return own + signals + peer * sizeof(mscc_packet);
         default: return 0;

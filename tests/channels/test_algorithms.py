@@ -9,7 +9,7 @@ import torch.distributed as dist
 from channeling import new_group, others
 from faults import fails
 from helpers import (
-    FAMILIES,
+    ALGORITHMS,
     MIB,
     assert_equal,
     assert_sums,
@@ -52,7 +52,7 @@ def test_every_algorithm_is_right_and_takes_its_path(device):
     )
     ordinary = [algorithm for algorithm in algorithms if "nvls" not in algorithm.name]
     assert len(algorithms) - 3 == len(ordinary) >= 18
-    assert sum(each.collective == "allreduce" for each in ordinary) == len(FAMILIES)
+    assert sum(each.collective == "allreduce" for each in ordinary) == len(ALGORITHMS)
     for algorithm in ordinary:
         assert algorithm.available and algorithm.name.split("_")[1] == algorithm.collective
         for count in (1, 30_011):

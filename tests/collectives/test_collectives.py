@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 import worlds
 from helpers import (
-    FAMILIES,
+    ALGORITHMS,
     MIB,
     assert_equal,
     assert_sums,
@@ -43,20 +43,20 @@ def until_direct(call, device):
 
 
 @pytest.mark.ranks(2, 3, 4, 8)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_operation_is_right_in_every_family(device, family):
-    with group_with(algorithm=family, staging_bytes="1M") as group:
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_operation_is_right_in_every_algorithm(device, algorithm):
+    with group_with(algorithm=algorithm, staging_bytes="1M") as group:
         for call in calls(device, group):
             call.run_and_check()
-            if family == "direct" and device == "cuda" and call.count > 1:
+            if algorithm == "direct" and device == "cuda" and call.count > 1:
                 until_direct(lambda call=call: call.run_and_check(key=1), device)
 
 
 @pytest.mark.gpu
 @pytest.mark.ranks(2, 3, 4, 8)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_operation_replays_with_fresh_inputs(device, family):
-    with group_with(algorithm=family) as group:
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_operation_replays_with_fresh_inputs(device, algorithm):
+    with group_with(algorithm=algorithm) as group:
         batch = list(calls(device, group))
         graph = capture(lambda: [call.run() for call in batch])
 
@@ -71,8 +71,8 @@ def test_every_operation_replays_with_fresh_inputs(device, family):
         with paths_taken(device) as taken:
             replay(2)
         assert sum(taken.values()) == len(batch)
-        assert family == "auto" or family in taken
-        assert family != "direct" or "staged" not in taken
+        assert algorithm == "auto" or algorithm in taken
+        assert algorithm != "direct" or "staged" not in taken
 
 
 @pytest.mark.ranks(1, 5, 16)
@@ -85,14 +85,14 @@ def test_any_world_size_works(device):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("family", FAMILIES[1:])
-def test_the_counters_name_the_forced_family(device, family):
-    with group_with(algorithm=family, cache_bytes=0) as group:
+@pytest.mark.parametrize("algorithm", ALGORITHMS[1:])
+def test_the_counters_name_the_forced_algorithm(device, algorithm):
+    with group_with(algorithm=algorithm, cache_bytes=0) as group:
         for operation in (all_reduce, broadcast):
             with paths_taken(device) as taken:
                 Call(operation, 700_001, torch.float32, device, group).run_and_check()
-            has_it = operation is all_reduce or family.endswith("shot")
-            assert taken == {family if has_it and family != "direct" else "staged": 1}
+            has_it = operation is all_reduce or algorithm.endswith("shot")
+            assert taken == {algorithm if has_it and algorithm != "direct" else "staged": 1}
 
 
 @pytest.mark.ranks(3)
@@ -105,13 +105,13 @@ def test_large_messages_take_many_steps(device):
 
 @pytest.mark.gpu
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("family", ["direct", "staged"])
-def test_all_gathers_that_outgrow_the_cache_are_right(device, family):
-    with group_with(algorithm=family) as group:
+@pytest.mark.parametrize("algorithm", ["direct", "staged"])
+def test_all_gathers_that_outgrow_the_cache_are_right(device, algorithm):
+    with group_with(algorithm=algorithm) as group:
         for operation, offset in ((all_gather, 0), (all_gather, rank()), (all_gather_in_place, 0)):
             call = Call(operation, 16 * MIB + 8, torch.bfloat16, device, group, offset)
             call.run_and_check()
-            if family == "direct":
+            if algorithm == "direct":
                 until_direct(lambda call=call: call.run_and_check(key=1), device)
             graph = capture(call.run)
             call.fill(2)

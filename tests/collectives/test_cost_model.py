@@ -4,13 +4,13 @@ import subprocess
 
 import native_build
 import pytest
-from helpers import FAMILIES, ROOT
+from helpers import ALGORITHMS, ROOT
 
 
-def formula(operation, family, ranks, block):
+def formula(operation, algorithm, ranks, block):
     """The bytes that cross in all, and one way on the busiest link. Flags double a packet."""
-    peers, each = ranks - 1, block * (2 if family.endswith("shot") else 1)
-    sliced = family != "one_shot"
+    peers, each = ranks - 1, block * (2 if algorithm.endswith("shot") else 1)
+    sliced = algorithm != "one_shot"
     match operation:
         case "all_reduce" if sliced:
             return 2 * peers * each, 2 * peers * each // ranks
@@ -24,23 +24,25 @@ def formula(operation, family, ranks, block):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
-def test_each_family_sends_the_bytes_of_its_formula(ranks, tmp_path):
+def test_each_algorithm_sends_the_bytes_of_its_formula(ranks, tmp_path):
     native_build.require("address", tmp_path)
     block = 128 * 8 * 7 * 3  # cuts into equal slices for all these worlds, and for their peers
     seen = set()
     for line in native_build.output_of("traffic", "address", ranks, block).splitlines():
-        operation, family, *numbers = line.split()
+        operation, algorithm, *numbers = line.split()
         total, busiest, model_total, model_busiest, control, fetched = map(int, numbers)
-        assert (total, busiest) == formula(operation, family, ranks, block), line
+        assert (total, busiest) == formula(operation, algorithm, ranks, block), line
         assert (total, busiest) == (model_total, model_busiest), line
         assert 0 < control <= 128 * ranks * (ranks - 1), line
-        assert (fetched != 0) == (family in ("direct", "staged")), line  # the others only write
-        seen.add((operation, family))
-    assert {family for operation, family in seen if operation == "all_reduce"} == {*FAMILIES[1:]}
-    assert len({each for each in seen if each[1] in FAMILIES[1:5]}) == 8 * 3 + 2  # in two shots
+        assert (fetched != 0) == (algorithm in ("direct", "staged")), line  # the others only write
+        seen.add((operation, algorithm))
+    assert {algorithm for operation, algorithm in seen if operation == "all_reduce"} == {
+        *ALGORITHMS[1:]
+    }
+    assert len({each for each in seen if each[1] in ALGORITHMS[1:5]}) == 8 * 3 + 2  # in two shots
 
 
-def test_grids_and_families_follow_the_topology(tmp_path):
+def test_grids_and_algorithms_follow_the_topology(tmp_path):
     native_build.require("address", tmp_path)
     assert native_build.output_of("planning", "address") == "passed\n"
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import FAMILIES, assert_equal, group_with, paths_taken, rank, size
+from helpers import ALGORITHMS, assert_equal, group_with, paths_taken, rank, size
 from numerics import FLOAT8, FLOATS, INTEGERS, assert_same_bits, narrow, normal, reduced, widen
 from torch.distributed import ReduceOp
 
@@ -28,9 +28,9 @@ def random_bits(seed, count, dtype):
 
 
 @pytest.mark.ranks(3, 8)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_sum_has_the_same_bits_in_every_family_and_at_every_size(device, family):
-    with group_with(algorithm=family) as group, paths_taken(device) as taken:
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_sum_has_the_same_bits_in_every_algorithm_and_at_every_size(device, algorithm):
+    with group_with(algorithm=algorithm) as group, paths_taken(device) as taken:
         for dtype in FLOATS[:5]:
             inputs = [
                 torch.cat([random_bits(p, 500, dtype), normal(p, 150_001, dtype)])
@@ -45,7 +45,7 @@ def test_a_sum_has_the_same_bits_in_every_family_and_at_every_size(device, famil
             whole = inputs[rank()][: part * size()].to(device)
             dist.reduce_scatter_tensor(share := whole.new_empty(part), whole, group=group)
             assert_same_bits(share, expected[part * rank() :][:part])
-    assert family == "auto" or family in taken or (family, device) == ("direct", "cpu")
+    assert algorithm == "auto" or algorithm in taken or (algorithm, device) == ("direct", "cpu")
 
 
 @pytest.mark.ranks(2)
@@ -89,9 +89,9 @@ def test_every_reduction_of_floats(device, count):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("family", ["one_shot", "staged"])
-def test_every_reduction_of_integers_is_exact_or_wraps(device, family):
-    with group_with(algorithm=family) as group:
+@pytest.mark.parametrize("algorithm", ["one_shot", "staged"])
+def test_every_reduction_of_integers_is_exact_or_wraps(device, algorithm):
+    with group_with(algorithm=algorithm) as group:
         for dtype in INTEGERS:
             inputs = [random_bits(peer, 301, dtype) for peer in range(size())]
             columns = list(zip(*(each.tolist() for each in inputs), strict=True))

@@ -149,7 +149,7 @@ def test_ctrl_c_ends_the_wait_for(device, wait):
             assert_interrupted(device, lambda: WAITS[wait](device, group))
         meet("interrupted")
         if rank() == 1:
-            room = ones(device, 8 * MIB)  # fits the broken-off send, which may outrun the verdict
+            room = ones(device, 8 * MIB)  # fits the broken-off send, which may outrun the error
             with fails(device, "rank 0 was interrupted while it waited for rank 1 in"):
                 dist.recv(room, 0, group)
     assert_sums(device)

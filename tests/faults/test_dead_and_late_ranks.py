@@ -192,7 +192,7 @@ def test_a_time_out_names_all_absent_ranks_and_their_last_calls(device, count):
         meet("timed out")
         with fails(device, "waited 1 s"):
             dist.all_reduce(tensor := ones(device, count), group=group)
-            if "MSCC_HOST_ID" in os.environ:  # between nodes, data can outrun the verdict
+            if "MSCC_HOST_ID" in os.environ:  # between nodes, data can outrun the error
                 synchronize(device)
                 torch_mscc.check()
                 assert tensor.eq(4).all()

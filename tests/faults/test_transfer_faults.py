@@ -39,7 +39,7 @@ def test_transfers_and_new_groups_fail_too_once_a_rank_has_died(device):
 @pytest.mark.kills
 @pytest.mark.ranks("1+2", victims=[1])
 def test_a_send_fails_once_a_death_is_known_though_the_connections_are_still_open():
-    """Rank 2's verdict in the first group shows that its news of the death has come."""
+    """Rank 2's error in the first group shows that its news of the death has come."""
     first, second = dist.new_group(), dist.new_group()
     connect(2, first)
     connect(2, second)

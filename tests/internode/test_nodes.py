@@ -131,7 +131,7 @@ def own_sockets():
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
                 with socket.socket(fileno=os.dup(descriptor)) as own:
-                    if own.family != socket.AF_UNIX:
+                    if own.algorithm != socket.AF_UNIX:
                         yield descriptor, own
 
 
@@ -159,7 +159,7 @@ def test_a_rank_with_no_descriptor_for_a_new_connection_says_so():
     meet("limited")
     with fails("cpu", r"rank 1: cannot accept a peer's connection.*ulimit -n"):
         if rank() == 0:
-            dist.send(tensor, 1)  # needs no receiver, so it may end before the verdict arrives
+            dist.send(tensor, 1)  # needs no receiver, so it may end before the error arrives
         dist.recv(tensor, 1 - rank())
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

@@ -30,15 +30,15 @@ def with_loss(command):
 
 # Shell scripts, run in this order. Each leaves the network as it found it, but for the last two.
 SCRIPTS = {
-    "plain": "$WIRES verbs",
-    "loss": with_loss("$WIRES verbs traffic"),
+    "plain": "$NET_CONNS verbs",
+    "loss": with_loss("$NET_CONNS verbs traffic"),
     "two_mtus": """
         ip link set roce1 mtu 1500
         trap 'ip link set roce1 mtu 9000' EXIT
-        $WIRES verbs traffic""",
-    "one_device": "MSCC_IB_HCA=^rxe0 $WIRES verbs traffic",
-    "no_device": "MSCC_IB_HCA=mlx5 $WIRES verbs traffic",
-    "memlock": f"ulimit -l 64; {LIMITED} $WIRES verbs traffic",
+        $NET_CONNS verbs traffic""",
+    "one_device": "MSCC_IB_HCA=^rxe0 $NET_CONNS verbs traffic",
+    "no_device": "MSCC_IB_HCA=mlx5 $NET_CONNS verbs traffic",
+    "memlock": f"ulimit -l 64; {LIMITED} $NET_CONNS verbs traffic",
     "channels": "$CHANNELS verbs 3",
     "collectives": "$NODES 1 30 300000 2 1",
     "collectives_with_loss": with_loss("$NODES 2 20 100000 1 2"),
@@ -51,8 +51,8 @@ SCRIPTS = {
             kill -0 $!; sleep 0.1
         done
         sleep 1; ip link set sw1 down; wait $!""",
-    "cable": "$WIRES verbs cut 'ip link set sw1 down'",
-    "port_down": "ip link set roce1 down; MSCC_IB_HCA=rxe1 $WIRES verbs traffic",
+    "cable": "$NET_CONNS verbs cut 'ip link set sw1 down'",
+    "port_down": "ip link set roce1 down; MSCC_IB_HCA=rxe1 $NET_CONNS verbs traffic",
 }
 
 
@@ -73,7 +73,7 @@ def outcomes(tmp_path_factory):
     native_build.require("address", folder)
     environment = {
         **{name: value for name, value in os.environ.items() if not name.endswith("_IB_HCA")},
-        "WIRES": str(native_build.build("net_conns", "address")),
+        "NET_CONNS": str(native_build.build("net_conns", "address")),
         "NODES": str(native_build.build("stress_nodes", "address")),
         "CHANNELS": str(native_build.build("channels", "address")),
         "DEVICE_PREFIX": "rxe",

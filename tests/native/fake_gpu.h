@@ -115,7 +115,7 @@ static mscc_status import_handle(int device, const mscc_handle *handle, bool sam
 }
 
 /* The real one would block, and stall the launches that the pending call may need. */
-static void give_back(int device, uint64_t address) {
+static void close_import(int device, uint64_t address) {
     CHECK(!gpu->has_pending[process]);
     unmap_page(device, address, SPAN);
     free_range(device, address, SPAN);
@@ -148,7 +148,7 @@ static void use_fake_gpu(void) {
     static const mscc_transport whole = {.identify = identify,
                                          .export_handle = export_handle,
                                          .import_handle = import_handle,
-                                         .give_back = give_back};
+                                         .close_import = close_import};
     static const mscc_cache_driver driver = {&whole,     find_range, export_page, reserve, map_page,
                                              unmap_page, free_range, clear_slot,  is_idle, free_on};
     if (gpu) return;

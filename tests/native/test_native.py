@@ -7,7 +7,7 @@ import native_build
 import planning
 import pytest
 from check_cost import CUTS
-from helpers import FAMILIES, ROOT
+from helpers import ALGORITHMS, ROOT
 
 
 @pytest.fixture(params=native_build.SANITIZERS)
@@ -31,10 +31,10 @@ def passes(request, tmp_path):
 def test_collectives_survive_stress(passes, seed, ranks, teams, calls):
     words = passes("stress_collectives", seed, ranks, teams, calls).split()
     taken = {path for path, count in zip(words[::2], words[1::2], strict=True) if int(count)}
-    assert taken >= ({*FAMILIES[1:]} if ranks > 1 else {"one_shot"})
+    assert taken >= ({*ALGORITHMS[1:]} if ranks > 1 else {"one_shot"})
     assert taken >= ({"ragged", "regular", "full"} if ranks in (2, 4, 8) else {"ragged"})
-    assert "scout" in taken or 1 in (ranks, teams)
-    assert "tour" in taken or ranks == 1
+    assert "pre_barrier" in taken or 1 in (ranks, teams)
+    assert "scheduled" in taken or ranks == 1
 
 
 def test_a_team_that_gives_up_outwaits_a_peer_that_may_still_write(passes):

@@ -20,7 +20,7 @@ import torch_mscc
 from torch_mscc import _library
 
 ROOT = Path(__file__).resolve().parents[2]
-FAMILIES = ("auto", *_library.choices("MSCC_ALGORITHM"))
+ALGORITHMS = ("auto", *_library.choices("MSCC_ALGORITHM"))
 ALLOCATORS = ("default", "expandable")
 FILLER = 99
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")

@@ -6,7 +6,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from helpers import FAMILIES, assert_equal, capture, data, group_with, rank, total
+from helpers import ALGORITHMS, assert_equal, capture, data, group_with, rank, total
 from planning import group_running
 
 import torch_mscc
@@ -55,7 +55,10 @@ if __name__ == "__main__":
         sys.exit(_launch.run_ranks([sys.executable, __file__], 2))
     torch.cuda.set_device(rank() % torch.cuda.device_count())
     dist.init_process_group("mscc")
-    for setting in [*({"algorithm": family} for family in FAMILIES[1:]), {"host_id": rank()}]:
+    for setting in [
+        *({"algorithm": algorithm} for algorithm in ALGORITHMS[1:]),
+        {"host_id": rank()},
+    ]:
         with group_with(**setting, max_blocks=4, staging_bytes="1M") as group:
             for count, dtype in CASES:
                 exercise(group, count, dtype)

@@ -40,7 +40,7 @@ class Search:
         return Named(contenders.OURS, algorithm.name, self.default.group, [algorithm], blocks)
 
     def candidates(self, op: str) -> dict[Choice, Named]:
-        """NVLS sums in an order of its own, and the CPU has no direct family."""
+        """NVLS sums in an order of its own, and the CPU has no direct algorithm."""
         left_out = ("nvls",) if self.timer.device.type == "cuda" else ("nvls", "fullmesh")
         algorithms = [
             algorithm

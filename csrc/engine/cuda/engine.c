@@ -20,7 +20,7 @@ static void release_scratch(mscc_cuda_engine *engine) {
         engine->transport->release(&engine->scratches[rank]);
         mscc_pinned_shm.release(&engine->stream_barriers[rank]);
     }
-    for (mscc_cuda_channel *channel; (channel = engine->channels); free(channel)) {
+    for (mscc_cuda_p2p_link *channel; (channel = engine->channels); free(channel)) {
         engine->channels = channel->next;
         if (channel->transport) channel->transport->release(&channel->segment);
         mscc_order_destroy(&channel->order);
@@ -50,7 +50,7 @@ static void free_engine(mscc_cuda_engine *engine) {
 
 static mscc_status create(mscc_comm *comm, const mscc_gpu *gpu) {
     mscc_cuda_engine *engine =
-        calloc(1, sizeof *engine + 2 * (size_t)comm->size * sizeof(mscc_cuda_channel *));
+        calloc(1, sizeof *engine + 2 * (size_t)comm->size * sizeof(mscc_cuda_p2p_link *));
     if (!engine) return mscc_fail_errno("allocate a communicator");
     engine->device = gpu->ordinal;
     pthread_mutex_init(&engine->lock, NULL);
@@ -108,7 +108,7 @@ static bool is_idle(const mscc_cuda_engine *engine) {
     mscc_device_guard guard;
     if (mscc_gpu_enter(engine->device, &guard) != MSCC_OK) return true;
     bool idle = mscc_order_is_idle(&engine->order);
-    MSCC_FOR_CHANNELS (channel, engine) {
+    MSCC_FOR_P2P_LINKS (channel, engine) {
         idle = idle && (!channel->ready || mscc_order_is_idle(&channel->order));
     }
     mscc_gpu_leave(&guard);
@@ -123,7 +123,7 @@ bool mscc_cuda_is_idle(const mscc_comm *comm) {
 bool mscc_cuda_has_pending(const mscc_comm *comm, int kind, int peer) {
     const mscc_cuda_engine *engine = comm->cuda;
     if (!engine) return false;
-    const mscc_cuda_channel *channel =
+    const mscc_cuda_p2p_link *channel =
         kind == MSCC_COLLECTIVES ? NULL : engine->channel_of[2 * peer + kind];
     if (kind != MSCC_COLLECTIVES && !(channel && channel->ready)) return false;
     mscc_device_guard guard;
@@ -135,7 +135,7 @@ bool mscc_cuda_has_pending(const mscc_comm *comm, int kind, int peer) {
 
 static bool is_in_graphs(const mscc_cuda_engine *engine) {
     bool held = engine->order.graphs != 0;
-    MSCC_FOR_CHANNELS (channel, engine) held |= channel->order.graphs != 0;
+    MSCC_FOR_P2P_LINKS (channel, engine) held |= channel->order.graphs != 0;
     return held;
 }
 
@@ -176,7 +176,7 @@ static bool release_waits(const mscc_cuda_engine *engine) {
     bool waits = engine->context.topology.time_sliced || engine->net.fifo.base ||
                  engine->multicast.is_mapped ||
                  (engine->transport && engine->transport->release_waits);
-    MSCC_FOR_CHANNELS (channel, engine) {
+    MSCC_FOR_P2P_LINKS (channel, engine) {
         waits |= channel->transport && channel->transport->release_waits;
     }
     return waits;
@@ -209,7 +209,7 @@ void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle) {
     if (is_in_graphs(engine) || engine->in_unseen_graphs) close_to_graphs(comm, engine);
     abandon(comm, &engine->watch, !was_idle);
     abandon(comm, &engine->net.watch, !was_idle);
-    MSCC_FOR_CHANNELS (channel, engine) abandon(comm, &channel->watch, !was_idle);
+    MSCC_FOR_P2P_LINKS (channel, engine) abandon(comm, &channel->watch, !was_idle);
     pthread_mutex_lock(&lock);
     engine->orphaned = true;
     pthread_mutex_unlock(&lock);
@@ -237,7 +237,7 @@ static bool seal(const mscc_cuda_engine *engine) {
  * stay for good. */
 static void retire(mscc_cuda_engine *engine) {
     mscc_holds_disown(&engine->net.watch);
-    MSCC_FOR_CHANNELS (channel, engine) mscc_holds_disown(&channel->watch);
+    MSCC_FOR_P2P_LINKS (channel, engine) mscc_holds_disown(&channel->watch);
     add_counts(engine, counts_of_freed);
     if (engine->in_unseen_graphs) {
         release_scratch(engine);
@@ -291,7 +291,7 @@ mscc_status mscc_cuda_engine_count(mscc_counters *counters) {
     mscc_add_calls(counters->calls[MSCC_CUDA], counts_of_freed);
     for (const mscc_cuda_engine *engine = engines; engine && status == MSCC_OK;
          engine = engine->next) {
-        MSCC_FOR_CHANNELS (channel, engine) {
+        MSCC_FOR_P2P_LINKS (channel, engine) {
             if (channel->ready && channel->direction == MSCC_RECV)
                 count_scratch(channel->transport, &channel->segment, counters);
         }

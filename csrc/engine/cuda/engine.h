@@ -13,8 +13,8 @@
 #include "proxy/proxy.h"
 
 /* This rank's end of a p2p link: the transfers with one peer in one direction. */
-typedef struct mscc_cuda_channel {
-    struct mscc_cuda_channel *next;
+typedef struct mscc_cuda_p2p_link {
+    struct mscc_cuda_p2p_link *next;
     int peer;
     mscc_direction direction;
     mscc_status_block *status_block;
@@ -26,7 +26,7 @@ typedef struct mscc_cuda_channel {
     mscc_order order;
     mscc_watchdog_entry watch;
     atomic_bool ready;
-} mscc_cuda_channel;
+} mscc_cuda_p2p_link;
 
 /* For a communicator that spans nodes. */
 typedef struct mscc_cuda_net {
@@ -65,17 +65,17 @@ typedef struct mscc_cuda_engine {
 
     /* Each p2p link is made by its first transfer. This lock is held for each batch. */
     pthread_mutex_t transfers_lock;
-    _Atomic(mscc_cuda_channel *) channels; /* only ever grows at its head */
+    _Atomic(mscc_cuda_p2p_link *) channels; /* only ever grows at its head */
     mscc_status_block *spare_status_blocks;
     int spares;
     uint64_t batches;
 
     mscc_cuda_net net;
-    mscc_cuda_channel *channel_of[]; /* by 2 * peer + direction */
+    mscc_cuda_p2p_link *channel_of[]; /* by 2 * peer + direction */
 } mscc_cuda_engine;
 
-#define MSCC_FOR_CHANNELS(channel, engine) \
-    for (mscc_cuda_channel *channel = (engine)->channels; (channel); (channel) = (channel)->next)
+#define MSCC_FOR_P2P_LINKS(channel, engine) \
+    for (mscc_cuda_p2p_link *channel = (engine)->channels; (channel); (channel) = (channel)->next)
 
 /* How a built-in kernel is launched. */
 static inline mscc_launch mscc_launch_of(const mscc_comm *comm, mscc_kernel kernel, unsigned teams,
@@ -97,7 +97,7 @@ mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const ms
 /* These three are under a device guard too. The second follows that set-up. */
 mscc_status mscc_cuda_open_port(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
 mscc_status mscc_cuda_set_up_net(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
-mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_lent_memory memory,
+mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_proxy_memory memory,
                                    mscc_segment *segment);
 void mscc_cuda_release_net(mscc_cuda_net *net);
 

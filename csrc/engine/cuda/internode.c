@@ -14,7 +14,7 @@
 /* Enough to keep a PCIe link busy. */
 enum { MOST_TEAMS = 16 };
 
-mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_lent_memory memory,
+mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_proxy_memory memory,
                                    mscc_segment *segment) {
     return mscc_pinned_shm.attach(gpu->ordinal, memory.bytes, memory.descriptor, segment);
 }
@@ -29,7 +29,7 @@ static mscc_status make_private(const mscc_gpu *gpu, size_t bytes, mscc_segment 
 static mscc_status open_port(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu) {
     const mscc_internode *internode = comm->internode;
     mscc_step_ops *step_ops = &net->step_ops;
-    mscc_lent_memory fifo;
+    mscc_proxy_memory fifo;
     char pci_address[32];
     MSCC_TRY(MSCC_CU(DeviceGetPCIBusId, pci_address, sizeof pci_address, gpu->device));
     const mscc_nic *nic = NULL;
@@ -54,7 +54,7 @@ mscc_status mscc_cuda_open_port(mscc_comm *comm, mscc_cuda_engine *engine, const
 }
 
 static bool make_net_buffers_in_gpu(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu,
-                                    mscc_lent_memory *net_buffers) {
+                                    mscc_proxy_memory *net_buffers) {
     mscc_region region = {.on_gpu = true, .dma_buf = -1};
     if (!comm->settings.gpudirect || comm->internode->net->uses_sockets) return false;
     /* Across two CPU sockets PCIe peer-to-peer access is slow, or does not work. */
@@ -79,7 +79,7 @@ static bool make_net_buffers_in_gpu(const mscc_comm *comm, mscc_cuda_net *net, c
 mscc_status mscc_cuda_set_up_net(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
     mscc_cuda_net *net = &engine->net;
     mscc_step_ops *step_ops = &net->step_ops;
-    mscc_lent_memory net_buffers;
+    mscc_proxy_memory net_buffers;
     MSCC_TRY(mscc_cuda_open_port(comm, engine, gpu));
     step_ops->nodes = &comm->internode->nodes;
     step_ops->layout = mscc_lay_out_net_buffers(step_ops->nodes, MSCC_CUDA);
@@ -98,7 +98,7 @@ mscc_status mscc_cuda_set_up_net(mscc_comm *comm, mscc_cuda_engine *engine, cons
     step_ops->slots =
         net->slots.base ? net->slots.base : (char *)(step_ops->words + MSCC_NET_STAGING_WORDS);
     mscc_watchdog_watch(comm, &net->watch, step_ops->status_block, NULL, MSCC_CUDA,
-                        MSCC_WATCHES_PARTNERS);
+                        MSCC_WATCHES_NET_PEERS);
     return MSCC_OK;
 }
 

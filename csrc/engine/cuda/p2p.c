@@ -14,8 +14,8 @@
 
 _Static_assert(sizeof(mscc_batch_call) <= 4096, "a kernel's arguments are limited");
 
-static mscc_cuda_channel *channel_of(const mscc_cuda_engine *engine,
-                                     const mscc_transfer *transfer) {
+static mscc_cuda_p2p_link *channel_of(const mscc_cuda_engine *engine,
+                                      const mscc_transfer *transfer) {
     return engine->channel_of[2 * transfer->peer + (int)transfer->direction];
 }
 
@@ -65,7 +65,7 @@ static run run_at(const entry *first, const entry *end) {
 
 static void add_channel(draft *self, run ops) {
     mscc_batch_call *call = &self->call;
-    const mscc_batch_channel *last = &call->channel[MSCC_MAX_OF(call->channels - 1, 0)];
+    const mscc_batch_link *last = &call->channel[MSCC_MAX_OF(call->channels - 1, 0)];
     const uint8_t first_op = call->channels == 0 ? 0 : (uint8_t)(last->first_op + last->p2p_ops);
     for (size_t i = 0; i < ops.count; i++) {
         const mscc_transfer *transfer = &ops.first[i].transfer;
@@ -77,18 +77,18 @@ static void add_channel(draft *self, run ops) {
         if (call->has_tags) call->tagged.tags[first_op + i] = transfer->tag;
     }
     const mscc_transfer *like = &ops.first->transfer;
-    const mscc_cuda_channel *holder = mscc_cuda_holder_of(self->comm, self->engine, like);
+    const mscc_cuda_p2p_link *holder = mscc_cuda_holder_of(self->comm, self->engine, like);
     call->most_rings = (uint8_t)MSCC_MAX_OF((int)call->most_rings, 1 << holder->ring_shift);
     call->channel[call->channels++] =
-        (mscc_batch_channel){.rings = holder->segment.base,
-                             .status_block = channel_of(self->engine, like)->status_block,
-                             .capacity = mscc_channel_capacity(self->comm, holder->ring_shift),
-                             .peer = (uint32_t)like->peer,
-                             .ring_shift = (uint8_t)holder->ring_shift,
-                             .direction = (uint8_t)like->direction,
-                             .first_op = first_op,
-                             .p2p_ops = (uint8_t)ops.count,
-                             .net = self->comm->members[like->peer].local_rank < 0};
+        (mscc_batch_link){.rings = holder->segment.base,
+                          .status_block = channel_of(self->engine, like)->status_block,
+                          .capacity = mscc_p2p_link_capacity(self->comm, holder->ring_shift),
+                          .peer = (uint32_t)like->peer,
+                          .ring_shift = (uint8_t)holder->ring_shift,
+                          .direction = (uint8_t)like->direction,
+                          .first_op = first_op,
+                          .p2p_ops = (uint8_t)ops.count,
+                          .net = self->comm->members[like->peer].local_rank < 0};
 }
 
 static mscc_status launch(draft *self) {
@@ -107,7 +107,7 @@ static mscc_status launch(draft *self) {
  * as every peer has the matching transfers in one batch too, and so rounds of the same length. */
 static mscc_status launch_rounds(draft *self, const run runs[], int count, size_t total) {
     const size_t fits = self->call.has_tags ? MSCC_TAGGED_OPS : MSCC_BATCH_OPS;
-    const size_t round = total <= fits ? total : MSCC_TAGGED_OPS / MSCC_CHANNELS;
+    const size_t round = total <= fits ? total : MSCC_TAGGED_OPS / MSCC_P2P_LINKS;
     for (size_t done = 0;; done += round) {
         self->call.channels = self->call.most_rings = 0;
         for (int way = MSCC_SEND; way <= MSCC_RECV; way++) {
@@ -123,7 +123,7 @@ static mscc_status launch_rounds(draft *self, const run runs[], int count, size_
 
 /* A kernel serves at most MSCC_MAX_RANKS peers. */
 static mscc_status launch_all(draft *self, const entry *first, const entry *end) {
-    run runs[MSCC_CHANNELS];
+    run runs[MSCC_P2P_LINKS];
     int count = 0, peers = 0;
     FOR_RUNS(next, first, end) {
         const bool is_new = count == 0 || next.first->turn != runs[count - 1].first->turn;
@@ -152,7 +152,7 @@ static mscc_status enqueue(draft *self, const mscc_gpu *gpu, const entry *first,
     FOR_RUNS(one, first, end)
     MSCC_TRY(mscc_cuda_open_channel(self->comm, self->engine, gpu, &one.first->transfer));
     FOR_RUNS(one, first, end) {
-        mscc_cuda_channel *channel = channel_of(self->engine, &one.first->transfer);
+        mscc_cuda_p2p_link *channel = channel_of(self->engine, &one.first->transfer);
         channel->watch.thread = mscc_own_activity();
         MSCC_TRY(mscc_order_before(&channel->order, self->stream, &self->captured));
         if (self->captured) MSCC_TRY(mscc_order_count_graph(&channel->order, self->stream));
@@ -269,7 +269,7 @@ mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
     MSCC_TRY(mscc_gpu_enter(device, &guard));
     mscc_status status = mscc_cuda_engine_get(comm, guard.gpu, &engine);
     if (status == MSCC_OK) {
-        mscc_cuda_channel *channel = NULL;
+        mscc_cuda_p2p_link *channel = NULL;
         pthread_mutex_lock(&engine->transfers_lock);
         status = mscc_cuda_find_channel(engine, direction, peer, &channel);
         if (status == MSCC_OK && !channel->stream)

@@ -71,8 +71,8 @@ uint32_t mscc_teams_of_batch(const mscc_comm *comm, const mscc_cuda_engine *engi
 }
 
 mscc_status mscc_cuda_find_channel(mscc_cuda_engine *engine, mscc_direction direction, int peer,
-                                   mscc_cuda_channel **out) {
-    mscc_cuda_channel **known = &engine->channel_of[2 * peer + (int)direction];
+                                   mscc_cuda_p2p_link **out) {
+    mscc_cuda_p2p_link **known = &engine->channel_of[2 * peer + (int)direction];
     if (!*known) {
         *known = calloc(1, sizeof **known);
         if (!*known) return mscc_fail_errno("allocate a channel");
@@ -86,11 +86,11 @@ mscc_status mscc_cuda_find_channel(mscc_cuda_engine *engine, mscc_direction dire
 }
 
 static mscc_status give_status_block(mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                     mscc_cuda_channel *channel) {
+                                     mscc_cuda_p2p_link *channel) {
     if (engine->spares == 0) {
-        MSCC_TRY(mscc_pool_take_pinned(gpu, MSCC_CHANNELS * sizeof(mscc_status_block),
+        MSCC_TRY(mscc_pool_take_pinned(gpu, MSCC_P2P_LINKS * sizeof(mscc_status_block),
                                        (void **)&engine->spare_status_blocks));
-        engine->spares = MSCC_CHANNELS;
+        engine->spares = MSCC_P2P_LINKS;
         channel->owns_status_blocks = true;
     }
     engine->spares--;
@@ -99,30 +99,30 @@ static mscc_status give_status_block(mscc_cuda_engine *engine, const mscc_gpu *g
 }
 
 static mscc_status map_local(mscc_comm *comm, const mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                             mscc_cuda_channel *channel) {
+                             mscc_cuda_p2p_link *channel) {
     static const mscc_transport *const transports[] = {&mscc_pinned_shm, &mscc_cuda_ipc};
     const mscc_p2p_link_size preferred = {has_peer_access(comm, engine, gpu),
                                           (uint32_t)__builtin_ctz(rings_of_channel(comm, engine))};
-    const mscc_channel_spec spec = {.engine = MSCC_CUDA,
-                                    .device = gpu->ordinal,
-                                    .peer = comm->members[channel->peer].local_rank,
-                                    .direction = channel->direction,
-                                    .transports = transports,
-                                    .transport_count = MSCC_COUNT(transports),
-                                    .preferred = preferred};
+    const mscc_p2p_link_spec spec = {.engine = MSCC_CUDA,
+                                     .device = gpu->ordinal,
+                                     .peer = comm->members[channel->peer].local_rank,
+                                     .direction = channel->direction,
+                                     .transports = transports,
+                                     .transport_count = MSCC_COUNT(transports),
+                                     .preferred = preferred};
     mscc_p2p_link_size form;
-    MSCC_TRY(mscc_channel_open(comm, &spec, &form, &channel->segment));
+    MSCC_TRY(mscc_p2p_link_open(comm, &spec, &form, &channel->segment));
     channel->transport = transports[form.transport];
     channel->ring_shift = form.ring_shift;
     return MSCC_OK;
 }
 
 static mscc_status map_net(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                           mscc_cuda_channel *channel) {
-    mscc_lent_memory rings;
+                           mscc_cuda_p2p_link *channel) {
+    mscc_proxy_memory rings;
     MSCC_TRY(mscc_cuda_open_port(comm, engine, gpu));
-    MSCC_TRY(mscc_proxy_channel(comm->internode->proxy, MSCC_CUDA, channel->direction,
-                                channel->peer, &rings));
+    MSCC_TRY(mscc_proxy_p2p_link(comm->internode->proxy, MSCC_CUDA, channel->direction,
+                                 channel->peer, &rings));
     MSCC_TRY(mscc_cuda_map_exported(gpu, rings, &channel->segment));
     channel->transport = &mscc_pinned_shm;
     channel->ring_shift = mscc_net_ring_shift(MSCC_CUDA);
@@ -137,7 +137,7 @@ static mscc_direction holding_end(const mscc_comm *comm, const mscc_transfer *tr
 mscc_status mscc_cuda_open_channel(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
                                    const mscc_transfer *transfer) {
     const int peer = transfer->peer;
-    mscc_cuda_channel *channel = NULL, *holder = NULL;
+    mscc_cuda_p2p_link *channel = NULL, *holder = NULL;
     MSCC_TRY(mscc_cuda_find_channel(engine, transfer->direction, peer, &channel));
     if (channel->ready) return MSCC_OK;
     MSCC_TRY(mscc_cuda_find_channel(engine, holding_end(comm, transfer), peer, &holder));
@@ -153,7 +153,7 @@ mscc_status mscc_cuda_open_channel(mscc_comm *comm, mscc_cuda_engine *engine, co
     return MSCC_OK;
 }
 
-const mscc_cuda_channel *mscc_cuda_holder_of(const mscc_comm *comm, const mscc_cuda_engine *engine,
-                                             const mscc_transfer *transfer) {
+const mscc_cuda_p2p_link *mscc_cuda_holder_of(const mscc_comm *comm, const mscc_cuda_engine *engine,
+                                              const mscc_transfer *transfer) {
     return engine->channel_of[2 * transfer->peer + (int)holding_end(comm, transfer)];
 }

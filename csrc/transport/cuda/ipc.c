@@ -173,9 +173,9 @@ static mscc_status ipc_import(int device, const mscc_handle *handle, bool same_p
     return status;
 }
 
-static void ipc_give_back(int device, uint64_t address) {
+static void ipc_close_import(int device, uint64_t address) {
     mscc_device_guard guard;
-    if (mscc_heap_give_back(address) || mscc_gpu_enter(device, &guard) != MSCC_OK) return;
+    if (mscc_heap_close_import(address) || mscc_gpu_enter(device, &guard) != MSCC_OK) return;
     mscc_cu.IpcCloseMemHandle(address);
     mscc_gpu_leave(&guard);
 }
@@ -188,5 +188,5 @@ const mscc_transport mscc_cuda_ipc = {
     .identify = ipc_identify,
     .export_handle = ipc_export,
     .import_handle = ipc_import,
-    .give_back = ipc_give_back,
+    .close_import = ipc_close_import,
 };

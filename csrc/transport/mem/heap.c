@@ -157,7 +157,7 @@ mscc_status mscc_heap_import(const mscc_transport *transport, int device, const 
     return keep(made);
 }
 
-bool mscc_heap_give_back(uint64_t address) {
+bool mscc_heap_close_import(uint64_t address) {
     entry *known = find(address, false);
     const bool found = known != NULL;
     let_go(known);

@@ -20,4 +20,4 @@ bool mscc_heap_owns(const mscc_allocation *allocation);
 mscc_status mscc_heap_export(int device, const mscc_allocation *allocation, mscc_handle *handle);
 mscc_status mscc_heap_import(const mscc_transport *transport, int device, const mscc_handle *handle,
                              uint64_t *address);
-bool mscc_heap_give_back(uint64_t address);
+bool mscc_heap_close_import(uint64_t address);

@@ -47,9 +47,9 @@ static mscc_status shm_import(int device, const mscc_handle *handle, bool same_p
     return mscc_heap_import(&mscc_shm, device, handle, address);
 }
 
-static void shm_give_back(int device, uint64_t address) {
+static void shm_close_import(int device, uint64_t address) {
     (void)device;
-    mscc_heap_give_back(address);
+    mscc_heap_close_import(address);
 }
 
 const mscc_transport mscc_shm = {
@@ -60,5 +60,5 @@ const mscc_transport mscc_shm = {
     .identify = mscc_heap_identify,
     .export_handle = mscc_heap_export,
     .import_handle = shm_import,
-    .give_back = shm_give_back,
+    .close_import = shm_close_import,
 };

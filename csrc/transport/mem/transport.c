@@ -30,6 +30,6 @@ mscc_status mscc_import_nothing(int device, const mscc_handle *handle, bool same
     return mscc_fail(MSCC_ERR_UNSUPPORTED, "a peer's memory cannot be mapped here");
 }
 
-void mscc_give_back_nothing(int device, uint64_t address) {
+void mscc_close_nothing(int device, uint64_t address) {
     (void)device, (void)address;
 }

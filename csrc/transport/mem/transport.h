@@ -54,7 +54,7 @@ typedef struct mscc_transport {
     mscc_status (*import_handle)(int device, const mscc_handle *handle, bool same_process,
                                  uint64_t *address);
     /* Closes an import from another process. May wait for all work on the device. */
-    void (*give_back)(int device, uint64_t address);
+    void (*close_import)(int device, uint64_t address);
 } mscc_transport;
 
 extern const mscc_transport mscc_shm;        /* host memory, for host threads */
@@ -66,8 +66,8 @@ bool mscc_identify_nothing(int device, uint64_t address, mscc_allocation *alloca
 mscc_status mscc_export_nothing(int device, const mscc_allocation *allocation, mscc_handle *handle);
 mscc_status mscc_import_nothing(int device, const mscc_handle *handle, bool same_process,
                                 uint64_t *address);
-void mscc_give_back_nothing(int device, uint64_t address);
+void mscc_close_nothing(int device, uint64_t address);
 
 #define MSCC_EXPORTS_NOTHING                                                 \
     .identify = mscc_identify_nothing, .export_handle = mscc_export_nothing, \
-    .import_handle = mscc_import_nothing, .give_back = mscc_give_back_nothing
+    .import_handle = mscc_import_nothing, .close_import = mscc_close_nothing

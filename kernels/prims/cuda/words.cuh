@@ -6,7 +6,7 @@
 #include "kernels/prims/team.h"
 
 constexpr uint32_t MSCC_WARP = 32, MSCC_WARPS = MSCC_BLOCK_THREADS / MSCC_WARP;
-static_assert(MSCC_WARPS >= MSCC_MAX_RANKS, "every peer needs a crew of at least one warp");
+static_assert(MSCC_WARPS >= MSCC_MAX_RANKS, "every peer needs a group of at least one warp");
 
 /* ---- Lanes ----------------------------------------------------------------------------------- */
 

@@ -70,7 +70,7 @@ static void come_as_peer(input *from, const mscc_comm *comm, uint64_t bootstrap_
     if (hints & 8) message.mapped.export = export;
     if (hints & 16) {
         message.join.world %= WORLD;
-        message.join.card.rank = (int32_t)message.from;
+        message.join.info.rank = (int32_t)message.from;
     }
     if (mscc_message_is_sound(&message, bytes))
         mscc_handlers.on_message(link_to_self, &message, -1);
@@ -110,7 +110,7 @@ static void read_oob(mscc_comm *comm) {
     const mscc_grid grid = mscc_agree_on_grid(gpu_infos, &topology, 0);
     CHECK(grid.waiting >= 1 && grid.waiting <= grid.most && grid.most <= MSCC_MAX_TEAMS);
     if (!mscc_oob_take(comm, MSCC_RANK_TABLE, 0, 0, &message, NULL)) return;
-    mscc_settings_compare(&comm->settings, 0, &message.rank_table.cards[0].settings, 1);
+    mscc_settings_compare(&comm->settings, 0, &message.rank_table.infos[0].settings, 1);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

@@ -41,7 +41,7 @@ static void check_operand(const bounds *given, const mscc_run_of_plan *run,
         case MSCC_A_ROOM:
             return check_within(at, bytes, own, call->layout.unpacked_at, call->layout.staging_at);
         case MSCC_AN_LL_SLOT:
-        case MSCC_AN_OUTBOX:
+        case MSCC_A_PEER_LL_SLOT:
             CHECK(peer < call->world && run->pass == 0);
             return check_within(operand->at, 2 * mscc_round_up(bytes, 8),
                                 kind == MSCC_AN_LL_SLOT ? own : theirs, sizeof(mscc_ll_buffer),
@@ -99,7 +99,7 @@ static void check_rank(const mscc_schedule *schedule, int rank, uint64_t random)
     mscc_select_context context = {.topology = {.fabric = on_host ? MSCC_CPU_CACHES : MSCC_PCIE,
                                                 .world = world,
                                                 .ranks_per_gpu = 1},
-                                   .rank = schedule->place_of[rank],
+                                   .rank = schedule->local_rank_of[rank],
                                    .grid = {most, 1 + below(&random, most)},
                                    .has_given_grid = true};
     for (int peer = 0; peer < world; peer++)

@@ -27,7 +27,7 @@ static mscc_transfer make_transfer(input *from) {
 static void on_host(input *from, const mscc_transfer transfers[]) {
     static mscc_comm *comm;
     if (!comm) comm = lone_comm();
-    char *ring = make_rings(from, 1, mscc_channel_capacity(comm, 0));
+    char *ring = make_rings(from, 1, mscc_p2p_link_capacity(comm, 0));
     mscc_matcher matcher = {.comm = comm,
                             .pairs = &(mscc_pairing){.segments[MSCC_SEND].base = ring}};
     mscc_posting postings[TRANSFERS];

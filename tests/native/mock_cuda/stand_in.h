@@ -420,7 +420,7 @@ static void *run_block(void *argument) {
     } else if (strstr(self->name, "transfers")) {
         mscc_batch_shared batch_shared;
         mscc_run_batch(&self->batch, &batch_shared, team.index, false);
-    } else if (strstr(self->name, "scout")) {
+    } else if (strstr(self->name, "pre_barrier")) {
         mscc_run_pre_barrier(&team);
     } else {
         mscc_run(&team, MSCC_SERVES_ALL);
@@ -500,7 +500,7 @@ static CUresult CtxGetStreamPriorityRange(int *least, int *greatest) {
  * stream's. */
 static void check_priority(const CUlaunchConfig *config, const char *name) {
     static _Thread_local bool follows_pre_barrier;
-    const bool is_pre_barrier = strstr(name, "scout") != NULL;
+    const bool is_pre_barrier = strstr(name, "pre_barrier") != NULL;
     int priority = 0;
     for (unsigned i = 0; i < config->numAttrs; i++) {
         if (config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PRIORITY)

@@ -161,7 +161,7 @@ static bool launch(struct rank *self, uint32_t team) {
     if (self->stop) return false;
     if (self->behind_barrier) { /* with no service thread, the last to arrive must open it */
         if (team < (self->call.pre_entered ? self->call.teams : 1u))
-            mscc_host_precede(&self->call, &stream_barriers, team);
+            mscc_host_pre_barrier(&self->call, &stream_barriers, team);
         pthread_barrier_wait(&self->launch);
         while (team == 0 && __atomic_load_n(&self->stream_barrier.open, __ATOMIC_RELAXED) != 1)
             sched_yield();
@@ -170,7 +170,7 @@ static bool launch(struct rank *self, uint32_t team) {
     if (!self->behind_barrier && self->call.pre_entered) {
         mscc_call pre_barrier = self->call;
         pre_barrier.teams = 1;
-        if (team == 0) mscc_host_precede(&pre_barrier, NULL, 0);
+        if (team == 0) mscc_host_pre_barrier(&pre_barrier, NULL, 0);
         atomic_fetch_add_explicit(&pre_barriers, 1, memory_order_relaxed);
         pthread_barrier_wait(&self->launch);
     }
@@ -204,7 +204,8 @@ static void lead(struct rank *self, int rank) {
             const uint64_t direct = self->context.state->calls[MSCC_ALGO_DIRECT];
             launch(self, 0);
             CHECK(self->context.state->drawn == 0);
-            if (self->call.draws != 0 && self->context.state->calls[MSCC_ALGO_DIRECT] != direct)
+            if (self->call.scheduled_tiles != 0 &&
+                self->context.state->calls[MSCC_ALGO_DIRECT] != direct)
                 atomic_fetch_add_explicit(&scheduled_calls, 1, memory_order_relaxed);
         }
         verify(&call, rank, &request);
@@ -271,7 +272,7 @@ int main(int argc, char **argv) {
 
     MSCC_FOR_ALGORITHMS (algo)
         printf("%s %lu\n", mscc_algos[algo].name, ranks[0].context.state->calls[algo]);
-    printf("scout %lu tour %lu ragged %lu regular %lu full %lu\n", pre_barriers, scheduled_calls,
-           fits[MSCC_RAGGED], fits[MSCC_REGULAR], fits[MSCC_FULL]);
+    printf("pre_barrier %lu scheduled %lu ragged %lu regular %lu full %lu\n", pre_barriers,
+           scheduled_calls, fits[MSCC_RAGGED], fits[MSCC_REGULAR], fits[MSCC_FULL]);
     return 0;
 }

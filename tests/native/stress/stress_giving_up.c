@@ -34,7 +34,7 @@ static void tile_all_reduce(int rank, size_t bytes) {
 static void *send_header_and_fail(void *rank) {
     mscc_call pre_barrier = calls[(intptr_t)rank];
     pre_barrier.teams = 1;
-    mscc_host_precede(&pre_barrier, NULL, 0);
+    mscc_host_pre_barrier(&pre_barrier, NULL, 0);
     pre_barrier.state->failed = MSCC_FAILED;
     return NULL;
 }
@@ -90,7 +90,7 @@ int main(void) {
     on_threads(RANKS, run_second_team);
 
     tile_all_reduce(1, ROUNDS);
-    CHECK(calls[1].draws != 0);
+    CHECK(calls[1].scheduled_tiles != 0);
     on_threads(TEAMS, run_scheduled_team);
     for (size_t at = 0; at < ROUNDS; at++) CHECK(tensors[1][at] == (char)calls[1].nan);
 

@@ -31,7 +31,7 @@ static bool launch(struct rank *self, uint32_t team) {
     if (self->call->call.pre_entered) {
         mscc_call pre_barrier = self->call->call;
         pre_barrier.teams = 1;
-        if (team == 0) mscc_host_precede(&pre_barrier, NULL, 0);
+        if (team == 0) mscc_host_pre_barrier(&pre_barrier, NULL, 0);
         pthread_barrier_wait(&self->launch);
     }
     const mscc_kernel_info *kernel = &mscc_kernels[self->kernel];

@@ -14,7 +14,7 @@ static char *channels[MSCC_MAX_RANKS][MSCC_MAX_RANKS]; /* by sender and receiver
 static struct rank {
     pthread_barrier_t launch;
     mscc_batch_call batch;
-    mscc_status_block status_blocks[MSCC_CHANNELS];
+    mscc_status_block status_blocks[MSCC_P2P_LINKS];
 } ranks[MSCC_MAX_RANKS];
 
 /* A GPU's transfers ring no doorbell, so nobody would end a long sleep. */
@@ -36,13 +36,13 @@ static void visit(struct rank *self, uint64_t batch, int rank, int number, bool 
     const uint8_t count = (uint8_t)below(&random, MOST_MESSAGES + 1);
     if (before && count != 0) {
         self->batch.channel[self->batch.channels++] =
-            (mscc_batch_channel){.rings = channels[sender][receiver],
-                                 .status_block = &self->status_blocks[number],
-                                 .capacity = CAPACITY,
-                                 .ring_shift = (uint8_t)((sender + 3 * receiver) % 5),
-                                 .direction = sends ? MSCC_SEND : MSCC_RECV,
-                                 .first_op = *p2p_ops,
-                                 .p2p_ops = count};
+            (mscc_batch_link){.rings = channels[sender][receiver],
+                              .status_block = &self->status_blocks[number],
+                              .capacity = CAPACITY,
+                              .ring_shift = (uint8_t)((sender + 3 * receiver) % 5),
+                              .direction = sends ? MSCC_SEND : MSCC_RECV,
+                              .first_op = *p2p_ops,
+                              .p2p_ops = count};
     }
     for (uint8_t message = 0; message < count; message++) {
         mscc_p2p_op *p2p_op = &self->batch.p2p_ops[(*p2p_ops)++];
@@ -60,7 +60,7 @@ static void visit(struct rank *self, uint64_t batch, int rank, int number, bool 
 
 static void visit_all(struct rank *self, uint64_t batch, int rank, bool before) {
     uint8_t p2p_ops = 0;
-    for (int number = 0; number < MSCC_CHANNELS; number++) {
+    for (int number = 0; number < MSCC_P2P_LINKS; number++) {
         if (number % MSCC_MAX_RANKS < world) visit(self, batch, rank, number, before, &p2p_ops);
     }
 }

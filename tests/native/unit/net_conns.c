@@ -31,7 +31,7 @@ typedef struct pair {
 } pair;
 
 static mscc_status make_memory(memory *own, uint32_t local_rank, uint64_t bytes, bool on_gpu) {
-    const int file = memfd_create("wires", MFD_CLOEXEC);
+    const int file = memfd_create("conns", MFD_CLOEXEC);
     CHECK(file >= 0 && ftruncate(file, (off_t)bytes + 2 * GUARD) == 0);
     char *start = mmap(NULL, bytes + 2 * GUARD, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     CHECK(start != MAP_FAILED && madvise(start, bytes + 2 * GUARD, MADV_DONTFORK) == 0);
