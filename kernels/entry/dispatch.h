@@ -9,7 +9,6 @@
 #include "kernels/algorithms/two_shot.h"
 #include "kernels/protocol/finish.h"
 #include "kernels/protocol/peer_pointers.h"
-#include "kernels/protocol/shared_gpu.h"
 
 /* Where sizes differ from pair to pair, a rank whose routes are all short runs one shot while its
  * peers may use the SIMPLE protocol. It has nothing for them to map, and its header says so. */
@@ -187,20 +186,4 @@ MSCC_FN void mscc_run(mscc_team *team, mscc_protocols protocols) {
     } else {
         mscc_run_ll(team);
     }
-}
-
-/* The kernel that runs before a stream barrier. */
-MSCC_FN void mscc_run_arrival(mscc_team *team, const mscc_stream_barriers *stream_barriers) {
-    mscc_await_stream();
-    if (team->call->pre_entered && !mscc_post_packets(team))
-        mscc_report_refusal(team->call, team->shared->epoch);
-    mscc_sync(team);
-    if (team->index == 0 && mscc_lane() == 0) mscc_arrive_at_barrier(team->call, stream_barriers);
-}
-
-/* Runs before a SIMPLE call that has more teams than may wait for a late peer (see select/grid.h),
- * and waits in their place. It gets a copy of the call that has one team. */
-MSCC_FN void mscc_run_pre_barrier(mscc_team *team) {
-    if (mscc_open_simple(team, false)) mscc_wait_headers(team, mscc_simple_extras(team));
-    if (team->failed) mscc_report_refusal(team->call, team->shared->epoch);
 }

@@ -1,6 +1,6 @@
 #include "kernels/entry/host.h"
 
-#include "kernels/entry/dispatch.h"
+#include "kernels/entry/shared_gpu.h"
 #include "kernels/internode/exchange.h"
 #include "kernels/internode/repack.h"
 #include "kernels/plan/executor.h"

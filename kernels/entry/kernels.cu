@@ -1,5 +1,5 @@
 /* The CUDA engine's entries to the algorithms. The core loads them by name. */
-#include "kernels/entry/dispatch.h"
+#include "kernels/entry/shared_gpu.h"
 #include "kernels/internode/exchange.h"
 #include "kernels/internode/repack.h"
 #include "kernels/nvls/all_reduce.h"

@@ -1,5 +1,5 @@
 /* What keeps ranks that share a GPU from blocking each other. With a GPU for each rank none of it
- * launches anything. kernels/protocol/shared_gpu.h has the kernels' side.
+ * launches anything. kernels/entry/shared_gpu.h has the kernels' side.
  *
  * Under MPS, blocks that wait for a late rank can fill the GPU, so that the late rank never runs. A
  * call with many blocks therefore starts with a one-block pre-barrier kernel, which waits until all

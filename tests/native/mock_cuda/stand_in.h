@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #include "check.h"
-#include "kernels/entry/dispatch.h"
+#include "kernels/entry/shared_gpu.h"
 #include "kernels/nvls/all_reduce.h"
 #include "kernels/p2p/transfers.h"
 #include "transport/cuda/driver.h"

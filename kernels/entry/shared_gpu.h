@@ -1,4 +1,6 @@
-/* Ranks that share a GPU without MPS are time-sliced, and a spinning kernel keeps its slice for
+/* The kernels that keep ranks on one GPU from blocking each other (docs/shared-gpus.md).
+ *
+ * Without MPS the ranks are time-sliced, and a spinning kernel keeps its slice for
  * milliseconds, whereas a stream memory-op wait yields it. So before each call a kernel that waits
  * for nothing closes this rank's stream barrier, the stream waits on it, and the last rank to
  * arrive opens every rank's barrier.
@@ -7,7 +9,7 @@
  * call's kernel waits as usual, under the watchdog. */
 #pragma once
 
-#include "kernels/protocol/header.h"
+#include "kernels/entry/dispatch.h"
 
 /* For one lane. The fences make sure that of two ranks that arrive at once, one sees the other, and
  * that whoever sees an arrival opens that rank's barrier after it was closed. The same goes for an
@@ -29,4 +31,20 @@ MSCC_FN void mscc_arrive_at_barrier(const mscc_call *call,
     for (uint32_t peer = 0; last && peer < call->world; peer++) {
         mscc_store_relaxed(&stream_barriers->of[peer]->open, 1);
     }
+}
+
+/* The kernel that runs before a stream barrier. */
+MSCC_FN void mscc_run_arrival(mscc_team *team, const mscc_stream_barriers *stream_barriers) {
+    mscc_await_stream();
+    if (team->call->pre_entered && !mscc_post_packets(team))
+        mscc_report_refusal(team->call, team->shared->epoch);
+    mscc_sync(team);
+    if (team->index == 0 && mscc_lane() == 0) mscc_arrive_at_barrier(team->call, stream_barriers);
+}
+
+/* Runs before a SIMPLE call that has more teams than may wait for a late peer (see select/grid.h),
+ * and waits in their place. It gets a copy of the call that has one team. */
+MSCC_FN void mscc_run_pre_barrier(mscc_team *team) {
+    if (mscc_open_simple(team, false)) mscc_wait_headers(team, mscc_simple_extras(team));
+    if (team->failed) mscc_report_refusal(team->call, team->shared->epoch);
 }
