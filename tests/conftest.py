@@ -1,5 +1,5 @@
 """`@pytest.mark.ranks(2, 3)` runs a test's body on every rank of a world of each size.
-A size such as "1+3" has ranks play several nodes; `--over-nodes` makes two nodes of every world.
+A size such as "1+3" has ranks play several nodes.
 
 Worlds are reused from test to test. One that is given `env`, `join=False` (no default group),
 `victims` (ranks that will not finish) or `fresh=True` serves a single test.
@@ -17,10 +17,6 @@ _shared = {}
 @functools.cache
 def has_gpu():
     return torch.cuda.is_available()
-
-
-def pytest_addoption(parser):
-    parser.addoption("--over-nodes", action="store_true", help="split every world in two nodes")
 
 
 def pytest_configure(config):
@@ -47,8 +43,6 @@ def pytest_pyfunc_call(pyfuncitem):
     if not marker:
         return None
     function, size, options = pyfuncitem.obj, pyfuncitem.callspec.params["world"], marker.kwargs
-    if pyfuncitem.config.getoption("over_nodes") and isinstance(size, int) and size > 1:
-        size = f"{size - size // 2}+{size // 2}"
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
     victims = options.get("victims", ())
     world = _shared.pop(size, None) if not options else None

@@ -12,6 +12,7 @@ class PathCounts(TypedDict):
     two_shot: int
     direct: int
     staged: int
+    push: int
     plan: int
 
 

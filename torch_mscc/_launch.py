@@ -15,10 +15,10 @@ def host_store() -> dist.TCPStore:
 
 
 def _play_node(node: int) -> dict[str, str]:
-    """Makes both libraries take ranks of other nodes for remote, and reach them by TCP."""
+    """Makes both libraries take ranks of other nodes for remote, by default over TCP."""
     return {
         "MSCC_HOST_ID": f"node{node}",
-        "MSCC_NET": "tcp",
+        "MSCC_NET": os.environ.get("MSCC_NET") or "tcp",
         "MSCC_SOCKET_IFNAME": "lo",
         "NCCL_HOSTID": f"node{node}",
         "NCCL_NET": "Socket",

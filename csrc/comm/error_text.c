@@ -294,7 +294,7 @@ mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
                          "receives messages in the order in which they were sent",
                          call, mscc_own_global_rank(comm), fault->our_tag, peer, fault->their_tag);
     }
-    switch (fault->kind) {
+    switch ((mscc_fault_kind)fault->kind) {
         case MSCC_FAULT_MISMATCH:
             return mscc_fail(MSCC_ERR_MISMATCH,
                              "ranks disagree in %s: rank %d has %s, but rank %d has %s", call,
@@ -315,7 +315,10 @@ mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
         case MSCC_FAULT_RANGE:
         case MSCC_FAULT_UNALIGNED:
         case MSCC_FAULT_NOT_OURS: return describe_misuse(comm, fault, peer);
-        default: break;
+        case MSCC_FAULT_NONE:
+        case MSCC_FAULT_ABORTED:
+        case MSCC_FAULT_GONE:
+        case MSCC_FAULT_POISONED: break;
     }
     const mscc_presence presence = comm->members[fault->peer].presence;
     const bool unreached = presence == MSCC_IS_OUT_OF_REACH;

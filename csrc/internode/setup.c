@@ -146,8 +146,8 @@ static mscc_status agree_on_net(const setup_state *self) {
     /* Warn if a rank has an adapter that goes unused. */
     if (*all->objection && comm->rank == 0) {
         mscc_log(all->has_adapter >> (chosen + 1) != 0 ? MSCC_LOG_WARNING : MSCC_LOG_INFO,
-                 "group %s uses %s between nodes, because %s", comm->name,
-                 mscc_nets[chosen]->uses_sockets ? "TCP" : mscc_nets[chosen]->name, all->objection);
+                 "group %s uses %s between nodes, because %s", comm->name, mscc_nets[chosen]->name,
+                 all->objection);
     }
     return MSCC_OK;
 }

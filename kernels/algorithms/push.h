@@ -26,18 +26,14 @@ MSCC_FN void mscc_push_terms(mscc_team *team, uint32_t peers, uint64_t at) {
     }
 }
 
-MSCC_FN void mscc_push_result(mscc_team *team, uint64_t at) {
+MSCC_FN void mscc_push_result(mscc_team *team, uint32_t peers, uint64_t at) {
     const mscc_call *call = team->call;
+    const uint64_t slot = mscc_slot(team, MSCC_PUSHED_RESULTS, call->rank);
     const mscc_pointer_set terms = {team->shared->unpacked, 0,    call->own.send + at,
                                     mscc_everyone(call),    true, true};
-    const mscc_pointer_set results = {team->shared->scratch,
-                                      mscc_slot(team, MSCC_PUSHED_RESULTS, call->rank),
-                                      call->own.recv + at,
-                                      mscc_everyone(call),
-                                      true,
-                                      true};
+    const mscc_pointer_set slots = {team->shared->scratch, slot, NULL, peers, true, false};
     if (at >= call->slice) return;
-    mscc_combine(team, results, NULL, terms, mscc_clip(call->slice, at, call->tile));
+    mscc_combine(team, slots, call->own.recv + at, terms, mscc_clip(call->slice, at, call->tile));
 }
 
 MSCC_FN void mscc_collect_results(mscc_team *team, uint32_t peers, uint64_t at) {
@@ -63,7 +59,7 @@ MSCC_FN bool mscc_push(mscc_team *team, uint32_t peer_flags) {
         mscc_push_terms(team, peers, at);
         mscc_peer_barrier(team, peers, ++barriers, true);
         if (!mscc_sync(team)) break;
-        mscc_push_result(team, at);
+        mscc_push_result(team, peers, at);
         mscc_peer_barrier(team, peers, ++barriers, true);
         if (!mscc_sync(team)) break;
         mscc_collect_results(team, peers, at);

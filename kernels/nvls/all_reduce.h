@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/args/nvls.h"
+#include "kernels/protocol/barrier.h"
 #include "kernels/protocol/finish.h"
 #include "kernels/protocol/ll.h"
 #include "mscc_device.h"

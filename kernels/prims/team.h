@@ -81,7 +81,8 @@ typedef struct mscc_warp_group {
 } mscc_warp_group;
 
 /* One range on each of several ranks: `offset` past the rank's `base`, but `own`, if that is set,
- * on this rank. */
+ * on this rank. A GPU sums fastest if just the `staged` sets have an `own`, and a staged set of
+ * targets has no other rank. */
 typedef struct mscc_pointer_set {
     const uint64_t *base;
     uint64_t offset;

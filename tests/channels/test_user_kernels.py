@@ -136,7 +136,7 @@ def test_the_switch_all_reduces_compile_to_multimem_instructions(tmp_path):
     dtypes = {"FLOAT16": "acc::f32.v4.f16x2", "BFLOAT16": "acc::f32.v4.bf16x2", "FLOAT32": "v4.f32"}
     kernels = (
         f"""extern "C" __global__ void {dtype}(const __grid_constant__ mscc_switch_call step) {{
-            mscc_team team = {{&step.call, &block_notes, {{MSCC_{dtype}, 8}}, blockIdx.x}};
+            mscc_team team = {{&step.call, &block_shared, {{MSCC_{dtype}, 8}}, blockIdx.x}};
             mscc_run_switch(&team, &step);
         }}"""
         for dtype in dtypes

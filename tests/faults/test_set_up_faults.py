@@ -17,7 +17,7 @@ import worlds
 from faults import backend_maker, fails, ones, within
 from helpers import MIB, assert_sums, group_with, meet, rank, size
 
-from torch_mscc import _library
+from torch_mscc import _abi, _library
 
 
 @contextlib.contextmanager
@@ -84,8 +84,8 @@ def test_ranks_must_have_the_same_version(tmp_path):
     if rank() == 2:
         built = _library.PATH.read_bytes()
         version = re.findall(r'MSCC_VERSION "(.*)"', (_library.INCLUDE / "mscc.h").read_text())[0]
-        _library.PATH = tmp_path / "libmscc.so"
-        _library.PATH.write_bytes(built.replace(version.encode(), b"9" + version[1:].encode()))
+        _abi.PATH = tmp_path / "libmscc.so"
+        _abi.PATH.write_bytes(built.replace(version.encode(), b"9" + version[1:].encode()))
     with fails("cpu", r"libmscc is version \S+ on rank 0 but 9\S+ on rank 2", seconds=15):
         dist.init_process_group("mscc")
 

@@ -75,3 +75,9 @@ def test_a_command_ends_quietly_when_nobody_reads_its_output():
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True, check=False)
     os.close(writer)
     assert done.returncode == 141 and "BrokenPipe" not in done.stderr
+
+
+def test_build_needs_no_library_since_it_runs_while_that_is_compiled():
+    hide = "from torch_mscc import _abi; _abi.PATH = _abi.PATH.with_name('absent.so'); "
+    main = "import runpy; runpy.run_module('torch_mscc', run_name='__main__')"
+    assert "_c10d" in python("-c", hide + main, "build").stdout

@@ -53,7 +53,8 @@ def test_only_a_ranks_share_crosses_the_network(device, sockets):
         before = torch_mscc.stats()
         assert_sums(device, 4 * MIB, group=group)
         after = torch_mscc.stats()
-    assert after["bytes_sent"]["tcp"] - before["bytes_sent"]["tcp"] == pytest.approx(8 * MIB, 0.01)
+    sent = sum(after["bytes_sent"].values()) - sum(before["bytes_sent"].values())
+    assert sent == pytest.approx(8 * MIB, 0.01)
     assert after["connections"] - before["connections"] == (device == "cuda")
 
 
@@ -131,7 +132,7 @@ def own_sockets():
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
                 with socket.socket(fileno=os.dup(descriptor)) as own:
-                    if own.algorithm != socket.AF_UNIX:
+                    if own.family != socket.AF_UNIX:
                         yield descriptor, own
 
 

@@ -158,7 +158,7 @@ def test_a_group_with_a_low_memlock_limit_fails_or_takes_tcp_and_says_why(outcom
     cause = "cannot use verbs: .* may lock only 8192 KiB of memory; raise the limit"
     assert re.search(f"MSCC_NET is verbs, but rank . {cause}", error_of(outcomes["group_memlock"]))
     assert output_of(outcomes["group_falls_back"]).startswith("2 calls over tcp")
-    assert re.search(f"uses TCP .* because rank . {cause}", outcomes["group_falls_back"].stderr)
+    assert re.search(f"uses tcp .* because rank . {cause}", outcomes["group_falls_back"].stderr)
 
 
 def test_a_pulled_cable_fails_a_group_and_names_the_peer(outcomes):

@@ -1,5 +1,6 @@
 """The C core and the algorithms, under ThreadSanitizer and AddressSanitizer."""
 
+import os
 import re
 import resource
 
@@ -75,8 +76,10 @@ def test_a_full_fifo_holds_its_teams_back_and_loses_nothing(passes):
     assert passes("stress_fifo") == "passed\n"
 
 
-def test_tcp_keeps_the_contract_of_a_net(passes):
-    assert passes("net_conns", "tcp") == "passed from tcp to tcp\n"
+def test_the_net_keeps_its_contract(passes):
+    """test_verbs.py runs the same program on Soft-RoCE."""
+    printed = passes("net_conns", net := os.environ.get("MSCC_NET") or "tcp")
+    assert printed == "passed from tcp to tcp\n" or (net != "tcp" and "passed from" in printed)
 
 
 def test_the_primitives_order_memory(passes):
@@ -119,6 +122,13 @@ def test_the_benchmark_of_the_checks_still_finds_them():
 @pytest.mark.parametrize("binding", ["-Wl,-z,lazy", "-Wl,-z,now,-z,relro", "-fno-plt"])
 def test_an_imported_function_is_redirected_however_it_is_bound(tmp_path, binding):
     sources = native_build.description.files("tests/native/unit/redirect.c", "csrc/base/*.c")
-    command = ["cc", *native_build.description.C_FLAGS, binding, *sources, "-ldl"]
+    command = [
+        "cc",
+        *native_build.description.C_FLAGS,
+        f"-I{ROOT}/tests/native",
+        binding,
+        *sources,
+        "-ldl",
+    ]
     program = native_build.description.make(tmp_path / "redirect", [], command)
     assert native_build.run(program).stdout == "passed\n"

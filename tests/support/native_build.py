@@ -31,7 +31,7 @@ LINK_FLAGS = {
     ],
 }
 HOOKS = {  # for the algorithms, by the first word of a program's name
-    "stress": ["-DMSCC_TEST_JITTER", "-DMSCC_TEST_SHAPES", "-DMSCC_FLAG_PERIOD=6u"],
+    "stress": ["-DMSCC_TEST_JITTER", "-DMSCC_TEST_SPECS", "-DMSCC_FLAG_PERIOD=6u"],
     "traffic": ["-DMSCC_TEST_TRAFFIC"],
 }
 

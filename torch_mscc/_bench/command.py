@@ -59,6 +59,11 @@ def names_from(choices: Collection[str]) -> Callable[[str], list[str]]:
     return parse
 
 
+def _algorithms(text: str) -> list[str]:
+    """Asks the library only when the option is given: `build` runs before there is one."""
+    return names_from(("auto", *_library.choices("MSCC_ALGORITHM")))(text)
+
+
 def output_file(text: str) -> Path:
     path = Path(text)
     if path.is_dir() or not os.access(path.parent, os.W_OK):
@@ -120,7 +125,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--algorithm",
-        type=names_from(("auto", *_library.choices("MSCC_ALGORITHM"))),
+        type=_algorithms,
         default=[None],
         help="any choices of MSCC_ALGORITHM, side by side",
     )

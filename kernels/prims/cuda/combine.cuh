@@ -351,7 +351,10 @@ MSCC_FN void sum_ranges(const mscc_team *team, mscc_pointer_set to, char *also,
     const bool aligned = to.aligned && from.aligned && mscc_is_aligned<ulonglong2>(to.own) &&
                          mscc_is_aligned<ulonglong2>(from.own) && mscc_is_aligned<ulonglong2>(also);
     const bool plain = mscc_is_full(team) || (team->call->scale != 0 && world <= 8);
-    const uint32_t end = aligned && plain ? bytes - bytes % kVector : 0;
+    /* What address_of and store_result assume. The compiler usually knows the answer. */
+    const bool usual = to.staged == (to.own != nullptr) && from.staged == (from.own != nullptr) &&
+                       (!to.staged || (to.ranks & ~mscc_self(team->call)) == 0);
+    const uint32_t end = aligned && plain && usual ? bytes - bytes % kVector : 0;
     if (mscc_is_full(team) && world == 2) {
         sum_vectors<kDtype, 2>(team, to, also, from, end);
     } else if (world <= 4) {

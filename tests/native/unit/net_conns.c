@@ -368,9 +368,8 @@ static void a_cut_is_a_time_out(const memory *from, const memory *to, const char
 }
 
 int main(int argc, char **argv) {
-    CHECK(argc >= 2);
-    net = strcmp(argv[1], mscc_verbs.name) == 0 ? &mscc_verbs : &mscc_tcp;
-    CHECK(strcmp(argv[1], net->name) == 0);
+    CHECK(argc >= 2 && mscc_net_index(argv[1]) < MSCC_NETS);
+    net = mscc_nets[mscc_net_index(argv[1])];
     if (argc == 2) on_threads(4, register_and_deregister);
     memory from, to;
     OK(make_memory(&from, 0, 3 * MIB, false));
