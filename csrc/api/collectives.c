@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "base/dtypes.h"
-#include "base/system.h"
 #include "comm/arguments.h"
 #include "comm/overlaps.h"
 #include "comm/watchdog.h"

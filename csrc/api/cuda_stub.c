@@ -2,7 +2,6 @@
 #include "channels/gpu.h"
 #include "engine/engine.h"
 #include "transport/cuda/multicast_support.h"
-#include "tuning/algorithms.h"
 
 static mscc_status refuse(void) {
     return mscc_fail(MSCC_ERR_UNSUPPORTED,

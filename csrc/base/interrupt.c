@@ -1,7 +1,5 @@
 #include "base/interrupt.h"
 
-#include <stdatomic.h>
-
 #include "base/system.h"
 
 /* A healthy job is nearly always in some short wait, and its groups should survive. */

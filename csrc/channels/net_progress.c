@@ -1,6 +1,5 @@
 /* A net connection's progress thread: it sends, receives and delivers, and waits for no peer. */
 #include <errno.h>
-#include <inttypes.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/eventfd.h>

@@ -1,6 +1,5 @@
 #include "comm/store_errors.h"
 
-#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 

@@ -1,6 +1,5 @@
 #include "control/tcp_framing.h"
 
-#include <errno.h>
 #include <string.h>
 #include <sys/socket.h>
 

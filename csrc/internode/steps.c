@@ -1,7 +1,5 @@
 #include "internode/steps.h"
 
-#include <string.h>
-
 #include "base/dtypes.h"
 #include "base/status.h"
 #include "base/system.h"

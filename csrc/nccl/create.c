@@ -1,6 +1,5 @@
 /* Making communicators: from an id, and by splitting one. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "nccl/group.h"
 

@@ -2,7 +2,6 @@
  * also open NCCL by its path or its full version. They get this library too, instead of quietly
  * running on a second one. The opening of the CUDA driver is also the time to hook allocators. */
 #include <dlfcn.h>
-#include <stdatomic.h>
 #include <stdbool.h>
 #include <string.h>
 

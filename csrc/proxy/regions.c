@@ -4,7 +4,6 @@
 
 #include "base/log.h"
 #include "base/system.h"
-#include "comm/remote_status.h"
 #include "kernels/args/internode.h"
 #include "proxy/proxy_state.h"
 #include "proxy/ring_sizes.h"

@@ -1,5 +1,4 @@
 /* A collective on a GPU. After set-up it only enqueues. */
-#include "base/system.h"
 #include "comm/watchdog.h"
 #include "engine/cuda/engine.h"
 #include "engine/cuda/graph_pdl.h"

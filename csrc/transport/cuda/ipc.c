@@ -3,7 +3,6 @@
  * IPC handles. */
 #include <fcntl.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/system.h"
 #include "transport/cuda/for_nic.h"

@@ -1,6 +1,5 @@
 /* Anonymous shared memory. It is not in /dev/shm, so a small one does not matter, and a killed rank
  * leaves nothing behind. */
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
