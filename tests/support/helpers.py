@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -17,10 +18,10 @@ import torch.distributed as dist
 import worlds
 
 import torch_mscc
-from torch_mscc import _library
 
 ROOT = Path(__file__).resolve().parents[2]
-ALGORITHMS = ("auto", *_library.choices("MSCC_ALGORITHM"))
+_ROWS = (ROOT / "kernels/args/algorithms.def").read_text()  # importing this must not load libmscc
+ALGORITHMS = ("auto", *re.findall(r'^MSCC_ALGORITHM\(\w+, "(\w+)"', _ROWS, re.MULTILINE))
 ALLOCATORS = ("default", "expandable")
 FILLER = 99
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
