@@ -42,9 +42,9 @@ mscc_status mscc_document_read(const char *path, const char *format, int version
                                mscc_document *document);
 void mscc_document_close(mscc_document *document);
 
-void mscc_json_complain(const mscc_json *value, const char *format, ...)
-    __attribute__((format(printf, 2, 3)));
-#define mscc_json_fail(value, ...) (mscc_json_complain(value, __VA_ARGS__), MSCC_ERR_ARGUMENT)
+void mscc_json_locate_error(const mscc_json *value);
+#define mscc_json_fail(value, ...) \
+    (mscc_set_error(__VA_ARGS__), mscc_json_locate_error(value), MSCC_ERR_ARGUMENT)
 
 /* Fails unless `value` is an object, each of whose keys is "note" or one of "a|b|c", once. */
 mscc_status mscc_json_expect_keys(const mscc_json *value, const char *keys);

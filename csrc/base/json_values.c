@@ -1,28 +1,12 @@
 /* Takes values out of a tree, and says what is wrong with them. */
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "base/json.h"
+#include "base/parse.h"
 
-void mscc_json_complain(const mscc_json *value, const char *format, ...) {
-    char text[MSCC_MESSAGE_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    if (!*value->origin) return mscc_set_error("%s", text);
-    mscc_set_error("%s:%u:%u: %s", value->origin, value->line, value->column, text);
-}
-
-/* The position of `word` in "a|b|c", or -1. */
-static int position_in(const char *choices, const char *word) {
-    for (int position = 0;; position++) {
-        const size_t length = strcspn(choices, "|");
-        if (strlen(word) == length && strncmp(word, choices, length) == 0) return position;
-        if (!choices[length]) return -1;
-        choices += length + 1;
-    }
+void mscc_json_locate_error(const mscc_json *value) {
+    if (!*value->origin) return;
+    mscc_set_error("%s:%u:%u: %s", value->origin, value->line, value->column, mscc_last_error());
 }
 
 const mscc_json *mscc_json_member(const mscc_json *object, const char *key) {
@@ -36,7 +20,7 @@ mscc_status mscc_json_expect_keys(const mscc_json *value, const char *keys) {
     if (value->kind != MSCC_JSON_OBJECT)
         return mscc_json_fail(value, "this should be an object with %s", keys);
     MSCC_FOR_ITEMS (member, value) {
-        if (position_in(keys, member->key) < 0 && strcmp(member->key, "note") != 0)
+        if (mscc_position_in(member->key, keys, false) < 0 && strcmp(member->key, "note") != 0)
             return mscc_json_fail(member, "the key \"%.64s\" is none of %s", member->key, keys);
         if (mscc_json_member(value, member->key) != member)
             return mscc_json_fail(member, "\"%s\" is given twice", member->key);
@@ -74,7 +58,7 @@ mscc_status mscc_json_string(const mscc_json *value, const char *key, const char
 mscc_status mscc_json_choice(const mscc_json *value, const char *key, const char *choices,
                              int *position) {
     MSCC_TRY(find(&value, key));
-    *position = value->text ? position_in(choices, value->text) : -1;
+    *position = value->text ? mscc_position_in(value->text, choices, false) : -1;
     if (*position >= 0) return MSCC_OK;
     return mscc_json_fail(value, "%s must be one of %s", name_of(value), choices);
 }

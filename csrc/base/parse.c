@@ -27,8 +27,7 @@ static bool normalize(const char *text, char word[WORD_BYTES]) {
     return true;
 }
 
-/* The position of the one name in "a|b|c" that equals `word` or, if allowed, starts with it. */
-static int find(const char *word, const char *names, bool start_is_enough) {
+int mscc_position_in(const char *word, const char *names, bool start_is_enough) {
     const size_t wanted = strlen(word);
     int found = -1, starts = 0;
     for (int position = 0;; position++) {
@@ -61,7 +60,7 @@ static bool parse_quantity(const char *text, const unit *units, int64_t *value) 
     }
     at += strspn(at, " \t");
     for (; digits && units->names; units++) {
-        if (find(at, units->names, false) < 0) continue;
+        if (mscc_position_in(at, units->names, false) < 0) continue;
         const double scaled = number * (double)units->factor / divisor;
         if (scaled >= 0x1p62) return false;
         if (units->factor == 1 && scaled != (double)(int64_t)scaled) return false;
@@ -74,15 +73,15 @@ static bool parse_quantity(const char *text, const unit *units, int64_t *value) 
 bool mscc_parse_switch(const char *text, int64_t *value) {
     char word[WORD_BYTES];
     if (!normalize(text, word)) return false;
-    const bool on = find(word, "1|on|true|yes|y|enable|enabled", false) >= 0;
-    if (!on && find(word, "0|off|false|no|n|disable|disabled", false) < 0) return false;
+    const bool on = mscc_position_in(word, "1|on|true|yes|y|enable|enabled", false) >= 0;
+    if (!on && mscc_position_in(word, "0|off|false|no|n|disable|disabled", false) < 0) return false;
     *value = on;
     return true;
 }
 
 bool mscc_parse_choice(const char *text, const char *choices, int64_t *value) {
     char word[WORD_BYTES];
-    const int position = normalize(text, word) ? find(word, choices, true) : -1;
+    const int position = normalize(text, word) ? mscc_position_in(word, choices, true) : -1;
     if (position >= 0) *value = position;
     return position >= 0;
 }

@@ -22,6 +22,9 @@ bool mscc_parse_percent(const char *text, int64_t *value);
 /* "90" (seconds), "500ms", "10 min", "1h", in milliseconds. */
 bool mscc_parse_duration(const char *text, int64_t *value);
 
+/* The position of the one name in "a|b|c" that equals `word` or, if allowed, starts with it. */
+int mscc_position_in(const char *word, const char *names, bool start_is_enough);
+
 /* How many characters must be added, dropped or changed to turn one word into the other. */
 int mscc_edit_distance(const char *first, const char *second);
 

@@ -1,7 +1,7 @@
 /* Collectives, sends and receives, and the reductions that a program makes for them. */
 #include <string.h>
 
-#include "nccl/launch.h"
+#include "nccl/group.h"
 
 static const struct {
     mscc_dtype dtype;

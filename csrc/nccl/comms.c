@@ -12,7 +12,7 @@ NCCL_API ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t *err
     if (*error == ncclSuccess) {
         *error = nccl_comm_result(comm, mscc_comm_peek(comm->core));
     } else if (*error != ncclInProgress) {
-        nccl_adopt_message(&comm->failure);
+        nccl_own_message = comm->failure;
     }
     return ncclSuccess;
 }

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "nccl/launch.h"
-
 static _Thread_local struct {
     int depth;
     ncclResult_t failure; /* the first */
@@ -43,7 +41,7 @@ ncclResult_t nccl_start_call(const nccl_call *call) {
 
 static void conclude(nccl_job *job, ncclResult_t result) {
     job->result = result;
-    job->message = nccl_own_message();
+    job->message = nccl_own_message;
     if (job->made) {
         job->made->failure = job->message;
         job->made->creation = result;
@@ -90,7 +88,7 @@ static void collect(nccl_job *job, ncclResult_t *outcome) {
     for (nccl_job *then; job; job = then) {
         if (nccl_is_failure(job->result) && !nccl_is_failure(*outcome)) {
             *outcome = job->result;
-            nccl_adopt_message(&job->message);
+            nccl_own_message = job->message;
         }
         then = job->then;
         free(job);

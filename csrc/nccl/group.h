@@ -50,6 +50,13 @@ typedef struct nccl_job {
     nccl_message message;
 } nccl_job;
 
+/* Checks its arguments and does nothing more. */
+ncclResult_t nccl_check(const nccl_call *call);
+
+/* As one operation: each communicator's calls in their order, except that its transfers go as one
+ * batch after its last call. Ranks may have listed the two kinds in different orders. */
+ncclResult_t nccl_launch(const nccl_call *calls, size_t count);
+
 ncclResult_t nccl_start_call(const nccl_call *call);
 
 /* Takes over the job's references, and records its result as the creation of `made`. Unless that is

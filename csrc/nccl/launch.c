@@ -1,6 +1,7 @@
-#include "nccl/launch.h"
-
+/* Hands calls to the library. */
 #include <stdlib.h>
+
+#include "nccl/group.h"
 
 static mscc_call_options options_for(const nccl_call *call, void *stream) {
     return (mscc_call_options){.struct_size = sizeof(mscc_call_options),

@@ -11,25 +11,18 @@
 /* A thread that has had no failure may ask for another's, as in NCCL. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static nccl_message latest;
-static _Thread_local nccl_message own;
-
-nccl_message nccl_own_message(void) {
-    return own;
-}
-
-void nccl_adopt_message(const nccl_message *message) {
-    own = *message;
-}
+_Thread_local nccl_message nccl_own_message;
 
 static void keep(const char *text) {
-    snprintf(own.text, sizeof own.text, "mscc: %.*s", (int)sizeof own.text - 8, text);
+    snprintf(nccl_own_message.text, sizeof latest.text, "mscc: %.*s", (int)sizeof latest.text - 8,
+             text);
     pthread_mutex_lock(&lock);
-    latest = own;
+    latest = nccl_own_message;
     pthread_mutex_unlock(&lock);
 }
 
 void nccl_complain(const char *format, ...) {
-    char message[sizeof own.text];
+    char message[sizeof latest.text];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
@@ -69,7 +62,7 @@ ncclResult_t nccl_read_stamped(void *known, size_t size, const void *given) {
 NCCL_API const char *ncclGetLastError(ncclComm_t comm) {
     static _Thread_local nccl_message copy;
     (void)comm;
-    if (*own.text) return own.text;
+    if (*nccl_own_message.text) return nccl_own_message.text;
     pthread_mutex_lock(&lock);
     copy = latest;
     pthread_mutex_unlock(&lock);

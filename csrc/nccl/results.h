@@ -27,8 +27,7 @@ typedef struct nccl_message {
     char text[2048];
 } nccl_message;
 
-nccl_message nccl_own_message(void);
-void nccl_adopt_message(const nccl_message *message);
+extern _Thread_local nccl_message nccl_own_message;
 
 /* For what a function of mscc.h has just returned on this thread. */
 ncclResult_t nccl_result_of(mscc_status status);

@@ -1,5 +1,3 @@
-#include "plans/lower.h"
-
 #include <stdlib.h>
 #include <string.h>
 
@@ -107,14 +105,11 @@ static void close_step(lowering *self) {
     self->first_open_use = self->use_count;
 }
 
-static bool is_same(mscc_chunk one, mscc_chunk other) {
-    return memcmp(&one, &other, sizeof one) == 0;
-}
-
 /* Packets order themselves, and lanes keep their words from one step on words to the next. */
 static bool clashes(const lowering *self, int first_use, use next, bool across_steps) {
     for (const use *made = self->uses + first_use; made < self->uses + self->use_count; made++) {
-        if (!is_same(made->chunk, next.chunk) || !(made->writes || next.writes)) continue;
+        const bool is_same = memcmp(&made->chunk, &next.chunk, sizeof next.chunk) == 0;
+        if (!is_same || !(made->writes || next.writes)) continue;
         if (!across_steps) return true;
         if (next.chunk.buffer != MSCC_PACKETS && !(made->by_words && next.by_words)) return true;
     }

@@ -126,6 +126,13 @@ mscc_chunk mscc_alias_of(const mscc_schedule *schedule, mscc_chunk chunk);
 mscc_status mscc_schedule_read(const mscc_json *root, mscc_schedule *schedule);
 void mscc_schedule_free(mscc_schedule *schedule);
 
+/* Turns a proved plan into each rank's bytecode. It merges neighbouring steps that can run side by
+ * side, and puts a barrier only before a step that needs what other lanes have done. */
+mscc_status mscc_schedule_lower(mscc_schedule *schedule);
+
+/* What a kernel needs the code for: a mask of MSCC_HAS_WORDS and the like. */
+uint32_t mscc_schedule_needs(const mscc_schedule *schedule);
+
 /* These two also serve tuning tables. */
 mscc_status mscc_read_node_sizes(const mscc_json *object, mscc_node_sizes *sizes);
 mscc_status mscc_read_collective(const mscc_json *object, mscc_collective *collective);

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "plans/lower.h"
 #include "plans/verify.h"
 
 static _Atomic(mscc_schedule *) loaded; /* only ever grows at its head */

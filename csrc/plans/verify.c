@@ -63,7 +63,6 @@ typedef struct run {
     int next[MSCC_PLAN_THREADS]; /* the number of each thread's step in this pass */
     mscc_tick *clocks;           /* by thread */
     mscc_tick *signalled;        /* by step: the clock that a signal had in this pass */
-    int taken;
 } run;
 
 static mscc_tick *clock_in(const run *self, mscc_tick *clocks, ptrdiff_t row) {
@@ -153,11 +152,11 @@ static mscc_status explain_deadlock(const run *self, int thread) {
 }
 
 /* Threads take a step each in turn. A single team that runs all of a rank's keeps this order. */
-static mscc_status run_pass(run *self) {
+static mscc_status run_pass(run *self, const mscc_json *root) {
     mscc_schedule *schedule = self->schedule;
     memset(self->next, 0, sizeof self->next);
-    for (self->taken = 0; self->taken < schedule->step_count;) {
-        const int before = self->taken;
+    for (int taken = 0; taken < schedule->step_count;) {
+        const int before = taken;
         int stuck = 0;
         for (int thread = 0; thread < mscc_threads(schedule); thread++) {
             if (self->next[thread] == schedule->threads[thread].count) continue;
@@ -168,20 +167,11 @@ static mscc_status run_pass(run *self) {
             }
             MSCC_TRY(take(self, thread, step));
             self->next[thread]++;
-            schedule->order[self->taken++] = (int)(step - schedule->steps);
+            schedule->order[taken++] = (int)(step - schedule->steps);
         }
-        if (self->taken == before) return explain_deadlock(self, stuck);
+        if (taken == before) return explain_deadlock(self, stuck);
     }
-    return MSCC_OK;
-}
-
-static mscc_status run_passes(run *self, const mscc_json *root) {
-    for (self->accesses.pass = 0; self->accesses.pass < self->accesses.passes;
-         self->accesses.pass++) {
-        MSCC_TRY(run_pass(self));
-        MSCC_TRY(mscc_accesses_check(&self->accesses, root));
-    }
-    return MSCC_OK;
+    return mscc_accesses_check(&self->accesses, root);
 }
 
 static mscc_status prove(mscc_schedule *schedule, const mscc_json *root, bool in_place) {
@@ -191,7 +181,10 @@ static mscc_status prove(mscc_schedule *schedule, const mscc_json *root, bool in
                 .signalled = calloc((size_t)schedule->step_count * threads, sizeof(mscc_tick))};
     mscc_status status = mscc_accesses_open(&self.accesses, schedule, in_place);
     if (!self.clocks || !self.signalled) status = mscc_fail_errno("prove a plan");
-    if (status == MSCC_OK) status = run_passes(&self, root);
+    for (int pass = 0; status == MSCC_OK && pass < self.accesses.passes; pass++) {
+        self.accesses.pass = pass;
+        status = run_pass(&self, root);
+    }
     mscc_accesses_close(&self.accesses);
     free(self.clocks);
     free(self.signalled);

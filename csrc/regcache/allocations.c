@@ -275,7 +275,7 @@ static void count(lookup *self, const allocation *known, bool is_mapped) {
 /* The driver reuses addresses, so each request checks that a cudaMalloc allocation is still the
  * same. Unlocks. */
 static allocation *find_checked(const lookup *self, uint64_t address) {
-    const int device = mscc_cache_device_of(self->comm);
+    const int device = self->comm->cache->device;
     allocation *known = find(address, 1);
     if (known && !known->extent.is_paged && known->checked_in != self->request->serial) {
         mscc_allocation now;

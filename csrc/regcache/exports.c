@@ -15,17 +15,13 @@ static uint32_t peers_of(const mscc_comm *comm) {
     return ((1u << comm->local_size) - 1) & ~(1u << comm->local_rank);
 }
 
-int mscc_cache_device_of(const mscc_comm *comm) {
-    return comm->cache->device;
-}
-
 mscc_export *mscc_export_find(uint64_t id) {
     mscc_export *export = mscc_exports.first;
     while (export && export->id != id) export = export->next;
     return export;
 }
 
-mscc_share *mscc_share_find(const mscc_export *export, const mscc_comm *comm) {
+static mscc_share *find_share(const mscc_export *export, const mscc_comm *comm) {
     mscc_share *share = export ? export->shares : NULL;
     while (share && share->comm != comm) share = share->next;
     return share;
@@ -38,7 +34,7 @@ static bool have_mapped(const mscc_share *share, uint32_t peers, mscc_pages page
 }
 
 bool mscc_export_is_mapped(const mscc_export *export, const mscc_comm *comm, mscc_pages pages) {
-    const mscc_share *share = mscc_share_find(export, comm);
+    const mscc_share *share = find_share(export, comm);
     return share && have_mapped(share, peers_of(comm), pages);
 }
 
@@ -103,7 +99,7 @@ static mscc_slot *slot_for(const mscc_export *export, mscc_share *share, mscc_pa
  * which can be filled in later, and is cleared when they are unmapped. */
 uint32_t mscc_export_ref(mscc_export *export, const mscc_comm *comm, mscc_pages pages,
                          bool captured) {
-    mscc_share *share = mscc_share_find(export, comm);
+    mscc_share *share = find_share(export, comm);
     if (!share) return 0;
     if (export->extent.is_paged && !captured) {
         if (!have_mapped(share, peers_of(comm), pages)) return 0;
@@ -160,7 +156,7 @@ void mscc_export_page(mscc_comm *comm, mscc_export **home, const mscc_extent *ex
     const bool is_new = !*home || !(*home)->is_exported[page];
     if (is_new && mscc_exports.bytes + extent->page_bytes > comm->cache->budget) return;
     mscc_export *export = *home ?: add_export(home, extent);
-    mscc_share *share = export ? mscc_share_find(export, comm) ?: add_share(export, comm) : NULL;
+    mscc_share *share = export ? find_share(export, comm) ?: add_share(export, comm) : NULL;
     if (!share || share->pages[page].is_wanted || share->pages[page].ticket != 0) return;
     if (share->retry_at != 0 && mscc_now() < share->retry_at) return;
     if (is_new) count_page(export, page, true);
@@ -206,7 +202,7 @@ static mscc_status make_handle(const mscc_extent *extent, uint64_t page, mscc_ha
 /* The share that is still waiting for this request or its answer, or NULL. */
 static mscc_share *share_awaiting(const mscc_export *export, const mscc_comm *comm, uint64_t page,
                                   uint64_t ticket) {
-    mscc_share *share = mscc_share_find(export, comm);
+    mscc_share *share = find_share(export, comm);
     const bool stands = share && export->state == MSCC_EXPORT_LIVE && ticket != 0 &&
                         page < mscc_page_count(&export->extent) &&
                         share->pages[page].ticket == ticket;
@@ -267,7 +263,7 @@ bool mscc_exports_send_next(void) {
             view->unanswered >= PAGES_IN_FLIGHT * (comm->local_size - 1))
             continue;
         for (mscc_export *export = mscc_exports.first; export; export = export->next) {
-            mscc_share *share = mscc_share_find(export, comm);
+            mscc_share *share = find_share(export, comm);
             if (!share || share->wanted == 0) continue;
             send_request(export, share);
             return true;
@@ -299,19 +295,8 @@ void mscc_exports_on_message(mscc_link *link, mscc_comm *comm, const mscc_messag
 
 /* ---- Communicators --------------------------------------------------------------------------- */
 
-mscc_status mscc_exports_join(mscc_comm *comm, int device, uint64_t budget, mscc_control *control,
-                              mscc_mappings *known) {
-    mscc_cache_view *view = calloc(1, sizeof *view);
-    if (!view) return mscc_fail_errno("allocate the channel cache");
-    view->device = device;
-    view->budget = budget;
-    view->control = control;
-    view->known = known;
-    comm->cache = view;
-    return MSCC_OK;
-}
-
-void mscc_exports_leave(mscc_comm *comm) {
+void mscc_cache_leave(mscc_comm *comm) {
+    if (!comm->cache) return;
     while (comm->cache->pins != 0) mscc_await_news(INT64_MAX);
     for (mscc_export *export = mscc_exports.first, *next; export; export = next) {
         next = export->next;
@@ -326,6 +311,7 @@ void mscc_exports_leave(mscc_comm *comm) {
     }
     free(comm->cache);
     comm->cache = NULL;
+    mscc_imports_leave(comm);
 }
 
 uint64_t mscc_exports_bytes(uint64_t *count) {

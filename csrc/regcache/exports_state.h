@@ -6,20 +6,6 @@
 
 enum { MSCC_MOST_IMPORTERS = 64 };
 
-/* One communicator's part in the cache. */
-typedef struct mscc_cache_view {
-    int device;
-    uint64_t budget;
-    mscc_control *control;
-    mscc_mappings *known;
-    uint64_t wanted; /* pages that peers have yet to be asked for */
-    int unanswered;  /* requests to map */
-    int pins;        /* threads that are writing to `known` */
-    uint32_t next_slot;
-    uint32_t generations[MSCC_CACHE_SLOTS];
-    bool is_taken[MSCC_CACHE_SLOTS];
-} mscc_cache_view;
-
 /* A row of the communicator's tables. A peer's entry is filled in once it has mapped `pages`. */
 typedef struct mscc_slot {
     struct mscc_slot *next;
@@ -78,7 +64,6 @@ typedef struct mscc_exports_state {
 extern mscc_exports_state mscc_exports;
 
 mscc_export *mscc_export_find(uint64_t id);
-mscc_share *mscc_share_find(const mscc_export *export, const mscc_comm *comm);
 
 /* Makes the page as if it had never been asked for. */
 void mscc_share_reset_page(mscc_share *share, uint64_t page);

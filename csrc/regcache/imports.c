@@ -141,7 +141,7 @@ static void serve_map(mscc_link *owner, const mscc_message *message) {
                            .from = (uint32_t)comm->rank,
                            .to = map->comm,
                            .mapped = {map->export, map->page, map->ticket, 0}};
-    const int device = mscc_cache_device_of(comm);
+    const int device = comm->cache->device;
     import *found = NULL;
     FOR_IMPORTS (each) {
         if (each->owner == owner && each->export == map->export && each->extent.device == device &&

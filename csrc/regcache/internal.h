@@ -17,6 +17,20 @@ typedef struct mscc_pages {
     uint64_t first, end;
 } mscc_pages;
 
+/* One communicator's part in the cache. */
+typedef struct mscc_cache_view {
+    int device;
+    uint64_t budget;
+    mscc_control *control;
+    mscc_mappings *known;
+    uint64_t wanted; /* pages that peers have yet to be asked for */
+    int unanswered;  /* requests to map */
+    int pins;        /* threads that are writing to `known` */
+    uint32_t next_slot;
+    uint32_t generations[MSCC_CACHE_SLOTS];
+    bool is_taken[MSCC_CACHE_SLOTS];
+} mscc_cache_view;
+
 static inline uint64_t mscc_page_count(const mscc_extent *extent) {
     return extent->bytes / extent->page_bytes;
 }
@@ -29,8 +43,6 @@ static inline uint64_t mscc_device_bit(int device) {
 
 /* An allocation that peers map some pages of, or have been asked to. */
 typedef struct mscc_export mscc_export;
-
-int mscc_cache_device_of(const mscc_comm *comm);
 
 /* Has the communicator's peers map a page, if the budget allows. Makes the export in `*home` if
  * that is NULL, and sets it to NULL again when the export ends. */
@@ -76,11 +88,7 @@ uint64_t mscc_exports_draining(void);
 bool mscc_exports_advance(int device, int64_t since);
 bool mscc_exports_expect_answers(void);
 
-mscc_status mscc_exports_join(mscc_comm *comm, int device, uint64_t budget, mscc_control *control,
-                              mscc_mappings *known);
-void mscc_exports_leave(mscc_comm *comm);
 uint64_t mscc_exports_bytes(uint64_t *count);
-void mscc_exports_on_lost_link(const mscc_link *link);
 void mscc_exports_on_fork(void);
 
 /* ---- imports.c ------------------------------------------------------------------------------- */
@@ -116,6 +124,7 @@ void mscc_frees_on_fork(void);
 /* ---- threads.c ------------------------------------------------------------------------------- */
 
 void mscc_wake_closer(void);
+bool mscc_device_is_idle(int device); /* unlocks */
 
 /* Whether any call has been launched since this was last asked. */
 bool mscc_has_launched_since(void);

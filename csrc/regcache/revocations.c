@@ -223,12 +223,7 @@ static void hurry_importers(uint64_t base) {
 /* Unlocks. */
 static bool has_own_calls(uint64_t base) {
     const mscc_export *export = next_pending(mscc_exports.first, base);
-    if (!export) return false;
-    const int device = export->extent.device;
-    mscc_unlock();
-    const bool is_idle = mscc_cache_gpu->is_idle(device);
-    mscc_lock();
-    return !is_idle;
+    return export && !mscc_device_is_idle(export->extent.device);
 }
 
 static bool give_up(const mscc_link *link, mscc_urgency urgency) {
@@ -294,9 +289,10 @@ void mscc_revocations_on_message(const mscc_link *link, const mscc_message *mess
     if (export) count_answers(export, link, false);
 }
 
-void mscc_exports_on_lost_link(const mscc_link *link) {
+void mscc_cache_on_lost_link(const mscc_link *link) {
     for (mscc_export *export = mscc_exports.first, *next; export; export = next) {
         next = export->next;
         count_answers(export, link, true);
     }
+    mscc_imports_on_lost_link(link);
 }

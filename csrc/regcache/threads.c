@@ -60,7 +60,7 @@ static uint64_t devices_with_work(void) {
     return mscc_exports_draining() | mscc_imports_unwanted() | mscc_frees_due();
 }
 
-static bool is_idle(int device) {
+bool mscc_device_is_idle(int device) {
     mscc_unlock();
     const bool idle = mscc_cache_gpu->is_idle(device);
     mscc_lock();
@@ -73,14 +73,15 @@ static bool is_idle(int device) {
 
 static bool can_work(void) {
     FOR_DEVICES (device, devices_with_work()) {
-        if (is_idle((int)device)) return true;
+        if (mscc_device_is_idle((int)device)) return true;
     }
     return false;
 }
 
 /* Our own revocations go first, so that a peer has them by the time that it gets our answers. */
 static void work_while_idle(int device) {
-    for (int64_t since = mscc_now(); !threads.is_exiting && is_idle(device); since = mscc_now()) {
+    for (int64_t since = mscc_now(); !threads.is_exiting && mscc_device_is_idle(device);
+         since = mscc_now()) {
         if (!mscc_exports_advance(device, since) && !mscc_imports_close_next(device) &&
             !mscc_frees_run_next(device)) {
             return;
@@ -194,15 +195,16 @@ mscc_status mscc_cache_join(mscc_comm *comm, int device, uint64_t budget, mscc_c
                             mscc_mappings *known) {
     mscc_lock();
     mscc_status status = start_threads();
-    if (status == MSCC_OK) status = mscc_exports_join(comm, device, budget, control, known);
+    mscc_cache_view *view = status == MSCC_OK ? malloc(sizeof *view) : NULL;
+    if (view) {
+        *view = (mscc_cache_view){
+            .device = device, .budget = budget, .control = control, .known = known};
+        comm->cache = view;
+    } else if (status == MSCC_OK) {
+        status = mscc_fail_errno("allocate the channel cache");
+    }
     mscc_unlock();
     return status;
-}
-
-void mscc_cache_leave(mscc_comm *comm) {
-    if (!comm->cache) return;
-    mscc_exports_leave(comm);
-    mscc_imports_leave(comm);
 }
 
 /* Waits until the closer has nothing left that it can do. */
@@ -219,11 +221,6 @@ void mscc_cache_flush(void) {
     if (mscc_exports_draining() == 0) mscc_exports_await(0, MSCC_URGENTLY);
     await_closer();
     mscc_unlock();
-}
-
-void mscc_cache_on_lost_link(const mscc_link *link) {
-    mscc_exports_on_lost_link(link);
-    mscc_imports_on_lost_link(link);
 }
 
 void mscc_cache_on_fork(void) {

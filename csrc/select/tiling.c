@@ -105,10 +105,6 @@ static void route_slices(const mscc_tiler *tiler, uint64_t bytes, mscc_call *cal
     call->longest = MSCC_MIN_OF(slice, bytes);
 }
 
-static bool is_in_place(const mscc_call *call) {
-    return call->route[call->rank].send == call->route[call->rank].recv;
-}
-
 static uint32_t weight_of(int sender, int receiver, uint64_t bytes) {
     uint64_t mixed = bytes * 0x9e3779b97f4a7c15 + (uint64_t)(sender * MSCC_MAX_RANKS + receiver);
     for (int round = 0; round < 2; round++) mixed = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93;
@@ -126,7 +122,8 @@ static uint32_t balance_of(const mscc_call *call) {
 
 /* Sorts the routes into LL and SIMPLE. */
 static void sort_routes(uint64_t packet_limit, mscc_call *call) {
-    const bool moves_in_place = call->pattern == MSCC_MOVE && is_in_place(call);
+    const mscc_route *own = &call->route[call->rank];
+    const bool moves_in_place = call->pattern == MSCC_MOVE && own->send == own->recv;
     call->regular = true;
     for (int peer = 0; peer < call->world; peer++) {
         const mscc_route *route = &call->route[peer];

@@ -7,7 +7,6 @@
 #include "internode/hierarchical.h"
 #include "internode/internode.h"
 #include "kernels/prims/team.h"
-#include "plans/lower.h"
 #include "select/selection.h"
 
 _Static_assert(sizeof(mscc_plan_call) <= 4096, "a kernel's arguments are limited");

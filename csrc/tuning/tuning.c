@@ -9,7 +9,6 @@
 #include "comm/oob.h"
 #include "plans/error_text.h"
 #include "tuning/algorithms.h"
-#include "tuning/named_files.h"
 #include "tuning/plan_launch.h"
 
 static mscc_status read_files(mscc_settings *settings, mscc_tuning *tuning) {

@@ -1,6 +1,8 @@
 /* The files of MSCC_TUNING and MSCC_PLANS (docs/tuning.md), as rules for choosing algorithms. */
 #pragma once
 
+#include <limits.h>
+
 #include "plans/plan.h"
 #include "select/context.h"
 
@@ -32,6 +34,10 @@ typedef struct mscc_tuning_table {
     mscc_rule *rules;
     size_t entry_count, rule_count;
 } mscc_tuning_table;
+
+/* Writes the path to open for the first `length` bytes of `name`: the one that served last time, or
+ * else the first that exists in the working directory or the start folder, or else the name. */
+const char *mscc_find_named_file(const char *name, size_t length, char path[PATH_MAX]);
 
 /* Each fills a zeroed table, which must be freed even after a failure. The second makes a rule for
  * all sizes of each plan in a list of paths with colons between them, and no entry. */
