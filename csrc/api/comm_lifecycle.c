@@ -3,9 +3,7 @@
 #include <string.h>
 
 #include "base/log.h"
-#include "base/system.h"
 #include "base/text.h"
-#include "bootstrap/address_store.h"
 #include "bootstrap/bootstrap.h"
 #include "channels/objects.h"
 #include "comm/oob.h"
@@ -47,7 +45,39 @@ static mscc_status check_options(const mscc_comm_options *options) {
     return MSCC_OK;
 }
 
-static void destroy(mscc_comm *comm);
+static void destroy(mscc_comm *comm) {
+    mscc_comm_close(comm, -1);
+    /* A failed communicator's calls give up at once, unless the user's own work is in their way. */
+    while (!mscc_host_engine_drain(comm, mscc_now() + 100 * MSCC_MS)) continue;
+    mscc_host_transfers_destroy(comm);
+    const bool gpu_is_idle = mscc_cuda_engine_drain(comm, mscc_now() + 500 * MSCC_MS);
+
+    if (comm->internode) mscc_proxy_stop(comm->internode->proxy);
+
+    mscc_lock();
+    mscc_watchdog_on_destroy(comm);
+    mscc_holds_on_destroy(comm, !gpu_is_idle);
+    const bool has_used_cache = comm->cache != NULL;
+    mscc_cache_leave(comm);
+    mscc_comm **at = &mscc_comms;
+    while (*at != comm) at = &(*at)->next;
+    *at = comm->next;
+    mscc_message leave = mscc_message_of_leaving(false);
+    mscc_comm_send_to_all(comm, &leave, -1);
+    mscc_oob_discard(comm);
+    for (int peer = 0; peer < comm->size; peer++) mscc_link_release(comm->members[peer].link);
+    mscc_unlock();
+
+    mscc_channel_state_release(comm->channel_state);
+    mscc_internode_destroy(comm);
+    mscc_host_engine_destroy(comm);
+    mscc_cuda_engine_destroy(comm, gpu_is_idle);
+    if (has_used_cache) mscc_cache_flush();
+    mscc_cuda_settle();
+    mscc_tuning_destroy(comm->tuning);
+    free(comm->faults);
+    free(comm);
+}
 
 static int global_rank_of(const mscc_comm_options *options, int rank) {
     return options->job_ranks ? options->job_ranks[rank] : rank;
@@ -187,40 +217,6 @@ mscc_status mscc_comm_create(const mscc_comm_options *given, mscc_comm **out) {
 
 void mscc_comm_destroy(mscc_comm *comm) {
     mscc_comm_release(comm);
-}
-
-static void destroy(mscc_comm *comm) {
-    mscc_comm_close(comm, -1);
-    /* A failed communicator's calls give up at once, unless the user's own work is in their way. */
-    while (!mscc_host_engine_drain(comm, mscc_now() + 100 * MSCC_MS)) continue;
-    mscc_host_transfers_destroy(comm);
-    const bool gpu_is_idle = mscc_cuda_engine_drain(comm, mscc_now() + 500 * MSCC_MS);
-
-    if (comm->internode) mscc_proxy_stop(comm->internode->proxy);
-
-    mscc_lock();
-    mscc_watchdog_on_destroy(comm);
-    mscc_holds_on_destroy(comm, !gpu_is_idle);
-    const bool has_used_cache = comm->cache != NULL;
-    mscc_cache_leave(comm);
-    mscc_comm **at = &mscc_comms;
-    while (*at != comm) at = &(*at)->next;
-    *at = comm->next;
-    mscc_message leave = mscc_message_of_leaving(false);
-    mscc_comm_send_to_all(comm, &leave, -1);
-    mscc_oob_discard(comm);
-    for (int peer = 0; peer < comm->size; peer++) mscc_link_release(comm->members[peer].link);
-    mscc_unlock();
-
-    mscc_channel_state_release(comm->channel_state);
-    mscc_internode_destroy(comm);
-    mscc_host_engine_destroy(comm);
-    mscc_cuda_engine_destroy(comm, gpu_is_idle);
-    if (has_used_cache) mscc_cache_flush();
-    mscc_cuda_settle();
-    mscc_tuning_destroy(comm->tuning);
-    free(comm->faults);
-    free(comm);
 }
 
 mscc_status mscc_comm_drain(mscc_comm *comm, int64_t limit_ms) {

@@ -2,7 +2,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/system.h"
 #include "base/text.h"
 #include "engine/engine.h"
 #include "proxy/proxy.h"

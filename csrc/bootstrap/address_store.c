@@ -1,5 +1,4 @@
-#include "bootstrap/address_store.h"
-
+/* The store behind an mscc_rendezvous. */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <netdb.h>
@@ -11,8 +10,6 @@
 #include <unistd.h>
 
 #include "base/log.h"
-#include "base/status.h"
-#include "base/system.h"
 #include "base/text.h"
 #include "bootstrap/bootstrap.h"
 #include "transport/net/address.h"

@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/system.h"
 #include "bootstrap/root.h"
 #include "comm/oob.h"
 #include "comm/store_errors.h"
@@ -32,10 +31,6 @@ static mscc_status open_root(root_address *made) {
     if (status == MSCC_OK) status = mscc_bootstrap_open(&made->bootstrap_id);
     mscc_unlock();
     return status;
-}
-
-static const char *host_id_of(const char *given) {
-    return given ? given : mscc_setting_text("MSCC_HOST_ID");
 }
 
 /* A group that is known to stay within one node opens no port. The launcher's variables say so only
@@ -265,7 +260,7 @@ static mscc_status find_root_and_join(attempt *self, const mscc_comm_options *op
 
 mscc_status mscc_bootstrap(mscc_comm *comm, const mscc_comm_options *options, const char *interface,
                            mscc_nodes_step *for_nodes) {
-    const char *host_id = host_id_of(options->host_id);
+    const char *host_id = options->host_id ? options->host_id : mscc_setting_text("MSCC_HOST_ID");
     attempt self = {.for_nodes = for_nodes, .comm = comm, .since = mscc_now()};
     self.info = (mscc_peer_info){.comm = comm->id,
                                  .version = MSCC_VERSION,

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/system.h"
 #include "base/text.h"
 
 #define REMIND_EVERY (200 * MSCC_MS)

@@ -9,12 +9,6 @@ mscc_comm *mscc_comm_find(uint64_t id) {
     return comm;
 }
 
-mscc_ranks mscc_ranks_of_local(const mscc_comm *comm, uint32_t mask) {
-    mscc_ranks ranks = {0};
-    MSCC_FOR_RANKS (local_rank, mask) mscc_ranks_add(&ranks, comm->local_to_rank[local_rank]);
-    return ranks;
-}
-
 void mscc_comm_send(mscc_comm *comm, int peer, mscc_message *message, int descriptor) {
     const mscc_member *member = &comm->members[peer];
     message->from = (uint32_t)comm->rank;

@@ -170,9 +170,6 @@ static inline int64_t mscc_timeout_of(const mscc_comm *comm, int64_t own_ms) {
 /* Before each call, if `has_ephemeral`. Takes the lock itself. */
 void mscc_use_ephemeral_timeout(mscc_comm *comm, bool by_transfer);
 
-/* Converts a mask of local ranks to group ranks. */
-mscc_ranks mscc_ranks_of_local(const mscc_comm *comm, uint32_t mask);
-
 /* All of this process's communicators, and the one with this id. Under the lock. */
 extern mscc_comm *mscc_comms;
 mscc_comm *mscc_comm_find(uint64_t id);

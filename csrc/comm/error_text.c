@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/dtypes.h"
-#include "base/system.h"
 #include "comm/fault_state.h"
 #include "comm/remote_status.h"
 #include "select/algorithm_table.h"

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include "base/interrupt.h"
-#include "base/system.h"
 #include "comm/fault_state.h"
 #include "comm/remote_status.h"
 #include "comm/store_errors.h"
@@ -218,7 +217,9 @@ static mscc_status collect(mscc_comm *comm, uint64_t oob_tag, uint32_t missing, 
             }
         }
         if (missing == 0) return MSCC_OK;
-        MSCC_TRY(mscc_oob_await(comm, stage, mscc_ranks_of_local(comm, missing), since, INT64_MAX));
+        mscc_ranks absent = {0};
+        MSCC_FOR_RANKS (peer, missing) mscc_ranks_add(&absent, comm->local_to_rank[peer]);
+        MSCC_TRY(mscc_oob_await(comm, stage, absent, since, INT64_MAX));
     }
 }
 

@@ -10,12 +10,12 @@ static uintptr_t end_of(mscc_range range) {
     return (uintptr_t)range.at + range.bytes;
 }
 
-bool mscc_overlap(mscc_range first, mscc_range second) {
+static bool overlap(mscc_range first, mscc_range second) {
     return first.bytes != 0 && second.bytes != 0 && (uintptr_t)first.at < end_of(second) &&
            (uintptr_t)second.at < end_of(first);
 }
 
-bool mscc_same_range(mscc_range first, mscc_range second) {
+static bool same_range(mscc_range first, mscc_range second) {
     return first.at == second.at && first.bytes == second.bytes;
 }
 
@@ -42,17 +42,17 @@ mscc_status mscc_check_overlaps(mscc_request *request, int rank, int size) {
     const bool one_output = mscc_operation_of(operation)->reduces;
     const bool one_input = operation != MSCC_OP_REDUCE_SCATTER && operation != MSCC_OP_SCATTER &&
                            operation != MSCC_OP_ALL_TO_ALL;
-    const bool in_place = mscc_same_range(send[rank], recv[rank]);
+    const bool in_place = same_range(send[rank], recv[rank]);
     const int first = one_output ? rank : 0, end = one_output ? rank + 1 : size;
     mscc_range hull;
     const bool in_order = find_hull(recv + first, end - first, &hull);
     request->copies_inputs = false;
     for (int in = 0; in < size && !request->copies_inputs; in++) {
-        if (in_order && !mscc_overlap(hull, send[in])) continue;
-        if (in > 0 && one_input && mscc_same_range(send[in], send[in - 1])) continue;
+        if (in_order && !overlap(hull, send[in])) continue;
+        if (in > 0 && one_input && same_range(send[in], send[in - 1])) continue;
         for (int out = first; out < end; out++) {
             const bool stays = in_place && out == rank && (in == rank || one_input);
-            request->copies_inputs |= !stays && mscc_overlap(recv[out], send[in]);
+            request->copies_inputs |= !stays && overlap(recv[out], send[in]);
         }
     }
     if (request->copies_inputs && mscc_uses_switch(request->algo))
@@ -60,7 +60,7 @@ mscc_status mscc_check_overlaps(mscc_request *request, int rank, int size) {
                          "NVLS: the output overlaps the input, and is not in place");
     for (int out = first; out < end && !in_order; out++) {
         for (int other = first; other < out; other++) {
-            if (!mscc_overlap(recv[out], recv[other])) continue;
+            if (!overlap(recv[out], recv[other])) continue;
             return mscc_fail(MSCC_ERR_ARGUMENT, "%s: the outputs for rank %d and rank %d overlap",
                              mscc_operation_of(operation)->name, other, out);
         }
@@ -72,7 +72,7 @@ size_t mscc_room_for_inputs(const mscc_request *request, int size) {
     const mscc_range *send = request->all_ranges ? request->all_ranges : request->send;
     size_t room = 0;
     for (int peer = 0; peer < size; peer++)
-        room += peer > 0 && mscc_same_range(send[peer], send[peer - 1]) ? 0 : send[peer].bytes;
+        room += peer > 0 && same_range(send[peer], send[peer - 1]) ? 0 : send[peer].bytes;
     return room;
 }
 
@@ -83,7 +83,7 @@ mscc_status mscc_move_inputs(mscc_request *request, int size, char *room, mscc_c
     mscc_range run = {0}, previous = {0};
     request->invocation.input = room;
     for (mscc_range *range = send; range < send + size; range++) {
-        const bool again = range > send && mscc_same_range(*range, previous);
+        const bool again = range > send && same_range(*range, previous);
         previous = *range;
         if (again) *range = range[-1];
         if (again || range->bytes == 0) continue;
@@ -123,7 +123,7 @@ mscc_status mscc_sort_outputs(mscc_checked_batch *batch) {
     for (size_t i = 1; i < batch->output_count; i++) {
         const mscc_range before = range_of(outputs[i - 1]), range = range_of(outputs[i]);
         /* torch's pipelining receives all peers' first messages into one tensor. */
-        if (!mscc_overlap(before, range) || mscc_same_range(before, range)) continue;
+        if (!overlap(before, range) || same_range(before, range)) continue;
         return mscc_fail(MSCC_ERR_ARGUMENT, "the outputs of transfers %td and %td overlap",
                          MSCC_MIN_OF(outputs[i - 1], outputs[i]) - batch->transfers,
                          MSCC_MAX_OF(outputs[i - 1], outputs[i]) - batch->transfers);
@@ -134,7 +134,7 @@ mscc_status mscc_sort_outputs(mscc_checked_batch *batch) {
 static int compare_with_output(const void *range, const void *output) {
     const mscc_range sent = *(const mscc_range *)range;
     const mscc_range received = range_of(*(const mscc_transfer *const *)output);
-    if (mscc_overlap(sent, received)) return 0;
+    if (overlap(sent, received)) return 0;
     return (uintptr_t)sent.at < (uintptr_t)received.at ? -1 : 1;
 }
 

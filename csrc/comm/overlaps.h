@@ -3,9 +3,6 @@
 
 #include "select/tiling.h"
 
-bool mscc_overlap(mscc_range first, mscc_range second);
-bool mscc_same_range(mscc_range first, mscc_range second);
-
 /* ---- Collectives ----------------------------------------------------------------------------- */
 
 /* Refuses outputs that overlap each other, and sets `copies_inputs`. */

@@ -3,7 +3,6 @@
  * itself waiting passes on the reply that it got, and so all learn who is really missing. */
 #include <stdlib.h>
 
-#include "base/system.h"
 #include "comm/error_text.h"
 #include "comm/remote_status.h"
 #include "comm/watchdog.h"

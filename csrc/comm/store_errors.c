@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/system.h"
 #include "control/unix_socket.h"
 
 /* The key and the notice are the same in every version. */

@@ -8,7 +8,6 @@
  * functions wait for the store. Call them without the lock. */
 #pragma once
 
-#include "base/system.h"
 #include "control/message.h"
 
 typedef struct mscc_store_errors {

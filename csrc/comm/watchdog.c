@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "base/log.h"
-#include "base/system.h"
 #include "comm/error_text.h"
 #include "comm/fault_state.h"
 #include "comm/remote_status.h"

@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include "base/log.h"
-#include "base/system.h"
 #include "control/service_state.h"
 #include "control/unix_socket.h"
 
@@ -38,12 +37,6 @@ void mscc_announce_news(void) {
 
 /* ---- The thread ------------------------------------------------------------------------------ */
 
-static void tick(int64_t now) {
-    __atomic_fetch_add(&mscc_own_flight_recorder()->beats, 1, __ATOMIC_RELAXED);
-    mscc_links_tick(now);
-    mscc_handlers.on_tick();
-}
-
 static void *serve(void *unused) {
     (void)unused;
     mscc_flight_recorder_hold(mscc_own_flight_recorder());
@@ -60,7 +53,9 @@ static void *serve(void *unused) {
         busy = mscc_links_settle();
         if (now >= next_tick) {
             next_tick = now + TICK;
-            tick(now);
+            __atomic_fetch_add(&mscc_own_flight_recorder()->beats, 1, __ATOMIC_RELAXED);
+            mscc_links_tick(now);
+            mscc_handlers.on_tick();
         }
         if (count > 0) mscc_announce_news();
         mscc_unlock();

@@ -4,10 +4,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/system.h"
 #include "comm/stream_holds.h"
 #include "comm/watchdog.h"
 #include "engine/cuda/pool.h"
+#include "regcache/driver.h"
+#include "transport/cuda/pages.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static mscc_cuda_engine *engines, *remains;
@@ -71,7 +72,7 @@ static mscc_status create(mscc_comm *comm, const mscc_gpu *gpu) {
     return MSCC_OK;
 }
 
-mscc_status mscc_cuda_engine_get(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_engine **engine) {
+static mscc_status get_engine(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_engine **engine) {
     if (!comm->cuda) {
         pthread_mutex_lock(&lock);
         const mscc_status status = comm->cuda ? MSCC_OK : create(comm, gpu);
@@ -85,15 +86,22 @@ mscc_status mscc_cuda_engine_get(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda
                      gpu->ordinal, mscc_own_global_rank(comm), (*engine)->device);
 }
 
+mscc_status mscc_cuda_enter(mscc_comm *comm, int64_t device, mscc_device_guard *guard,
+                            mscc_cuda_engine **engine) {
+    MSCC_TRY(mscc_gpu_enter(device, guard));
+    const mscc_status status = get_engine(comm, guard->gpu, engine);
+    if (status != MSCC_OK) mscc_gpu_leave(guard);
+    return status;
+}
+
 mscc_status mscc_comm_stream(mscc_comm *comm, int device, void **stream) {
     if (!comm || !stream) return mscc_fail(MSCC_ERR_ARGUMENT, "comm or stream is NULL");
     mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
-    MSCC_TRY(mscc_gpu_enter(device, &guard));
-    const mscc_status status = mscc_cuda_engine_get(comm, guard.gpu, &engine);
+    MSCC_TRY(mscc_cuda_enter(comm, device, &guard, &engine));
     mscc_gpu_leave(&guard);
-    if (status == MSCC_OK) *stream = engine->stream;
-    return status;
+    *stream = engine->stream;
+    return MSCC_OK;
 }
 
 mscc_hardware mscc_cuda_hardware(const mscc_comm *comm, uint32_t *blocks) {
@@ -249,15 +257,6 @@ static void retire(mscc_cuda_engine *engine) {
     }
 }
 
-bool mscc_cuda_device_is_idle(int device) {
-    bool idle = true;
-    pthread_mutex_lock(&lock);
-    for (const mscc_cuda_engine *engine = engines; engine && idle; engine = engine->next)
-        idle = engine->device != device || is_idle(engine);
-    pthread_mutex_unlock(&lock);
-    return idle;
-}
-
 void mscc_cuda_settle(void) {
     if (owner != getpid()) return;
     bool all_idle = true;
@@ -305,4 +304,49 @@ mscc_status mscc_cuda_engine_count(mscc_counters *counters) {
     }
     pthread_mutex_unlock(&lock);
     return status;
+}
+
+/* ---- The channel cache's driver -------------------------------------------------------------- */
+
+/* Whether no communicator, destroyed or not, has a call pending on `device`. Never waits. */
+static bool device_is_idle(int device) {
+    bool idle = true;
+    pthread_mutex_lock(&lock);
+    for (const mscc_cuda_engine *engine = engines; engine && idle; engine = engine->next)
+        idle = engine->device != device || is_idle(engine);
+    pthread_mutex_unlock(&lock);
+    return idle;
+}
+
+static void clear_slot(int device, mscc_mapping slot[MSCC_MAX_RANKS]) {
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return;
+    mscc_cu.MemsetD2D32Async((CUdeviceptr)&slot->ref, sizeof *slot, 0, 1, MSCC_MAX_RANKS,
+                             guard.gpu->stream);
+    mscc_cu.StreamSynchronize(guard.gpu->stream);
+    mscc_gpu_leave(&guard);
+}
+
+static void free_on(int device, mscc_free_function *function, void *data) {
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return;
+    function(data);
+    mscc_gpu_leave(&guard);
+}
+
+static const mscc_cache_driver driver = {
+    .whole = &mscc_cuda_ipc,
+    .find_range = mscc_pages_find_range,
+    .export_page = mscc_pages_export,
+    .reserve = mscc_pages_reserve,
+    .map_page = mscc_pages_map,
+    .unmap_page = mscc_pages_unmap,
+    .free_range = mscc_pages_free_range,
+    .clear_slot = clear_slot,
+    .is_idle = device_is_idle,
+    .free_on = free_on,
+};
+
+__attribute__((constructor)) static void set_driver(void) {
+    mscc_cache_gpu = &driver;
 }

@@ -84,12 +84,9 @@ static inline mscc_launch mscc_launch_of(const mscc_comm *comm, mscc_kernel kern
                          0};
 }
 
-/* The communicator's engine, which is made on `gpu` if there is none. Under a device guard. */
-mscc_status mscc_cuda_engine_get(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_engine **engine);
-
-/* Whether no communicator, destroyed or not, has a call pending on `device`. Never waits for one.
- */
-bool mscc_cuda_device_is_idle(int device);
+/* mscc_gpu_enter, with the communicator's engine, which is made on `device` if there is none. */
+mscc_status mscc_cuda_enter(mscc_comm *comm, int64_t device, mscc_device_guard *guard,
+                            mscc_cuda_engine **engine);
 
 /* Makes the scratch for collectives, together with all peers. Under a device guard. */
 mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
@@ -110,3 +107,8 @@ mscc_status mscc_switch_enqueue(const mscc_comm *comm, mscc_cuda_engine *engine,
 
 /* Whether a group of all the job's ranks has tested peer access, and found that it works. */
 bool mscc_cuda_job_has_peer_access(void);
+
+/* NVTX ranges in the domain "mscc", around each call's enqueueing. They cost next to nothing unless
+ * a profiler is attached. */
+void mscc_nvtx_push(const char *name);
+void mscc_nvtx_pop(void);

@@ -2,7 +2,6 @@
 #include "comm/watchdog.h"
 #include "engine/cuda/engine.h"
 #include "engine/cuda/graph_pdl.h"
-#include "engine/cuda/nvtx.h"
 #include "engine/cuda/shared_gpu.h"
 #include "internode/hierarchical.h"
 #include "internode/internode.h"
@@ -187,20 +186,17 @@ mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request
                                     const mscc_call_options *options) {
     mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
-    MSCC_TRY(mscc_gpu_enter(options->device, &guard));
-    mscc_status status = mscc_cuda_engine_get(comm, guard.gpu, &engine);
-    if (status == MSCC_OK) {
-        mscc_nvtx_push(request->function ? "copy" : mscc_operation_of(request->operation)->name);
-        pthread_mutex_lock(&engine->lock);
-        queue to = {comm,
-                    engine,
-                    options->stream,
-                    false,
-                    {.storages = options->storages, .storage_count = options->storage_count}};
-        status = submit(&to, guard.gpu, request);
-        pthread_mutex_unlock(&engine->lock);
-        mscc_nvtx_pop();
-    }
+    MSCC_TRY(mscc_cuda_enter(comm, options->device, &guard, &engine));
+    mscc_nvtx_push(request->function ? "copy" : mscc_operation_of(request->operation)->name);
+    pthread_mutex_lock(&engine->lock);
+    queue to = {comm,
+                engine,
+                options->stream,
+                false,
+                {.storages = options->storages, .storage_count = options->storage_count}};
+    const mscc_status status = submit(&to, guard.gpu, request);
+    pthread_mutex_unlock(&engine->lock);
+    mscc_nvtx_pop();
     mscc_gpu_leave(&guard);
     return status;
 }
@@ -209,14 +205,11 @@ mscc_status mscc_comm_prepare(mscc_comm *comm, int device) {
     mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
     MSCC_TRY(mscc_comm_check(comm));
-    MSCC_TRY(mscc_gpu_enter(device, &guard));
-    mscc_status status = mscc_cuda_engine_get(comm, guard.gpu, &engine);
-    if (status == MSCC_OK) {
-        pthread_mutex_lock(&engine->lock);
-        status = get_ready(comm, engine, guard.gpu);
-        if (status != MSCC_OK) status = mscc_watchdog_fail_here(comm, status);
-        pthread_mutex_unlock(&engine->lock);
-    }
+    MSCC_TRY(mscc_cuda_enter(comm, device, &guard, &engine));
+    pthread_mutex_lock(&engine->lock);
+    mscc_status status = get_ready(comm, engine, guard.gpu);
+    if (status != MSCC_OK) status = mscc_watchdog_fail_here(comm, status);
+    pthread_mutex_unlock(&engine->lock);
     mscc_gpu_leave(&guard);
     return status;
 }

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "base/log.h"
-#include "base/system.h"
 #include "comm/watchdog.h"
 #include "engine/cuda/engine.h"
 #include "engine/cuda/pool.h"

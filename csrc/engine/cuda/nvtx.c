@@ -1,7 +1,6 @@
-#include "engine/cuda/nvtx.h"
-
 #include <nvtx3/nvToolsExt.h>
-#include <pthread.h>
+
+#include "engine/cuda/engine.h"
 
 static nvtxDomainHandle_t domain;
 

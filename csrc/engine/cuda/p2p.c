@@ -3,10 +3,8 @@
 #include <stdlib.h>
 
 #include "base/dtypes.h"
-#include "base/system.h"
 #include "comm/arguments.h"
 #include "comm/watchdog.h"
-#include "engine/cuda/nvtx.h"
 #include "engine/cuda/p2p_links.h"
 #include "engine/cuda/pool.h"
 #include "internode/internode.h"
@@ -215,22 +213,19 @@ mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_checked_batch
                                        const mscc_call_options *options) {
     mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
-    MSCC_TRY(mscc_gpu_enter(options->device, &guard));
-    mscc_status status = mscc_cuda_engine_get(comm, guard.gpu, &engine);
-    if (status == MSCC_OK) {
-        mscc_nvtx_push(batch->count != 1                          ? "batch"
-                       : batch->transfers->direction == MSCC_SEND ? "send"
-                                                                  : "recv");
-        pthread_mutex_lock(&engine->transfers_lock);
-        status = mscc_comm_check(comm);
-        mscc_begin_launch();
-        if (status == MSCC_OK) status = submit(comm, engine, guard.gpu, batch, options);
-        mscc_end_launch();
-        if (status != MSCC_OK && status != MSCC_ERR_ARGUMENT)
-            status = mscc_watchdog_fail_here(comm, status);
-        pthread_mutex_unlock(&engine->transfers_lock);
-        mscc_nvtx_pop();
-    }
+    MSCC_TRY(mscc_cuda_enter(comm, options->device, &guard, &engine));
+    mscc_nvtx_push(batch->count != 1                          ? "batch"
+                   : batch->transfers->direction == MSCC_SEND ? "send"
+                                                              : "recv");
+    pthread_mutex_lock(&engine->transfers_lock);
+    mscc_status status = mscc_comm_check(comm);
+    mscc_begin_launch();
+    if (status == MSCC_OK) status = submit(comm, engine, guard.gpu, batch, options);
+    mscc_end_launch();
+    if (status != MSCC_OK && status != MSCC_ERR_ARGUMENT)
+        status = mscc_watchdog_fail_here(comm, status);
+    pthread_mutex_unlock(&engine->transfers_lock);
+    mscc_nvtx_pop();
     mscc_gpu_leave(&guard);
     return status;
 }
@@ -266,18 +261,15 @@ mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
     MSCC_TRY(mscc_check_transfer_peer(comm, direction, peer, MSCC_CUDA));
     mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
-    MSCC_TRY(mscc_gpu_enter(device, &guard));
-    mscc_status status = mscc_cuda_engine_get(comm, guard.gpu, &engine);
-    if (status == MSCC_OK) {
-        mscc_cuda_p2p_link *channel = NULL;
-        pthread_mutex_lock(&engine->transfers_lock);
-        status = mscc_cuda_find_channel(engine, direction, peer, &channel);
-        if (status == MSCC_OK && !channel->stream)
-            status = mscc_pool_take_stream(guard.gpu, comm->high_priority, &channel->stream);
-        if (status == MSCC_OK) *stream = channel->stream;
-        if (status != MSCC_OK) status = mscc_watchdog_fail_here(comm, status);
-        pthread_mutex_unlock(&engine->transfers_lock);
-    }
+    MSCC_TRY(mscc_cuda_enter(comm, device, &guard, &engine));
+    mscc_cuda_p2p_link *channel = NULL;
+    pthread_mutex_lock(&engine->transfers_lock);
+    mscc_status status = mscc_cuda_find_channel(engine, direction, peer, &channel);
+    if (status == MSCC_OK && !channel->stream)
+        status = mscc_pool_take_stream(guard.gpu, comm->high_priority, &channel->stream);
+    if (status == MSCC_OK) *stream = channel->stream;
+    if (status != MSCC_OK) status = mscc_watchdog_fail_here(comm, status);
+    pthread_mutex_unlock(&engine->transfers_lock);
     mscc_gpu_leave(&guard);
     return status;
 }

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "base/log.h"
-#include "base/system.h"
 #include "comm/oob.h"
 #include "comm/watchdog.h"
 #include "engine/cuda/engine.h"

@@ -23,9 +23,5 @@ static mscc_status wait_for(CUstream stream, CUstream other) {
 }
 
 mscc_status mscc_stream_wait(int device, void *stream, void *other) {
-    mscc_device_guard guard;
-    MSCC_TRY(mscc_gpu_enter(device, &guard));
-    const mscc_status status = wait_for(stream, other);
-    mscc_gpu_leave(&guard);
-    return status;
+    MSCC_RETURN_ON_GPU(device, guard, wait_for(stream, other));
 }

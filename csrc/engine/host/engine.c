@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/dtypes.h"
-#include "base/system.h"
 #include "comm/oob.h"
 #include "comm/watchdog.h"
 #include "engine/engine.h"

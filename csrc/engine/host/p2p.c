@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/system.h"
 #include "comm/overlaps.h"
 #include "comm/watchdog.h"
 #include "internode/internode.h"
