@@ -1,15 +1,14 @@
 /* A net connection's progress thread: it sends, receives and delivers, and waits for no peer. */
-#include <errno.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/eventfd.h>
-#include <sys/socket.h>
 
 #include "channels/net_connection_state.h"
 #include "comm/oob.h"
 #include "comm/watchdog.h"
 #include "control/unix_socket.h"
 #include "kernels/prims/host/primitives.h"
+#include "proxy/proxy.h"
 
 static void fail(const mscc_net_connection *self, mscc_status status) {
     mscc_comm *comm = self->connection->comm;
@@ -19,17 +18,10 @@ static void fail(const mscc_net_connection *self, mscc_status status) {
     mscc_watchdog_report(comm, status == MSCC_ERR_TIMEOUT ? status : MSCC_ERR_PEER);
 }
 
-static bool has_hung_up(const mscc_net_conn *conn) {
-    char byte;
-    // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): it does not wait
-    const ssize_t size = recv(conn->sockets[0], &byte, 1, MSG_PEEK | MSG_DONTWAIT);
-    return size == 0 || (size < 0 && errno == ECONNRESET);
-}
-
 /* False once the connection has ended. Those who wait on it decide whether that is a fault. */
 static bool advance(const mscc_net_connection *self, mscc_net_conn *conn, bool *moved) {
     const mscc_status status = self->net->advance(conn, moved);
-    if (status != MSCC_OK && status != MSCC_ERR_PEER && !has_hung_up(conn)) fail(self, status);
+    if (status != MSCC_OK && status != MSCC_ERR_PEER && !mscc_has_hung_up(conn)) fail(self, status);
     return status == MSCC_OK;
 }
 
@@ -131,8 +123,9 @@ static bool sleep_on(mscc_net_connection *self) {
         {.fd = self->wake_fd, .events = POLLIN},
         {.fd = self->in_ended ? -1 : self->in.sockets[0], .events = POLLIN},
         {.fd = owes && net->uses_sockets ? self->out.sockets[0] : -1, .events = POLLOUT},
-        {.fd = self->in_ended ? -1 : net->descriptor(&self->in), .events = POLLIN},
-        {.fd = owes ? net->descriptor(&self->out) : -1, .events = POLLIN}};
+        {.fd = self->in_ended || net->uses_sockets ? -1 : net->descriptor(&self->in),
+         .events = POLLIN},
+        {.fd = owes && !net->uses_sockets ? net->descriptor(&self->out) : -1, .events = POLLIN}};
     const int milliseconds = owes && self->out.sockets[0] < 0 ? 1 : -1;
     eventfd_t rings;
     pthread_mutex_unlock(&self->lock);

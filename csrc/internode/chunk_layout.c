@@ -13,10 +13,6 @@ static uint64_t clip(uint64_t total, uint64_t at, uint64_t most) {
     return at >= total ? 0 : MSCC_MIN_OF(total - at, most);
 }
 
-static bool is_rooted(const mscc_chunk_layout *layout) {
-    return mscc_operation_of(layout->request->operation)->rooted;
-}
-
 /* The user's blocks, of which there is one for each rank. */
 static const mscc_range *blocks_of(const mscc_chunk_layout *layout) {
     return layout->gathers ? layout->recv : layout->send;
@@ -98,7 +94,8 @@ static uint64_t part_of(const mscc_chunk_layout *layout, uint64_t length, int pa
     return mscc_round_up(mscc_divide_up(length, (uint64_t)parts), MSCC_GRAIN / layout->size);
 }
 
-uint64_t mscc_offset_of(const mscc_chunk_layout *layout, uint64_t chunk, int rail, int node) {
+/* Where the part of `node` starts in a rail's share. One past the last node gives its length. */
+static uint64_t offset_of(const mscc_chunk_layout *layout, uint64_t chunk, int rail, int node) {
     const mscc_nodes *nodes = layout->nodes;
     if (!layout->in_blocks) {
         const uint64_t length = piece_of(layout, chunk, 0);
@@ -133,7 +130,7 @@ static void cut_for_rails(const mscc_chunk_layout *layout, uint64_t chunk, char 
                           mscc_range shares[]) {
     uint64_t offset = 0;
     for (int rail = 0; rail < layout->nodes->rails; rail++) {
-        const uint64_t length = mscc_offset_of(layout, chunk, rail, layout->nodes->count);
+        const uint64_t length = offset_of(layout, chunk, rail, layout->nodes->count);
         shares[rail] = range_of(base, offset, length, layout->size);
         offset += length;
     }
@@ -149,15 +146,15 @@ static mscc_range share_of(const mscc_chunk_layout *layout, uint64_t chunk) {
     if (nodes->local_rank >= nodes->rails) return (mscc_range){0};
     const uint64_t each = part_of(layout, piece_of(layout, chunk, 0), nodes->rails);
     return range_of(base, layout->in_output ? (uint64_t)nodes->local_rank * each : 0,
-                    mscc_offset_of(layout, chunk, nodes->local_rank, nodes->count), layout->size);
+                    offset_of(layout, chunk, nodes->local_rank, nodes->count), layout->size);
 }
 
 mscc_range mscc_parts_of(const mscc_chunk_layout *layout, uint64_t chunk, int first, int end) {
     const mscc_range share = share_of(layout, chunk);
     if (layout->small) return share;
-    const uint64_t offset = mscc_offset_of(layout, chunk, layout->nodes->local_rank, first);
+    const uint64_t offset = offset_of(layout, chunk, layout->nodes->local_rank, first);
     return range_of(share.at, offset,
-                    mscc_offset_of(layout, chunk, layout->nodes->local_rank, end) - offset,
+                    offset_of(layout, chunk, layout->nodes->local_rank, end) - offset,
                     layout->size);
 }
 
@@ -326,7 +323,8 @@ static mscc_status unpack_beside_root(const mscc_chunk_layout *layout, uint64_t 
 mscc_status mscc_chunk_layout_unpack(const mscc_chunk_layout *layout, uint64_t chunk) {
     const mscc_nodes *nodes = layout->nodes;
     const mscc_request *request = layout->request;
-    const bool for_root = is_rooted(layout) && (layout->reduces || layout->gathers);
+    const bool for_root =
+        mscc_operation_of(request->operation)->rooted && (layout->reduces || layout->gathers);
     char *output = chunk_of(layout, chunk, layout->recv[request->root]);
     if (request->operation == MSCC_OP_BROADCAST && local_root(layout) >= 0)
         return unpack_beside_root(layout, chunk, output);

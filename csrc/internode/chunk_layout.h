@@ -26,9 +26,6 @@ typedef struct mscc_chunk_layout {
 void mscc_chunk_layout_init(mscc_chunk_layout *layout, mscc_internode_op *net_op,
                             const mscc_request *request);
 
-/* Where the part of `node` starts in a rail's share. One past the last node gives its length. */
-uint64_t mscc_offset_of(const mscc_chunk_layout *layout, uint64_t chunk, int rail, int node);
-
 /* The parts of the nodes from `first` up to `end` in this rank's share; a small vector whole. */
 mscc_range mscc_parts_of(const mscc_chunk_layout *layout, uint64_t chunk, int first, int end);
 

@@ -20,7 +20,4 @@
 #include "internode/steps.h"
 
 mscc_status mscc_run_over_nodes(const mscc_step_ops *step_ops, const mscc_request *request);
-
-/* The parts that hierarchical.c and all_to_all.c call in each other. */
 mscc_status mscc_run_barrier(mscc_internode_op *net_op);
-mscc_status mscc_run_all_to_all(mscc_internode_op *net_op, const mscc_request *request);

@@ -9,21 +9,17 @@
 
 /* ---- Links ----------------------------------------------------------------------------------- */
 
-static mscc_p2p_link_spec spec_of(mscc_direction direction, int peer) {
-    static const mscc_transport *const transports[] = {&mscc_shm};
-    return (mscc_p2p_link_spec){.engine = MSCC_HOST,
-                                .peer = peer,
-                                .direction = direction,
-                                .transports = transports,
-                                .transport_count = 1};
-}
-
 static bool is_remote(const mscc_matcher *matcher, int peer) {
     return matcher->comm->members[peer].local_rank < 0;
 }
 
 static mscc_status open_local(mscc_matcher *matcher, mscc_direction direction, int peer) {
-    const mscc_p2p_link_spec spec = spec_of(direction, matcher->comm->members[peer].local_rank);
+    static const mscc_transport *const transports[] = {&mscc_shm};
+    const mscc_p2p_link_spec spec = {.engine = MSCC_HOST,
+                                     .peer = matcher->comm->members[peer].local_rank,
+                                     .direction = direction,
+                                     .transports = transports,
+                                     .transport_count = 1};
     mscc_p2p_link_size size;
     if (direction == MSCC_RECV && !mscc_p2p_link_exists(matcher->comm, &spec)) return MSCC_OK;
     return mscc_p2p_link_open(matcher->comm, &spec, &size,

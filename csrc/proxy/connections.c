@@ -95,9 +95,10 @@ static void shut(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     proxy->recount = true;
 }
 
-static bool has_hung_up(const mscc_proxy_conn *conn) {
+bool mscc_has_hung_up(const mscc_net_conn *conn) {
     char byte;
-    const ssize_t size = recv(conn->net.sockets[0], &byte, 1, MSG_PEEK | MSG_DONTWAIT);
+    // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): it does not wait
+    const ssize_t size = recv(conn->sockets[0], &byte, 1, MSG_PEEK | MSG_DONTWAIT);
     return size == 0 || (size < 0 && errno == ECONNRESET);
 }
 
@@ -113,7 +114,7 @@ void mscc_proxy_conn_fail(const mscc_proxy *proxy, mscc_status status, int peer,
  * still there, the network has reset the connection. */
 static void end(mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_status status) {
     const bool hung_up =
-        status == MSCC_ERR_PEER || (!proxy->net->uses_sockets && has_hung_up(conn));
+        status == MSCC_ERR_PEER || (!proxy->net->uses_sockets && mscc_has_hung_up(&conn->net));
     mscc_lock();
     const bool present = proxy->comm->members[conn->peer].presence == MSCC_IS_HERE;
     if (present && hung_up) mscc_remote_doubt(proxy->comm, conn->peer);
@@ -199,7 +200,7 @@ static mscc_status carry(mscc_proxy *proxy, mscc_proxy_conn *conn, bool readable
     const mscc_net *net = proxy->net;
     mscc_net_conn *net_conn = &conn->net;
     if (readable && (net_conn->sends || !net->uses_sockets) && conn->ends_at == 0 &&
-        has_hung_up(conn))
+        mscc_has_hung_up(&conn->net))
         conn->ends_at =
             mscc_now() + (net_conn->region->on_gpu && !net_conn->sends ? LAST_FLUSH_WITHIN : 0);
     const bool ended = conn->ends_at != 0 && mscc_now() >= conn->ends_at;

@@ -126,10 +126,6 @@ static bool sleep_for(mscc_proxy *proxy, int64_t nanoseconds, bool watches_conns
     return watched[1].revents != 0;
 }
 
-static int64_t backoff_for_gpu(const mscc_proxy *proxy, int64_t now) {
-    return proxy->fifos[MSCC_CUDA] ? mscc_fifo_backoff(now - proxy->gpu_busy_at) : FOR_EVER;
-}
-
 /* While a host team drives progress (mscc_proxy_help), the thread does not watch the connections,
  * or each packet would wake it. It notices after one long back-off that the team has stopped. */
 static void *serve(void *argument) {
@@ -142,7 +138,8 @@ static void *serve(void *argument) {
         if (now - proxy->helped_at > MSCC_LONG_BACKOFF) proxy->helped_at = 0;
         const bool helped = proxy->helped_at != 0;
         proxy->asleep = true; /* before we look at the GPU's time: see mscc_proxy_expect */
-        int64_t backoff = backoff_for_gpu(proxy, now);
+        int64_t backoff =
+            proxy->fifos[MSCC_CUDA] ? mscc_fifo_backoff(now - proxy->gpu_busy_at) : FOR_EVER;
         if (helped && backoff == FOR_EVER) backoff = MSCC_LONG_BACKOFF;
         if (moved && !helped) backoff = 0;
         if (backoff != 0 && !helped) {
@@ -164,7 +161,7 @@ void mscc_proxy_expect(mscc_proxy *proxy) {
     if (atomic_exchange(&proxy->asleep, false)) mscc_proxy_wake(proxy);
 }
 
-static void on_departure(void *argument) {
+static void on_news(void *argument) {
     mscc_proxy *proxy = argument;
     proxy->has_news = true;
     mscc_proxy_wake(proxy);
@@ -179,8 +176,7 @@ void mscc_proxy_on_conn(mscc_proxy *proxy, int peer, const mscc_conn_request *re
     }
     *accepted = (mscc_pending_accept){proxy->pending_accepts, peer, socket, *request};
     proxy->pending_accepts = accepted;
-    proxy->has_news = true;
-    mscc_proxy_wake(proxy);
+    on_news(proxy);
 }
 
 /* ---- Lifecycle ------------------------------------------------------------------------------- */
@@ -197,7 +193,7 @@ mscc_status mscc_proxy_create(mscc_comm *comm, mscc_proxy **out) {
     *out = proxy;
     proxy->comm = comm;
     proxy->all_peer_conns = all_peer_conns;
-    comm->remote->on_departure = on_departure;
+    comm->remote->on_departure = on_news;
     comm->remote->proxy = proxy;
     pthread_mutex_init(&proxy->lock, NULL);
     pthread_cond_init(&proxy->tcp_sender.changed, NULL);

@@ -61,4 +61,6 @@ void mscc_proxy_expect(mscc_proxy *proxy);
 /* Takes over a socket on which a peer has sent `request`. Under the service lock. */
 void mscc_proxy_on_conn(mscc_proxy *proxy, int peer, const mscc_conn_request *request, int socket);
 
+bool mscc_has_hung_up(const mscc_net_conn *conn);
+
 void mscc_proxy_count(mscc_counters *counters);

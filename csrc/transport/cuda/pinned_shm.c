@@ -47,11 +47,36 @@ static mscc_status pinned_attach(int device, size_t bytes, int descriptor, mscc_
     return pin(segment);
 }
 
+/* It cannot map users' allocations. */
+static bool identify_nothing(int device, uint64_t address, mscc_allocation *allocation) {
+    (void)device, (void)address, (void)allocation;
+    return false;
+}
+
+static mscc_status export_nothing(int device, const mscc_allocation *allocation,
+                                  mscc_handle *handle) {
+    (void)device, (void)allocation, (void)handle;
+    return mscc_fail(MSCC_ERR_UNSUPPORTED, "this memory cannot be mapped by peers");
+}
+
+static mscc_status import_nothing(int device, const mscc_handle *handle, bool same_process,
+                                  uint64_t *address) {
+    (void)device, (void)handle, (void)same_process, (void)address;
+    return mscc_fail(MSCC_ERR_UNSUPPORTED, "a peer's memory cannot be mapped here");
+}
+
+static void close_nothing(int device, uint64_t address) {
+    (void)device, (void)address;
+}
+
 const mscc_transport mscc_pinned_shm = {
     .name = "pinned_shm",
     .create = pinned_create,
     .attach = pinned_attach,
     .release = pinned_release,
     .release_waits = true,
-    MSCC_EXPORTS_NOTHING,
+    .identify = identify_nothing,
+    .export_handle = export_nothing,
+    .import_handle = import_nothing,
+    .close_import = close_nothing,
 };

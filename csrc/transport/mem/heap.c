@@ -144,6 +144,15 @@ mscc_status mscc_heap_export(int device, const mscc_allocation *allocation, mscc
     return MSCC_OK;
 }
 
+int mscc_handle_descriptor(const mscc_handle *handle) {
+    return handle->bytes != 0 ? (int)handle->descriptor : -1;
+}
+
+void mscc_handle_close(mscc_handle *handle) {
+    if (mscc_handle_descriptor(handle) >= 0) close((int)handle->descriptor);
+    handle->descriptor = -1;
+}
+
 mscc_status mscc_heap_import(const mscc_transport *transport, int device, const mscc_handle *handle,
                              uint64_t *address) {
     entry made = {.transport = transport, .descriptor = -1};

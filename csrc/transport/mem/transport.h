@@ -60,14 +60,3 @@ typedef struct mscc_transport {
 extern const mscc_transport mscc_shm;        /* host memory, for host threads */
 extern const mscc_transport mscc_cuda_ipc;   /* GPU memory, for kernels */
 extern const mscc_transport mscc_pinned_shm; /* host memory, for GPUs without peer access */
-
-/* The last four operations, for a transport that cannot map users' allocations. */
-bool mscc_identify_nothing(int device, uint64_t address, mscc_allocation *allocation);
-mscc_status mscc_export_nothing(int device, const mscc_allocation *allocation, mscc_handle *handle);
-mscc_status mscc_import_nothing(int device, const mscc_handle *handle, bool same_process,
-                                uint64_t *address);
-void mscc_close_nothing(int device, uint64_t address);
-
-#define MSCC_EXPORTS_NOTHING                                                 \
-    .identify = mscc_identify_nothing, .export_handle = mscc_export_nothing, \
-    .import_handle = mscc_import_nothing, .close_import = mscc_close_nothing

@@ -285,15 +285,6 @@ static mscc_status tcp_connect(mscc_net_conn *conn, const mscc_conn_handle *thei
     return MSCC_OK;
 }
 
-static int tcp_descriptor(const mscc_net_conn *conn) {
-    (void)conn;
-    return -1;
-}
-
-static void tcp_arm(mscc_net_conn *conn) {
-    (void)conn;
-}
-
 static void tcp_close(mscc_net_conn *conn) {
     free(conn->own);
     conn->own = NULL;
@@ -308,7 +299,5 @@ const mscc_net mscc_tcp = {
     .open = tcp_open,
     .connect = tcp_connect,
     .advance = tcp_advance,
-    .descriptor = tcp_descriptor,
-    .arm = tcp_arm,
     .close = tcp_close,
 };

@@ -183,9 +183,4 @@ mscc_status mscc_queue_pair_connect(mscc_queue_pair *pair, const mscc_ib_port *p
                                             IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT);
     return code == 0 ? MSCC_OK : mscc_ibv_fail(code, "start a queue pair", port->nic.name);
 }
-
-void mscc_queue_pair_close(mscc_queue_pair *pair) {
-    if (pair->queues) mscc_ibv.destroy_qp(pair->queues);
-    pair->queues = NULL;
-}
 #endif

@@ -2,9 +2,20 @@
 #pragma once
 
 #include "base/text.h"
-#include "transport/net/verbs/mr.h"
+#include "transport/net/verbs/port.h"
 
 #ifdef MSCC_WITH_VERBS
+/* A queue pair reaches only memory of its own protection domain. Each region has one to itself, so
+ * no key lets a peer write to any but its connection's region. */
+typedef struct mscc_verbs_mr {
+    struct ibv_pd *domain;
+    struct ibv_mr *data; /* NULL if the region has only words */
+} mscc_verbs_mr;
+
+static inline const mscc_verbs_mr *mscc_verbs_mr_of(const mscc_region *region) {
+    return region->registration;
+}
+
 typedef enum mscc_role { MSCC_SENDER, MSCC_RECEIVER, MSCC_FLUSHER } mscc_role;
 
 typedef struct mscc_verbs_handle { /* little-endian */
@@ -35,9 +46,6 @@ mscc_status mscc_queue_pair_open(mscc_queue_pair *pair, const mscc_region *regio
 /* `theirs` may hold anything. A flusher connects to its own handle. */
 mscc_status mscc_queue_pair_connect(mscc_queue_pair *pair, const mscc_ib_port *port,
                                     const mscc_verbs_handle *theirs);
-
-/* Accepts one that is zeroed, or failed to open. */
-void mscc_queue_pair_close(mscc_queue_pair *pair);
 
 /* Formats a GID, into a text of at least 48 bytes. */
 const char *mscc_say_gid(mscc_text *text, const uint8_t gid[16]);
