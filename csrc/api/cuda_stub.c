@@ -3,6 +3,9 @@
 #include "engine/engine.h"
 #include "transport/cuda/multicast_support.h"
 
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+/* NOLINTBEGIN(misc-unused-parameters) */
+
 static mscc_status refuse(void) {
     return mscc_fail(MSCC_ERR_UNSUPPORTED,
                      "this libmscc was built without nvcc, or by make on a machine with no GPU, so "
@@ -12,79 +15,64 @@ static mscc_status refuse(void) {
 
 mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request,
                                     const mscc_call_options *options) {
-    (void)comm, (void)request, (void)options;
     return refuse();
 }
 
 mscc_status mscc_comm_stream(mscc_comm *comm, int device, void **stream) {
-    (void)comm, (void)device, (void)stream;
     return refuse();
 }
 
 mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_checked_batch *batch,
                                        const mscc_call_options *options) {
-    (void)comm, (void)batch, (void)options;
     return refuse();
 }
 
 int mscc_await_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
                          uint64_t ticket) {
-    (void)comm, (void)transfers, (void)count, (void)ticket;
     return 0;
 }
 
 int mscc_poll_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
                         uint64_t ticket) {
-    return mscc_await_transfers(comm, transfers, count, ticket);
+    return 0;
 }
 
 mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
                                       mscc_direction direction, void **stream) {
-    (void)comm, (void)device, (void)peer, (void)direction, (void)stream;
     return refuse();
 }
 
 mscc_status mscc_comm_prepare(mscc_comm *comm, int device) {
-    (void)comm, (void)device;
     return refuse();
 }
 
 mscc_status mscc_current_device(int *device) {
-    (void)device;
     return refuse();
 }
 
 mscc_status mscc_stream_wait(int device, void *stream, void *other) {
-    (void)device, (void)stream, (void)other;
     return refuse();
 }
 
 mscc_status mscc_stream_is_capturing(int device, void *stream, int *capturing) {
-    (void)device, (void)stream, (void)capturing;
     return refuse();
 }
 
 bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline) {
-    (void)comm, (void)deadline;
     return true;
 }
 
 bool mscc_cuda_is_idle(const mscc_comm *comm) {
-    (void)comm;
     return true;
 }
 
 bool mscc_cuda_has_pending(const mscc_comm *comm, int kind, int peer) {
-    (void)comm, (void)kind, (void)peer;
     return false;
 }
 
-void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle) {
-    (void)comm, (void)was_idle;
-}
+void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle) {}
 
 mscc_status mscc_cuda_engine_count(mscc_counters *counters) {
-    (void)counters;
     return MSCC_OK;
 }
 
@@ -102,65 +90,50 @@ int mscc_has_cuda(void) {
 /* ---- For users' channels --------------------------------------------------------------------- */
 
 mscc_status mscc_gpu_transport(bool pinned, const mscc_transport **transport) {
-    (void)pinned, (void)transport;
     return refuse();
 }
 
 int mscc_gpu_holding(const void *data, size_t *room) {
-    (void)data, (void)room;
     return MSCC_CPU;
 }
 
-void mscc_gpu_drain(int device) {
-    (void)device;
-}
+void mscc_gpu_drain(int device) {}
 
 mscc_status mscc_copier_open(mscc_copier *copier, int device) {
-    (void)copier, (void)device;
     return refuse();
 }
 
 mscc_status mscc_copier_start(mscc_copier *copier, void *to, const void *from, size_t bytes) {
-    (void)copier, (void)to, (void)from, (void)bytes;
     return refuse();
 }
 
 mscc_status mscc_copier_finish(mscc_copier *copier) {
-    (void)copier;
     return MSCC_OK;
 }
 
-void mscc_copier_close(mscc_copier *copier) {
-    (void)copier;
-}
+void mscc_copier_close(mscc_copier *copier) {}
 
 mscc_status mscc_gpu_check_multicast(int device) {
-    (void)device;
     return refuse();
 }
 
 mscc_status mscc_switch_check(mscc_comm *comm, const int *ranks, int count, int device) {
-    (void)comm, (void)ranks, (void)count, (void)device;
     return refuse();
 }
 
 mscc_status mscc_switch_bind(mscc_comm *comm, const int *ranks, int count, int device, void *data,
                              size_t bytes, mscc_switch_binding **binding,
                              mscc_switch_channel *channel) {
-    (void)data, (void)bytes, (void)binding, (void)channel;
-    return mscc_switch_check(comm, ranks, count, device);
+    return refuse();
 }
 
-void mscc_switch_unbind(mscc_switch_binding *binding) {
-    (void)binding;
-}
+void mscc_switch_unbind(mscc_switch_binding *binding) {}
 
 mscc_status mscc_kernel_load(int device, const void *image, const char *name, void **kernel) {
-    (void)device, (void)image, (void)name, (void)kernel;
     return refuse();
 }
 
 mscc_status mscc_kernel_launch(void *kernel, const mscc_launch_options *options, void **arguments) {
-    (void)kernel, (void)options, (void)arguments;
     return refuse();
 }
+/* NOLINTEND(misc-unused-parameters) */

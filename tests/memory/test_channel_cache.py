@@ -70,6 +70,7 @@ def test_an_address_that_one_rank_frees_and_reuses_is_not_taken_for_the_old_memo
             torch.cuda.empty_cache()
             tensor = torch.empty(COUNT, device=device)
             reuses += tensor.data_ptr() == address
+        meet(f"reused {step}")  # a peer that waited on the GPU would defer the cudaFree
         assert path_of_sum(tensor, key=step) == "staged"
     assert rank() != 0 or reuses > 0, "the driver never reused the address, so this proved nothing"
 
