@@ -56,7 +56,6 @@ class Backend : public c10d::Backend {
     uint64_t getSequenceNumberForGroup() override { return sequence_; }
     c10d::ErrorType getError() override;
     void waitForPendingWorks() override;
-    std::shared_ptr<mscc_comm> communicator() const { return handle_->get(); }
     const std::shared_ptr<Handle> &handle() const { return handle_; }
     void shutdown() override { handle_->close(); }
     void abort() override { handle_->abort(); }
@@ -67,6 +66,7 @@ class Backend : public c10d::Backend {
     WorkPtr allreduce(TensorList &tensors, const c10d::AllreduceOptions &opts) override;
     WorkPtr allreduce_coalesced(TensorList &tensors,
                                 const c10d::AllreduceCoalescedOptions &opts) override;
+    WorkPtr allreduce_sparse(TensorList &tensors, const c10d::AllreduceOptions &opts) override;
     WorkPtr reduce(TensorList &tensors, const c10d::ReduceOptions &opts) override;
     WorkPtr allgather(TensorLists &outputs, TensorList &inputs,
                       const c10d::AllgatherOptions &opts) override;
@@ -97,10 +97,6 @@ class Backend : public c10d::Backend {
                           const c10d::AllToAllOptions &opts) override;
     WorkPtr barrier(const c10d::BarrierOptions &opts) override;
     void monitoredBarrier(const c10d::BarrierOptions &opts, bool waitAllRanks) override;
-
-    // ---- sparse.cpp
-
-    WorkPtr allreduce_sparse(TensorList &tensors, const c10d::AllreduceOptions &opts) override;
 
     // ---- transfers.cpp: point to point, and coalescing brackets
 

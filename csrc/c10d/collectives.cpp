@@ -1,7 +1,6 @@
 // Each collective checks what only torch knows (lists, shapes, dtypes) and names its calls. libmscc
 // checks the rest.
 #include <ATen/ATen.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <numeric>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -70,44 +69,48 @@ void requirePairs(const Operation &op, const TensorList &outputs, const TensorLi
                " tensors, but inputs has ", inputs.size());
 }
 
-void addAllReduce(Operation &op, Buffer both, mscc_reduction how) {
+template <class Argument>
+auto forLibmscc(const Argument &argument) {
+    if constexpr (std::is_same_v<Argument, Blocks>)
+        return argument.data();
+    else
+        return argument;
+}
+
+// Adds the step `call(comm, arguments..., options)`, which keeps copies of the arguments.
+template <class Call, class... Arguments>
+void addCall(Operation &op, Call call, const Arguments &...arguments) {
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_all_reduce(comm, both.block.data, both.block.data, both.block.count, both.dtype,
-                               how, options);
+        return call(comm, forLibmscc(arguments)..., options);
     });
+}
+
+void addAllReduce(Operation &op, Buffer both, mscc_reduction how) {
+    addCall(op, mscc_all_reduce, both.block.data, both.block.data, both.block.count, both.dtype,
+            how);
 }
 
 void addAllGather(Operation &op, const at::Tensor &output, const at::Tensor &input, int world) {
     requireParts(op, output, "output", input, "input", world);
     const Buffer from = op.tensors.input(input, "input"), to = op.tensors.output(output, "output");
-    op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_all_gather(comm, from.block.data, to.block.data, from.block.count, from.dtype,
-                               options);
-    });
+    addCall(op, mscc_all_gather, from.block.data, to.block.data, from.block.count, from.dtype);
 }
 
 void addAllGather(Operation &op, const TensorList &outputs, const at::Tensor &input, int world) {
     const Buffer from = op.tensors.input(input, "tensor");
     const Blocks to = blocksOf(op, &Tensors::output, outputs, "tensor_list", input, world);
-    op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_all_gather_blocks(comm, from.block, to.data(), from.dtype, options);
-    });
+    addCall(op, mscc_all_gather_blocks, from.block, to, from.dtype);
 }
 
 void addReduceScatter(Operation &op, const at::Tensor &output, const at::Tensor &input,
                       mscc_reduction how, int world) {
     requireParts(op, input, "input", output, "output", world);
     const Buffer from = op.tensors.input(input, "input"), to = op.tensors.output(output, "output");
-    op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_reduce_scatter(comm, from.block.data, to.block.data, to.block.count, to.dtype,
-                                   how, options);
-    });
+    addCall(op, mscc_reduce_scatter, from.block.data, to.block.data, to.block.count, to.dtype, how);
 }
 
 void addAllToAll(Operation &op, const Blocks &to, const Blocks &from, mscc_dtype dtype) {
-    op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_all_to_all_blocks(comm, from.data(), to.data(), dtype, options);
-    });
+    addCall(op, mscc_all_to_all_blocks, from, to, dtype);
 }
 
 // The tensors of a coalesced reduction share one op. A factor has only one dtype.
@@ -192,10 +195,8 @@ WorkPtr Backend::broadcast(TensorList &tensors, const c10d::BroadcastOptions &op
                                       : &Tensors::output;
     const Buffer both = (op.tensors.*side)(tensor, "tensor");
     if (onlyRead) op.tensors.mirror(tensor, {});
-    op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_broadcast(comm, both.block.data, both.block.data, both.block.count, both.dtype,
-                              root, options);
-    });
+    addCall(op, mscc_broadcast, both.block.data, both.block.data, both.block.count, both.dtype,
+            root);
     return submit(std::move(op));
 }
 
@@ -247,16 +248,68 @@ WorkPtr Backend::allreduce_coalesced(TensorList &tensors,
     return submit(std::move(op));
 }
 
+// The sum of sparse tensors: every rank gathers all entries and merges them in rank order. How much
+// to receive is known only after a first exchange, so this waits for its peers on the host.
+WorkPtr Backend::allreduce_sparse(TensorList &tensors, const c10d::AllreduceOptions &opts) {
+    Operation op("all_reduce", c10d::OpType::_ALLREDUCE_SPARSE, opts);
+    op.require(!tensors.empty() && tensors[0].is_sparse(), "tensor must be a sparse COO tensor");
+    const bool mean = opts.reduceOp.op_ == c10d::ReduceOp::AVG;
+    op.require(opts.reduceOp.op_ == c10d::ReduceOp::SUM ||
+                   (mean && tensors.size() == 1 && tensors[0].is_floating_point()),
+               "a sparse tensor takes only the op SUM, or AVG if it is of floating point");
+    const at::NoGradGuard guard;
+    at::Tensor own = tensors[0];
+    for (const at::Tensor &next : c10::ArrayRef(tensors).slice(1)) own = own + next;
+    own = own.coalesce();
+
+    c10d::AllgatherOptions blocking;
+    blocking.asyncOp = false;
+    blocking.timeout = opts.timeout;
+    const auto gather = [&](const at::Tensor &part, const std::vector<int64_t> &rows) {
+        std::vector<int64_t> shape = part.sizes().vec();
+        shape[0] = c10::sum_integers(rows);
+        at::Tensor whole = part.new_empty(shape);
+        TensorLists outputs{whole.split_with_sizes(rows)};
+        TensorList inputs{part};
+        allgather(outputs, inputs, blocking);
+        return whole;
+    };
+
+    std::vector<int64_t> header{own._nnz(), own.sparse_dim()};
+    header.insert(header.end(), own.sizes().begin(), own.sizes().end());
+    const at::Tensor headers =
+        gather(at::tensor(header).to(own.device()).unsqueeze(0), std::vector<int64_t>(size_, 1))
+            .cpu();
+    handle_->check();
+    std::vector<int64_t> entries;
+    for (int rank = 0; rank < size_; rank++) {
+        op.require(headers[rank].slice(0, 1).equal(headers[0].slice(0, 1)),
+                   "the sparse tensors of rank 0 and rank ", rank, " differ in shape");
+        entries.push_back(headers[rank][0].item<int64_t>());
+    }
+    const at::Tensor indices = gather(own._indices().t(), entries).t(),
+                     values = gather(own._values(), entries);
+    at::Tensor total =
+        at::_sparse_coo_tensor_unsafe(indices, values, own.sizes(), own.options()).coalesce();
+    if (mean) total = total / size_;
+    handle_->check();
+    for (at::Tensor &tensor : tensors) tensor.copy_(total);
+
+    const auto devices = own.is_cuda() ? std::vector{own.device()} : std::vector<c10::Device>();
+    const auto future = c10::make_intrusive<c10::ivalue::Future>(
+        c10::ListType::create(c10::TensorType::get()), devices);
+    future->markCompleted(c10::IValue(tensors));
+    return c10d::Work::create_from_future(future);
+}
+
 WorkPtr Backend::reduce(TensorList &tensors, const c10d::ReduceOptions &opts) {
     Operation op("reduce", c10d::OpType::REDUCE, opts);
     const int root = rootOf(op, opts.rootRank, size_);
     const at::Tensor &tensor = only(op, tensors, "tensors");
     const mscc_reduction how = op.reduceWith(opts.reduceOp, tensor);
     const Buffer both = op.tensors.update(tensor, "tensor");
-    op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_reduce(comm, both.block.data, both.block.data, both.block.count, both.dtype,
-                           how, root, options);
-    });
+    addCall(op, mscc_reduce, both.block.data, both.block.data, both.block.count, both.dtype, how,
+            root);
     return submit(std::move(op));
 }
 
@@ -303,9 +356,7 @@ WorkPtr Backend::reduce_scatter(TensorList &outputs, TensorLists &inputs,
     const Blocks from = blocksOf(op, &Tensors::input, only(op, inputs, "the list of input_lists"),
                                  "input_list", output, size_);
     const Buffer to = op.tensors.output(output, "output");
-    op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_reduce_scatter_blocks(comm, from.data(), to.block, to.dtype, how, options);
-    });
+    addCall(op, mscc_reduce_scatter_blocks, from, to.block, to.dtype, how);
     return submit(std::move(op));
 }
 
@@ -332,9 +383,7 @@ WorkPtr Backend::gather(TensorLists &outputs, TensorList &inputs, const c10d::Ga
     const Buffer from = op.tensors.input(only(op, inputs, "tensors"), "tensor");
     const Blocks to =
         rootBlocks(op, &Tensors::output, outputs, "gather_list", inputs[0], rank_ == root, size_);
-    op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_gather_blocks(comm, from.block, to.data(), from.dtype, root, options);
-    });
+    addCall(op, mscc_gather_blocks, from.block, to, from.dtype, root);
     return submit(std::move(op));
 }
 
@@ -346,10 +395,7 @@ WorkPtr Backend::gather_single(at::Tensor &output, at::Tensor &input,
     if (rank_ == root) requireParts(op, output, "output", input, "input", size_);
     const Buffer from = op.tensors.input(input, "input");
     const Buffer to = rank_ == root ? op.tensors.output(output, "output") : Buffer{};
-    op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_gather(comm, from.block.data, to.block.data, from.block.count, from.dtype, root,
-                           options);
-    });
+    addCall(op, mscc_gather, from.block.data, to.block.data, from.block.count, from.dtype, root);
     return submit(std::move(op));
 }
 #endif
@@ -362,9 +408,7 @@ WorkPtr Backend::scatter(TensorList &outputs, TensorLists &inputs,
     const Blocks from =
         rootBlocks(op, &Tensors::input, inputs, "scatter_list", output, rank_ == root, size_);
     const Buffer to = op.tensors.output(output, "tensor");
-    op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
-        return mscc_scatter_blocks(comm, from.data(), to.block, to.dtype, root, options);
-    });
+    addCall(op, mscc_scatter_blocks, from, to.block, to.dtype, root);
     return submit(std::move(op));
 }
 

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <pybind11/gil.h>
 
+#include <chrono>
 #include <thread>
 
 #include "store.hpp"
@@ -147,15 +148,6 @@ c10::Event Handle::takeEvent() {
 void Handle::returnEvent(c10::Event event) {
     const std::lock_guard lock(mutex_);
     events_.push_back(std::move(event));
-}
-
-LongerTimeout::LongerTimeout(const Handle &handle, std::chrono::milliseconds extra)
-    : handle_(handle), extra_(extra) {
-    if (const auto comm = handle_.find()) mscc_comm_extend_timeout(comm.get(), extra_.count());
-}
-
-LongerTimeout::~LongerTimeout() {
-    if (const auto comm = handle_.find()) mscc_comm_extend_timeout(comm.get(), -extra_.count());
 }
 
 }  // namespace mscc

@@ -3,7 +3,6 @@
 
 #include <c10/core/Event.h>
 
-#include <chrono>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -67,17 +66,6 @@ class Handle {
     uint64_t firstGivenUp_ = 0;
     std::atomic<uint64_t> unusedFailuresSeen_{0};
     std::vector<c10::Event> events_;
-};
-
-// While it exists, the group's timeouts are longer by so much.
-class LongerTimeout {
-  public:
-    LongerTimeout(const Handle &handle, std::chrono::milliseconds extra);
-    ~LongerTimeout();
-
-  private:
-    const Handle &handle_;
-    std::chrono::milliseconds extra_;
 };
 
 }  // namespace mscc

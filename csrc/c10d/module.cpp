@@ -24,14 +24,14 @@ c10::intrusive_ptr<Backend> create(const c10::intrusive_ptr<c10d::Store> &store,
 
 // Both are addresses that ctypes has made.
 void setSelector(const Backend &backend, uintptr_t selector, uintptr_t context) {
-    mscc::raiseUnlessOk(mscc_comm_set_selector(backend.communicator().get(),
+    mscc::raiseUnlessOk(mscc_comm_set_selector(backend.handle()->get().get(),
                                                reinterpret_cast<mscc_selector>(selector),
                                                reinterpret_cast<void *>(context)));
 }
 
 // For ctypes. It is good until the group is destroyed.
 uintptr_t addressOfCommunicator(const Backend &backend) {
-    return reinterpret_cast<uintptr_t>(backend.communicator().get());
+    return reinterpret_cast<uintptr_t>(backend.handle()->get().get());
 }
 
 // For a communicator of users' channels.

@@ -39,15 +39,10 @@ void runSteps(Operation &operation, mscc_comm *comm, const mscc_call_options &op
     if (!operation.transfers.empty()) operation.tensors.writeBack();
 }
 
-c10::intrusive_ptr<HostWork> hostWorkOf(Operation &operation, const std::shared_ptr<Handle> &handle,
-                                        uint64_t sequence) {
-    return c10::make_intrusive<HostWork>(handle, operation.type, sequence,
-                                         std::move(operation.tensors));
-}
-
 WorkPtr startOnHost(Operation operation, const std::shared_ptr<Handle> &handle, mscc_comm *comm,
                     const mscc_call_options &options, uint64_t sequence) {
-    auto work = hostWorkOf(operation, handle, sequence);
+    auto work = c10::make_intrusive<HostWork>(handle, operation.type, sequence,
+                                              std::move(operation.tensors));
     if (!operation.transfers.empty()) work->setTransfers(operation.sender);
     addCopies(operation, work->tensors());
     for (const Operation::Step &step : operation.steps) {
@@ -95,7 +90,8 @@ WorkPtr workOfFinished(Operation operation, const std::shared_ptr<Handle> &handl
         return c10::make_intrusive<CudaWork>(handle, operation.type, sequence,
                                              std::move(operation.tensors), stream, stream);
     }
-    auto work = hostWorkOf(operation, handle, sequence);
+    auto work = c10::make_intrusive<HostWork>(handle, operation.type, sequence,
+                                              std::move(operation.tensors));
     work->seal();
     return work;
 }

@@ -49,10 +49,22 @@ bool isLimit(std::chrono::milliseconds timeout) {
     return timeout.count() > 0 && timeout < std::chrono::years(100);
 }
 
-// The extension for a wait's own timeout.
-std::chrono::milliseconds extraFor(std::chrono::milliseconds timeout) {
-    return std::max(timeout, std::chrono::milliseconds::zero());
-}
+// While it exists, the group's timeouts are longer by a wait's own.
+class LongerTimeout {
+  public:
+    LongerTimeout(const Handle &handle, std::chrono::milliseconds timeout)
+        : handle_(handle), extraMs_(std::max<int64_t>(timeout.count(), 0)) {
+        if (const auto comm = handle_.find()) mscc_comm_extend_timeout(comm.get(), extraMs_);
+    }
+
+    ~LongerTimeout() {
+        if (const auto comm = handle_.find()) mscc_comm_extend_timeout(comm.get(), -extraMs_);
+    }
+
+  private:
+    const Handle &handle_;
+    int64_t extraMs_;
+};
 
 void unregister(c10d::Work *work) {
     if (c10d::allow_inflight_collective_as_graph_input())
@@ -183,7 +195,7 @@ std::vector<at::Tensor> HostWork::result() {
 bool HostWork::awaitEnd(std::chrono::milliseconds timeout) {
     const auto isOver = [this] { return onCallbackThread() ? over_ : completed_; };
     std::optional<LongerTimeout> longer;
-    if (timeout != kNoTimeout && !transfers_) longer.emplace(*handle_, extraFor(timeout));
+    if (timeout != kNoTimeout && !transfers_) longer.emplace(*handle_, timeout);
     std::unique_lock lock(mutex_);
     if (isOver()) return true;
     handle_->refuseIfInherited();
@@ -320,7 +332,7 @@ void CudaWork::synchronize() {
 void CudaWork::pollUntilDone(std::chrono::milliseconds timeout) {
     handle_->refuseIfInherited();
     std::optional<LongerTimeout> longer;
-    if (transfers_.empty()) longer.emplace(*handle_, extraFor(timeout));
+    if (transfers_.empty()) longer.emplace(*handle_, timeout);
     const auto began = std::chrono::steady_clock::now();
     while (!isOver()) {
         if (!transfers_.empty()) mscc_note_progress();

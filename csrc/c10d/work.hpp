@@ -21,6 +21,7 @@ class OperationWork : public c10d::Work {
 
     std::vector<at::Tensor> result() override { return tensors_.outputs(); }
     uint64_t getSequencenumber() const override { return sequence_; }
+    bool isSuccess() const override { return !exception(); }
     void abort() override { handle_->abort(); }
     int sourceRank() const override;
 
@@ -49,7 +50,6 @@ class HostWork : public OperationWork {
     void seal();
 
     bool isCompleted() override;
-    bool isSuccess() const override { return !exception(); }
     std::exception_ptr exception() const override;
     std::vector<at::Tensor> result() override;
     bool wait(std::chrono::milliseconds timeout) override;
@@ -82,7 +82,6 @@ class CudaWork : public OperationWork {
                       uint64_t ticket);
 
     bool isCompleted() override;
-    bool isSuccess() const override { return !exception(); }
     std::exception_ptr exception() const override;
     void synchronize() override;
     void blockCurrentStream() override { synchronize(); }
