@@ -2,8 +2,6 @@
  * sender its data and its position, the receiver its position. */
 #pragma once
 
-#include <stddef.h>
-
 #include "kernels/p2p/ring.h"
 #include "kernels/protocol/port.h"
 

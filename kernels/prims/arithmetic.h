@@ -12,18 +12,6 @@
 #include "base/dtypes.h"
 #include "kernels/prims/floats.h"
 
-MSCC_FN double mscc_double_of(uint64_t bits) {
-    double value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-MSCC_FN uint64_t mscc_bits_of_double(double value) {
-    uint64_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
 #define MSCC_PLAIN(name, stored, wide)              \
     MSCC_FN wide mscc_widen_##name(stored value) {  \
         return (wide)value;                         \
@@ -34,17 +22,8 @@ MSCC_FN uint64_t mscc_bits_of_double(double value) {
 
 MSCC_PLAIN(FLOAT32, float, float)
 MSCC_PLAIN(FLOAT64, double, double)
-
-#define MSCC_AS_IS(name, type)                    \
-    MSCC_FN type mscc_widen_##name(type value) {  \
-        return value;                             \
-    }                                             \
-    MSCC_FN type mscc_narrow_##name(type value) { \
-        return value;                             \
-    }
-
-MSCC_AS_IS(COMPLEX64, mscc_float_pair)
-MSCC_AS_IS(COMPLEX128, mscc_double_pair)
+MSCC_PLAIN(COMPLEX64, mscc_float_pair, mscc_float_pair)
+MSCC_PLAIN(COMPLEX128, mscc_double_pair, mscc_double_pair)
 
 MSCC_FN mscc_float_pair mscc_widen_COMPLEX32(mscc_half_pair value) {
     const mscc_float_pair wide = {mscc_widen_FLOAT16(value.re), mscc_widen_FLOAT16(value.im)};
@@ -55,13 +34,6 @@ MSCC_FN mscc_half_pair mscc_narrow_COMPLEX32(mscc_float_pair value) {
     const mscc_half_pair stored = {mscc_narrow_FLOAT16(value.re), mscc_narrow_FLOAT16(value.im)};
     return stored;
 }
-
-/* The core refuses reductions that have no meaning, so a step that one class lacks does nothing. */
-#define MSCC_NO_SCALE(name, wide)                                 \
-    MSCC_FN wide mscc_scale_##name(wide value, uint64_t factor) { \
-        (void)factor;                                             \
-        return value;                                             \
-    }
 
 #define MSCC_DIVIDES(name, wide)                              \
     MSCC_FN wide mscc_mean_##name(wide sum, uint32_t ranks) { \
@@ -85,6 +57,7 @@ MSCC_FN mscc_half_pair mscc_narrow_COMPLEX32(mscc_float_pair value) {
         return a + b;                                                                    \
     }
 
+/* The core refuses reductions that have no meaning, so a step that one class lacks does nothing. */
 #define MSCC_CLASS_LOGICAL(name, stored, wide)                                \
     MSCC_FN wide mscc_widen_##name(stored value) {                            \
         return value != 0;                                                    \
@@ -92,7 +65,10 @@ MSCC_FN mscc_half_pair mscc_narrow_COMPLEX32(mscc_float_pair value) {
     MSCC_FN stored mscc_narrow_##name(wide value) {                           \
         return value;                                                         \
     }                                                                         \
-    MSCC_NO_SCALE(name, wide)                                                 \
+    MSCC_FN wide mscc_scale_##name(wide value, uint64_t factor) {             \
+        (void)factor;                                                         \
+        return value;                                                         \
+    }                                                                         \
     MSCC_DIVIDES(name, wide)                                                  \
     MSCC_FN wide mscc_merge_##name(uint32_t reduction, wide a, wide b) {      \
         if (reduction == MSCC_BXOR) return a ^ b;                             \

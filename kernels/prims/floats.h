@@ -6,17 +6,17 @@
 
 #include "kernels/args/call.h"
 
-MSCC_FN uint32_t mscc_bits_of(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
+#define MSCC_BIT_CAST(name, from, to)       \
+    MSCC_FN to name(from value) {           \
+        to same;                            \
+        memcpy(&same, &value, sizeof same); \
+        return same;                        \
+    }
 
-MSCC_FN float mscc_float_of(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
+MSCC_BIT_CAST(mscc_bits_of, float, uint32_t)
+MSCC_BIT_CAST(mscc_float_of, uint32_t, float)
+MSCC_BIT_CAST(mscc_bits_of_double, double, uint64_t)
+MSCC_BIT_CAST(mscc_double_of, uint64_t, double)
 
 /* A format with fewer exponent bits than float. Patterns are magnitudes, without the sign. */
 typedef struct mscc_format {

@@ -169,26 +169,6 @@ MSCC_FN char *address_of(const mscc_team *team, mscc_pointer_set pointers, uint3
                : reinterpret_cast<char *>(base + pointers.offset);
 }
 
-/* A vector from each of `kRanks` ranks, in as many rows as make eight. */
-template <uint32_t kRanks>
-struct Vectors {
-    static constexpr uint32_t kRows = 8 / kRanks;
-    ulonglong2 of[kRows][kRanks];
-
-    __device__ __forceinline__ void load(const mscc_team *team, mscc_pointer_set from, uint32_t at,
-                                         uint32_t end) {
-#pragma unroll
-        for (uint32_t i = 0; i < kRanks; i++) {
-            const char *source = address_of(team, from, i) + at;
-#pragma unroll
-            for (uint32_t row = 0; row < kRows; row++) {
-                const bool wanted = i < mscc_world(team) && at + row * kRow < end;
-                of[row][i] = mscc_load_if(wanted, source + row * kRow, from.staged);
-            }
-        }
-    }
-};
-
 /* A staged pointer set has no target but its own range. */
 template <uint32_t kRanks>
 MSCC_FN void store_result(const mscc_team *team, mscc_pointer_set to, char *also, uint32_t at,
@@ -213,17 +193,26 @@ MSCC_FN void sum_vectors(const mscc_team *team, mscc_pointer_set to, char *also,
                          mscc_pointer_set from, uint32_t end) {
     using Sum = Total<kDtype, ulonglong2>;
     constexpr uint32_t kRun = MSCC_WARP * kVector;
-    Vectors<kRanks> loaded;
+    constexpr uint32_t kRows = 8 / kRanks; /* as many as make eight vectors */
+    ulonglong2 loaded[kRows][kRanks];
 #pragma unroll 1
     for (uint32_t at = threadIdx.x * kVector; at / kRun * kRun < end;) {
-        loaded.load(team, from, at, end);
 #pragma unroll
-        for (uint32_t row = 0; row < loaded.kRows; row++, at += kRow) {
+        for (uint32_t i = 0; i < kRanks; i++) {
+            const char *source = address_of(team, from, i) + at;
+#pragma unroll
+            for (uint32_t row = 0; row < kRows; row++) {
+                const bool wanted = i < mscc_world(team) && at + row * kRow < end;
+                loaded[row][i] = mscc_load_if(wanted, source + row * kRow, from.staged);
+            }
+        }
+#pragma unroll
+        for (uint32_t row = 0; row < kRows; row++, at += kRow) {
             if (at >= end) return;
-            Sum total = Sum::of(loaded.of[row][0]);
+            Sum total = Sum::of(loaded[row][0]);
 #pragma unroll
             for (uint32_t i = 1; i < kRanks; i++)
-                total.add_if(i < mscc_world(team), Sum::of(loaded.of[row][i]));
+                total.add_if(i < mscc_world(team), Sum::of(loaded[row][i]));
             total.times(team->call->scale);
             store_result<kRanks>(team, to, also, at, total.bits());
         }
