@@ -13,7 +13,6 @@
 #include "engine/engine.h"
 #include "internode/internode.h"
 #include "regcache/regcache.h"
-#include "tuning/table_key.h"
 #include "tuning/tuning.h"
 
 static mscc_status check_options(const mscc_comm_options *options) {
@@ -68,7 +67,7 @@ static void destroy(mscc_comm *comm) {
     for (int peer = 0; peer < comm->size; peer++) mscc_link_release(comm->members[peer].link);
     mscc_unlock();
 
-    mscc_channel_state_release(comm->channel_state);
+    mscc_channel_state_release(comm->state);
     mscc_internode_destroy(comm);
     mscc_host_engine_destroy(comm);
     mscc_cuda_engine_destroy(comm, gpu_is_idle);
@@ -93,16 +92,16 @@ static mscc_status allocate(const mscc_comm_options *options, mscc_creation *cre
     MSCC_TRY(mscc_tuning_read(&settings, &tuning));
     mscc_comm *comm = calloc(1, sizeof *comm + (size_t)options->world_size * sizeof(mscc_member));
     struct mscc_fault_state *faults = mscc_watchdog_create();
-    struct mscc_channel_state *channel_state = mscc_channel_state_create();
-    if (!comm || !faults || !channel_state) {
+    struct mscc_channel_state *state = mscc_channel_state_create();
+    if (!comm || !faults || !state) {
         mscc_tuning_destroy(tuning);
-        mscc_channel_state_release(channel_state);
+        mscc_channel_state_release(state);
         free(faults);
         free(comm);
         return mscc_fail_errno("allocate a communicator");
     }
     comm->faults = faults;
-    comm->channel_state = channel_state;
+    comm->state = state;
     comm->tuning = tuning;
     comm->id = id;
     comm->refcount = 1;
@@ -134,7 +133,7 @@ static mscc_status allocate(const mscc_comm_options *options, mscc_creation *cre
 /* A rank that has failed may look dead to us, so prefer the error that it posted in the store. */
 static mscc_status fail_to_create(mscc_comm *comm, mscc_status status) {
     mscc_comm_error posted;
-    if (status == MSCC_ERR_PEER && mscc_store_errors_read(comm->creation->store_errors, &posted)) {
+    if (status == MSCC_ERR_PEER && mscc_store_errors_read(comm->creation->errors, &posted)) {
         mscc_lock();
         mscc_watchdog_on_comm_error(comm, &posted);
         mscc_unlock();
@@ -142,7 +141,7 @@ static mscc_status fail_to_create(mscc_comm *comm, mscc_status status) {
     status = mscc_watchdog_fail_here(comm, status);
     /* A timeout is not posted: a late rank may join the next attempt, and must not see it. */
     if (status != MSCC_ERR_TIMEOUT && !mscc_watchdog_was_interrupted(comm)) {
-        mscc_store_errors_post(comm->creation->store_errors, status, mscc_last_error());
+        mscc_store_errors_post(comm->creation->errors, status, mscc_last_error());
     }
     return status;
 }
@@ -163,14 +162,14 @@ static mscc_status exchange_addresses(mscc_comm *comm) {
 }
 
 static mscc_status create(const mscc_comm_options *options, const char *interface,
-                          mscc_store_errors *store_errors, mscc_comm **out) {
+                          mscc_store_errors *errors, mscc_comm **out) {
     mscc_comm *comm = NULL;
-    mscc_creation creation = {store_errors, options->cancel};
+    mscc_creation creation = {errors, options->cancel};
     mscc_status status = allocate(options, &creation, &comm);
     if (status != MSCC_OK) {
         const int rank = global_rank_of(options, options->rank);
         mscc_store_errors_post(
-            store_errors, MSCC_ERR_PEER,
+            errors, MSCC_ERR_PEER,
             mscc_say(MSCC_TEXT(MSCC_MESSAGE_BYTES), "rank %d: %s", rank, mscc_last_error()));
         return status;
     }
@@ -208,9 +207,9 @@ mscc_status mscc_comm_create(const mscc_comm_options *given, mscc_comm **out) {
     mscc_status status =
         options.address ? mscc_rendezvous_open(&options, &interface, &rendezvous) : MSCC_OK;
     if (status == MSCC_OK) {
-        mscc_store_errors store_errors = mscc_store_errors_open(options.store, options.name);
-        status = create(&options, interface, &store_errors, out);
-        mscc_store_errors_close(&store_errors);
+        mscc_store_errors errors = mscc_store_errors_open(options.store, options.name);
+        status = create(&options, interface, &errors, out);
+        mscc_store_errors_close(&errors);
     }
     return mscc_rendezvous_close(rendezvous, status);
 }

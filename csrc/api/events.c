@@ -14,7 +14,7 @@
 
 static void on_comm_message(mscc_comm *comm, const mscc_message *message, int *descriptor) {
     switch (message->kind) {
-        case MSCC_COMM_ERROR: mscc_watchdog_on_comm_error(comm, &message->comm_error); break;
+        case MSCC_COMM_ERROR: mscc_watchdog_on_comm_error(comm, &message->error); break;
         case MSCC_ABSENT: mscc_oob_on_absent(comm, &message->absent); break;
         case MSCC_DEPARTURE:
             if (message->departure.rank < (uint32_t)comm->size)

@@ -1,8 +1,9 @@
-/* When a thread last called the library. One that still does is not blocked, so the transfers that
- * it has left pending do not time out. */
+/* What lengthens or ends a wait: a thread that still calls the library is not blocked, so its
+ * pending transfers do not time out; and mscc_interrupt ends the waits that are under way. */
 #pragma once
 
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct mscc_activity {
@@ -10,6 +11,9 @@ typedef struct mscc_activity {
 } mscc_activity;
 
 /* This thread's. Any thread may read it, also after this one has ended. */
-const mscc_activity *mscc_own_activity(void);
+mscc_activity *mscc_own_activity(void);
 
 void mscc_note_activity(int64_t now);
+
+/* Whether a wait that began at `since`, as mscc_now counts, should give up now. */
+bool mscc_is_interrupted(int64_t since);

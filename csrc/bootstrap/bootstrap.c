@@ -168,7 +168,7 @@ static mscc_status join_root(attempt *self, const root_address *id) {
         self->may_be_stale = true;
         return mscc_fail(MSCC_ERR_ARGUMENT, "the id is not one that mscc_unique_id_create made");
     }
-    comm->creation->store_errors->bootstrap_id = id->bootstrap_id;
+    comm->creation->errors->bootstrap_id = id->bootstrap_id;
     mscc_status status = is_local     ? reach_local(self, &id->service, &root)
                          : understood ? reach_net(self, &id->service, &root)
                                       : MSCC_OK;
@@ -277,7 +277,7 @@ mscc_status mscc_bootstrap(mscc_comm *comm, const mscc_comm_options *options, co
     mscc_lock();
     mscc_service_start(&self.info.address);
     mscc_unlock();
-    comm->flight_recorder = mscc_own_flight_recorder();
+    comm->recorder = mscc_own_flight_recorder();
     const mscc_signature creation = {0, mscc_pack_kind(MSCC_OP_CREATE, 0, MSCC_SUM, 0, false)};
     mscc_comm_note_call(comm, MSCC_HOST, creation, 0, 0, false);
 

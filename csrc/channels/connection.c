@@ -9,7 +9,7 @@
 
 typedef struct connection_info {
     uint64_t id, medium;
-    mscc_net_connection_handle net_connection;
+    mscc_net_connection_handle conn;
 } connection_info;
 
 _Static_assert(sizeof(connection_info) <= MSCC_OOB_PAYLOAD_BYTES, "it fits an OOB payload");
@@ -42,7 +42,7 @@ static mscc_status send_info(mscc_connection *connection) {
     if (connection->device != MSCC_CPU)
         MSCC_TRY(mscc_copier_open(&connection->copier, connection->device));
     if (connection->medium >= MSCC_ETHERNET)
-        MSCC_TRY(mscc_net_connection_open(connection, &own.net_connection));
+        MSCC_TRY(mscc_net_connection_open(connection, &own.conn));
     mscc_oob_send(connection->comm, connection->peer,
                   mscc_tagged(MSCC_TAGS_OF_CONNECTIONS, connection->tag), &own, sizeof own, -1);
     return MSCC_OK;
@@ -65,7 +65,7 @@ mscc_status mscc_connection_open(mscc_comm *comm, int peer, int tag, mscc_medium
     pthread_mutex_init(&connection->lock, NULL);
     pthread_mutex_init(&connection->semaphore_pools_lock, NULL);
     for (int kind = 0; kind < MSCC_SEMAPHORE_KINDS; kind++) {
-        pthread_mutex_init(&connection->semaphore_pools[kind].peers_lock, NULL);
+        pthread_mutex_init(&connection->pools[kind].peers_lock, NULL);
     }
     const mscc_status status = send_info(connection);
     if (status == MSCC_OK) {
@@ -90,9 +90,7 @@ static mscc_status receive_info(mscc_connection *connection) {
                          connection->tag, connection->comm->rank, ours, connection->peer, other);
     }
     connection->peer_id = theirs.id;
-    return connection->net_connection
-               ? mscc_net_connection_connect(connection->net_connection, &theirs.net_connection)
-               : MSCC_OK;
+    return connection->conn ? mscc_net_connection_connect(connection->conn, &theirs.conn) : MSCC_OK;
 }
 
 /* Releases the lock that the caller took. A failure also fails the communicator. */
@@ -119,9 +117,8 @@ mscc_status mscc_check_connection(const mscc_connection *connection) {
 
 static mscc_status copy(mscc_connection *connection, const mscc_memory *to, uint64_t to_offset,
                         const mscc_memory *from, uint64_t from_offset, uint64_t bytes) {
-    if (connection->net_connection)
-        return mscc_net_connection_write(connection->net_connection, to, to_offset, from,
-                                         from_offset, bytes);
+    if (connection->conn)
+        return mscc_net_connection_write(connection->conn, to, to_offset, from, from_offset, bytes);
     if (connection->device == MSCC_CPU) {
         memmove(to->data + to_offset, from->data + from_offset, bytes);
         return MSCC_OK;
@@ -145,24 +142,23 @@ mscc_status mscc_connection_write(mscc_connection *connection, mscc_memory *to, 
 mscc_status mscc_connection_flush(mscc_connection *connection) {
     MSCC_TRY(mscc_check_connection(connection));
     pthread_mutex_lock(&connection->lock);
-    return conclude(connection, connection->net_connection
-                                    ? mscc_net_connection_flush(connection->net_connection)
-                                    : mscc_copier_finish(&connection->copier));
+    return conclude(connection, connection->conn ? mscc_net_connection_flush(connection->conn)
+                                                 : mscc_copier_finish(&connection->copier));
 }
 
 void mscc_connection_destroy(mscc_connection *connection) {
     if (!connection || connection->comm->inherited || --connection->refcount != 0) return;
     /* Unpinning would wait for the GPU too, and keep proxies out of the driver meanwhile. */
-    if (connection->net_connection || connection->semaphore_pools[MSCC_HOST_TO_KERNEL].own ||
-        connection->semaphore_pools[MSCC_KERNEL_TO_KERNEL].own) {
+    if (connection->conn || connection->pools[MSCC_HOST_TO_KERNEL].own ||
+        connection->pools[MSCC_KERNEL_TO_KERNEL].own) {
         mscc_gpu_drain(connection->device);
     }
-    mscc_net_connection_close(connection->net_connection);
+    mscc_net_connection_close(connection->conn);
     mscc_copier_close(&connection->copier);
     for (int kind = 0; kind < MSCC_SEMAPHORE_KINDS; kind++) {
-        mscc_memory_destroy(connection->semaphore_pools[kind].own);
-        mscc_memory_destroy(connection->semaphore_pools[kind].peers);
-        pthread_mutex_destroy(&connection->semaphore_pools[kind].peers_lock);
+        mscc_memory_destroy(connection->pools[kind].own);
+        mscc_memory_destroy(connection->pools[kind].peers);
+        pthread_mutex_destroy(&connection->pools[kind].peers_lock);
     }
     pthread_mutex_destroy(&connection->lock);
     pthread_mutex_destroy(&connection->semaphore_pools_lock);

@@ -61,10 +61,10 @@ mscc_status mscc_memory_register(mscc_comm *comm, void *data, size_t bytes, unsi
     MSCC_TRY(mscc_random(&like.id, sizeof like.id));
     MSCC_TRY(keep(like, out));
     (*out)->holds_heap = mscc_heap_hold(data);
-    pthread_rwlock_wrlock(&comm->channel_state->memories_lock);
-    (*out)->next = comm->channel_state->memories;
-    comm->channel_state->memories = *out;
-    pthread_rwlock_unlock(&comm->channel_state->memories_lock);
+    pthread_rwlock_wrlock(&comm->state->memories_lock);
+    (*out)->next = comm->state->memories;
+    comm->state->memories = *out;
+    pthread_rwlock_unlock(&comm->state->memories_lock);
     return MSCC_OK;
 }
 
@@ -159,7 +159,7 @@ size_t mscc_memory_size(const mscc_memory *memory) {
 
 /* Waits for a delivery from the network that has begun. */
 static void deregister(const mscc_memory *memory) {
-    mscc_channel_state *state = memory->comm->channel_state;
+    mscc_channel_state *state = memory->comm->state;
     pthread_rwlock_wrlock(&state->memories_lock);
     mscc_memory **at = &state->memories;
     while (*at != memory) at = &(*at)->next;
@@ -190,12 +190,11 @@ mscc_status mscc_check_memory(const mscc_connection *connection, const mscc_memo
     }
     const unsigned all_ports = MSCC_ALL_MEDIA & ~(MSCC_IB0 - 1u);
     const unsigned wanted = connection->medium >= MSCC_IB0 ? all_ports : connection->medium;
-    if (is_peers &&
-        (!(memory->media & wanted) || (!connection->net_connection && !memory->transport))) {
+    if (is_peers && (!(memory->media & wanted) || (!connection->conn && !memory->transport))) {
         return mscc_fail(MSCC_ERR_ARGUMENT, "%s is not registered for %s, or is not its kind", name,
                          mscc_medium_name(connection->medium));
     }
-    if (is_peers && connection->net_connection) return MSCC_OK;
+    if (is_peers && connection->conn) return MSCC_OK;
     if (memory->data && (memory->device == MSCC_CPU || memory->device == connection->device))
         return MSCC_OK;
     return mscc_fail(MSCC_ERR_ARGUMENT, "%s is on a GPU that the connection was not made for",

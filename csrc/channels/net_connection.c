@@ -33,7 +33,7 @@ static mscc_status make_memory(mscc_net_connection *self) {
 }
 
 mscc_status mscc_net_connection_open(mscc_connection *connection, mscc_net_connection_handle *own) {
-    mscc_net_connection *self = connection->net_connection = calloc(1, sizeof *self);
+    mscc_net_connection *self = connection->conn = calloc(1, sizeof *self);
     if (!self) return mscc_fail_errno("allocate a connection");
     self->connection = connection;
     self->net = mscc_nets[mscc_net_index(connection->medium == MSCC_ETHERNET ? "tcp" : "verbs")];

@@ -96,11 +96,11 @@ static void deliver(mscc_net_connection *self) {
     const mscc_net_connection_header header = slot->header;
     if (header.signal != 0) mscc_net_connection_push(self);
     pthread_mutex_unlock(&self->lock);
-    pthread_rwlock_rdlock(&comm->channel_state->memories_lock);
-    const mscc_memory *memory = comm->channel_state->memories;
+    pthread_rwlock_rdlock(&comm->state->memories_lock);
+    const mscc_memory *memory = comm->state->memories;
     while (memory && memory->id != header.memory) memory = memory->next;
     const mscc_status status = deliver_to(self, memory, header, slot->data);
-    pthread_rwlock_unlock(&comm->channel_state->memories_lock);
+    pthread_rwlock_unlock(&comm->state->memories_lock);
     if (status != MSCC_OK) fail(self, status);
     pthread_mutex_lock(&self->lock);
     self->delivered += status == MSCC_OK;

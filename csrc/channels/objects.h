@@ -41,12 +41,12 @@ struct mscc_connection {
     mscc_medium medium;
     uint64_t id, peer_id;
     atomic_bool finished;
-    struct mscc_net_connection *net_connection; /* over a network */
+    struct mscc_net_connection *conn; /* over a network */
 
     pthread_mutex_t lock; /* for writes, flushes and signals */
     mscc_copier copier;
     pthread_mutex_t semaphore_pools_lock;
-    mscc_semaphore_pool semaphore_pools[MSCC_SEMAPHORE_KINDS];
+    mscc_semaphore_pool pools[MSCC_SEMAPHORE_KINDS];
 };
 
 struct mscc_semaphore {

@@ -12,7 +12,7 @@ static int waiter_of(const mscc_connection *connection, mscc_semaphore_kind kind
 }
 
 static mscc_status make_semaphore_pool(mscc_connection *connection, mscc_semaphore_kind kind) {
-    mscc_semaphore_pool *pool = &connection->semaphore_pools[kind];
+    mscc_semaphore_pool *pool = &connection->pools[kind];
     const int device = waiter_of(connection, kind);
     const mscc_transport *transport = NULL;
     mscc_segment segment;
@@ -22,9 +22,9 @@ static mscc_status make_semaphore_pool(mscc_connection *connection, mscc_semapho
     MSCC_TRY(mscc_heap_alloc(transport, device, MSCC_SEMAPHORES * sizeof(mscc_semaphore_state),
                              &segment));
     void *base = segment.host_base ? segment.host_base : segment.base;
-    const unsigned media = connection->net_connection ? connection->medium
-                           : segment.host_base        ? MSCC_SHARED_MEMORY
-                                                      : MSCC_CUDA_IPC;
+    const unsigned media = connection->conn    ? connection->medium
+                           : segment.host_base ? MSCC_SHARED_MEMORY
+                                               : MSCC_CUDA_IPC;
     mscc_memory *own = NULL;
     mscc_status status = mscc_memory_register(
         connection->comm, base, MSCC_SEMAPHORES * sizeof(mscc_semaphore_state), media, &own);
@@ -43,7 +43,7 @@ static mscc_status make_semaphore_pool(mscc_connection *connection, mscc_semapho
 
 static mscc_status take_state(mscc_connection *connection, mscc_semaphore_kind kind,
                               uint32_t *index) {
-    mscc_semaphore_pool *pool = &connection->semaphore_pools[kind];
+    mscc_semaphore_pool *pool = &connection->pools[kind];
     if (!pool->own) MSCC_TRY(make_semaphore_pool(connection, kind));
     if (pool->used == MSCC_SEMAPHORES) {
         return mscc_fail(MSCC_ERR_UNSUPPORTED,
@@ -60,7 +60,7 @@ mscc_status mscc_semaphore_create(mscc_connection *connection, mscc_semaphore_ki
     if (!out) return mscc_fail_null("out");
     if ((unsigned)kind >= MSCC_SEMAPHORE_KINDS)
         return mscc_fail(MSCC_ERR_ARGUMENT, "%d is no mscc_semaphore_kind", (int)kind);
-    if (kind == MSCC_KERNEL_TO_KERNEL && connection->net_connection) {
+    if (kind == MSCC_KERNEL_TO_KERNEL && connection->conn) {
         return mscc_fail(MSCC_ERR_ARGUMENT,
                          "a kernel cannot reach a peer's memory over %s; use a port channel, or "
                          "connect by CudaIpc or SharedMemory",
@@ -86,7 +86,7 @@ mscc_status mscc_semaphore_create(mscc_connection *connection, mscc_semaphore_ki
 static mscc_status find_peers(const mscc_semaphore *semaphore, mscc_memory **peers) {
     if (!semaphore) return mscc_fail_null("semaphore");
     mscc_connection *connection = semaphore->connection;
-    mscc_semaphore_pool *pool = &connection->semaphore_pools[semaphore->kind];
+    mscc_semaphore_pool *pool = &connection->pools[semaphore->kind];
     mscc_status status = mscc_comm_check(connection->comm);
     pthread_mutex_lock(&pool->peers_lock);
     if (status == MSCC_OK && !pool->peers) {
@@ -100,7 +100,7 @@ static mscc_status find_peers(const mscc_semaphore *semaphore, mscc_memory **pee
 }
 
 static mscc_semaphore_handle own_end(const mscc_semaphore *semaphore) {
-    const mscc_semaphore_pool *pool = &semaphore->connection->semaphore_pools[semaphore->kind];
+    const mscc_semaphore_pool *pool = &semaphore->connection->pools[semaphore->kind];
     return (mscc_semaphore_handle){.own = pool->states + semaphore->index,
                                    .channel_status = pool->channel_status};
 }
@@ -118,8 +118,8 @@ mscc_status mscc_semaphore_get_handle(mscc_semaphore *semaphore, mscc_semaphore_
 /* Under the connection's lock. */
 static mscc_status signal_peer(mscc_semaphore *semaphore, const mscc_memory *peers) {
     mscc_connection *connection = semaphore->connection;
-    if (connection->net_connection)
-        return mscc_net_connection_signal(connection->net_connection, peers, semaphore->index,
+    if (connection->conn)
+        return mscc_net_connection_signal(connection->conn, peers, semaphore->index,
                                           ++semaphore->sent);
     MSCC_TRY(mscc_copier_finish(&connection->copier));
     mscc_semaphore_state *state = (mscc_semaphore_state *)peers->data + semaphore->index;

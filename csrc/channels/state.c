@@ -48,18 +48,18 @@ static mscc_status add_status(mscc_comm *comm, int peer, int device, mscc_status
     mscc_channel_status *channel_status = entry->segment.host_base;
     mscc_watchdog_watch_channels(comm, &entry->watchdog, &channel_status->status_block,
                                  device == MSCC_CPU ? MSCC_HOST : MSCC_CUDA, peer);
-    entry->next = comm->channel_state->statuses;
-    comm->channel_state->statuses = *out = entry;
+    entry->next = comm->state->statuses;
+    comm->state->statuses = *out = entry;
     return MSCC_OK;
 }
 
 mscc_status mscc_channel_status_for(mscc_comm *comm, int peer, int device,
                                     mscc_channel_status **channel_status) {
-    pthread_mutex_lock(&comm->channel_state->statuses_lock);
-    mscc_status_entry *entry = comm->channel_state->statuses;
+    pthread_mutex_lock(&comm->state->statuses_lock);
+    mscc_status_entry *entry = comm->state->statuses;
     while (entry && (entry->peer != peer || entry->device != device)) entry = entry->next;
     const mscc_status status = entry ? MSCC_OK : add_status(comm, peer, device, &entry);
-    pthread_mutex_unlock(&comm->channel_state->statuses_lock);
+    pthread_mutex_unlock(&comm->state->statuses_lock);
     if (status == MSCC_OK) *channel_status = (mscc_channel_status *)entry->segment.base;
     return status;
 }

@@ -76,7 +76,7 @@ _Static_assert(sizeof(mscc_shm_header) <= MSCC_DOORBELL_BYTES, "it lies before t
 
 /* What a communicator has only while it is being created. */
 typedef struct mscc_creation {
-    struct mscc_store_errors *store_errors;
+    struct mscc_store_errors *errors;
     const int *cancel; /* as in mscc_comm_options */
 } mscc_creation;
 
@@ -122,9 +122,9 @@ struct mscc_comm {
     struct mscc_host_transfers *transfers;
     _Atomic(struct mscc_cuda_engine *) cuda; /* from the first use of a GPU on */
     struct mscc_cache_view *cache;           /* under the service lock */
-    struct mscc_channel_state *channel_state;
+    struct mscc_channel_state *state;
     mscc_shm_header *shm_headers[MSCC_MAX_RANKS];
-    mscc_flight_recorder *flight_recorder; /* this process's */
+    mscc_flight_recorder *recorder; /* this process's */
     struct {
         mscc_selector function;
         void *context;
@@ -199,7 +199,7 @@ MSCC_FN void mscc_comm_note_call(const mscc_comm *comm, mscc_engine engine,
                         .engine = (uint8_t)engine,
                         .captured = captured};
     memcpy(entry.group, comm->name, sizeof entry.group);
-    mscc_flight_recorder_write(comm->flight_recorder, entry);
+    mscc_flight_recorder_write(comm->recorder, entry);
     mscc_note_activity(entry.at);
 }
 

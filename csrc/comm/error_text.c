@@ -168,12 +168,11 @@ void mscc_say_recent_calls(mscc_text *text, int most) {
 
 static bool find_last_call(const mscc_comm *comm, int peer, mscc_entry *last) {
     const mscc_link *link = mscc_comm_link_to(comm, peer);
-    const mscc_flight_recorder *flight_recorder = peer == comm->rank ? mscc_own_flight_recorder()
-                                                  : link ? mscc_link_flight_recorder(link)
-                                                         : NULL;
+    const mscc_flight_recorder *recorder = peer == comm->rank ? mscc_own_flight_recorder()
+                                           : link             ? mscc_link_flight_recorder(link)
+                                                              : NULL;
     mscc_entry entries[MSCC_FLIGHT_RECORDER_ENTRIES];
-    const int count =
-        mscc_flight_recorder_read(flight_recorder, entries, MSCC_FLIGHT_RECORDER_ENTRIES);
+    const int count = mscc_flight_recorder_read(recorder, entries, MSCC_FLIGHT_RECORDER_ENTRIES);
     for (int i = 0; i < count; i++) {
         *last = entries[i];
         /* The peer's process may hold other ranks of this group too. */
@@ -424,8 +423,7 @@ size_t mscc_dump(char *buffer, size_t capacity) {
     mscc_say_recent_calls(&text, MSCC_FLIGHT_RECORDER_ENTRIES);
     for (const mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         if (comm->status == MSCC_OK) continue;
-        mscc_say(&text, "\n%s has failed: %s", say_group(PHRASE, comm->name),
-                 comm->faults->comm_error);
+        mscc_say(&text, "\n%s has failed: %s", say_group(PHRASE, comm->name), comm->faults->error);
     }
     mscc_unlock();
     return text.length;

@@ -6,7 +6,7 @@
 
 typedef struct mscc_fault_state {
     _Atomic(mscc_watchdog_entry *) watches; /* only ever grows at its head */
-    char comm_error[MSCC_MESSAGE_BYTES];
+    char error[MSCC_MESSAGE_BYTES];
     bool interrupted; /* the cause is an interrupt, on this rank or another */
     bool collected;   /* the program has been told the group's error */
     int64_t suspect_since;

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/interrupt.h"
+#include "base/activity.h"
 #include "comm/fault_state.h"
 #include "comm/remote_status.h"
 #include "comm/store_errors.h"
@@ -101,17 +101,17 @@ static mscc_status check_presence(const mscc_comm *comm, int peer, mscc_stage st
 
 static void poll_store_errors(mscc_comm *comm) {
     mscc_comm_error posted;
-    comm->creation->store_errors->joined = comm->faults->absent.count != 0;
+    comm->creation->errors->joined = comm->faults->absent.count != 0;
     mscc_unlock();
-    const bool found = mscc_store_errors_read(comm->creation->store_errors, &posted);
-    comm->creation->store_errors->next_look += comm->size * MSCC_STORE_TURN;
+    const bool found = mscc_store_errors_read(comm->creation->errors, &posted);
+    comm->creation->errors->next_look += comm->size * MSCC_STORE_TURN;
     mscc_lock();
     if (found) mscc_watchdog_on_comm_error(comm, &posted);
 }
 
 mscc_status mscc_oob_may_wait(const mscc_comm *comm, mscc_stage stage, mscc_ranks absent,
                               int64_t since) {
-    if (comm->status != MSCC_OK) return mscc_fail(comm->status, "%s", comm->faults->comm_error);
+    if (comm->status != MSCC_OK) return mscc_fail(comm->status, "%s", comm->faults->error);
     if (comm->creation && comm->creation->cancel &&
         __atomic_load_n(comm->creation->cancel, __ATOMIC_RELAXED))
         return mscc_fail(MSCC_ERR_PEER, "rank %d gave up creating its group",
@@ -123,7 +123,7 @@ mscc_status mscc_oob_may_wait(const mscc_comm *comm, mscc_stage stage, mscc_rank
 
 mscc_status mscc_oob_await(mscc_comm *comm, mscc_stage stage, mscc_ranks absent, int64_t since,
                            int64_t pause) {
-    if (comm->status != MSCC_OK) return mscc_fail(comm->status, "%s", comm->faults->comm_error);
+    if (comm->status != MSCC_OK) return mscc_fail(comm->status, "%s", comm->faults->error);
     if (comm->creation) MSCC_TRY(mscc_service_check());
     /* Nobody can have finished before all have joined, so until then any departure is fatal. */
     for (int peer = 0; stage == MSCC_JOINING && peer < comm->size; peer++) {
@@ -134,7 +134,7 @@ mscc_status mscc_oob_await(mscc_comm *comm, mscc_stage stage, mscc_ranks absent,
     }
     MSCC_TRY(mscc_oob_may_wait(comm, stage, absent, since));
     const int64_t now = mscc_now();
-    if (comm->creation && now >= comm->creation->store_errors->next_look) {
+    if (comm->creation && now >= comm->creation->errors->next_look) {
         poll_store_errors(comm);
     } else {
         mscc_await_news(now + MSCC_MIN_OF(pause, MSCC_STORE_ERRORS_EVERY));

@@ -11,10 +11,9 @@ typedef struct mscc_polls {
 } mscc_polls;
 
 /* Counts a poll. True after so many with no call in between that they count as a wait. */
-static inline bool mscc_polls_are_a_wait(mscc_polls *polls,
-                                         const mscc_flight_recorder *flight_recorder) {
+static inline bool mscc_polls_are_a_wait(mscc_polls *polls, const mscc_flight_recorder *recorder) {
     enum { MOST_IN_A_ROW = 25 };
-    const uint64_t calls = __atomic_load_n(&flight_recorder->written, __ATOMIC_RELAXED);
+    const uint64_t calls = __atomic_load_n(&recorder->written, __ATOMIC_RELAXED);
     if (atomic_exchange(&polls->calls, calls) != calls) polls->in_a_row = 0;
     return ++polls->in_a_row > MOST_IN_A_ROW;
 }

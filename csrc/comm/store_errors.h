@@ -23,11 +23,11 @@ typedef struct mscc_store_errors {
 #define MSCC_STORE_TURN (MSCC_MS / 10)
 
 mscc_store_errors mscc_store_errors_open(const mscc_store *store, const char *name);
-void mscc_store_errors_close(mscc_store_errors *store_errors);
+void mscc_store_errors_close(mscc_store_errors *errors);
 void mscc_store_errors_forget_before(int64_t moment);
 
 /* False if no rank has posted a failure of this attempt. */
-bool mscc_store_errors_read(mscc_store_errors *store_errors, mscc_comm_error *comm_error);
+bool mscc_store_errors_read(mscc_store_errors *errors, mscc_comm_error *error);
 
 /* The first notice of an attempt stays. */
-void mscc_store_errors_post(mscc_store_errors *store_errors, mscc_status status, const char *text);
+void mscc_store_errors_post(mscc_store_errors *errors, mscc_status status, const char *text);

@@ -39,7 +39,7 @@ static void end_process(const mscc_comm *comm) {
     mscc_log(MSCC_LOG_ERROR,
              "ending rank %d, because it would use the output of a failed call, and nobody "
              "collected the error (MSCC_EXIT_ON_ERROR=off prevents this): %s",
-             mscc_own_global_rank(comm), comm->faults->comm_error);
+             mscc_own_global_rank(comm), comm->faults->error);
     _exit(1);
 }
 
@@ -90,7 +90,7 @@ static bool is_overdue(const mscc_comm *comm, int64_t now) {
 
 static void settle(mscc_comm *comm, int64_t now) {
     const mscc_failure_handler handler = comm->faults->hold.handler;
-    if (handler ? handler(comm->faults->hold.context, comm->status, comm->faults->comm_error,
+    if (handler ? handler(comm->faults->hold.context, comm->status, comm->faults->error,
                           comm->has_unseen_work)
                 : comm->faults->collected || comm->draining != 0) {
         release(comm);

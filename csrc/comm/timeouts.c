@@ -1,8 +1,7 @@
-#include "comm/timeouts.h"
 
 #include <string.h>
 
-#include "base/interrupt.h"
+#include "base/activity.h"
 #include "comm/fault_state.h"
 #include "comm/oob.h"
 #include "comm/remote_status.h"

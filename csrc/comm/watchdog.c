@@ -8,7 +8,6 @@
 #include "comm/fault_state.h"
 #include "comm/remote_status.h"
 #include "comm/stream_holds.h"
-#include "comm/timeouts.h"
 
 enum { CALLS_PRINTED = 16 };
 enum { MOST_TOLD = MSCC_MAX_RANKS }; /* each departure floods the group, and a whole job may end */
@@ -68,13 +67,13 @@ static void inform_teams(mscc_comm *comm) {
 static void print_comm_error(const mscc_comm *comm) {
     mscc_text *calls = MSCC_TEXT(CALLS_PRINTED * 180);
     mscc_say_recent_calls(calls, CALLS_PRINTED);
-    mscc_log(MSCC_LOG_ERROR, "%s", comm->faults->comm_error);
+    mscc_log(MSCC_LOG_ERROR, "%s", comm->faults->error);
     if (calls->length != 0) mscc_log(MSCC_LOG_ERROR, "recent calls, oldest first:%s", calls->at);
 }
 
 static bool record(mscc_comm *comm, mscc_status status, const char *text) {
     if (comm->status != MSCC_OK) return false;
-    snprintf(comm->faults->comm_error, sizeof comm->faults->comm_error, "%s", text);
+    snprintf(comm->faults->error, sizeof comm->faults->error, "%s", text);
     comm->faults->interrupted = comm->faults->collected =
         status == MSCC_ERR_INTERRUPTED; /* as the program asked */
     comm->status = status;
@@ -95,14 +94,13 @@ void mscc_watchdog_fail(mscc_comm *comm, mscc_status status) {
     if (record(comm, status, mscc_last_error())) broadcast_comm_error(comm);
 }
 
-void mscc_watchdog_on_comm_error(mscc_comm *comm, const mscc_comm_error *comm_error) {
-    const bool interrupted = comm_error->status == MSCC_ERR_INTERRUPTED;
-    if (!record(comm, interrupted ? MSCC_ERR_PEER : (mscc_status)comm_error->status,
-                comm_error->text))
+void mscc_watchdog_on_comm_error(mscc_comm *comm, const mscc_comm_error *error) {
+    const bool interrupted = error->status == MSCC_ERR_INTERRUPTED;
+    if (!record(comm, interrupted ? MSCC_ERR_PEER : (mscc_status)error->status, error->text))
         return;
     comm->faults->interrupted = interrupted;
     /* The rank that failed has links to only some ranks of other nodes, so pass it on. */
-    mscc_message message = {.kind = MSCC_COMM_ERROR, .comm_error = *comm_error};
+    mscc_message message = {.kind = MSCC_COMM_ERROR, .error = *error};
     if (comm->remote) mscc_comm_send_to_all(comm, &message, -1);
 }
 
@@ -247,7 +245,7 @@ void mscc_watchdog_work_for_kernels(void) {
 static mscc_status hand_over(mscc_comm *comm, bool collect) {
     comm->faults->collected |= collect && !works_for_kernels;
     has_told_a_loss |= comm->faults->collected && comm->status == MSCC_ERR_PEER;
-    mscc_set_error("%s", comm->faults->comm_error);
+    mscc_set_error("%s", comm->faults->error);
     mscc_unlock();
     return comm->status;
 }
@@ -351,7 +349,7 @@ void mscc_watchdog_count_net_connection(mscc_comm *comm, int peer, int change) {
 }
 
 mscc_message mscc_message_of_comm_error(const mscc_comm *comm, mscc_kind kind) {
-    return mscc_message_of_failure(kind, comm->status, comm->faults->comm_error);
+    return mscc_message_of_failure(kind, comm->status, comm->faults->error);
 }
 
 bool mscc_watchdog_was_interrupted(const mscc_comm *comm) {

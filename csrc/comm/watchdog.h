@@ -77,7 +77,7 @@ bool mscc_watchdog_was_interrupted(const mscc_comm *comm);
 /* A LEAVE. */
 mscc_message mscc_message_of_leaving(bool aborted);
 
-void mscc_watchdog_on_comm_error(mscc_comm *comm, const mscc_comm_error *comm_error);
+void mscc_watchdog_on_comm_error(mscc_comm *comm, const mscc_comm_error *error);
 void mscc_watchdog_on_departure(mscc_comm *comm, int peer, mscc_presence presence);
 /* Follows a peer's departure, once nothing more can come from it. */
 void mscc_watchdog_on_gone(mscc_comm *comm, int peer);
@@ -87,3 +87,12 @@ void mscc_watchdog_on_finished(mscc_comm *comm, int peer, uint32_t classes);
 void mscc_watchdog_on_report(mscc_comm *comm, mscc_departure departure);
 void mscc_watchdog_on_destroy(mscc_comm *comm);
 void mscc_watchdog_tick(void);
+
+/* Time-outs of calls that make no progress (timeouts.c). This one runs at every tick. */
+void mscc_judge_stall(mscc_comm *comm, mscc_watchdog_entry *watch, int64_t now);
+
+/* Whether a kernel has been seen waiting for a rank of `process` after the time `since`. */
+bool mscc_gpu_has_awaited(uint64_t process, int64_t since);
+
+/* Whether a kernel is waiting for any rank, and has been for over a tick and `nanoseconds`. */
+bool mscc_gpu_is_stalled(int64_t nanoseconds);

@@ -39,17 +39,16 @@ typedef struct mscc_flight_recorder {
 } mscc_flight_recorder;
 
 /* Ties `life` to the calling thread, which must last as long as the process. */
-void mscc_flight_recorder_hold(mscc_flight_recorder *flight_recorder);
-bool mscc_flight_recorder_is_orphaned(const mscc_flight_recorder *flight_recorder);
+void mscc_flight_recorder_hold(mscc_flight_recorder *recorder);
+bool mscc_flight_recorder_is_orphaned(const mscc_flight_recorder *recorder);
 
 /* Any thread may write, and any process read, at any time. Neither waits. Each slot is a sequence
  * lock: a reader that sees a new field sees the cleared stamp too. Inline and by field, so that an
  * entry goes from registers to its slot: a copy by words costs a short call on the host 2% more. */
-static inline void mscc_flight_recorder_write(mscc_flight_recorder *flight_recorder,
-                                              mscc_entry entry) {
-    const uint64_t position = __atomic_fetch_add(&flight_recorder->written, 1, __ATOMIC_RELAXED);
-    __typeof__(flight_recorder->slots[0]) *slot =
-        &flight_recorder->slots[position % MSCC_FLIGHT_RECORDER_ENTRIES];
+static inline void mscc_flight_recorder_write(mscc_flight_recorder *recorder, mscc_entry entry) {
+    const uint64_t position = __atomic_fetch_add(&recorder->written, 1, __ATOMIC_RELAXED);
+    __typeof__(recorder->slots[0]) *slot =
+        &recorder->slots[position % MSCC_FLIGHT_RECORDER_ENTRIES];
     __atomic_store_n(&slot->stamp, 0, __ATOMIC_RELAXED);
 #define MSCC_PUT(field) __atomic_store_n(&slot->entry.field, entry.field, __ATOMIC_RELEASE);
     MSCC_FOR_ENTRY_FIELDS(MSCC_PUT)
@@ -59,8 +58,7 @@ static inline void mscc_flight_recorder_write(mscc_flight_recorder *flight_recor
 
 /* Copies at most `most` entries, newest first, and returns how many. Their names are terminated and
  * printable, whatever the page holds. Accepts NULL. */
-int mscc_flight_recorder_read(const mscc_flight_recorder *flight_recorder, mscc_entry entries[],
-                              int most);
+int mscc_flight_recorder_read(const mscc_flight_recorder *recorder, mscc_entry entries[], int most);
 
 /* Copies a name, cut to size, with '?' for whatever is not printable ASCII. */
 void mscc_copy_name(char to[MSCC_NAME_BYTES], const char *from);

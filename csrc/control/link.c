@@ -33,7 +33,7 @@ struct mscc_link {
     pid_t accepted_from; /* over TCP, a hash of the address */
     mscc_stream *stream; /* over TCP */
     bool trusted, broken, reached;
-    mscc_segment flight_recorder;
+    mscc_segment recorder;
     uint32_t beats;
     int64_t beat_at;
     unsent *first_unsent, *last_unsent;
@@ -124,27 +124,27 @@ bool mscc_link_leads_to(const mscc_link *link, uint64_t process) {
 }
 
 const mscc_flight_recorder *mscc_link_flight_recorder(const mscc_link *link) {
-    return (const mscc_flight_recorder *)link->flight_recorder.base;
+    return (const mscc_flight_recorder *)link->recorder.base;
 }
 
 bool mscc_link_is_stopped(const mscc_link *link) {
-    return link->flight_recorder.base && mscc_now() - link->beat_at > STOPPED_AFTER;
+    return link->recorder.base && mscc_now() - link->beat_at > STOPPED_AFTER;
 }
 
 static void check_heartbeat(mscc_link *link, int64_t now) {
-    const mscc_flight_recorder *flight_recorder = mscc_link_flight_recorder(link);
-    if (!flight_recorder) return;
-    const uint32_t beats = __atomic_load_n(&flight_recorder->beats, __ATOMIC_RELAXED);
+    const mscc_flight_recorder *recorder = mscc_link_flight_recorder(link);
+    if (!recorder) return;
+    const uint32_t beats = __atomic_load_n(&recorder->beats, __ATOMIC_RELAXED);
     if (beats != link->beats) link->beat_at = now;
     link->beats = beats;
-    link->broken |= mscc_flight_recorder_is_orphaned(flight_recorder);
+    link->broken |= mscc_flight_recorder_is_orphaned(recorder);
 }
 
 /* A link works without it: messages then say less, and a death shows when the socket closes. */
 static void attach_flight_recorder(mscc_link *link, int descriptor) {
     if (descriptor < 0) return;
-    if (!link->flight_recorder.base)
-        mscc_shm.attach(0, sizeof(mscc_flight_recorder), descriptor, &link->flight_recorder);
+    if (!link->recorder.base)
+        mscc_shm.attach(0, sizeof(mscc_flight_recorder), descriptor, &link->recorder);
     link->beat_at = mscc_now();
     close(descriptor);
 }
@@ -312,7 +312,7 @@ static void prune(int64_t now) {
     for (mscc_link **at = &mscc_service.links, *link; (link = *at);) {
         if (link->socket < 0 && link->references == 0) {
             *at = link->next;
-            mscc_shm.release(&link->flight_recorder);
+            mscc_shm.release(&link->recorder);
             free(link);
             continue;
         }

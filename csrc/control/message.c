@@ -11,8 +11,8 @@ _Static_assert(sizeof(mscc_peer_info) == 288, "so does new peer info, and so a n
 
 mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text) {
     mscc_message message = {.kind = (uint16_t)kind};
-    message.comm_error.status = status;
-    snprintf(message.comm_error.text, sizeof message.comm_error.text, "%s", text);
+    message.error.status = status;
+    snprintf(message.error.text, sizeof message.error.text, "%s", text);
     return message;
 }
 
@@ -63,9 +63,8 @@ static bool map_request_is_sound(const mscc_map_request *request) {
     return request->page < pages && pages <= MOST_PAGES;
 }
 
-bool mscc_comm_error_is_sound(const mscc_comm_error *comm_error) {
-    return comm_error->status != MSCC_OK && comm_error->status <= UINT8_MAX &&
-           ENDS(comm_error->text);
+bool mscc_comm_error_is_sound(const mscc_comm_error *error) {
+    return error->status != MSCC_OK && error->status <= UINT8_MAX && ENDS(error->text);
 }
 
 bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
@@ -95,7 +94,7 @@ bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
                    message->conn.socket < message->conn.sockets &&
                    message->conn.sockets <= MSCC_MOST_SOCKETS;
         case MSCC_CANCEL:
-        case MSCC_COMM_ERROR: return mscc_comm_error_is_sound(&message->comm_error);
+        case MSCC_COMM_ERROR: return mscc_comm_error_is_sound(&message->error);
         default: return true;
     }
 }

@@ -168,7 +168,7 @@ typedef struct mscc_revocation {
     X(UNKNOWN, uint64_t, unknown)                 /* from it: no such bootstrap id */              \
     X(CANCEL, mscc_comm_error, cancel)            /* to or from it: the bootstrap failed */        \
     X(OOB_PAYLOAD, mscc_oob_payload, oob_payload) /* set-up data, maybe with a descriptor */       \
-    X(COMM_ERROR, mscc_comm_error, comm_error)    /* the communicator has failed */                \
+    X(COMM_ERROR, mscc_comm_error, error)         /* the communicator has failed */                \
     X(CLOSING, uint64_t, finished)     /* a mask of the classes of calls that it is done with */   \
     X(LEAVE, uint64_t, presence)       /* the sender destroyed its communicator, or aborted it */  \
     X(MAP, mscc_map_request, map)      /* please map this */                                       \
@@ -214,4 +214,4 @@ size_t mscc_message_size(mscc_kind kind);
 /* Whether the `bytes` bytes that arrived are a message that a handler can rely on: a known kind of
  * the right size, ranks in range, and terminated strings. */
 bool mscc_message_is_sound(const mscc_message *message, size_t bytes);
-bool mscc_comm_error_is_sound(const mscc_comm_error *comm_error);
+bool mscc_comm_error_is_sound(const mscc_comm_error *error);

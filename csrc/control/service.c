@@ -71,7 +71,7 @@ static void forget_in_child(void) {
     }
     if (mscc_service.address.endpoint.port != 0) close(mscc_service.net_listener);
     mscc_socket_close_all();
-    if (mscc_service.flight_recorder) close(mscc_service.flight_recorder_file);
+    if (mscc_service.recorder) close(mscc_service.flight_recorder_file);
     mscc_links_on_fork();
     memset(&mscc_service, 0, sizeof mscc_service);
     pthread_cond_init(&news, NULL);
@@ -101,11 +101,11 @@ static mscc_status start_thread(void) {
 }
 
 static mscc_status start(void) {
-    if (!mscc_service.flight_recorder) {
+    if (!mscc_service.recorder) {
         mscc_segment page;
         MSCC_TRY(mscc_shm.create(0, sizeof(mscc_flight_recorder), &page,
                                  &mscc_service.flight_recorder_file));
-        mscc_service.flight_recorder = (mscc_flight_recorder *)page.base;
+        mscc_service.recorder = (mscc_flight_recorder *)page.base;
     }
     MSCC_TRY(mscc_random(&mscc_service.address, offsetof(mscc_address, endpoint)));
     mscc_service.address.process |= 1;
@@ -118,7 +118,7 @@ static mscc_status start(void) {
 }
 
 mscc_flight_recorder *mscc_own_flight_recorder(void) {
-    return atomic_load_explicit(&mscc_service.flight_recorder, memory_order_acquire);
+    return atomic_load_explicit(&mscc_service.recorder, memory_order_acquire);
 }
 
 mscc_status mscc_service_start(mscc_address *address) {

@@ -15,7 +15,7 @@ typedef struct mscc_service_state {
     mscc_net_interface net_interface;
     char net_failure[400];
     int accept_error; /* an errno, or 0 */
-    _Atomic(mscc_flight_recorder *) flight_recorder;
+    _Atomic(mscc_flight_recorder *) recorder;
     mscc_address address;
     mscc_link *links;
 } mscc_service_state;

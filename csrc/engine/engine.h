@@ -4,7 +4,7 @@
 
 #include "comm/comm.h"
 #include "comm/overlaps.h"
-#include "tuning/table_key.h"
+#include "tuning/tuning.h"
 
 /* Draining returns whether the engine was idle by `deadline`. Draining and destroying accept a
  * communicator that has no such engine; destroying follows draining. */

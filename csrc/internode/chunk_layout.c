@@ -27,7 +27,7 @@ static uint64_t count_of(const mscc_chunk_layout *layout, int rank) {
 
 /* What a chunk has for each unit, if the call has `total` bytes for each. */
 static uint64_t unit_bytes_for(const mscc_chunk_layout *layout, uint64_t total) {
-    const mscc_net_staging_layout *staging = &layout->net_op->step_ops->layout;
+    const mscc_net_staging_layout *staging = &layout->net_op->ops->layout;
     const uint64_t units = (uint64_t)layout->nodes->units;
     uint64_t bytes = MSCC_MAX_OF(total / OVERLAPPING_CHUNKS, LEAST_SHARE_BYTES / units);
     bytes = MSCC_MIN_OF(mscc_round_up(bytes, MSCC_LEAST_UNIT),
@@ -40,7 +40,7 @@ static uint64_t unit_bytes_for(const mscc_chunk_layout *layout, uint64_t total) 
 
 void mscc_chunk_layout_init(mscc_chunk_layout *layout, mscc_internode_op *net_op,
                             const mscc_request *request) {
-    const mscc_nodes *nodes = net_op->step_ops->nodes;
+    const mscc_nodes *nodes = net_op->ops->nodes;
     const mscc_operation operation = request->operation;
     const bool mean = mscc_is_mean(request->reduction);
     const bool widened = request->reduction == MSCC_AVG && mscc_is_widened(request->dtype);
@@ -81,7 +81,7 @@ void mscc_chunk_layout_init(mscc_chunk_layout *layout, mscc_internode_op *net_op
     layout->chunks = MSCC_MAX_OF(mscc_divide_up(longest, layout->piece), 1u);
     layout->share_bytes = layout->small ? MSCC_SMALL_BYTES : unit * (uint64_t)nodes->units;
     layout->whole =
-        net_op->step_ops->work + (layout->in_output ? 0 : layout->shares * layout->share_bytes);
+        net_op->ops->work + (layout->in_output ? 0 : layout->shares * layout->share_bytes);
 }
 
 /* What a chunk takes of a rank's block, or of the vector. */
@@ -139,9 +139,9 @@ static void cut_for_rails(const mscc_chunk_layout *layout, uint64_t chunk, char 
 static mscc_range share_of(const mscc_chunk_layout *layout, uint64_t chunk) {
     const mscc_nodes *nodes = layout->nodes;
     const mscc_range *user = layout->is_source ? layout->send : layout->recv;
-    char *base = layout->in_output ? chunk_of(layout, chunk, user[layout->request->root])
-                                   : layout->net_op->step_ops->work +
-                                         chunk % layout->shares * layout->share_bytes;
+    char *base = layout->in_output
+                     ? chunk_of(layout, chunk, user[layout->request->root])
+                     : layout->net_op->ops->work + chunk % layout->shares * layout->share_bytes;
     if (layout->small) return range_of(base, 0, layout->request->count, layout->size);
     if (nodes->local_rank >= nodes->rails) return (mscc_range){0};
     const uint64_t each = part_of(layout, piece_of(layout, chunk, 0), nodes->rails);

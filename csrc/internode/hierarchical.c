@@ -128,7 +128,7 @@ static mscc_status run_pipeline(mscc_internode_op *net_op, const mscc_request *r
 }
 
 mscc_status mscc_run_barrier(mscc_internode_op *net_op) {
-    const mscc_nodes *nodes = net_op->step_ops->nodes;
+    const mscc_nodes *nodes = net_op->ops->nodes;
     const bool folds = nodes->level[0].span == 0;
     MSCC_TRY(mscc_step_within(net_op, &(mscc_request){.operation = MSCC_OP_BARRIER}));
     for (int i = 0; i < nodes->levels + folds; i++) {
@@ -149,8 +149,8 @@ static mscc_range piece_of(mscc_range range, uint64_t at, uint64_t most) {
 /* The round's exchange number `message`. False if no pair has that many. */
 static bool describe(const mscc_internode_op *net_op, const mscc_request *request, int first_turn,
                      uint64_t message, mscc_exchange *exchange) {
-    const mscc_nodes *nodes = net_op->step_ops->nodes;
-    const mscc_net_staging_layout *layout = &net_op->step_ops->layout;
+    const mscc_nodes *nodes = net_op->ops->nodes;
+    const mscc_net_staging_layout *layout = &net_op->ops->layout;
     const uint64_t most = layout->pairs.slot_bytes - MSCC_SLOT_HEADER, at = message * most;
     const uint32_t size = mscc_dtype_of(request->dtype)->size;
     mscc_exchange_begin(net_op, layout->pairs, 1, 0, exchange);
@@ -175,7 +175,7 @@ static bool describe(const mscc_internode_op *net_op, const mscc_request *reques
 }
 
 static mscc_status run_within(mscc_internode_op *net_op, const mscc_request *request) {
-    const mscc_nodes *nodes = net_op->step_ops->nodes;
+    const mscc_nodes *nodes = net_op->ops->nodes;
     mscc_request step = {.operation = MSCC_OP_ALL_TO_ALL};
     for (int local_rank = 0; local_rank < mscc_ranks_on(nodes, nodes->node); local_rank++) {
         const int peer = mscc_rank_at(nodes, nodes->node, local_rank);
@@ -207,8 +207,8 @@ static mscc_status run_round(mscc_internode_op *net_op, const mscc_request *requ
  * has as many turns as there are staging buffers, and a barrier ends it. The barrier shows that all
  * buffers are empty again, and that all pairs have agreed. */
 static mscc_status run_all_to_all(mscc_internode_op *net_op, const mscc_request *request) {
-    const mscc_step_ops *step_ops = net_op->step_ops;
-    for (int turn = 0; turn < step_ops->nodes->size; turn += step_ops->layout.pair_net_buffers) {
+    const mscc_step_ops *ops = net_op->ops;
+    for (int turn = 0; turn < ops->nodes->size; turn += ops->layout.pair_net_buffers) {
         MSCC_TRY(run_round(net_op, request, turn));
     }
     return MSCC_OK;
@@ -225,16 +225,16 @@ static uint64_t checksum_of(const mscc_request *request, int size) {
     return sum >> (64 - MSCC_NET_ROOT_AT);
 }
 
-mscc_status mscc_run_over_nodes(const mscc_step_ops *step_ops, const mscc_request *request) {
+mscc_status mscc_run_over_nodes(const mscc_step_ops *ops, const mscc_request *request) {
     const mscc_operation operation = request->operation;
     const bool exact_mean = request->reduction == MSCC_AVG;
     const bool scales = mscc_is_mean(request->reduction) || request->reduction == MSCC_PREMUL_SUM;
-    const bool spares = operation == MSCC_OP_BROADCAST && request->root == step_ops->nodes->rank;
+    const bool spares = operation == MSCC_OP_BROADCAST && request->root == ops->nodes->rank;
     const uint64_t count = request->uneven && operation != MSCC_OP_ALL_TO_ALL
-                               ? checksum_of(request, step_ops->nodes->size)
+                               ? checksum_of(request, ops->nodes->size)
                                : request->count;
     mscc_internode_op net_op = {
-        .step_ops = step_ops,
+        .ops = ops,
         .signature = {count | (uint64_t)request->root << MSCC_NET_ROOT_AT,
                       mscc_pack_kind(operation, request->dtype, request->reduction, 0,
                                      request->uneven)},

@@ -19,5 +19,5 @@
 
 #include "internode/steps.h"
 
-mscc_status mscc_run_over_nodes(const mscc_step_ops *step_ops, const mscc_request *request);
+mscc_status mscc_run_over_nodes(const mscc_step_ops *ops, const mscc_request *request);
 mscc_status mscc_run_barrier(mscc_internode_op *net_op);

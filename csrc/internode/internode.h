@@ -14,7 +14,7 @@ typedef struct mscc_internode {
     mscc_remote remote;
 
     /* The host engine's. */
-    mscc_step_ops step_ops;
+    mscc_step_ops ops;
     mscc_net_staging_state state;
     mscc_status_block status_block;
     mscc_watchdog_entry watch;

@@ -167,22 +167,22 @@ mscc_status mscc_internode_setup(mscc_comm *comm, mscc_link *root, uint64_t boot
 
 static mscc_status make_host_scratch(mscc_comm *comm) {
     mscc_internode *internode = comm->internode;
-    mscc_step_ops *step_ops = &internode->step_ops;
+    mscc_step_ops *ops = &internode->ops;
     mscc_proxy_memory fifo, net_buffers;
-    *step_ops = (mscc_step_ops){.nodes = &internode->nodes,
-                                .layout = mscc_lay_out_net_buffers(&internode->nodes, MSCC_HOST),
-                                .most_teams = 1,
-                                .state = &internode->state,
-                                .status_block = &internode->status_block};
+    *ops = (mscc_step_ops){.nodes = &internode->nodes,
+                           .layout = mscc_lay_out_net_buffers(&internode->nodes, MSCC_HOST),
+                           .most_teams = 1,
+                           .state = &internode->state,
+                           .status_block = &internode->status_block};
     MSCC_TRY(mscc_proxy_fifo(internode->proxy, MSCC_HOST, &fifo));
-    MSCC_TRY(mscc_proxy_make_net_buffers(internode->proxy, MSCC_HOST, step_ops->layout.slots_bytes,
-                                         NULL, &net_buffers));
-    step_ops->port = (mscc_proxy_port){(mscc_fifo *)fifo.base, &internode->state.port,
-                                       mscc_proxy_help, internode->proxy};
-    step_ops->words = (uint64_t *)net_buffers.base;
-    step_ops->slots = (char *)(step_ops->words + MSCC_NET_STAGING_WORDS);
-    step_ops->work = aligned_alloc(MSCC_GRAIN, step_ops->layout.work_bytes);
-    if (!step_ops->work) return mscc_fail_errno("allocate a communicator");
+    MSCC_TRY(mscc_proxy_make_net_buffers(internode->proxy, MSCC_HOST, ops->layout.slots_bytes, NULL,
+                                         &net_buffers));
+    ops->port = (mscc_proxy_port){(mscc_fifo *)fifo.base, &internode->state.port, mscc_proxy_help,
+                                  internode->proxy};
+    ops->words = (uint64_t *)net_buffers.base;
+    ops->slots = (char *)(ops->words + MSCC_NET_STAGING_WORDS);
+    ops->work = aligned_alloc(MSCC_GRAIN, ops->layout.work_bytes);
+    if (!ops->work) return mscc_fail_errno("allocate a communicator");
     mscc_watchdog_watch(comm, &internode->watch, &internode->status_block, NULL, MSCC_HOST,
                         MSCC_WATCHES_NET_PEERS);
     return MSCC_OK;
@@ -206,7 +206,7 @@ void mscc_internode_destroy(mscc_comm *comm) {
     mscc_proxy_destroy(internode->proxy);
     for (int peer = 0; peer < comm->size; peer++) free(internode->remote.statuses[peer]);
     mscc_nodes_destroy(&internode->nodes);
-    free(internode->step_ops.work);
+    free(internode->ops.work);
     free(internode);
     comm->internode = NULL;
     comm->remote = NULL;

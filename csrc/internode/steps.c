@@ -55,8 +55,8 @@ static bool is_even(const mscc_range ranges[], int world) {
 }
 
 mscc_status mscc_step_within(mscc_internode_op *net_op, mscc_request *request) {
-    const mscc_step_ops *step_ops = net_op->step_ops;
-    const int world = mscc_ranks_on(step_ops->nodes, step_ops->nodes->node);
+    const mscc_step_ops *ops = net_op->ops;
+    const int world = mscc_ranks_on(ops->nodes, ops->nodes->node);
     const mscc_operation operation = request->operation;
     const mscc_range *blocks = operation == MSCC_OP_REDUCE_SCATTER ? request->send : request->recv;
     if (world == 1 && request->reduction != MSCC_PREMUL_SUM &&
@@ -75,15 +75,15 @@ mscc_status mscc_step_within(mscc_internode_op *net_op, mscc_request *request) {
         MSCC_TRY(mscc_step_within(net_op, &(mscc_request){.operation = MSCC_OP_BARRIER}));
     }
     net_op->headers_sent = true;
-    return step_ops->within(step_ops->engine, request);
+    return ops->within(ops->engine, request);
 }
 
 /* ---- Between nodes --------------------------------------------------------------------------- */
 
 void mscc_exchange_begin(const mscc_internode_op *net_op, struct mscc_net_staging_row row,
                          int count, int own, mscc_exchange *exchange) {
-    const mscc_step_ops *step_ops = net_op->step_ops;
-    *exchange = (mscc_exchange){.call = {.state = step_ops->node_state,
+    const mscc_step_ops *ops = net_op->ops;
+    *exchange = (mscc_exchange){.call = {.state = ops->node_state,
                                          .signature = net_op->signature,
                                          .rank = (uint8_t)own,
                                          .world = (uint8_t)count,
@@ -91,11 +91,11 @@ void mscc_exchange_begin(const mscc_internode_op *net_op, struct mscc_net_stagin
                                          .dtype = (uint8_t)net_op->dtype,
                                          .reduction = (uint8_t)net_op->reduction,
                                          .nan = net_op->nan},
-                                .port = step_ops->port,
-                                .state = step_ops->state,
-                                .status_block = step_ops->status_block,
-                                .slots = step_ops->slots,
-                                .words = step_ops->words,
+                                .port = ops->port,
+                                .state = ops->state,
+                                .status_block = ops->status_block,
+                                .slots = ops->slots,
+                                .words = ops->words,
                                 .slot_bytes = row.slot_bytes};
 }
 
@@ -103,7 +103,7 @@ void mscc_exchange_add(mscc_exchange *exchange, int member, int rank,
                        struct mscc_net_staging_row row, int first, int buffer, int their_buffer) {
     exchange->partner[member] =
         (mscc_net_peer){.rank = (uint32_t)rank,
-                        .net_staging = (uint16_t)(first + buffer),
+                        .staging = (uint16_t)(first + buffer),
                         .their_net_staging = (uint16_t)(first + their_buffer),
                         .at = row.at + (uint32_t)buffer * SLOTS * row.slot_bytes,
                         .their_at = row.at + (uint32_t)their_buffer * SLOTS * row.slot_bytes,
@@ -113,8 +113,8 @@ void mscc_exchange_add(mscc_exchange *exchange, int member, int rank,
 
 void mscc_exchange_begin_level(const mscc_internode_op *net_op, int level,
                                mscc_exchange *exchange) {
-    const mscc_level *group = &net_op->step_ops->nodes->level[level];
-    const struct mscc_net_staging_row row = net_op->step_ops->layout.level[level];
+    const mscc_level *group = &net_op->ops->nodes->level[level];
+    const struct mscc_net_staging_row row = net_op->ops->layout.level[level];
     mscc_exchange_begin(net_op, row, group->count, group->own, exchange);
     for (int distance = 1; distance < group->count; distance++) {
         const int member = (group->own + distance) % group->count;
@@ -125,7 +125,7 @@ void mscc_exchange_begin_level(const mscc_internode_op *net_op, int level,
 
 static uint8_t teams_for(const mscc_internode_op *net_op, uint64_t bytes) {
     const uint64_t useful = MSCC_MAX_OF(mscc_divide_up(bytes, LEAST_TILE), 1u);
-    return (uint8_t)MSCC_MIN_OF(useful, net_op->step_ops->most_teams);
+    return (uint8_t)MSCC_MIN_OF(useful, net_op->ops->most_teams);
 }
 
 mscc_status mscc_step_between(const mscc_internode_op *net_op, mscc_exchange *exchange, bool posts,
@@ -141,7 +141,7 @@ mscc_status mscc_step_between(const mscc_internode_op *net_op, mscc_exchange *ex
     call->own = call->route[call->rank];
     exchange->does[MSCC_POSTS] = posts;
     exchange->does[MSCC_TAKES] = takes;
-    return net_op->step_ops->between(net_op->step_ops->engine, exchange);
+    return net_op->ops->between(net_op->ops->engine, exchange);
 }
 
 /* ---- Within a rank --------------------------------------------------------------------------- */
@@ -168,8 +168,8 @@ bool mscc_is_widened(mscc_dtype dtype) {
 void mscc_repacking_begin(const mscc_internode_op *net_op, mscc_dtype dtype,
                           mscc_conversion conversion, mscc_repacking *repacking) {
     const uint32_t size = mscc_dtype_of(dtype)->size;
-    repacking->state = net_op->step_ops->node_state;
-    repacking->ranks = (uint32_t)net_op->step_ops->nodes->size;
+    repacking->state = net_op->ops->node_state;
+    repacking->ranks = (uint32_t)net_op->ops->nodes->size;
     repacking->conversion = (uint8_t)conversion;
     repacking->dtype = (uint8_t)dtype;
     repacking->to_size = (uint8_t)(conversion == MSCC_WIDEN ? mscc_wide_size(dtype) : size);
@@ -213,7 +213,7 @@ mscc_status mscc_step_repack(const mscc_internode_op *net_op, mscc_repacking *re
     }
     if (work == 0) return MSCC_OK;
     repacking->teams = teams_for(net_op, work);
-    const mscc_status status = net_op->step_ops->repack(net_op->step_ops->engine, repacking);
+    const mscc_status status = net_op->ops->repack(net_op->ops->engine, repacking);
     repacking->stretches = 0;
     return status;
 }

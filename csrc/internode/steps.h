@@ -46,7 +46,7 @@ typedef struct mscc_step_ops {
 
 /* What all steps of one collective share. */
 typedef struct mscc_internode_op {
-    const mscc_step_ops *step_ops;
+    const mscc_step_ops *ops;
     mscc_signature signature;
     mscc_dtype dtype; /* and reduction: of what travels */
     mscc_reduction reduction;

@@ -1,5 +1,5 @@
 /* Decides when a pending send or receive on the host has waited in vain. */
-#include "base/interrupt.h"
+#include "base/activity.h"
 #include "comm/error_text.h"
 #include "internode/internode.h"
 #include "p2p/tag_match.h"
@@ -97,7 +97,7 @@ static bool is_unused(const mscc_comm *comm, mscc_batch_terms *batch, mscc_inter
     if (interest != MSCC_POLLED) return interest == MSCC_NOT_AWAITED;
     __atomic_compare_exchange_n(batch->interest, &interest, MSCC_NOT_AWAITED, false,
                                 __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-    return !mscc_polls_are_a_wait(&batch->polls, comm->flight_recorder);
+    return !mscc_polls_are_a_wait(&batch->polls, comm->recorder);
 }
 
 static mscc_status judge(mscc_matcher *matcher, const mscc_posting *posting, mscc_interest interest,

@@ -89,8 +89,7 @@ static void shut(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     }
     mscc_unlock();
     proxy->net->close(&conn->net);
-    proxy->all_peer_conns[conn->peer]->incoming -=
-        conn->state == MSCC_PROXY_CONN_OPEN && !conn->net.sends;
+    proxy->peers[conn->peer]->incoming -= conn->state == MSCC_PROXY_CONN_OPEN && !conn->net.sends;
     conn->state = MSCC_PROXY_CONN_CLOSED;
     proxy->recount = true;
 }
@@ -146,7 +145,7 @@ static mscc_status queue(const mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_pu
         for (uint64_t i = conn->flushed; i < net_conn->queued; i++) {
             puts[i % capacity] = *mscc_conn_put(net_conn, i);
         }
-        if (net_conn->puts != proxy->tcp_sender.puts) free(net_conn->puts);
+        if (net_conn->puts != proxy->sender.puts) free(net_conn->puts);
         net_conn->puts = puts;
         net_conn->capacity = capacity;
     }

@@ -34,7 +34,7 @@ static mscc_status become_open(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     }
     conn->state = MSCC_PROXY_CONN_OPEN;
     conn->was_open = true;
-    proxy->all_peer_conns[conn->peer]->incoming += !conn->net.sends;
+    proxy->peers[conn->peer]->incoming += !conn->net.sends;
     return mscc_proxy_conn_watch(proxy, conn, EPOLLIN);
 }
 

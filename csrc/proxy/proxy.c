@@ -68,7 +68,7 @@ static void count_the_gone(mscc_proxy *proxy) {
     proxy->recount = false;
     mscc_lock();
     for (int peer = 0; peer < comm->size; peer++) {
-        const mscc_peer_conns *peer_conns = proxy->all_peer_conns[peer];
+        const mscc_peer_conns *peer_conns = proxy->peers[peer];
         if (comm->members[peer].presence != MSCC_IS_HERE &&
             (!peer_conns || peer_conns->incoming == 0))
             mscc_watchdog_on_gone(comm, peer);
@@ -183,20 +183,20 @@ void mscc_proxy_on_conn(mscc_proxy *proxy, int peer, const mscc_conn_request *re
 
 mscc_status mscc_proxy_create(mscc_comm *comm, mscc_proxy **out) {
     mscc_proxy *proxy = calloc(1, sizeof *proxy);
-    mscc_peer_conns **all_peer_conns =
+    mscc_peer_conns **peers =
         (mscc_peer_conns **)calloc((size_t)comm->size, sizeof(mscc_peer_conns *));
-    if (!proxy || !all_peer_conns) {
+    if (!proxy || !peers) {
         free(proxy);
-        free((void *)all_peer_conns);
+        free((void *)peers);
         return mscc_fail_errno("allocate a communicator");
     }
     *out = proxy;
     proxy->comm = comm;
-    proxy->all_peer_conns = all_peer_conns;
+    proxy->peers = peers;
     comm->remote->on_departure = on_news;
     comm->remote->proxy = proxy;
     pthread_mutex_init(&proxy->lock, NULL);
-    pthread_cond_init(&proxy->tcp_sender.changed, NULL);
+    pthread_cond_init(&proxy->sender.changed, NULL);
     proxy->events = epoll_create1(EPOLL_CLOEXEC);
     proxy->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     return proxy->events < 0 || proxy->wake_fd < 0 ? mscc_fail_errno("watch other nodes") : MSCC_OK;
@@ -219,11 +219,11 @@ void mscc_proxy_stop(mscc_proxy *proxy) {
     if (!proxy) return;
     pthread_mutex_lock(&proxy->lock);
     proxy->stopping = true;
-    pthread_cond_signal(&proxy->tcp_sender.changed);
+    pthread_cond_signal(&proxy->sender.changed);
     mscc_proxy_wake(proxy);
     pthread_mutex_unlock(&proxy->lock);
     if (proxy->has_thread) pthread_join(proxy->thread, NULL);
-    if (proxy->tcp_sender.has_thread) pthread_join(proxy->tcp_sender.thread, NULL);
+    if (proxy->sender.has_thread) pthread_join(proxy->sender.thread, NULL);
     if (proxy->fifos[MSCC_CUDA]) mscc_store_relaxed(&fifo_of(proxy, MSCC_CUDA)->closed, 1);
 }
 
@@ -239,8 +239,8 @@ void mscc_proxy_destroy(mscc_proxy *proxy) {
     mscc_unlock();
     if (proxy->events >= 0) close(proxy->events);
     if (proxy->wake_fd >= 0) close(proxy->wake_fd);
-    pthread_cond_destroy(&proxy->tcp_sender.changed);
+    pthread_cond_destroy(&proxy->sender.changed);
     pthread_mutex_destroy(&proxy->lock);
-    free((void *)proxy->all_peer_conns);
+    free((void *)proxy->peers);
     free(proxy);
 }

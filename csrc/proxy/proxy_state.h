@@ -69,7 +69,7 @@ struct mscc_proxy {
     const mscc_nic *nics[MSCC_ENGINES];
     int events, wake_fd; /* an epoll and an eventfd */
     mscc_proxy_region *fifos[MSCC_ENGINES], *net_buffers[MSCC_ENGINES];
-    mscc_peer_conns **all_peer_conns; /* by rank */
+    mscc_peer_conns **peers; /* by rank */
     mscc_proxy_conn *conns, *busy;
     uint32_t rounds;
     uint32_t idle_wakings; /* by connections, since anything last moved */
@@ -78,7 +78,7 @@ struct mscc_proxy {
     pthread_t thread;
     bool has_thread, stopping;
     bool has_cores; /* there are spare cores, and the net can use them */
-    mscc_tcp_sender tcp_sender;
+    mscc_tcp_sender sender;
     _Atomic int64_t helped_at;
     _Atomic int64_t gpu_busy_at;
     atomic_bool asleep; /* and would not look again soon enough by itself */

@@ -54,8 +54,8 @@ static mscc_status make(mscc_proxy *proxy, mscc_engine engine, size_t word_bytes
 }
 
 mscc_status mscc_peer_conns_of(mscc_proxy *proxy, int peer, mscc_peer_conns **peer_conns) {
-    if (!proxy->all_peer_conns[peer]) proxy->all_peer_conns[peer] = calloc(1, sizeof **peer_conns);
-    *peer_conns = proxy->all_peer_conns[peer];
+    if (!proxy->peers[peer]) proxy->peers[peer] = calloc(1, sizeof **peer_conns);
+    *peer_conns = proxy->peers[peer];
     return *peer_conns ? MSCC_OK : mscc_fail_errno("allocate a connection");
 }
 
@@ -78,12 +78,12 @@ void mscc_proxy_regions_release(mscc_proxy *proxy) {
         release(proxy, proxy->fifos[engine]);
         release(proxy, proxy->net_buffers[engine]);
         for (int peer = 0; peer < proxy->comm->size; peer++) {
-            for (int end = 0; end < 2 && proxy->all_peer_conns[peer]; end++) {
-                release(proxy, proxy->all_peer_conns[peer]->ends[engine][end]);
+            for (int end = 0; end < 2 && proxy->peers[peer]; end++) {
+                release(proxy, proxy->peers[peer]->ends[engine][end]);
             }
         }
     }
-    for (int peer = 0; peer < proxy->comm->size; peer++) free(proxy->all_peer_conns[peer]);
+    for (int peer = 0; peer < proxy->comm->size; peer++) free(proxy->peers[peer]);
 }
 
 /* Fills in `memory`, and releases the lock that the caller took. */

@@ -45,7 +45,7 @@ static void carry(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     mscc_net_conn net_conn = conn->net;
     mscc_status status = MSCC_OK;
     bool moved = true, has_moved = false;
-    proxy->tcp_sender.puts = net_conn.puts;
+    proxy->sender.puts = net_conn.puts;
     pthread_mutex_unlock(&proxy->lock);
     for (uint64_t flushed = net_conn.finished;
          status == MSCC_OK && moved && flushed < net_conn.queued;) {
@@ -59,7 +59,7 @@ static void carry(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     }
     lock(proxy);
     if (net_conn.puts != conn->net.puts) free(net_conn.puts);
-    proxy->tcp_sender.puts = NULL;
+    proxy->sender.puts = NULL;
     if (has_moved) proxy->idle_wakings = 0;
     conn->flushed = conn->net.finished = net_conn.finished;
     mscc_proxy_conn_take_back(proxy, conn, status, moved);
@@ -68,8 +68,7 @@ static void carry(mscc_proxy *proxy, mscc_proxy_conn *conn) {
 /* In a long call the next put comes sooner than a thread wakes. */
 static void linger(mscc_proxy *proxy) {
     pthread_mutex_unlock(&proxy->lock);
-    for (const int64_t end = mscc_now() + LINGER_FOR;
-         !proxy->tcp_sender.first && mscc_now() < end;) {
+    for (const int64_t end = mscc_now() + LINGER_FOR; !proxy->sender.first && mscc_now() < end;) {
         sched_yield();
     }
     lock(proxy);
@@ -77,16 +76,16 @@ static void linger(mscc_proxy *proxy) {
 
 static void *work(void *argument) {
     mscc_proxy *proxy = argument;
-    mscc_tcp_sender *tcp_sender = &proxy->tcp_sender;
+    mscc_tcp_sender *sender = &proxy->sender;
     pthread_mutex_lock(&proxy->lock);
     while (!proxy->stopping) {
-        mscc_proxy_conn *conn = tcp_sender->first;
+        mscc_proxy_conn *conn = sender->first;
         if (conn) {
-            tcp_sender->first = conn->next_carried;
+            sender->first = conn->next_carried;
             carry(proxy, conn);
-            if (!tcp_sender->first) linger(proxy);
+            if (!sender->first) linger(proxy);
         } else {
-            pthread_cond_wait(&tcp_sender->changed, &proxy->lock);
+            pthread_cond_wait(&sender->changed, &proxy->lock);
         }
     }
     pthread_mutex_unlock(&proxy->lock);
@@ -94,26 +93,26 @@ static void *work(void *argument) {
 }
 
 bool mscc_tcp_sender_take(mscc_proxy *proxy, mscc_proxy_conn *conn) {
-    mscc_tcp_sender *tcp_sender = &proxy->tcp_sender;
+    mscc_tcp_sender *sender = &proxy->sender;
     const mscc_net_conn *net_conn = &conn->net;
     if (!proxy->has_cores || proxy->stopping || net_conn->finished == net_conn->queued ||
         mscc_conn_put(net_conn, net_conn->finished)->bytes < MSCC_LARGE_PUT) {
         return false;
     }
-    if (!tcp_sender->has_thread) {
-        if (mscc_thread_start(&tcp_sender->thread, "mscc-tcp-send", work, proxy) != MSCC_OK)
+    if (!sender->has_thread) {
+        if (mscc_thread_start(&sender->thread, "mscc-tcp-send", work, proxy) != MSCC_OK)
             return false;
-        tcp_sender->has_thread = true;
+        sender->has_thread = true;
     }
     if (mscc_proxy_conn_watch(proxy, conn, NO_EVENTS) != MSCC_OK) return false;
     conn->carried = true;
     conn->next_carried = NULL;
-    if (tcp_sender->first) {
-        tcp_sender->last->next_carried = conn;
+    if (sender->first) {
+        sender->last->next_carried = conn;
     } else {
-        tcp_sender->first = conn;
+        sender->first = conn;
     }
-    tcp_sender->last = conn;
-    pthread_cond_signal(&tcp_sender->changed);
+    sender->last = conn;
+    pthread_cond_signal(&sender->changed);
     return true;
 }

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
-#include "comm/timeouts.h"
+#include "comm/watchdog.h"
 #include "regcache/internal.h"
 
 #define URGENT_FOR (2000 * MSCC_MS) /* an owner that still waits says so again by then */

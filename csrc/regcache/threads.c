@@ -7,7 +7,7 @@
  * only on a GPU that has no call pending, and keeps new ones from being launched meanwhile. */
 #include <stdlib.h>
 
-#include "comm/timeouts.h"
+#include "comm/watchdog.h"
 #include "regcache/internal.h"
 
 /* A host that runs ahead of its GPU always has a call pending, so the closer holds launches back

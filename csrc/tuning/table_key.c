@@ -1,4 +1,4 @@
-#include "tuning/table_key.h"
+#include "tuning/tuning.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -27,3 +27,7 @@ static inline const mscc_request *mscc_tuned(const mscc_comm *comm, mscc_engine 
                                              const mscc_request *request, mscc_request *copy) {
     return MSCC_USUALLY(!comm->tuning) ? request : mscc_apply_rules(comm, engine, request, copy);
 }
+
+/* `gpu` is the CUDA engine's, once that has its scratch, or NULL for the host. */
+mscc_hardware mscc_hardware_of(const mscc_comm *comm, const mscc_select_context *gpu,
+                               const char *gpu_name);

@@ -31,7 +31,7 @@ typedef struct mscc_net_staging_state {
 
 typedef struct mscc_net_peer {
     uint32_t rank;
-    uint16_t net_staging, their_net_staging;
+    uint16_t staging, their_net_staging;
     uint32_t at, their_at;  /* offsets of the two buffers' slots: incoming, then outgoing */
     uint64_t says, expects; /* the count of its signature, in a message to it and in one from it */
 } mscc_net_peer;

@@ -48,7 +48,7 @@ typedef struct mscc_batch_link {
     uint32_t capacity;               /* of a ring's data */
     uint32_t peer;
     uint8_t ring_shift; /* it has 1 << ring_shift rings */
-    uint8_t direction, first_op, p2p_ops;
+    uint8_t direction, first_op, ops;
     bool net; /* the peer is on another node */
 } mscc_batch_link;
 
@@ -62,9 +62,9 @@ typedef struct mscc_batch_call {
     uint64_t ticket;
     mscc_batch_link channel[MSCC_P2P_LINKS];
     union {
-        mscc_p2p_op p2p_ops[MSCC_BATCH_OPS]; /* each link's are in order */
+        mscc_p2p_op ops[MSCC_BATCH_OPS]; /* each link's are in order */
         struct {
-            mscc_p2p_op p2p_ops[MSCC_TAGGED_OPS];
+            mscc_p2p_op ops[MSCC_TAGGED_OPS];
             int32_t tags[MSCC_TAGGED_OPS];
         } tagged;
     };

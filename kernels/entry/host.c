@@ -52,12 +52,12 @@ bool mscc_host_run_plan_as(const mscc_plan_call *plan, uint32_t index, mscc_kern
     return run_plan(plan, index, spec, has);
 }
 
-void mscc_host_pre_barrier(const mscc_call *call, const mscc_stream_barriers *stream_barriers,
+void mscc_host_pre_barrier(const mscc_call *call, const mscc_stream_barriers *barriers,
                            uint32_t index) {
     mscc_team_shared shared;
     mscc_team team = {.call = call, .shared = &shared, .spec = any_spec, .index = index};
-    if (stream_barriers) {
-        mscc_run_arrival(&team, stream_barriers);
+    if (barriers) {
+        mscc_run_arrival(&team, barriers);
     } else {
         mscc_run_pre_barrier(&team);
     }

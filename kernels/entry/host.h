@@ -15,5 +15,5 @@ void mscc_host_repack(const mscc_repacking *step, uint32_t index);
  * the pre-barrier kernel). Only a GPU needs those, so they exist only with MSCC_TEST_SPECS. */
 bool mscc_host_run_plan_as(const mscc_plan_call *plan, uint32_t index, mscc_kernel_spec spec,
                            uint32_t has);
-void mscc_host_pre_barrier(const mscc_call *call, const mscc_stream_barriers *stream_barriers,
+void mscc_host_pre_barrier(const mscc_call *call, const mscc_stream_barriers *barriers,
                            uint32_t index);

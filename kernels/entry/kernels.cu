@@ -77,9 +77,9 @@ struct PlanSize {
 #include "kernels/args/plan_kernels.def"
 
 KERNEL mscc_arrival(const __grid_constant__ mscc_call call,
-                    const __grid_constant__ mscc_stream_barriers stream_barriers) {
+                    const __grid_constant__ mscc_stream_barriers barriers) {
     mscc_team team = this_block(&call, MSCC_ANY_SPEC);
-    mscc_run_arrival(&team, &stream_barriers);
+    mscc_run_arrival(&team, &barriers);
 }
 
 KERNEL mscc_pre_barrier(const __grid_constant__ mscc_call call) {

@@ -20,7 +20,7 @@ MSCC_FN uint32_t mscc_other_members(const mscc_exchange *step) {
 /* The number, at its staging buffer, of this phase's message. */
 MSCC_FN uint64_t mscc_message_at(const mscc_exchange *step, mscc_phase phase, uint32_t member) {
     if (step->restarts) return 0;
-    return mscc_load_relaxed(&step->state->messages[phase][step->partner[member].net_staging]);
+    return mscc_load_relaxed(&step->state->messages[phase][step->partner[member].staging]);
 }
 
 MSCC_FN uint64_t mscc_slot_at(const mscc_exchange *step, uint32_t net_staging_at, mscc_phase phase,
@@ -31,8 +31,8 @@ MSCC_FN uint64_t mscc_slot_at(const mscc_exchange *step, uint32_t net_staging_at
 }
 
 /* The first of a slot's two words. */
-MSCC_FN uint64_t mscc_net_staging_word(uint32_t net_staging, uint64_t message) {
-    return 2 * ((uint64_t)net_staging * MSCC_NET_STAGING_SLOTS + message % MSCC_NET_STAGING_SLOTS);
+MSCC_FN uint64_t mscc_net_staging_word(uint32_t staging, uint64_t message) {
+    return 2 * ((uint64_t)staging * MSCC_NET_STAGING_SLOTS + message % MSCC_NET_STAGING_SLOTS);
 }
 
 MSCC_FN char *mscc_own_net_staging_slot(const mscc_exchange *step, mscc_phase phase,
@@ -63,11 +63,11 @@ MSCC_FN void mscc_exchange_post(mscc_team *team, const mscc_exchange *step) {
             mscc_slot_at(step, partner->their_at, MSCC_TAKES, message),
             MSCC_SLOT_HEADER + call->route[member].send_bytes,
             mscc_net_staging_word(partner->their_net_staging, message),
-            mscc_net_staging_word(partner->net_staging, message) + 1,
+            mscc_net_staging_word(partner->staging, message) + 1,
             1};
         const mscc_ll16 header = {partner->says, call->signature.kind};
         mscc_ll16_store((mscc_packet *)(step->slots + request.from), header);
-        mscc_store_relaxed(&step->state->messages[MSCC_POSTS][partner->net_staging], message + 1);
+        mscc_store_relaxed(&step->state->messages[MSCC_POSTS][partner->staging], message + 1);
         mscc_port_post(&step->port, request);
     }
     mscc_port_nudge(&step->port);
@@ -84,7 +84,7 @@ MSCC_FN void mscc_await_partners(mscc_team *team, const mscc_exchange *step) {
             if (!(missing >> member & 1)) continue;
             const mscc_net_peer *partner = &step->partner[member];
             const uint64_t *words = &step->words[mscc_net_staging_word(
-                partner->net_staging, mscc_message_at(step, MSCC_TAKES, member))];
+                partner->staging, mscc_message_at(step, MSCC_TAKES, member))];
             if (mscc_load_acquire(&words[0]) == 0 || mscc_load_acquire(&words[1]) == 0) {
                 still |= 1u << member;
                 continue;
@@ -129,15 +129,15 @@ MSCC_FN void mscc_exchange_take(mscc_team *team, const mscc_exchange *step) {
     }
     if (!mscc_is_last_through(step->state, MSCC_TAKES, call->teams)) return;
     MSCC_FOR_PEERS (member, team) {
-        const uint32_t net_staging = step->partner[member].net_staging;
+        const uint32_t staging = step->partner[member].staging;
         if (member == call->rank) {
             mscc_add(&step->state->exchanges, 1);
             continue;
         }
         const uint64_t message = mscc_message_at(step, MSCC_TAKES, member);
         const mscc_ll16 cleared = {0, 0};
-        mscc_ll16_store(&step->words[mscc_net_staging_word(net_staging, message)], cleared);
-        mscc_store_relaxed(&step->state->messages[MSCC_TAKES][net_staging], message + 1);
+        mscc_ll16_store(&step->words[mscc_net_staging_word(staging, message)], cleared);
+        mscc_store_relaxed(&step->state->messages[MSCC_TAKES][staging], message + 1);
     }
 }
 

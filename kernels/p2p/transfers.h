@@ -8,7 +8,7 @@
 /* How far one ring of one link has got. */
 typedef struct mscc_cursor {
     uint64_t done;
-    uint32_t p2p_op;
+    uint32_t op;
     uint32_t gone; /* for mscc_check_status_block */
 } mscc_cursor;
 
@@ -25,7 +25,7 @@ typedef struct mscc_track {
     mscc_ring *ring;
     mscc_cursor *cursor;
     const mscc_batch_link *channel;
-    const mscc_p2p_op *p2p_ops;
+    const mscc_p2p_op *ops;
     uint32_t op_count; /* 0 if the link has no such ring */
     uint32_t capacity, ring_shift, stripe, direction;
 } mscc_track;
@@ -39,8 +39,8 @@ MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_shared
     const mscc_track track = {(mscc_ring *)ring,
                               &shared->cursors[index],
                               channel,
-                              &batch->p2p_ops[channel->first_op],
-                              stripe >> channel->ring_shift ? 0u : channel->p2p_ops,
+                              &batch->ops[channel->first_op],
+                              stripe >> channel->ring_shift ? 0u : channel->ops,
                               channel->capacity,
                               channel->ring_shift,
                               stripe,
@@ -53,14 +53,13 @@ MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_shared
     for (uint32_t i = (team); (i) < (uint32_t)(batch)->channels * (batch)->most_rings; \
          (i) += (batch)->teams)
 
-MSCC_FN mscc_stripe mscc_stripe_of(const mscc_track *track, uint32_t p2p_op, uint64_t done) {
-    const uint64_t total =
-        (uint64_t)track->p2p_ops[p2p_op].count * track->p2p_ops[p2p_op].element_bytes;
+MSCC_FN mscc_stripe mscc_stripe_of(const mscc_track *track, uint32_t op, uint64_t done) {
+    const uint64_t total = (uint64_t)track->ops[op].count * track->ops[op].element_bytes;
     const uint64_t round = (uint64_t)MSCC_RING_UNIT << track->ring_shift;
     const uint64_t each =
         ((total + round - 1) / MSCC_RING_UNIT >> track->ring_shift) * MSCC_RING_UNIT;
     const uint64_t start = track->stripe * each < total ? track->stripe * each : total;
-    const mscc_stripe stripe = {track->p2p_ops[p2p_op].data + start,
+    const mscc_stripe stripe = {track->ops[op].data + start,
                                 total - start < each ? total - start : each, done};
     return stripe;
 }
@@ -73,10 +72,10 @@ MSCC_FN mscc_signature mscc_p2p_op_signature(const mscc_batch_call *batch, uint3
 
 /* The p2p header of one of a track's transfers. */
 MSCC_FN mscc_p2p_header mscc_p2p_header_of(const mscc_batch_call *batch, const mscc_track *track,
-                                           uint32_t p2p_op) {
+                                           uint32_t op) {
     const mscc_p2p_header p2p_header = {
-        track->p2p_ops[p2p_op].count, (uint32_t)track->p2p_ops[p2p_op].dtype,
-        batch->has_tags ? batch->tagged.tags[track->channel->first_op + p2p_op] : 0};
+        track->ops[op].count, (uint32_t)track->ops[op].dtype,
+        batch->has_tags ? batch->tagged.tags[track->channel->first_op + op] : 0};
     return p2p_header;
 }
 
@@ -89,7 +88,7 @@ MSCC_FN uint64_t mscc_message_number(const mscc_track *track) {
 /* For lane 0. The teams that report at once all say the same. */
 MSCC_COLD void mscc_report_transfer(const mscc_batch_call *batch, mscc_track track, uint32_t kind,
                                     mscc_p2p_header theirs) {
-    const mscc_p2p_header ours = mscc_p2p_header_of(batch, &track, track.cursor->p2p_op);
+    const mscc_p2p_header ours = mscc_p2p_header_of(batch, &track, track.cursor->op);
     const mscc_fault fault = {kind,
                               mscc_message_number(&track),
                               mscc_p2p_op_signature(batch, track.direction, ours.count, ours.dtype),
@@ -107,10 +106,10 @@ typedef enum mscc_progress { MSCC_FINISHED, MSCC_BLOCKED, MSCC_MOVED, MSCC_REFUS
 MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_shared *shared,
                                    const mscc_track *track, bool net) {
     const mscc_cursor cursor = *track->cursor;
-    if (cursor.p2p_op == track->op_count) return MSCC_FINISHED;
+    if (cursor.op == track->op_count) return MSCC_FINISHED;
     if (net && cursor.done == MSCC_FLUSHING) {
         if (!mscc_ring_is_flushed(track->ring)) return MSCC_BLOCKED;
-        if (mscc_lane() == 0) track->cursor->p2p_op++;
+        if (mscc_lane() == 0) track->cursor->op++;
         return MSCC_MOVED;
     }
     const uint64_t possible = mscc_ring_look(track->ring, track->capacity, track->direction,
@@ -122,7 +121,7 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_shar
     }
     if (possible == 0) return MSCC_BLOCKED;
 
-    const mscc_p2p_header ours = mscc_p2p_header_of(batch, track, cursor.p2p_op);
+    const mscc_p2p_header ours = mscc_p2p_header_of(batch, track, cursor.op);
     if (track->direction == MSCC_RECV && cursor.done == 0) {
         const mscc_p2p_header theirs = shared->view.p2p_header;
         if (theirs.count != ours.count || theirs.dtype != ours.dtype || theirs.tag != ours.tag) {
@@ -130,7 +129,7 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_shar
             return MSCC_REFUSED;
         }
     }
-    mscc_stripe stripe = mscc_stripe_of(track, cursor.p2p_op, cursor.done);
+    mscc_stripe stripe = mscc_stripe_of(track, cursor.op, cursor.done);
     mscc_ring_move(track->ring, track->capacity, track->direction, &shared->view, possible, ours,
                    &stripe);
     if (mscc_lane() != 0) return MSCC_MOVED;
@@ -141,10 +140,10 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_shar
     }
     if (!mscc_stripe_is_done(&stripe)) {
         track->cursor->done = stripe.done;
-    } else if (net && track->direction == MSCC_SEND && cursor.p2p_op + 1 == track->op_count) {
+    } else if (net && track->direction == MSCC_SEND && cursor.op + 1 == track->op_count) {
         track->cursor->done = MSCC_FLUSHING;
     } else {
-        track->cursor->p2p_op++;
+        track->cursor->op++;
         track->cursor->done = 0;
     }
     return MSCC_MOVED;
@@ -155,7 +154,7 @@ MSCC_COLD bool mscc_batch_must_give_up(const mscc_batch_call *batch, mscc_batch_
                                        uint32_t team) {
     MSCC_FOR_TRACKS (i, batch, team) {
         const mscc_track track = mscc_track_of(batch, shared, i);
-        if (track.cursor->p2p_op == track.op_count) continue;
+        if (track.cursor->op == track.op_count) continue;
         const uint64_t number = mscc_message_number(&track);
         mscc_store_relaxed(&track.channel->status_block->waiting_ticket, batch->ticket);
         const mscc_fault_kind fault =
@@ -184,13 +183,13 @@ MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_share
     enum { PIECE = 1 << 30 };
     MSCC_FOR_TRACKS (i, batch, team) {
         const mscc_track track = mscc_track_of(batch, shared, i);
-        if (mscc_lane() == 0 && track.cursor->p2p_op < track.op_count) {
+        if (mscc_lane() == 0 && track.cursor->op < track.op_count) {
             mscc_store_relaxed(&track.ring->end[track.direction].broken, 1);
         }
-        for (uint32_t p2p_op = track.cursor->p2p_op;
-             track.direction == MSCC_RECV && p2p_op < track.op_count; p2p_op++) {
-            const mscc_stripe stripe = mscc_stripe_of(&track, p2p_op, 0);
-            const uint8_t nan = mscc_nan_of((uint32_t)track.p2p_ops[p2p_op].dtype);
+        for (uint32_t op = track.cursor->op; track.direction == MSCC_RECV && op < track.op_count;
+             op++) {
+            const mscc_stripe stripe = mscc_stripe_of(&track, op, 0);
+            const uint8_t nan = mscc_nan_of((uint32_t)track.ops[op].dtype);
             for (uint64_t at = 0; nan != 0 && at < stripe.bytes; at += PIECE) {
                 mscc_fill(stripe.data + at, nan, mscc_clip(stripe.bytes, at, PIECE));
             }

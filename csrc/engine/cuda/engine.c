@@ -19,7 +19,7 @@ static _Atomic pid_t owner; /* the child of a fork must keep away from CUDA, and
 static void release_scratch(mscc_cuda_engine *engine) {
     for (int rank = 0; engine->transport && rank < MSCC_MAX_RANKS; rank++) {
         engine->transport->release(&engine->scratches[rank]);
-        mscc_pinned_shm.release(&engine->stream_barriers[rank]);
+        mscc_pinned_shm.release(&engine->barriers[rank]);
     }
     for (mscc_cuda_p2p_link *channel; (channel = engine->channels); free(channel)) {
         engine->channels = channel->next;

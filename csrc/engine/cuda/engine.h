@@ -32,7 +32,7 @@ typedef struct mscc_cuda_p2p_link {
 typedef struct mscc_cuda_net {
     pthread_mutex_t lock; /* for opening the port, which collectives and transfers share */
     bool nic_is_near;
-    mscc_step_ops step_ops;
+    mscc_step_ops ops;
     mscc_watchdog_entry watch;
     mscc_segment fifo, net_buffers;  /* the proxy's memory */
     mscc_segment state, work, slots; /* in the GPU; the last only with GPUDirect */
@@ -57,7 +57,7 @@ typedef struct mscc_cuda_engine {
     mscc_watchdog_entry watch;
     const mscc_transport *transport;
     mscc_segment scratches[MSCC_MAX_RANKS];
-    mscc_segment stream_barriers[MSCC_MAX_RANKS]; /* pinned; for time-sliced ranks */
+    mscc_segment barriers[MSCC_MAX_RANKS]; /* pinned; for time-sliced ranks */
 
     /* Set by the first NVLS all-reduce, under the same lock: its scratch, or why there is none. */
     mscc_multicast multicast;

@@ -1,8 +1,8 @@
 /* A collective on a GPU. After set-up it only enqueues. */
 #include "comm/watchdog.h"
 #include "engine/cuda/engine.h"
-#include "engine/cuda/graph_pdl.h"
 #include "engine/cuda/shared_gpu.h"
+#include "engine/cuda/stream_order.h"
 #include "internode/hierarchical.h"
 #include "internode/internode.h"
 #include "regcache/regcache.h"
@@ -76,15 +76,15 @@ static mscc_status enqueue_steps(queue *to, const mscc_request *request) {
     if (!to->comm->internode)
         return request->schedule ? mscc_run_schedule(&runner, request)
                                  : enqueue_within(to, request);
-    mscc_step_ops step_ops = to->engine->net.step_ops;
-    step_ops.engine = to;
-    step_ops.within = enqueue_within;
-    step_ops.between = enqueue_between;
-    step_ops.repack = enqueue_repacking;
-    runner.step_ops = &step_ops;
+    mscc_step_ops ops = to->engine->net.ops;
+    ops.engine = to;
+    ops.within = enqueue_within;
+    ops.between = enqueue_between;
+    ops.repack = enqueue_repacking;
+    runner.ops = &ops;
     if (!to->captured) mscc_proxy_expect(to->comm->internode->proxy);
     return request->schedule ? mscc_run_schedule(&runner, request)
-                             : mscc_run_over_nodes(&step_ops, request);
+                             : mscc_run_over_nodes(&ops, request);
 }
 
 /* The call's number, from 1. The host does not see replays, so after any capture it is 0. */

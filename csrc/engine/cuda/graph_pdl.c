@@ -1,4 +1,4 @@
-#include "engine/cuda/graph_pdl.h"
+#include "engine/cuda/stream_order.h"
 
 enum {
     PROGRAMMATIC = 1, /* CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC */

@@ -7,7 +7,7 @@
 #include "engine/cuda/engine.h"
 #include "engine/cuda/pool.h"
 #include "internode/internode.h"
-#include "transport/cuda/for_nic.h"
+#include "transport/cuda/driver.h"
 #include "transport/net/verbs/device_select.h"
 
 /* Enough to keep a PCIe link busy. */
@@ -27,7 +27,7 @@ static mscc_status make_private(const mscc_gpu *gpu, size_t bytes, mscc_segment 
 
 static mscc_status open_port(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu) {
     const mscc_internode *internode = comm->internode;
-    mscc_step_ops *step_ops = &net->step_ops;
+    mscc_step_ops *ops = &net->ops;
     mscc_proxy_memory fifo;
     char pci_address[32];
     MSCC_TRY(MSCC_CU(DeviceGetPCIBusId, pci_address, sizeof pci_address, gpu->device));
@@ -38,16 +38,15 @@ static mscc_status open_port(const mscc_comm *comm, mscc_cuda_net *net, const ms
     MSCC_TRY(mscc_proxy_fifo(internode->proxy, MSCC_CUDA, &fifo));
     MSCC_TRY(mscc_cuda_map_exported(gpu, fifo, &net->fifo));
     MSCC_TRY(make_private(gpu, sizeof(mscc_net_staging_state), &net->state));
-    step_ops->state = (mscc_net_staging_state *)net->state.base;
-    step_ops->port =
-        (mscc_proxy_port){.fifo = (mscc_fifo *)net->fifo.base, .state = &step_ops->state->port};
+    ops->state = (mscc_net_staging_state *)net->state.base;
+    ops->port = (mscc_proxy_port){.fifo = (mscc_fifo *)net->fifo.base, .state = &ops->state->port};
     return MSCC_OK;
 }
 
 mscc_status mscc_cuda_open_port(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
     mscc_cuda_net *net = &engine->net;
     pthread_mutex_lock(&net->lock);
-    const mscc_status status = net->step_ops.port.fifo ? MSCC_OK : open_port(comm, net, gpu);
+    const mscc_status status = net->ops.port.fifo ? MSCC_OK : open_port(comm, net, gpu);
     pthread_mutex_unlock(&net->lock);
     return status;
 }
@@ -59,7 +58,7 @@ static bool make_net_buffers_in_gpu(const mscc_comm *comm, mscc_cuda_net *net, c
     /* Across two CPU sockets PCIe peer-to-peer access is slow, or does not work. */
     mscc_status status =
         net->nic_is_near
-            ? mscc_cuda_create_for_nic(gpu, net->step_ops.layout.slots_bytes, &net->slots,
+            ? mscc_cuda_create_for_nic(gpu, net->ops.layout.slots_bytes, &net->slots,
                                        &region.dma_buf)
             : mscc_fail(MSCC_ERR_UNSUPPORTED, "its adapter is in another NUMA node than its GPU");
     region.data = net->slots.base;
@@ -77,26 +76,24 @@ static bool make_net_buffers_in_gpu(const mscc_comm *comm, mscc_cuda_net *net, c
 
 mscc_status mscc_cuda_set_up_net(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
     mscc_cuda_net *net = &engine->net;
-    mscc_step_ops *step_ops = &net->step_ops;
+    mscc_step_ops *ops = &net->ops;
     mscc_proxy_memory net_buffers;
     MSCC_TRY(mscc_cuda_open_port(comm, engine, gpu));
-    step_ops->nodes = &comm->internode->nodes;
-    step_ops->layout = mscc_lay_out_net_buffers(step_ops->nodes, MSCC_CUDA);
-    step_ops->most_teams = MSCC_MIN_OF(engine->context.grid.waiting, (uint32_t)MOST_TEAMS);
-    step_ops->node_state = engine->context.state;
-    MSCC_TRY(make_private(gpu, step_ops->layout.work_bytes, &net->work));
-    MSCC_TRY(
-        mscc_pool_take_pinned(gpu, sizeof(mscc_status_block), (void **)&step_ops->status_block));
+    ops->nodes = &comm->internode->nodes;
+    ops->layout = mscc_lay_out_net_buffers(ops->nodes, MSCC_CUDA);
+    ops->most_teams = MSCC_MIN_OF(engine->context.grid.waiting, (uint32_t)MOST_TEAMS);
+    ops->node_state = engine->context.state;
+    MSCC_TRY(make_private(gpu, ops->layout.work_bytes, &net->work));
+    MSCC_TRY(mscc_pool_take_pinned(gpu, sizeof(mscc_status_block), (void **)&ops->status_block));
     if (!make_net_buffers_in_gpu(comm, net, gpu, &net_buffers)) {
         MSCC_TRY(mscc_proxy_make_net_buffers(comm->internode->proxy, MSCC_CUDA,
-                                             step_ops->layout.slots_bytes, NULL, &net_buffers));
+                                             ops->layout.slots_bytes, NULL, &net_buffers));
     }
     MSCC_TRY(mscc_cuda_map_exported(gpu, net_buffers, &net->net_buffers));
-    step_ops->work = net->work.base;
-    step_ops->words = (uint64_t *)net->net_buffers.base;
-    step_ops->slots =
-        net->slots.base ? net->slots.base : (char *)(step_ops->words + MSCC_NET_STAGING_WORDS);
-    mscc_watchdog_watch(comm, &net->watch, step_ops->status_block, NULL, MSCC_CUDA,
+    ops->work = net->work.base;
+    ops->words = (uint64_t *)net->net_buffers.base;
+    ops->slots = net->slots.base ? net->slots.base : (char *)(ops->words + MSCC_NET_STAGING_WORDS);
+    mscc_watchdog_watch(comm, &net->watch, ops->status_block, NULL, MSCC_CUDA,
                         MSCC_WATCHES_NET_PEERS);
     return MSCC_OK;
 }
@@ -107,6 +104,6 @@ void mscc_cuda_release_net(mscc_cuda_net *net) {
     mscc_cuda_ipc.release(&net->state);
     mscc_cuda_ipc.release(&net->work);
     mscc_cuda_ipc.release(&net->slots);
-    mscc_pool_return(net->step_ops.status_block);
+    mscc_pool_return(net->ops.status_block);
     pthread_mutex_destroy(&net->lock);
 }

@@ -64,10 +64,10 @@ static run run_at(const entry *first, const entry *end) {
 static void add_channel(draft *self, run ops) {
     mscc_batch_call *call = &self->call;
     const mscc_batch_link *last = &call->channel[MSCC_MAX_OF(call->channels - 1, 0)];
-    const uint8_t first_op = call->channels == 0 ? 0 : (uint8_t)(last->first_op + last->p2p_ops);
+    const uint8_t first_op = call->channels == 0 ? 0 : (uint8_t)(last->first_op + last->ops);
     for (size_t i = 0; i < ops.count; i++) {
         const mscc_transfer *transfer = &ops.first[i].transfer;
-        call->p2p_ops[first_op + i] =
+        call->ops[first_op + i] =
             (mscc_p2p_op){.data = transfer->block.data,
                           .count = transfer->block.count & MSCC_LARGEST_COUNT,
                           .dtype = (uint8_t)transfer->dtype,
@@ -85,7 +85,7 @@ static void add_channel(draft *self, run ops) {
                           .ring_shift = (uint8_t)holder->ring_shift,
                           .direction = (uint8_t)like->direction,
                           .first_op = first_op,
-                          .p2p_ops = (uint8_t)ops.count,
+                          .ops = (uint8_t)ops.count,
                           .net = self->comm->members[like->peer].local_rank < 0};
 }
 
@@ -93,7 +93,7 @@ static mscc_status launch(draft *self) {
     mscc_batch_call *call = &self->call;
     bool net = false;
     for (int i = 0; i < call->channels; i++) net |= call->channel[i].net;
-    if (net) call->port = self->engine->net.step_ops.port;
+    if (net) call->port = self->engine->net.ops.port;
     if (net && !self->captured) mscc_proxy_expect(self->comm->internode->proxy);
     call->teams = (uint8_t)mscc_teams_of_batch(self->comm, self->engine, call);
     const mscc_launch kernel = mscc_launch_of(self->comm, net ? mscc_net_transfers : mscc_transfers,
@@ -252,7 +252,7 @@ int mscc_poll_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t 
     mscc_watchdog_entry *watch = &channel_of(comm->cuda, transfers)->watch;
     return watch->first_failed != 0 && watch->first_failed <= ticket &&
            mscc_is_unused_receive(watch, ticket) && mscc_comm_peek(comm) == MSCC_OK &&
-           !mscc_polls_are_a_wait(&watch->polls, comm->flight_recorder);
+           !mscc_polls_are_a_wait(&watch->polls, comm->recorder);
 }
 
 mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,

@@ -184,7 +184,7 @@ mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const ms
     for (int rank = 0; rank < comm->local_size; rank++)
         context->scratch[rank] = engine->scratches[rank].base;
     mscc_watchdog_watch(comm, &engine->watch, &context->control->status_block,
-                        (mscc_stream_barrier *)engine->stream_barriers[comm->local_rank].host_base,
+                        (mscc_stream_barrier *)engine->barriers[comm->local_rank].host_base,
                         MSCC_CUDA, MSCC_WATCHES_LOCAL_PEERS);
     mscc_log(MSCC_LOG_INFO,
              "rank %d uses GPU %d and plans for %s: at most %u blocks, %zu MiB of scratch over %s",

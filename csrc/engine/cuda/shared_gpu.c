@@ -34,19 +34,19 @@ mscc_status mscc_shared_gpu_set_up(mscc_comm *comm, mscc_cuda_engine *engine, co
             "up to milliseconds instead of microseconds; run `nvidia-cuda-mps-control -d` first");
     }
     return mscc_oob_share_segments(comm, MSCC_OOB_CUDA, &mscc_pinned_shm, gpu->ordinal,
-                                   sizeof(mscc_stream_barrier), engine->stream_barriers, NULL);
+                                   sizeof(mscc_stream_barrier), engine->barriers, NULL);
 }
 
 static mscc_status launch_stream_barrier(const mscc_cuda_engine *engine, mscc_call *call,
                                          mscc_launch launch) {
-    mscc_stream_barriers stream_barriers = {0};
+    mscc_stream_barriers barriers = {0};
     for (int rank = 0; rank < call->world; rank++)
-        stream_barriers.of[rank] = (mscc_stream_barrier *)engine->stream_barriers[rank].base;
+        barriers.of[rank] = (mscc_stream_barrier *)engine->barriers[rank].base;
     launch.kernel = mscc_arrival;
     launch.blocks = call->pre_entered ? call->teams : 1u;
-    MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call, &stream_barriers}));
-    return MSCC_CU(StreamWaitValue32, launch.stream,
-                   (CUdeviceptr)&stream_barriers.of[call->rank]->open, 1, CU_STREAM_WAIT_VALUE_EQ);
+    MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call, &barriers}));
+    return MSCC_CU(StreamWaitValue32, launch.stream, (CUdeviceptr)&barriers.of[call->rank]->open, 1,
+                   CU_STREAM_WAIT_VALUE_EQ);
 }
 
 static mscc_status launch_pre_barrier(const mscc_cuda_engine *engine, mscc_call call,

@@ -11,6 +11,7 @@
 
 #include <stdatomic.h>
 
+#include "engine/cuda/module.h"
 #include "transport/cuda/driver.h"
 
 typedef struct mscc_order {
@@ -47,3 +48,14 @@ mscc_status mscc_order_count_graph(mscc_order *order, CUstream stream);
 
 /* Whether all calls that the host can know of are over. Any thread may ask. */
 bool mscc_order_is_idle(const mscc_order *order);
+
+/* Programmatic (PDL) edges. In a graph, a non-SIMPLE kernel of ours that follows another of ours
+ * may start as soon as that has started, and wait on the GPU for its end. That hides more launch
+ * latency than the PDL trigger, which in a short call comes late.
+ *
+ * CUDA does not promise that all of the earlier kernel's blocks are then resident. Ours are sure to
+ * fit together; a foreign kernel might need the SMs that we took, so we never overtake one.
+ *
+ * Gives such an edge to the kernel just captured on `stream`, with `overlap`, unless more than
+ * `most_blocks` of our blocks could then be on the GPU together. */
+mscc_status mscc_add_pdl_edge(const mscc_module *module, CUstream stream, uint32_t most_blocks);

@@ -86,9 +86,9 @@ static mscc_status run_plan(void *engine, mscc_plan_call *plan, mscc_kernel kern
     return mscc_host_run_plan(plan, 0) ? MSCC_OK : MSCC_ERR_PEER;
 }
 
-static mscc_status run_schedule(mscc_host_engine *engine, const mscc_step_ops *step_ops,
+static mscc_status run_schedule(mscc_host_engine *engine, const mscc_step_ops *ops,
                                 const mscc_request *request) {
-    const mscc_plan_runner runner = {engine->comm, &engine->context, step_ops, engine, run_plan};
+    const mscc_plan_runner runner = {engine->comm, &engine->context, ops, engine, run_plan};
     return mscc_run_schedule(&runner, request);
 }
 
@@ -106,15 +106,15 @@ static void fill_nan_outputs(const mscc_comm *comm, const mscc_request *request)
 static bool run_over_nodes(mscc_host_engine *engine, const mscc_request *request,
                            int64_t timeout_ms) {
     mscc_internode *internode = engine->comm->internode;
-    mscc_step_ops *step_ops = &internode->step_ops;
-    step_ops->engine = engine;
-    step_ops->node_state = engine->context.state;
-    step_ops->within = run_within;
-    step_ops->between = run_between;
-    step_ops->repack = run_repacking;
+    mscc_step_ops *ops = &internode->ops;
+    ops->engine = engine;
+    ops->node_state = engine->context.state;
+    ops->within = run_within;
+    ops->between = run_between;
+    ops->repack = run_repacking;
     internode->watch.timeout_ms = timeout_ms;
-    const mscc_status status = request->schedule ? run_schedule(engine, step_ops, request)
-                                                 : mscc_run_over_nodes(step_ops, request);
+    const mscc_status status =
+        request->schedule ? run_schedule(engine, ops, request) : mscc_run_over_nodes(ops, request);
     if (status == MSCC_OK) return true;
     fill_nan_outputs(engine->comm, request);
     return false;

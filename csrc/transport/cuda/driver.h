@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "base/status.h"
+#include "transport/mem/transport.h"
 
 /* CUgraphEdgeData, which headers before 12.3 lack. */
 typedef struct mscc_graph_edge {
@@ -70,3 +71,10 @@ mscc_status mscc_copy_on_stream(void *to, const void *from, size_t bytes, void *
 /* Both work on the private stream, and wait for it. */
 mscc_status mscc_gpu_copy(const mscc_gpu *gpu, void *to, const void *from, size_t bytes);
 mscc_status mscc_gpu_zero(const mscc_gpu *gpu, void *at, size_t bytes);
+
+/* Makes at least `bytes` zeroed bytes that an adapter may be able to reach. Needs a device guard.
+ * `*dma_buf` becomes a descriptor for them that the caller closes, if the driver supports dma-buf;
+ * otherwise the adapter needs the peer-memory module. mscc_cuda_ipc releases the segment, after a
+ * failure too. */
+mscc_status mscc_cuda_create_for_nic(const mscc_gpu *gpu, size_t bytes, mscc_segment *segment,
+                                     int *dma_buf);

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/system.h"
-#include "transport/cuda/for_nic.h"
+#include "transport/cuda/driver.h"
 #include "transport/mem/heap.h"
 
 static CUmemAllocationProp properties_for(const mscc_gpu *gpu) {

@@ -28,18 +28,16 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     OK(mscc_connection_open(comm, 0, 0, MSCC_ETHERNET, MSCC_CPU, &connection));
     OK(mscc_connection_finish(connection));
 
-    mscc_net_connection *net_connection = connection->net_connection;
+    mscc_net_connection *conn = connection->conn;
     const uint64_t slots = 1 + take_below(&from, 3);
-    pthread_mutex_lock(&net_connection->lock);
-    for (uint64_t i = 0; i < slots; i++)
-        net_connection->memory->in[i].header = take_header(&from, memory);
-    __atomic_store_n(&net_connection->memory->words[MSCC_NET_CONNECTION_ARRIVED], slots,
-                     __ATOMIC_RELEASE);
-    eventfd_write(net_connection->wake_fd, 1);
-    while (net_connection->delivered < slots && comm->status == MSCC_OK) {
-        mscc_wait_until(&net_connection->changed, &net_connection->lock, mscc_now() + MSCC_MS / 10);
+    pthread_mutex_lock(&conn->lock);
+    for (uint64_t i = 0; i < slots; i++) conn->memory->in[i].header = take_header(&from, memory);
+    __atomic_store_n(&conn->memory->words[MSCC_NET_CONNECTION_ARRIVED], slots, __ATOMIC_RELEASE);
+    eventfd_write(conn->wake_fd, 1);
+    while (conn->delivered < slots && comm->status == MSCC_OK) {
+        mscc_wait_until(&conn->changed, &conn->lock, mscc_now() + MSCC_MS / 10);
     }
-    pthread_mutex_unlock(&net_connection->lock);
+    pthread_mutex_unlock(&conn->lock);
 
     mscc_comm_abort(comm);
     mscc_connection_destroy(connection);

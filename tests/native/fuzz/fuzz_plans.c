@@ -110,14 +110,14 @@ static void check_rank(const mscc_schedule *schedule, int rank, uint64_t random)
     mscc_nodes nodes;
     for (int i = 0; i < ranks; i++) node_of[i] = schedule->node_of[i];
     OK(mscc_nodes_create(&nodes, node_of, ranks, rank));
-    mscc_step_ops step_ops = {.nodes = &nodes,
+    mscc_step_ops ops = {.nodes = &nodes,
 
-                              .most_teams = 1,
-                              .slots = (char *)ADDRESS(SLOTS),
-                              .within = skip_within,
-                              .between = skip_between};
+                         .most_teams = 1,
+                         .slots = (char *)ADDRESS(SLOTS),
+                         .within = skip_within,
+                         .between = skip_between};
     if (nodes.count > 1)
-        step_ops.layout = mscc_lay_out_net_buffers(&nodes, on_host ? MSCC_HOST : MSCC_CUDA);
+        ops.layout = mscc_lay_out_net_buffers(&nodes, on_host ? MSCC_HOST : MSCC_CUDA);
 
     const mscc_request request = {
         .operation = (mscc_operation)schedule->algorithm.collective,
@@ -131,8 +131,8 @@ static void check_rank(const mscc_schedule *schedule, int rank, uint64_t random)
         2 * request.count * (request.operation == MSCC_OP_ALL_GATHER ? ranks : 1),
         mscc_lay_out_scratch(&context, on_host ? MSCC_HOST_LL_SLOT_BYTES : MSCC_GPU_LL_SLOT_BYTES,
                              comm.settings.staging_bytes),
-        step_ops.layout.plans};
-    const mscc_plan_runner runner = {&comm, &context, nodes.count > 1 ? &step_ops : NULL, &given,
+        ops.layout.plans};
+    const mscc_plan_runner runner = {&comm, &context, nodes.count > 1 ? &ops : NULL, &given,
                                      check_call};
     CHECK(mscc_run_schedule(&runner, &request) == MSCC_OK || strstr(mscc_last_error(), "too many"));
     mscc_nodes_destroy(&nodes);

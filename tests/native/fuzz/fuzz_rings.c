@@ -55,8 +55,8 @@ static void as_on_gpu(input *from, const mscc_transfer *transfer) {
     batch.channel[0].ring_shift = 3;
     batch.channel[0].rings = make_rings(from, batch.most_rings, batch.channel[0].capacity);
     batch.channel[0].direction = (uint8_t)transfer->direction;
-    batch.channel[0].p2p_ops = 1;
-    batch.p2p_ops[0] = (mscc_p2p_op){transfer->block.data, transfer->block.count, MSCC_UINT8, 1};
+    batch.channel[0].ops = 1;
+    batch.ops[0] = (mscc_p2p_op){transfer->block.data, transfer->block.count, MSCC_UINT8, 1};
     mscc_batch_shared shared = {0};
     mscc_run_batch(&batch, &shared, 0, false);
     free(batch.channel[0].rings);

@@ -37,10 +37,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     input from = {data, size};
     const bool by_id = take_below(&from, 8) != 0; /* a store is polled until the time-out */
     const mscc_store store = {&from, set, get};
-    mscc_store_errors store_errors = mscc_store_errors_open(&store, "");
-    mscc_comm_error comm_error;
-    if (mscc_store_errors_read(&store_errors, &comm_error))
-        CHECK(strlen(comm_error.text) < sizeof comm_error.text);
+    mscc_store_errors errors = mscc_store_errors_open(&store, "");
+    mscc_comm_error error;
+    if (mscc_store_errors_read(&errors, &error)) CHECK(strlen(error.text) < sizeof error.text);
 
     mscc_unique_id id;
     take(&(input){from.at, from.left}, &id, sizeof id);

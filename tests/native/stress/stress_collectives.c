@@ -28,7 +28,7 @@ static struct rank {
     _Atomic uint32_t wanted_ref;
 } ranks[MSCC_MAX_RANKS];
 
-static mscc_stream_barriers stream_barriers;
+static mscc_stream_barriers barriers;
 
 /* What all ranks agree on. */
 typedef struct job {
@@ -161,7 +161,7 @@ static bool launch(struct rank *self, uint32_t team) {
     if (self->stop) return false;
     if (self->behind_barrier) { /* with no service thread, the last to arrive must open it */
         if (team < (self->call.pre_entered ? self->call.teams : 1u))
-            mscc_host_pre_barrier(&self->call, &stream_barriers, team);
+            mscc_host_pre_barrier(&self->call, &barriers, team);
         pthread_barrier_wait(&self->launch);
         while (team == 0 && __atomic_load_n(&self->stream_barrier.open, __ATOMIC_RELAXED) != 1)
             sched_yield();
@@ -261,7 +261,7 @@ int main(int argc, char **argv) {
         const size_t staging = (size_t)(teams + 1) * 2 * (size_t)world * STAGING_SLOT;
         context->scratch[rank] = calloc(1, mscc_lay_out_scratch(context, LL_SLOT_BYTES, staging));
         ranks[rank].wanted_ref = MSCC_CACHE_SLOTS;
-        stream_barriers.of[rank] = &ranks[rank].stream_barrier;
+        barriers.of[rank] = &ranks[rank].stream_barrier;
         pthread_barrier_init(&ranks[rank].launch, NULL, (unsigned)teams);
     }
     for (int rank = 0; rank < world; rank++) {

@@ -256,7 +256,7 @@ static void *play(void *argument) {
     mscc_comm *comm = NULL;
     jitter_state = seed * 1000 + (uint64_t)rank;
     OK(mscc_comm_create(&options, &comm));
-    comm->internode->step_ops.most_teams = rank % 2 ? MOST_TEAMS : 1;
+    comm->internode->ops.most_teams = rank % 2 ? MOST_TEAMS : 1;
     for (uint64_t number = 0; number < calls; number++) {
         make_call(comm, rank, number);
         if (number != MSCC_OP_ALL_REDUCE) continue;

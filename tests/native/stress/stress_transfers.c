@@ -28,7 +28,7 @@ static uint64_t stream_of(uint64_t batch, int sender, int receiver) {
 
 /* Goes through the messages of one p2p link: before the batch to make them, after it to check. */
 static void visit(struct rank *self, uint64_t batch, int rank, int number, bool before,
-                  uint8_t *p2p_ops) {
+                  uint8_t *ops) {
     const bool sends = number / MSCC_MAX_RANKS == MSCC_SEND;
     const int peer = number % MSCC_MAX_RANKS, sender = sends ? rank : peer,
               receiver = sends ? peer : rank;
@@ -41,27 +41,27 @@ static void visit(struct rank *self, uint64_t batch, int rank, int number, bool 
                               .capacity = CAPACITY,
                               .ring_shift = (uint8_t)((sender + 3 * receiver) % 5),
                               .direction = sends ? MSCC_SEND : MSCC_RECV,
-                              .first_op = *p2p_ops,
-                              .p2p_ops = count};
+                              .first_op = *ops,
+                              .ops = count};
     }
     for (uint8_t message = 0; message < count; message++) {
-        mscc_p2p_op *p2p_op = &self->batch.p2p_ops[(*p2p_ops)++];
+        mscc_p2p_op *op = &self->batch.ops[(*ops)++];
         const uint32_t bytes = below(&random, below(&random, 2) ? 70 : 12000),
                        key = below(&random, 256);
-        if (before) *p2p_op = (mscc_p2p_op){calloc(1, bytes + !bytes), bytes, MSCC_UINT8, 1};
+        if (before) *op = (mscc_p2p_op){calloc(1, bytes + !bytes), bytes, MSCC_UINT8, 1};
         for (uint32_t i = 0; i < bytes; i++) {
             const char value = (char)(key + i + i / 251);
-            if (before && sends) p2p_op->data[i] = value;
-            CHECK(before || p2p_op->data[i] == value);
+            if (before && sends) op->data[i] = value;
+            CHECK(before || op->data[i] == value);
         }
-        if (!before) free(p2p_op->data);
+        if (!before) free(op->data);
     }
 }
 
 static void visit_all(struct rank *self, uint64_t batch, int rank, bool before) {
-    uint8_t p2p_ops = 0;
+    uint8_t ops = 0;
     for (int number = 0; number < MSCC_P2P_LINKS; number++) {
-        if (number % MSCC_MAX_RANKS < world) visit(self, batch, rank, number, before, &p2p_ops);
+        if (number % MSCC_MAX_RANKS < world) visit(self, batch, rank, number, before, &ops);
     }
 }
 
