@@ -29,10 +29,9 @@ mscc_status mscc_json_expect_keys(const mscc_json *value, const char *keys) {
 }
 
 static mscc_status find(const mscc_json **value, const char *key) {
-    const mscc_json *found = key ? mscc_json_member(*value, key) : *value;
-    if (!found) return mscc_json_fail(*value, "this lacks \"%s\"", key);
-    *value = found;
-    return MSCC_OK;
+    const mscc_json *object = *value;
+    if (!key || (*value = mscc_json_member(object, key))) return MSCC_OK;
+    return mscc_json_fail(object, "this lacks \"%s\"", key);
 }
 
 static const char *name_of(const mscc_json *value) {
