@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ALGORITHMS, assert_equal, group_with, paths_taken, rank, size
+from helpers import ALGORITHMS, assert_equal, group_with, paths_taken, rank, size, sum_until_direct
 from numerics import FLOAT8, FLOATS, INTEGERS, assert_same_bits, narrow, normal, reduced, widen
 from torch.distributed import ReduceOp
 
@@ -30,7 +30,10 @@ def random_bits(seed, count, dtype):
 @pytest.mark.ranks(3, 8)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_sum_has_the_same_bits_in_every_algorithm_and_at_every_size(device, algorithm):
+    room = torch.empty(1 << 20, device=device)  # peers map only memory that comes again
     with group_with(algorithm=algorithm) as group, paths_taken(device) as taken:
+        if (algorithm, device) == ("direct", "cuda"):
+            sum_until_direct(room, group)
         for dtype in FLOATS[:5]:
             inputs = [
                 torch.cat([random_bits(p, 500, dtype), normal(p, 150_001, dtype)])
@@ -38,9 +41,9 @@ def test_a_sum_has_the_same_bits_in_every_algorithm_and_at_every_size(device, al
             ]
             expected = narrow(functools.reduce(torch.add, map(widen, inputs)), dtype)
             for count in (3, 1000, 40_000, len(expected)):
-                assert_same_bits(
-                    reduced(inputs[rank()][:count], device, group=group), expected[:count]
-                )
+                values = room.view(dtype)[:count].copy_(inputs[rank()][:count])
+                dist.all_reduce(values, group=group)
+                assert_same_bits(values, expected[:count])
             part = len(expected) // size()
             whole = inputs[rank()][: part * size()].to(device)
             dist.reduce_scatter_tensor(share := whole.new_empty(part), whole, group=group)
