@@ -103,6 +103,13 @@ def _name(original: Callable[..., str], group: dist.ProcessGroup) -> str:
     return NAME if name == "custom" and backends_of(group) else name
 
 
+def _sequence_number(original: Callable[..., int], group: dist.ProcessGroup) -> int:
+    """Earlier releases of torch ask only backends of their own."""
+    for backend in backends_of(group) if group._get_backend_name() == "custom" else ():
+        return int(backend._get_sequence_number_for_group())
+    return original(group)
+
+
 def _synchronize(original: Callable[..., Any], *args: Any) -> None:
     """A wait for the whole GPU is also one for receives whose Works nobody has used."""
     assert _native is not None
@@ -170,6 +177,7 @@ def adapt_torch(native: ModuleType) -> None:
     _native = native
     _keep_batches_by_thread()
     wrap_function(dist.ProcessGroup, "name", _name)
+    wrap_function(dist.ProcessGroup, "_get_sequence_number_for_group", _sequence_number)
     wrap_function(torch.cuda.CUDAGraph, "replay", native.replay)
     wrap_function(torch.cuda.CUDAGraph, "capture_end", _capture_end)
     wrap_function(torch.cuda.CUDAGraph, "reset", _reset)
