@@ -2,7 +2,7 @@
 #include <search.h>
 #include <stdlib.h>
 
-#include "regcache/internal.h"
+#include "regcache/exports_state.h"
 
 enum {
     /* Closing a cudaMalloc mapping drains the peer's GPU. It takes this many calls to pay off. */
@@ -21,8 +21,11 @@ typedef struct buffer {
     bool is_long_lived, is_captured;
 } buffer;
 
+/* An allocator tells of an unmapping only afterwards, so the mapper must not look a page up by its
+ * address. The call that wants it exported retains its memory, while the tensor is surely there. */
 typedef struct page {
     uint64_t first_used_in; /* a request's serial, or 0 */
+    uint64_t memory;
     bool is_mapped;
 } page;
 
@@ -209,20 +212,33 @@ static void on_pages_mapped(int device, uint64_t address, uint64_t bytes) {
     }
 }
 
+/* Unlocks. */
+static void release(int device, uint64_t memory) {
+    mscc_unlock();
+    mscc_cache_gpu->release_page(device, memory);
+    mscc_lock();
+}
+
+uint64_t mscc_memory_of_page(uint64_t base, uint64_t index) {
+    return find(base, 1)->pages[index].memory;
+}
+
+/* Unlocks. Until they are released the pages count as mapped, which keeps `known` there. */
 static void on_pages_unmapped(uint64_t address, uint64_t bytes) {
     allocation *known = find(address, 1);
     if (!known || !known->extent.is_paged) return;
     const uint64_t base = known->extent.base;
     mscc_pages pages = pages_of(known, address, bytes);
     pages.end = MSCC_MIN_OF(pages.end, mscc_page_count(&known->extent));
-    for (uint64_t i = pages.first; i < pages.end; i++) {
-        known->mapped_pages -= known->pages[i].is_mapped;
-        known->pages[i] = (page){0};
-    }
     mscc_exports_clear_slots(base, pages);
-    known = find(address, 1);
-    if (known && known->extent.is_paged) mscc_export_revoke_pages(known->export, pages);
-    if (known && known->extent.is_paged && known->mapped_pages == 0) forget(known);
+    mscc_export_revoke_pages(known->export, pages);
+    while (mscc_exports.being_exported == base) mscc_await_news(INT64_MAX);
+    for (page *each = &known->pages[pages.first]; each < &known->pages[pages.end]; each++) {
+        if (each->memory != 0) release(known->extent.device, each->memory);
+        known->mapped_pages -= each->is_mapped;
+        *each = (page){0};
+    }
+    if (known->mapped_pages == 0) forget(known);
     mscc_exports_await(base, MSCC_URGENTLY);
 }
 
@@ -327,13 +343,27 @@ static void export_whole(const lookup *self, allocation *known, uint64_t address
     if (used->is_long_lived) mscc_export_page(self->comm, &known->export, &known->extent, 0);
 }
 
+/* Unlocks, and another group's call may retain the page meanwhile. */
+static bool retain(allocation *known, uint64_t index) {
+    const mscc_extent *extent = &known->extent;
+    uint64_t *kept = &known->pages[index].memory;
+    if (*kept != 0) return true;
+    mscc_unlock();
+    const uint64_t memory =
+        mscc_cache_gpu->retain_page(extent->device, extent->base + index * extent->page_bytes);
+    mscc_lock();
+    if (*kept == 0) return (*kept = memory) != 0;
+    if (memory != 0) release(extent->device, memory);
+    return true;
+}
+
 /* Pages can be revoked at any time, so any page that is used again is worth exporting. */
 static void export_pages(const lookup *self, allocation *known, mscc_pages pages) {
     for (uint64_t i = pages.first; i < pages.end; i++) {
         page *each = &known->pages[i];
         if (!each->is_mapped) continue;
         if (each->first_used_in == 0) each->first_used_in = self->request->serial;
-        if (self->captured || each->first_used_in != self->request->serial)
+        if ((self->captured || each->first_used_in != self->request->serial) && retain(known, i))
             mscc_export_page(self->comm, &known->export, &known->extent, i);
     }
 }

@@ -13,7 +13,9 @@ typedef struct mscc_cache_driver {
     /* For memory whose allocator maps pages into a range of addresses that it has reserved. None of
      * these waits for the device. The first sets all but the id of the range around `address`. */
     bool (*find_range)(int device, uint64_t address, mscc_allocation *range, uint64_t *page_bytes);
-    mscc_status (*export_page)(int device, uint64_t address, uint64_t bytes, mscc_handle *handle);
+    uint64_t (*retain_page)(int device, uint64_t address); /* its memory, or 0 */
+    void (*release_page)(int device, uint64_t memory);
+    mscc_status (*export_page)(int device, uint64_t memory, uint64_t bytes, mscc_handle *handle);
     mscc_status (*reserve)(int device, uint64_t bytes, uint64_t *address);
     mscc_status (*map_page)(int device, uint64_t address, uint64_t bytes,
                             const mscc_handle *handle);

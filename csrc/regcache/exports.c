@@ -191,10 +191,9 @@ static void note_refusal(mscc_share *share, uint64_t page) {
     share->retry_at = mscc_now() + RETRY_AFTER;
 }
 
-static mscc_status make_handle(const mscc_extent *extent, uint64_t page, mscc_handle *handle) {
-    const uint64_t address = extent->base + page * extent->page_bytes;
+static mscc_status make_handle(const mscc_extent *extent, uint64_t memory, mscc_handle *handle) {
     if (extent->is_paged)
-        return mscc_cache_gpu->export_page(extent->device, address, extent->page_bytes, handle);
+        return mscc_cache_gpu->export_page(extent->device, memory, extent->page_bytes, handle);
     const mscc_allocation whole = {.base = extent->base, .bytes = extent->bytes};
     return mscc_cache_gpu->whole->export_handle(extent->device, &whole, handle);
 }
@@ -236,9 +235,10 @@ static void send_request(mscc_export *export, mscc_share *share) {
                                     .comm = share->comm->id,
                                     .bytes = extent.bytes,
                                     .page_bytes = extent.is_paged ? extent.page_bytes : 0}};
+    const uint64_t memory = extent.is_paged ? mscc_memory_of_page(extent.base, page) : 0;
     mscc_exports.being_exported = extent.base;
     mscc_unlock();
-    const mscc_status status = make_handle(&extent, page, &message.map.handle);
+    const mscc_status status = make_handle(&extent, memory, &message.map.handle);
     mscc_lock();
 
     mscc_comm *comm = mscc_comm_find(message.map.comm);

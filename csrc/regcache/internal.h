@@ -111,6 +111,7 @@ void mscc_imports_on_fork(void);
 /* Forgets a cudaMalloc allocation, and ends its export. Returns its device, or -1 if it has never
  * been in a call. */
 int mscc_allocations_forget(uint64_t base);
+uint64_t mscc_memory_of_page(uint64_t base, uint64_t index); /* one that is to be exported */
 void mscc_allocations_on_fork(void);
 
 /* ---- hooks.c --------------------------------------------------------------------------------- */

@@ -271,3 +271,17 @@ def test_memory_comes_back_through_the_nccl_layer(tmp_path):
     (program := tmp_path / "program.py").write_text(THROUGH_THE_LAYER)
     command = (sys.executable, *TORCHRUN, "--nproc-per-node=2", program)
     assert "came back: 1 GiB" in python("-m", "torch_mscc", "run", *command).stdout
+
+
+@pytest.mark.ranks(3, fresh=True)
+def test_pages_may_be_unmapped_while_they_are_being_exported(device):
+    use_allocator("expandable")
+    for step in range(150):
+        tensor = torch.ones(40 * MIB, device=device)
+        dist.all_reduce(tensor)
+        dist.all_reduce(tensor)  # has its pages exported, which takes some milliseconds
+        assert step % 10 or tensor[-1].item() == 9
+        del tensor
+        time.sleep(step % 7 * 0.0003)
+        torch.cuda.empty_cache()
+    eventually(lambda: mapped_bytes() == 0)

@@ -62,6 +62,20 @@ static mscc_status export_page(int device, uint64_t address, uint64_t bytes, msc
     return identity != 0 ? MSCC_OK : mscc_fail(MSCC_ERR_CUDA, "nothing is there");
 }
 
+/* Only the thread that allocates may look a page up by its address: another would race with it. */
+static _Thread_local bool maps_pages;
+static atomic_int retained_pages[SLOTS];
+
+static uint64_t retain_page(int device, uint64_t address) {
+    CHECK(device == 0 && maps_pages && gpu->owned[slot_of(address)] != 0);
+    retained_pages[slot_of(address)]++;
+    return address;
+}
+
+static void release_page(int device, uint64_t memory) {
+    CHECK(device == 0 && retained_pages[slot_of(memory)]-- > 0);
+}
+
 static mscc_status export_handle(int device, const mscc_allocation *allocation,
                                  mscc_handle *handle) {
     return export_page(device, allocation->base, allocation->bytes, handle);
@@ -149,8 +163,9 @@ static void use_fake_gpu(void) {
                                          .export_handle = export_handle,
                                          .import_handle = import_handle,
                                          .close_import = close_import};
-    static const mscc_cache_driver driver = {&whole,     find_range, export_page, reserve, map_page,
-                                             unmap_page, free_range, clear_slot,  is_idle, free_on};
+    static const mscc_cache_driver driver = {&whole,      find_range, retain_page, release_page,
+                                             export_page, reserve,    map_page,    unmap_page,
+                                             free_range,  clear_slot, is_idle,     free_on};
     if (gpu) return;
     gpu = mmap(NULL, sizeof *gpu, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(gpu != MAP_FAILED);
@@ -159,6 +174,7 @@ static void use_fake_gpu(void) {
 
 /* What an allocator does to the paged range. */
 static void grow(int first, int count) {
+    maps_pages = true;
     for (int i = first; i < first + count; i++) gpu->owned[SEGMENTS + i] = ++gpu->identities;
     mscc_note_memory(MSCC_PAGES_MAPPED, 0, page_at(first), (size_t)count * SPAN);
 }
@@ -166,4 +182,5 @@ static void grow(int first, int count) {
 static void shrink(int first, int count) {
     for (int i = first; i < first + count; i++) gpu->owned[SEGMENTS + i] = 0;
     mscc_note_memory(MSCC_PAGES_UNMAPPED, 0, page_at(first), (size_t)count * SPAN);
+    for (int i = first; i < first + count; i++) CHECK(retained_pages[SEGMENTS + i] == 0);
 }

@@ -337,6 +337,8 @@ static void free_on(int device, mscc_free_function *function, void *data) {
 static const mscc_cache_driver driver = {
     .whole = &mscc_cuda_ipc,
     .find_range = mscc_pages_find_range,
+    .retain_page = mscc_pages_retain,
+    .release_page = mscc_pages_release,
     .export_page = mscc_pages_export,
     .reserve = mscc_pages_reserve,
     .map_page = mscc_pages_map,

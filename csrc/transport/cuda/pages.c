@@ -25,28 +25,38 @@ bool mscc_pages_find_range(int device, uint64_t address, mscc_allocation *range,
     return found && mapped != 0;
 }
 
-/* Where the machine has an NVLink fabric, torch makes its pages for that kind of handle alone. */
-static mscc_status export_page(uint64_t address, uint64_t bytes, mscc_handle *handle) {
+uint64_t mscc_pages_retain(int device, uint64_t address) {
     CUmemGenericAllocationHandle memory = 0;
-    MSCC_TRY(MSCC_CU(MemRetainAllocationHandle, &memory, (void *)address));
-    int descriptor = -1;
-    mscc_status status = MSCC_CU(MemExportToShareableHandle, &descriptor, memory,
-                                 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-    if (status == MSCC_OK) {
-        fcntl(descriptor, F_SETFD, FD_CLOEXEC);
-        handle->bytes = bytes;
-        handle->descriptor = descriptor;
-    } else if (mscc_cu.MemExportToShareableHandle(handle->opaque, memory, FABRIC, 0) ==
-               CUDA_SUCCESS) {
-        status = MSCC_OK;
-    }
-    mscc_cu.MemRelease(memory);
-    return status;
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return 0;
+    const CUresult result = mscc_cu.MemRetainAllocationHandle(&memory, (void *)address);
+    mscc_gpu_leave(&guard);
+    return result == CUDA_SUCCESS ? memory : 0;
 }
 
-mscc_status mscc_pages_export(int device, uint64_t address, uint64_t bytes, mscc_handle *handle) {
-    *handle = (mscc_handle){.base = address, .device = device, .descriptor = -1};
-    MSCC_RETURN_ON_GPU(device, guard, export_page(address, bytes, handle));
+void mscc_pages_release(int device, uint64_t memory) {
+    mscc_device_guard guard;
+    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return;
+    mscc_cu.MemRelease(memory);
+    mscc_gpu_leave(&guard);
+}
+
+/* Where the machine has an NVLink fabric, torch makes its pages for that kind of handle alone. */
+static mscc_status export_page(uint64_t memory, uint64_t bytes, mscc_handle *handle) {
+    int descriptor = -1;
+    const mscc_status status = MSCC_CU(MemExportToShareableHandle, &descriptor, memory,
+                                       CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    if (status != MSCC_OK)
+        return MSCC_CU(MemExportToShareableHandle, handle->opaque, memory, FABRIC, 0);
+    fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+    handle->bytes = bytes;
+    handle->descriptor = descriptor;
+    return MSCC_OK;
+}
+
+mscc_status mscc_pages_export(int device, uint64_t memory, uint64_t bytes, mscc_handle *handle) {
+    *handle = (mscc_handle){.device = device, .descriptor = -1};
+    MSCC_RETURN_ON_GPU(device, guard, export_page(memory, bytes, handle));
 }
 
 mscc_status mscc_pages_reserve(int device, uint64_t bytes, uint64_t *address) {
