@@ -1,5 +1,6 @@
 """The cases, the targets and the options of `python -m benchmarks`."""
 
+import os
 import runpy
 
 import pytest
@@ -8,7 +9,7 @@ import torch.distributed as dist
 
 from benchmarks import cases, report, results, targets, usage
 from torch_mscc import _launch
-from torch_mscc._bench import contenders, symmetric
+from torch_mscc._bench import contenders, cores, symmetric
 
 
 def saved(folder, part, size, times):
@@ -79,6 +80,17 @@ def test_calls_on_changing_tensors_take_each_in_turn_and_the_checked_one_first()
     case.reset(method.buffers)
     method.call()
     assert case.is_right(method.buffers)
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_a_rank_keeps_one_core_but_gloos_threads_get_all():
+    every = os.sched_getaffinity(0)
+    cores.take_one(dist.get_rank(), len(every))
+    earlier = set(os.listdir("/proc/self/task"))
+    contenders.gloo()
+    added = set(os.listdir("/proc/self/task")) - earlier
+    assert added and all(os.sched_getaffinity(int(thread)) == every for thread in added)
+    assert len(os.sched_getaffinity(0)) == 1
 
 
 def test_the_grids_of_torchs_symmetric_kernels_are_known():

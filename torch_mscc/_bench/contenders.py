@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from torch_mscc._bench import cores
 from torch_mscc._bench.agreement import Unable
 from torch_mscc._bench.operations import Buffers, Case
 
@@ -81,4 +82,6 @@ def tuned(table: Path) -> Group:
 
 
 def gloo() -> Group:
-    return Group("gloo", "gloo", new_group("gloo"))
+    """Each call passes through two more threads, which take milliseconds to share one core."""
+    with cores.for_helper_threads():
+        return Group("gloo", "gloo", new_group("gloo"))

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
+
+_before_taking_one: set[int] = set()
 
 
 def spread() -> list[int]:
@@ -25,4 +27,16 @@ def confine(cpus: Collection[int]) -> None:
 def take_one(rank: int, world: int) -> None:
     """With fewer CPUs than ranks, the scheduler keeps its freedom."""
     if len(cpus := spread()) >= world:
+        _before_taking_one.update(cpus)
         confine([cpus[rank]])
+
+
+@contextlib.contextmanager
+def for_helper_threads() -> Iterator[None]:
+    """Threads that start meanwhile may run on any core, as they would in a real job."""
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, _before_taking_one or own)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
