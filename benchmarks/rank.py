@@ -20,7 +20,7 @@ import torch.distributed as dist
 from benchmarks import cases, flashinfer, usage
 from benchmarks.results import Log
 from torch_mscc import _launch, ext
-from torch_mscc._bench import command, contenders, cores, gpu
+from torch_mscc._bench import command, contenders, cores
 from torch_mscc._bench.agreement import largest
 from torch_mscc._bench.contenders import OURS, Contender, Group
 from torch_mscc._bench.named import Named
@@ -190,10 +190,6 @@ class Rank:
         gc.collect()  # never by itself: within a capture, it could destroy another graph
         if self.job.on_gpu and (end_to_end or task.size >= RELEASE_FROM):
             torch.cuda.empty_cache()
-        if task.part == "all_reduce" and task.size == cases.GPU_SIZES[-1]:
-            rate = gpu.copy_rate()
-            if self.log:
-                self.log.add("setup", copy_gbps=round(rate))
 
     def run(self) -> None:
         for part, tasks in itertools.groupby(self.job.tasks, lambda task: task.part):

@@ -105,8 +105,8 @@ def _name(original: Callable[..., str], group: dist.ProcessGroup) -> str:
 
 def _sequence_number(original: Callable[..., int], group: dist.ProcessGroup) -> int:
     """Earlier releases of torch ask only backends of their own."""
-    for backend in backends_of(group) if group._get_backend_name() == "custom" else ():
-        return int(backend._get_sequence_number_for_group())
+    if group._get_backend_name() == "custom" and (ours := backends_of(group)):
+        return int(ours[0]._get_sequence_number_for_group())
     return original(group)
 
 
