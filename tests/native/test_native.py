@@ -131,4 +131,5 @@ def test_an_imported_function_is_redirected_however_it_is_bound(tmp_path, bindin
         "-ldl",
     ]
     program = native_build.description.make(tmp_path / "redirect", [], command)
-    assert native_build.run(program).stdout == "passed\n"
+    done = native_build.run(program)
+    assert done.stdout == "passed\n", done.stderr

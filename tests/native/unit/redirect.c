@@ -1,5 +1,6 @@
 /* Redirects this program's own calls of a function of the C library. */
 #include <dlfcn.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/imported_symbols.h"
@@ -17,8 +18,9 @@ int main(void) {
         OK(mscc_redirect_import(NULL, "getpgrp", (void *)hook, &original));
         CHECK(getpgrp() == real() + 1 && getpgrp() == real() + 1);
     }
-    CHECK(mscc_redirect_import(NULL, "getsid", (void *)hook, &original) == MSCC_ERR_UNSUPPORTED);
-    CHECK(getsid(0) > 0); /* it is imported, but the hook has another to pass calls on to */
+    /* This one is imported, but the hook has another to pass calls on to. */
+    CHECK(mscc_redirect_import(NULL, "getpid", (void *)hook, &original) == MSCC_ERR_UNSUPPORTED);
+    CHECK(getpid() == syscall(SYS_getpid));
     CHECK(mscc_redirect_import(NULL, "absent", (void *)hook, &original) == MSCC_ERR_UNSUPPORTED);
     CHECK(mscc_redirect_import("libabsent.so", "f", (void *)hook, &original) == MSCC_ERR_ARGUMENT);
     puts("passed");
