@@ -30,29 +30,28 @@ int mscc_gpu_holding(const void *data, size_t *room) {
 }
 
 void mscc_gpu_drain(int device) {
-    mscc_device_guard guard;
-    if (device == MSCC_CPU || mscc_gpu_enter(device, &guard) != MSCC_OK) return;
-    mscc_cu.CtxSynchronize();
-    mscc_gpu_leave(&guard);
+    if (device == MSCC_CPU) return;
+    MSCC_GUARD(guard, device);
+    if (guard.gpu) mscc_cu.CtxSynchronize();
 }
 
 mscc_status mscc_copier_open(mscc_copier *copier, int device) {
     copier->device = device;
-    MSCC_RETURN_ON_GPU(device, guard,
-                       mscc_pool_take_stream(guard.gpu, true, (CUstream *)&copier->stream));
+    MSCC_TRY_GUARD(guard, device);
+    return mscc_pool_take_stream(guard.gpu, true, (CUstream *)&copier->stream);
 }
 
 mscc_status mscc_copier_start(mscc_copier *copier, void *to, const void *from, size_t bytes) {
     copier->busy = true;
-    MSCC_RETURN_ON_GPU(
-        copier->device, guard,
-        MSCC_CU(MemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, copier->stream));
+    MSCC_TRY_GUARD(guard, copier->device);
+    return mscc_copy_on_stream(to, from, bytes, copier->stream);
 }
 
 mscc_status mscc_copier_finish(mscc_copier *copier) {
     if (!copier->busy) return MSCC_OK;
     copier->busy = false;
-    MSCC_RETURN_ON_GPU(copier->device, guard, MSCC_CU(StreamSynchronize, copier->stream));
+    MSCC_TRY_GUARD(guard, copier->device);
+    return MSCC_CU(StreamSynchronize, copier->stream);
 }
 
 void mscc_copier_close(mscc_copier *copier) {
@@ -62,21 +61,18 @@ void mscc_copier_close(mscc_copier *copier) {
 
 /* ---- Kernels --------------------------------------------------------------------------------- */
 
-static mscc_status load(const void *image, const char *name, CUfunction *kernel) {
+mscc_status mscc_kernel_load(int device, const void *image, const char *name, void **kernel) {
+    if (!image || !name || !kernel) return mscc_fail_null("image, name or kernel");
+    MSCC_TRY_GUARD(guard, device);
     CUmodule module = NULL;
     int blocks = 0;
     MSCC_TRY(MSCC_CU(ModuleLoadData, &module, image));
-    if (mscc_cu.ModuleGetFunction(kernel, module, name) != CUDA_SUCCESS) {
+    if (mscc_cu.ModuleGetFunction((CUfunction *)kernel, module, name) != CUDA_SUCCESS) {
         return mscc_fail(MSCC_ERR_ARGUMENT, "there is no kernel %s; begin it with MSCC_GLOBAL",
                          name);
     }
     /* Asking makes a lazy driver load the function. */
     return MSCC_CU(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks, *kernel, 1, 0);
-}
-
-mscc_status mscc_kernel_load(int device, const void *image, const char *name, void **kernel) {
-    if (!image || !name || !kernel) return mscc_fail_null("image, name or kernel");
-    MSCC_RETURN_ON_GPU(device, guard, load(image, name, (CUfunction *)kernel));
 }
 
 mscc_status mscc_kernel_launch(void *kernel, const mscc_launch_options *given, void **arguments) {
@@ -87,6 +83,6 @@ mscc_status mscc_kernel_launch(void *kernel, const mscc_launch_options *given, v
                                 .threads = options.threads,
                                 .stream = options.stream,
                                 .overlap = options.overlap != 0};
-    MSCC_RETURN_ON_GPU(options.device, guard,
-                       mscc_launch_foreign(kernel, launch, options.shared_bytes, arguments));
+    MSCC_TRY_GUARD(guard, options.device);
+    return mscc_launch_foreign(kernel, launch, options.shared_bytes, arguments);
 }

@@ -27,15 +27,13 @@ static mscc_status find_local_ranks(mscc_comm *comm, const int *ranks, int count
 /* With `made`, goes on to bind. */
 static mscc_status check_and_bind(mscc_local_group group, int device, void *data, size_t bytes,
                                   mscc_multicast *made) {
-    mscc_device_guard guard;
     mscc_multicast trial = {0};
     if (device == MSCC_CPU) return mscc_fail(MSCC_ERR_UNSUPPORTED, "multicast needs a GPU");
-    MSCC_TRY(mscc_gpu_enter(device, &guard));
+    MSCC_TRY_GUARD(guard, device);
     group.gpu = guard.gpu;
     mscc_status status = mscc_multicast_open(&group, MSCC_MAX_RANKS * MSCC_VECTOR, &trial);
     mscc_multicast_release(&trial);
     if (status == MSCC_OK && made) status = mscc_multicast_bind(&group, data, bytes, made);
-    mscc_gpu_leave(&guard);
     return status;
 }
 

@@ -72,7 +72,7 @@ static mscc_status create(mscc_comm *comm, const mscc_gpu *gpu) {
     return MSCC_OK;
 }
 
-static mscc_status get_engine(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_engine **engine) {
+mscc_status mscc_cuda_engine_of(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_engine **engine) {
     if (!comm->cuda) {
         pthread_mutex_lock(&lock);
         const mscc_status status = comm->cuda ? MSCC_OK : create(comm, gpu);
@@ -86,20 +86,11 @@ static mscc_status get_engine(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_en
                      gpu->ordinal, mscc_own_global_rank(comm), (*engine)->device);
 }
 
-mscc_status mscc_cuda_enter(mscc_comm *comm, int64_t device, mscc_device_guard *guard,
-                            mscc_cuda_engine **engine) {
-    MSCC_TRY(mscc_gpu_enter(device, guard));
-    const mscc_status status = get_engine(comm, guard->gpu, engine);
-    if (status != MSCC_OK) mscc_gpu_leave(guard);
-    return status;
-}
-
 mscc_status mscc_comm_stream(mscc_comm *comm, int device, void **stream) {
     if (!comm || !stream) return mscc_fail(MSCC_ERR_ARGUMENT, "comm or stream is NULL");
-    mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
-    MSCC_TRY(mscc_cuda_enter(comm, device, &guard, &engine));
-    mscc_gpu_leave(&guard);
+    MSCC_TRY_GUARD(guard, device);
+    MSCC_TRY(mscc_cuda_engine_of(comm, guard.gpu, &engine));
     *stream = engine->stream;
     return MSCC_OK;
 }
@@ -113,13 +104,12 @@ mscc_hardware mscc_cuda_hardware(const mscc_comm *comm, uint32_t *blocks) {
 }
 
 static bool is_idle(const mscc_cuda_engine *engine) {
-    mscc_device_guard guard;
-    if (mscc_gpu_enter(engine->device, &guard) != MSCC_OK) return true;
+    MSCC_GUARD(guard, engine->device);
+    if (!guard.gpu) return true;
     bool idle = mscc_order_is_idle(&engine->order);
     MSCC_FOR_P2P_LINKS (channel, engine) {
         idle = idle && (!channel->ready || mscc_order_is_idle(&channel->order));
     }
-    mscc_gpu_leave(&guard);
     return idle;
 }
 
@@ -134,11 +124,8 @@ bool mscc_cuda_has_pending(const mscc_comm *comm, int kind, int peer) {
     const mscc_cuda_p2p_link *channel =
         kind == MSCC_COLLECTIVES ? NULL : engine->channel_of[2 * peer + kind];
     if (kind != MSCC_COLLECTIVES && !(channel && channel->ready)) return false;
-    mscc_device_guard guard;
-    if (mscc_gpu_enter(engine->device, &guard) != MSCC_OK) return false;
-    const bool idle = mscc_order_is_idle(channel ? &channel->order : &engine->order);
-    mscc_gpu_leave(&guard);
-    return !idle;
+    MSCC_GUARD(guard, engine->device);
+    return guard.gpu && !mscc_order_is_idle(channel ? &channel->order : &engine->order);
 }
 
 static bool is_in_graphs(const mscc_cuda_engine *engine) {
@@ -150,11 +137,9 @@ static bool is_in_graphs(const mscc_cuda_engine *engine) {
 /* Without MSCC_ORDER_GRAPHS no event follows a replay, so only the whole device can be waited for.
  */
 static void await_unordered_replays(const mscc_cuda_engine *engine) {
-    mscc_device_guard guard;
     if (engine->order.across_graphs || !is_in_graphs(engine)) return;
-    if (mscc_gpu_enter(engine->device, &guard) != MSCC_OK) return;
-    mscc_cu.CtxSynchronize();
-    mscc_gpu_leave(&guard);
+    MSCC_GUARD(guard, engine->device);
+    if (guard.gpu) mscc_cu.CtxSynchronize();
 }
 
 bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline) {
@@ -171,13 +156,10 @@ bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline) {
 static mscc_status add_counts(const mscc_cuda_engine *engine, uint64_t total[MSCC_ALGOS]) {
     if (!engine->ready) return MSCC_OK;
     uint64_t calls[MSCC_ALGOS];
-    mscc_device_guard guard;
-    MSCC_TRY(mscc_gpu_enter(engine->device, &guard));
-    const mscc_status status =
-        mscc_gpu_copy(guard.gpu, calls, engine->context.state->calls, sizeof calls);
-    mscc_gpu_leave(&guard);
-    if (status == MSCC_OK) mscc_add_calls(total, calls);
-    return status;
+    MSCC_TRY_GUARD(guard, engine->device);
+    MSCC_TRY(mscc_gpu_copy(guard.gpu, calls, engine->context.state->calls, sizeof calls));
+    mscc_add_calls(total, calls);
+    return MSCC_OK;
 }
 
 static bool release_waits(const mscc_cuda_engine *engine) {
@@ -195,12 +177,10 @@ static bool release_waits(const mscc_cuda_engine *engine) {
  * wait. */
 static void close_to_graphs(const mscc_comm *comm, mscc_cuda_engine *engine) {
     const uint64_t destroyed = MSCC_DESTROYED;
-    mscc_device_guard guard;
-    if (mscc_gpu_enter(engine->device, &guard) != MSCC_OK) return;
-    if (engine->ready && comm->status == MSCC_OK) {
+    MSCC_GUARD(guard, engine->device);
+    if (guard.gpu && engine->ready && comm->status == MSCC_OK) {
         mscc_gpu_copy(guard.gpu, &engine->context.state->failed, &destroyed, sizeof destroyed);
     }
-    mscc_gpu_leave(&guard);
 }
 
 /* Calls that are still queued belong to a failure that the program has been told of. */
@@ -223,22 +203,15 @@ void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle) {
     pthread_mutex_unlock(&lock);
 }
 
-static mscc_status write_seal(const mscc_gpu *gpu, mscc_state *state) {
+/* Makes all replays from now on keep away from the scratch, whether or not the group had failed. */
+static mscc_status seal(const mscc_cuda_engine *engine) {
+    MSCC_TRY_GUARD(guard, engine->device);
+    mscc_state *state = engine->context.state;
     uint64_t failed = 0;
-    MSCC_TRY(mscc_gpu_copy(gpu, &failed, &state->failed, sizeof failed));
+    MSCC_TRY(mscc_gpu_copy(guard.gpu, &failed, &state->failed, sizeof failed));
     if (failed == 0)
-        MSCC_TRY(mscc_gpu_copy(gpu, &state->failed, &(uint64_t){MSCC_FAILED}, sizeof failed));
-    return mscc_gpu_copy(gpu, &state->sealed, &(uint32_t){1}, sizeof state->sealed);
-}
-
-/* Makes all replays from now on keep away from the scratch, whether or not the group had failed.
- * For an idle engine; false if that did not work, or it is idle no more. */
-static bool seal(const mscc_cuda_engine *engine) {
-    mscc_device_guard guard;
-    if (mscc_gpu_enter(engine->device, &guard) != MSCC_OK) return false;
-    const mscc_status status = write_seal(guard.gpu, engine->context.state);
-    mscc_gpu_leave(&guard);
-    return status == MSCC_OK && is_idle(engine);
+        MSCC_TRY(mscc_gpu_copy(guard.gpu, &state->failed, &(uint64_t){MSCC_FAILED}, sizeof failed));
+    return mscc_gpu_copy(guard.gpu, &state->sealed, &(uint32_t){1}, sizeof state->sealed);
 }
 
 /* An unseen graph may be replayed at any later time, so its engine's state, status block and events
@@ -267,7 +240,7 @@ void mscc_cuda_settle(void) {
     for (mscc_cuda_engine **at = &engines, *engine; (engine = *at);) {
         if (!engine->orphaned || is_in_graphs(engine) ||
             !(release_waits(engine) ? all_idle : is_idle(engine)) ||
-            (engine->in_unseen_graphs && !seal(engine))) {
+            (engine->in_unseen_graphs && (seal(engine) != MSCC_OK || !is_idle(engine)))) {
             at = &engine->next;
             continue;
         }
@@ -319,19 +292,16 @@ static bool device_is_idle(int device) {
 }
 
 static void clear_slot(int device, mscc_mapping slot[MSCC_MAX_RANKS]) {
-    mscc_device_guard guard;
-    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return;
+    MSCC_GUARD(guard, device);
+    if (!guard.gpu) return;
     mscc_cu.MemsetD2D32Async((CUdeviceptr)&slot->ref, sizeof *slot, 0, 1, MSCC_MAX_RANKS,
                              guard.gpu->stream);
     mscc_cu.StreamSynchronize(guard.gpu->stream);
-    mscc_gpu_leave(&guard);
 }
 
 static void free_on(int device, mscc_free_function *function, void *data) {
-    mscc_device_guard guard;
-    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return;
-    function(data);
-    mscc_gpu_leave(&guard);
+    MSCC_GUARD(guard, device);
+    if (guard.gpu) function(data);
 }
 
 static const mscc_cache_driver driver = {

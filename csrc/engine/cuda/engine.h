@@ -84,9 +84,8 @@ static inline mscc_launch mscc_launch_of(const mscc_comm *comm, mscc_kernel kern
                          0};
 }
 
-/* mscc_gpu_enter, with the communicator's engine, which is made on `device` if there is none. */
-mscc_status mscc_cuda_enter(mscc_comm *comm, int64_t device, mscc_device_guard *guard,
-                            mscc_cuda_engine **engine);
+/* Makes the communicator's engine on `gpu` if there is none. Under a device guard. */
+mscc_status mscc_cuda_engine_of(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_engine **engine);
 
 /* Makes the scratch for collectives, together with all peers. Under a device guard. */
 mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);

@@ -184,9 +184,9 @@ static mscc_status submit(queue *to, const mscc_gpu *gpu, const mscc_request *re
 
 mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request,
                                     const mscc_call_options *options) {
-    mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
-    MSCC_TRY(mscc_cuda_enter(comm, options->device, &guard, &engine));
+    MSCC_TRY_GUARD(guard, options->device);
+    MSCC_TRY(mscc_cuda_engine_of(comm, guard.gpu, &engine));
     mscc_nvtx_push(request->function ? "copy" : mscc_operation_of(request->operation)->name);
     pthread_mutex_lock(&engine->lock);
     queue to = {comm,
@@ -197,19 +197,17 @@ mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request
     const mscc_status status = submit(&to, guard.gpu, request);
     pthread_mutex_unlock(&engine->lock);
     mscc_nvtx_pop();
-    mscc_gpu_leave(&guard);
     return status;
 }
 
 mscc_status mscc_comm_prepare(mscc_comm *comm, int device) {
-    mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
     MSCC_TRY(mscc_comm_check(comm));
-    MSCC_TRY(mscc_cuda_enter(comm, device, &guard, &engine));
+    MSCC_TRY_GUARD(guard, device);
+    MSCC_TRY(mscc_cuda_engine_of(comm, guard.gpu, &engine));
     pthread_mutex_lock(&engine->lock);
     mscc_status status = get_ready(comm, engine, guard.gpu);
     if (status != MSCC_OK) status = mscc_watchdog_fail_here(comm, status);
     pthread_mutex_unlock(&engine->lock);
-    mscc_gpu_leave(&guard);
     return status;
 }

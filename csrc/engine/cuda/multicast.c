@@ -128,14 +128,14 @@ mscc_status mscc_multicast_bind(const mscc_local_group *group, void *data, size_
 }
 
 void mscc_multicast_release(mscc_multicast *made) {
-    mscc_device_guard guard;
-    if (!made->holds_heap || mscc_gpu_enter(made->device, &guard) != MSCC_OK) return;
+    if (!made->holds_heap) return;
+    MSCC_GUARD(guard, made->device);
+    if (!guard.gpu) return;
     const CUdeviceptr base = (CUdeviceptr)made->channel.multicast;
     if (made->is_mapped) mscc_cu.MemUnmap(base, made->bytes);
     if (base != 0) mscc_cu.MemAddressFree(base, made->bytes);
     if (made->is_bound) mscc_cu.MulticastUnbind(made->object, guard.gpu->device, 0, made->bytes);
     if (made->object != 0) mscc_cu.MemRelease(made->object);
-    mscc_gpu_leave(&guard);
     mscc_heap_drop(made->channel.local.data);
     *made = (mscc_multicast){0};
 }

@@ -211,9 +211,9 @@ static mscc_status submit(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_
 
 mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_checked_batch *batch,
                                        const mscc_call_options *options) {
-    mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
-    MSCC_TRY(mscc_cuda_enter(comm, options->device, &guard, &engine));
+    MSCC_TRY_GUARD(guard, options->device);
+    MSCC_TRY(mscc_cuda_engine_of(comm, guard.gpu, &engine));
     mscc_nvtx_push(batch->count != 1                          ? "batch"
                    : batch->transfers->direction == MSCC_SEND ? "send"
                                                               : "recv");
@@ -226,7 +226,6 @@ mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_checked_batch
         status = mscc_watchdog_fail_here(comm, status);
     pthread_mutex_unlock(&engine->transfers_lock);
     mscc_nvtx_pop();
-    mscc_gpu_leave(&guard);
     return status;
 }
 
@@ -259,9 +258,9 @@ mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
                                       mscc_direction direction, void **stream) {
     if (!comm || !stream) return mscc_fail(MSCC_ERR_ARGUMENT, "comm or stream is NULL");
     MSCC_TRY(mscc_check_transfer_peer(comm, direction, peer, MSCC_CUDA));
-    mscc_device_guard guard;
     mscc_cuda_engine *engine = NULL;
-    MSCC_TRY(mscc_cuda_enter(comm, device, &guard, &engine));
+    MSCC_TRY_GUARD(guard, device);
+    MSCC_TRY(mscc_cuda_engine_of(comm, guard.gpu, &engine));
     mscc_cuda_p2p_link *channel = NULL;
     pthread_mutex_lock(&engine->transfers_lock);
     mscc_status status = mscc_cuda_find_channel(engine, direction, peer, &channel);
@@ -270,6 +269,5 @@ mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
     if (status == MSCC_OK) *stream = channel->stream;
     if (status != MSCC_OK) status = mscc_watchdog_fail_here(comm, status);
     pthread_mutex_unlock(&engine->transfers_lock);
-    mscc_gpu_leave(&guard);
     return status;
 }

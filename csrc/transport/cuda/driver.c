@@ -71,9 +71,10 @@ mscc_status mscc_current_device(int *device) {
 }
 
 static mscc_status begin_guard(const mscc_gpu *gpu, mscc_device_guard *guard) {
-    *guard = (mscc_device_guard){.gpu = gpu, .mode = CU_STREAM_CAPTURE_MODE_RELAXED};
     MSCC_TRY(MSCC_CU(CtxGetCurrent, &guard->context));
     if (guard->context != gpu->context) MSCC_TRY(MSCC_CU(CtxSetCurrent, gpu->context));
+    guard->gpu = gpu;
+    guard->mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     mscc_cu.ThreadExchangeStreamCaptureMode(&guard->mode);
     return MSCC_OK;
 }
@@ -91,7 +92,7 @@ static mscc_status open_gpu(int ordinal) {
     gpu->ordinal = ordinal;
     MSCC_TRY(MSCC_CU(DeviceGet, &gpu->device, ordinal));
     MSCC_TRY(MSCC_CU(DevicePrimaryCtxRetain, &gpu->context, gpu->device));
-    mscc_device_guard guard;
+    mscc_device_guard guard = {0};
     MSCC_TRY(begin_guard(gpu, &guard));
     const mscc_status status =
         MSCC_CU(StreamCreateWithPriority, &gpu->stream, CU_STREAM_NON_BLOCKING, 0);
@@ -100,21 +101,28 @@ static mscc_status open_gpu(int ordinal) {
     return status;
 }
 
-mscc_status mscc_gpu_enter(int64_t ordinal, mscc_device_guard *guard) {
+mscc_status mscc_gpu_open(int64_t ordinal, const mscc_gpu **gpu) {
     if (ordinal < 0 || ordinal >= MSCC_MAX_GPUS) {
         return mscc_fail(MSCC_ERR_ARGUMENT, "device is %lld, which is no CUDA ordinal",
                          (long long)ordinal);
     }
-    if (!opened[ordinal]) {
-        pthread_mutex_lock(&lock);
-        const mscc_status status = open_gpu((int)ordinal);
-        pthread_mutex_unlock(&lock);
-        MSCC_TRY(status);
-    }
-    return begin_guard(&gpus[ordinal], guard);
+    *gpu = &gpus[ordinal];
+    if (opened[ordinal]) return MSCC_OK;
+    pthread_mutex_lock(&lock);
+    const mscc_status status = open_gpu((int)ordinal);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+mscc_device_guard mscc_gpu_enter(int64_t ordinal) {
+    const mscc_gpu *gpu = NULL;
+    mscc_device_guard guard = {.status = mscc_gpu_open(ordinal, &gpu)};
+    if (guard.status == MSCC_OK) guard.status = begin_guard(gpu, &guard);
+    return guard;
 }
 
 void mscc_gpu_leave(mscc_device_guard *guard) {
+    if (!guard->gpu) return;
     mscc_cu.ThreadExchangeStreamCaptureMode(&guard->mode);
     if (guard->context != guard->gpu->context) mscc_cu.CtxSetCurrent(guard->context);
 }

@@ -27,7 +27,7 @@ typedef struct mscc_driver {
 #undef MSCC_NEWER_DRIVER
 } mscc_driver;
 
-/* Filled once any mscc_gpu_enter has succeeded. */
+/* Filled once any GPU has been opened. */
 extern mscc_driver mscc_cu;
 
 /* MSCC_OK, or a failure whose message names `function`. */
@@ -44,24 +44,25 @@ typedef struct mscc_gpu {
     CUstream stream;   /* private, for set-up and for reading counters */
 } mscc_gpu;
 
-/* From mscc_gpu_enter to mscc_gpu_leave, the thread has the GPU's context and is in relaxed capture
- * mode, so that nothing we do disturbs a capture. Guards may nest. */
+mscc_status mscc_gpu_open(int64_t ordinal, const mscc_gpu **gpu);
+
+/* Until the end of its block, the thread has the GPU's context and is in relaxed capture mode, so
+ * that nothing we do disturbs a capture. Guards may nest. */
 typedef struct mscc_device_guard {
-    const mscc_gpu *gpu;
+    mscc_status status;
+    const mscc_gpu *gpu; /* NULL if that is a failure */
     CUcontext context;
     CUstreamCaptureMode mode;
 } mscc_device_guard;
 
-mscc_status mscc_gpu_enter(int64_t ordinal, mscc_device_guard *guard);
+mscc_device_guard mscc_gpu_enter(int64_t ordinal);
 void mscc_gpu_leave(mscc_device_guard *guard);
 
-/* Evaluates `work` under a device guard, and returns its status. */
-#define MSCC_RETURN_ON_GPU(device, guard, work) \
-    mscc_device_guard guard;                    \
-    MSCC_TRY(mscc_gpu_enter(device, &(guard))); \
-    const mscc_status outcome = (work);         \
-    mscc_gpu_leave(&(guard));                   \
-    return outcome
+#define MSCC_GUARD(guard, device) \
+    __attribute__((cleanup(mscc_gpu_leave))) mscc_device_guard guard = mscc_gpu_enter(device)
+#define MSCC_TRY_GUARD(guard, device) \
+    MSCC_GUARD(guard, device);        \
+    MSCC_TRY((guard).status)
 
 /* Lets the GPU read and write what has been mapped there. */
 mscc_status mscc_gpu_grant_access(const mscc_gpu *gpu, CUdeviceptr address, size_t bytes);

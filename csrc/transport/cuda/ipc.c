@@ -26,11 +26,11 @@ static mscc_status round_to_granules(const mscc_gpu *gpu, size_t *bytes) {
 }
 
 static void ipc_release(mscc_segment *segment) {
-    mscc_device_guard guard;
-    if (!segment->base || mscc_gpu_enter(segment->device, &guard) != MSCC_OK) return;
+    if (!segment->base) return;
+    MSCC_GUARD(guard, segment->device);
+    if (!guard.gpu) return;
     mscc_cu.MemUnmap((CUdeviceptr)segment->base, segment->bytes);
     mscc_cu.MemAddressFree((CUdeviceptr)segment->base, segment->bytes);
-    mscc_gpu_leave(&guard);
     *segment = (mscc_segment){0};
 }
 
@@ -44,20 +44,21 @@ static mscc_status map(const mscc_gpu *gpu, CUmemGenericAllocationHandle memory,
     return mscc_gpu_grant_access(gpu, base, bytes);
 }
 
-static mscc_status create_on(const mscc_gpu *gpu, size_t bytes, mscc_segment *segment,
-                             int *descriptor) {
-    const CUmemAllocationProp properties = properties_for(gpu);
+static mscc_status ipc_create(int device, size_t bytes, mscc_segment *segment, int *descriptor) {
+    MSCC_TRY_GUARD(guard, device);
+    const CUmemAllocationProp properties = properties_for(guard.gpu);
     CUmemGenericAllocationHandle memory = 0;
-    MSCC_TRY(round_to_granules(gpu, &bytes));
+    MSCC_TRY(round_to_granules(guard.gpu, &bytes));
     MSCC_TRY(MSCC_CU(MemCreate, &memory, bytes, &properties, 0));
-    mscc_status status = map(gpu, memory, bytes, segment);
-    if (status == MSCC_OK) status = mscc_gpu_zero(gpu, segment->base, bytes);
+    mscc_status status = map(guard.gpu, memory, bytes, segment);
+    if (status == MSCC_OK) status = mscc_gpu_zero(guard.gpu, segment->base, bytes);
     if (status == MSCC_OK) {
         status = MSCC_CU(MemExportToShareableHandle, descriptor, memory,
                          CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
     }
     if (status == MSCC_OK) fcntl(*descriptor, F_SETFD, FD_CLOEXEC);
     mscc_cu.MemRelease(memory);
+    if (status != MSCC_OK) ipc_release(segment);
     return status;
 }
 
@@ -85,32 +86,15 @@ mscc_status mscc_cuda_create_for_nic(const mscc_gpu *gpu, size_t bytes, mscc_seg
     return MSCC_OK;
 }
 
-static mscc_status attach_on(const mscc_gpu *gpu, size_t bytes, int descriptor,
-                             mscc_segment *segment) {
+static mscc_status ipc_attach(int device, size_t bytes, int descriptor, mscc_segment *segment) {
+    MSCC_TRY_GUARD(guard, device);
     CUmemGenericAllocationHandle memory = 0;
-    MSCC_TRY(round_to_granules(gpu, &bytes));
+    MSCC_TRY(round_to_granules(guard.gpu, &bytes));
     MSCC_TRY(MSCC_CU(MemImportFromShareableHandle, &memory, (void *)(intptr_t)descriptor,
                      CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
-    const mscc_status status = map(gpu, memory, bytes, segment);
+    const mscc_status status = map(guard.gpu, memory, bytes, segment);
     mscc_cu.MemRelease(memory);
-    return status;
-}
-
-static mscc_status ipc_create(int device, size_t bytes, mscc_segment *segment, int *descriptor) {
-    mscc_device_guard guard;
-    MSCC_TRY(mscc_gpu_enter(device, &guard));
-    const mscc_status status = create_on(guard.gpu, bytes, segment, descriptor);
     if (status != MSCC_OK) ipc_release(segment);
-    mscc_gpu_leave(&guard);
-    return status;
-}
-
-static mscc_status ipc_attach(int device, size_t bytes, int descriptor, mscc_segment *segment) {
-    mscc_device_guard guard;
-    MSCC_TRY(mscc_gpu_enter(device, &guard));
-    const mscc_status status = attach_on(guard.gpu, bytes, descriptor, segment);
-    if (status != MSCC_OK) ipc_release(segment);
-    mscc_gpu_leave(&guard);
     return status;
 }
 
@@ -126,32 +110,25 @@ static bool ipc_identify(int device, uint64_t address, mscc_allocation *allocati
     int capable = 0, owner = -1;
     *allocation = (mscc_allocation){0};
     void *values[] = {&allocation->id, &allocation->base, &allocation->bytes, &capable, &owner};
-    mscc_device_guard guard;
-    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return false;
+    MSCC_GUARD(guard, device);
+    if (!guard.gpu) return false;
     const CUresult result = mscc_cu.PointerGetAttributes(MSCC_COUNT(names), names, values, address);
-    mscc_gpu_leave(&guard);
     return result == CUDA_SUCCESS && capable && owner == device && allocation->bytes != 0;
 }
 
 static mscc_status ipc_export(int device, const mscc_allocation *allocation, mscc_handle *handle) {
     if (mscc_heap_owns(allocation)) return mscc_heap_export(device, allocation, handle);
-    CUipcMemHandle ipc = {0};
-    _Static_assert(sizeof ipc == sizeof handle->opaque, "a handle holds one CUDA IPC handle");
-    mscc_device_guard guard;
-    MSCC_TRY(mscc_gpu_enter(device, &guard));
-    const mscc_status status = MSCC_CU(IpcGetMemHandle, &ipc, allocation->base);
-    mscc_gpu_leave(&guard);
+    _Static_assert(sizeof(CUipcMemHandle) == sizeof handle->opaque, "a handle holds one of CUDA's");
+    MSCC_TRY_GUARD(guard, device);
     *handle = (mscc_handle){.base = allocation->base, .device = device};
-    memcpy(handle->opaque, &ipc, sizeof ipc);
-    return status;
+    return MSCC_CU(IpcGetMemHandle, (CUipcMemHandle *)handle->opaque, allocation->base);
 }
 
-static mscc_status reach_own_gpu(const mscc_gpu *gpu, int64_t owner) {
-    if (owner == gpu->ordinal) return MSCC_OK;
-    mscc_device_guard guard;
-    MSCC_TRY(mscc_gpu_enter(owner, &guard));
-    mscc_gpu_leave(&guard);
-    const CUresult result = mscc_cu.CtxEnablePeerAccess(guard.gpu->context, 0);
+static mscc_status reach_own_gpu(const mscc_gpu *gpu, int64_t ordinal) {
+    if (ordinal == gpu->ordinal) return MSCC_OK;
+    const mscc_gpu *owner = NULL;
+    MSCC_TRY(mscc_gpu_open(ordinal, &owner));
+    const CUresult result = mscc_cu.CtxEnablePeerAccess(owner->context, 0);
     if (result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) return MSCC_OK;
     return mscc_cuda_status(result, "cuCtxEnablePeerAccess");
 }
@@ -162,21 +139,18 @@ static mscc_status ipc_import(int device, const mscc_handle *handle, bool same_p
     CUipcMemHandle ipc;
     memcpy(&ipc, handle->opaque, sizeof ipc);
     CUdeviceptr mapped = handle->base;
-    mscc_device_guard guard;
-    MSCC_TRY(mscc_gpu_enter(device, &guard));
+    MSCC_TRY_GUARD(guard, device);
     const mscc_status status =
         same_process ? reach_own_gpu(guard.gpu, handle->device)
                      : MSCC_CU(IpcOpenMemHandle, &mapped, ipc, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-    mscc_gpu_leave(&guard);
     *address = mapped;
     return status;
 }
 
 static void ipc_close_import(int device, uint64_t address) {
-    mscc_device_guard guard;
-    if (mscc_heap_close_import(address) || mscc_gpu_enter(device, &guard) != MSCC_OK) return;
-    mscc_cu.IpcCloseMemHandle(address);
-    mscc_gpu_leave(&guard);
+    if (mscc_heap_close_import(address)) return;
+    MSCC_GUARD(guard, device);
+    if (guard.gpu) mscc_cu.IpcCloseMemHandle(address);
 }
 
 const mscc_transport mscc_cuda_ipc = {

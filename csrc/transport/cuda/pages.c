@@ -15,34 +15,31 @@ bool mscc_pages_find_range(int device, uint64_t address, mscc_allocation *range,
     *range = (mscc_allocation){0};
     void *values[] = {&range->base, &range->bytes};
     size_t mapped = 0;
-    mscc_device_guard guard;
-    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return false;
+    MSCC_GUARD(guard, device);
     const bool found =
+        guard.gpu &&
         mscc_cu.PointerGetAttributes(MSCC_COUNT(names), names, values, address) == CUDA_SUCCESS &&
         mscc_cu.MemGetAddressRange(NULL, &mapped, address) == CUDA_SUCCESS;
-    mscc_gpu_leave(&guard);
     *page_bytes = mapped;
     return found && mapped != 0;
 }
 
 uint64_t mscc_pages_retain(int device, uint64_t address) {
     CUmemGenericAllocationHandle memory = 0;
-    mscc_device_guard guard;
-    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return 0;
-    const CUresult result = mscc_cu.MemRetainAllocationHandle(&memory, (void *)address);
-    mscc_gpu_leave(&guard);
-    return result == CUDA_SUCCESS ? memory : 0;
+    MSCC_GUARD(guard, device);
+    if (!guard.gpu) return 0;
+    return mscc_cu.MemRetainAllocationHandle(&memory, (void *)address) == CUDA_SUCCESS ? memory : 0;
 }
 
 void mscc_pages_release(int device, uint64_t memory) {
-    mscc_device_guard guard;
-    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return;
-    mscc_cu.MemRelease(memory);
-    mscc_gpu_leave(&guard);
+    MSCC_GUARD(guard, device);
+    if (guard.gpu) mscc_cu.MemRelease(memory);
 }
 
 /* Where the machine has an NVLink fabric, torch makes its pages for that kind of handle alone. */
-static mscc_status export_page(uint64_t memory, uint64_t bytes, mscc_handle *handle) {
+mscc_status mscc_pages_export(int device, uint64_t memory, uint64_t bytes, mscc_handle *handle) {
+    *handle = (mscc_handle){.device = device, .descriptor = -1};
+    MSCC_TRY_GUARD(guard, device);
     int descriptor = -1;
     const mscc_status status = MSCC_CU(MemExportToShareableHandle, &descriptor, memory,
                                        CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
@@ -54,14 +51,9 @@ static mscc_status export_page(uint64_t memory, uint64_t bytes, mscc_handle *han
     return MSCC_OK;
 }
 
-mscc_status mscc_pages_export(int device, uint64_t memory, uint64_t bytes, mscc_handle *handle) {
-    *handle = (mscc_handle){.device = device, .descriptor = -1};
-    MSCC_RETURN_ON_GPU(device, guard, export_page(memory, bytes, handle));
-}
-
 mscc_status mscc_pages_reserve(int device, uint64_t bytes, uint64_t *address) {
-    MSCC_RETURN_ON_GPU(device, guard,
-                       MSCC_CU(MemAddressReserve, (CUdeviceptr *)address, bytes, 0, 0, 0));
+    MSCC_TRY_GUARD(guard, device);
+    return MSCC_CU(MemAddressReserve, (CUdeviceptr *)address, bytes, 0, 0, 0);
 }
 
 static mscc_status import_page(const mscc_handle *handle, CUmemGenericAllocationHandle *memory) {
@@ -72,33 +64,25 @@ static mscc_status import_page(const mscc_handle *handle, CUmemGenericAllocation
 }
 
 /* From then on the mapping alone keeps the page allocated. */
-static mscc_status map_page(const mscc_gpu *gpu, uint64_t address, uint64_t bytes,
-                            const mscc_handle *handle) {
+mscc_status mscc_pages_map(int device, uint64_t address, uint64_t bytes,
+                           const mscc_handle *handle) {
+    MSCC_TRY_GUARD(guard, device);
     CUmemGenericAllocationHandle memory = 0;
     MSCC_TRY(import_page(handle, &memory));
     mscc_status status = MSCC_CU(MemMap, address, bytes, 0, memory, 0);
     mscc_cu.MemRelease(memory);
     MSCC_TRY(status);
-    status = mscc_gpu_grant_access(gpu, address, bytes);
+    status = mscc_gpu_grant_access(guard.gpu, address, bytes);
     if (status != MSCC_OK) mscc_cu.MemUnmap(address, bytes);
     return status;
 }
 
-mscc_status mscc_pages_map(int device, uint64_t address, uint64_t bytes,
-                           const mscc_handle *handle) {
-    MSCC_RETURN_ON_GPU(device, guard, map_page(guard.gpu, address, bytes, handle));
-}
-
 void mscc_pages_unmap(int device, uint64_t address, uint64_t bytes) {
-    mscc_device_guard guard;
-    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return;
-    mscc_cu.MemUnmap(address, bytes);
-    mscc_gpu_leave(&guard);
+    MSCC_GUARD(guard, device);
+    if (guard.gpu) mscc_cu.MemUnmap(address, bytes);
 }
 
 void mscc_pages_free_range(int device, uint64_t address, uint64_t bytes) {
-    mscc_device_guard guard;
-    if (mscc_gpu_enter(device, &guard) != MSCC_OK) return;
-    mscc_cu.MemAddressFree(address, bytes);
-    mscc_gpu_leave(&guard);
+    MSCC_GUARD(guard, device);
+    if (guard.gpu) mscc_cu.MemAddressFree(address, bytes);
 }

@@ -45,6 +45,8 @@ typedef struct mscc_transport {
     /* Whether `release` may wait for all work on the device. */
     bool release_waits;
 
+    /* The rest is for users' allocations, and is NULL in a transport that only makes scratch. */
+
     /* The allocation that holds `address`. False if there is none, or peers cannot map it. */
     bool (*identify)(int device, uint64_t address, mscc_allocation *allocation);
     mscc_status (*export_handle)(int device, const mscc_allocation *allocation,

@@ -24,12 +24,14 @@ static void *run_rank(void *argument) {
                                        .timeout_ms = 60000};
     mscc_comm *comm = NULL;
     void *buffer = NULL;
+    CUcontext users = current = (CUcontext)(intptr_t)GPUS;
     OK(mscc_comm_create(&options, &comm));
     OK(mscc_alloc(rank, BUFFER_BYTES, &buffer));
     scenario(comm, rank, buffer);
     pthread_barrier_wait(&barrier);
     mscc_comm_destroy(comm);
     OK(mscc_free(buffer));
+    CHECK(current == users && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
     return NULL;
 }
 

@@ -47,9 +47,11 @@ static struct range {
 } ranges[MOST_RANGES];
 static pthread_mutex_t ranges_lock = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local CUcontext current;
+static _Thread_local CUstreamCaptureMode capture_mode;
 
+/* In any other mode, a call could invalidate a capture on another of the user's threads. */
 static int own_gpu(void) {
-    CHECK(current != NULL);
+    CHECK(current != NULL && capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
     return (int)(intptr_t)current - 1;
 }
 
@@ -121,7 +123,15 @@ static CUresult CtxSetCurrent(CUcontext context) {
 }
 
 static CUresult CtxGetDevice(CUdevice *device) {
-    *device = own_gpu();
+    CHECK(current != NULL);
+    *device = (int)(intptr_t)current - 1;
+    return CUDA_SUCCESS;
+}
+
+static CUresult ThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    const CUstreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
     return CUDA_SUCCESS;
 }
 
@@ -548,6 +558,7 @@ static const struct {
     HAS(CtxGetCurrent),
     HAS(CtxSetCurrent),
     HAS(CtxGetDevice),
+    HAS(ThreadExchangeStreamCaptureMode),
     HAS(CtxGetStreamPriorityRange),
     HAS(MemAlloc),
     HAS(MemAllocAsync),
@@ -589,8 +600,7 @@ static const struct {
 };
 
 static const char does_nothing[] =
-    " Init CtxSynchronize CtxEnablePeerAccess "
-    "ThreadExchangeStreamCaptureMode StreamWaitEvent EventDestroy EventRecord ";
+    " Init CtxSynchronize CtxEnablePeerAccess StreamWaitEvent EventDestroy EventRecord ";
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
 void *__real_dlopen(const char *name, int flags);
