@@ -55,11 +55,15 @@ void mscc_sleep(int64_t nanoseconds) {
     nanosleep(&span, NULL);
 }
 
+struct timespec mscc_wall_clock_in(int64_t nanoseconds) {
+    return as_timespec(mscc_read_clock(CLOCK_REALTIME) + nanoseconds);
+}
+
 void mscc_wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, int64_t deadline) {
     /* Callers look at the monotonic clock again, so a short wait on the wall clock is as good. */
     const int64_t span = MSCC_MIN_OF(deadline - mscc_now(), 100 * MSCC_MS);
     if (span <= 0) return;
-    const struct timespec until = as_timespec(mscc_read_clock(CLOCK_REALTIME) + span);
+    const struct timespec until = mscc_wall_clock_in(span);
     pthread_cond_timedwait(condition, lock, &until);
 }
 

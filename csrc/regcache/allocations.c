@@ -46,6 +46,7 @@ typedef struct allocation {
 static struct {
     void *tree;
     uint64_t requests, hits, misses;
+    uint64_t ended_graph; /* for forget_graph, to which twalk passes no argument */
 } table;
 
 /* Counts the buffers by their addresses, so that freeing any other tensor needs no lock. */
@@ -138,11 +139,12 @@ static void on_buffer_registered(uint64_t base, uint64_t bytes) {
     if (added) added->is_long_lived = true;
 }
 
-static void forget_graph(const void *node, VISIT visit, void *graph) {
+static void forget_graph(const void *node, VISIT visit, int depth) {
+    (void)depth;
     allocation *known = *(allocation *const *)node;
     if (visit != leaf && visit != postorder) return;
     for (buffer **at = &known->buffers; *at; at = &(*at)->next) {
-        if ((*at)->graph != (uint64_t)graph) continue;
+        if ((*at)->graph != table.ended_graph) continue;
         remove_buffer(at);
         if (!is_needed(known)) mscc_export_end(known->export);
         return;
@@ -151,7 +153,8 @@ static void forget_graph(const void *node, VISIT visit, void *graph) {
 
 void mscc_cache_on_graph_end(void *graph) {
     mscc_lock();
-    twalk_r(table.tree, forget_graph, graph);
+    table.ended_graph = (uint64_t)graph;
+    twalk(table.tree, forget_graph);
     mscc_unlock();
 }
 

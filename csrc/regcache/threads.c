@@ -89,10 +89,10 @@ static void work_while_idle(int device) {
     }
 }
 
-static bool stop_launches(int64_t deadline) {
-    const struct timespec until = {deadline / (1000 * MSCC_MS), deadline % (1000 * MSCC_MS)};
+static bool stop_launches(void) {
+    const struct timespec until = mscc_wall_clock_in(LAUNCHES_END_WITHIN);
     mscc_unlock();
-    const bool stopped = pthread_rwlock_clockwrlock(&launches, CLOCK_MONOTONIC, &until) == 0;
+    const bool stopped = pthread_rwlock_timedwrlock(&launches, &until) == 0;
     mscc_lock();
     return stopped;
 }
@@ -106,7 +106,7 @@ static bool has_reason_to_hold(int64_t deadline) {
 
 /* Does what can be done, and holds launches back for the rest until `deadline`. */
 static void close_by(int64_t deadline) {
-    if (!stop_launches(mscc_now() + LAUNCHES_END_WITHIN)) return;
+    if (!stop_launches()) return;
     for (;; mscc_await_news(mscc_now() + POLL_IN_HOLD)) {
         FOR_DEVICES (device, devices_with_work()) work_while_idle((int)device);
         if (!has_reason_to_hold(deadline)) break;
