@@ -142,8 +142,10 @@ def _settings(problems: list[str]) -> Rows:
             continue
         yield name, value
         if name not in names:
-            nearest = difflib.get_close_matches(name.upper(), names, 1, 0)[0]
-            problems.append(f"{name} is not a setting: did you mean {nearest}?")
+            stems = [known.removeprefix("MSCC_") for known in names]
+            alike = difflib.get_close_matches(name.upper().removeprefix("MSCC_"), stems, 1)
+            advice = f"did you mean MSCC_{alike[0]}?" if alike else "see docs/settings.md"
+            problems.append(f"{name} is not a setting: {advice}")
             continue
         try:
             if _library.setting_value(name):

@@ -159,15 +159,19 @@ static void warn_of_unknown_names(void) {
         if (strncasecmp(*entry, "MSCC_", strlen("MSCC_")) != 0) continue;
         char name[64];
         snprintf(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
-        const char *nearest = rows[0].public.name;
-        for (size_t i = 1; i < MSCC_COUNT(rows); i++) {
+        if (row_named(name)) continue;
+        const char *nearest = NULL;
+        double least = 0.5; /* a name that differs in half its letters is no misspelling */
+        for (size_t i = 0; i < MSCC_COUNT(rows); i++) {
             const char *known = rows[i].public.name;
-            if (mscc_edit_distance(name, known) < mscc_edit_distance(name, nearest))
-                nearest = known;
+            const size_t letters = MSCC_MAX_OF(strlen(name), strlen(known)) - strlen("MSCC_");
+            const double unlike = mscc_edit_distance(name, known) / (double)letters;
+            if (unlike >= least) continue;
+            least = unlike;
+            nearest = known;
         }
-        if (strcmp(name, nearest) == 0) continue;
-        mscc_log(MSCC_LOG_WARNING, "%s is not a setting and is ignored; the nearest one is %s",
-                 name, nearest);
+        mscc_log(MSCC_LOG_WARNING, "%s is not a setting and is ignored; %s %s", name,
+                 nearest ? "the nearest one is" : "see", nearest ?: "docs/settings.md");
     }
 }
 

@@ -1,4 +1,5 @@
 import os
+import re
 
 import native_build
 import pytest
@@ -68,6 +69,14 @@ def test_a_misspelt_name_gets_one_warning_if_the_log_level_allows(level, warning
     output = python("-c", ONE_RANK, env={"MSCC_ALGORITM": "staged", "MSCC_LOG_LEVEL": level}).stdout
     warning = "MSCC_ALGORITM is not a setting and is ignored; the nearest one is MSCC_ALGORITHM"
     assert (output.count(warning), output.count("rank 0 has joined group")) == (warnings, notes)
+
+
+def test_a_setting_is_suggested_only_for_a_name_like_its_own():
+    typed = {"MSCC_BLOCKS": "MSCC_MAX_BLOCKS", "mscc_timeout_ms": "MSCC_TIMEOUT"}
+    typed |= dict.fromkeys(["MSCC_REPLAY_REPEATS", "MSCC_HOME", "MSCC_"], "docs/settings.md")
+    for command in (("-c", ONE_RANK), ("-m", "torch_mscc", "info")):
+        output = python(*command, env=dict.fromkeys(typed, "1")).stdout
+        assert dict(re.findall(r"(\w+) is not a setting.* ([\w/.]+)\??$", output, re.M)) == typed
 
 
 def test_the_reference_page_is_up_to_date():
