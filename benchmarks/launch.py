@@ -1,12 +1,9 @@
 """Runs a job in a set of processes, and what is left of it in new ones after a failure."""
 
-import multiprocessing
-import os
 import pickle
 import sys
 import tempfile
 import time
-from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
 from benchmarks import cases, rank
@@ -15,35 +12,6 @@ from benchmarks.results import Log
 from torch_mscc import _launch
 
 ATTEMPTS = 4
-GRACE_SECONDS = 3  # for ranks to end by themselves once one has failed
-FORK = multiprocessing.get_context("fork")
-
-
-def _forked_rank(orders: rank.Orders, number: int, ports: "SimpleQueue[int]") -> None:
-    if number == 0:  # not in the parent, which must have no threads when it forks again
-        store = _launch.host_store()
-        for _ in range(orders.job.ranks):
-            ports.put(store.port)
-    job = orders.job
-    os.environ.update(_launch.rank_environment(ports.get(), number, job.ranks, job.nodes))
-    rank.serve(orders)
-
-
-def _fork(orders: rank.Orders) -> None:
-    """Forking spares each rank the import of torch. Each has a watchdog, so each ends."""
-    ports: SimpleQueue[int] = FORK.SimpleQueue()
-    ranks = [
-        FORK.Process(target=_forked_rank, args=(orders, number, ports), daemon=True)
-        for number in range(orders.job.ranks)
-    ]
-    for process in ranks:
-        process.start()
-    while None in (codes := [process.exitcode for process in ranks]) and not any(codes):
-        time.sleep(0.02)
-    deadline = time.monotonic() + GRACE_SECONDS
-    for process in ranks:
-        process.join(max(deadline - time.monotonic(), 0))
-        process.kill()
 
 
 def _attempt(job: cases.Job, log: Log, patience: float, deadline: float) -> tuple[int, str]:
@@ -57,7 +25,7 @@ def _attempt(job: cases.Job, log: Log, patience: float, deadline: float) -> tupl
                 [sys.executable, "-m", "benchmarks.rank", str(file)], job.ranks
             )
         else:
-            _fork(orders)
+            _launch.fork_ranks(lambda: rank.serve(orders), job.ranks, job.nodes)
         index, _, kind = orders.trail.read_text().partition(" ")
     return int(index), kind.strip()
 

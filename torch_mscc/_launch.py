@@ -1,13 +1,18 @@
 """Starts ranks on this machine, with the environment that torchrun would give them."""
 
 import os
+import signal
+import socket
 import subprocess
+import sys
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
 MPIRUN_PORT = "TORCH_MSCC_MPIRUN_PORT"  # of the store, for ranks that run_under_mpirun starts
+GRACE_SECONDS = 5.0  # for ranks to end by themselves once one has failed
 
 
 def host_store() -> dist.TCPStore:
@@ -49,25 +54,75 @@ def rank_environment(store_port: int, rank: int, world: int, nodes: int = 1) -> 
     }
 
 
-def run_ranks(command: Sequence[str], world: int, nodes: int = 1) -> int:
-    """Returns 0, or 1 if a rank failed. The others then get a moment to end by themselves."""
-    store = host_store()
-    ranks = [
-        subprocess.Popen(command, env=rank_environment(store.port, r, world, nodes))
-        for r in range(world)
-    ]
+def _exit_codes(pids: list[int], grace: float) -> list[int]:
+    codes: dict[int, int] = {}
+
+    def running() -> list[int]:
+        for pid in {*pids} - {*codes}:
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                codes[pid] = os.waitstatus_to_exitcode(status)
+        return [pid for pid in pids if pid not in codes]
+
     try:
-        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
-            time.sleep(0.05)
+        while running() and not any(codes.values()):
+            time.sleep(0.02)
     finally:
-        deadline = time.monotonic() + 5
-        for rank in ranks:
-            try:
-                rank.wait(max(deadline - time.monotonic(), 0))
-            except subprocess.TimeoutExpired:
-                rank.kill()
-                rank.wait()
-    return int(any(codes))
+        deadline = time.monotonic() + grace
+        while left := running():
+            for pid in left if time.monotonic() > deadline else ():
+                os.kill(pid, signal.SIGKILL)
+            time.sleep(0.02)
+    return [codes[pid] for pid in pids]
+
+
+def run_ranks(command: Sequence[str], world: int, nodes: int = 1) -> int:
+    """Returns 0, or 1 if a rank failed."""
+    store = host_store()
+    pids = [
+        os.posix_spawnp(command[0], [*command], rank_environment(store.port, rank, world, nodes))
+        for rank in range(world)
+    ]
+    return int(any(_exit_codes(pids, GRACE_SECONDS)))
+
+
+def _fork_store() -> tuple[int, socket.socket]:
+    """A process that sends its store's port, and ends when the socket is closed. A store has a
+    thread, which a process that is going to fork must not have."""
+    ours, theirs = socket.socketpair()
+    if (pid := os.fork()) == 0:
+        try:
+            ours.close()
+            store = host_store()
+            theirs.send(b"%d" % store.port)
+            theirs.recv(1)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    theirs.close()
+    return pid, ours
+
+
+def fork_ranks(
+    serve: Callable[[], object], world: int, nodes: int = 1, grace: float = GRACE_SECONDS
+) -> list[int]:
+    """Spares each rank the import of torch, and returns their exit codes. When `serve` returns, a
+    rank ends as a program does, through its caller's `finally` clauses and its exit handlers."""
+    sys.stdout.flush()
+    store, connection = _fork_store()
+    port, pids = int(connection.recv(8)), []
+    for rank in range(world):
+        if (pid := os.fork()) == 0:
+            connection.close()
+            os.environ.update(rank_environment(port, rank, world, nodes))
+            serve()
+            sys.exit()
+        pids.append(pid)
+    with connection:
+        codes = _exit_codes(pids, grace)
+    os.waitpid(store, 0)
+    return codes
 
 
 def mpirun(world: int) -> list[str]:

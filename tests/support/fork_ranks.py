@@ -5,7 +5,7 @@ as a program does, with its exit handlers.
 """
 
 import importlib
-import os
+import math
 import runpy
 import sys
 from pathlib import Path
@@ -16,19 +16,10 @@ if __name__ == "__main__":
     _, ranks, modules, *sys.argv = sys.argv
     for module in modules.split(","):
         importlib.import_module(module)
-    reader, writer = os.pipe()
-    children = []
-    for rank in range(int(ranks)):
-        if (child := os.fork()) == 0:
-            port = int.from_bytes(os.read(reader, 2), "big")
-            os.environ.update(_launch.rank_environment(port, rank, int(ranks)))
-            sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
-            runpy.run_path(sys.argv[0], run_name="__main__")
-            sys.exit()
-        children.append(child)
-    store = _launch.host_store()  # it has a thread, so it must follow the forks
-    os.write(writer, store.port.to_bytes(2, "big") * len(children))
-    statuses = [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
+    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+    statuses = _launch.fork_ranks(
+        lambda: runpy.run_path(sys.argv[0], run_name="__main__"), int(ranks), grace=math.inf
+    )
     for rank, status in enumerate(statuses):
         if status != 0:
             print(f"rank {rank} ended with status {status}")
