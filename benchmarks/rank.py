@@ -209,17 +209,19 @@ class Rank:
 
 
 def serve(orders: Orders) -> NoReturn:
-    """Ends without taking its groups apart, which would cost seconds."""
-    warnings.filterwarnings("ignore", category=FutureWarning)
-    torch.set_num_threads(1)
-    gc.disable()
-    gc.freeze()
+    """Ends without taking its groups apart, which would cost seconds, and never returns into the
+    clean-up of the launcher that forked it."""
     try:
+        warnings.filterwarnings("ignore", category=FutureWarning)
+        torch.set_num_threads(1)
+        gc.disable()
+        gc.freeze()
         Rank(orders).run()
+        os._exit(0)
     except BaseException:
         traceback.print_exc(limit=-4)
+    finally:
         os._exit(1)
-    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Starts ranks on this machine, with the environment that torchrun would give them."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -55,6 +56,7 @@ def rank_environment(store_port: int, rank: int, world: int, nodes: int = 1) -> 
 
 
 def _exit_codes(pids: list[int], grace: float) -> list[int]:
+    """No rank outlives this, also if the launcher is interrupted or terminated."""
     codes: dict[int, int] = {}
 
     def running() -> list[int]:
@@ -64,14 +66,23 @@ def _exit_codes(pids: list[int], grace: float) -> list[int]:
                 codes[pid] = os.waitstatus_to_exitcode(status)
         return [pid for pid in pids if pid not in codes]
 
-    try:
-        while running() and not any(codes.values()):
-            time.sleep(0.02)
-    finally:
+    def allow_grace() -> None:
         deadline = time.monotonic() + grace
-        while left := running():
-            for pid in left if time.monotonic() > deadline else ():
-                os.kill(pid, signal.SIGKILL)
+        while running() and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def kill() -> None:
+        for pid in running():
+            os.kill(pid, signal.SIGKILL)
+        while running():
+            time.sleep(0.02)
+
+    with contextlib.ExitStack() as afterwards:
+        handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        afterwards.callback(signal.signal, signal.SIGTERM, handler)
+        afterwards.callback(kill)
+        afterwards.callback(allow_grace)
+        while running() and not any(codes.values()):
             time.sleep(0.02)
     return [codes[pid] for pid in pids]
 

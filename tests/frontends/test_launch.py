@@ -1,7 +1,12 @@
 """The launcher behind `bench`, `tune`, the benchmarks and these tests."""
 
+import os
+import signal
+import subprocess
 import sys
+import time
 
+import pytest
 from helpers import python
 
 from torch_mscc import _launch
@@ -40,3 +45,30 @@ def test_a_job_fails_if_any_rank_does(monkeypatch):
     monkeypatch.setattr(_launch, "GRACE_SECONDS", 0)
     assert _launch.run_ranks([sys.executable, "-c", "pass"], 2) == 0
     assert _launch.run_ranks(["sh", "-c", '[ "$RANK" = 0 ] && exec sleep 600'], 2) == 1
+
+
+STUCK = """
+import math, os, signal, time
+from torch_mscc import _launch
+
+def hang():
+    time.sleep(0.5)
+    os.write(1, b"%d\\n" % os.getpid())
+    time.sleep(600)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+_launch.fork_ranks(hang, 2, grace=math.inf)
+"""
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_launcher_that_is_stopped_twice_leaves_no_rank(stop):
+    with subprocess.Popen([sys.executable, "-c", STUCK], stdout=subprocess.PIPE) as launcher:
+        ranks = [int(launcher.stdout.readline()) for _ in range(2)]
+        for _ in range(2):
+            launcher.send_signal(stop)
+            time.sleep(1)
+    left = [pid for pid in ranks if os.path.exists(f"/proc/{pid}")]
+    for pid in left:
+        os.kill(pid, signal.SIGKILL)
+    assert not left
