@@ -143,7 +143,9 @@ def _settings(problems: list[str]) -> Rows:
         yield name, value
         if name not in names:
             stems = [known.removeprefix("MSCC_") for known in names]
-            alike = difflib.get_close_matches(name.upper().removeprefix("MSCC_"), stems, 1)
+            stem = name.upper().removeprefix("MSCC_")
+            alike = difflib.get_close_matches(stem, stems, 1)
+            alike += [known for known in stems if len(stem) >= 3 and stem in known]
             advice = f"did you mean MSCC_{alike[0]}?" if alike else "see docs/settings.md"
             problems.append(f"{name} is not a setting: {advice}")
             continue

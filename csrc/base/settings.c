@@ -154,6 +154,14 @@ static mscc_status read_one(const row *setting, const char *const *defaults, int
                      setting->public.accepts);
 }
 
+/* The share of two names' letters that differ, less one. A part of a name is a fair match too. */
+static double unlikeness(const char *name, const char *known) {
+    name += strlen("MSCC_"), known += strlen("MSCC_");
+    const size_t letters = MSCC_MAX_OF(strlen(name), strlen(known));
+    const double share = (mscc_edit_distance(name, known) - 1) / (double)letters;
+    return strlen(name) >= 3 && strcasestr(known, name) ? share / 2 : share;
+}
+
 static void warn_of_unknown_names(void) {
     for (char **entry = environ; entry && *entry; entry++) {
         if (strncasecmp(*entry, "MSCC_", strlen("MSCC_")) != 0) continue;
@@ -163,12 +171,9 @@ static void warn_of_unknown_names(void) {
         const char *nearest = NULL;
         double least = 0.5; /* a name that differs in half its letters is no misspelling */
         for (size_t i = 0; i < MSCC_COUNT(rows); i++) {
-            const char *known = rows[i].public.name;
-            const size_t letters = MSCC_MAX_OF(strlen(name), strlen(known)) - strlen("MSCC_");
-            const double unlike = mscc_edit_distance(name, known) / (double)letters;
-            if (unlike >= least) continue;
-            least = unlike;
-            nearest = known;
+            if (unlikeness(name, rows[i].public.name) >= least) continue;
+            nearest = rows[i].public.name;
+            least = unlikeness(name, nearest);
         }
         mscc_log(MSCC_LOG_WARNING, "%s is not a setting and is ignored; %s %s", name,
                  nearest ? "the nearest one is" : "see", nearest ?: "docs/settings.md");

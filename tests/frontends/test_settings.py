@@ -72,11 +72,14 @@ def test_a_misspelt_name_gets_one_warning_if_the_log_level_allows(level, warning
 
 
 def test_a_setting_is_suggested_only_for_a_name_like_its_own():
-    typed = {"MSCC_BLOCKS": "MSCC_MAX_BLOCKS", "mscc_timeout_ms": "MSCC_TIMEOUT"}
+    meant = {"BLOCKS": "MAX_BLOCKS", "timeout_ms": "TIMEOUT", "ALGO": "ALGORITHM", "NTE": "NET"}
+    meant |= {"CACHE": "CACHE_BYTES", "IFNAME": "SOCKET_IFNAME", "LOG": "LOG_LEVEL"}
+    typed = {f"MSCC_{stem}": f"MSCC_{known}" for stem, known in meant.items()}
     typed |= dict.fromkeys(["MSCC_REPLAY_REPEATS", "MSCC_HOME", "MSCC_"], "docs/settings.md")
-    for command in (("-c", ONE_RANK), ("-m", "torch_mscc", "info")):
-        output = python(*command, env=dict.fromkeys(typed, "1")).stdout
-        assert dict(re.findall(r"(\w+) is not a setting.* ([\w/.]+)\??$", output, re.M)) == typed
+    output = python("-m", "torch_mscc", "info", env=dict.fromkeys(typed, "1")).stdout
+    for said in (" and is ignored;", ":"):  # by the library, and by the command
+        found = re.findall(rf"(\w+) is not a setting{said}.* ([\w/.]+)\??$", output, re.M)
+        assert dict(found) == typed
 
 
 def test_the_reference_page_is_up_to_date():
