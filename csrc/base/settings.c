@@ -154,7 +154,7 @@ static mscc_status read_one(const row *setting, const char *const *defaults, int
                      setting->public.accepts);
 }
 
-/* The share of two names' letters that differ, less one. A part of a name is a fair match too. */
+/* Edits for each letter. The first edit is free, and a part of `known` counts half. */
 static double unlikeness(const char *name, const char *known) {
     name += strlen("MSCC_"), known += strlen("MSCC_");
     const size_t letters = MSCC_MAX_OF(strlen(name), strlen(known));

@@ -44,7 +44,7 @@ int64_t mscc_deadline_in(int64_t milliseconds);
 
 void mscc_sleep(int64_t nanoseconds);
 
-/* For short timed waits of pthreads, which glibc 2.28 measures on no other clock. */
+/* A deadline for a short timed wait of pthreads. In glibc 2.28 a rwlock has no other clock. */
 struct timespec mscc_wall_clock_in(int64_t nanoseconds);
 
 /* Waits on `condition`, at the longest until mscc_now() reaches `deadline`. */

@@ -50,7 +50,7 @@ mscc_status mscc_gpu_open(int64_t ordinal, const mscc_gpu **gpu);
  * that nothing we do disturbs a capture. Guards may nest. */
 typedef struct mscc_device_guard {
     mscc_status status;
-    const mscc_gpu *gpu; /* NULL if that is a failure */
+    const mscc_gpu *gpu; /* NULL unless `status` is MSCC_OK */
     CUcontext context;
     CUstreamCaptureMode mode;
 } mscc_device_guard;
