@@ -20,7 +20,7 @@ def nccl_include() -> Path:
 
 
 def forced(source: Path) -> list[str]:
-    dispatches = source.parent.name == "entry" or source.name.startswith("driver_")
+    dispatches = source.parent.name == "entry" or source.name == "kernels.c"
     return list(description.algorithm_headers()) if dispatches else []
 
 
@@ -29,7 +29,7 @@ def commands() -> list[list[object]]:
     suffixes = ("c", "h", "cpp", "hpp", "cu", "cuh")
     native = files(*(f"{folder}/**/*.{suffix}" for folder in folders for suffix in suffixes))
     flags = [*description.C_FLAGS, f"-I{description.ROOT}/tests/native", '-DMSCC_FATBIN=""']
-    for_driver = files("csrc/*/cuda/*.c", "tests/native/mock_cuda/*.c", "tests/native/gpu/*.c")
+    for_driver = files("csrc/*/cuda/*.c", "tests/native/mock_cuda/**/*.c", "tests/native/gpu/*.c")
     programs = files(
         "csrc/nccl/*.c", "tests/native/*/*.c", "benchmarks/prediction.c", "examples/c/*.c"
     )

@@ -20,8 +20,8 @@ int main(void) {
     static const mscc_operation operations[] = {MSCC_OP_ALL_REDUCE, MSCC_OP_ALL_GATHER,
                                                 MSCC_OP_REDUCE_SCATTER, MSCC_OP_BROADCAST};
     static const unsigned kibibytes[] = {1, 16, 256, 1 << 10, 4 << 10, 32 << 10, 256 << 10};
-    const uint32_t blocks = mscc_model_blocks(MSCC_NVLINK);
-    mscc_select_context context = {.topology = {.fabric = MSCC_NVLINK, .world = WORLD},
+    const uint32_t blocks = mscc_model_blocks(MSCC_NVLINK_4);
+    mscc_select_context context = {.topology = {.fabric = MSCC_NVLINK_4, .world = WORLD},
                                    .grid = {blocks, blocks},
                                    .may_map = true};
     mscc_lay_out_scratch(&context, MSCC_GPU_LL_SLOT_BYTES, 0);

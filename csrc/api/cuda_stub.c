@@ -42,6 +42,16 @@ mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,
     return refuse();
 }
 
+mscc_status mscc_comm_connect(mscc_comm *comm, int device, int peer, mscc_direction direction) {
+    return refuse();
+}
+
+const mscc_select_context *mscc_cuda_context(const mscc_comm *comm) {
+    return NULL;
+}
+
+void mscc_cuda_say_links(const mscc_comm *comm, mscc_text *text) {}
+
 mscc_status mscc_comm_prepare(mscc_comm *comm, int device) {
     return refuse();
 }
@@ -96,6 +106,8 @@ mscc_status mscc_gpu_transport(bool pinned, const mscc_transport **transport) {
 int mscc_gpu_holding(const void *data, size_t *room) {
     return MSCC_CPU;
 }
+
+void mscc_gpu_share_in_process(const mscc_segment *segment) {}
 
 void mscc_gpu_drain(int device) {}
 

@@ -40,3 +40,8 @@ typedef struct mscc_dtype_info {
 /* Both accept any number, a peer's too. An unknown dtype has size 0. */
 const mscc_dtype_info *mscc_dtype_of(unsigned dtype);
 const char *mscc_reduction_name(unsigned reduction);
+
+/* float16, bfloat16 or float32. */
+static inline bool mscc_is_plain_float(mscc_dtype dtype) {
+    return dtype >= MSCC_FLOAT16 && dtype <= MSCC_FLOAT32;
+}

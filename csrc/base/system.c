@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <linux/mempolicy.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -119,4 +120,11 @@ void mscc_thread_keep_near(pthread_t thread, int numa_node) {
         if (access(path, F_OK) != 0) CPU_CLR(core, &cores);
     }
     if (CPU_COUNT(&cores) != 0) pthread_setaffinity_np(thread, sizeof cores, &cores);
+}
+
+void mscc_memory_keep_near(void *pages, size_t bytes, int numa_node) {
+    if (numa_node < 0 || numa_node >= 64) return;
+    const unsigned long nodes = 1ul << numa_node;
+    /* Linux ignores the last of the bits that it is told of. A container may forbid the call. */
+    syscall(SYS_mbind, pages, bytes, MPOL_PREFERRED, &nodes, 64ul + 1, 0u);
 }

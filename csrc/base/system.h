@@ -68,3 +68,6 @@ mscc_status mscc_thread_start(pthread_t *thread, const char *name, void *(*run)(
 
 /* Keeps a thread to those of its cores that are in a NUMA node, if there are any. Accepts -1. */
 void mscc_thread_keep_near(pthread_t thread, int numa_node);
+
+/* Has the pages of a mapping made in a NUMA node, if it has room. Accepts -1. */
+void mscc_memory_keep_near(void *pages, size_t bytes, int numa_node);

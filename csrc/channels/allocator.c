@@ -16,8 +16,10 @@ mscc_status mscc_alloc(int device, size_t bytes, void **data) {
         return mscc_fail(MSCC_ERR_ARGUMENT, "cannot allocate a buffer of %zu bytes", bytes);
     MSCC_TRY(mscc_transport_for(device, false, &transport));
     MSCC_TRY(mscc_heap_alloc(transport, device, bytes, &segment));
-    if (device != MSCC_CPU)
+    if (device != MSCC_CPU) {
+        mscc_gpu_share_in_process(&segment);
         mscc_note_memory(MSCC_PAGES_MAPPED, device, segment.base, segment.bytes);
+    }
     *data = segment.base;
     return MSCC_OK;
 }

@@ -10,6 +10,9 @@ mscc_status mscc_gpu_transport(bool pinned, const mscc_transport **transport);
  * Starts no driver. */
 int mscc_gpu_holding(const void *data, size_t *room);
 
+/* Lets the other GPUs of this process use a segment, where they have peer access. */
+void mscc_gpu_share_in_process(const mscc_segment *segment);
+
 /* Waits for all its work. Accepts MSCC_CPU. */
 void mscc_gpu_drain(int device);
 

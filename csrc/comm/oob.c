@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/activity.h"
+#include "base/log.h"
 #include "comm/fault_state.h"
 #include "comm/remote_status.h"
 #include "comm/store_errors.h"
@@ -163,12 +164,11 @@ mscc_status mscc_oob_await_root(mscc_comm *comm, const mscc_link *root, mscc_kin
     return MSCC_OK;
 }
 
-void mscc_oob_send(mscc_comm *comm, int peer, uint64_t oob_tag, const void *data, size_t bytes,
+void mscc_oob_post(mscc_comm *comm, int peer, uint64_t oob_tag, const void *data, size_t bytes,
                    int descriptor) {
     mscc_message message = {
         .kind = MSCC_OOB_PAYLOAD, .from = (uint32_t)peer, .oob_payload.oob_tag = oob_tag};
     memcpy(message.oob_payload.bytes, data, bytes);
-    mscc_lock();
     if (comm->remote) mscc_remote_watch(comm, peer);
     if (peer == comm->rank) {
         int copy = descriptor < 0 ? -1 : fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
@@ -178,6 +178,12 @@ void mscc_oob_send(mscc_comm *comm, int peer, uint64_t oob_tag, const void *data
     } else {
         mscc_comm_send(comm, peer, &message, descriptor);
     }
+}
+
+void mscc_oob_send(mscc_comm *comm, int peer, uint64_t oob_tag, const void *data, size_t bytes,
+                   int descriptor) {
+    mscc_lock();
+    mscc_oob_post(comm, peer, oob_tag, data, bytes, descriptor);
     mscc_unlock();
 }
 
@@ -250,25 +256,29 @@ mscc_status mscc_oob_allgather(mscc_comm *comm, uint64_t oob_tag, const void *mi
 
 mscc_status mscc_oob_share_segments(mscc_comm *comm, uint64_t oob_tag,
                                     const mscc_transport *transport, int device, size_t bytes,
-                                    mscc_segment segments[], bool *mapped) {
+                                    mscc_segment segments[], uint32_t *peers) {
     int own = -1, descriptors[MSCC_MAX_RANKS];
     memset(descriptors, -1, sizeof descriptors);
     MSCC_TRY(transport->create(device, bytes, &segments[comm->local_rank], &own));
     post(comm, oob_tag, NULL, 0, own);
     close(own);
 
-    const mscc_status collected =
-        mscc_oob_collect(comm, oob_tag, peers_of(comm), NULL, 0, descriptors);
-    mscc_status status = collected;
+    mscc_status status = mscc_oob_collect(comm, oob_tag, peers_of(comm), NULL, 0, descriptors);
     for (int peer = 0; peer < comm->local_size; peer++) {
         if (descriptors[peer] < 0) continue;
-        if (status == MSCC_OK)
+        if (status == MSCC_OK && (!peers || *peers >> peer & 1)) {
             status = transport->attach(device, bytes, descriptors[peer], &segments[peer]);
+            if (status != MSCC_OK && peers) {
+                mscc_log(MSCC_LOG_INFO, "rank %d cannot map the scratch of rank %d: %s",
+                         mscc_own_global_rank(comm), mscc_local_member(comm, peer)->global_rank,
+                         mscc_last_error());
+                *peers &= ~(1u << peer);
+                status = MSCC_OK;
+            }
+        }
         close(descriptors[peer]);
     }
-    if (!mapped) return status;
-    *mapped = status == MSCC_OK;
-    return collected;
+    return status;
 }
 
 void mscc_oob_on_absent(mscc_comm *comm, const mscc_ranks *absent) {

@@ -11,7 +11,8 @@ enum {
     MSCC_TAGS_OF_MEMORY = 1,
     MSCC_TAGS_OF_CONNECTIONS,
     MSCC_TAGS_OF_SWITCHES,
-    MSCC_TAGS_OF_TUNING
+    MSCC_TAGS_OF_TUNING,
+    MSCC_TAGS_OF_GPU_RINGS,
 };
 static inline uint64_t mscc_tagged(uint64_t tags, int tag) {
     return tags << 32 | (uint32_t)tag;
@@ -23,6 +24,10 @@ void mscc_oob_send(mscc_comm *comm, int peer, uint64_t oob_tag, const void *data
                    int descriptor);
 mscc_status mscc_oob_recv(mscc_comm *comm, int peer, uint64_t oob_tag, void *data, size_t bytes,
                           int *descriptor);
+
+/* mscc_oob_send, under the lock. */
+void mscc_oob_post(mscc_comm *comm, int peer, uint64_t oob_tag, const void *data, size_t bytes,
+                   int descriptor);
 
 /* These four are under the lock. Delivering takes the descriptor and leaves -1. Taking removes the
  * oldest match, if there is one; only payloads have a tag, and the root sends as rank 0. */
@@ -59,11 +64,11 @@ mscc_status mscc_oob_collect(mscc_comm *comm, uint64_t oob_tag, uint32_t senders
 mscc_status mscc_oob_allgather(mscc_comm *comm, uint64_t oob_tag, const void *mine, void *all,
                                size_t bytes);
 
-/* Makes a segment of `bytes` for this rank and maps every peer's. If only mapping fails, and
- * `mapped` is not NULL, that is reported there and is no failure. */
+/* Makes a segment of `bytes` for this rank and maps every peer's. With a mask of `peers` it maps
+ * only those, and one that cannot be mapped is no failure, but is taken out of the mask. */
 mscc_status mscc_oob_share_segments(mscc_comm *comm, uint64_t oob_tag,
                                     const mscc_transport *transport, int device, size_t bytes,
-                                    mscc_segment segments[], bool *mapped);
+                                    mscc_segment segments[], uint32_t *peers);
 
 /* The ranks that the bootstrap root is still waiting for, and whether it has named any. Under the
  * lock. */

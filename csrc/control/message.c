@@ -7,7 +7,7 @@
 
 _Static_assert(offsetof(mscc_message, hello) == 16,
                "a new header needs a new MSCC_PROTOCOL_VERSION");
-_Static_assert(sizeof(mscc_peer_info) == 288, "so does new peer info, and so a new setting");
+_Static_assert(sizeof(mscc_peer_info) == 304, "so does new peer info, and so a new setting");
 
 mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text) {
     mscc_message message = {.kind = (uint16_t)kind};

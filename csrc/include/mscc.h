@@ -421,6 +421,20 @@ MSCC_API mscc_status mscc_tuning_check(const char *path);
  * plan can have. For a GPU this first does mscc_comm_prepare. */
 MSCC_API mscc_status mscc_comm_describe(mscc_comm *comm, int device, char *text, size_t capacity);
 
+/* Writes a JSON object of under 4 KiB that says what joins this rank to those of its node:
+ * "fabric", the slowest link of any pair, and "peers", each with its "rank", its "link" and, if
+ * that is host memory, the "obstacle" to peer access and whether that is a "fault" of the machine.
+ * A GPU also has its "bus_id", "socket" and "nvlinks". For a GPU this first does mscc_comm_prepare.
+ */
+MSCC_API mscc_status mscc_comm_describe_links(mscc_comm *comm, int device, char *text,
+                                              size_t capacity);
+
+/* The algorithm that the cost model picks for a sum or a copy of `count` elements, once its buffers
+ * are mapped, and the time that it expects. MSCC_ERR_UNSUPPORTED over several nodes. */
+MSCC_API mscc_status mscc_comm_predict(mscc_comm *comm, int device, mscc_collective collective,
+                                       size_t count, mscc_dtype dtype, const char **algorithm,
+                                       double *microseconds);
+
 /* ---- Point to point -------------------------------------------------------------------------- */
 
 /* Transfers concern only their two ranks, which may be the same one. They hold up neither
@@ -454,6 +468,12 @@ MSCC_API mscc_status mscc_send(mscc_comm *comm, const void *input, size_t count,
                                int peer, const mscc_call_options *options);
 MSCC_API mscc_status mscc_recv(mscc_comm *comm, void *output, size_t count, mscc_dtype dtype,
                                int peer, const mscc_call_options *options);
+
+/* Does now what the first GPU transfer with `peer` in that direction otherwise does: it pins
+ * memory, which may wait for running kernels. A thread that drives several GPUs calls it for all
+ * before it launches on any. It does not wait for the peer to make a call. */
+MSCC_API mscc_status mscc_comm_connect(mscc_comm *comm, int device, int peer,
+                                       mscc_direction direction);
 
 /* Like mscc_comm_stream, but only for transfers with one peer in one direction. */
 MSCC_API mscc_status mscc_comm_transfer_stream(mscc_comm *comm, int device, int peer,

@@ -122,11 +122,21 @@ static ncclResult_t launch_batch(const entry *last, mscc_transfer *batch, bool c
     return nccl_comm_result(leader->comm, mscc_batch(leader->comm->core, batch, count, &options));
 }
 
+/* A kernel that has been launched on one GPU may wait for a transfer that is still to connect. */
+static ncclResult_t connect_transfer(const nccl_call *call) {
+    if (!nccl_is_transfer(call)) return ncclSuccess;
+    const mscc_direction direction = call->operation == NCCL_SEND ? MSCC_SEND : MSCC_RECV;
+    return nccl_comm_result(
+        call->comm, mscc_comm_connect(call->comm->core, call->comm->device, call->rank, direction));
+}
+
 static ncclResult_t launch_all(const entry *entries, const entry **turns, size_t count,
                                mscc_transfer *batch) {
     for (const entry *one = entries; one < entries + count; one++) {
         if (one->is_last) NCCL_TRY(launch_batch(one, batch, true)); /* outputs may overlap */
     }
+    for (const entry *one = entries; one < entries + count; one++)
+        NCCL_TRY(connect_transfer(one->call));
     NCCL_TRY(tie_streams(entries, count, true));
     for (size_t i = 0; i < count; i++) {
         const entry *one = turns[i];

@@ -23,11 +23,11 @@ bool mscc_p2p_link_exists(const mscc_comm *comm, const mscc_p2p_link_spec *spec)
 
 static mscc_status make(mscc_comm *comm, const mscc_p2p_link_spec *spec, mscc_segment *segment) {
     int descriptor = -1;
-    MSCC_TRY(spec->transports[spec->preferred.transport]->create(
-        spec->device, mscc_p2p_link_bytes(comm, spec->preferred.ring_shift), segment, &descriptor));
+    MSCC_TRY(spec->transport->create(spec->device, mscc_p2p_link_bytes(comm, spec->ring_shift),
+                                     segment, &descriptor));
     mscc_message message = {.kind = MSCC_OOB_PAYLOAD,
                             .oob_payload.oob_tag = oob_tag_of(spec, spec->direction == MSCC_SEND)};
-    memcpy(message.oob_payload.bytes, &spec->preferred, sizeof spec->preferred);
+    memcpy(message.oob_payload.bytes, &spec->ring_shift, sizeof spec->ring_shift);
     mscc_lock();
     mscc_comm_send(comm, comm->local_to_rank[spec->peer], &message, descriptor);
     mscc_unlock();
@@ -36,20 +36,18 @@ static mscc_status make(mscc_comm *comm, const mscc_p2p_link_spec *spec, mscc_se
 }
 
 mscc_status mscc_p2p_link_open(mscc_comm *comm, const mscc_p2p_link_spec *spec,
-                               mscc_p2p_link_size *size, mscc_segment *segment) {
-    *size = spec->preferred;
+                               uint32_t *ring_shift, mscc_segment *segment) {
+    *ring_shift = spec->ring_shift;
     if (!atomic_exchange(claim_of(comm, spec), true)) return make(comm, spec, segment);
-    mscc_p2p_link_size sizes[MSCC_MAX_RANKS] = {0};
+    uint32_t shifts[MSCC_MAX_RANKS] = {0};
     int descriptors[MSCC_MAX_RANKS];
     descriptors[spec->peer] = -1;
     MSCC_TRY(mscc_oob_collect(comm, oob_tag_of(spec, spec->direction != MSCC_SEND),
-                              1u << spec->peer, sizes, sizeof sizes[0], descriptors));
+                              1u << spec->peer, shifts, sizeof shifts[0], descriptors));
     const uint32_t most = spec->engine == MSCC_HOST ? 0 : __builtin_ctz(MSCC_MOST_RINGS);
-    size->transport = sizes[spec->peer].transport % spec->transport_count;
-    size->ring_shift = MSCC_MIN_OF(sizes[spec->peer].ring_shift, most);
-    const mscc_status status = spec->transports[size->transport]->attach(
-        spec->device, mscc_p2p_link_bytes(comm, size->ring_shift), descriptors[spec->peer],
-        segment);
+    *ring_shift = MSCC_MIN_OF(shifts[spec->peer], most);
+    const mscc_status status = spec->transport->attach(
+        spec->device, mscc_p2p_link_bytes(comm, *ring_shift), descriptors[spec->peer], segment);
     close(descriptors[spec->peer]);
     return status;
 }

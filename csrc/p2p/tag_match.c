@@ -14,15 +14,12 @@ static bool is_remote(const mscc_matcher *matcher, int peer) {
 }
 
 static mscc_status open_local(mscc_matcher *matcher, mscc_direction direction, int peer) {
-    static const mscc_transport *const transports[] = {&mscc_shm};
     const mscc_p2p_link_spec spec = {.engine = MSCC_HOST,
                                      .peer = matcher->comm->members[peer].local_rank,
                                      .direction = direction,
-                                     .transports = transports,
-                                     .transport_count = 1};
-    mscc_p2p_link_size size;
+                                     .transport = &mscc_shm};
     if (direction == MSCC_RECV && !mscc_p2p_link_exists(matcher->comm, &spec)) return MSCC_OK;
-    return mscc_p2p_link_open(matcher->comm, &spec, &size,
+    return mscc_p2p_link_open(matcher->comm, &spec, &(uint32_t){0},
                               mscc_segment_of(matcher, direction, peer));
 }
 
@@ -272,7 +269,7 @@ static mscc_status advance_one(mscc_matcher *matcher, mscc_direction direction, 
     const mscc_transfer *transfer = &posting->transfer;
     const mscc_p2p_header header = {transfer->block.count, transfer->dtype, transfer->tag};
     if (sends && posting->stripe.done == 0) count_unbegun(matcher, transfer, -1);
-    mscc_ring_move(ring, capacity, direction, &view, possible, header, &posting->stripe);
+    mscc_ring_move(ring, ring, capacity, direction, &view, possible, header, &posting->stripe);
     tell_peer(matcher, direction, peer, ring, &view);
     if (sends && mscc_load_relaxed(&ring->end[MSCC_SEND].queued) != 0)
         show_queued_tags(matcher, peer, ring);

@@ -148,13 +148,14 @@ static void count_page(mscc_export *export, uint64_t page, bool is_exported) {
     const uint64_t change = is_exported ? export->extent.page_bytes : -export->extent.page_bytes;
     export->is_exported[page] = is_exported;
     export->live_bytes += change;
-    mscc_exports.bytes += change;
+    mscc_exports.bytes[export->extent.device] += change;
 }
 
 void mscc_export_page(mscc_comm *comm, mscc_export **home, const mscc_extent *extent,
                       uint64_t page) {
     const bool is_new = !*home || !(*home)->is_exported[page];
-    if (is_new && mscc_exports.bytes + extent->page_bytes > comm->cache->budget) return;
+    if (is_new && mscc_exports.bytes[extent->device] + extent->page_bytes > comm->cache->budget)
+        return;
     mscc_export *export = *home ?: add_export(home, extent);
     mscc_share *share = export ? find_share(export, comm) ?: add_share(export, comm) : NULL;
     if (!share || share->pages[page].is_wanted || share->pages[page].ticket != 0) return;
@@ -315,10 +316,12 @@ void mscc_cache_leave(mscc_comm *comm) {
 }
 
 uint64_t mscc_exports_bytes(uint64_t *count) {
-    *count = 0;
-    for (const mscc_export *export = mscc_exports.first; export; export = export->next)
+    uint64_t bytes = *count = 0;
+    for (const mscc_export *export = mscc_exports.first; export; export = export->next) {
         *count += export->live_bytes + export->revoked_bytes != 0;
-    return mscc_exports.bytes;
+        bytes += export->live_bytes + export->revoked_bytes;
+    }
+    return bytes;
 }
 
 void mscc_exports_on_fork(void) {

@@ -56,7 +56,7 @@ struct mscc_export {
 
 typedef struct mscc_exports_state {
     mscc_export *first;
-    uint64_t ids, bytes;
+    uint64_t ids, bytes[MSCC_MAX_GPUS]; /* each GPU has a budget of its own */
     uint32_t tickets;
     uint64_t being_exported; /* the allocation of which the mapper is holding a page, or 0 */
 } mscc_exports_state;

@@ -7,7 +7,7 @@
  *   exports.c       the owner's side: asking peers to map memory
  *   revocations.c   and to unmap it
  *   imports.c       the peer's side
- *   threads.c       the two threads that make the driver's calls for both sides
+ *   threads.c       the threads that make the driver's calls for both sides
  *   hooks.c         cudaMalloc and cudaFree, as an allocator calls them */
 #pragma once
 
@@ -39,9 +39,20 @@ void mscc_cache_flush(void);
 
 void mscc_cache_count(mscc_counters *counters);
 
+/* For a driver call that may wait for the device. Waits a few seconds at most for a moment when no
+ * call is pending there. If it finds one, none is launched until the second function is called. */
+bool mscc_hold_launches(int device);
+void mscc_resume_launches(void);
+
 /* These are under the lock. The first may let go of it meanwhile. */
 
 void mscc_cache_leave(mscc_comm *comm);
+
+/* Starts, once, a thread like the mapper for the engine's own driver calls. It calls `serve_next`
+ * under the lock until that finds no work, and again after any news. */
+typedef bool mscc_serve_next(void);
+mscc_status mscc_start_connector(mscc_serve_next *serve_next);
+
 void mscc_exports_on_message(mscc_link *link, mscc_comm *comm, const mscc_message *message);
 void mscc_imports_on_message(mscc_link *link, const mscc_message *message, int *descriptor);
 void mscc_cache_on_lost_link(const mscc_link *link);

@@ -40,7 +40,7 @@ static bool is_draining(const mscc_export *export) {
 /* May free the export. */
 static void settle(mscc_export *export) {
     if (awaits(export, NULL)) return;
-    mscc_exports.bytes -= export->revoked_bytes;
+    mscc_exports.bytes[export->extent.device] -= export->revoked_bytes;
     export->revoked_bytes = 0;
     if (export->state != MSCC_EXPORT_REVOKED) return;
     mscc_export **at = &mscc_exports.first;

@@ -25,7 +25,7 @@ const mscc_cache_driver *mscc_cache_gpu;
 static pthread_rwlock_t launches = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 
 static struct {
-    bool has_mapper, has_closer, is_exiting;
+    bool has_mapper, has_closer, has_connector, stops_at_exit, is_exiting;
     bool closer_has_work;
     int working; /* threads that may be in the driver */
 } threads;
@@ -125,15 +125,18 @@ static void end_work(void) {
     if (--threads.working == 0 && threads.is_exiting) mscc_announce_news();
 }
 
-static void *run_mapper(void *unused) {
-    (void)unused;
+static void *serve_for_ever(void *serve_next) {
     for (mscc_lock();;) {
         begin_work();
-        const bool has_worked = mscc_imports_serve_next() || mscc_exports_send_next();
+        const bool has_worked = ((mscc_serve_next *)serve_next)();
         end_work();
         if (!has_worked) mscc_await_news(INT64_MAX);
     }
     return NULL;
+}
+
+static bool map_next(void) {
+    return mscc_imports_serve_next() || mscc_exports_send_next();
 }
 
 static void close_until_done(void) {
@@ -173,23 +176,47 @@ static void stop_threads(void) {
     mscc_unlock();
 }
 
-static mscc_status start_once(bool *has_started, const char *name, void *(*run)(void *)) {
+static mscc_status start_once(bool *has_started, const char *name, void *(*run)(void *),
+                              void *argument) {
     pthread_t thread;
     if (*has_started) return MSCC_OK;
-    MSCC_TRY(mscc_thread_start(&thread, name, run, NULL));
+    if (!threads.stops_at_exit && atexit(stop_threads) != 0)
+        return mscc_fail_errno("register an exit handler");
+    threads.stops_at_exit = true;
+    MSCC_TRY(mscc_thread_start(&thread, name, run, argument));
     pthread_detach(thread);
     *has_started = true;
     return MSCC_OK;
 }
 
 static mscc_status start_threads(void) {
-    if (threads.has_closer) return MSCC_OK;
-    MSCC_TRY(start_once(&threads.has_mapper, "mscc-mapper", run_mapper));
-    MSCC_TRY(start_once(&threads.has_closer, "mscc-closer", run_closer));
-    return atexit(stop_threads) == 0 ? MSCC_OK : mscc_fail_errno("register an exit handler");
+    MSCC_TRY(start_once(&threads.has_mapper, "mscc-mapper", serve_for_ever, (void *)map_next));
+    return start_once(&threads.has_closer, "mscc-closer", run_closer, NULL);
 }
 
 /* ---- For the rest of the core ---------------------------------------------------------------- */
+
+mscc_status mscc_start_connector(mscc_serve_next *serve_next) {
+    return start_once(&threads.has_connector, "mscc-connect", serve_for_ever, (void *)serve_next);
+}
+
+bool mscc_hold_launches(int device) {
+    bool is_held = false;
+    mscc_lock();
+    for (const int64_t deadline = mscc_now() + LONGEST_HOLD; !is_held && mscc_now() < deadline;) {
+        if (!stop_launches()) continue;
+        is_held = mscc_device_is_idle(device);
+        if (is_held) break;
+        pthread_rwlock_unlock(&launches);
+        mscc_await_news(mscc_now() + MSCC_MS);
+    }
+    mscc_unlock();
+    return is_held;
+}
+
+void mscc_resume_launches(void) {
+    pthread_rwlock_unlock(&launches);
+}
 
 mscc_status mscc_cache_join(mscc_comm *comm, int device, uint64_t budget, mscc_control *control,
                             mscc_mappings *known) {

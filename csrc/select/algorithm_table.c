@@ -5,6 +5,7 @@ _Static_assert(MSCC_ALGOS <= 1 << (MSCC_KIND_ROOT_AT - MSCC_KIND_ALGO_AT),
 
 #define OP(operation) (1u << MSCC_OP_##operation)
 #define EVERY_OP UINT32_MAX
+#define SLICEABLE (OP(ALL_REDUCE) | OP(REDUCE) | OP(BROADCAST))
 
 const mscc_algo_info mscc_algos[MSCC_ALGOS] = {
     [MSCC_ALGO_AUTO] = {.whole = EVERY_OP},

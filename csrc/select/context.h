@@ -22,11 +22,14 @@ typedef struct mscc_select_context {
     mscc_grid grid;
     bool has_given_grid; /* SIMPLE calls use all of it, whatever the model says */
     bool may_map;
+    bool may_choose_switch; /* under MSCC_NVLS */
     mscc_layout layout;
     mscc_state *state;
     mscc_control *control;
     mscc_mappings *mappings;
-    char *scratch[MSCC_MAX_RANKS];
+    char *scratch[MSCC_MAX_RANKS];      /* the one that this rank writes to */
+    char *host_scratch[MSCC_MAX_RANKS]; /* in a mixed group, which all ranks reach */
+    uint16_t via_host;                  /* the peers that write to this rank's */
     struct {
         mscc_operation operation;
         uint64_t bytes; /* 0: none yet */
@@ -34,7 +37,7 @@ typedef struct mscc_select_context {
     } latest; /* the last selection, cached */
 } mscc_select_context;
 
-/* Fills in the layout, given the world and the grid, and returns the size of a scratch. The
+/* Fills in the layout, given the topology and the grid, and returns the size of a scratch. The
  * arguments are what one rank may receive in one of two shots, and what its staging may hold. */
 size_t mscc_lay_out_scratch(mscc_select_context *context, size_t ll_slot_bytes,
                             size_t staging_bytes);

@@ -1,35 +1,29 @@
 #include "select/grid.h"
 
-#include <string.h>
-
 #include "base/system.h"
 
-static bool is_same_gpu(const mscc_gpu_info *one, const mscc_gpu_info *other) {
-    return memcmp(one->uuid, other->uuid, sizeof one->uuid) == 0;
-}
-
 /* Ranks outside this group may not have chosen their GPUs yet, so they are taken to be spread as
- * the group's are, or else evenly. */
+ * the group's are, or else evenly. They matter only under MPS: otherwise each process has the whole
+ * GPU in its time slice. */
 int mscc_ranks_on_gpu(const mscc_gpu_info gpus[], int world, int rank) {
     const mscc_gpu_info *gpu = &gpus[rank];
     const uint64_t job = (uint64_t)MSCC_MAX_OF(gpu->job_size, world);
     uint64_t in_group = 0;
-    for (int peer = 0; peer < world; peer++) {
-        in_group += is_same_gpu(&gpus[peer], gpu);
-    }
+    for (int peer = 0; peer < world; peer++) in_group += mscc_is_same_gpu(&gpus[peer], gpu);
     if (in_group > 1) return (int)mscc_divide_up(in_group * job, (uint64_t)world);
-    return gpu->visible_gpus > 1 ? (int)mscc_divide_up(job, (uint64_t)gpu->visible_gpus) : 1;
+    if (job == (uint64_t)world || gpu->process != 0 || gpu->visible_gpus <= 1) return 1;
+    return (int)mscc_divide_up(job, (uint64_t)gpu->visible_gpus);
 }
 
-mscc_topology mscc_topology_of(const mscc_gpu_info gpus[], int world) {
-    mscc_topology topology = {.fabric = MSCC_ONE_GPU, .world = world};
-    for (int rank = 0; rank < world; rank++) {
+mscc_topology mscc_topology_of(const mscc_links *links) {
+    const mscc_gpu_info *gpus = links->gpus;
+    mscc_topology topology = mscc_topology_of_links(links);
+    for (int rank = 0; rank < links->world; rank++) {
         topology.ranks_per_gpu =
-            MSCC_MAX_OF(topology.ranks_per_gpu, mscc_ranks_on_gpu(gpus, world, rank));
+            MSCC_MAX_OF(topology.ranks_per_gpu, mscc_ranks_on_gpu(gpus, links->world, rank));
         for (int peer = 0; peer < rank; peer++) {
-            const bool same = is_same_gpu(&gpus[rank], &gpus[peer]);
-            if (!same) topology.fabric = MSCC_NVLINK;
-            topology.time_sliced |= same && gpus[rank].process != gpus[peer].process;
+            topology.time_sliced |= mscc_is_same_gpu(&gpus[rank], &gpus[peer]) &&
+                                    gpus[rank].process != gpus[peer].process;
         }
     }
     return topology;
@@ -46,7 +40,7 @@ mscc_grid mscc_agree_on_grid(const mscc_gpu_info gpus[], const mscc_topology *to
                              int64_t setting) {
     const bool alone = topology->world == 1 && topology->ranks_per_gpu == 1;
     int64_t most =
-        setting != 0 ? setting : mscc_model_blocks(alone ? MSCC_NVLINK : topology->fabric);
+        setting != 0 ? setting : mscc_model_blocks(alone ? MSCC_NVLINK_4 : topology->fabric);
     uint32_t waiting = MSCC_MAX_TEAMS;
     for (int rank = 0; rank < topology->world; rank++) {
         const int ranks_per_gpu = mscc_ranks_on_gpu(gpus, topology->world, rank);

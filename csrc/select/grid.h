@@ -3,19 +3,12 @@
 #pragma once
 
 #include "select/context.h"
-
-typedef struct mscc_gpu_info {
-    char uuid[16];
-    int32_t cache_bytes; /* of its second level */
-    int32_t multiprocessors, resident_blocks, visible_gpus, job_size;
-    int32_t process; /* its id; 0 under MPS, where all processes' kernels run side by side */
-} mscc_gpu_info;
+#include "select/links.h"
 
 /* How many of the job's ranks use the GPU of `rank`: at least 1. */
 int mscc_ranks_on_gpu(const mscc_gpu_info gpus[], int world, int rank);
 
-/* The GPU info cannot tell what joins different GPUs, so this says NVLink for them. */
-mscc_topology mscc_topology_of(const mscc_gpu_info gpus[], int world);
+mscc_topology mscc_topology_of(const mscc_links *links);
 
 /* How many blocks a rank may keep waiting for a late one. Blocks take a multiprocessor each while
  * there are free ones, and the late rank may first have to run a kernel whose clusters need eight

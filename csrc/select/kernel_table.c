@@ -37,7 +37,8 @@ static bool is_full(const mscc_call *call) {
 }
 
 static mscc_spec_level level_of(const mscc_call *call) {
-    if (!call->regular) return MSCC_RAGGED;
+    if (!call->regular || call->in_other != 0) return MSCC_RAGGED;
+    if (call->protocol == MSCC_SIMPLE && call->via_host) return MSCC_REGULAR;
     if (!is_full(call) || !(mscc_algos[call->algo].traits & MSCC_SPECIALISED)) return MSCC_REGULAR;
     return call->packet_tile <= MSCC_SINGLE_WORD_TILE ? MSCC_SINGLE_WORD : MSCC_FULL;
 }

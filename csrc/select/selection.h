@@ -16,8 +16,12 @@ uint64_t mscc_capacity_of(const mscc_select_context *context, mscc_operation ope
 mscc_algo_choice mscc_select_uneven(const mscc_select_context *context, mscc_operation operation);
 uint64_t mscc_uneven_packet_limit(const mscc_select_context *context, mscc_operation operation);
 
-/* How many ranks have a slice in RSAG. A broadcast's root has none: it has all to serve. */
-uint64_t mscc_slice_owners(const mscc_select_context *context, mscc_operation operation);
+/* Whether NVLS would beat the algorithm that an all-reduce gets otherwise. */
+bool mscc_switch_is_faster(const mscc_select_context *context, uint64_t bytes);
+
+/* How many slices RSAG cuts a block into. A broadcast's root has none: it has all to serve. */
+uint64_t mscc_slice_owners(const mscc_select_context *context, mscc_operation operation,
+                           mscc_algo algo);
 
 /* The most teams that an even SIMPLE operation should have. */
 uint32_t mscc_simple_teams(const mscc_select_context *context, mscc_operation operation,

@@ -31,6 +31,10 @@ static mscc_algo_choice choice_for(mscc_select_context *context, mscc_operation 
     return context->latest.choice;
 }
 
+static bool is_float_sum(const mscc_request *request, int ranks) {
+    return mscc_is_plain_float(request->dtype) && mscc_scale_of(request->reduction, ranks) != 0;
+}
+
 mscc_tiler mscc_tiler_begin(mscc_select_context *context, const mscc_request *request) {
     mscc_tiler tiler = {.context = context, .request = request};
     const mscc_range *own_send = &request->send[context->rank],
@@ -45,6 +49,11 @@ mscc_tiler mscc_tiler_begin(mscc_select_context *context, const mscc_request *re
         tiler.choice = mscc_select_uneven(context, request->operation);
     } else {
         tiler.choice = choice_for(context, request->operation, tiler.bytes);
+    }
+    const mscc_algo_info *row = &mscc_algos[tiler.choice.algo];
+    if (row->traits & MSCC_IN_HALVES && tiler.choice.pattern == MSCC_RSAG &&
+        !is_float_sum(request, context->topology.world)) {
+        tiler.choice.algo = row->fallback;
     }
     tiler.piece = mscc_capacity_of(context, request->operation, tiler.choice);
     if (tiler.choice.pattern == MSCC_RSAG && request->operation == MSCC_OP_BROADCAST) {
@@ -80,11 +89,23 @@ static void route_whole(const mscc_tiler *tiler, uint64_t bytes, mscc_call *call
     call->slice = call->route[call->rank].recv_bytes;
 }
 
+/* As RSAG, an all-gather's slices are its blocks, and each rank is the root of its own. */
+static void route_gathered(const mscc_tiler *tiler, uint64_t bytes, mscc_call *call) {
+    route_whole(tiler, bytes, call);
+    const mscc_route *own = &call->route[call->rank];
+    for (int peer = 0; peer < call->world; peer++) {
+        if (peer != call->rank) call->route[peer].send_bytes = 0;
+    }
+    call->root = call->rank;
+    call->targets =
+        (uint16_t)(mscc_everyone(call) & ~(own->send == own->recv ? mscc_self(call) : 0));
+}
+
 static void route_slices(const mscc_tiler *tiler, uint64_t bytes, mscc_call *call) {
     const mscc_request *request = tiler->request;
     const bool broadcast = request->operation == MSCC_OP_BROADCAST;
     const bool is_root = call->rank == call->root;
-    const uint64_t owners = mscc_slice_owners(tiler->context, request->operation);
+    const uint64_t owners = mscc_slice_owners(tiler->context, request->operation, call->algo);
     const uint64_t slice = mscc_round_up(mscc_divide_up(bytes, owners), MSCC_GRAIN);
     const mscc_range none = {0};
     const mscc_range input = part_of(request->send[call->root], tiler->done, bytes);
@@ -92,6 +113,7 @@ static void route_slices(const mscc_tiler *tiler, uint64_t bytes, mscc_call *cal
         broadcast && is_root ? none : part_of(request->recv[call->root], tiler->done, bytes);
     uint64_t at = 0;
     for (int peer = 0; peer < call->world; peer++) {
+        if (!broadcast && (uint64_t)peer == owners) at = 0; /* each half has all slices */
         const uint64_t size = broadcast && peer == call->root ? 0 : MSCC_MIN_OF(slice, bytes - at);
         call->route[peer] = route_of(tiler->context->scratch[peer], part_of(input, at, size),
                                      part_of(output, at, size));
@@ -156,8 +178,13 @@ static uint64_t teams_for(uint64_t bytes, uint64_t each, uint64_t most) {
 static uint64_t cut_simple(const mscc_tiler *tiler, mscc_call *call) {
     const mscc_select_context *context = tiler->context;
     uint64_t teams = context->grid.most, tile = context->layout.staging_slot;
+    if (mscc_algos[call->algo].traits & MSCC_PIPELINED && call->pattern == MSCC_RSAG) tile /= 2;
+    if (call->early) teams = 1;
     if (teams > 1 && tiler->request->uneven) {
-        tile = MSCC_MIN_OF(tile, mscc_round_up(UNEVEN_STEP / call->world, LEAST_TILE));
+        /* Between GPUs, a tile must be long enough to hide the link's latency. */
+        const uint64_t least =
+            context->topology.fabric > MSCC_ONE_GPU ? 2 * MSCC_ROUND : LEAST_TILE;
+        tile = MSCC_MIN_OF(tile, mscc_round_up(UNEVEN_STEP / call->world, least));
     } else if (teams > 1 && call->longest != 0) {
         teams = teams_for(
             call->longest, LEAST_TILE,
@@ -179,11 +206,14 @@ static uint64_t cut_simple(const mscc_tiler *tiler, mscc_call *call) {
 }
 
 /* Packets carry their own flags, so each rank may cut them as it likes. A thread has more to do for
- * each word when there are more ranks, so then a team gets fewer words. */
+ * each word when there are more ranks, so then a team gets fewer words. Further teams would get in
+ * each other's way on headers in host memory. */
 static void cut_routes(const mscc_tiler *tiler, mscc_call *call) {
     uint64_t teams = call->protocol == MSCC_SIMPLE ? cut_simple(tiler, call) : 1;
     uint64_t tile = MSCC_MAX_OF(call->packet_bytes, 1u);
-    if (tiler->context->grid.most > 1) {
+    if (call->via_host) {
+        tile = mscc_divide_up(tile, teams);
+    } else if (tiler->context->grid.most > 1) {
         const uint64_t for_one_team = MSCC_SINGLE_WORD_TILE / (call->world > 4 ? 2u : 1u);
         teams = MSCC_MAX_OF(teams, teams_for(tile, for_one_team, tiler->context->grid.waiting));
         tile = mscc_divide_up(tile, teams);
@@ -197,6 +227,16 @@ static void cut_routes(const mscc_tiler *tiler, mscc_call *call) {
 float mscc_scale_of(mscc_reduction reduction, int ranks) {
     if (reduction == MSCC_SUM) return 1;
     return reduction == MSCC_AVG && (ranks & (ranks - 1)) == 0 ? 1 / (float)ranks : 0;
+}
+
+static bool starts_early(const mscc_select_context *context, const mscc_request *request,
+                         mscc_algo_choice choice) {
+    if (context->topology.fabric == MSCC_CPU_CACHES) {
+        return choice.algo == MSCC_ALGO_STAGED && context->grid.most == 1 &&
+               !context->has_given_grid;
+    }
+    const uint64_t bytes = request->count * mscc_dtype_of(request->dtype)->size;
+    return !request->uneven && mscc_starts_early(&context->topology, choice, (double)bytes);
 }
 
 void mscc_describe_call(const mscc_select_context *context, const mscc_request *request,
@@ -225,8 +265,12 @@ void mscc_describe_call(const mscc_select_context *context, const mscc_request *
         whole_sum || (choice.pattern == MSCC_MOVE &&
                       (operation == MSCC_OP_ALL_GATHER || operation == MSCC_OP_BROADCAST));
     call->may_map = mscc_algos[choice.algo].traits & MSCC_MAPS_TENSORS;
-    call->early =
-        choice.algo == MSCC_ALGO_STAGED && context->grid.most == 1 && !context->has_given_grid;
+    call->early = starts_early(context, request, choice);
+    call->via_host = context->topology.fabric == MSCC_HOST_MEMORY;
+    call->all_via_host = mscc_is_all_via_host(&context->topology);
+    call->announces = context->topology.ranks_per_gpu > 1 && !call->via_host;
+    call->in_other = context->via_host;
+    call->other_scratch = context->host_scratch[context->rank];
     call->counted = operation != MSCC_OP_BARRIER;
     call->per_pair = request->uneven;
     call->element_shift = (uint8_t)__builtin_ctz(dtype->size);
@@ -247,6 +291,8 @@ bool mscc_tiler_next(mscc_tiler *tiler, mscc_call *call) {
     const uint64_t bytes = MSCC_MIN_OF(tiler->bytes - tiler->done, tiler->piece);
     if (call->pattern != MSCC_RSAG) {
         route_whole(tiler, request->uneven ? UINT64_MAX : bytes, call);
+    } else if (request->operation == MSCC_OP_ALL_GATHER) {
+        route_gathered(tiler, bytes, call);
     } else {
         route_slices(tiler, bytes, call);
     }

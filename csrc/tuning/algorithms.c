@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/dtypes.h"
 #include "comm/watchdog.h"
 #include "kernels/args/nvls.h"
 #include "plans/error_text.h"
@@ -106,8 +107,7 @@ static mscc_status check_built_in(const mscc_comm *comm, const built_in *row,
     if (call->device == MSCC_CPU) return mscc_algorithm_check(&row->algorithm, MSCC_CPU);
     if (comm->local_size > MSCC_SWITCH_RANKS)
         return mscc_refuse_switch(algo, "it is for up to 8 ranks");
-    if (call->reduction == MSCC_SUM && call->dtype >= MSCC_FLOAT16 && call->dtype <= MSCC_FLOAT32)
-        return MSCC_OK;
+    if (call->reduction == MSCC_SUM && mscc_is_plain_float(call->dtype)) return MSCC_OK;
     return mscc_refuse_switch(algo, "it only adds up float16, bfloat16 and float32");
 }
 

@@ -50,7 +50,7 @@ static mscc_status measure(const mscc_plan_runner *runner, const mscc_request *r
     const mscc_schedule *schedule = request->schedule;
     const bool on_host = context->topology.fabric == MSCC_CPU_CACHES;
     const uint32_t teams = (uint32_t)schedule->teams;
-    /* The first two sets of staging slots: the host's others are written before the headers. */
+    /* Not the early sets of staging slots, which are written before the headers. */
     const uint64_t staging = 2ull * context->grid.most * (uint64_t)context->topology.world *
                              context->layout.staging_slot;
     const bool only_words = mscc_schedule_needs(schedule) == MSCC_HAS_WORDS;
@@ -162,8 +162,13 @@ static void describe(const mscc_plan_runner *runner, const mscc_request *request
     call->scale = mscc_scale_of(request->reduction, schedule->sizes.ranks);
     plan->nan = call->nan;
     call->nan = 0;
+    /* Any peer may read a plan's chunks, so a mixed group has them all in host memory. */
+    const mscc_select_context *context = runner->context;
+    const bool mixed = context->topology.mixed;
     for (int peer = 0; peer < call->world; peer++)
-        call->route[peer].scratch = runner->context->scratch[peer];
+        call->route[peer].scratch = (mixed ? context->host_scratch : context->scratch)[peer];
+    call->other_scratch = mixed ? context->scratch[call->rank] : NULL;
+    call->in_other = 0;
     call->own = call->route[call->rank];
     plan->input_block = request->operation == MSCC_OP_REDUCE_SCATTER ? bytes : 0;
     plan->output_block = request->operation == MSCC_OP_ALL_GATHER ? bytes : 0;

@@ -21,6 +21,11 @@ static void name_processor(char *name, size_t capacity) {
     if (file) fclose(file);
 }
 
+/* The GPU's name tells the rest. */
+static const char *key_of(mscc_fabric fabric) {
+    return mscc_is_nvlink(fabric) ? "NVLink" : mscc_fabric_name(MSCC_MIN_OF(fabric, MSCC_PCIE));
+}
+
 mscc_hardware mscc_hardware_of(const mscc_comm *comm, const mscc_select_context *gpu,
                                const char *gpu_name) {
     mscc_hardware hardware = {0};
@@ -31,7 +36,7 @@ mscc_hardware mscc_hardware_of(const mscc_comm *comm, const mscc_select_context 
     } else {
         const mscc_topology *topology = &gpu->topology;
         snprintf(hardware.name, sizeof hardware.name, "%s", gpu_name);
-        mscc_say(&link, "%s%s", mscc_fabric_name(topology->fabric),
+        mscc_say(&link, "%s%s", key_of(topology->fabric),
                  topology->time_sliced ? " without MPS" : "");
     }
     if (comm->internode) mscc_say(&link, ", %s", comm->internode->net->name);

@@ -89,7 +89,7 @@ MSCC_COLD uint32_t mscc_wait_headers_slow(mscc_team team) {
 MSCC_FN void mscc_single_word_headers(mscc_team *team) {
     const mscc_call *call = team->call;
     const mscc_header_extras plain = {false, false, false};
-    const bool uses_pdl = call->teams > 1;
+    const bool uses_pdl = call->teams > 1, awaits_starts = uses_pdl & call->announces;
     const uint64_t own_kind = call->signature.kind | MSCC_ALL_MAPPED;
     if (mscc_sends_header(team)) mscc_send_header(team, plain, true);
     if (uses_pdl) mscc_announce_start(team);
@@ -100,7 +100,7 @@ MSCC_FN void mscc_single_word_headers(mscc_team *team) {
         for (uint32_t looks = 1;; looks++) {
             const mscc_ll16 kind = mscc_ll16_load(mscc_field(team, peer, MSCC_HDR_KIND));
             const mscc_ll16 count = mscc_ll16_load(mscc_field(team, peer, MSCC_HDR_COUNT));
-            mscc_ll16_load_if(uses_pdl, mscc_field(team, peer, MSCC_HDR_STARTED), &start);
+            mscc_ll16_load_if(awaits_starts, mscc_field(team, peer, MSCC_HDR_STARTED), &start);
             const uint64_t differs = (mscc_ll16_data(kind) ^ own_kind) |
                                      (mscc_ll16_data(count) ^ call->signature.count) |
                                      mscc_ll16_lacks(kind, team->flag) |

@@ -8,8 +8,9 @@
  * Steps alternate between two sets of slots, so a slot is rewritten only after a barrier or sync
  * that its readers reached when done with it. Between calls the headers do the same.
  *
- * A rank that has a single team, and knows that it will be staged, saves a trip: it posts the first
- * tile before its header. That takes two more sets, which alternate like the LL buffers.
+ * A call that has a single team, and knows that it will be staged, may start early and save a trip:
+ * it posts the first tile before its header. That takes two more sets, which lie before the others
+ * and alternate like the LL buffers.
  *
  * Cost: the link carries what it does in the direct algorithm, plus a trip for each step. Every
  * byte that is sent is also copied once within the rank. */
@@ -17,17 +18,17 @@
 
 #include "kernels/algorithms/simple.h"
 
-/* On a GPU the header has no fence, so it cannot serve as a barrier. */
+/* A GPU starts early only on host memory, which its special kernels do not serve. */
 MSCC_FN bool mscc_is_early(const mscc_team *team) {
-    return mscc_lanes() == 1 && team->call->early;
+    return (mscc_lanes() == 1 || !mscc_is_full(team)) && team->call->early;
 }
 
 /* The offset, in any rank's scratch, of what this team posts there for `receiver` in `step`. */
 MSCC_FN uint64_t mscc_slot(const mscc_team *team, uint32_t step, uint32_t receiver) {
     const mscc_call *call = team->call;
-    const uint32_t set = mscc_is_early(team) && step == 0 ? 2 + team->flag % 2 : step % 2;
+    const uint32_t set = mscc_is_early(team) && step == 0 ? team->flag % 2 - 2 : step % 2;
     const uint32_t slot = (team->index * 2 + set) * call->world + receiver;
-    return call->layout.staging_at + (uint64_t)slot * call->layout.staging_slot;
+    return call->layout.staging_at + slot * call->layout.staging_slot;
 }
 
 MSCC_FN char *mscc_own_slot(const mscc_team *team, uint32_t step, uint32_t receiver) {
@@ -65,6 +66,14 @@ MSCC_FN void mscc_staged_post(mscc_team *team, uint32_t step, uint64_t at) {
         mscc_copy(group, slot, route->send + at, mscc_clip(route->send_bytes, at, call->tile),
                   MSCC_INTO_STAGING);
     }
+}
+
+/* A GPU's header has no fence of its own. */
+MSCC_FN void mscc_staged_post_early(mscc_team *team) {
+    mscc_await_stream();
+    mscc_staged_post(team, 0, 0);
+    mscc_any(false);
+    if (mscc_lanes() > 1 && mscc_in_control_warp()) mscc_fence();
 }
 
 /* Copies out what each of `senders` posted for this rank, or else its tile of its `slice`. */

@@ -39,10 +39,13 @@ enum {
 
 /* ---- Scratch: memory that every rank owns and all its peers map ------------------------------
  *
- *   doorbell | LL buffer 0 | LL buffer 1 | unpacked | staging
+ *   doorbell | LL buffer 0 | LL buffer 1 | unpacked | early staging | staging
  *
  * Only packets ever lie in an LL buffer, and calls use the two in turn. No offset depends on the
- * size of a message. */
+ * size of a message.
+ *
+ * Scratch is in the GPU, or in pinned host memory if no peer has access to that. In a mixed group,
+ * where only some pairs have peer access, a rank has one of each, and a peer writes to one. */
 
 /* Four bytes of data under the call's flag. Eight-byte stores are atomic on every link, so whoever
  * sees the flag has the data. Flag 0 is never used. */
@@ -90,6 +93,9 @@ typedef enum mscc_protocol { MSCC_LL, MSCC_SIMPLE } mscc_protocol;
 typedef enum mscc_trait {
     MSCC_MAPS_TENSORS = 1, /* it reads or writes peers' own tensors, through the channel cache */
     MSCC_SPECIALISED = 2,  /* it is also in the kernels for exactly 2, 4 and 8 ranks */
+    MSCC_READS_PEERS = 4,  /* that is slow on PCIe, and impossible in a mixed group */
+    MSCC_PIPELINED = 8,    /* a staging slot holds a tile of terms and one of results */
+    MSCC_IN_HALVES = 16,   /* see two_level.h */
 } mscc_trait;
 
 /* ---- Memory that only this rank's teams and host see ----------------------------------------- */
@@ -115,6 +121,7 @@ typedef struct mscc_state {
     uint64_t entered;
     uint64_t calls[MSCC_ALGOS];
     uint64_t nan_filled; /* 1 + the latest call whose outputs a single team has filled with NaN */
+    uint64_t checked;    /* 1 + the latest call whose headers team 0 has checked for the others */
     uint32_t drawn;      /* the tile scheduler's counter (direct.h); 0 after a successful call */
     uint32_t sealed;     /* scratch has been freed, though a graph may still have the kernels */
 } mscc_state;
@@ -212,24 +219,28 @@ typedef struct mscc_call {
     mscc_layout layout;
     uint8_t rank, world, teams;
     uint8_t algo, protocol, pattern, dtype, reduction;
-    uint8_t root;     /* MSCC_RSAG: the only source, unless `reduces` */
-    bool reduces;     /* all ranks are sources */
-    bool same_send;   /* all ranks get the range that this one sends to itself */
-    bool may_map;     /* headers say where peers have mapped the tensors */
-    bool captured;    /* this is a graph's node */
-    bool overlaps;    /* the next kernel may launch before this one ends (PDL) */
-    bool counted;     /* false for the later pieces of a call that was cut up */
-    bool pre_entered; /* an earlier kernel took the epoch, and sent the header and any one shot */
-    bool early;       /* the header follows the first staged tile, and serves as its barrier */
-    bool per_pair;    /* signatures hold each pair's own count */
-    bool one_round;   /* it may be direct, and then takes one round of whole vectors */
-    bool regular;     /* all packet routes are as long, and are aligned, whole words */
+    uint8_t root;      /* MSCC_RSAG: the only source, unless `reduces` */
+    bool reduces;      /* all ranks are sources */
+    bool same_send;    /* all ranks get the range that this one sends to itself */
+    bool may_map;      /* headers say where peers have mapped the tensors */
+    bool captured;     /* this is a graph's node */
+    bool overlaps;     /* the next kernel may launch before this one ends (PDL) */
+    bool counted;      /* false for the later pieces of a call that was cut up */
+    bool pre_entered;  /* an earlier kernel took the epoch, and sent the header and any one shot */
+    bool early;        /* the header follows the first staged tile, and serves as its barrier */
+    bool announces;    /* ranks tell each other when all their teams have started */
+    bool via_host;     /* some headers lie in host memory, so only team 0 polls them */
+    bool all_via_host; /* all scratch does, so what several ranks read is written once */
+    bool per_pair;     /* signatures hold each pair's own count */
+    bool one_round;    /* it may be direct, and then takes one round of whole vectors */
+    bool regular;      /* all packet routes are as long, and are aligned, whole words */
     uint8_t element_shift; /* from a count to bytes */
     uint8_t nan;           /* what to fill the outputs with on giving up; 0 leaves them */
 
     /* Masks of the routes that use LL packets and of those that use the SIMPLE protocol. */
     uint16_t packet_sends, packet_recvs, simple_sends, simple_recvs;
-    uint16_t targets; /* MSCC_RSAG: the ranks that get the slices */
+    uint16_t targets;  /* MSCC_RSAG: the ranks that get the slices */
+    uint16_t in_other; /* the ranks that write to `other_scratch`, and not to `own.scratch` */
 
     /* With `per_pair`: a hash of each size that this rank sends, minus that of each that it
      * expects. All ranks' add up to 0 if every pair agrees. */
@@ -250,6 +261,7 @@ typedef struct mscc_call {
     const void *factor_at;
 
     mscc_mappings *mappings; /* what the teams have seen of mscc_control.mappings */
+    char *other_scratch;     /* this rank's second, in a mixed group; or else NULL */
 
     mscc_route own; /* route[rank] again, but for its refs: a GPU is slow to index its arguments */
     mscc_route route[MSCC_MAX_RANKS];
@@ -268,7 +280,7 @@ typedef enum mscc_protocols {
 /* How specialised a kernel is. Each level also assumes what those before it do. */
 typedef enum mscc_spec_level {
     MSCC_RAGGED,
-    MSCC_REGULAR,     /* as in mscc_call */
+    MSCC_REGULAR,     /* as in mscc_call, and all peers write to one scratch */
     MSCC_FULL,        /* exactly that many ranks, a sum with a `scale`, and no empty route */
     MSCC_SINGLE_WORD, /* a packet tile has at most MSCC_SINGLE_WORD_TILE bytes */
 } mscc_spec_level;

@@ -1,7 +1,10 @@
 /* What the core hands to an engine for point-to-point transfers, and the memory that they use.
  *
  * A p2p link carries the messages of one sender to one receiver. Its memory is one or more rings,
- * so that several teams can share the work: every message is cut into one stripe for each ring. */
+ * so that several teams can share the work: every message is cut into one stripe for each ring.
+ *
+ * A link between two GPUs of a node starts in pinned host memory, since the peer may not even have
+ * chosen its GPU. Its rings move to the GPUs once peer access has been tested. */
 #pragma once
 
 #include "kernels/args/fifo.h"
@@ -20,13 +23,23 @@ typedef struct mscc_ring_end {
     uint64_t broken;  /* this end gave up, perhaps in mid-message, and must never move again */
     uint64_t flushed; /* between nodes, from the proxy: the sender's bytes that have left */
     uint64_t queued;  /* on the host: an mscc_tag_filter of the sends that wait for room */
-    uint64_t padding[11];
+    uint64_t moved;   /* the sender has gone on to the rings in the GPUs */
+    uint64_t probe;   /* for the test of peer access */
+    uint64_t padding[9];
 } mscc_ring_end;
 
 /* Its data follows. */
 typedef struct mscc_ring {
     mscc_ring_end end[2]; /* by mscc_direction */
 } mscc_ring;
+
+/* How one end finds a link's rings in the GPUs. Each end has a copy, which the other writes its
+ * position to, so that both poll their own memory. Only the receiver's has the data. */
+typedef struct mscc_gpu_rings {
+    uint64_t at[2];                  /* by mscc_direction */
+    uint64_t ready;                  /* from the host, after those */
+    uint64_t moved[MSCC_MOST_RINGS]; /* from the teams: this end of that ring is there */
+} mscc_gpu_rings;
 
 /* Goes before each stripe, and describes the whole message. */
 typedef struct mscc_p2p_header {
@@ -49,7 +62,8 @@ typedef struct mscc_batch_link {
     uint32_t peer;
     uint8_t ring_shift; /* it has 1 << ring_shift rings */
     uint8_t direction, first_op, ops;
-    bool net; /* the peer is on another node */
+    bool net;          /* the peer is on another node */
+    uint8_t gpu_rings; /* or else, its index in mscc_batch_call.gpu_rings */
 } mscc_batch_link;
 
 typedef struct mscc_batch_call {
@@ -60,6 +74,7 @@ typedef struct mscc_batch_call {
     bool has_tags;      /* or else all are 0 */
     uint32_t kinds[2];  /* by direction: a signature's kind, but for the dtype */
     uint64_t ticket;
+    mscc_gpu_rings *gpu_rings; /* in this GPU's memory */
     mscc_batch_link channel[MSCC_P2P_LINKS];
     union {
         mscc_p2p_op ops[MSCC_BATCH_OPS]; /* each link's are in order */

@@ -119,7 +119,7 @@ MSCC_FN bool mscc_open_simple(mscc_team *team, bool pre_entered) {
     const bool sends_header = mscc_sends_header(team) && !pre_entered;
     const bool all_mapped = sends_header && call->may_map && mscc_prepare_peer_ptrs(team);
     const bool entered = mscc_enter(team, epoch);
-    if (entered && mscc_is_early(team)) mscc_staged_post(team, 0, 0);
+    if (entered && mscc_is_early(team)) mscc_staged_post_early(team);
     if (entered && sends_header) mscc_begin_header(team, mscc_simple_extras(team));
     if (entered) mscc_announce_start(team);
     mscc_await_stream();
@@ -129,8 +129,19 @@ MSCC_FN bool mscc_open_simple(mscc_team *team, bool pre_entered) {
     return true;
 }
 
-/* Follows mscc_wait_peer_flags, which gave this lane `peer_flags`. Where sizes differ from pair to
- * pair, the short routes go as packets beside the others. */
+MSCC_FN bool mscc_relays_headers(const mscc_team *team) {
+    return !mscc_is_full(team) && team->call->via_host && !mscc_simple_extras(team).factor;
+}
+
+MSCC_FN uint32_t mscc_wait_simple_headers(mscc_team *team) {
+    if (!mscc_relays_headers(team) || team->index == 0)
+        return mscc_wait_peer_flags(team, mscc_simple_extras(team), true);
+    if (mscc_in_control_warp()) team->failed |= !mscc_await_team_0(*team);
+    return 0;
+}
+
+/* Follows mscc_wait_simple_headers, which gave this lane `peer_flags`. Where sizes differ from pair
+ * to pair, the short routes go as packets beside the others. */
 MSCC_FN mscc_algo mscc_move_simple(mscc_team *team, bool has_packets, uint32_t peer_flags) {
     const mscc_call *call = team->call;
     if (mscc_in_control_warp()) {
@@ -138,6 +149,8 @@ MSCC_FN mscc_algo mscc_move_simple(mscc_team *team, bool has_packets, uint32_t p
         if (mscc_lane() == mscc_lanes() - 1) team->shared->peer_flags = peer_flags;
     }
     if (!mscc_sync(team)) return MSCC_ALGO_STAGED;
+    if (mscc_relays_headers(team) && team->index == 0 && call->teams > 1 && mscc_is_leader())
+        mscc_release_other_teams(team);
     peer_flags = team->shared->peer_flags;
     /* A dependent holds its multiprocessors while it waits, so a long call lets it launch late. */
     enum { FEW_ROUNDS = 4 };
@@ -165,7 +178,7 @@ MSCC_FN void mscc_run_simple(mscc_team *team) {
     if (mscc_open_simple(team, call->pre_entered)) {
         /* Packets cannot be taken back, so they wait for mscc_check_epoch's answer. */
         if (has_packets && mscc_sync(team)) mscc_one_shot_send(team, mscc_read_ahead(team));
-        peer_flags = mscc_wait_peer_flags(team, mscc_simple_extras(team), true);
+        peer_flags = mscc_wait_simple_headers(team);
     }
     /* Asked this way round, the compiler puts the short form straight after the barrier. */
     if (mscc_is_full(team) &&

@@ -59,16 +59,16 @@ MSCC_FN uint64_t mscc_ring_look(mscc_ring *ring, uint32_t capacity, uint32_t dir
 }
 
 /* Moves at most `possible` bytes, as mscc_ring_look returned them. A step takes at most half of the
- * ring, so that both ends can work at once. */
-MSCC_FN void mscc_ring_move(mscc_ring *ring, uint32_t capacity, uint32_t direction,
-                            const mscc_ring_view *view, uint64_t possible,
+ * ring, so that both ends can work at once. `remote` is the other end's copy, or `ring` again. */
+MSCC_FN void mscc_ring_move(mscc_ring *ring, mscc_ring *remote, uint32_t capacity,
+                            uint32_t direction, const mscc_ring_view *view, uint64_t possible,
                             mscc_p2p_header p2p_header, mscc_stripe *stripe) {
     enum { LONGEST_STEP = 512 << 10 };
     uint64_t position = view->bytes[direction];
     uint32_t offset = view->offset;
     if (stripe->done == 0) {
         if (direction == MSCC_SEND && mscc_lane() == 0) {
-            *(mscc_p2p_header *)mscc_ring_data(ring, offset) = p2p_header;
+            *(mscc_p2p_header *)mscc_ring_data(remote, offset) = p2p_header;
         }
         position += MSCC_RING_UNIT;
         offset = offset + MSCC_RING_UNIT < capacity ? offset + MSCC_RING_UNIT : 0;
@@ -79,7 +79,8 @@ MSCC_FN void mscc_ring_move(mscc_ring *ring, uint32_t capacity, uint32_t directi
     step = mscc_clip(capacity, offset, mscc_clip(possible, 0, step));
     step = mscc_clip(mscc_stripe_length(stripe->bytes), stripe->done, step);
     const uint64_t at = stripe->done - MSCC_RING_UNIT;
-    char *slot = mscc_ring_data(ring, offset), *data = stripe->data + at;
+    char *slot = mscc_ring_data(direction == MSCC_SEND ? remote : ring, offset);
+    char *data = stripe->data + at;
     const mscc_warp_group all = {0, mscc_lane(), mscc_lanes(), 0};
     mscc_copy(all, direction == MSCC_SEND ? slot : data, direction == MSCC_SEND ? data : slot,
               mscc_clip(stripe->bytes, at, step), MSCC_UNSTAGED);
@@ -89,5 +90,6 @@ MSCC_FN void mscc_ring_move(mscc_ring *ring, uint32_t capacity, uint32_t directi
     mscc_ring_end *end = &ring->end[direction];
     if (mscc_stripe_is_done(stripe))
         mscc_store_relaxed(&end->messages, mscc_load_relaxed(&end->messages) + 1);
-    mscc_store_release(&end->bytes, position + step);
+    if (remote != ring) mscc_store_relaxed(&end->bytes, position + step);
+    mscc_store_release(&remote->end[direction].bytes, position + step);
 }

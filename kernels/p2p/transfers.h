@@ -7,6 +7,7 @@
 
 /* How far one ring of one link has got. */
 typedef struct mscc_cursor {
+    mscc_ring *ring, *remote; /* as for mscc_ring_move */
     uint64_t done;
     uint32_t op;
     uint32_t gone; /* for mscc_check_status_block */
@@ -22,7 +23,6 @@ typedef struct mscc_batch_shared {
 
 /* One ring of one of the batch's links. */
 typedef struct mscc_track {
-    mscc_ring *ring;
     mscc_cursor *cursor;
     const mscc_batch_link *channel;
     const mscc_p2p_op *ops;
@@ -34,10 +34,7 @@ MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_shared
                                  uint32_t index) {
     const mscc_batch_link *channel = &batch->channel[index % batch->channels];
     const uint32_t stripe = index / batch->channels;
-    const uint64_t ring =
-        (uint64_t)channel->rings + stripe * (sizeof(mscc_ring) + channel->capacity);
-    const mscc_track track = {(mscc_ring *)ring,
-                              &shared->cursors[index],
+    const mscc_track track = {&shared->cursors[index],
                               channel,
                               &batch->ops[channel->first_op],
                               stripe >> channel->ring_shift ? 0u : channel->ops,
@@ -46,6 +43,52 @@ MSCC_FN mscc_track mscc_track_of(const mscc_batch_call *batch, mscc_batch_shared
                               stripe,
                               channel->direction};
     return track;
+}
+
+/* The start of a ring that has data. */
+MSCC_FN mscc_ring *mscc_ring_at(uint64_t rings, const mscc_track *track) {
+    return (mscc_ring *)(rings + track->stripe * (sizeof(mscc_ring) + track->capacity));
+}
+
+MSCC_FN void mscc_point_at_gpu_rings(const mscc_track *track, uint64_t senders,
+                                     uint64_t receivers) {
+    mscc_ring *sender = (mscc_ring *)senders + track->stripe;
+    mscc_ring *receiver = mscc_ring_at(receivers, track);
+    track->cursor->ring = track->direction == MSCC_SEND ? sender : receiver;
+    track->cursor->remote = track->direction == MSCC_SEND ? receiver : sender;
+}
+
+MSCC_FN void mscc_begin_track(const mscc_batch_call *batch, const mscc_track *track) {
+    mscc_ring *on_host = mscc_ring_at((uint64_t)track->channel->rings, track);
+    const mscc_cursor start = {on_host, on_host, 0, 0, 0};
+    *track->cursor = start;
+    if (track->channel->net) return;
+    const mscc_gpu_rings *rings = &batch->gpu_rings[track->channel->gpu_rings];
+    const uint64_t senders = mscc_load_relaxed(&rings->at[MSCC_SEND]);
+    const uint64_t receivers = mscc_load_relaxed(&rings->at[MSCC_RECV]);
+    if (mscc_load_relaxed(&rings->moved[track->stripe]) != 0)
+        mscc_point_at_gpu_rings(track, senders, receivers);
+}
+
+/* For lane 0, on a ring in host memory. The sender moves as soon as both ends are ready, even in
+ * mid-message. The receiver follows when it has taken all that the sender left behind. */
+MSCC_COLD bool mscc_move_to_gpu_rings(const mscc_batch_call *batch, mscc_track track) {
+    mscc_gpu_rings *rings = &batch->gpu_rings[track.channel->gpu_rings];
+    mscc_ring_end *ends = track.cursor->ring->end;
+    if (mscc_load_acquire(&rings->ready) == 0) return false;
+    if (track.direction == MSCC_SEND) {
+        mscc_store_release(&ends[MSCC_SEND].moved, 1);
+    } else if (mscc_load_acquire(&ends[MSCC_SEND].moved) == 0 ||
+               mscc_load_relaxed(&ends[MSCC_SEND].bytes) !=
+                   mscc_load_relaxed(&ends[MSCC_RECV].bytes)) {
+        return false;
+    }
+    mscc_point_at_gpu_rings(&track, mscc_load_relaxed(&rings->at[MSCC_SEND]),
+                            mscc_load_relaxed(&rings->at[MSCC_RECV]));
+    mscc_store_relaxed(&track.cursor->ring->end[track.direction].messages,
+                       mscc_load_relaxed(&ends[track.direction].messages));
+    mscc_store_relaxed(&rings->moved[track.stripe], 1);
+    return true;
 }
 
 #define MSCC_FOR_TRACKS(i, batch, team)                                                \
@@ -81,7 +124,7 @@ MSCC_FN mscc_p2p_header mscc_p2p_header_of(const mscc_batch_call *batch, const m
 
 /* Of the track's current message. The host restarts its timeout when this grows. */
 MSCC_FN uint64_t mscc_message_number(const mscc_track *track) {
-    return mscc_load_relaxed(&track->ring->end[track->direction].messages) -
+    return mscc_load_relaxed(&track->cursor->ring->end[track->direction].messages) -
            (track->cursor->done == MSCC_FLUSHING);
 }
 
@@ -108,16 +151,20 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_shar
     const mscc_cursor cursor = *track->cursor;
     if (cursor.op == track->op_count) return MSCC_FINISHED;
     if (net && cursor.done == MSCC_FLUSHING) {
-        if (!mscc_ring_is_flushed(track->ring)) return MSCC_BLOCKED;
+        if (!mscc_ring_is_flushed(cursor.ring)) return MSCC_BLOCKED;
         if (mscc_lane() == 0) track->cursor->op++;
         return MSCC_MOVED;
     }
-    const uint64_t possible = mscc_ring_look(track->ring, track->capacity, track->direction,
+    const uint64_t possible = mscc_ring_look(cursor.ring, track->capacity, track->direction,
                                              cursor.done == 0, &shared->view);
     if (shared->view.broken) {
         if (mscc_lane() == 0)
             mscc_report_transfer(batch, *track, MSCC_FAULT_ABORTED, shared->view.p2p_header);
         return MSCC_REFUSED;
+    }
+    if (!net && cursor.ring == cursor.remote &&
+        mscc_any(mscc_lane() == 0 && mscc_move_to_gpu_rings(batch, *track))) {
+        return MSCC_MOVED;
     }
     if (possible == 0) return MSCC_BLOCKED;
 
@@ -130,12 +177,12 @@ MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_shar
         }
     }
     mscc_stripe stripe = mscc_stripe_of(track, cursor.op, cursor.done);
-    mscc_ring_move(track->ring, track->capacity, track->direction, &shared->view, possible, ours,
-                   &stripe);
+    mscc_ring_move(cursor.ring, cursor.remote, track->capacity, track->direction, &shared->view,
+                   possible, ours, &stripe);
     if (mscc_lane() != 0) return MSCC_MOVED;
     track->cursor->gone = 0;
     if (net) {
-        mscc_ring_mirror(&batch->port, track->channel->peer, track->channel->rings, track->ring,
+        mscc_ring_mirror(&batch->port, track->channel->peer, track->channel->rings, cursor.ring,
                          track->capacity, track->direction, &shared->view);
     }
     if (!mscc_stripe_is_done(&stripe)) {
@@ -184,7 +231,7 @@ MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_share
     MSCC_FOR_TRACKS (i, batch, team) {
         const mscc_track track = mscc_track_of(batch, shared, i);
         if (mscc_lane() == 0 && track.cursor->op < track.op_count) {
-            mscc_store_relaxed(&track.ring->end[track.direction].broken, 1);
+            mscc_store_relaxed(&track.cursor->ring->end[track.direction].broken, 1);
         }
         for (uint32_t op = track.cursor->op; track.direction == MSCC_RECV && op < track.op_count;
              op++) {
@@ -200,9 +247,9 @@ MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_share
 /* Without `reaches_net` all links are within the node, and a kernel has no other code. */
 MSCC_FN void mscc_run_batch(const mscc_batch_call *batch, mscc_batch_shared *shared, uint32_t team,
                             bool reaches_net) {
-    const mscc_cursor start = {0, 0, 0};
     MSCC_FOR_LANES (i, (uint32_t)batch->channels * batch->most_rings) {
-        shared->cursors[i] = start;
+        const mscc_track track = mscc_track_of(batch, shared, i);
+        if (i % batch->teams == team) mscc_begin_track(batch, &track);
     }
     mscc_spin spin = mscc_new_spin();
     uint32_t doorbell = 0; /* nobody rings it: a host team only backs off */

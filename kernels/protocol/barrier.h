@@ -16,14 +16,13 @@ MSCC_FN void mscc_exchange_signals(mscc_team *team, uint32_t peers, uint32_t ste
         }
     }
     mscc_notify(call, peers);
-    const mscc_packet *signals = mscc_own_ll_buffer(team)->signal[team->index];
     mscc_spin spin = mscc_new_spin();
     uint32_t missing;
     do {
         missing = 0;
         MSCC_FOR_PEERS (peer, team) {
             if (!(peers >> peer & 1)) continue;
-            const mscc_packet signal = mscc_load_acquire(&signals[peer]);
+            const mscc_packet signal = mscc_load_acquire(mscc_signal_from(team, peer));
             if (mscc_flag_of(signal) != team->flag || (uint32_t)signal < step) {
                 missing |= 1u << peer;
             } else if (MSCC_RARELY((uint32_t)signal == MSCC_POISON)) {

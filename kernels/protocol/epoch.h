@@ -11,8 +11,19 @@ MSCC_FN mscc_ll_buffer *mscc_ll_buffer_of(const mscc_team *team, uint32_t rank) 
     return (mscc_ll_buffer *)(team->call->route[rank].scratch + team->ll_buffer_at);
 }
 
-MSCC_FN mscc_ll_buffer *mscc_own_ll_buffer(const mscc_team *team) {
-    return (mscc_ll_buffer *)(team->call->own.scratch + team->ll_buffer_at);
+/* The scratch of this rank that `sender` writes to. */
+MSCC_FN char *mscc_inbox(const mscc_team *team, uint32_t sender) {
+    const mscc_call *call = team->call;
+    const bool in_other = team->spec.level == MSCC_RAGGED && call->in_other >> sender & 1;
+    return in_other ? call->other_scratch : call->own.scratch;
+}
+
+MSCC_FN mscc_ll_buffer *mscc_ll_buffer_from(const mscc_team *team, uint32_t sender) {
+    return (mscc_ll_buffer *)(mscc_inbox(team, sender) + team->ll_buffer_at);
+}
+
+MSCC_FN const mscc_packet *mscc_signal_from(const mscc_team *team, uint32_t sender) {
+    return &mscc_ll_buffer_from(team, sender)->signal[team->index][sender];
 }
 
 /* The teams' shares add up to MSCC_EPOCH_UNIT, so a counter's quotient changes with the last of

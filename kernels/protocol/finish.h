@@ -23,7 +23,7 @@ MSCC_FN void mscc_outwait_writer(const mscc_team *team, uint32_t peer) {
         mscc_ll16_data(count) != call->signature.count) {
         return;
     }
-    const mscc_packet *signal = &mscc_own_ll_buffer(team)->signal[team->index][peer];
+    const mscc_packet *signal = mscc_signal_from(team, peer);
     mscc_spin spin = mscc_new_spin();
     while (mscc_flag_of(mscc_load_acquire(signal)) != team->flag) {
         if (!mscc_may_linger(team, &spin)) return;
@@ -99,6 +99,13 @@ MSCC_FN void mscc_count_call(const mscc_team *team, mscc_algo algo) {
     if (team->index == 0 && call->counted) mscc_count_on(team, &call->state->calls[algo], 1);
 }
 
+MSCC_FN void mscc_wipe(const mscc_team *team, char *scratch) {
+    mscc_packet *packets = (mscc_packet *)(scratch + team->ll_buffer_at);
+    MSCC_FOR_LANES (i, team->call->layout.ll_buffer_bytes / sizeof(mscc_packet)) {
+        mscc_store_relaxed(&packets[i], 0);
+    }
+}
+
 /* The last team to finish zeroes this call's LL buffer. Everything that peers put there has been
  * awaited, and they write to it again only two calls later. */
 MSCC_FN void mscc_finish_and_wipe(const mscc_team *team, mscc_algo algo) {
@@ -110,10 +117,8 @@ MSCC_FN void mscc_finish_and_wipe(const mscc_team *team, mscc_algo algo) {
         last = (mscc_add_ordered(&call->state->left, share) + share) % MSCC_EPOCH_UNIT == 0;
     }
     if (!mscc_any_apart(last)) return;
-    mscc_packet *packets = (mscc_packet *)mscc_own_ll_buffer(team);
-    MSCC_FOR_LANES (i, call->layout.ll_buffer_bytes / sizeof(mscc_packet)) {
-        mscc_store_relaxed(&packets[i], 0);
-    }
+    mscc_wipe(team, call->own.scratch);
+    if (call->other_scratch) mscc_wipe(team, call->other_scratch);
     mscc_fence();
 }
 

@@ -40,13 +40,15 @@ MSCC_FN bool mscc_wipes(const mscc_team *team) {
     return team->flag >= MSCC_FLAG_PERIOD - 1;
 }
 
-/* The last team of a GPU's kernel to enter tells all ranks that all its blocks have started. No
- * rank waits for that, since teams may have to run in waves, so it could come after a wipe. */
+/* Where ranks share a GPU, the last team of a kernel to enter tells all ranks that all its blocks
+ * have started. No rank waits for that, since teams may have to run in waves, so it could come
+ * after a wipe. */
 MSCC_FN void mscc_announce_start(const mscc_team *team) {
     const mscc_call *call = team->call;
     if (mscc_lanes() == 1 || !mscc_in_control_warp()) return;
     const uint64_t entered = team->shared->epoch.entered + mscc_epoch_share(team);
-    if ((entered % MSCC_EPOCH_UNIT != 0) | call->pre_entered | mscc_wipes(team)) return;
+    if ((entered % MSCC_EPOCH_UNIT != 0) | !call->announces | call->pre_entered | mscc_wipes(team))
+        return;
     MSCC_FOR_PEERS (peer, team) {
         mscc_store_relaxed(mscc_ll_buffer_of(team, peer)->header[call->rank][MSCC_HDR_STARTED],
                            mscc_pack(0, team->flag));
@@ -90,7 +92,7 @@ MSCC_FN void mscc_send_header(mscc_team *team, mscc_header_extras extras, bool a
 }
 
 MSCC_FN const mscc_packet *mscc_field(const mscc_team *team, uint32_t peer, uint32_t field) {
-    return mscc_own_ll_buffer(team)->header[peer][field];
+    return mscc_ll_buffer_from(team, peer)->header[peer][field];
 }
 
 /* Waits for the peer's whole signature, so that the message can show both sides. */
@@ -176,7 +178,7 @@ MSCC_FN mscc_polled_header mscc_poll_header(mscc_team *team, mscc_header_extras 
  * dependents launch: it also polls for mscc_announce_start, which usually takes a poll or two. */
 MSCC_FN uint32_t mscc_wait_peer_flags(mscc_team *team, mscc_header_extras extras, bool to_starts) {
     if (!mscc_in_control_warp()) return 0;
-    to_starts &= mscc_lanes() > 1;
+    to_starts &= mscc_lanes() > 1 && team->call->announces;
     uint32_t spare_looks = 2;
     mscc_spin spin = mscc_new_spin();
     uint32_t missing, balances, peer_flags;
@@ -198,6 +200,23 @@ MSCC_FN uint32_t mscc_wait_peer_flags(mscc_team *team, mscc_header_extras extras
         team->failed = true;
     }
     return peer_flags;
+}
+
+/* Loads of one line of host memory go one after another, at a microsecond each. So there team 0
+ * checks the headers, and the others wait for its word in the GPU's own memory. */
+MSCC_COLD bool mscc_await_team_0(mscc_team team) {
+    mscc_spin spin = mscc_new_spin();
+    while (mscc_load_acquire(&team.call->state->checked) != mscc_number(&team) + 1 &&
+           mscc_keep_waiting(&team, &spin, 0)) {
+        continue;
+    }
+    return !team.failed;
+}
+
+/* For one lane of team 0, after an mscc_sync that has followed the headers. */
+MSCC_FN void mscc_release_other_teams(const mscc_team *team) {
+    mscc_store_release(&team->call->state->checked, mscc_number(team) + 1);
+    mscc_notify(team->call, mscc_self(team->call));
 }
 
 MSCC_FN void mscc_wait_headers(mscc_team *team, mscc_header_extras extras) {

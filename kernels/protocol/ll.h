@@ -72,7 +72,7 @@ MSCC_FN uint32_t mscc_box_pitch(const mscc_team *team) {
 /* These two add in the order that leaves a GPU least to do for each further rank. */
 MSCC_FN const mscc_packet *mscc_ll_slot(const mscc_team *team, uint32_t sender, uint32_t shot,
                                         uint32_t at) {
-    const uint64_t first = (uint64_t)team->call->own.scratch + mscc_first_box(team, shot, at);
+    const uint64_t first = (uint64_t)mscc_inbox(team, sender) + mscc_first_box(team, shot, at);
     return (const mscc_packet *)(first + (uint64_t)sender * mscc_box_pitch(team));
 }
 

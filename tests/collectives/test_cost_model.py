@@ -12,6 +12,8 @@ def formula(operation, algorithm, ranks, block):
     peers, each = ranks - 1, block * (2 if algorithm.endswith("shot") else 1)
     sliced = algorithm != "one_shot"
     match operation:
+        case "all_reduce" if algorithm == "two_level":  # float32 goes across, and bfloat16 back
+            return 2 * (ranks - 2) * each + 3 * each, 2 * each
         case "all_reduce" if sliced:
             return 2 * peers * each, 2 * peers * each // ranks
         case "reduce" if sliced:
@@ -34,12 +36,13 @@ def test_each_algorithm_sends_the_bytes_of_its_formula(ranks, tmp_path):
         assert (total, busiest) == formula(operation, algorithm, ranks, block), line
         assert (total, busiest) == (model_total, model_busiest), line
         assert 0 < control <= 128 * ranks * (ranks - 1), line
-        assert (fetched != 0) == (algorithm in ("direct", "staged")), line  # the others only write
+        stores = (operation, algorithm) == ("all_gather", "direct")
+        assert (fetched != 0) == (algorithm in ("direct", "staged") and not stores), line
         seen.add((operation, algorithm))
     assert {algorithm for operation, algorithm in seen if operation == "all_reduce"} == {
         *ALGORITHMS[1:]
-    }
-    assert len({each for each in seen if each[1] in ALGORITHMS[1:5]}) == 8 * 3 + 2  # in two shots
+    } - ({"two_level"} if ranks < 4 else set())
+    assert len({each for each in seen if each[1] in ALGORITHMS[1:6]}) == 8 * 4 + 2  # in two shots
 
 
 def test_grids_and_algorithms_follow_the_topology(tmp_path):

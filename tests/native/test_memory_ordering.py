@@ -16,7 +16,7 @@ MUTATIONS = {  # the file, what to change in it, and into what
     "release of a header": (PRIMITIVES, "mscc_store_release(at + 1", "mscc_store_relaxed(at + 1"),
     "acquire of an addition": (PRIMITIVES, "__ATOMIC_ACQ_REL", "__ATOMIC_RELEASE"),
     "release of an addition": (PRIMITIVES, "__ATOMIC_ACQ_REL", "__ATOMIC_ACQUIRE"),
-    "acquire of a signal": (BARRIER, "mscc_load_acquire(&signals", "mscc_load_relaxed(&signals"),
+    "acquire of a signal": (BARRIER, "mscc_load_acquire(", "mscc_load_relaxed("),
     "release of a signal": (BARRIER, "mscc_store_release(signal", "mscc_store_relaxed(signal"),
     "end of reads": (PRIMITIVES, "mscc_store_release(at, value)", "mscc_store_relaxed(at, value)"),
     "acquire of a ring": ("kernels/p2p/ring.h", "mscc_load_acquire", "mscc_load_relaxed"),

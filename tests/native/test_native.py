@@ -32,7 +32,8 @@ def passes(request, tmp_path):
 def test_collectives_survive_stress(passes, seed, ranks, teams, calls):
     words = passes("stress_collectives", seed, ranks, teams, calls).split()
     taken = {path for path, count in zip(words[::2], words[1::2], strict=True) if int(count)}
-    assert taken >= ({*ALGORITHMS[1:]} if ranks > 1 else {"one_shot"})
+    servable = {*ALGORITHMS[1:]} - ({"two_level"} if ranks < 4 else set())
+    assert taken >= (servable if ranks > 1 else {"one_shot"})
     assert taken >= ({"ragged", "regular", "full"} if ranks in (2, 4, 8) else {"ragged"})
     assert "pre_barrier" in taken or 1 in (ranks, teams)
     assert "scheduled" in taken or ranks == 1

@@ -22,8 +22,9 @@ SANITIZERS = {
 FUZZER = ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 LINK_FLAGS = {
     "cache": ["-Wl,--wrap=mscc_redirect_import"],
-    "driver": ["-Wl,--wrap=dlopen,--wrap=dlsym,--wrap=dlclose"],
+    "driver": ["-Wl,--wrap=realpath"],
     "fuzz_store": ["-Wl,--wrap=mscc_socket_connect,--wrap=mscc_tcp_connect"],
+    "stress_collectives": ["-Wl,--wrap=mscc_futex_wait"],
     "stress_transfers": ["-Wl,--wrap=mscc_futex_wait"],
     "stress_nodes": [
         "-Wl,--wrap=mscc_host_exchange,--wrap=mscc_host_repack",
@@ -39,7 +40,7 @@ HOOKS = {  # for the algorithms, by the first word of a program's name
 def compiler_for(sanitizer):
     if sanitizer == "fuzzer":
         return ["clang", *FUZZER]
-    return [os.environ.get("CC", "cc"), *SANITIZERS[sanitizer]]
+    return [os.environ.get("CC", "cc"), *([] if sanitizer == "plain" else SANITIZERS[sanitizer])]
 
 
 def nccl_folder():
@@ -50,22 +51,58 @@ def nccl_folder():
     return folder
 
 
+def flags_for(sanitizer):
+    compiler, *sanitize = compiler_for(sanitizer)
+    return [compiler, *description.C_FLAGS, f"-I{ROOT}/tests/native", "-O1", "-g1", "-w", *sanitize]
+
+
+def headers():
+    patterns = ("kernels/**/*.h", "csrc/**/*.h", "tests/native/**/*.h", "kernels/**/*.def")
+    return description.files(*patterns, "csrc/**/*.def")
+
+
+def cuda_headers():
+    if not (nvcc := description.find_nvcc()):
+        pytest.skip("needs CUDA's headers")
+    return ["-isystem", description.cuda_include(nvcc)]
+
+
+def compile_all(compile_c, sources):
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(compile_c, sources))
+
+
+def stand_in(sanitizer):
+    """Builds the stand-in driver, and returns the folder that has it under both of its names."""
+    folder = ROOT / "build" / sanitizer / "stand_in"
+    flags = [*flags_for(sanitizer), *cuda_headers(), "-fPIC", "-fvisibility=hidden"]
+    flags += ["-DMSCC_TEST_TRAFFIC", "-U_FORTIFY_SOURCE"]
+
+    def compile_c(source):
+        forced = description.algorithm_headers() if source.name == "kernels.c" else []
+        command = [*flags, *forced, "-c", source]
+        return description.make(folder / f"{source.stem}.o", [source, *headers()], command)
+
+    sources = ("tests/native/mock_cuda/driver/*.c", "kernels/prims/host/co*.c")
+    objects = compile_all(compile_c, description.files(*sources))
+    link = [*flags, "-shared", "-Wl,-soname,libcuda.so.1,-Bsymbolic-functions", *objects, "-ldl"]
+    description.make(folder / "libcuda.so.1", objects, link)
+    if not (nvml := folder / "libnvidia-ml.so.1").is_symlink():
+        nvml.symlink_to("libcuda.so.1")
+    return folder
+
+
 def build(program, sanitizer, overlay=None):
     """Headers under `overlay` take the place of the project's, for the algorithms alone."""
-    compiler, *sanitize = compiler_for(sanitizer)
-    flags = [*description.C_FLAGS, f"-I{ROOT}/tests/native", "-O1", "-g1", "-w", *sanitize]
-    inputs = description.files("kernels/**/*.h", "csrc/**/*.h", "tests/native/**/*.h")
-    inputs += description.files("kernels/**/*.def", "csrc/**/*.def")
+    compiler, *flags = flags_for(sanitizer)
+    inputs = headers()
     folder = ROOT / "build" / sanitizer
     (main,), kind = description.files(f"tests/native/*/{program}.c"), program.split("_")[0]
 
-    with_driver, for_driver = kind == "driver", []
-    if with_driver:
-        if not (nvcc := description.find_nvcc()):
-            pytest.skip("needs CUDA's headers")
-        for_driver = ["-isystem", description.cuda_include(nvcc), f'-DMSCC_FATBIN="{ROOT}/LICENSE"']
+    with_driver = kind == "driver"
+    for_driver = [*cuda_headers(), f'-DMSCC_FATBIN="{ROOT}/LICENSE"'] if with_driver else []
     sources, for_main = [main, *description.c_sources(with_driver)], for_driver
-    if program == "driver_nccl":  # the stand-in has a dlopen of its own
+    if program == "driver_nccl":  # the loader would look for NVIDIA's library
         sources += [path for path in description.files("csrc/nccl/*.c") if path.stem != "loader"]
         for_main = [*for_driver, "-isystem", nccl_folder() / "include"]
 
@@ -78,14 +115,15 @@ def build(program, sanitizer, overlay=None):
         if kind in HOOKS and source in (main, ROOT / "kernels/entry/host.c"):
             name, extra = f"{kind}-{name}", [*HOOKS[kind], *in_overlay]
             where = overlay or folder
-        if source == ROOT / "kernels/entry/host.c" or (source == main and with_driver):
+        if source == ROOT / "kernels/entry/host.c":
             extra = [*extra, *description.algorithm_headers()]
         return description.make(
             where / name, [source, *inputs], [compiler, *extra, *flags, "-c", source]
         )
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        objects = list(pool.map(compile_c, sources))
+    objects = compile_all(compile_c, sources)
+    if with_driver:
+        objects.append(stand_in(sanitizer) / "libcuda.so.1")
     link = [compiler, *flags, *LINK_FLAGS.get(program, LINK_FLAGS.get(kind, [])), *objects]
     return description.make((overlay or folder) / program, objects, link)
 
@@ -98,8 +136,11 @@ def without_randomisation():
     return prefix
 
 
-def run(program, *arguments, seconds=200):
-    environment = {**os.environ, "TSAN_OPTIONS": "halt_on_error=1"}
+def run(program, *arguments, seconds=200, **variables):
+    environment = {**os.environ, "TSAN_OPTIONS": "halt_on_error=1", **variables}
+    if program.name.startswith("driver_"):
+        environment["LD_LIBRARY_PATH"] = str(program.parent / "stand_in")
+        environment.pop("CUDA_VISIBLE_DEVICES", None)
     command = [*without_randomisation(), program, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=seconds)
 

@@ -29,6 +29,12 @@ int mscc_gpu_holding(const void *data, size_t *room) {
     return known && type == CU_MEMORYTYPE_DEVICE ? device : MSCC_CPU;
 }
 
+void mscc_gpu_share_in_process(const mscc_segment *segment) {
+    MSCC_GUARD(guard, segment->device);
+    if (guard.gpu)
+        mscc_gpu_grant_peer_access(guard.gpu, (CUdeviceptr)segment->base, segment->bytes);
+}
+
 void mscc_gpu_drain(int device) {
     if (device == MSCC_CPU) return;
     MSCC_GUARD(guard, device);
@@ -84,5 +90,5 @@ mscc_status mscc_kernel_launch(void *kernel, const mscc_launch_options *given, v
                                 .stream = options.stream,
                                 .overlap = options.overlap != 0};
     MSCC_TRY_GUARD(guard, options.device);
-    return mscc_launch_foreign(kernel, launch, options.shared_bytes, arguments);
+    return mscc_launch_foreign(guard.gpu, kernel, launch, options.shared_bytes, arguments);
 }

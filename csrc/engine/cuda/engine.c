@@ -17,17 +17,23 @@ static _Atomic pid_t owner; /* the child of a fork must keep away from CUDA, and
 
 /* Releases all but what the nodes of an unseen (uncounted) graph may still use. */
 static void release_scratch(mscc_cuda_engine *engine) {
-    for (int rank = 0; engine->transport && rank < MSCC_MAX_RANKS; rank++) {
-        engine->transport->release(&engine->scratches[rank]);
+    for (int rank = 0; rank < MSCC_MAX_RANKS; rank++) {
+        mscc_cuda_ipc.release(&engine->scratches[rank]);
+        mscc_pinned_shm.release(&engine->host_scratches[rank]);
         mscc_pinned_shm.release(&engine->barriers[rank]);
     }
     for (mscc_cuda_p2p_link *channel; (channel = engine->channels); free(channel)) {
         engine->channels = channel->next;
-        if (channel->transport) channel->transport->release(&channel->segment);
+        mscc_pinned_shm.release(&channel->segment);
+        mscc_cuda_ipc.release(&channel->upgrade.rings);
+        mscc_cuda_ipc.release(&channel->upgrade.credits);
         mscc_order_destroy(&channel->order);
         mscc_pool_return(channel->stream);
         if (channel->owns_status_blocks) mscc_pool_return(channel->status_block);
     }
+    if (engine->credits.base) close(engine->credits_descriptor);
+    mscc_cuda_ipc.release(&engine->credits);
+    mscc_pool_return(engine->gpu_rings);
     /* Such a node still reads the GPU's table, which the pool never frees, and then gives up. */
     mscc_pool_return(engine->context.mappings);
     if (engine->context.control) {
@@ -95,14 +101,6 @@ mscc_status mscc_comm_stream(mscc_comm *comm, int device, void **stream) {
     return MSCC_OK;
 }
 
-mscc_hardware mscc_cuda_hardware(const mscc_comm *comm, uint32_t *blocks) {
-    const mscc_cuda_engine *engine = comm->cuda;
-    char name[256] = "";
-    mscc_cu.DeviceGetName(name, sizeof name, engine->device);
-    *blocks = engine->context.grid.most;
-    return mscc_hardware_of(comm, &engine->context, name);
-}
-
 static bool is_idle(const mscc_cuda_engine *engine) {
     MSCC_GUARD(guard, engine->device);
     if (!guard.gpu) return true;
@@ -162,14 +160,11 @@ static mscc_status add_counts(const mscc_cuda_engine *engine, uint64_t total[MSC
     return MSCC_OK;
 }
 
+/* Unpinning host memory, or unbinding multicast memory, may wait for all work on the device. */
 static bool release_waits(const mscc_cuda_engine *engine) {
-    bool waits = engine->context.topology.time_sliced || engine->net.fifo.base ||
-                 engine->multicast.is_mapped ||
-                 (engine->transport && engine->transport->release_waits);
-    MSCC_FOR_P2P_LINKS (channel, engine) {
-        waits |= channel->transport && channel->transport->release_waits;
-    }
-    return waits;
+    return engine->context.topology.time_sliced || engine->net.fifo.base ||
+           engine->multicast.is_mapped || engine->host_scratches[engine->context.rank].base ||
+           engine->channels;
 }
 
 /* Makes whatever a graph replays from now on give up, and be noticed. A collective must do so
@@ -198,6 +193,8 @@ void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle) {
     abandon(comm, &engine->watch, !was_idle);
     abandon(comm, &engine->net.watch, !was_idle);
     MSCC_FOR_P2P_LINKS (channel, engine) abandon(comm, &channel->watch, !was_idle);
+    /* The connector can no longer find the communicator, and a step takes a few milliseconds. */
+    for (int waits = 0; engine->is_upgrading && waits < 200; waits++) mscc_sleep(MSCC_MS);
     pthread_mutex_lock(&lock);
     engine->orphaned = true;
     pthread_mutex_unlock(&lock);
@@ -238,7 +235,7 @@ void mscc_cuda_settle(void) {
         all_idle = is_idle(engine);
     }
     for (mscc_cuda_engine **at = &engines, *engine; (engine = *at);) {
-        if (!engine->orphaned || is_in_graphs(engine) ||
+        if (!engine->orphaned || engine->is_upgrading || is_in_graphs(engine) ||
             !(release_waits(engine) ? all_idle : is_idle(engine)) ||
             (engine->in_unseen_graphs && (seal(engine) != MSCC_OK || !is_idle(engine)))) {
             at = &engine->next;
@@ -250,12 +247,6 @@ void mscc_cuda_settle(void) {
     pthread_mutex_unlock(&lock);
 }
 
-static void count_scratch(const mscc_transport *transport, const mscc_segment *segment,
-                          mscc_counters *counters) {
-    *(transport == &mscc_cuda_ipc ? &counters->gpu_scratch_bytes : &counters->host_scratch_bytes) +=
-        segment->bytes;
-}
-
 mscc_status mscc_cuda_engine_count(mscc_counters *counters) {
     if (owner != getpid()) return MSCC_OK;
     mscc_status status = MSCC_OK;
@@ -265,12 +256,14 @@ mscc_status mscc_cuda_engine_count(mscc_counters *counters) {
          engine = engine->next) {
         MSCC_FOR_P2P_LINKS (channel, engine) {
             if (channel->ready && channel->direction == MSCC_RECV)
-                count_scratch(channel->transport, &channel->segment, counters);
+                counters->host_scratch_bytes += channel->segment.bytes;
+            counters->gpu_scratch_bytes += channel->upgrade.own_bytes;
         }
         if (!engine->ready) continue;
         status = add_counts(engine, counters->calls[MSCC_CUDA]);
         counters->gpu_scratch_bytes += sizeof(mscc_state) + sizeof(mscc_mappings);
-        count_scratch(engine->transport, &engine->scratches[engine->context.rank], counters);
+        counters->gpu_scratch_bytes += engine->scratches[engine->context.rank].bytes;
+        counters->host_scratch_bytes += engine->host_scratches[engine->context.rank].bytes;
         counters->host_scratch_bytes += engine->net.net_buffers.bytes;
         counters->gpu_scratch_bytes +=
             engine->net.state.bytes + engine->net.work.bytes + engine->net.slots.bytes;

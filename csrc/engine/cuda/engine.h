@@ -11,6 +11,16 @@
 #include "kernels/args/nvls.h"
 #include "kernels/args/p2p.h"
 #include "proxy/proxy.h"
+#include "select/links.h"
+
+/* One end's part in moving a p2p link to the GPUs: see p2p_upgrade.c. Only the connector thread
+ * touches it, once it has begun. */
+typedef struct mscc_link_upgrade {
+    atomic_int next_message; /* the one that it waits for, from 1; 0 if it is not under way */
+    mscc_segment rings;      /* the receiver's */
+    mscc_segment credits;    /* the receiver's mapping of the sender's copies */
+    _Atomic size_t own_bytes;
+} mscc_link_upgrade;
 
 /* This rank's end of a p2p link: the transfers with one peer in one direction. */
 typedef struct mscc_cuda_p2p_link {
@@ -20,9 +30,9 @@ typedef struct mscc_cuda_p2p_link {
     mscc_status_block *status_block;
     bool owns_status_blocks; /* its status block starts a pool allocation */
     CUstream stream;
-    const mscc_transport *transport;
-    mscc_segment segment;
+    mscc_segment segment; /* in pinned host memory */
     uint32_t ring_shift;
+    mscc_link_upgrade upgrade; /* within a node */
     mscc_order order;
     mscc_watchdog_entry watch;
     atomic_bool ready;
@@ -55,11 +65,12 @@ typedef struct mscc_cuda_engine {
     uint64_t graph_in_cache; /* the latest capture whose end the channel cache will hear of */
     mscc_select_context context;
     mscc_watchdog_entry watch;
-    const mscc_transport *transport;
-    mscc_segment scratches[MSCC_MAX_RANKS];
+    mscc_links links;
+    mscc_segment scratches[MSCC_MAX_RANKS], host_scratches[MSCC_MAX_RANKS];
     mscc_segment barriers[MSCC_MAX_RANKS]; /* pinned; for time-sliced ranks */
 
-    /* Set by the first NVLS all-reduce, under the same lock: its scratch, or why there is none. */
+    /* Set by the first NVLS all-reduce or by set-up, under the same lock: its scratch, or why there
+     * is none. */
     mscc_multicast multicast;
     char no_multicast[400];
 
@@ -69,6 +80,13 @@ typedef struct mscc_cuda_engine {
     mscc_status_block *spare_status_blocks;
     int spares;
     uint64_t batches;
+    int peers_with_links, assumed_sharers;
+    mscc_gpu_rings *gpu_rings; /* by mscc_gpu_rings_index */
+
+    /* The connector thread's. */
+    mscc_segment credits; /* the copies of the rings that this rank sends on */
+    int credits_descriptor;
+    atomic_bool is_upgrading; /* it is in the middle of a step */
 
     mscc_cuda_net net;
     mscc_cuda_p2p_link *channel_of[]; /* by 2 * peer + direction */
@@ -104,8 +122,12 @@ mscc_status mscc_switch_enqueue(const mscc_comm *comm, mscc_cuda_engine *engine,
                                 const mscc_request *request, mscc_switch_call *step,
                                 CUstream stream, bool captured);
 
-/* Whether a group of all the job's ranks has tested peer access, and found that it works. */
-bool mscc_cuda_job_has_peer_access(void);
+/* Follows the scratch, at set-up. Under MSCC_NVLS it makes the switch's, together with all peers.
+ */
+mscc_status mscc_switch_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu);
+
+/* Whether selection gives a request, for which no algorithm has been asked, to the switch. */
+bool mscc_switch_is_chosen(const mscc_cuda_engine *engine, const mscc_request *request);
 
 /* NVTX ranges in the domain "mscc", around each call's enqueueing. They cost next to nothing unless
  * a profiler is attached. */

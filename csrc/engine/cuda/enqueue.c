@@ -25,7 +25,8 @@ static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *c
     mscc_launch launch = mscc_launch_of(to->comm, kernel, call->teams, to->stream);
     engine->launches++;
     /* The next kernel, if it starts early, may read weights that a broadcast is writing. */
-    call->overlaps = launch.overlap && call->reduces;
+    call->overlaps = launch.overlap && call->reduces &&
+                     (call->announces || engine->context.topology.ranks_per_gpu <= 1);
     MSCC_TRY(mscc_prelaunch(to->comm, call, &launch));
     if (kernel == MSCC_KERNELS) launch.kernel = mscc_kernel_for(call);
     MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));
@@ -120,11 +121,17 @@ static mscc_status enqueue_ours(queue *to, const mscc_gpu *gpu, const mscc_reque
     MSCC_TRY(get_ready(comm, to->engine, gpu));
     MSCC_TRY(note_graph(to));
     if (request->function) return request->function(request->context);
-    if (through_switch)
-        return mscc_switch_enqueue(comm, to->engine, request, through_switch, to->stream,
-                                   to->captured);
     mscc_request tuned;
-    return enqueue_steps(to, mscc_tuned(comm, MSCC_CUDA, request, &tuned));
+    mscc_switch_call step;
+    if (!through_switch) request = mscc_tuned(comm, MSCC_CUDA, request, &tuned);
+    if (mscc_switch_is_chosen(to->engine, request)) {
+        tuned = *request;
+        tuned.algo = MSCC_ALGO_NVLS_COPY;
+        request = &tuned;
+        MSCC_TRY(mscc_switch_prepare(comm, to->engine, gpu, request, through_switch = &step));
+    }
+    if (!through_switch) return enqueue_steps(to, request);
+    return mscc_switch_enqueue(comm, to->engine, request, through_switch, to->stream, to->captured);
 }
 
 static mscc_status enqueue_any(queue *to, const mscc_gpu *gpu, const mscc_request *request,

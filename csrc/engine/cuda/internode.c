@@ -8,7 +8,6 @@
 #include "engine/cuda/pool.h"
 #include "internode/internode.h"
 #include "transport/cuda/driver.h"
-#include "transport/net/verbs/device_select.h"
 
 /* Enough to keep a PCIe link busy. */
 enum { MOST_TEAMS = 16 };
@@ -18,22 +17,32 @@ mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_proxy_memory memory
     return mscc_pinned_shm.attach(gpu->ordinal, memory.bytes, memory.descriptor, segment);
 }
 
+/* Only virtual memory can be freed without waiting for the device, so any other is pooled. */
 static mscc_status make_private(const mscc_gpu *gpu, size_t bytes, mscc_segment *segment) {
     int descriptor = -1;
+    if (!gpu->has_virtual_memory) {
+        *segment = (mscc_segment){.bytes = bytes, .device = gpu->ordinal};
+        return mscc_pool_take_on_gpu(gpu, bytes, (void **)&segment->base);
+    }
     MSCC_TRY(mscc_cuda_ipc.create(gpu->ordinal, bytes, segment, &descriptor));
     close(descriptor);
     return MSCC_OK;
+}
+
+static void release_private(mscc_segment *segment) {
+    const mscc_gpu *gpu = NULL;
+    if (!segment->base || mscc_gpu_open(segment->device, &gpu) != MSCC_OK) return;
+    if (gpu->has_virtual_memory) return mscc_cuda_ipc.release(segment);
+    mscc_pool_return(segment->base);
 }
 
 static mscc_status open_port(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu) {
     const mscc_internode *internode = comm->internode;
     mscc_step_ops *ops = &net->ops;
     mscc_proxy_memory fifo;
-    char pci_address[32];
-    MSCC_TRY(MSCC_CU(DeviceGetPCIBusId, pci_address, sizeof pci_address, gpu->device));
     const mscc_nic *nic = NULL;
-    MSCC_TRY(mscc_proxy_serve_gpu(internode->proxy, pci_address, &nic));
-    const int numa_node = mscc_pci_path_of_gpu("/sys", pci_address).numa_node;
+    MSCC_TRY(mscc_proxy_serve_gpu(internode->proxy, gpu->bus_id, &nic));
+    const int numa_node = gpu->pci.numa_node;
     net->nic_is_near = numa_node < 0 || nic->numa_node < 0 || numa_node == nic->numa_node;
     MSCC_TRY(mscc_proxy_fifo(internode->proxy, MSCC_CUDA, &fifo));
     MSCC_TRY(mscc_cuda_map_exported(gpu, fifo, &net->fifo));
@@ -101,8 +110,8 @@ mscc_status mscc_cuda_set_up_net(mscc_comm *comm, mscc_cuda_engine *engine, cons
 void mscc_cuda_release_net(mscc_cuda_net *net) {
     mscc_pinned_shm.release(&net->fifo);
     mscc_pinned_shm.release(&net->net_buffers);
-    mscc_cuda_ipc.release(&net->state);
-    mscc_cuda_ipc.release(&net->work);
+    release_private(&net->state);
+    release_private(&net->work);
     mscc_cuda_ipc.release(&net->slots);
     mscc_pool_return(net->ops.status_block);
     pthread_mutex_destroy(&net->lock);

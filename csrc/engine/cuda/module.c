@@ -26,6 +26,7 @@ static mscc_status learn_overlap(CUfunction function, bool *can_overlap) {
 static mscc_status load(const mscc_gpu *gpu, mscc_module *module) {
     CUmodule image = NULL;
     int fewest = INT_MAX;
+    module->gpu = gpu;
     MSCC_TRY(MSCC_CU(CtxGetStreamPriorityRange, NULL, &module->top_priority));
     MSCC_TRY(MSCC_CU(DeviceGetAttribute, &module->multiprocessors,
                      CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu->device));
@@ -55,12 +56,22 @@ mscc_status mscc_module_load(const mscc_gpu *gpu, const mscc_module **module) {
     return status;
 }
 
-static mscc_status launch_function(CUfunction function, mscc_launch launch, unsigned shared_bytes,
-                                   void **arguments) {
-    CUlaunchAttribute attributes[] = {
-        {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-         .value.programmaticStreamSerializationAllowed = 1},
-        {.id = CU_LAUNCH_ATTRIBUTE_PRIORITY, .value.priority = launch.priority}};
+static mscc_status launch_function(const mscc_gpu *gpu, CUfunction function, mscc_launch launch,
+                                   unsigned shared_bytes, void **arguments) {
+    CUlaunchAttribute attributes[3] = {0}, *next = attributes;
+    if (launch.overlap) {
+        next->id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        next++->value.programmaticStreamSerializationAllowed = 1;
+    }
+    if (launch.priority != 0) {
+        next->id = CU_LAUNCH_ATTRIBUTE_PRIORITY;
+        next++->value.priority = launch.priority;
+    }
+    /* A fence in the user's kernels then need not wait for our stores to other GPUs. */
+    if (gpu->major >= 9) {
+        next->id = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN;
+        next++->value.memSyncDomain = CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE;
+    }
     const CUlaunchConfig config = {.gridDimX = launch.blocks,
                                    .gridDimY = 1,
                                    .gridDimZ = 1,
@@ -69,20 +80,20 @@ static mscc_status launch_function(CUfunction function, mscc_launch launch, unsi
                                    .blockDimZ = 1,
                                    .sharedMemBytes = shared_bytes,
                                    .hStream = launch.stream,
-                                   .attrs = attributes + !launch.overlap,
-                                   .numAttrs = launch.overlap + (launch.priority != 0)};
+                                   .attrs = attributes,
+                                   .numAttrs = (unsigned)(next - attributes)};
     return MSCC_CU(LaunchKernelEx, &config, function, arguments, NULL);
 }
 
 mscc_status mscc_module_launch(const mscc_module *module, mscc_launch launch, void **arguments) {
     launch.overlap &= module->can_overlap;
-    return launch_function(module->functions[launch.kernel], launch, 0, arguments);
+    return launch_function(module->gpu, module->functions[launch.kernel], launch, 0, arguments);
 }
 
-mscc_status mscc_launch_foreign(CUfunction function, mscc_launch launch, unsigned shared_bytes,
-                                void **arguments) {
+mscc_status mscc_launch_foreign(const mscc_gpu *gpu, CUfunction function, mscc_launch launch,
+                                unsigned shared_bytes, void **arguments) {
     if (launch.overlap) MSCC_TRY(learn_overlap(function, &launch.overlap));
-    return launch_function(function, launch, shared_bytes, arguments);
+    return launch_function(gpu, function, launch, shared_bytes, arguments);
 }
 
 int mscc_has_cuda(void) {

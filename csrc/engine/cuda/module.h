@@ -6,6 +6,7 @@
 #include "transport/cuda/driver.h"
 
 typedef struct mscc_module {
+    const mscc_gpu *gpu;
     CUfunction functions[MSCC_KERNELS];
     int multiprocessors;
     int resident_blocks; /* how many blocks of any of them fit on the GPU at once */
@@ -28,5 +29,5 @@ typedef struct mscc_launch {
 mscc_status mscc_module_launch(const mscc_module *module, mscc_launch launch, void **arguments);
 
 /* The same for a user's kernel, in place of the launch's. */
-mscc_status mscc_launch_foreign(CUfunction function, mscc_launch launch, unsigned shared_bytes,
-                                void **arguments);
+mscc_status mscc_launch_foreign(const mscc_gpu *gpu, CUfunction function, mscc_launch launch,
+                                unsigned shared_bytes, void **arguments);

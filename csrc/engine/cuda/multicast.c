@@ -11,6 +11,8 @@
 #include "transport/cuda/multicast_support.h"
 #include "transport/mem/heap.h"
 
+enum { LEAST_GRANULARITY, BEST_GRANULARITY }; /* CUmulticastGranularity_flags, from CUDA 12.1 on */
+
 typedef struct vote {
     uint64_t bytes;
     CUuuid gpu;
@@ -76,15 +78,19 @@ static mscc_status create(const mscc_local_group *group, void *data, size_t byte
         .bytes = bytes,
         .handle_types = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR};
     mscc_allocation allocation;
-    MSCC_TRY(MSCC_CU(MulticastGetGranularity, granule, &properties, 0 /* the least */));
+    size_t least = 0;
+    MSCC_TRY(MSCC_CU(MulticastGetGranularity, &least, &properties, LEAST_GRANULARITY));
+    MSCC_TRY(MSCC_CU(MulticastGetGranularity, granule, &properties, BEST_GRANULARITY));
+    /* The object takes only addresses, so it has the size that the driver runs fastest. */
     made->bytes = properties.bytes = mscc_round_up(bytes, *granule);
+    made->bound_bytes = mscc_round_up(bytes, least);
     if (!mscc_heap_identify(made->device, (uint64_t)data, &allocation) ||
         allocation.base != (uint64_t)data || bytes == 0 || bytes > allocation.bytes ||
-        made->bytes > allocation.bytes || allocation.base % *granule != 0) {
+        made->bound_bytes > allocation.bytes || allocation.base % least != 0) {
         return mscc_fail(MSCC_ERR_ARGUMENT,
                          "the memory must be the start of a RawGpuBuffer (mscc_alloc) on its GPU, "
                          "in whole pages of %zu bytes",
-                         *granule);
+                         least);
     }
     made->holds_heap = mscc_heap_hold(data);
     made->channel.local = (mscc_span){data, bytes};
@@ -105,7 +111,7 @@ static mscc_status join(const mscc_local_group *group, int descriptor, mscc_mult
 static mscc_status bind_and_map(const mscc_gpu *gpu, size_t granule, mscc_multicast *made) {
     CUdeviceptr base = 0;
     MSCC_TRY(MSCC_CU(MulticastBindAddr, made->object, 0, (CUdeviceptr)made->channel.local.data,
-                     made->bytes, 0));
+                     made->bound_bytes, 0));
     made->is_bound = true;
     MSCC_TRY(MSCC_CU(MemAddressReserve, &base, made->bytes, granule, 0, 0));
     made->channel.multicast = (char *)base;
@@ -134,7 +140,8 @@ void mscc_multicast_release(mscc_multicast *made) {
     const CUdeviceptr base = (CUdeviceptr)made->channel.multicast;
     if (made->is_mapped) mscc_cu.MemUnmap(base, made->bytes);
     if (base != 0) mscc_cu.MemAddressFree(base, made->bytes);
-    if (made->is_bound) mscc_cu.MulticastUnbind(made->object, guard.gpu->device, 0, made->bytes);
+    if (made->is_bound)
+        mscc_cu.MulticastUnbind(made->object, guard.gpu->device, 0, made->bound_bytes);
     if (made->object != 0) mscc_cu.MemRelease(made->object);
     mscc_heap_drop(made->channel.local.data);
     *made = (mscc_multicast){0};

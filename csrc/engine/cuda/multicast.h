@@ -15,7 +15,7 @@ typedef struct mscc_multicast {
     mscc_switch_channel channel;
     int device;
     CUmemGenericAllocationHandle object;
-    size_t bytes; /* of the object */
+    size_t bytes, bound_bytes; /* of the object, and of its start that has memory */
     bool is_bound, is_mapped, holds_heap;
 } mscc_multicast;
 

@@ -1,7 +1,10 @@
 /* The host's side of the all-reduces of kernels/nvls/all_reduce.h. */
 #include <stdio.h>
 
+#include "base/dtypes.h"
+#include "base/log.h"
 #include "engine/cuda/engine.h"
+#include "select/selection.h"
 #include "tuning/algorithms.h"
 
 static mscc_status find_binding(const mscc_comm *comm, mscc_range range,
@@ -23,18 +26,43 @@ static mscc_status find_binding(const mscc_comm *comm, mscc_range range,
         "all ranks have bound; for other buffers use default_allreduce_nvls_with_copy");
 }
 
+/* The ranks agree on whether they lack multicast, which is no failure. */
+static mscc_status open_once(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
+    if (engine->multicast.is_mapped || *engine->no_multicast) return MSCC_OK;
+    const mscc_local_group all = {comm, mscc_all_local_ranks(comm), gpu};
+    const mscc_status status = mscc_multicast_open(&all, MSCC_SWITCH_SCRATCH, &engine->multicast);
+    if (status != MSCC_OK) mscc_multicast_release(&engine->multicast);
+    if (status != MSCC_ERR_UNSUPPORTED) return status;
+    snprintf(engine->no_multicast, sizeof engine->no_multicast, "%.399s", mscc_last_error());
+    return MSCC_OK;
+}
+
+mscc_status mscc_switch_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
+    const mscc_select_context *context = &engine->context;
+    if (!comm->settings.nvls || comm->internode || context->algorithm != MSCC_ALGO_AUTO ||
+        !mscc_is_nvlink(context->topology.fabric) || comm->local_size > MSCC_SWITCH_RANKS ||
+        !mscc_switch_is_faster(context, UINT32_MAX)) {
+        return MSCC_OK;
+    }
+    MSCC_TRY(open_once(comm, engine, gpu));
+    engine->context.may_choose_switch = engine->multicast.is_mapped;
+    if (!engine->context.may_choose_switch && comm->local_rank == 0)
+        mscc_log(MSCC_LOG_WARNING, "group %s ignores MSCC_NVLS: %s", comm->name,
+                 engine->no_multicast);
+    return MSCC_OK;
+}
+
+bool mscc_switch_is_chosen(const mscc_cuda_engine *engine, const mscc_request *request) {
+    return engine->context.may_choose_switch && request->operation == MSCC_OP_ALL_REDUCE &&
+           request->algo == MSCC_ALGO_AUTO && request->blocks == 0 &&
+           request->reduction == MSCC_SUM && mscc_is_plain_float(request->dtype) &&
+           mscc_switch_is_faster(&engine->context,
+                                 request->count * mscc_dtype_of(request->dtype)->size);
+}
+
 mscc_status mscc_switch_prepare(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
                                 const mscc_request *request, mscc_switch_call *step) {
-    if (!engine->multicast.is_mapped && !*engine->no_multicast) {
-        const mscc_local_group all = {comm, mscc_all_local_ranks(comm), gpu};
-        const mscc_status status =
-            mscc_multicast_open(&all, MSCC_SWITCH_SCRATCH, &engine->multicast);
-        if (status != MSCC_OK) mscc_multicast_release(&engine->multicast);
-        if (status != MSCC_OK && status != MSCC_ERR_UNSUPPORTED) return status;
-        if (status != MSCC_OK)
-            snprintf(engine->no_multicast, sizeof engine->no_multicast, "%.399s",
-                     mscc_last_error());
-    }
+    MSCC_TRY(open_once(comm, engine, gpu));
     if (*engine->no_multicast) return mscc_refuse_switch(request->algo, engine->no_multicast);
     step->form = request->algo - MSCC_ALGO_NVLS_PACKETS;
     step->from = step->to = engine->multicast.channel;

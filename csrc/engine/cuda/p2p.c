@@ -6,6 +6,7 @@
 #include "comm/arguments.h"
 #include "comm/watchdog.h"
 #include "engine/cuda/p2p_links.h"
+#include "engine/cuda/p2p_upgrade.h"
 #include "engine/cuda/pool.h"
 #include "internode/internode.h"
 #include "p2p/link.h"
@@ -76,6 +77,7 @@ static void add_channel(draft *self, run ops) {
     }
     const mscc_transfer *like = &ops.first->transfer;
     const mscc_cuda_p2p_link *holder = mscc_cuda_holder_of(self->comm, self->engine, like);
+    const int local_rank = self->comm->members[like->peer].local_rank;
     call->most_rings = (uint8_t)MSCC_MAX_OF((int)call->most_rings, 1 << holder->ring_shift);
     call->channel[call->channels++] =
         (mscc_batch_link){.rings = holder->segment.base,
@@ -86,13 +88,15 @@ static void add_channel(draft *self, run ops) {
                           .direction = (uint8_t)like->direction,
                           .first_op = first_op,
                           .ops = (uint8_t)ops.count,
-                          .net = self->comm->members[like->peer].local_rank < 0};
+                          .net = local_rank < 0,
+                          .gpu_rings = mscc_gpu_rings_index(local_rank, like->direction)};
 }
 
 static mscc_status launch(draft *self) {
     mscc_batch_call *call = &self->call;
     bool net = false;
     for (int i = 0; i < call->channels; i++) net |= call->channel[i].net;
+    call->gpu_rings = self->engine->gpu_rings;
     if (net) call->port = self->engine->net.ops.port;
     if (net && !self->captured) mscc_proxy_expect(self->comm->internode->proxy);
     call->teams = (uint8_t)mscc_teams_of_batch(self->comm, self->engine, call);
@@ -227,6 +231,19 @@ mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_checked_batch
     pthread_mutex_unlock(&engine->transfers_lock);
     mscc_nvtx_pop();
     return status;
+}
+
+mscc_status mscc_comm_connect(mscc_comm *comm, int device, int peer, mscc_direction direction) {
+    MSCC_TRY(mscc_comm_check(comm));
+    MSCC_TRY(mscc_check_transfer_peer(comm, direction, peer, MSCC_CUDA));
+    mscc_cuda_engine *engine = NULL;
+    MSCC_TRY_GUARD(guard, device);
+    MSCC_TRY(mscc_cuda_engine_of(comm, guard.gpu, &engine));
+    const mscc_transfer transfer = {.direction = direction, .peer = peer};
+    pthread_mutex_lock(&engine->transfers_lock);
+    const mscc_status status = mscc_cuda_open_channel(comm, engine, guard.gpu, &transfer);
+    pthread_mutex_unlock(&engine->transfers_lock);
+    return status == MSCC_OK ? MSCC_OK : mscc_watchdog_fail_here(comm, status);
 }
 
 int mscc_await_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,

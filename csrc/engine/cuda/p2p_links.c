@@ -1,52 +1,22 @@
 #include "engine/cuda/p2p_links.h"
 
-#include <glob.h>
 #include <stdlib.h>
 
 #include "comm/watchdog.h"
+#include "engine/cuda/p2p_upgrade.h"
 #include "engine/cuda/pool.h"
 #include "engine/cuda/shared_gpu.h"
 #include "internode/internode.h"
 #include "p2p/link.h"
 
-static bool sees_all_gpus(int visible) {
-    glob_t found = {0};
-    glob("/dev/nvidia[0-9]*", GLOB_NOSORT, NULL, &found);
-    const bool all = found.gl_pathc <= (size_t)visible;
-    globfree(&found);
-    return all;
-}
-
-/* The peer may not have chosen its GPU yet, so this says yes only if any choice would do. */
-static bool has_peer_access(const mscc_comm *comm, const mscc_cuda_engine *engine,
-                            const mscc_gpu *gpu) {
-    if (engine->ready) return engine->context.may_map;
-    if (!comm->settings.peer_access) return false;
-    if (mscc_cuda_job_has_peer_access()) return true;
-    int count = 0;
-    mscc_cu.DeviceGetCount(&count);
-    int possible = sees_all_gpus(count);
-    for (int ordinal = 0; ordinal < count && possible; ordinal++) {
-        CUdevice other;
-        if (ordinal == gpu->ordinal || mscc_cu.DeviceGet(&other, ordinal) != CUDA_SUCCESS) continue;
-        mscc_cu.DeviceCanAccessPeer(&possible, gpu->device, other);
-    }
-    return possible;
-}
-
 /* Into how many parts transfers divide the GPU: one for each rank on it, and at least two. */
-static int parts_of_gpu(const mscc_cuda_engine *engine) {
-    int gpus = 1, ranks_per_gpu = mscc_cuda_ranks_per_gpu(engine->device);
-    if (ranks_per_gpu == 0) {
-        mscc_cu.DeviceGetCount(&gpus);
-        ranks_per_gpu = (mscc_job_size() + gpus - 1) / gpus;
-    }
+static int parts_of_gpu(int ranks_per_gpu) {
     return MSCC_MAX_OF(ranks_per_gpu, 2);
 }
 
-/* Each peer's part of `blocks`, as a number of rings or of teams for them. */
-static uint32_t for_each_peer(const mscc_comm *comm, uint32_t blocks) {
-    uint32_t room = blocks / (uint32_t)MSCC_MAX_OF(MSCC_MIN_OF(comm->size, MSCC_MAX_RANKS) - 1, 1),
+/* The part of `blocks` for each of `peers`, as a number of rings or of teams for them. */
+static uint32_t for_each_peer(const mscc_comm *comm, int peers, uint32_t blocks) {
+    uint32_t room = blocks / (uint32_t)MSCC_MAX_OF(MSCC_MIN_OF(peers, MSCC_MAX_RANKS - 1), 1),
              part = MSCC_MOST_RINGS;
     if (comm->settings.max_blocks != 0)
         room = MSCC_MIN_OF(room, (uint32_t)comm->settings.max_blocks);
@@ -54,26 +24,32 @@ static uint32_t for_each_peer(const mscc_comm *comm, uint32_t blocks) {
     return part;
 }
 
-/* One ring for each block that a link gets when all links split this rank's part of the GPU. */
+/* One ring for each block that a link may get. */
 static uint32_t rings_of_channel(const mscc_comm *comm, const mscc_cuda_engine *engine) {
-    return for_each_peer(comm, (uint32_t)(engine->module->multiprocessors / parts_of_gpu(engine)));
+    const int ranks_per_gpu = mscc_ranks_sharing_gpu(comm);
+    return for_each_peer(comm, ranks_per_gpu > 1 ? comm->size - 1 : 1,
+                         (uint32_t)(engine->module->multiprocessors / parts_of_gpu(ranks_per_gpu)));
 }
 
-/* A batch may use all blocks allowed to wait, but a lone receive may be pending for every peer. */
+/* A batch may use all blocks allowed to wait, but a lone receive may be pending for every peer. On
+ * a GPU of its own, a rank counts only those that it has had transfers with. */
 uint32_t mscc_teams_of_batch(const mscc_comm *comm, const mscc_cuda_engine *engine,
                              const mscc_batch_call *batch) {
-    const int multiprocessors = engine->module->multiprocessors, parts = parts_of_gpu(engine);
+    const int multiprocessors = engine->module->multiprocessors;
+    const int ranks_per_gpu = mscc_ranks_sharing_gpu(comm), parts = parts_of_gpu(ranks_per_gpu);
     const uint32_t room = mscc_waiting_blocks(multiprocessors, parts);
     const uint32_t each =
-        for_each_peer(comm, batch->channels == 1 ? room : (uint32_t)(multiprocessors / parts));
+        for_each_peer(comm, ranks_per_gpu > 1 ? comm->size - 1 : engine->peers_with_links,
+                      batch->channels == 1 ? room : (uint32_t)(multiprocessors / parts));
     const uint32_t useful = MSCC_MIN_OF(each, (uint32_t)batch->most_rings) * batch->channels;
-    return MSCC_MIN_OF(useful, MSCC_MIN_OF(room, mscc_model_blocks(MSCC_NVLINK)));
+    return MSCC_MIN_OF(useful, MSCC_MIN_OF(room, mscc_model_blocks(MSCC_NVLINK_4)));
 }
 
 mscc_status mscc_cuda_find_channel(mscc_cuda_engine *engine, mscc_direction direction, int peer,
                                    mscc_cuda_p2p_link **out) {
     mscc_cuda_p2p_link **known = &engine->channel_of[2 * peer + (int)direction];
     if (!*known) {
+        engine->peers_with_links += !engine->channel_of[2 * peer + 1 - (int)direction];
         *known = calloc(1, sizeof **known);
         if (!*known) return mscc_fail_errno("allocate a channel");
         (*known)->next = engine->channels;
@@ -100,21 +76,14 @@ static mscc_status give_status_block(mscc_cuda_engine *engine, const mscc_gpu *g
 
 static mscc_status map_local(mscc_comm *comm, const mscc_cuda_engine *engine, const mscc_gpu *gpu,
                              mscc_cuda_p2p_link *channel) {
-    static const mscc_transport *const transports[] = {&mscc_pinned_shm, &mscc_cuda_ipc};
-    const mscc_p2p_link_size preferred = {has_peer_access(comm, engine, gpu),
-                                          (uint32_t)__builtin_ctz(rings_of_channel(comm, engine))};
-    const mscc_p2p_link_spec spec = {.engine = MSCC_CUDA,
-                                     .device = gpu->ordinal,
-                                     .peer = comm->members[channel->peer].local_rank,
-                                     .direction = channel->direction,
-                                     .transports = transports,
-                                     .transport_count = MSCC_COUNT(transports),
-                                     .preferred = preferred};
-    mscc_p2p_link_size form;
-    MSCC_TRY(mscc_p2p_link_open(comm, &spec, &form, &channel->segment));
-    channel->transport = transports[form.transport];
-    channel->ring_shift = form.ring_shift;
-    return MSCC_OK;
+    const mscc_p2p_link_spec spec = {
+        .engine = MSCC_CUDA,
+        .device = gpu->ordinal,
+        .peer = comm->members[channel->peer].local_rank,
+        .direction = channel->direction,
+        .transport = &mscc_pinned_shm,
+        .ring_shift = (uint32_t)__builtin_ctz(rings_of_channel(comm, engine))};
+    return mscc_p2p_link_open(comm, &spec, &channel->ring_shift, &channel->segment);
 }
 
 static mscc_status map_net(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
@@ -124,7 +93,6 @@ static mscc_status map_net(mscc_comm *comm, mscc_cuda_engine *engine, const mscc
     MSCC_TRY(mscc_proxy_p2p_link(comm->internode->proxy, MSCC_CUDA, channel->direction,
                                  channel->peer, &rings));
     MSCC_TRY(mscc_cuda_map_exported(gpu, rings, &channel->segment));
-    channel->transport = &mscc_pinned_shm;
     channel->ring_shift = mscc_net_ring_shift(MSCC_CUDA);
     return MSCC_OK;
 }
@@ -146,6 +114,8 @@ mscc_status mscc_cuda_open_channel(mscc_comm *comm, mscc_cuda_engine *engine, co
         MSCC_TRY(comm->members[peer].local_rank < 0 ? map_net(comm, engine, gpu, holder)
                                                     : map_local(comm, engine, gpu, holder));
     }
+    channel->ring_shift = holder->ring_shift;
+    if (comm->members[peer].local_rank >= 0) MSCC_TRY(mscc_begin_upgrade(comm, engine, channel));
     MSCC_TRY(mscc_order_create(&channel->order, comm->settings.order_graphs));
     mscc_watchdog_watch_transfers(comm, &channel->watch, channel->status_block, peer,
                                   transfer->direction);

@@ -1,158 +1,138 @@
 /* What the first collective on a GPU does once, with all ranks: agree on a grid, make scratch, and
  * find out with real data whether the GPUs can reach each other's. The caller's stream is left
  * alone, since it may be capturing. */
-#include <string.h>
-#include <unistd.h>
-
 #include "base/log.h"
 #include "comm/oob.h"
 #include "comm/watchdog.h"
 #include "engine/cuda/engine.h"
+#include "engine/cuda/peer_access.h"
 #include "engine/cuda/pool.h"
 #include "engine/cuda/shared_gpu.h"
 #include "regcache/regcache.h"
 #include "tuning/tuning.h"
 
-enum {
-    MOST_HOST_STAGING = 8 << 20,
-    MPS_ENABLED = 133, /* CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which CUDA has from 12.3 on */
-};
+enum { MOST_HOST_STAGING = 10 << 20 };
 
-/* Sets `*yes` to whether it was true on all local ranks. */
-static mscc_status all_say(mscc_comm *comm, bool *yes) {
-    const uint8_t own = *yes;
-    uint8_t votes[MSCC_MAX_RANKS];
-    MSCC_TRY(mscc_oob_allgather(comm, MSCC_OOB_CUDA, &own, votes, sizeof own));
-    *yes = memchr(votes, 0, (size_t)comm->local_size) == NULL;
+_Static_assert(sizeof(mscc_probe) <= MSCC_DOORBELL_BYTES, "GPUs have no use for the doorbell");
+
+/* A pair has an obstacle if either of its ranks has found one. Sets `*are_new` to whether any has.
+ */
+static mscc_status agree_on_obstacles(mscc_comm *comm, mscc_links *links, bool *are_new) {
+    uint8_t found[MSCC_MAX_RANKS][MSCC_MAX_RANKS];
+    MSCC_TRY(mscc_oob_allgather(comm, MSCC_OOB_CUDA, links->obstacle[comm->local_rank], found,
+                                sizeof found[0]));
+    *are_new = false;
+    for (int rank = 0; rank < links->world; rank++) {
+        for (int peer = 0; peer < links->world; peer++) {
+            const uint8_t either = MSCC_MAX_OF(found[rank][peer], found[peer][rank]);
+            /* This rank's own row has its findings already, and the pair's other entry has not. */
+            *are_new |= either != links->obstacle[rank][peer];
+            links->obstacle[rank][peer] = either;
+        }
+    }
     return MSCC_OK;
 }
 
-/* Only NVLink carries atomics between GPUs. A peer's GPU that this process cannot see counts as
- * having it. */
-static bool has_nvlink_to_all(const mscc_gpu *gpu, const mscc_gpu_info infos[], int world,
-                              int visible) {
-    int atomics = 1;
-    for (int ordinal = 0; ordinal < visible && atomics; ordinal++) {
-        CUdevice other;
-        CUuuid uuid;
-        if (ordinal == gpu->ordinal || mscc_cu.DeviceGet(&other, ordinal) != CUDA_SUCCESS ||
-            mscc_cu.DeviceGetUuid(&uuid, other) != CUDA_SUCCESS) {
-            continue;
-        }
-        for (int peer = 0; peer < world; peer++) {
-            if (memcmp(infos[peer].uuid, &uuid, sizeof uuid) != 0) continue;
-            mscc_cu.DeviceGetP2PAttribute(&atomics, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
-                                          gpu->device, other);
-        }
-    }
-    return atomics;
-}
-
-static mscc_status learn_topology(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                  mscc_gpu_info infos[]) {
-    int mps = 1;
-    mscc_cu.DeviceGetAttribute(&mps, MPS_ENABLED, gpu->device);
-    mscc_gpu_info own = {.multiprocessors = engine->module->multiprocessors,
-                         .resident_blocks = engine->module->resident_blocks,
-                         .job_size = mscc_job_size(),
-                         .process = mps ? 0 : getpid()};
-    MSCC_TRY(MSCC_CU(DeviceGetUuid, (CUuuid *)own.uuid, gpu->device));
-    MSCC_TRY(MSCC_CU(DeviceGetAttribute, &own.cache_bytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
-                     gpu->device));
-    MSCC_TRY(MSCC_CU(DeviceGetCount, &own.visible_gpus));
-    MSCC_TRY(mscc_oob_allgather(comm, MSCC_OOB_CUDA, &own, infos, sizeof own));
-    mscc_topology *topology = &engine->context.topology;
-    *topology = mscc_topology_of(infos, comm->local_size);
-    if (topology->fabric == MSCC_ONE_GPU) return MSCC_OK;
-    bool nvlink = has_nvlink_to_all(gpu, infos, comm->local_size, own.visible_gpus);
-    MSCC_TRY(all_say(comm, &nvlink));
-    if (!nvlink) topology->fabric = MSCC_PCIE;
-    return MSCC_OK;
-}
-
-/* The test of peer access uses the doorbell's bytes, which GPUs do not use. */
-typedef struct probe {
-    uint64_t stamp, written_by[MSCC_MAX_RANKS], read_from[MSCC_MAX_RANKS];
-} probe;
-
-_Static_assert(sizeof(probe) <= MSCC_DOORBELL_BYTES, "the probe lies before the LL buffers");
-
-static mscc_status copy_word(const mscc_cuda_engine *engine, const mscc_gpu *gpu, uint64_t *to,
-                             const uint64_t *from) {
-    const mscc_launch launch = {
-        .kernel = mscc_copy_word, .blocks = 1, .threads = 1, .stream = gpu->stream};
-    return mscc_module_launch(engine->module, launch, (void *[]){&to, &from});
-}
-
-static mscc_status test_access(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                               bool *works) {
-    probe *own = (probe *)engine->scratches[comm->local_rank].base;
-    probe seen = {.stamp = comm->id};
-    MSCC_TRY(mscc_gpu_copy(gpu, &own->stamp, &seen.stamp, sizeof seen.stamp));
-    MSCC_TRY(all_say(comm, works));
-    if (!*works) return MSCC_OK;
-    for (int peer = 0; peer < comm->local_size; peer++) {
-        probe *theirs = (probe *)engine->scratches[peer].base;
-        MSCC_TRY(copy_word(engine, gpu, &theirs->written_by[comm->local_rank], &own->stamp));
-        MSCC_TRY(copy_word(engine, gpu, &own->read_from[peer], &theirs->stamp));
-    }
-    MSCC_TRY(MSCC_CU(StreamSynchronize, gpu->stream));
-    MSCC_TRY(all_say(comm, works));
-    MSCC_TRY(mscc_gpu_copy(gpu, &seen, own, sizeof seen));
-    for (int peer = 0; peer < comm->local_size; peer++) {
-        const uint64_t stamp = mscc_local_member(comm, peer)->id;
-        *works &= seen.written_by[peer] == stamp && seen.read_from[peer] == stamp;
-    }
-    return all_say(comm, works);
-}
-
-static mscc_status try_transport(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                 const mscc_gpu_info infos[], const mscc_transport *transport,
-                                 size_t staging, bool *works) {
-    for (int rank = 0; engine->transport && rank < comm->local_size; rank++) {
-        engine->transport->release(&engine->scratches[rank]);
-    }
-    engine->transport = transport;
+/* Returns the size of a scratch. */
+static size_t plan_for_links(const mscc_comm *comm, mscc_cuda_engine *engine) {
     mscc_select_context *context = &engine->context;
-    context->grid = mscc_agree_on_grid(infos, &context->topology, comm->settings.max_blocks);
-    staging = mscc_agree_on_staging(infos, comm->local_size, context->grid, staging);
-    const size_t bytes = mscc_lay_out_scratch(context, MSCC_GPU_LL_SLOT_BYTES, staging);
-    MSCC_TRY(mscc_oob_share_segments(comm, MSCC_OOB_CUDA, transport, gpu->ordinal, bytes,
-                                     engine->scratches, works));
-    if (!*works)
-        mscc_log(MSCC_LOG_INFO, "%s does not work: %s", transport->name, mscc_last_error());
-    return test_access(comm, engine, gpu, works);
-}
-
-static atomic_int largest_with_access;
-
-bool mscc_cuda_job_has_peer_access(void) {
-    return largest_with_access >= mscc_job_size();
-}
-
-static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                                const mscc_gpu_info infos[]) {
+    const mscc_gpu_info *gpus = engine->links.gpus;
+    context->topology = mscc_topology_of(&engine->links);
+    context->grid = mscc_agree_on_grid(gpus, &context->topology, comm->settings.max_blocks);
     /* Over several nodes steps are short, and the staging buffers need the room. */
-    const size_t staging = (size_t)comm->settings.staging_bytes / (comm->internode ? 2 : 1);
-    bool works = false;
-    if (comm->settings.peer_access) {
-        MSCC_TRY(try_transport(comm, engine, gpu, infos, &mscc_cuda_ipc, staging, &works));
-        engine->context.may_map = works;
-        if (works && comm->local_size > largest_with_access) largest_with_access = comm->local_size;
-        if (works) return MSCC_OK;
-        if (comm->local_rank == 0) {
-            mscc_log(MSCC_LOG_WARNING,
-                     "the GPUs cannot reach each other's memory, so collectives go "
-                     "through host memory; see `nvidia-smi topo -p2p rw`");
-        }
-    }
-    engine->context.topology.fabric = MSCC_PCIE;
-    MSCC_TRY(try_transport(comm, engine, gpu, infos, &mscc_pinned_shm,
-                           MSCC_MIN_OF(staging, (size_t)MOST_HOST_STAGING), &works));
+    size_t staging = (size_t)comm->settings.staging_bytes / (comm->internode ? 2 : 1);
+    if (context->topology.fabric == MSCC_HOST_MEMORY)
+        staging = MSCC_MIN_OF(staging, (size_t)MOST_HOST_STAGING);
+    staging = mscc_agree_on_staging(gpus, comm->local_size, context->grid, staging);
+    return mscc_lay_out_scratch(context, MSCC_GPU_LL_SLOT_BYTES, staging);
+}
+
+static mscc_status test_scratches(mscc_comm *comm, const mscc_cuda_engine *engine,
+                                  const mscc_segment scratches[], uint32_t peers,
+                                  uint32_t *failed) {
+    mscc_probe *probes[MSCC_MAX_RANKS];
+    for (int rank = 0; rank < comm->local_size; rank++)
+        probes[rank] = (mscc_probe *)scratches[rank].base;
+    return mscc_test_access(comm, engine->module, probes, peers, failed);
+}
+
+/* Sets `*must_plan_again` if it finds an obstacle. */
+static mscc_status try_gpu_scratch(mscc_comm *comm, mscc_cuda_engine *engine, size_t bytes,
+                                   bool *must_plan_again) {
+    mscc_links *links = &engine->links;
+    const int rank = comm->local_rank;
+    const uint32_t peers = mscc_accessible_peers(links, rank);
+    uint32_t mapped = peers, failed = 0;
+    MSCC_TRY(mscc_oob_share_segments(comm, MSCC_OOB_CUDA, &mscc_cuda_ipc, engine->device, bytes,
+                                     engine->scratches, &mapped));
+    MSCC_FOR_RANKS (peer, peers & ~mapped) links->obstacle[rank][peer] = MSCC_ACCESS_REFUSED;
+    MSCC_TRY(agree_on_obstacles(comm, links, must_plan_again));
+    if (*must_plan_again) return MSCC_OK;
+    MSCC_TRY(test_scratches(comm, engine, engine->scratches, peers, &failed));
+    MSCC_FOR_RANKS (peer, failed) links->obstacle[rank][peer] = MSCC_DATA_LOST;
+    MSCC_TRY(agree_on_obstacles(comm, links, must_plan_again));
+    MSCC_FOR_RANKS (peer, peers & ~mscc_accessible_peers(links, rank))
+        mscc_note_lost_data(&links->gpus[rank], &links->gpus[peer]);
+    return MSCC_OK;
+}
+
+static mscc_status make_host_scratch(mscc_comm *comm, mscc_cuda_engine *engine, size_t bytes) {
+    uint32_t failed = 0;
+    MSCC_TRY(mscc_oob_share_segments(comm, MSCC_OOB_CUDA, &mscc_pinned_shm, engine->device, bytes,
+                                     engine->host_scratches, NULL));
+    MSCC_TRY(
+        test_scratches(comm, engine, engine->host_scratches, mscc_all_local_ranks(comm), &failed));
+    bool works = failed == 0;
+    MSCC_TRY(mscc_all_say(comm, &works));
     if (works) return MSCC_OK;
     return mscc_fail(MSCC_ERR_UNSUPPORTED,
-                     "the GPUs can share neither their own memory nor pinned host "
-                     "memory; MSCC_LOG_LEVEL=info says more");
+                     "the GPUs can share neither their own memory nor pinned host memory");
+}
+
+/* The size of scratch depends on the links, which only scratch can test. Each round leaves fewer
+ * pairs with peer access, and nearly always the first is the last. */
+static mscc_status make_scratch(mscc_comm *comm, mscc_cuda_engine *engine) {
+    mscc_links *links = &engine->links;
+    const mscc_topology *topology = &engine->context.topology;
+    const int rank = comm->local_rank;
+    for (int peer = 0; peer < links->world; peer++) {
+        links->obstacle[rank][peer] = (uint8_t)mscc_known_obstacle(
+            &comm->settings, links->world, &links->gpus[rank], &links->gpus[peer]);
+    }
+    MSCC_TRY(agree_on_obstacles(comm, links, &(bool){false}));
+    size_t bytes = 0;
+    for (bool again = true; again;) {
+        for (int peer = 0; peer < links->world; peer++)
+            mscc_cuda_ipc.release(&engine->scratches[peer]);
+        bytes = plan_for_links(comm, engine);
+        if (mscc_is_all_via_host(topology)) break;
+        MSCC_TRY(try_gpu_scratch(comm, engine, bytes, &again));
+    }
+    return topology->fabric == MSCC_HOST_MEMORY ? make_host_scratch(comm, engine, bytes) : MSCC_OK;
+}
+
+static void route_scratch(const mscc_comm *comm, mscc_cuda_engine *engine) {
+    mscc_select_context *context = &engine->context;
+    const uint32_t on_gpu =
+        mscc_is_all_via_host(&context->topology)
+            ? 0
+            : mscc_accessible_peers(&engine->links, context->rank) | 1u << context->rank;
+    for (int peer = 0; peer < comm->local_size; peer++) {
+        context->scratch[peer] =
+            (on_gpu >> peer & 1 ? engine->scratches : engine->host_scratches)[peer].base;
+        if (context->topology.mixed)
+            context->host_scratch[peer] = engine->host_scratches[peer].base;
+    }
+    if (context->topology.mixed)
+        context->via_host = (uint16_t)(mscc_all_local_ranks(comm) & ~on_gpu);
+}
+
+/* Direct calls read from peers, which is slow on PCIe. */
+static mscc_status allow_mapping(mscc_comm *comm, mscc_cuda_engine *engine) {
+    mscc_select_context *context = &engine->context;
+    context->may_map = context->topology.fabric == MSCC_ONE_GPU;
+    if (!mscc_is_nvlink(context->topology.fabric)) return MSCC_OK;
+    return mscc_enable_peer_access(comm, engine->module, &engine->links, &context->may_map);
 }
 
 static mscc_status join_cache(mscc_comm *comm, mscc_select_context *context, const mscc_gpu *gpu) {
@@ -161,10 +141,7 @@ static mscc_status join_cache(mscc_comm *comm, mscc_select_context *context, con
     MSCC_TRY(
         mscc_pool_take_pinned(gpu, sizeof(mscc_mappings), (void **)&context->control->mappings));
     MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof(mscc_mappings), (void **)&context->mappings));
-    /* The default is no limit, not one GPU's size, since a process may have several GPUs. */
-    const uint64_t budget = mscc_bytes_of(comm->settings.cache_bytes, gpu_bytes);
-    return mscc_cache_join(comm, gpu->ordinal,
-                           comm->settings.cache_bytes == MSCC_ALL_OF_IT ? UINT64_MAX : budget,
+    return mscc_cache_join(comm, gpu->ordinal, mscc_bytes_of(comm->settings.cache_bytes, gpu_bytes),
                            context->control, context->mappings);
 }
 
@@ -177,20 +154,22 @@ mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const ms
     /* A peer may ask us to map something as soon as it has finished the last exchange. */
     MSCC_TRY(join_cache(comm, context, gpu));
 
-    mscc_gpu_info infos[MSCC_MAX_RANKS];
-    MSCC_TRY(learn_topology(comm, engine, gpu, infos));
-    MSCC_TRY(make_scratch(comm, engine, gpu, infos));
-    MSCC_TRY(mscc_shared_gpu_set_up(comm, engine, gpu, infos));
-    for (int rank = 0; rank < comm->local_size; rank++)
-        context->scratch[rank] = engine->scratches[rank].base;
+    MSCC_TRY(mscc_gather_gpus(comm, engine->module, &engine->links));
+    MSCC_TRY(make_scratch(comm, engine));
+    route_scratch(comm, engine);
+    MSCC_TRY(allow_mapping(comm, engine));
+    MSCC_TRY(mscc_shared_gpu_set_up(comm, engine, gpu, engine->links.gpus));
+    MSCC_TRY(mscc_switch_set_up(comm, engine, gpu));
     mscc_watchdog_watch(comm, &engine->watch, &context->control->status_block,
                         (mscc_stream_barrier *)engine->barriers[comm->local_rank].host_base,
                         MSCC_CUDA, MSCC_WATCHES_LOCAL_PEERS);
-    mscc_log(MSCC_LOG_INFO,
-             "rank %d uses GPU %d and plans for %s: at most %u blocks, %zu MiB of scratch over %s",
-             mscc_own_global_rank(comm), gpu->ordinal, mscc_fabric_name(context->topology.fabric),
-             context->grid.most, engine->scratches[comm->local_rank].bytes >> 20,
-             engine->transport->name);
+    mscc_log(
+        MSCC_LOG_INFO,
+        "rank %d uses GPU %d and plans for %s: at most %u blocks, %zu MiB of scratch in the GPU "
+        "and %zu MiB on the host",
+        mscc_own_global_rank(comm), gpu->ordinal, mscc_fabric_name(context->topology.fabric),
+        context->grid.most, engine->scratches[comm->local_rank].bytes >> 20,
+        engine->host_scratches[comm->local_rank].bytes >> 20);
     if (comm->internode) MSCC_TRY(mscc_cuda_set_up_net(comm, engine, gpu));
     if (!comm->tuning) return MSCC_OK;
     return mscc_tuning_settle(comm, MSCC_CUDA, mscc_cuda_hardware(comm, &(uint32_t){0}));

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "comm/oob.h"
+#include "engine/cuda/topology.h"
 
 static _Atomic struct gpu_sharing {
     int32_t world, ranks_per_gpu;
@@ -10,6 +11,29 @@ static _Atomic struct gpu_sharing {
 int mscc_cuda_ranks_per_gpu(int device) {
     const struct gpu_sharing known = largest_group_on[device];
     return known.ranks_per_gpu;
+}
+
+static bool has_ranks_in_this_process(const mscc_comm *comm) {
+    mscc_lock();
+    const mscc_comm *other = mscc_comms;
+    while (other && (other == comm || other->creation || other->hash != comm->hash))
+        other = other->next;
+    mscc_unlock();
+    return other != NULL;
+}
+
+int mscc_ranks_sharing_gpu(const mscc_comm *comm) {
+    mscc_cuda_engine *engine = comm->cuda;
+    const int known = mscc_cuda_ranks_per_gpu(engine->device);
+    if (known != 0) return known;
+    if (engine->assumed_sharers == 0) {
+        int gpus = 1;
+        mscc_cu.DeviceGetCount(&gpus);
+        const bool may_share =
+            mscc_is_under_mps(engine->module->gpu) || has_ranks_in_this_process(comm);
+        engine->assumed_sharers = may_share ? (mscc_job_size() + gpus - 1) / gpus : 1;
+    }
+    return engine->assumed_sharers;
 }
 
 static void note_sharing(int device, struct gpu_sharing found) {

@@ -20,6 +20,10 @@ mscc_status mscc_shared_gpu_set_up(mscc_comm *comm, mscc_cuda_engine *engine, co
  * 0 before the first. */
 int mscc_cuda_ranks_per_gpu(int device);
 
+/* The same for transfers, which may come before any set-up: then it is the most that is likely.
+ * Under the engine's `transfers_lock`. */
+int mscc_ranks_sharing_gpu(const mscc_comm *comm);
+
 /* Launches what must go before `call`, and adjusts `launch` to that. It may set
  * `call->pre_entered`, on which the choice of a kernel depends. */
 mscc_status mscc_prelaunch(const mscc_comm *comm, mscc_call *call, mscc_launch *launch);

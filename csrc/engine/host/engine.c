@@ -343,3 +343,7 @@ void mscc_host_engine_count(mscc_counters *counters) {
     }
     mscc_unlock();
 }
+
+const mscc_select_context *mscc_host_context(const mscc_comm *comm) {
+    return &comm->host->context;
+}

@@ -33,6 +33,10 @@ mscc_status mscc_cuda_status(CUresult result, const char *function) {
         remedy = "; free GPU memory (torch.cuda.empty_cache()), or lower MSCC_STAGING_BYTES";
     } else if (result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
         remedy = "; libmscc needs sm_80 or later, and a build whose CUDAARCHS covers this GPU";
+    } else if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION || result == CUDA_ERROR_INVALID_IMAGE) {
+        remedy =
+            "; the kernels may come from a CUDA toolkit that is newer than the driver: update the "
+            "driver, or build them with a toolkit of the CUDA version that nvidia-smi shows";
     }
     return mscc_fail(MSCC_ERR_CUDA, "%s failed: %s%s", function, text ? text : "unknown error",
                      remedy);
@@ -79,6 +83,23 @@ static mscc_status begin_guard(const mscc_gpu *gpu, mscc_device_guard *guard) {
     return MSCC_OK;
 }
 
+static int attribute_of(const mscc_gpu *gpu, CUdevice_attribute name) {
+    int value = 0;
+    mscc_cu.DeviceGetAttribute(&value, (int)name, gpu->device);
+    return value;
+}
+
+static mscc_status describe(mscc_gpu *gpu) {
+    MSCC_TRY(MSCC_CU(DeviceGetPCIBusId, gpu->bus_id, sizeof gpu->bus_id, gpu->device));
+    gpu->pci = mscc_pci_path_of_gpu("/sys", gpu->bus_id);
+    gpu->major = attribute_of(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+    gpu->has_virtual_memory =
+        attribute_of(gpu, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
+        attribute_of(gpu, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+    gpu->has_rdma = attribute_of(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+    return MSCC_OK;
+}
+
 static mscc_status open_gpu(int ordinal) {
     if (opened[ordinal]) return MSCC_OK;
     MSCC_TRY(load_driver());
@@ -91,6 +112,7 @@ static mscc_status open_gpu(int ordinal) {
     mscc_gpu *gpu = &gpus[ordinal];
     gpu->ordinal = ordinal;
     MSCC_TRY(MSCC_CU(DeviceGet, &gpu->device, ordinal));
+    MSCC_TRY(describe(gpu));
     MSCC_TRY(MSCC_CU(DevicePrimaryCtxRetain, &gpu->context, gpu->device));
     mscc_device_guard guard = {0};
     MSCC_TRY(begin_guard(gpu, &guard));
@@ -127,11 +149,25 @@ void mscc_gpu_leave(mscc_device_guard *guard) {
     if (guard->context != guard->gpu->context) mscc_cu.CtxSetCurrent(guard->context);
 }
 
+static CUresult grant(CUdevice device, CUdeviceptr address, size_t bytes) {
+    const CUmemAccessDesc access = {.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
+                                    .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    return mscc_cu.MemSetAccess(address, bytes, &access, 1);
+}
+
 mscc_status mscc_gpu_grant_access(const mscc_gpu *gpu, CUdeviceptr address, size_t bytes) {
-    const CUmemAccessDesc access = {
-        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->device},
-        .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    return MSCC_CU(MemSetAccess, address, bytes, &access, 1);
+    return mscc_cuda_status(grant(gpu->device, address, bytes), "cuMemSetAccess");
+}
+
+/* A GPU on PCIe has at most eight peers, so the driver may refuse some. */
+void mscc_gpu_grant_peer_access(const mscc_gpu *gpu, CUdeviceptr address, size_t bytes) {
+    int count = 0;
+    mscc_cu.DeviceGetCount(&count);
+    for (CUdevice other = 0; other < count; other++) {
+        int possible = 0;
+        if (other != gpu->device) mscc_cu.DeviceCanAccessPeer(&possible, other, gpu->device);
+        if (possible) grant(other, address, bytes);
+    }
 }
 
 mscc_status mscc_copy_on_stream(void *to, const void *from, size_t bytes, void *stream) {

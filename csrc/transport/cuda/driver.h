@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <stdbool.h>
 
+#include "base/pci.h"
 #include "base/status.h"
 #include "transport/mem/transport.h"
 
@@ -35,13 +36,15 @@ mscc_status mscc_cuda_status(CUresult result, const char *function);
 
 #define MSCC_CU(function, ...) mscc_cuda_status(mscc_cu.function(__VA_ARGS__), "cu" #function)
 
-enum { MSCC_MAX_GPUS = 64 };
-
 typedef struct mscc_gpu {
     int ordinal;
     CUdevice device;
     CUcontext context; /* the primary one, kept for the life of the process */
     CUstream stream;   /* private, for set-up and for reading counters */
+    char bus_id[32];
+    mscc_pci_path pci;
+    int major;                         /* of its compute capability */
+    bool has_virtual_memory, has_rdma; /* that can be shared as a descriptor; to such memory */
 } mscc_gpu;
 
 mscc_status mscc_gpu_open(int64_t ordinal, const mscc_gpu **gpu);
@@ -66,6 +69,9 @@ void mscc_gpu_leave(mscc_device_guard *guard);
 
 /* Lets the GPU read and write what has been mapped there. */
 mscc_status mscc_gpu_grant_access(const mscc_gpu *gpu, CUdeviceptr address, size_t bytes);
+
+/* The same for the other GPUs of this process that can have peer access to it. */
+void mscc_gpu_grant_peer_access(const mscc_gpu *gpu, CUdeviceptr address, size_t bytes);
 
 mscc_status mscc_copy_on_stream(void *to, const void *from, size_t bytes, void *stream);
 

@@ -13,12 +13,19 @@ static CUmemAllocationProp properties_for(const mscc_gpu *gpu) {
         .type = CU_MEM_ALLOCATION_TYPE_PINNED,
         .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
         .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->device},
+        .allocFlags.gpuDirectRDMACapable = gpu->has_rdma,
     };
 }
 
 static mscc_status round_to_granules(const mscc_gpu *gpu, size_t *bytes) {
     const CUmemAllocationProp properties = properties_for(gpu);
     size_t granule = 0;
+    if (!gpu->has_virtual_memory) {
+        return mscc_fail(MSCC_ERR_UNSUPPORTED,
+                         "the driver has no virtual-memory management for cuda:%d, so its memory "
+                         "cannot be shared; ordinary tensors work without that",
+                         gpu->ordinal);
+    }
     MSCC_TRY(MSCC_CU(MemGetAllocationGranularity, &granule, &properties,
                      CU_MEM_ALLOC_GRANULARITY_MINIMUM));
     *bytes = mscc_round_up(*bytes, granule);
@@ -64,14 +71,11 @@ static mscc_status ipc_create(int device, size_t bytes, mscc_segment *segment, i
 
 mscc_status mscc_cuda_create_for_nic(const mscc_gpu *gpu, size_t bytes, mscc_segment *segment,
                                      int *dma_buf) {
-    CUmemAllocationProp properties = properties_for(gpu);
+    const CUmemAllocationProp properties = properties_for(gpu);
     CUmemGenericAllocationHandle memory = 0;
-    int capable = 0, has_dma_buf = 0, descriptor = -1;
-    mscc_cu.DeviceGetAttribute(
-        &capable, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, gpu->device);
+    int has_dma_buf = 0, descriptor = -1;
     mscc_cu.DeviceGetAttribute(&has_dma_buf, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, gpu->device);
-    if (!capable) return mscc_fail(MSCC_ERR_UNSUPPORTED, "this GPU has no GPUDirect RDMA");
-    properties.allocFlags.gpuDirectRDMACapable = 1;
+    if (!gpu->has_rdma) return mscc_fail(MSCC_ERR_UNSUPPORTED, "this GPU has no GPUDirect RDMA");
     MSCC_TRY(round_to_granules(gpu, &bytes));
     MSCC_TRY(MSCC_CU(MemCreate, &memory, bytes, &properties, 0));
     const mscc_status status = map(gpu, memory, bytes, segment);

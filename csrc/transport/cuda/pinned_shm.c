@@ -1,6 +1,7 @@
 /* Shared host memory that kernels can reach: the scratch of GPUs that cannot reach each other. */
 #include <unistd.h>
 
+#include "base/system.h"
 #include "transport/cuda/driver.h"
 #include "transport/mem/transport.h"
 
@@ -29,7 +30,10 @@ static mscc_status pin(mscc_segment *segment) {
 
 static mscc_status pinned_create(int device, size_t bytes, mscc_segment *segment, int *descriptor) {
     int file = -1;
+    const mscc_gpu *gpu = NULL;
+    MSCC_TRY(mscc_gpu_open(device, &gpu));
     MSCC_TRY(mscc_shm.create(device, bytes, segment, &file));
+    mscc_memory_keep_near(segment->host_base, segment->bytes, gpu->pci.numa_node);
     const mscc_status status = pin(segment);
     if (status == MSCC_OK) {
         *descriptor = file;
@@ -49,5 +53,4 @@ const mscc_transport mscc_pinned_shm = {
     .create = pinned_create,
     .attach = pinned_attach,
     .release = pinned_release,
-    .release_waits = true,
 };

@@ -6,6 +6,8 @@
 
 #include "mscc.h"
 
+enum { MSCC_MAX_GPUS = 64 };
+
 /* Scratch that the library makes. It has no name, and lives until its last user releases it. */
 typedef struct mscc_segment {
     char *base; /* as this transport's engine addresses it */
@@ -42,8 +44,6 @@ typedef struct mscc_transport {
     mscc_status (*attach)(int device, size_t bytes, int descriptor, mscc_segment *segment);
     /* Accepts a zeroed segment. */
     void (*release)(mscc_segment *segment);
-    /* Whether `release` may wait for all work on the device. */
-    bool release_waits;
 
     /* The rest is for users' allocations, and is NULL in a transport that only makes scratch. */
 

@@ -126,6 +126,28 @@ MSCC_FN uint64_t factor_of(uint32_t source) {
 
 constexpr uint32_t kVector = MSCC_VECTOR, kRow = MSCC_ROW;
 
+constexpr uint32_t kAnyInFlight = 4;
+
+/* The vectors at `at` of the sources from `first` on, so that several links are busy at once. */
+MSCC_FN void load_sources(ulonglong2 (&loaded)[kAnyInFlight], uint32_t first, uint32_t sources,
+                          uint32_t at, uint32_t end) {
+    const Ranges &ranges = my_ranges();
+    uint32_t ragged = 0;
+#pragma unroll
+    for (uint32_t i = 0; i < kAnyInFlight; i++) {
+        const char *from = ranges.from[first + i] + at;
+        const bool wanted = first + i < sources;
+        const bool whole = end - at >= kVector && mscc_is_aligned<ulonglong2>(from);
+        loaded[i] = mscc_load_if(wanted && whole, from);
+        ragged |= (uint32_t)(wanted && !whole) << i;
+    }
+    if (MSCC_USUALLY(ragged == 0)) return;
+#pragma unroll
+    for (uint32_t i = 0; i < kAnyInFlight; i++) {
+        if (ragged >> i & 1) loaded[i] = mscc_read_vector(ranges.from[first + i] + at, end - at);
+    }
+}
+
 /* Bytes `start` to `end`, for any reduction and alignment. A mean divides by `ranks`. */
 template <int kDtype>
 static __device__ __noinline__ void reduce_any(uint32_t sources, uint32_t targets,
@@ -136,13 +158,13 @@ static __device__ __noinline__ void reduce_any(uint32_t sources, uint32_t target
     const Ranges &ranges = my_ranges();
     for (uint32_t at = start + threadIdx.x * kVector; at < end; at += kRow) {
         Sum total = {};
-        ulonglong2 ahead = mscc_read_vector(ranges.from[0] + at, end - at);
+        ulonglong2 loaded[kAnyInFlight] = {};
 #pragma unroll 1
         for (uint32_t source = 0; source < sources; source++) {
-            const ulonglong2 bits = ahead;
-            if (source + 1 < sources)
-                ahead = mscc_read_vector(ranges.from[source + 1] + at, end - at);
-            Sum next = Sum::of(bits);
+            if (source % kAnyInFlight == 0) load_sources(loaded, source, sources, at, end);
+            Sum next = Sum::of(loaded[0]);
+#pragma unroll
+            for (uint32_t i = 1; i < kAnyInFlight; i++) loaded[i - 1] = loaded[i];
             if (reduction == MSCC_PREMUL_SUM) next.scale(factor_of(source));
             if (source == 0) {
                 total = next;

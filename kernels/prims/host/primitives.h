@@ -14,11 +14,14 @@ void mscc_test_jitter(void);
 #define mscc_test_jitter() ((void)0)
 #endif
 
-/* Another calls this for every access that may be to a peer's memory, to count bytes. */
+/* Another calls these for every access that may be to a peer's memory, to count bytes. The second
+ * is for the atomic words: flags and packets. */
 #ifdef MSCC_TEST_TRAFFIC
 void mscc_test_traffic(const void *at, uint64_t bytes, bool writes);
+void mscc_test_word_traffic(const void *at, bool writes);
 #else
 #define mscc_test_traffic(at, bytes, writes) ((void)0)
+#define mscc_test_word_traffic(at, writes) ((void)0)
 #endif
 
 /* ---- Lanes ----------------------------------------------------------------------------------- */
@@ -66,24 +69,24 @@ MSCC_FN void mscc_next_warp_group(mscc_warp_group *group) {
 /* ---- Words ----------------------------------------------------------------------------------- */
 
 MSCC_FN uint64_t mscc_load_relaxed(const uint64_t *at) {
-    mscc_test_traffic(at, sizeof *at, false);
+    mscc_test_word_traffic(at, false);
     return __atomic_load_n(at, __ATOMIC_RELAXED);
 }
 
 MSCC_FN uint64_t mscc_load_acquire(const uint64_t *at) {
     mscc_test_jitter();
-    mscc_test_traffic(at, sizeof *at, false);
+    mscc_test_word_traffic(at, false);
     return __atomic_load_n(at, __ATOMIC_ACQUIRE);
 }
 
 MSCC_FN void mscc_store_relaxed(uint64_t *at, uint64_t value) {
-    mscc_test_traffic(at, sizeof value, true);
+    mscc_test_word_traffic(at, true);
     __atomic_store_n(at, value, __ATOMIC_RELAXED);
 }
 
 MSCC_FN void mscc_store_release(uint64_t *at, uint64_t value) {
     mscc_test_jitter();
-    mscc_test_traffic(at, sizeof value, true);
+    mscc_test_word_traffic(at, true);
     __atomic_store_n(at, value, __ATOMIC_RELEASE);
 }
 
@@ -160,6 +163,7 @@ MSCC_FN mscc_ll16 mscc_ll16_load_acquire(const mscc_packet *at) {
  * aligned word. */
 MSCC_FN uint64_t mscc_read_word(const char *at, uint32_t bytes, bool whole) {
     uint64_t word = 0;
+    mscc_test_traffic(at, whole || bytes >= sizeof word ? sizeof word : bytes, false);
     if (whole || bytes >= sizeof word) {
         memcpy(&word, at, sizeof word);
     } else {
@@ -169,6 +173,7 @@ MSCC_FN uint64_t mscc_read_word(const char *at, uint32_t bytes, bool whole) {
 }
 
 MSCC_FN void mscc_write_word(char *at, uint64_t word, uint32_t bytes, bool whole) {
+    mscc_test_traffic(at, whole || bytes >= sizeof word ? sizeof word : bytes, true);
     if (whole || bytes >= sizeof word) {
         memcpy(at, &word, sizeof word);
     } else {

@@ -5,37 +5,51 @@
 
 static int use_gpu(int rank) {
     CUcontext context = NULL;
-    DevicePrimaryCtxRetain(&context, rank);
-    CtxSetCurrent(context);
+    cuInit(0);
+    cuDevicePrimaryCtxRetain(&context, rank);
+    cuCtxSetCurrent(context);
     return rank;
 }
 
 static cudaStream_t new_stream(void) {
-    void *stream = NULL;
-    make_token(&stream);
+    CUstream stream = NULL;
+    cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0);
     return stream;
 }
 
 static void copy_and_wait(void *to, const void *from, size_t bytes, cudaStream_t stream) {
-    (void)stream;
+    cuStreamSynchronize(stream);
     memcpy(to, from, bytes);
 }
 
 static void delay(cudaStream_t stream, void *to, const void *from, size_t bytes) {
-    copy_and_wait(to, from, bytes, stream);
+    cuMemcpyAsync((CUdeviceptr)to, (CUdeviceptr)from, bytes, stream);
 }
 
-/* Here a launch lasts as long as its kernel, so each rank needs a thread after all. */
-static self *all_ranks;
-
-static void *add_up_alone(void *rank) {
-    NCCL(add_up(&all_ranks[(intptr_t)rank]));
-    return NULL;
+/* One thread drives all GPUs, and the driver waits for kernels wherever it may. A first transfer
+ * that connected after another GPU's launch would wait for a kernel that waits for it. */
+static void sum_and_pass_round(self ranks[]) {
+    for (int rank = 0; rank < world; rank++) cuStreamSynchronize(ranks[rank].stream);
+    quirks.waits_for_kernels = true;
+    NCCL(ncclGroupStart());
+    for (const self *me = ranks; me < ranks + world; me++) {
+        NCCL(ncclSend(me->in, COUNT, ncclInt8, (me->rank + 1) % world, me->comm, me->stream));
+        NCCL(ncclRecv(me->out, COUNT, ncclInt8, (me->rank + world - 1) % world, me->comm,
+                      me->stream));
+    }
+    NCCL(ncclGroupEnd());
+    NCCL(ncclGroupStart());
+    for (const self *me = ranks; me < ranks + world; me++) NCCL(add_up(me));
+    NCCL(ncclGroupEnd());
 }
 
-static void sum_on_threads(self ranks[]) {
-    all_ranks = ranks;
-    on_threads(world, add_up_alone);
+static void try_allocator(void) {
+    void *data = NULL;
+    use_gpu(1);
+    NCCL(ncclMemAlloc(&data, 100));
+    CHECK(stand_in_has_access(0, data) && stand_in_has_access(7, data));
+    CHECK(stand_in_is_rdma_capable(data));
+    NCCL(ncclMemFree(data));
 }
 
 /* The variables reach the library, and an abort ends a communicator whose peer never comes. */
@@ -77,7 +91,8 @@ int main(int argc, char **argv) {
     CHECK(argc == 2);
     begin(argv);
     on_threads(world, run_rank);
-    run_in_one_thread(sum_on_threads);
     try_alone();
+    try_allocator();
+    run_in_one_thread(sum_and_pass_round);
     puts("passed");
 }

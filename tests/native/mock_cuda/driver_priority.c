@@ -1,5 +1,6 @@
 /* A wide call on a shared GPU launches a pre-barrier kernel. The stand-in checks the priority of
  * every launch. */
+#include "check.h"
 #include "stand_in.h"
 
 enum { RANKS = 3, COUNT = 8 << 20 };
@@ -13,6 +14,7 @@ static void add_up(mscc_comm *comm, uint32_t *buffer, size_t count) {
         .struct_size = sizeof options, .engine = MSCC_CUDA, .device = rank};
     for (size_t i = 0; i < count; i++) buffer[i] = (uint32_t)rank + 1;
     OK(mscc_all_reduce(comm, buffer, buffer, count, MSCC_UINT32, MSCC_SUM, &options));
+    OK(mscc_comm_drain(comm, -1));
     for (size_t i = 0; i < count; i++) CHECK(buffer[i] == RANKS * (RANKS + 1) / 2);
 }
 
@@ -36,11 +38,11 @@ static void *run_rank(void *argument) {
 }
 
 int main(void) {
-    quirk.is_one_gpu = true;
-    multiprocessors = 12; /* a rank may have four blocks, of which three may wait */
+    quirks.is_one_gpu = true;
+    quirks.multiprocessors = 12; /* a rank may have four blocks, of which three may wait */
     pthread_barrier_init(&barrier, NULL, RANKS);
     OK(mscc_unique_id_create(&id));
     on_threads(RANKS, run_rank);
-    CHECK(pre_barriers == RANKS);
+    CHECK(counts.pre_barriers == RANKS);
     puts("passed");
 }

@@ -1,5 +1,10 @@
 /* usage: driver_switch RANKS
  * Multicast's set-up, each of its failures, and the all-reduces on it, against a stand-in. */
+#include <string.h>
+#include <unistd.h>
+
+#include "check.h"
+#include "mscc_device.h"
 #include "stand_in.h"
 
 enum { BUFFER_BYTES = 4 << 20 };
@@ -7,7 +12,7 @@ enum { BUFFER_BYTES = 4 << 20 };
 static int world;
 static mscc_unique_id id;
 static pthread_barrier_t barrier;
-static const int everyone[GPUS] = {0, 1, 2, 3, 4, 5, 6, 7};
+static const int everyone[] = {0, 1, 2, 3, 4, 5, 6, 7};
 static void (*scenario)(mscc_comm *comm, int rank, char *buffer);
 static const char *expected;
 
@@ -24,14 +29,20 @@ static void *run_rank(void *argument) {
                                        .timeout_ms = 60000};
     mscc_comm *comm = NULL;
     void *buffer = NULL;
-    CUcontext users = current = (CUcontext)(intptr_t)GPUS;
+    CUcontext users = NULL, after = NULL;
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+    cuInit(0);
+    cuDevicePrimaryCtxRetain(&users, 7);
+    cuCtxSetCurrent(users);
     OK(mscc_comm_create(&options, &comm));
     OK(mscc_alloc(rank, BUFFER_BYTES, &buffer));
     scenario(comm, rank, buffer);
     pthread_barrier_wait(&barrier);
     mscc_comm_destroy(comm);
     OK(mscc_free(buffer));
-    CHECK(current == users && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
+    cuCtxGetCurrent(&after);
+    cuThreadExchangeStreamCaptureMode(&mode);
+    CHECK(after == users && mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
     return NULL;
 }
 
@@ -40,9 +51,9 @@ static void play(void (*body)(mscc_comm *, int, char *), const char *message) {
     expected = message;
     OK(mscc_unique_id_create(&id));
     on_threads(world, run_rank);
-    for (int i = 0; i < 500 && live_ranges != 0; i++) usleep(10000); /* peers' mappings go last */
-    CHECK(live_handles == 0 && live_ranges == 0 && live_bindings == 0);
-    memset(&quirk, 0, sizeof quirk);
+    for (int i = 0; i < 500 && counts.ranges != 0; i++) usleep(10000); /* peers' mappings go last */
+    CHECK(counts.handles == 0 && counts.ranges == 0 && counts.bindings == 0);
+    memset(&quirks, 0, sizeof quirks);
 }
 
 /* ---- All-reduces ----------------------------------------------------------------------------- */
@@ -80,7 +91,7 @@ static mscc_status add_up(mscc_comm *comm, const char *form, char *input, char *
     }
     output[count * size] = 77;
     mscc_status status = mscc_all_reduce(comm, input, output, count, dtype, MSCC_SUM, &options);
-    if (status == MSCC_OK) status = mscc_comm_check(comm);
+    if (status == MSCC_OK) status = mscc_comm_drain(comm, -1);
     for (size_t i = 0; status == MSCC_OK && i < count; i++) {
         const size_t sum = (i + count) % 23 * world + (size_t)(world * (world - 1) / 2);
         const uint32_t bits = bits_for(dtype, (float)sum);
@@ -175,34 +186,36 @@ static void algorithm_is_refused(mscc_comm *comm, int rank, char *buffer) {
                    MSCC_ERR_UNSUPPORTED, expected));
         CHECK(strstr(mscc_last_error(), "use default_allreduce_fullmesh instead"));
     }
-    if (quirk.lacks_multicast)
-        CHECK((mscc_algorithm_check(named("nvls_packet"), rank) == MSCC_OK) == (rank != quirk.gpu));
+    if (quirks.lacks_multicast)
+        CHECK((mscc_algorithm_check(named("nvls_packet"), rank) == MSCC_OK) ==
+              (rank != quirks.gpu));
     OK(add_up(comm, "fullmesh", buffer, buffer, 64, MSCC_FLOAT32));
 }
 
-/* Each call that a binding makes of each function, after those for the buffer. */
+/* Each call that a binding makes of each function, after those for the buffer, which
+ * all eight GPUs get access to. */
 static void fail_each_driver_call(void) {
     static const struct {
         const char *function;
         int gpu, first, last;
     } calls[] = {
-        {"MemCreate", 1, 2, 2},
-        {"MulticastGetGranularity", 1, 1, 3},
-        {"MulticastCreate", 0, 1, 3},
-        {"MemExportToShareableHandle", 0, 2, 4},
-        {"MulticastAddDevice", 1, 1, 2},
-        {"MemImportFromShareableHandle", 1, 1, 2},
-        {"MulticastBindAddr", 1, 1, 2},
-        {"MemAddressReserve", 0, 2, 4},
-        {"MemMap", 1, 2, 4},
-        {"MemSetAccess", 0, 2, 4},
-        {"LaunchKernelEx", 1, 1, 1},
+        {"cuMemCreate", 1, 2, 2},
+        {"cuMulticastGetGranularity", 1, 1, 5},
+        {"cuMulticastCreate", 0, 1, 3},
+        {"cuMemExportToShareableHandle", 0, 2, 4},
+        {"cuMulticastAddDevice", 1, 1, 2},
+        {"cuMemImportFromShareableHandle", 1, 1, 2},
+        {"cuMulticastBindAddr", 1, 1, 2},
+        {"cuMemAddressReserve", 0, 2, 4},
+        {"cuMemMap", 1, 2, 4},
+        {"cuMemSetAccess", 0, 9, 11},
+        {"cuLaunchKernelEx", 1, 1, 1},
     };
     for (size_t i = 0; i < sizeof calls / sizeof *calls; i++) {
         for (int nth = calls[i].first; nth <= calls[i].last; nth++) {
-            quirk.function = calls[i].function;
-            quirk.gpu = calls[i].gpu;
-            quirk.countdown = nth;
+            quirks.function = calls[i].function;
+            quirks.gpu = calls[i].gpu;
+            quirks.countdown = nth;
             play(binding_is_refused, calls[i].gpu ? "rank 1 cannot use" : "rank 0 cannot use");
         }
     }
@@ -213,18 +226,18 @@ int main(int argc, char **argv) {
     world = (int)number_argument(argv, 1);
     pthread_barrier_init(&barrier, NULL, (unsigned)world);
     play(all_forms_add_up, NULL);
-    CHECK(switch_launches >= 40 * world);
+    CHECK(counts.switch_launches >= 40 * world);
     play(two_ranks_use_a_channel, NULL);
     play(offsets_differ, NULL);
     play(algorithms_differ, NULL);
     play(binding_is_refused, "rank 0 binds 256 bytes, but rank 1 512");
     play(binding_is_refused, "rank 1 cannot use multicast: the memory must be the start of");
     fail_each_driver_call();
-    quirk.gpu = 1, quirk.lacks_multicast = true;
+    quirks.gpu = 1, quirks.lacks_multicast = true;
     play(algorithm_is_refused, "rank 1 cannot use multicast: cuda:1 has no multicast");
-    quirk.gpu = 1, quirk.adds_wrongly = true;
+    quirks.gpu = 1, quirks.adds_wrongly = true;
     play(algorithm_is_refused, "its data check found");
-    quirk.is_one_gpu = true;
+    quirks.is_one_gpu = true;
     play(binding_is_refused, "rank 0 and rank 1 share a GPU");
     puts("passed");
 }

@@ -7,9 +7,11 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "base/dtypes.h"
 #include "control.h"
 #include "hooks.h"
 #include "kernels/entry/host.h"
+#include "kernels/prims/floats.h"
 #include "select/tiling.h"
 
 enum { LL_SLOT_BYTES = 24 << 10, STAGING_SLOT = 2 << 10 };
@@ -22,6 +24,7 @@ static atomic_ulong pre_barriers, scheduled_calls;
 static struct rank {
     mscc_select_context context;
     pthread_barrier_t launch; /* plays the boundary between two kernels */
+    char *scratches[2];
     mscc_call call;
     mscc_stream_barrier stream_barrier;
     bool behind_barrier, stop;
@@ -29,6 +32,12 @@ static struct rank {
 } ranks[MSCC_MAX_RANKS];
 
 static mscc_stream_barriers barriers;
+
+/* In a mixed group, peers do not all ring the doorbell that a team sleeps on. */
+void __real_mscc_futex_wait(uint32_t *word, uint32_t value, int64_t nanoseconds);  /* NOLINT */
+void __wrap_mscc_futex_wait(uint32_t *word, uint32_t value, int64_t nanoseconds) { /* NOLINT */
+    __real_mscc_futex_wait(word, value, MSCC_MIN_OF(nanoseconds, MSCC_MS / 4));
+}
 
 /* What all ranks agree on. */
 typedef struct job {
@@ -41,12 +50,24 @@ typedef struct job {
     bool tidy; /* equal slices, and mostly aligned buffers, as the special kernels need */
 } job;
 
+/* In a mixed group, ranks of unlike parity go through the second scratch. Flags are wiped in both
+ * only by such a group, so here every call says that it has both. */
+static void route_scratch(mscc_select_context *context) {
+    context->via_host = 0;
+    for (int peer = 0; peer < world; peer++) {
+        const bool via_host = context->topology.mixed && (peer + context->rank) % 2 != 0;
+        context->scratch[peer] = ranks[peer].scratches[via_host];
+        context->host_scratch[peer] = ranks[peer].scratches[1];
+        context->via_host |= (uint16_t)(via_host << peer);
+    }
+}
+
 static job draw_job(uint64_t *random, mscc_select_context *context) {
     static const uint32_t most[] = {2, 40, 700, 9000};
     job drawn = {.key = next_random(random), .root = (int)below(random, (uint32_t)world)};
     drawn.operation = (mscc_operation)below(random, MSCC_OP_ALL_TO_ALL + 1);
-    drawn.dtype = below(random, 2) ? MSCC_UINT32 : MSCC_UINT8;
-    drawn.size = drawn.dtype == MSCC_UINT32 ? 4 : 1;
+    drawn.dtype = (mscc_dtype[]){MSCC_UINT8, MSCC_UINT32, MSCC_BFLOAT16}[below(random, 3)];
+    drawn.size = mscc_dtype_of(drawn.dtype)->size;
     drawn.count = drawn.operation == MSCC_OP_BARRIER ? 0 : below(random, most[below(random, 4)]);
     drawn.tidy = below(random, 2);
     if (drawn.tidy)
@@ -58,12 +79,16 @@ static job draw_job(uint64_t *random, mscc_select_context *context) {
         drawn.operation == MSCC_OP_ALL_TO_ALL || (may_be_uneven && below(random, 3) == 0);
     drawn.in_place = below(random, 2);
     context->algorithm = (mscc_algo)below(random, MSCC_ALGO_NVLS_PACKETS);
-    context->topology.fabric = (mscc_fabric)below(random, MSCC_PCIE + 1);
+    context->topology.fabric = (mscc_fabric)below(random, MSCC_FABRICS + 1);
+    context->topology.mixed = context->topology.fabric == MSCC_FABRICS;
+    context->topology.fabric -= context->topology.mixed;
+    route_scratch(context);
     context->topology.time_sliced = below(random, 4) == 0;
     context->grid.waiting =
         context->topology.time_sliced ? context->grid.most : 1 + below(random, context->grid.most);
     context->latest.bytes = 0;
-    context->may_map = context->topology.fabric != MSCC_CPU_CACHES && below(random, 8) != 0;
+    context->may_map = context->topology.fabric != MSCC_CPU_CACHES &&
+                       context->topology.fabric != MSCC_HOST_MEMORY && below(random, 8) != 0;
     return drawn;
 }
 
@@ -86,12 +111,22 @@ static uint32_t count_of(const job *call, int from, int to) {
 
 static uint32_t value_of(const job *call, int from, int to, uint32_t index) {
     const uint32_t stream = (uint32_t)(from * 16 + (has_one_input(call) ? 0 : to));
-    return (uint32_t)call->key + stream * 0x9e3779b9 + index * (2 * stream + 0x01000193) +
-           (index >> 8);
+    const uint32_t value = (uint32_t)call->key + stream * 0x9e3779b9 +
+                           index * (2 * stream + 0x01000193) + (index >> 8);
+    return call->dtype == MSCC_BFLOAT16 ? 0x3000 + value % 0x1000 + (value & 0x8000) : value;
+}
+
+/* In float32 and in rank order, with one rounding. */
+static uint32_t float_sum_of(const job *call, int to, uint32_t index) {
+    float sum = 0;
+    for (int sender = 0; sender < world; sender++)
+        sum += mscc_widen_BFLOAT16((uint16_t)value_of(call, sender, to, index));
+    return mscc_narrow_BFLOAT16(sum);
 }
 
 static uint32_t expected_of(const job *call, int from, int to, uint32_t index) {
     if (!mscc_operation_of(call->operation)->reduces) return value_of(call, from, to, index);
+    if (call->dtype == MSCC_BFLOAT16) return float_sum_of(call, to, index);
     uint32_t sum = 0;
     for (int sender = 0; sender < world; sender++) sum += value_of(call, sender, to, index);
     return sum;
@@ -252,21 +287,19 @@ int main(int argc, char **argv) {
     calls = number_argument(argv, 4);
     for (int rank = 0; rank < world; rank++) {
         mscc_select_context *context = &ranks[rank].context;
-        *context = (mscc_select_context){.rank = rank,
-                                         .topology = {.world = world, .ranks_per_gpu = world},
-                                         .grid = {(uint32_t)teams, (uint32_t)teams},
-                                         .state = calloc(1, sizeof(mscc_state)),
-                                         .control = control_with_mappings(),
-                                         .mappings = calloc(1, sizeof(mscc_mappings))};
+        *context = (mscc_select_context){
+            .rank = rank,
+            .topology = {MSCC_HOST_MEMORY, .world = world, .ranks_per_gpu = world},
+            .grid = {(uint32_t)teams, (uint32_t)teams},
+            .state = calloc(1, sizeof(mscc_state)),
+            .control = control_with_mappings(),
+            .mappings = calloc(1, sizeof(mscc_mappings))};
         const size_t staging = (size_t)(teams + 1) * 2 * (size_t)world * STAGING_SLOT;
-        context->scratch[rank] = calloc(1, mscc_lay_out_scratch(context, LL_SLOT_BYTES, staging));
+        const size_t bytes = mscc_lay_out_scratch(context, LL_SLOT_BYTES, staging);
+        for (int i = 0; i < 2; i++) ranks[rank].scratches[i] = calloc(1, bytes);
         ranks[rank].wanted_ref = MSCC_CACHE_SLOTS;
         barriers.of[rank] = &ranks[rank].stream_barrier;
         pthread_barrier_init(&ranks[rank].launch, NULL, (unsigned)teams);
-    }
-    for (int rank = 0; rank < world; rank++) {
-        for (int peer = 0; peer < world; peer++)
-            ranks[rank].context.scratch[peer] = ranks[peer].context.scratch[peer];
     }
     on_threads(world * teams + 1, play);
 

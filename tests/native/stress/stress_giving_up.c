@@ -74,7 +74,7 @@ int main(void) {
     for (int rank = 0; rank < RANKS; rank++) {
         mscc_select_context *context = &contexts[rank];
         *context = (mscc_select_context){.rank = rank,
-                                         .topology = {.fabric = MSCC_NVLINK, .world = RANKS},
+                                         .topology = {.fabric = MSCC_NVLINK_4, .world = RANKS},
                                          .algorithm = MSCC_ALGO_DIRECT,
                                          .grid = {TEAMS, 1},
                                          .has_given_grid = true,

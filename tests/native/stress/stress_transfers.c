@@ -1,5 +1,6 @@
 /* The GPU's batches of transfers, with ranks and teams as threads: random messages between all
- * pairs, through rings that wrap all the time, with another grid on each rank.
+ * pairs, through rings that wrap all the time, with another grid on each rank. Each link moves to
+ * a pair of copies at some moment of the first half.
  *
  * usage: stress_transfers SEED RANKS BATCHES */
 #include "hooks.h"
@@ -15,6 +16,7 @@ static struct rank {
     pthread_barrier_t launch;
     mscc_batch_call batch;
     mscc_status_block status_blocks[MSCC_P2P_LINKS];
+    mscc_gpu_rings gpu_rings[MSCC_P2P_LINKS];
 } ranks[MSCC_MAX_RANKS];
 
 /* A GPU's transfers ring no doorbell, so nobody would end a long sleep. */
@@ -41,6 +43,7 @@ static void visit(struct rank *self, uint64_t batch, int rank, int number, bool 
                               .capacity = CAPACITY,
                               .ring_shift = (uint8_t)((sender + 3 * receiver) % 5),
                               .direction = sends ? MSCC_SEND : MSCC_RECV,
+                              .gpu_rings = (uint8_t)number,
                               .first_op = *ops,
                               .ops = count};
     }
@@ -65,6 +68,19 @@ static void visit_all(struct rank *self, uint64_t batch, int rank, bool before) 
     }
 }
 
+/* Plays the connector threads, while other ranks' teams are running. */
+static void upgrade(int sender, int receiver) {
+    mscc_gpu_rings *ends[] = {&ranks[receiver].gpu_rings[MSCC_RECV * MSCC_MAX_RANKS + sender],
+                              &ranks[sender].gpu_rings[MSCC_SEND * MSCC_MAX_RANKS + receiver]};
+    void *credits = calloc(MSCC_MOST_RINGS, sizeof(mscc_ring));
+    void *rings = calloc(MSCC_MOST_RINGS, sizeof(mscc_ring) + CAPACITY);
+    for (int i = 0; i < 2; i++) {
+        mscc_store_relaxed(&ends[i]->at[MSCC_SEND], (uint64_t)credits);
+        mscc_store_relaxed(&ends[i]->at[MSCC_RECV], (uint64_t)rings);
+        mscc_store_release(&ends[i]->ready, 1);
+    }
+}
+
 static void *play(void *argument) {
     const int rank = (int)(intptr_t)argument / MOST_TEAMS;
     const uint32_t team = (uint32_t)(intptr_t)argument % MOST_TEAMS;
@@ -75,10 +91,15 @@ static void *play(void *argument) {
         if (team == 0) {
             self->batch =
                 (mscc_batch_call){.most_rings = MSCC_MOST_RINGS,
+                                  .gpu_rings = self->gpu_rings,
                                   .teams = (uint8_t)(1 + below(&jitter_state, MOST_TEAMS))};
             visit_all(self, batch, rank, true);
         }
         pthread_barrier_wait(&self->launch);
+        for (int peer = 0; team == MOST_TEAMS - 1 && peer < world; peer++) {
+            uint64_t random = stream_of(0, rank, peer);
+            if (batch == below(&random, (uint32_t)batches / 2)) upgrade(rank, peer);
+        }
         if (team < self->batch.teams && self->batch.channels != 0)
             mscc_run_batch(&self->batch, &shared, team, false);
         pthread_barrier_wait(&self->launch);
@@ -99,6 +120,10 @@ int main(int argc, char **argv) {
         }
     }
     on_threads(world * MOST_TEAMS, play);
+    for (int rank = 0; rank < world; rank++) {
+        for (int number = 0; number < MSCC_P2P_LINKS; number++)
+            CHECK(ranks[rank].gpu_rings[number].moved[0] == (number % MSCC_MAX_RANKS < world));
+    }
     printf("%lu batches\n", batches);
     return 0;
 }

@@ -1,4 +1,6 @@
 /* Grids, staging and the choice of algorithm, for machines that need not be here. */
+#include <string.h>
+
 #include "base/system.h"
 #include "check.h"
 #include "select/grid.h"
@@ -7,7 +9,8 @@
 
 enum { MULTIPROCESSORS = 132, CACHE_BYTES = 50 << 20, STAGING_BYTES = 32 << 20 };
 
-static mscc_gpu_info gpu_infos[MSCC_MAX_RANKS];
+static mscc_links links;
+static mscc_gpu_info *const gpu_infos = links.gpus;
 
 static mscc_select_context context_for(int world, int gpus, bool mps, int64_t max_blocks) {
     for (int rank = 0; rank < world; rank++) {
@@ -17,9 +20,13 @@ static mscc_select_context context_for(int world, int gpus, bool mps, int64_t ma
                                           .resident_blocks = 2 * MULTIPROCESSORS,
                                           .visible_gpus = gpus,
                                           .job_size = world,
-                                          .process = mps ? 0 : 100 + rank};
+                                          .process = mps ? 0 : 100 + rank,
+                                          .major = 9,
+                                          .place.nvlinks = MSCC_MOST_NVLINKS};
+        memset(gpu_infos[rank].place.nvlink_to, 0xff, sizeof gpu_infos->place.nvlink_to);
     }
-    mscc_select_context context = {.topology = mscc_topology_of(gpu_infos, world), .may_map = true};
+    links.world = world;
+    mscc_select_context context = {.topology = mscc_topology_of(&links), .may_map = true};
     context.grid = mscc_agree_on_grid(gpu_infos, &context.topology, max_blocks);
     mscc_lay_out_scratch(&context, MSCC_GPU_LL_SLOT_BYTES,
                          mscc_agree_on_staging(gpu_infos, world, context.grid, STAGING_BYTES));
@@ -59,11 +66,11 @@ static mscc_grid widest(mscc_select_context context) {
 
 static void a_rank_with_its_own_gpu_takes_32_blocks_unless_told(int world) {
     const mscc_select_context context = context_for(world, world, false, 0);
-    CHECK(context.topology.fabric == MSCC_NVLINK && !context.topology.time_sliced);
+    CHECK(context.topology.fabric == MSCC_NVLINK_4 && !context.topology.time_sliced);
     CHECK(widest(context).most == 32 && widest(context).waiting == 32);
     CHECK(widest(context_for(world, world, false, 64)).waiting == 64);
     CHECK(widest(context_for(world, world, false, 3)).most == 3);
-    CHECK(mscc_model_blocks(MSCC_PCIE) == 8);
+    CHECK(mscc_model_blocks(MSCC_PCIE) == 8 && mscc_model_blocks(MSCC_NVLINK_5) == 64);
 }
 
 static void ranks_that_wait_leave_half_of_a_shared_gpu_free(int world, int gpus) {
@@ -84,6 +91,7 @@ static void ranks_that_take_turns_need_no_pre_barrier_and_few_trips(int world) {
 static void families_follow_each_other_as_messages_grow(int world, mscc_fabric fabric) {
     mscc_select_context context = context_for(world, world, false, 0);
     context.topology.fabric = fabric;
+    context.may_map = fabric < MSCC_PCIE;
     mscc_algo last = MSCC_ALGO_ONE_SHOT;
     CHECK(mscc_select(&context, MSCC_OP_ALL_REDUCE, 4).algo == last);
     for (uint64_t bytes = 4; bytes < 1 << 30; bytes += bytes / 4) {
@@ -91,14 +99,36 @@ static void families_follow_each_other_as_messages_grow(int world, mscc_fabric f
         CHECK(algo >= last);
         last = algo;
     }
-    CHECK(last == MSCC_ALGO_DIRECT);
+    CHECK(last == (fabric < MSCC_PCIE ? MSCC_ALGO_DIRECT : MSCC_ALGO_PUSH));
 }
 
 static void a_slower_link_gives_packets_up_sooner(void) {
     mscc_select_context context = context_for(8, 8, false, 0);
     CHECK(mscc_select(&context, MSCC_OP_ALL_REDUCE, 256 << 10).algo == MSCC_ALGO_TWO_SHOT);
     context.topology.fabric = MSCC_PCIE;
-    CHECK(mscc_select(&context, MSCC_OP_ALL_REDUCE, 256 << 10).algo == MSCC_ALGO_DIRECT);
+    CHECK(mscc_select(&context, MSCC_OP_ALL_REDUCE, 256 << 10).algo == MSCC_ALGO_PUSH);
+}
+
+/* Slurm gives each task its own two of eight GPUs, say. */
+static void ranks_that_see_few_gpus_do_not_count_as_sharing(void) {
+    context_for(8, 8, true, 0);
+    for (int rank = 0; rank < 8; rank++) gpu_infos[rank].visible_gpus = 2;
+    CHECK(mscc_ranks_on_gpu(gpu_infos, 8, 0) == 1);
+    CHECK(mscc_ranks_on_gpu(gpu_infos, 2, 0) == 4); /* under MPS, the other six may be here */
+    gpu_infos[0].process = 100;
+    CHECK(mscc_ranks_on_gpu(gpu_infos, 2, 0) == 1);
+}
+
+static void uneven_tiles_hide_a_links_latency(void) {
+    mscc_select_context context = context_for(8, 8, false, 0);
+    CHECK(call_for(&context, MSCC_OP_ALL_TO_ALL, 4 << 20).tile == 64 << 10);
+}
+
+static void a_switch_pays_only_for_large_sums_on_many_ranks(void) {
+    const mscc_select_context two = context_for(2, 2, false, 0),
+                              eight = context_for(8, 8, false, 0);
+    CHECK(mscc_switch_is_faster(&eight, 64 << 20) && !mscc_switch_is_faster(&eight, 1 << 20));
+    CHECK(!mscc_switch_is_faster(&two, 1 << 30));
 }
 
 static void staging_fits_the_cache_and_the_setting(void) {
@@ -123,10 +153,13 @@ int main(void) {
         if (world > 3) ranks_that_wait_leave_half_of_a_shared_gpu_free(world, 2);
         ranks_that_take_turns_need_no_pre_barrier_and_few_trips(world);
         if (world <= 8) long_calls_go_in_whole_rows_and_short_ones_use_all_teams(world);
-        for (mscc_fabric fabric = MSCC_ONE_GPU; fabric <= MSCC_PCIE; fabric++)
+        for (mscc_fabric fabric = MSCC_ONE_GPU; fabric < MSCC_FABRICS; fabric++)
             families_follow_each_other_as_messages_grow(world, fabric);
     }
     a_slower_link_gives_packets_up_sooner();
+    ranks_that_see_few_gpus_do_not_count_as_sharing();
+    uneven_tiles_hide_a_links_latency();
+    a_switch_pays_only_for_large_sums_on_many_ranks();
     staging_fits_the_cache_and_the_setting();
     puts("passed");
     return 0;

@@ -48,6 +48,10 @@ void mscc_test_traffic(const void *at, uint64_t length, bool writes) {
     }
 }
 
+void mscc_test_word_traffic(const void *at, bool writes) {
+    mscc_test_traffic(at, sizeof(uint64_t), writes);
+}
+
 static mscc_request request_of(int rank) {
     const mscc_operation_info *info = mscc_operation_of(operation);
     const bool gathers = operation == MSCC_OP_REDUCE || operation == MSCC_OP_GATHER;
@@ -55,10 +59,10 @@ static mscc_request request_of(int rank) {
     const bool one_input = operation != MSCC_OP_REDUCE_SCATTER && operation != MSCC_OP_SCATTER &&
                            operation != MSCC_OP_ALL_TO_ALL;
     mscc_request request = {.operation = operation,
-                            .dtype = MSCC_UINT8,
+                            .dtype = MSCC_BFLOAT16,
                             .root = info->rooted ? ROOT : 0,
                             .uneven = operation == MSCC_OP_ALL_TO_ALL};
-    request.count = request.uneven ? 0 : bytes;
+    request.count = request.uneven ? 0 : bytes / 2;
     char *input = ranks[rank].memory + scratch_bytes, *output = input + (uint64_t)world * bytes;
     for (int peer = 0; peer < world; peer++) {
         const uint64_t block = (uint64_t)peer * bytes;
@@ -111,7 +115,7 @@ int main(int argc, char **argv) {
     for (int rank = 0; rank < world; rank++) {
         mscc_select_context *context = &ranks[rank].context;
         *context = (mscc_select_context){.rank = rank,
-                                         .topology = {.fabric = MSCC_NVLINK, .world = world},
+                                         .topology = {.fabric = MSCC_NVLINK_4, .world = world},
                                          .grid = {TEAMS, TEAMS},
                                          .may_map = true,
                                          .state = calloc(1, sizeof(mscc_state)),

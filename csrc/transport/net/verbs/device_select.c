@@ -1,55 +1,17 @@
 #include "transport/net/verbs/device_select.h"
 
-#include <ctype.h>
-#include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/system.h"
-#include "base/text.h"
-
-#define PATH(...) mscc_say(MSCC_TEXT(PATH_MAX), __VA_ARGS__)
-
-typedef struct line {
-    char text[32];
-} line;
-
-static line first_line(const char *path, line otherwise) {
-    FILE *file = fopen(path, "re");
-    if (!file) return otherwise;
-    line found;
-    if (!fgets(found.text, sizeof found.text, file)) found = otherwise;
-    fclose(file);
-    return found;
-}
-
-static mscc_pci_path pci_path_of(const char *link) {
-    mscc_pci_path pci = {"", -1};
-    char path[PATH_MAX];
-    if (!realpath(link, path)) return pci;
-    const char *devices = strstr(path, "/devices/");
-    const char *root = devices ? strstr(devices, "/pci") : NULL;
-    if (root) mscc_say(&(mscc_text){pci.path, sizeof pci.path, 0}, "%s/", root + 1);
-    const line node = first_line(PATH("%s/numa_node", path), (line){"-1"});
-    pci.numa_node = (int)strtol(node.text, NULL, 10);
-    return pci;
-}
-
-mscc_pci_path mscc_pci_path_of_gpu(const char *sysfs, const char *address) {
-    if (!address) return (mscc_pci_path){"", -1};
-    char lower[32] = "";
-    for (size_t i = 0; address[i] && i + 1 < sizeof lower; i++) {
-        lower[i] = (char)tolower((unsigned char)address[i]);
-    }
-    return pci_path_of(PATH("%s/bus/pci/devices/%s", sysfs, lower));
-}
 
 mscc_candidate mscc_candidate_at(const char *sysfs, const char *device, int port) {
-    const char *folder = PATH("%s/class/infiniband/%s", sysfs, device);
-    const line layer = first_line(PATH("%s/ports/%d/link_layer", folder, port), (line){""});
-    const line rate = first_line(PATH("%s/ports/%d/rate", folder, port), (line){"0"});
-    return (mscc_candidate){.pci = pci_path_of(PATH("%s/device", folder)),
+    const char *folder = MSCC_PATH("%s/class/infiniband/%s", sysfs, device);
+    const mscc_line layer =
+        mscc_first_line(MSCC_PATH("%s/ports/%d/link_layer", folder, port), (mscc_line){""});
+    const mscc_line rate =
+        mscc_first_line(MSCC_PATH("%s/ports/%d/rate", folder, port), (mscc_line){"0"});
+    return (mscc_candidate){.pci = mscc_pci_path_of(sysfs, MSCC_PATH("%s/device", folder)),
                             .infiniband = strstr(layer.text, "InfiniBand") != NULL,
                             .gigabits = strtol(rate.text, NULL, 10)};
 }
@@ -97,9 +59,9 @@ mscc_gid_kind mscc_roce_kind(const char *sysfs, const char *device, int port, in
                              const uint8_t gid[16]) {
     static const uint8_t ipv4_prefix[12] = {[10] = 0xff, 0xff};
     const bool link_local = gid[0] == 0xfe && (gid[1] & 0xc0) == 0x80;
-    const line type = first_line(
-        PATH("%s/class/infiniband/%s/ports/%d/gid_attrs/types/%d", sysfs, device, port, index),
-        (line){""});
+    const mscc_line type = mscc_first_line(
+        MSCC_PATH("%s/class/infiniband/%s/ports/%d/gid_attrs/types/%d", sysfs, device, port, index),
+        (mscc_line){""});
     if (!strstr(type.text, "v2")) return MSCC_GID_ROCE_1;
     if (memcmp(gid, ipv4_prefix, sizeof ipv4_prefix) != 0) {
         return link_local ? MSCC_GID_LINK_LOCAL_IPV6 : MSCC_GID_IPV6;

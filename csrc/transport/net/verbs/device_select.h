@@ -5,11 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* A device's position in the PCI tree. */
-typedef struct mscc_pci_path {
-    char path[512]; /* from its PCI root down, such as "pci0000:3a/0000:3a:00.0/...", or "" */
-    int numa_node;  /* or -1 */
-} mscc_pci_path;
+#include "base/pci.h"
 
 typedef struct mscc_candidate {
     mscc_pci_path pci;
@@ -17,8 +13,7 @@ typedef struct mscc_candidate {
     long gigabits; /* per second, or 0 if it does not say */
 } mscc_candidate;
 
-/* `sysfs` is "/sys" outside tests. `address` is a PCI address in upper or lower case, or NULL. */
-mscc_pci_path mscc_pci_path_of_gpu(const char *sysfs, const char *address);
+/* `sysfs` is "/sys" outside tests. */
 mscc_candidate mscc_candidate_at(const char *sysfs, const char *device, int port);
 
 /* The position of the best of at least one candidate. */

@@ -1,0 +1,45 @@
+#include "base/pci.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const mscc_pci_path unknown = {"", -1, -1};
+
+mscc_line mscc_first_line(const char *path, mscc_line otherwise) {
+    FILE *file = fopen(path, "re");
+    if (!file) return otherwise;
+    mscc_line found;
+    if (!fgets(found.text, sizeof found.text, file)) found = otherwise;
+    fclose(file);
+    return found;
+}
+
+static int number_in(const char *path) {
+    return (int)strtol(mscc_first_line(path, (mscc_line){"-1"}).text, NULL, 10);
+}
+
+mscc_pci_path mscc_pci_path_of(const char *sysfs, const char *device) {
+    mscc_pci_path pci = unknown;
+    char *path = realpath(device, NULL);
+    if (!path) return pci;
+    const char *devices = strstr(path, "/devices/");
+    const char *root = devices ? strstr(devices, "/pci") : NULL;
+    if (root) mscc_say(&(mscc_text){pci.path, sizeof pci.path, 0}, "%s/", root + 1);
+    pci.numa_node = number_in(MSCC_PATH("%s/numa_node", path));
+    /* A socket may have several NUMA nodes. */
+    pci.socket = number_in(MSCC_PATH("%s/devices/system/cpu/cpu%d/topology/physical_package_id",
+                                     sysfs, number_in(MSCC_PATH("%s/local_cpulist", path))));
+    free(path);
+    return pci;
+}
+
+mscc_pci_path mscc_pci_path_of_gpu(const char *sysfs, const char *address) {
+    if (!address) return unknown;
+    char lower[32] = "";
+    for (size_t i = 0; address[i] && i + 1 < sizeof lower; i++) {
+        lower[i] = (char)tolower((unsigned char)address[i]);
+    }
+    return mscc_pci_path_of(sysfs, MSCC_PATH("%s/bus/pci/devices/%s", sysfs, lower));
+}
