@@ -12,9 +12,18 @@ SMALL_SIZES, LARGE_SIZES = GPU_SIZES[:2], GPU_SIZES[-2:]
 FEW_SIZES, CPU_SIZES = (16 * KIB, MIB, 32 * MIB), (KIB, 256 * KIB, 4 * MIB, 32 * MIB)
 DECODING_SIZES = (16 * KIB, 256 * KIB, MIB)  # 1, 16 and 64 tokens of 8,192 elements
 FEW_BLOCKS = 16  # about what NCCL takes on NVLink, so that it leaves the GPU to computing
+# Parts for 2 ranks with fewer still. What a block moves is the figure that carries over to NVLink.
+BLOCKS_OF = {"direct_4_blocks": 4, "direct_8_blocks": 8, "staged_4_blocks": 4, "staged_8_blocks": 8}
+HOST_SIZES = (KIB, 16 * KIB, 256 * KIB, 4 * MIB, 32 * MIB)
 BATCHES = (1, 8, 64)
 RANKS, CPU_RANKS = (2, 4, 8), (2, 8)
-USUAL_RANKS, PARTS_FOR_ALL_RANKS = 4, ("eager", "all_reduce", "decode")
+USUAL_RANKS = 4
+RANKS_OF_PARTS = {  # that do not have just the usual
+    **dict.fromkeys(("eager", "all_reduce", "decode"), RANKS),
+    **dict.fromkeys(BLOCKS_OF, (2,)),
+    "host_memory": (2, 4),
+}
+BY_BLOCK = ("all_reduce", "all_gather")
 CROWDED_RANKS, CROWDED_CORES = 4, 2
 NODES = 2
 OTHERS = ("all_gather", "reduce_scatter", "all_to_all", "broadcast")
@@ -75,6 +84,8 @@ UNDER_MPS = (
     *_against_all_peers("all_reduce", GPU_SIZES),
     *_against_all_peers("then_kernel", DECODING_SIZES),
     *_sweep("few_blocks", ["all_reduce"], LARGE_SIZES, NCCL, True),
+    *(task for part in BLOCKS_OF for task in _sweep(part, BY_BLOCK, LARGE_SIZES[1:], NCCL, True)),
+    *_sweep("host_memory", ["all_reduce"], HOST_SIZES, (), True),
     *_sweep("nccl_layer", ["all_reduce"], FEW_SIZES, (LAYER,), True),
     *_sweep("plans", ["all_reduce"], (16 * KIB, 32 * MIB), (), True),
     *_sweep("collectives", OTHERS[:2], FEW_SIZES, KINDS["cuda"], True),
@@ -109,10 +120,13 @@ def is_among(task: Task, parts: Collection[str]) -> bool:
 
 def jobs(gpu: bool) -> list[Job]:
     """With no GPU, the end-to-end steps run on the CPU. Jobs that fork precede those of mpirun."""
-    chief = tuple(task for task in UNDER_MPS if task.part in PARTS_FOR_ALL_RANKS)
+
+    def tasks_for(ranks: int) -> tuple[Task, ...]:
+        return tuple(t for t in UNDER_MPS if ranks in RANKS_OF_PARTS.get(t.part, [USUAL_RANKS]))
+
     on_gpu = [
         Job("no_mps", 2, WITHOUT_MPS),
-        *(Job("mps", ranks, UNDER_MPS if ranks == USUAL_RANKS else chief) for ranks in RANKS),
+        *(Job("mps", ranks, tasks_for(ranks)) for ranks in RANKS),
         Job("mps", USUAL_RANKS, NODES_UNDER_MPS, NODES),
     ]
     return [

@@ -1,5 +1,6 @@
 """One rank's run of a job."""
 
+import functools
 import gc
 import itertools
 import os
@@ -18,9 +19,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import cases, flashinfer, usage
-from benchmarks.results import Log
+from benchmarks.results import LINK_RATE, Log
 from torch_mscc import _launch, ext
-from torch_mscc._bench import command, contenders, cores
+from torch_mscc._bench import command, contenders, cores, gpu
 from torch_mscc._bench.agreement import largest
 from torch_mscc._bench.contenders import OURS, Contender, Group
 from torch_mscc._bench.named import Named
@@ -63,6 +64,10 @@ def _is_expandable(tensor: torch.Tensor) -> bool:
     )
 
 
+def _group_under(**settings: str) -> Group:
+    return Group(OURS, OURS, contenders.group_under(**settings))
+
+
 class Rank:
     def __init__(self, orders: Orders) -> None:
         self.orders, self.job, self.number = orders, orders.job, int(os.environ["RANK"])
@@ -74,12 +79,11 @@ class Rank:
         self._take_hardware()
         self.startup = self._join()
         self.ours = contenders.ours(None)
-        self.unmapped = Group(OURS, OURS, contenders.group_under(MSCC_CACHE_BYTES="0"))
-        few_blocks = contenders.group_under(MSCC_MAX_BLOCKS=str(cases.FEW_BLOCKS))
-        self.with_few_blocks = Group(OURS, OURS, few_blocks)
+        self.group_under = functools.cache(_group_under)
         sizes = [task.size for task in self.job.tasks]
         peers = partial(Peers, self.device, self.job.ranks, max(sizes), self.watchdog, self._note)
-        self.peers, self.peers_with_few_blocks = peers(), peers(cases.FEW_BLOCKS)
+        self.peers = peers()
+        self.peers_with = {n: peers(n) for n in (cases.FEW_BLOCKS, *cases.BLOCKS_OF.values())}
         self.peers.makers[cases.FLASHINFER] = partial(flashinfer.FlashInfer, self.device)
         # Blocks that wait for a late rank must leave room for that rank's matrix products.
         self.peers_in_decoding = peers(64 // self.job.ranks if self.job.ranks > 2 else 0)
@@ -141,9 +145,13 @@ class Rank:
         return replace(timer, round_seconds=EAGER_ROUND_SECONDS) if task.part == "eager" else timer
 
     def _contenders(self, task: cases.Task) -> list[Contender]:
-        if task.part == "few_blocks":
-            return [self.with_few_blocks, *self.peers_with_few_blocks.get(task.peers)]
-        ours = self.unmapped if task.part.startswith("staged") else self.ours
+        settings = {"MSCC_CACHE_BYTES": "0"} if task.part.startswith("staged") else {}
+        if task.part == "host_memory":
+            settings["MSCC_PEER_ACCESS"] = "off"
+        if blocks := {"few_blocks": cases.FEW_BLOCKS, **cases.BLOCKS_OF}.get(task.part):
+            limited = self.group_under(**settings, MSCC_MAX_BLOCKS=str(blocks))
+            return [limited, *self.peers_with[blocks].get(task.peers)]
+        ours = self.group_under(**settings) if settings else self.ours
         field = [ours, *self.peers.get(task.peers)]
         if task.part == "plans":
             field += self._plans_and_their_models(task.size)
@@ -177,6 +185,10 @@ class Rank:
         if task.part.endswith("expandable") and not self.expandable:
             _use_expandable_segments()
             self.expandable = True
+        if task.part == "host_memory" and task.size == cases.HOST_SIZES[-1]:
+            rate = gpu.link_rate()
+            if self.log:
+                self.log.add("setup", **{LINK_RATE: round(rate, 1)})
         if task.part == "startup":
             timings = self._start_up(task)
         elif end_to_end:
@@ -203,7 +215,7 @@ class Rank:
         self.watchdog.turn("")
         if self.job.on_gpu:
             torch.cuda.synchronize()
-        for peers in (self.peers, self.peers_with_few_blocks, self.peers_in_decoding):
+        for peers in (self.peers, *self.peers_with.values(), self.peers_in_decoding):
             peers.close()
         largest([0])
 

@@ -1,5 +1,6 @@
 """The verdicts as Markdown tables, and the all-reduce figures as a plot."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -28,7 +29,8 @@ def _judgement(verdict: Verdict) -> str:
     if verdict.ratio is None:
         return ""
     missed = "" if verdict.met else ", **NOT met**"
-    return f"{verdict.ratio:.{3 if verdict.ratio < 0.1 else 2}f} ({verdict.target.limit:g}{missed})"
+    target = f" ({verdict.target.limit:g}{missed})" if math.isfinite(verdict.target.limit) else ""
+    return f"{verdict.ratio:.{3 if verdict.ratio < 0.1 else 2}f}{target}"
 
 
 def _line(cells: Iterable[object]) -> str:
@@ -66,7 +68,7 @@ def markdown(results: Results) -> str:
     ]
     for table in dict.fromkeys(verdict.target.table for verdict in found):
         lines += ["", f"### {table}", "", *_table([v for v in found if v.target.table == table])]
-    count = [verdict.met for verdict in found].count
+    count = [verdict.met for verdict in found if math.isfinite(verdict.target.limit)].count
     lines += ["", f"{count(True)} met, {count(False)} NOT met, {count(None)} not judged.", ""]
     return "\n".join(lines + [f"- {note}" for note in dict.fromkeys(results.notes)])
 

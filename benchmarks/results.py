@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from benchmarks.cases import Task
 
 FILE = "results.jsonl"
+LINK_RATE = "GB/s to and from the host at once"  # a key of the set-up
 
 
 class Key(NamedTuple):

@@ -1,8 +1,10 @@
 """The targets, and whether the figures meet them."""
 
+import math
 from dataclasses import dataclass
 
 from benchmarks.cases import (
+    BLOCKS_OF,
     FEW_BLOCKS,
     FLASHINFER,
     FLASHINFER_LARGEST,
@@ -14,13 +16,14 @@ from benchmarks.cases import (
     PLANS,
     STAGED,
 )
-from benchmarks.results import Key, Results
+from benchmarks.results import LINK_RATE, Key, Results
 from torch_mscc._bench.contenders import OURS
 from torch_mscc._bench.nccl import LAYER
 from torch_mscc._bench.peers import KINDS
 
 # Yardsticks that are not contenders.
 CEILING, CEILING_US, DEFAULT_ALLOCATOR = "allowed", 400.0, "default allocator"
+SMALLEST, FLOOR = "mscc at 1 KiB", "floor"
 MPI = ("Open MPI",)
 
 
@@ -62,6 +65,15 @@ def targets(part: str, size: int) -> list[Target]:
             return [Target(table, 1.0, (*KINDS["cuda"], FLASHINFER))]
         case "few_blocks":
             return [Target(f"With {FEW_BLOCKS} blocks for both, in a graph", 1.0, NCCL)]
+        case _ if part in BLOCKS_OF:
+            path, blocks = part.partition("_")[0], BLOCKS_OF[part]
+            table = f"{path.capitalize()}, with {blocks} blocks for both, in a graph"
+            return [Target(table, 0.6 if path == "direct" else 0.75, NCCL)]
+        case "host_memory" if size <= 16 * KIB:
+            return [Target("Through host memory, small, in a graph", 2.0, (SMALLEST,))]
+        case "host_memory":
+            limit = round(1 / 0.85, 2) if size >= 32 * MIB else math.inf
+            return [Target("Through host memory, large, in a graph", limit, (FLOOR,))]
         case "collectives":
             limit = 0.5 if size <= 256 * KIB else 1.0
             return [Target("Other collectives in a graph", limit, KINDS["cuda"])]
@@ -113,6 +125,10 @@ def verdicts(results: Results) -> list[Verdict]:
         times = {**measured, CEILING: CEILING_US}
         if ours := results.times.get(key._replace(part="all_reduce"), {}).get(OURS):
             times[DEFAULT_ALLOCATOR] = ours
+        if ours := results.times.get(key._replace(size=KIB), {}).get(OURS):
+            times[SMALLEST] = ours
+        if rate := results.setup.get(LINK_RATE):  # all ranks' reads share the one link
+            times[FLOOR] = 2 * (key.ranks - 1) * key.size / rate / 1000
         for target in targets(key.part, key.size):
             theirs = {kind: times[kind] for kind in target.yardsticks if kind in times}
             found.append(Verdict(key, target, times.get(target.subject), theirs))

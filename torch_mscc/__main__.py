@@ -1,4 +1,4 @@
-"""The command line: python -m torch_mscc {info,run,bench,tune,plan,build,prefix}."""
+"""The command line: python -m torch_mscc {info,verify,run,bench,tune,plan,build,prefix}."""
 
 import argparse
 import os
@@ -9,6 +9,7 @@ from torch_mscc import _binding, _info, _library, _run
 from torch_mscc._bench import command as bench
 from torch_mscc._plans import command as plan
 from torch_mscc._tuner import command as tune
+from torch_mscc._verify import command as verify
 
 
 def _build(_: argparse.Namespace) -> int:
@@ -30,6 +31,12 @@ def main() -> int:
             "show versions, GPUs, NICs and settings, and what is amiss",
             _info.configure,
             _info.run,
+        ),
+        (
+            "verify",
+            "check this machine, or under torchrun a cluster, and write a report",
+            verify.configure,
+            verify.run,
         ),
         ("run", "run a program with libmscc in NCCL's place", _run.configure, _run.run),
         ("bench", "check and time collectives", bench.configure, bench.run),

@@ -17,7 +17,7 @@ from torch_mscc._errors import ArgumentError
 
 PATH = Path(__file__).resolve().parent / "lib" / "libmscc.so"
 CPU = -1
-ERR_ARGUMENT, ERR_INTERRUPTED = 1, 10
+ERR_ARGUMENT, ERR_UNSUPPORTED, ERR_INTERRUPTED = 1, 2, 10
 NO_MEMORY = 2**32 - 1
 
 
@@ -112,12 +112,13 @@ SemaphoreHandle, MemoryChannel = c_uint64 * 3, c_uint64 * 9
 PortChannel, SwitchChannel = c_uint64 * 7, c_uint64 * 3
 
 # A prototype has a letter for each parameter.
-LETTERS = {"p": pointer, "i": c_int, "u": c_uint32, "z": c_size_t}
+LETTERS = {"p": pointer, "i": c_int, "u": c_uint32, "l": c_int64, "z": c_size_t}
 _RETURN_A_STATUS = {
     "algorithm_check": "pi",
     "all_gather": "pppzip",
     "all_reduce": "pppziip",
     "all_reduce_path": "iizp",
+    "all_to_all": "pppzip",
     "alloc": "izp",
     "barrier": "pp",
     "batch": "ppzp",
@@ -125,12 +126,16 @@ _RETURN_A_STATUS = {
     "comm_check": "p",
     "comm_create": "pp",
     "comm_describe": "pipz",
+    "comm_describe_links": "pipz",
+    "comm_drain": "pl",
+    "comm_predict": "piizipp",
     "connection_finish": "p",
     "connection_flush": "p",
     "connection_open": "piiuip",
     "connection_write": "ppzpzz",
     "counters_visit": "pp",
     "free": "p",
+    "gather": "pppziip",
     "kernel_launch": "ppp",
     "kernel_load": "ippp",
     "locate": "pzp",
@@ -146,7 +151,9 @@ _RETURN_A_STATUS = {
     "proxy_service_add_semaphore": "ppp",
     "proxy_service_create": "p",
     "proxy_service_start": "p",
+    "reduce": "pppziiip",
     "reduce_scatter": "pppziip",
+    "scatter": "pppziip",
     "semaphore_create": "pip",
     "semaphore_get_handle": "pp",
     "semaphore_poll": "pp",

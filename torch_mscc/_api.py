@@ -13,6 +13,7 @@ class PathCounts(TypedDict):
     direct: int
     staged: int
     push: int
+    two_level: int
     plan: int
 
 

@@ -154,6 +154,7 @@ static void count_page(mscc_export *export, uint64_t page, bool is_exported) {
 void mscc_export_page(mscc_comm *comm, mscc_export **home, const mscc_extent *extent,
                       uint64_t page) {
     const bool is_new = !*home || !(*home)->is_exported[page];
+    if (comm->cache->budget == 0) return;
     if (is_new && mscc_exports.bytes[extent->device] + extent->page_bytes > comm->cache->budget)
         return;
     mscc_export *export = *home ?: add_export(home, extent);

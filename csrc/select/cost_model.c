@@ -68,15 +68,17 @@ bool mscc_starts_early(const mscc_topology *topology, mscc_algo_choice choice, d
            choice.pattern != MSCC_RSAG && bytes * (topology->world - 1) <= MOST_BYTES_READ;
 }
 
-/* A SIMPLE call that writes to peers also waits for that. A call that starts early saves half of the trips,
- * except in the host's RSAG, which fetches two tiles. */
+/* A SIMPLE call that writes over a link also waits for that. A call that starts early saves half of
+ * the trips, except in the host's RSAG, which fetches two tiles. */
 static double trips_of(const mscc_topology *topology, mscc_algo_choice choice, double bytes) {
     const double trips = mscc_algos[choice.algo].trips;
     const bool rsag = choice.pattern == MSCC_RSAG;
     if (mscc_is_ll(choice)) return trips;
     if (topology->fabric == MSCC_CPU_CACHES) return rsag ? trips : trips / 2;
     if (mscc_starts_early(topology, choice, bytes)) return trips / 2;
-    return rsag || !(mscc_algos[choice.algo].traits & MSCC_READS_PEERS) ? trips + 0.5 : trips;
+    const bool only_reads = !rsag && mscc_algos[choice.algo].traits & MSCC_READS_PEERS &&
+                            topology->fabric != MSCC_HOST_MEMORY;
+    return only_reads ? trips : trips + 0.5;
 }
 
 static double rate_of(const mscc_topology *topology, mscc_algo_choice choice) {

@@ -14,6 +14,7 @@ from helpers import (
     eventually,
     group_with,
     meet,
+    path_when_forced,
     paths_taken,
     rank,
     size,
@@ -71,7 +72,7 @@ def test_every_operation_replays_with_fresh_inputs(device, algorithm):
         with paths_taken(device) as taken:
             replay(2)
         assert sum(taken.values()) == len(batch)
-        assert algorithm == "auto" or algorithm in taken
+        assert algorithm == "auto" or path_when_forced(algorithm) in taken
         assert algorithm != "direct" or "staged" not in taken
 
 
@@ -84,15 +85,15 @@ def test_any_world_size_works(device):
         large.run_and_check(key)
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(3, 4)
 @pytest.mark.parametrize("algorithm", ALGORITHMS[1:])
 def test_the_counters_name_the_forced_algorithm(device, algorithm):
+    path = "staged" if algorithm == "direct" else path_when_forced(algorithm)
     with group_with(algorithm=algorithm, cache_bytes=0) as group:
         for operation in (all_reduce, broadcast):
             with paths_taken(device) as taken:
                 Call(operation, 700_001, torch.float32, device, group).run_and_check()
-            has_it = operation is all_reduce or algorithm.endswith("shot")
-            assert taken == {algorithm if has_it and algorithm != "direct" else "staged": 1}
+            assert taken == {"push" if (path, operation) == ("two_level", broadcast) else path: 1}
 
 
 @pytest.mark.ranks(3)
@@ -140,14 +141,26 @@ def test_nodes_whose_shares_outgrow_the_cache_are_right(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2, 3, 4)
 def test_gpus_without_peer_access_go_through_host_memory(device):
     with group_with(peer_access="off") as group:
+        batch = list(calls(device, group))
+        batch += [
+            Call(op, count, torch.bfloat16, device, group)
+            for op in OPERATIONS
+            for count in (8192, 3 * MIB + 1)
+        ]
         with paths_taken(device) as taken:
-            for call in calls(device, group, SHAPES[2::3]):
-                for key in range(2):
-                    call.run_and_check(key)
-        assert "staged" in taken and "direct" not in taken
+            for call in batch:
+                call.run_and_check()
+        assert {"one_shot", "staged", "push"} <= {*taken} and "direct" not in taken
+        graph = capture(lambda: [call.run() for call in batch])
+        for key in (1, 2):
+            for call in batch:
+                call.fill(key)
+            graph.replay()
+            for call in batch:
+                call.check()
 
 
 @pytest.mark.ranks(2)

@@ -36,7 +36,7 @@ def test_each_algorithm_sends_the_bytes_of_its_formula(ranks, tmp_path):
         assert (total, busiest) == formula(operation, algorithm, ranks, block), line
         assert (total, busiest) == (model_total, model_busiest), line
         assert 0 < control <= 128 * ranks * (ranks - 1), line
-        stores = (operation, algorithm) == ("all_gather", "direct")
+        stores = operation == "all_gather" and (algorithm == "direct" or ranks == 2)
         assert (fetched != 0) == (algorithm in ("direct", "staged") and not stores), line
         seen.add((operation, algorithm))
     assert {algorithm for operation, algorithm in seen if operation == "all_reduce"} == {

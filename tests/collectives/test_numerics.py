@@ -5,7 +5,16 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ALGORITHMS, assert_equal, group_with, paths_taken, rank, size, sum_until_direct
+from helpers import (
+    ALGORITHMS,
+    assert_equal,
+    group_with,
+    path_when_forced,
+    paths_taken,
+    rank,
+    size,
+    sum_until_direct,
+)
 from numerics import FLOAT8, FLOATS, INTEGERS, assert_same_bits, narrow, normal, reduced, widen
 from torch.distributed import ReduceOp
 
@@ -48,7 +57,8 @@ def test_a_sum_has_the_same_bits_in_every_algorithm_and_at_every_size(device, al
             whole = inputs[rank()][: part * size()].to(device)
             dist.reduce_scatter_tensor(share := whole.new_empty(part), whole, group=group)
             assert_same_bits(share, expected[part * rank() :][:part])
-    assert algorithm == "auto" or algorithm in taken or (algorithm, device) == ("direct", "cpu")
+    is_forced = algorithm != "auto" and (algorithm, device) != ("direct", "cpu")
+    assert not is_forced or path_when_forced(algorithm) in taken
 
 
 @pytest.mark.ranks(2)

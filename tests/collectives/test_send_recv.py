@@ -18,6 +18,8 @@ from helpers import (
     synchronize,
 )
 
+import torch_mscc
+
 
 def message(sender, count, device, key=0, dtype=torch.float32):
     return data(sender, count, dtype, key, device)
@@ -153,6 +155,26 @@ def test_transfers_replay_in_a_graph_between_eager_ones(device, peer_access):
             step()
             assert_equal(room, message(before, len(source), device, key))
             assert_equal(echo, source)
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2)
+def test_a_link_that_began_in_host_memory_moves_to_the_gpus_under_a_graph(device):
+    source, room = (torch.zeros(3 * MIB + 1, device=device) for _ in range(2))
+    before = torch_mscc.stats()["scratch_bytes"]["cuda"]
+    with group_with() as group:
+        transfer = dist.isend if rank() == 0 else dist.irecv
+        if rank() == 1:
+            meet("sent")
+        graph = capture(lambda: transfer([source, room][rank()], 1 - rank(), group).wait())
+        if rank() == 0:
+            meet("sent")
+        for key in range(100):
+            source.copy_(message(0, len(source), device, key))
+            graph.replay()
+            assert_equal([source, room][rank()], source)
+        eventually(lambda: torch_mscc.stats()["scratch_bytes"]["cuda"] > before)
+        meet("counted")
 
 
 @pytest.mark.ranks(2, "1+1")

@@ -36,6 +36,11 @@ def size():
     return int(os.environ["WORLD_SIZE"])
 
 
+def path_when_forced(algorithm):
+    """Two levels need two halves of several ranks."""
+    return "push" if algorithm == "two_level" and (size() < 4 or size() % 2) else algorithm
+
+
 def data(of_rank, count, dtype=torch.float32, key=0, device="cpu"):
     """Whole numbers from 1 to 7, whose sums are exact."""
     generator = torch.Generator(device).manual_seed(zlib.crc32(repr((of_rank, key)).encode()))

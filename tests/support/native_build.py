@@ -128,6 +128,26 @@ def build(program, sanitizer, overlay=None):
     return description.make((overlay or folder) / program, objects, link)
 
 
+def library(target, overlay, reader):
+    """libmscc.so for the CPU, in which the source `reader` takes headers from `overlay` first."""
+    compiler, *flags = [*flags_for("plain"), "-fPIC", "-fvisibility=hidden"]
+
+    def compile_c(source):
+        name = "-".join(source.relative_to(ROOT).parts) + ".o"
+        is_reader, where = source == ROOT / reader, ROOT / "build/plain"
+        extra = [f"-I{overlay}"] * is_reader
+        if source == ROOT / "kernels/entry/host.c":
+            extra += description.algorithm_headers()
+        command = [compiler, *extra, *flags, "-c", source]
+        return description.make(
+            (overlay if is_reader else where) / name, [source, *inputs], command
+        )
+
+    inputs = headers()
+    objects = compile_all(compile_c, description.c_sources(False))
+    description.make(target, objects, [compiler, *flags, "-shared", *objects, "-ldl"])
+
+
 def without_randomisation():
     """A prefix for commands, since older sanitizers cannot always cope with random addresses."""
     prefix = ["setarch", "-R"] if shutil.which("setarch") else []

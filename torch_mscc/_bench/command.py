@@ -71,8 +71,8 @@ def output_file(text: str) -> Path:
     return path
 
 
-def configure_job(parser: argparse.ArgumentParser) -> None:
-    """The arguments that the tuner has too."""
+def configure_ranks(parser: argparse.ArgumentParser) -> None:
+    """The arguments of every command that starts ranks."""
     add = parser.add_argument
     add(
         "--ranks",
@@ -89,6 +89,12 @@ def configure_job(parser: argparse.ArgumentParser) -> None:
         help="let the ranks play this many nodes, with TCP between them; not under torchrun",
     )
     add("--device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU")
+
+
+def configure_job(parser: argparse.ArgumentParser) -> None:
+    """The arguments that the tuner has too."""
+    configure_ranks(parser)
+    add = parser.add_argument
     add(
         "--dtype",
         type=lambda name: DTYPE_NAMES.get(name, name),
@@ -149,6 +155,10 @@ def complaint_about_job(arguments: argparse.Namespace) -> str | None:
     arguments.device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if arguments.device == "cuda" and not torch.cuda.is_available():
         return "--device cuda needs a GPU, and torch finds none"
+    return complaint_about_ranks(arguments)
+
+
+def complaint_about_ranks(arguments: argparse.Namespace) -> str | None:
     if "RANK" in os.environ and arguments.ranks not in (None, int(os.environ["WORLD_SIZE"])):
         return f"--ranks is {arguments.ranks}, but torchrun started {os.environ['WORLD_SIZE']}"
     if "RANK" in os.environ and arguments.nodes not in (None, _launch.node_count()):
@@ -289,9 +299,10 @@ def own_command() -> list[str]:
     return [sys.executable, "-m", "torch_mscc", *sys.argv[1:]]
 
 
-def size_of_job(arguments: argparse.Namespace) -> tuple[int, int]:
+def size_of_job(arguments: argparse.Namespace, gpus: int | None = None) -> tuple[int, int]:
     """The ranks, and the nodes that they play."""
-    gpus = torch.cuda.device_count() if arguments.device == "cuda" else 0
+    if gpus is None:
+        gpus = torch.cuda.device_count() if arguments.device == "cuda" else 0
     nodes = arguments.nodes or 1
     return arguments.ranks or max(max(gpus, 2) // nodes, 1) * nodes, nodes
 

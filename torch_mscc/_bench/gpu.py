@@ -47,10 +47,36 @@ def _own_copy_rate() -> float:
     return 2 * size / statistics.median(seconds(copy, 4) / 4 for _ in range(7)) / 1e9
 
 
-def copy_rate() -> float:
-    """GB/s, read plus written, of a large copy that rank 0 makes while the others are idle."""
+def _own_link_rate() -> float:
+    size, copies = COPY_BYTES // 8, 4
+    on_host = torch.randint(256, (2, size), dtype=torch.uint8).pin_memory()
+    on_gpu, other = on_host.cuda(), torch.cuda.Stream()
+
+    def both_ways() -> None:
+        other.wait_stream(torch.cuda.current_stream())
+        for _ in range(copies):
+            on_gpu[0].copy_(on_host[0], non_blocking=True)
+            with torch.cuda.stream(other):
+                on_host[1].copy_(on_gpu[1], non_blocking=True)
+        torch.cuda.current_stream().wait_stream(other)
+
+    return copies * size / statistics.median(seconds(both_ways, 1) for _ in range(7)) / 1e9
+
+
+def _on_rank_0(measure: Callable[[], float]) -> float:
+    """While the others are idle."""
     torch.cuda.synchronize()
     largest([0])
-    rate = largest([_own_copy_rate() if dist.get_rank() == 0 else 0])[0]
+    rate = largest([measure() if dist.get_rank() == 0 else 0])[0]
     torch.cuda.empty_cache()
     return rate
+
+
+def copy_rate() -> float:
+    """GB/s, read plus written, of a large copy within the GPU."""
+    return _on_rank_0(_own_copy_rate)
+
+
+def link_rate() -> float:
+    """GB/s each way, of large copies to and from pinned host memory at once."""
+    return _on_rank_0(_own_link_rate)

@@ -30,18 +30,30 @@ def _load(name: str) -> ctypes.CDLL:
     return library
 
 
-def _call(function: str, *arguments: object, library: str = IN_USE) -> None:
+def call(function: str, *arguments: object, library: str = IN_USE) -> None:
     if status := getattr(_load(library), function)(*arguments):
         raise Unable(f"{function}: {_load(library).ncclGetErrorString(status).decode()}")
 
 
 def _version() -> int:
     try:
-        _call("ncclGetVersion", byref(version := c_int()))
+        call("ncclGetVersion", byref(version := c_int()))
     except OSError:
         major, minor, *_ = torch.cuda.nccl.version()
         return int(major * 10000 + minor * 100)
     return version.value
+
+
+def require_usable(sharers: int) -> None:
+    """With that many ranks on a GPU."""
+    if not dist.is_nccl_available():
+        raise Unable("this torch has no NCCL")
+    if "libmscc_nccl" in os.environ.get("LD_PRELOAD", ""):
+        raise Unable("libmscc has been preloaded in its place")
+    if sharers > 1 and _version() < SHARES_GPUS_FROM:
+        raise Unable("NCCL before 2.30 cannot run ranks that share a GPU; LD_PRELOAD a later one")
+    if sharers > 1:
+        os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
 
 
 def group(device: torch.device, sharers: int, blocks: int = 0) -> Group:
@@ -49,17 +61,9 @@ def group(device: torch.device, sharers: int, blocks: int = 0) -> Group:
 
     It uses at most `blocks`, if that is given.
     """
-    if not dist.is_nccl_available():
-        raise Unable("this torch has no NCCL")
-    if "libmscc_nccl" in os.environ.get("LD_PRELOAD", ""):
-        raise Unable("libmscc has been preloaded in its place")
+    require_usable(sharers)
     version, options = _version(), dist.ProcessGroupNCCL.Options()
     if sharers > 1:  # all ranks' blocks must fit on the GPU together
-        if version < SHARES_GPUS_FROM:
-            raise Unable(
-                "NCCL before 2.30 cannot run ranks that share a GPU; LD_PRELOAD a later one"
-            )
-        os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
         options.config.max_ctas = 128 // sharers
         options.config.cga_cluster_size = 0
     if blocks:
@@ -87,16 +91,16 @@ def _method(case: Case, buffers: Buffers, comm: c_void_p, library: str) -> Metho
         },
     }
 
-    def call() -> None:
+    def run() -> None:
         stream = c_void_p(torch.cuda.current_stream().cuda_stream)
-        _call("ncclGroupStart", library=library)
+        call("ncclGroupStart", library=library)
         try:
             for function, arguments in steps[case.op].items():
-                _call(function, *arguments, comm, stream, library=library)
+                call(function, *arguments, comm, stream, library=library)
         finally:
-            _call("ncclGroupEnd", library=library)
+            call("ncclGroupEnd", library=library)
 
-    return Method(buffers, call)
+    return Method(buffers, run)
 
 
 class Window(Contender):
@@ -111,8 +115,8 @@ class Window(Contender):
         self.comm = c_void_p(backend._comm_ptr())
         half = largest + -largest % WIN_REQUIRED_ALIGNMENT
         base, size, window = c_void_p(), c_size_t(2 * half), c_void_p()
-        everywhere(lambda: _call("ncclMemAlloc", byref(base), size))
-        _call("ncclCommWindowRegister", self.comm, base, size, byref(window), WIN_COLL_SYMMETRIC)
+        everywhere(lambda: call("ncclMemAlloc", byref(base), size))
+        call("ncclCommWindowRegister", self.comm, base, size, byref(window), WIN_COLL_SYMMETRIC)
         if not window:
             raise Unable("NCCL offers no symmetric windows on these GPUs")
         array = {"data": (base.value, False), "shape": (2 * half,), "typestr": "|u1", "version": 2}
@@ -123,7 +127,7 @@ class Window(Contender):
         return [_method(case, case.buffers_in(*self.halves), self.comm, IN_USE)]
 
 
-class _UniqueId(ctypes.Structure):
+class UniqueId(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_ubyte * 128),)
 
 
@@ -132,12 +136,12 @@ class Layer(Contender):
 
     def __init__(self) -> None:
         super().__init__(LAYER, LAYER)
-        self.comm, self.library, unique = c_void_p(), str(_library.NCCL_PATH), _UniqueId()
+        self.comm, self.library, unique = c_void_p(), str(_library.NCCL_PATH), UniqueId()
         if dist.get_rank() == 0:
-            _call("ncclGetUniqueId", byref(unique), library=self.library)
+            call("ncclGetUniqueId", byref(unique), library=self.library)
         dist.broadcast(torch.frombuffer(unique, dtype=torch.uint8), 0)
         arguments = (byref(self.comm), dist.get_world_size(), unique, dist.get_rank())
-        _call("ncclCommInitRank", *arguments, library=self.library)
+        call("ncclCommInitRank", *arguments, library=self.library)
 
     def methods(self, case: Case) -> list[Method]:
         return [_method(case, case.buffers, self.comm, self.library)]

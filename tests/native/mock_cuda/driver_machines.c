@@ -9,6 +9,7 @@
  *   send:COUNT       each rank sends to the next, before that has made any call
  *   ring:COUNT       the same in a batch with the receive; + as above
  *   settle           repeats the step before it until the background threads have done their work
+ *   connect          opens the links of the ring
  *   regroup          replaces the group
  *   nodes            the same, with each half of the ranks as a node
  *   wait             makes the driver wait for kernels where it may
@@ -28,7 +29,7 @@
 int cudaMalloc(void **data, size_t bytes);
 int cudaFree(void *data);
 
-enum { MOST_COUNT = 1 << 20, ROOT = 1, GROUPS = 4 };
+enum { MOST_COUNT = 8 << 20, ROOT = 1, GROUPS = 4 };
 
 static int world;
 static bool sees_own_gpu_only;
@@ -204,6 +205,10 @@ static void run_step(self *me, const char *step) {
         dprintf(STDOUT_FILENO, "{\"step\": \"links of %d\", %s\n", me->rank, text + 1);
     } else if (strcmp(step, "regroup") == 0 || strcmp(step, "nodes") == 0) {
         regroup(me, *step == 'n');
+    } else if (strcmp(step, "connect") == 0) {
+        for (mscc_direction way = MSCC_SEND; way <= MSCC_RECV; way++)
+            OK(mscc_comm_connect(me->comm, (int)me->options.device, transfer_of(me, way, 0).peer,
+                                 way));
     } else if (strcmp(step, "wait") == 0) {
         if (me->options.device == 0) quirks.waits_for_kernels = true;
     } else if (strcmp(step, "settle") == 0) {

@@ -221,10 +221,23 @@ static void fail_each_driver_call(void) {
     }
 }
 
+static void load_too_new_a_module(void) {
+    void *stream = NULL;
+    mscc_comm *comm = NULL;
+    const mscc_comm_options options = {.struct_size = sizeof options, .world_size = 1, .id = &id};
+    OK(mscc_unique_id_create(&id));
+    OK(mscc_comm_create(&options, &comm));
+    quirks = (stand_in_quirks){"cuModuleLoadData", 0, 1, CUDA_ERROR_UNSUPPORTED_PTX_VERSION};
+    CHECK(says(mscc_comm_stream(comm, 0, &stream), MSCC_ERR_CUDA, "newer than the driver"));
+    mscc_comm_destroy(comm);
+    quirks = (stand_in_quirks){0};
+}
+
 int main(int argc, char **argv) {
     CHECK(argc == 2);
     world = (int)number_argument(argv, 1);
     pthread_barrier_init(&barrier, NULL, (unsigned)world);
+    load_too_new_a_module();
     play(all_forms_add_up, NULL);
     CHECK(counts.switch_launches >= 40 * world);
     play(two_ranks_use_a_channel, NULL);

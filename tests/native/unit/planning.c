@@ -96,7 +96,7 @@ static void families_follow_each_other_as_messages_grow(int world, mscc_fabric f
     CHECK(mscc_select(&context, MSCC_OP_ALL_REDUCE, 4).algo == last);
     for (uint64_t bytes = 4; bytes < 1 << 30; bytes += bytes / 4) {
         const mscc_algo algo = mscc_select(&context, MSCC_OP_ALL_REDUCE, bytes).algo;
-        CHECK(algo >= last);
+        CHECK(algo >= last || (fabric == MSCC_HOST_MEMORY && last == MSCC_ALGO_STAGED));
         last = algo;
     }
     CHECK(last == (fabric < MSCC_PCIE ? MSCC_ALGO_DIRECT : MSCC_ALGO_PUSH));

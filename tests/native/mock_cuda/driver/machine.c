@@ -177,7 +177,7 @@ __attribute__((no_sanitize("address"))) STAND_IN_API long syscall(long number, .
     va_start(list, number);
     for (int i = 0; i < 6; i++) given[i] = va_arg(list, long);
     va_end(list);
-    if (number == SYS_mbind) {
+    if (number == SYS_mbind && given[3] != 0) {
         const int i = placements->count++;
         REQUIRE(i < 4096);
         placements->of[i].socket = __builtin_ctzl(*(const unsigned long *)given[3]);
