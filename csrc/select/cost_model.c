@@ -20,7 +20,7 @@ static const struct fabric {
     [MSCC_NVLINK_4] = {"NVLink 4", 1500, 1500, 100, 282, 368, 368, 18, 32},
     [MSCC_NVLINK_3] = {"NVLink 3", 2000, 1700, 100, 176, 240, 240, 12, 32},
     [MSCC_PCIE] = {"PCIe", 1500, 2500, 200, 12, 14, 24, 0, 8},
-    [MSCC_HOST_MEMORY] = {"host memory", 1200, 2500, 300, 16, 34, 41, 0, 8},
+    [MSCC_HOST_MEMORY] = {"host memory", 1200, 2500, 300, 24, 34, 41, 0, 8},
 };
 
 /* Where ranks are time-sliced: a slice that a spinning kernel keeps, and one that is yielded at a
@@ -68,14 +68,14 @@ bool mscc_starts_early(const mscc_topology *topology, mscc_algo_choice choice, d
            choice.pattern != MSCC_RSAG && bytes * (topology->world - 1) <= MOST_BYTES_READ;
 }
 
-/* A SIMPLE call that writes over a link also waits for that. A call that starts early saves half of
- * the trips, except in the host's RSAG, which fetches two tiles. */
+/* A SIMPLE call that writes over a link also waits for that. Starting early saves a GPU a trip, and
+ * the host half of them, except in RSAG, which fetches two tiles. */
 static double trips_of(const mscc_topology *topology, mscc_algo_choice choice, double bytes) {
     const double trips = mscc_algos[choice.algo].trips;
     const bool rsag = choice.pattern == MSCC_RSAG;
     if (mscc_is_ll(choice)) return trips;
     if (topology->fabric == MSCC_CPU_CACHES) return rsag ? trips : trips / 2;
-    if (mscc_starts_early(topology, choice, bytes)) return trips / 2;
+    if (mscc_starts_early(topology, choice, bytes)) return trips - 1;
     const bool only_reads = !rsag && mscc_algos[choice.algo].traits & MSCC_READS_PEERS &&
                             topology->fabric != MSCC_HOST_MEMORY;
     return only_reads ? trips : trips + 0.5;

@@ -97,6 +97,7 @@ static void route_gathered(const mscc_tiler *tiler, uint64_t bytes, mscc_call *c
         if (peer != call->rank) call->route[peer].send_bytes = 0;
     }
     call->root = call->rank;
+    call->gathers = true;
     call->targets =
         (uint16_t)(mscc_everyone(call) & ~(own->send == own->recv ? mscc_self(call) : 0));
 }

@@ -9,8 +9,9 @@
  * that its readers reached when done with it. Between calls the headers do the same.
  *
  * A call that has a single team, and knows that it will be staged, may start early and save a trip:
- * it posts the first tile before its header. That takes two more sets, which lie before the others
- * and alternate like the LL buffers.
+ * it posts the first tile before it has its peers' headers. That takes two more sets, which lie
+ * before the others and alternate like the LL buffers. On the host the header then follows the
+ * tile, and serves as its barrier. A GPU's header has no fence, so a signal follows.
  *
  * Cost: the link carries what it does in the direct algorithm, plus a trip for each step. Every
  * byte that is sent is also copied once within the rank. */
@@ -68,12 +69,28 @@ MSCC_FN void mscc_staged_post(mscc_team *team, uint32_t step, uint64_t at) {
     }
 }
 
-/* A GPU's header has no fence of its own. */
-MSCC_FN void mscc_staged_post_early(mscc_team *team) {
-    mscc_await_stream();
+/* The first warp waits for the fence, while the control warp polls for the headers. */
+MSCC_FN void mscc_staged_post_and_signal(mscc_team *team) {
+    const uint32_t peers = mscc_partners_at(team, 0) & ~mscc_self(team->call);
     mscc_staged_post(team, 0, 0);
-    mscc_any(false);
-    if (mscc_lanes() > 1 && mscc_in_control_warp()) mscc_fence();
+    if (!mscc_sync(team)) return;
+    MSCC_FOR_LANES (peer, team->call->world) {
+        if (peers >> peer & 1) mscc_send_signal(team, peer, 1, true);
+    }
+    mscc_notify(team->call, peers);
+}
+
+/* Posts the tile at `at` unless that has been done, and waits for the peers' tiles. */
+MSCC_FN bool mscc_staged_exchange(mscc_team *team, uint32_t step, uint64_t at, uint32_t partners) {
+    const mscc_call *call = team->call;
+    if (step == 0 && mscc_is_early(team)) {
+        if (call->via_host && mscc_in_control_warp())
+            mscc_await_barrier(team, partners & ~mscc_self(call), 1);
+    } else if (step != 0 || mscc_reduces(team) || !call->gathers) {
+        mscc_staged_post(team, step, at);
+        mscc_peer_barrier(team, partners, step + 1, true);
+    }
+    return mscc_sync(team);
 }
 
 /* Copies out what each of `senders` posted for this rank, or else its tile of its `slice`. */
@@ -130,11 +147,7 @@ MSCC_FN bool mscc_staged(mscc_team *team, uint32_t peer_flags) {
     MSCC_FOR_TILES (at, team, call->longest + (rsag ? call->stride : 0)) {
         /* With two ranks, other lanes may still be collecting from the slot that comes next. */
         if (rsag && step >= 2 && mscc_world(team) == 2) mscc_sync(team);
-        if (step != 0 || !mscc_is_early(team)) {
-            mscc_staged_post(team, step, at);
-            mscc_peer_barrier(team, mscc_partners_at(team, rsag ? first : at), step + 1, true);
-            if (!mscc_sync(team)) break;
-        }
+        if (!mscc_staged_exchange(team, step, at, mscc_partners_at(team, rsag ? first : at))) break;
         if (mscc_only_moves(team)) {
             mscc_staged_collect(team, step, at, mscc_everyone(call), false);
         } else {

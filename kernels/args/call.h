@@ -227,7 +227,8 @@ typedef struct mscc_call {
     bool overlaps;     /* the next kernel may launch before this one ends (PDL) */
     bool counted;      /* false for the later pieces of a call that was cut up */
     bool pre_entered;  /* an earlier kernel took the epoch, and sent the header and any one shot */
-    bool early;        /* the header follows the first staged tile, and serves as its barrier */
+    bool early;        /* the first staged tile is posted before the headers have come */
+    bool gathers;      /* MSCC_RSAG: each rank has its own slice to begin with, and is its `root` */
     bool announces;    /* ranks tell each other when all their teams have started */
     bool via_host;     /* some headers lie in host memory, so only team 0 polls them */
     bool all_via_host; /* all scratch does, so what several ranks read is written once */

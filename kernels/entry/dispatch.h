@@ -119,7 +119,8 @@ MSCC_FN bool mscc_open_simple(mscc_team *team, bool pre_entered) {
     const bool sends_header = mscc_sends_header(team) && !pre_entered;
     const bool all_mapped = sends_header && call->may_map && mscc_prepare_peer_ptrs(team);
     const bool entered = mscc_enter(team, epoch);
-    if (entered && mscc_is_early(team)) mscc_staged_post_early(team);
+    if (entered && mscc_lanes() == 1 && call->early && !call->via_host)
+        mscc_staged_post(team, 0, 0);
     if (entered && sends_header) mscc_begin_header(team, mscc_simple_extras(team));
     if (entered) mscc_announce_start(team);
     mscc_await_stream();
@@ -178,6 +179,7 @@ MSCC_FN void mscc_run_simple(mscc_team *team) {
     if (mscc_open_simple(team, call->pre_entered)) {
         /* Packets cannot be taken back, so they wait for mscc_check_epoch's answer. */
         if (has_packets && mscc_sync(team)) mscc_one_shot_send(team, mscc_read_ahead(team));
+        if (mscc_is_early(team) && call->via_host) mscc_staged_post_and_signal(team);
         peer_flags = mscc_wait_simple_headers(team);
     }
     /* Asked this way round, the compiler puts the short form straight after the barrier. */

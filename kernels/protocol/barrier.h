@@ -3,19 +3,18 @@
 
 #include "kernels/protocol/header.h"
 
-/* For the control warp's lanes. */
-MSCC_FN void mscc_exchange_signals(mscc_team *team, uint32_t peers, uint32_t step, bool wrote) {
-    const mscc_call *call = team->call;
-    MSCC_FOR_PEERS (peer, team) {
-        if (!(peers >> peer & 1)) continue;
-        mscc_packet *signal = &mscc_ll_buffer_of(team, peer)->signal[team->index][call->rank];
-        if (wrote) {
-            mscc_store_release(signal, mscc_pack(step, team->flag));
-        } else {
-            mscc_store_after_reads(signal, mscc_pack(step, team->flag));
-        }
+MSCC_FN void mscc_send_signal(const mscc_team *team, uint32_t peer, uint32_t step, bool wrote) {
+    mscc_packet *signal = &mscc_ll_buffer_of(team, peer)->signal[team->index][team->call->rank];
+    if (wrote) {
+        mscc_store_release(signal, mscc_pack(step, team->flag));
+    } else {
+        mscc_store_after_reads(signal, mscc_pack(step, team->flag));
     }
-    mscc_notify(call, peers);
+}
+
+/* For the control warp's lanes. */
+MSCC_FN void mscc_await_barrier(mscc_team *team, uint32_t peers, uint32_t step) {
+    const mscc_call *call = team->call;
     mscc_spin spin = mscc_new_spin();
     uint32_t missing;
     do {
@@ -39,6 +38,11 @@ MSCC_FN void mscc_exchange_signals(mscc_team *team, uint32_t peers, uint32_t ste
  * peers, sees that data: this sync orders all lanes before the signals, each signal pairs with a
  * peer's acquire, and the next sync extends those to all lanes. */
 MSCC_FN void mscc_peer_barrier(mscc_team *team, uint32_t peers, uint32_t step, bool wrote) {
-    if (mscc_sync(team) && mscc_in_control_warp())
-        mscc_exchange_signals(team, peers & ~mscc_self(team->call), step, wrote);
+    if (!mscc_sync(team) || !mscc_in_control_warp()) return;
+    peers &= ~mscc_self(team->call);
+    MSCC_FOR_PEERS (peer, team) {
+        if (peers >> peer & 1) mscc_send_signal(team, peer, step, wrote);
+    }
+    mscc_notify(team->call, peers);
+    mscc_await_barrier(team, peers, step);
 }

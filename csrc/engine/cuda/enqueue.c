@@ -25,8 +25,7 @@ static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *c
     mscc_launch launch = mscc_launch_of(to->comm, kernel, call->teams, to->stream);
     engine->launches++;
     /* The next kernel, if it starts early, may read weights that a broadcast is writing. */
-    call->overlaps = launch.overlap && call->reduces &&
-                     (call->announces || engine->context.topology.ranks_per_gpu <= 1);
+    call->overlaps = launch.overlap && call->reduces && mscc_knows_of_room(engine, call);
     MSCC_TRY(mscc_prelaunch(to->comm, call, &launch));
     if (kernel == MSCC_KERNELS) launch.kernel = mscc_kernel_for(call);
     MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));

@@ -30,3 +30,9 @@ mscc_status mscc_prelaunch(const mscc_comm *comm, mscc_call *call, mscc_launch *
 
 /* How many blocks of ours may be on the GPU while they wait. */
 uint32_t mscc_room_to_wait(const mscc_cuda_engine *engine);
+
+/* Whether a kernel can tell when no rank's blocks of `call` need room on a shared GPU any more, and
+ * so let the next kernel start. A header shows that for a call that has one team. */
+static inline bool mscc_knows_of_room(const mscc_cuda_engine *engine, const mscc_call *call) {
+    return call->announces || call->early || engine->context.topology.ranks_per_gpu <= 1;
+}
