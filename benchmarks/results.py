@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from benchmarks.cases import Task
 
 FILE = "results.jsonl"
-LINK_RATE = "GB/s to and from the host at once"  # a key of the set-up
+LINK_RATE = "GB/s from the host"  # a key of the set-up
 
 
 class Key(NamedTuple):

@@ -72,7 +72,8 @@ def targets(part: str, size: int) -> list[Target]:
         case "host_memory" if size <= 16 * KIB:
             return [Target("Through host memory, small, in a graph", 2.0, (SMALLEST,))]
         case "host_memory":
-            limit = round(1 / 0.85, 2) if size >= 32 * MIB else math.inf
+            # 85% of what the link carries both ways at once, which is a tenth below its one way.
+            limit = round(1.1 / 0.85, 2) if size >= 32 * MIB else math.inf
             return [Target("Through host memory, large, in a graph", limit, (FLOOR,))]
         case "collectives":
             limit = 0.5 if size <= 256 * KIB else 1.0

@@ -20,7 +20,7 @@ static const struct fabric {
     [MSCC_NVLINK_4] = {"NVLink 4", 1500, 1500, 100, 282, 368, 368, 18, 32},
     [MSCC_NVLINK_3] = {"NVLink 3", 2000, 1700, 100, 176, 240, 240, 12, 32},
     [MSCC_PCIE] = {"PCIe", 1500, 2500, 200, 12, 14, 24, 0, 8},
-    [MSCC_HOST_MEMORY] = {"host memory", 1200, 2500, 300, 24, 34, 41, 0, 8},
+    [MSCC_HOST_MEMORY] = {"host memory", 1200, 2500, 300, 24, 34, 41, 0, 16},
 };
 
 /* Where ranks are time-sliced: a slice that a spinning kernel keeps, and one that is yielded at a

@@ -37,34 +37,42 @@ MSCC_FN uint32_t mscc_results_at(const mscc_call *call) {
     return call->layout.staging_slot / 2;
 }
 
-MSCC_FN void mscc_push_post(mscc_team *team, uint32_t tile, uint64_t at) {
+/* Posts tile number `step`, at `at`, and copies out what peers have pushed of an earlier one: their
+ * results in RSAG, or their ranges in a move. */
+MSCC_FN void mscc_push_exchange(mscc_team *team, uint32_t step, uint64_t at) {
     const mscc_call *call = team->call;
-    uint32_t receivers = mscc_sends_at(team, at) & ~mscc_self(call);
+    const bool results = call->pattern == MSCC_RSAG;
+    const uint32_t lag = results ? 2 : 1;
+    const uint64_t earlier = at - lag * call->stride;
+    const uint32_t self = mscc_self(call);
+    uint32_t receivers = mscc_sends_at(team, at) & ~self, senders = 0;
     if (mscc_posts_once(call)) receivers &= 0u - receivers;
-    MSCC_FOR_WARP_GROUPS (group, receivers) {
-        const mscc_route *route = &call->route[group.peer];
-        mscc_copy(
-            group, mscc_pushed_to(team, tile, mscc_posts_once(call) ? call->rank : group.peer),
-            route->send + at, mscc_clip(route->send_bytes, at, call->tile), MSCC_INTO_STAGING);
-    }
-}
-
-/* Copies out what each of `senders` has pushed: its range, or else its `results`. */
-MSCC_FN void mscc_push_collect(mscc_team *team, uint32_t tile, uint64_t at, uint32_t senders,
-                               bool results) {
-    const mscc_call *call = team->call;
-    const bool once = results ? call->all_via_host : mscc_posts_once(call);
-    MSCC_FOR_WARP_GROUPS (group, mscc_recvs_at(team, at) & senders) {
-        const mscc_route *route = &call->route[group.peer];
-        const char *pushed =
-            mscc_pushed_by(team, tile, group.peer, once) + (results ? mscc_results_at(call) : 0);
-        mscc_copy(group, route->recv + at, group.peer == call->rank ? route->send + at : pushed,
-                  mscc_clip(route->recv_bytes, at, call->tile), MSCC_OUT_OF_STAGING);
+    if (step >= lag && (results || mscc_only_moves(team)))
+        senders = mscc_recvs_at(team, earlier) & ~(results ? self : 0);
+    const bool read_once = results ? call->all_via_host : mscc_posts_once(call);
+    MSCC_FOR_WARP_GROUPS (group, receivers | senders) {
+        const uint32_t peer = group.peer;
+        const mscc_route *route = &call->route[peer];
+        const char *pushed = mscc_pushed_by(team, step - lag, peer, read_once) +
+                             (results ? mscc_results_at(call) : 0);
+        mscc_copying in = {NULL, NULL, 0}, out = {NULL, NULL, 0};
+        if (senders >> peer & 1) {
+            in.to = route->recv + earlier;
+            in.from = peer == call->rank ? route->send + earlier : pushed;
+            in.bytes = mscc_clip(route->recv_bytes, earlier, call->tile);
+        }
+        if (receivers >> peer & 1) {
+            out.to = mscc_pushed_to(team, step, mscc_posts_once(call) ? call->rank : peer);
+            out.from = route->send + at;
+            out.bytes = mscc_clip(route->send_bytes, at, call->tile);
+        }
+        mscc_copy_both_ways(group, in, out);
     }
 }
 
 MSCC_FN void mscc_push_combine(mscc_team *team, uint32_t tile, uint64_t at) {
     const mscc_call *call = team->call;
+    if (at >= call->slice) return;
     const uint32_t targets = mscc_targets(team), peers = targets & ~mscc_self(call);
     const mscc_pointer_set terms = {team->shared->unpacked,
                                     mscc_slot(team, tile, 0) - mscc_slot(team, 0, 0),
@@ -78,35 +86,14 @@ MSCC_FN void mscc_push_combine(mscc_team *team, uint32_t tile, uint64_t at) {
                                       call->all_via_host && peers != 0 ? mscc_self(call) : peers,
                                       true,
                                       false};
-    if (at >= call->slice) return;
     mscc_combine(team, results, targets & mscc_self(call) ? call->own.recv + at : NULL, terms,
                  mscc_clip(call->slice, at, call->tile));
 }
 
-enum { MSCC_PUSH_POST, MSCC_PUSH_TAKE, MSCC_PUSH_COLLECT };
-
-/* Stage number n of a step is on the tile that was posted n steps earlier. */
-MSCC_FN void mscc_push_stage(mscc_team *team, uint32_t stage, uint32_t step, uint64_t posted) {
-    const mscc_call *call = team->call;
-    const uint64_t at = posted - stage * call->stride;
-    const bool results = stage == MSCC_PUSH_COLLECT;
-    if (step < stage || at >= call->longest) return;
-    if (stage == MSCC_PUSH_POST) {
-        mscc_push_post(team, step, at);
-    } else if (results || mscc_only_moves(team)) {
-        mscc_push_collect(team, step - stage, at, results ? ~mscc_self(call) : ~0u, results);
-    } else {
-        mscc_push_combine(team, step - stage, at);
-    }
-}
-
-/* Posting writes over a link and collecting may read over it, so every other team goes through the
- * stages backwards. That keeps both directions busy. */
 MSCC_FN bool mscc_push(mscc_team *team, uint32_t peer_flags) {
     (void)peer_flags;
     const mscc_call *call = team->call;
     const bool rsag = call->pattern == MSCC_RSAG;
-    const uint32_t last = rsag ? MSCC_PUSH_COLLECT : MSCC_PUSH_TAKE;
     const uint64_t first = (uint64_t)team->index * call->tile;
     if (first >= call->longest) return true;
     MSCC_FOR_PEERS (peer, team) {
@@ -115,15 +102,15 @@ MSCC_FN bool mscc_push(mscc_team *team, uint32_t peer_flags) {
             (uint64_t)mscc_pushed_by(team, 0, peer, mscc_posts_once(call));
     }
     uint32_t step = 0;
-    MSCC_FOR_TILES (at, team, call->longest + last * call->stride) {
+    MSCC_FOR_TILES (at, team, call->longest + (rsag ? 2 : 1) * call->stride) {
         if (step != 0) {
             mscc_peer_barrier(team, mscc_partners_at(team, rsag ? first : at - call->stride), step,
                               true);
             if (!mscc_sync(team)) break;
         }
-        MSCC_ROLLED
-        for (uint32_t i = 0; i <= last; i++)
-            mscc_push_stage(team, team->index % 2 == 0 ? i : last - i, step, at);
+        mscc_push_exchange(team, step, at);
+        if (step != 0 && !mscc_only_moves(team))
+            mscc_push_combine(team, step - 1, at - call->stride);
         step++;
     }
     return true;

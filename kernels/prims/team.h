@@ -12,7 +12,7 @@
  *   streams     mscc_await_stream, mscc_launch_dependents
  *   waiting     mscc_pause, mscc_slow_since and _for, mscc_notify, mscc_wake,
  *               mscc_port_pause, mscc_port_nudge
- *   ranges      mscc_copy, mscc_copy_by, mscc_fill, mscc_combine,
+ *   ranges      mscc_copy, mscc_copy_by, mscc_copy_both_ways, mscc_fill, mscc_combine,
  *               mscc_copy_batch, mscc_open_copy_batch, mscc_collect, mscc_close_copy_batch
  *   lists       mscc_list, mscc_entry_lane and _lanes, mscc_open_list, mscc_combine_list */
 #pragma once
@@ -107,6 +107,12 @@ typedef enum mscc_cache_hint {
     MSCC_INTO_STAGING,
     MSCC_OUT_OF_STAGING
 } mscc_cache_hint;
+
+typedef struct mscc_copying {
+    char *to;
+    const char *from;
+    uint32_t bytes;
+} mscc_copying;
 
 /* How long one wait has lasted. */
 typedef struct mscc_spin {

@@ -48,19 +48,9 @@ def _own_copy_rate() -> float:
 
 
 def _own_link_rate() -> float:
-    size, copies = COPY_BYTES // 8, 4
-    on_host = torch.randint(256, (2, size), dtype=torch.uint8).pin_memory()
-    on_gpu, other = on_host.cuda(), torch.cuda.Stream()
-
-    def both_ways() -> None:
-        other.wait_stream(torch.cuda.current_stream())
-        for _ in range(copies):
-            on_gpu[0].copy_(on_host[0], non_blocking=True)
-            with torch.cuda.stream(other):
-                on_host[1].copy_(on_gpu[1], non_blocking=True)
-        torch.cuda.current_stream().wait_stream(other)
-
-    return copies * size / statistics.median(seconds(both_ways, 1) for _ in range(7)) / 1e9
+    on_host = torch.randint(256, (COPY_BYTES // 4,), dtype=torch.uint8).pin_memory()
+    copy = functools.partial(on_host.cuda().copy_, on_host, non_blocking=True)
+    return on_host.nbytes / statistics.median(seconds(copy, 2) / 2 for _ in range(7)) / 1e9
 
 
 def _on_rank_0(measure: Callable[[], float]) -> float:
@@ -78,5 +68,5 @@ def copy_rate() -> float:
 
 
 def link_rate() -> float:
-    """GB/s each way, of large copies to and from pinned host memory at once."""
+    """GB/s of a large copy from pinned host memory to the GPU."""
     return _on_rank_0(_own_link_rate)

@@ -11,7 +11,8 @@
 #include "regcache/regcache.h"
 #include "tuning/tuning.h"
 
-enum { MOST_HOST_STAGING = 10 << 20 };
+/* Short tiles keep both directions of a link busier than long ones do. */
+enum { MOST_HOST_STAGING = 10 << 20, MOST_HOST_SLOT = 2 * MSCC_ROUND };
 
 _Static_assert(sizeof(mscc_probe) <= MSCC_DOORBELL_BYTES, "GPUs have no use for the doorbell");
 
@@ -41,8 +42,11 @@ static size_t plan_for_links(const mscc_comm *comm, mscc_cuda_engine *engine) {
     context->grid = mscc_agree_on_grid(gpus, &context->topology, comm->settings.max_blocks);
     /* Over several nodes steps are short, and the staging buffers need the room. */
     size_t staging = (size_t)comm->settings.staging_bytes / (comm->internode ? 2 : 1);
-    if (context->topology.fabric == MSCC_HOST_MEMORY)
-        staging = MSCC_MIN_OF(staging, (size_t)MOST_HOST_STAGING);
+    if (context->topology.fabric == MSCC_HOST_MEMORY) {
+        const size_t slots = (2 * (size_t)context->grid.most + 2) * (size_t)comm->local_size;
+        staging =
+            MSCC_MIN_OF(staging, MSCC_MIN_OF(slots * MOST_HOST_SLOT, (size_t)MOST_HOST_STAGING));
+    }
     staging = mscc_agree_on_staging(gpus, comm->local_size, context->grid, staging);
     return mscc_lay_out_scratch(context, MSCC_GPU_LL_SLOT_BYTES, staging);
 }

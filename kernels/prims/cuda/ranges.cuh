@@ -148,6 +148,39 @@ MSCC_FN void mscc_copy(mscc_warp_group group, char *to, const char *from, uint32
     }
 }
 
+/* Two copies, of which the first reads over a link and the second writes over it. PCIe lets no read
+ * pass a write, so a burst of writes would leave the other direction idle. Here each write waits
+ * for a read. */
+static __device__ __noinline__ void mscc_copy_both_ways(mscc_warp_group group, mscc_copying in,
+                                                        mscc_copying out) {
+    constexpr uint32_t kInFlight = 4, kHop = MSCC_WARP * MSCC_VECTOR;
+    const bool aligned =
+        mscc_is_aligned<ulonglong2>(in.to) && mscc_is_aligned<ulonglong2>(out.from);
+    const uint32_t end = aligned ? min(in.bytes, out.bytes) / MSCC_VECTOR * MSCC_VECTOR : 0;
+    const uint32_t first =
+        group.lane / MSCC_WARP * kInFlight * kHop + group.lane % MSCC_WARP * MSCC_VECTOR;
+#pragma unroll 1
+    for (uint32_t at = first; at < end; at += group.lanes * kInFlight * MSCC_VECTOR) {
+        ulonglong2 coming[kInFlight], going[kInFlight];
+#pragma unroll
+        for (uint32_t i = 0; i < kInFlight; i++) {
+            coming[i] = mscc_load_if(at + i * kHop < end, in.from + at + i * kHop, true);
+            going[i] = mscc_load_if(at + i * kHop < end, out.from + at + i * kHop, true);
+        }
+#pragma unroll
+        for (uint32_t i = 0; i < kInFlight; i++) {
+            if (at + i * kHop >= end) break;
+            mscc_store_global(in.to + at + i * kHop, coming[i], true);
+            asm volatile("" ::: "memory");
+            mscc_store_global(out.to + at + i * kHop, going[i]);
+        }
+    }
+    if (end < in.bytes)
+        mscc_copy(group, in.to + end, in.from + end, in.bytes - end, MSCC_OUT_OF_STAGING);
+    if (end < out.bytes)
+        mscc_copy(group, out.to + end, out.from + end, out.bytes - end, MSCC_INTO_STAGING);
+}
+
 /* Warp groups already copy in parallel, so a copy batch defers nothing. */
 struct mscc_copy_batch {};
 

@@ -262,6 +262,12 @@ MSCC_FN void mscc_copy(mscc_warp_group group, char *to, const char *from, uint32
     }
 }
 
+/* A copy out of a staging slot, and one into another. */
+MSCC_FN void mscc_copy_both_ways(mscc_warp_group group, mscc_copying in, mscc_copying out) {
+    if (in.bytes != 0) mscc_copy(group, in.to, in.from, in.bytes, MSCC_OUT_OF_STAGING);
+    if (out.bytes != 0) mscc_copy(group, out.to, out.from, out.bytes, MSCC_INTO_STAGING);
+}
+
 /* A copy batch has a copy out of staging for each of several warp groups, all done when it is
  * closed. No copy may write what another reads. */
 MSCC_FN void mscc_open_copy_batch(mscc_copy_batch *copies) {
