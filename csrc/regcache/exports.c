@@ -5,7 +5,9 @@
 #include "base/log.h"
 #include "regcache/exports_state.h"
 
-#define RETRY_AFTER (10000 * MSCC_MS) /* a peer that could not map a page may have room by then */
+/* A peer that could not map a page may have room later, or have enabled peer access. */
+#define FIRST_RETRY_AFTER (100 * MSCC_MS)
+#define LONGEST_RETRY_AFTER (10000 * MSCC_MS)
 
 enum { PAGES_IN_FLIGHT = 4 }; /* each takes a descriptor for each peer */
 
@@ -190,7 +192,11 @@ void mscc_share_remove(mscc_share **at) {
 
 static void note_refusal(mscc_share *share, uint64_t page) {
     share->pages[page].ticket = 0;
-    share->retry_at = mscc_now() + RETRY_AFTER;
+    const int64_t now = mscc_now();
+    if (now < share->retry_at) return;
+    share->retry_after =
+        MSCC_MIN_OF(2 * share->retry_after ?: FIRST_RETRY_AFTER, LONGEST_RETRY_AFTER);
+    share->retry_at = now + share->retry_after;
 }
 
 static mscc_status make_handle(const mscc_extent *extent, uint64_t memory, mscc_handle *handle) {

@@ -27,7 +27,7 @@ typedef struct mscc_share {
     mscc_slot *slots;
     uint64_t addresses[MSCC_MAX_RANKS]; /* of the allocation in each peer, or 0 */
     uint64_t wanted, lowest_wanted;
-    int64_t retry_at; /* after a refusal */
+    int64_t retry_at, retry_after; /* since a refusal; the second doubles with each */
     mscc_shared_page pages[];
 } mscc_share;
 

@@ -149,7 +149,10 @@ static void serve_map(mscc_link *owner, const mscc_message *message) {
             found = each;
         }
     }
-    mscc_status status = found ? MSCC_OK : add_import(owner, map, device, &found);
+    mscc_status status = MSCC_OK;
+    if (!found && map->page_bytes == 0 && comm->cache->refuses_to_open)
+        status = mscc_fail(MSCC_ERR_UNSUPPORTED, "peer access to it has not been enabled");
+    if (!found && status == MSCC_OK) status = add_import(owner, map, device, &found);
     if (status == MSCC_OK) status = map_page(found, map);
     if (status != MSCC_OK) {
         mscc_log(MSCC_LOG_INFO, "a peer's allocation stays on the staged path: %s",

@@ -21,6 +21,7 @@ typedef struct mscc_pages {
 typedef struct mscc_cache_view {
     int device;
     uint64_t budget;
+    bool refuses_to_open;
     mscc_control *control;
     mscc_mappings *known;
     uint64_t wanted; /* pages that peers have yet to be asked for */

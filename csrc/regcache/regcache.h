@@ -39,9 +39,12 @@ void mscc_cache_flush(void);
 
 void mscc_cache_count(mscc_counters *counters);
 
-/* For a driver call that may wait for the device. Waits a few seconds at most for a moment when no
- * call is pending there. If it finds one, none is launched until the second function is called. */
-bool mscc_hold_launches(int device);
+/* Whether peers' cudaMalloc memory may be opened. Those that are refused ask again later. */
+void mscc_cache_allow_opening(const mscc_comm *comm, bool is_allowed);
+
+/* For a driver call that may wait for the device. Looks until `deadline` for a moment when no call
+ * is pending there. If it finds one, none is launched until the second function is called. */
+bool mscc_hold_launches(int device, int64_t deadline);
 void mscc_resume_launches(void);
 
 /* These are under the lock. The first may let go of it meanwhile. */

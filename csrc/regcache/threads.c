@@ -200,18 +200,23 @@ mscc_status mscc_start_connector(mscc_serve_next *serve_next) {
     return start_once(&threads.has_connector, "mscc-connect", serve_for_ever, (void *)serve_next);
 }
 
-bool mscc_hold_launches(int device) {
+bool mscc_hold_launches(int device, int64_t deadline) {
     bool is_held = false;
-    mscc_lock();
-    for (const int64_t deadline = mscc_now() + LONGEST_HOLD; !is_held && mscc_now() < deadline;) {
-        if (!stop_launches()) continue;
-        is_held = mscc_device_is_idle(device);
-        if (is_held) break;
-        pthread_rwlock_unlock(&launches);
-        mscc_await_news(mscc_now() + MSCC_MS);
+    for (mscc_lock();; mscc_await_news(mscc_now() + MSCC_MS)) {
+        if (mscc_device_is_idle(device) && stop_launches()) {
+            is_held = mscc_device_is_idle(device);
+            if (!is_held) mscc_resume_launches();
+        }
+        if (is_held || mscc_now() >= deadline) break;
     }
     mscc_unlock();
     return is_held;
+}
+
+void mscc_cache_allow_opening(const mscc_comm *comm, bool is_allowed) {
+    mscc_lock();
+    comm->cache->refuses_to_open = !is_allowed;
+    mscc_unlock();
 }
 
 void mscc_resume_launches(void) {

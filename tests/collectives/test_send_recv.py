@@ -177,6 +177,19 @@ def test_a_link_that_began_in_host_memory_moves_to_the_gpus_under_a_graph(device
         meet("counted")
 
 
+@pytest.mark.gpu
+@pytest.mark.ranks(3)
+def test_a_pending_receive_does_not_hold_up_the_opening_of_other_links(device):
+    """Opening one pins host memory, which must not wait for the receive's kernel."""
+    after, before = (rank() + 1) % size(), (rank() - 1) % size()
+    source, room = message(rank(), 1000, device), torch.zeros(1000, device=device)
+    with group_with() as group:
+        receive = dist.irecv(room, before, group)
+        meet("receiving")
+        wait_all([dist.isend(source, after, group), receive])
+        assert_equal(room, message(before, 1000, device))
+
+
 @pytest.mark.ranks(2, "1+1")
 def test_tags_match_large_messages_out_of_order():
     tags = (5, 9, 5, 2)

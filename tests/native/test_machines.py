@@ -165,6 +165,12 @@ def test_a_driver_that_waits_for_kernels_holds_nothing_up(play, mode):
     assert said[SUM]["paths"].split() == ["direct"]
 
 
+def test_a_group_that_was_set_up_beside_a_pending_receive_goes_direct_later(play):
+    said = play("switch", "processes", 4, "busy:1000000", "pause", SUM, "settle", SUM)
+    assert said["busy:1000000"]["paths"].split() == ["staged"]
+    assert said[SUM]["paths"].split() == ["direct"] and not said["warnings"]
+
+
 def test_each_gpu_of_a_process_has_a_budget_of_its_own(play):
     said = play("switch", "threads", 8, SUM, "settle", SUM, MSCC_CACHE_BYTES="32M")
     assert said[SUM]["paths"].split() == ["direct"]

@@ -5,13 +5,13 @@
 
 #include "engine/cuda/module.h"
 #include "engine/cuda/multicast.h"
+#include "engine/cuda/peer_access.h"
 #include "engine/cuda/stream_order.h"
 #include "engine/engine.h"
 #include "internode/steps.h"
 #include "kernels/args/nvls.h"
 #include "kernels/args/p2p.h"
 #include "proxy/proxy.h"
-#include "select/links.h"
 
 /* One end's part in moving a p2p link to the GPUs: see p2p_upgrade.c. Only the connector thread
  * touches it, once it has begun. */
@@ -66,6 +66,7 @@ typedef struct mscc_cuda_engine {
     mscc_select_context context;
     mscc_watchdog_entry watch;
     mscc_links links;
+    mscc_access access;
     mscc_segment scratches[MSCC_MAX_RANKS], host_scratches[MSCC_MAX_RANKS];
     mscc_segment barriers[MSCC_MAX_RANKS]; /* pinned; for time-sliced ranks */
 

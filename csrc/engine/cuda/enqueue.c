@@ -179,6 +179,8 @@ static mscc_status submit(queue *to, const mscc_gpu *gpu, const mscc_request *re
         MSCC_TRY(mscc_switch_prepare(to->comm, to->engine, gpu, request, &step));
         through_switch = &step;
     }
+    mscc_cuda_engine *engine = to->engine;
+    mscc_enable_peer_access(to->comm, engine->module, &engine->links, &engine->access, 0);
     /* Set-up waits for peers and users' functions may free memory: neither may block the closer. */
     const bool only_launches = to->engine->ready && !request->function && !request->run;
     if (only_launches) mscc_begin_launch();

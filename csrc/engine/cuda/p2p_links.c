@@ -31,15 +31,16 @@ static uint32_t rings_of_channel(const mscc_comm *comm, const mscc_cuda_engine *
                          (uint32_t)(engine->module->multiprocessors / parts_of_gpu(ranks_per_gpu)));
 }
 
-/* A batch may use all blocks allowed to wait, but a lone receive may be pending for every peer. On
- * a GPU of its own, a rank counts only those that it has had transfers with. */
+/* A batch may use all blocks allowed to wait, but a lone transfer may be pending for every peer. A
+ * stage of a pipeline, on a GPU of its own, counts only the one or two that it has. */
 uint32_t mscc_teams_of_batch(const mscc_comm *comm, const mscc_cuda_engine *engine,
                              const mscc_batch_call *batch) {
     const int multiprocessors = engine->module->multiprocessors;
     const int ranks_per_gpu = mscc_ranks_sharing_gpu(comm), parts = parts_of_gpu(ranks_per_gpu);
+    const bool is_stage = ranks_per_gpu <= 1 && engine->peers_with_links <= 2;
     const uint32_t room = mscc_waiting_blocks(multiprocessors, parts);
     const uint32_t each =
-        for_each_peer(comm, ranks_per_gpu > 1 ? comm->size - 1 : engine->peers_with_links,
+        for_each_peer(comm, is_stage ? engine->peers_with_links : comm->size - 1,
                       batch->channels == 1 ? room : (uint32_t)(multiprocessors / parts));
     const uint32_t useful = MSCC_MIN_OF(each, (uint32_t)batch->most_rings) * batch->channels;
     return MSCC_MIN_OF(useful, MSCC_MIN_OF(room, mscc_model_blocks(MSCC_NVLINK_4)));

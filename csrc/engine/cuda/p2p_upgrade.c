@@ -52,13 +52,23 @@ static mscc_ring *rings_of(const step *self, mscc_direction end) {
     return all + (size_t)(sends(self) ? self->peer : self->rank) * MSCC_MOST_RINGS;
 }
 
+/* Unlike a refusal of peer access, a failure here is not how the machine is meant to work. */
+static mscc_status make_memory(const step *self, size_t bytes, mscc_segment *segment,
+                               int *descriptor) {
+    const mscc_status status =
+        mscc_cuda_ipc.create(self->engine->device, bytes, segment, descriptor);
+    if (status == MSCC_OK) {
+        self->channel->upgrade.own_bytes = segment->bytes;
+    } else {
+        mscc_log(MSCC_LOG_WARNING, "a pair's transfers stay in host memory: %s", mscc_last_error());
+    }
+    return status;
+}
+
 static mscc_status offer(step *self) {
     mscc_cuda_engine *engine = self->engine;
-    if (!engine->credits.base) {
-        MSCC_TRY(mscc_cuda_ipc.create(engine->device, CREDITS_BYTES, &engine->credits,
-                                      &engine->credits_descriptor));
-        self->channel->upgrade.own_bytes = engine->credits.bytes;
-    }
+    if (!engine->credits.base)
+        MSCC_TRY(make_memory(self, CREDITS_BYTES, &engine->credits, &engine->credits_descriptor));
     self->reply_descriptor = engine->credits_descriptor;
     return MSCC_OK;
 }
@@ -85,9 +95,7 @@ static mscc_status answer(step *self) {
     mscc_link_upgrade *upgrade = &self->channel->upgrade;
     const int device = self->engine->device;
     MSCC_TRY(mscc_cuda_ipc.attach(device, CREDITS_BYTES, self->descriptor, &upgrade->credits));
-    MSCC_TRY(
-        mscc_cuda_ipc.create(device, self->ring_bytes, &upgrade->rings, &self->reply_descriptor));
-    upgrade->own_bytes = upgrade->rings.bytes;
+    MSCC_TRY(make_memory(self, self->ring_bytes, &upgrade->rings, &self->reply_descriptor));
     return write_probe(self);
 }
 
@@ -195,10 +203,6 @@ static void run(step *self) {
     if (!sends(self) && self->reply_descriptor >= 0) close(self->reply_descriptor);
     channel->upgrade.next_message = works && self->kind + 2 <= READY ? self->kind + 2 : 0;
     self->engine->is_upgrading = false;
-    if (comm) return;
-    mscc_unlock();
-    mscc_cuda_settle();
-    mscc_lock();
 }
 
 static bool serve_next(void) {

@@ -53,15 +53,10 @@ mscc_status mscc_test_access(mscc_comm *comm, const mscc_module *module, mscc_pr
  * the device, and disables it when the last is closed. So each GPU has a word of that memory, which
  * a process maps once, while none of its calls is pending, and for good. */
 
-typedef struct offer {
-    mscc_handle handle; /* its base is 0 if there is none */
-    uint64_t process, stamp;
-} offer;
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static struct own_word {
-    offer offer;
+    mscc_access_offer offer;
     uint64_t *read; /* beside it, for what a test has read */
     struct reached {
         struct reached *next;
@@ -96,7 +91,7 @@ static bool has_reached(const struct own_word *own, const mscc_gpu_info *gpu) {
     return known != NULL;
 }
 
-static mscc_status reach(const mscc_module *module, const offer *theirs,
+static mscc_status reach(const mscc_module *module, const mscc_access_offer *theirs,
                          const mscc_gpu_info *info) {
     const mscc_gpu *gpu = module->gpu;
     struct own_word *own = &words[gpu->ordinal];
@@ -104,12 +99,8 @@ static mscc_status reach(const mscc_module *module, const offer *theirs,
     if (has_reached(own, info)) return MSCC_OK;
     if (theirs->handle.base == 0 || own->offer.handle.base == 0)
         return mscc_fail(MSCC_ERR_UNSUPPORTED, "a rank's GPU has no CUDA IPC");
-    if (!mscc_hold_launches(gpu->ordinal))
-        return mscc_fail(MSCC_ERR_UNSUPPORTED, "another call was waiting on its GPU at set-up");
-    const mscc_status status = mscc_cuda_ipc.import_handle(
-        gpu->ordinal, &theirs->handle, theirs->process == own->offer.process, &address);
-    mscc_resume_launches();
-    MSCC_TRY(status);
+    MSCC_TRY(mscc_cuda_ipc.import_handle(gpu->ordinal, &theirs->handle,
+                                         theirs->process == own->offer.process, &address));
     MSCC_TRY(mscc_copy_word_on_gpu(module, own->read, (const uint64_t *)address));
     MSCC_TRY(mscc_gpu_copy(gpu, &seen, own->read, sizeof seen));
     if (seen != theirs->stamp)
@@ -121,26 +112,38 @@ static mscc_status reach(const mscc_module *module, const offer *theirs,
     return MSCC_OK;
 }
 
-mscc_status mscc_enable_peer_access(mscc_comm *comm, const mscc_module *module,
-                                    const mscc_links *links, bool *works) {
+mscc_status mscc_exchange_offers(mscc_comm *comm, const mscc_module *module,
+                                 const mscc_links *links, mscc_access *access) {
     struct own_word *own = &words[module->gpu->ordinal];
     pthread_mutex_lock(&lock);
-    mscc_status status = own->read ? MSCC_OK : make_word(module->gpu, own);
-    offer offers[MSCC_MAX_RANKS], ours = own->offer;
+    if (!own->read && make_word(module->gpu, own) != MSCC_OK)
+        mscc_log(MSCC_LOG_INFO, "peers cannot map cudaMalloc memory: %s", mscc_last_error());
+    const mscc_access_offer ours = own->offer;
+    for (int peer = 0; peer < links->world; peer++) {
+        const mscc_gpu_info *gpu = &links->gpus[peer];
+        if (!mscc_is_same_gpu(gpu, &links->gpus[comm->local_rank]) && !has_reached(own, gpu))
+            access->waiting |= 1u << peer;
+    }
     pthread_mutex_unlock(&lock);
-    MSCC_TRY(mscc_oob_allgather(comm, MSCC_OOB_CUDA, &ours, offers, sizeof ours));
+    mscc_cache_allow_opening(comm, access->waiting == 0);
+    return mscc_oob_allgather(comm, MSCC_OOB_CUDA, &ours, access->offers, sizeof ours);
+}
+
+void mscc_enable_peer_access(const mscc_comm *comm, const mscc_module *module,
+                             const mscc_links *links, mscc_access *access, int64_t deadline) {
+    if (access->waiting == 0 || !mscc_hold_launches(module->gpu->ordinal, deadline)) return;
+    mscc_status status = MSCC_OK;
     pthread_mutex_lock(&lock);
-    for (int peer = 0; peer < links->world && status == MSCC_OK; peer++) {
-        if (!mscc_is_same_gpu(&links->gpus[peer], &links->gpus[comm->local_rank]))
-            status = reach(module, &offers[peer], &links->gpus[peer]);
+    MSCC_FOR_RANKS (peer, access->waiting) {
+        if (status == MSCC_OK) status = reach(module, &access->offers[peer], &links->gpus[peer]);
     }
     pthread_mutex_unlock(&lock);
-    if (status != MSCC_OK) {
-        mscc_log(MSCC_LOG_WARNING,
-                 "group %s copies large tensors through scratch, since rank %d cannot enable peer "
-                 "access for them: %s",
-                 comm->name, mscc_own_global_rank(comm), mscc_last_error());
-    }
-    *works = status == MSCC_OK;
-    return mscc_all_say(comm, works);
+    mscc_resume_launches();
+    access->waiting = 0;
+    mscc_cache_allow_opening(comm, status == MSCC_OK);
+    if (status == MSCC_OK) return;
+    mscc_log(MSCC_LOG_WARNING,
+             "group %s copies large tensors through scratch, since rank %d cannot enable peer "
+             "access for them: %s",
+             comm->name, mscc_own_global_rank(comm), mscc_last_error());
 }

@@ -22,6 +22,21 @@ mscc_status mscc_all_say(mscc_comm *comm, bool *yes);
 mscc_status mscc_test_access(mscc_comm *comm, const mscc_module *module, mscc_probe *const probes[],
                              uint32_t peers, uint32_t *failed);
 
-/* Sets `*works` to whether all ranks can now map each other's cudaMalloc memory. */
-mscc_status mscc_enable_peer_access(mscc_comm *comm, const mscc_module *module,
-                                    const mscc_links *links, bool *works);
+/* A word of one rank's cudaMalloc memory, by which others enable and test their access to that. */
+typedef struct mscc_access_offer {
+    mscc_handle handle; /* its base is 0 if there is none */
+    uint64_t process, stamp;
+} mscc_access_offer;
+
+typedef struct mscc_access {
+    mscc_access_offer offers[MSCC_MAX_RANKS];
+    uint32_t waiting; /* the peers that it has yet to be enabled for */
+} mscc_access;
+
+/* Until it has been enabled, the channel cache opens no such memory. */
+mscc_status mscc_exchange_offers(mscc_comm *comm, const mscc_module *module,
+                                 const mscc_links *links, mscc_access *access);
+
+/* Not collective. It leaves peers `waiting` if the GPU has a call pending until `deadline`. */
+void mscc_enable_peer_access(const mscc_comm *comm, const mscc_module *module,
+                             const mscc_links *links, mscc_access *access, int64_t deadline);

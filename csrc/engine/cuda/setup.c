@@ -5,7 +5,6 @@
 #include "comm/oob.h"
 #include "comm/watchdog.h"
 #include "engine/cuda/engine.h"
-#include "engine/cuda/peer_access.h"
 #include "engine/cuda/pool.h"
 #include "engine/cuda/shared_gpu.h"
 #include "regcache/regcache.h"
@@ -134,9 +133,12 @@ static void route_scratch(const mscc_comm *comm, mscc_cuda_engine *engine) {
 /* Direct calls read from peers, which is slow on PCIe. */
 static mscc_status allow_mapping(mscc_comm *comm, mscc_cuda_engine *engine) {
     mscc_select_context *context = &engine->context;
-    context->may_map = context->topology.fabric == MSCC_ONE_GPU;
+    context->may_map = context->topology.fabric < MSCC_PCIE;
     if (!mscc_is_nvlink(context->topology.fabric)) return MSCC_OK;
-    return mscc_enable_peer_access(comm, engine->module, &engine->links, &context->may_map);
+    MSCC_TRY(mscc_exchange_offers(comm, engine->module, &engine->links, &engine->access));
+    mscc_enable_peer_access(comm, engine->module, &engine->links, &engine->access,
+                            mscc_now() + 1000 * MSCC_MS);
+    return MSCC_OK;
 }
 
 static mscc_status join_cache(mscc_comm *comm, mscc_select_context *context, const mscc_gpu *gpu) {

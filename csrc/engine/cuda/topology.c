@@ -11,9 +11,10 @@ _Static_assert(sizeof(mscc_gpu_info) <= MSCC_OOB_PAYLOAD_BYTES, "it is sent in o
 
 bool mscc_is_under_mps(const mscc_gpu *gpu) {
     enum { MPS_ENABLED = 133 }; /* CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which CUDA has from 12.3 on */
-    int mps = 1;
-    mscc_cu.DeviceGetAttribute(&mps, MPS_ENABLED, gpu->device);
-    return mps;
+    int mps = 0;
+    if (mscc_cu.DeviceGetAttribute(&mps, MPS_ENABLED, gpu->device) == CUDA_SUCCESS) return mps;
+    const char *pipes = getenv("CUDA_MPS_PIPE_DIRECTORY") ?: "/tmp/nvidia-mps";
+    return access(MSCC_PATH("%s/control", pipes), F_OK) == 0;
 }
 
 mscc_status mscc_gpu_info_of(const mscc_module *module, mscc_gpu_info *info) {

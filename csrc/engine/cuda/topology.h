@@ -5,7 +5,7 @@
 #include "engine/cuda/module.h"
 #include "select/links.h"
 
-/* Whether the GPU runs several processes' kernels side by side. A driver that cannot say may. */
+/* Whether the GPU runs several processes' kernels side by side. */
 bool mscc_is_under_mps(const mscc_gpu *gpu);
 
 /* All but the place, which is slower to find. Under a device guard. */

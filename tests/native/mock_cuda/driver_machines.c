@@ -9,7 +9,9 @@
  *   send:COUNT       each rank sends to the next, before that has made any call
  *   ring:COUNT       the same in a batch with the receive; + as above
  *   settle           repeats the step before it until the background threads have done their work
+ *   busy:COUNT       a first all-reduce, while a receive of another group is pending
  *   connect          opens the links of the ring
+ *   pause            for as long as a refused mapping is not asked for again
  *   regroup          replaces the group
  *   nodes            the same, with each half of the ranks as a node
  *   wait             makes the driver wait for kernels where it may
@@ -193,6 +195,23 @@ static void regroup(self *me, bool as_nodes) {
     OK(mscc_comm_create(&options, &me->comm));
 }
 
+static void set_up_while_busy(self *me, size_t count) {
+    self other = *me;
+    other.comm = NULL;
+    other.input += count;
+    other.output += count;
+    regroup(&other, false);
+    me->groups = other.groups;
+    cuStreamCreateWithPriority((CUstream *)&other.options.stream, CU_STREAM_NON_BLOCKING, 0);
+    const mscc_transfer send = transfer_of(&other, MSCC_SEND, 8);
+    const mscc_transfer receive = transfer_of(&other, MSCC_RECV, 8);
+    OK(mscc_batch(other.comm, &receive, 1, &other.options));
+    for (int round = 0; round < 4; round++) run_eagerly(me, MSCC_OP_ALL_REDUCE, count);
+    OK(mscc_batch(other.comm, &send, 1, &me->options));
+    OK(mscc_comm_drain(other.comm, -1));
+    mscc_comm_destroy(other.comm);
+}
+
 /* ---- Steps ----------------------------------------------------------------------------------- */
 
 static void run_step(self *me, const char *step) {
@@ -205,6 +224,10 @@ static void run_step(self *me, const char *step) {
         dprintf(STDOUT_FILENO, "{\"step\": \"links of %d\", %s\n", me->rank, text + 1);
     } else if (strcmp(step, "regroup") == 0 || strcmp(step, "nodes") == 0) {
         regroup(me, *step == 'n');
+    } else if (strncmp(step, "busy:", 5) == 0) {
+        set_up_while_busy(me, strtoul(step + 5, NULL, 10));
+    } else if (strcmp(step, "pause") == 0) {
+        sleep(1);
     } else if (strcmp(step, "connect") == 0) {
         for (mscc_direction way = MSCC_SEND; way <= MSCC_RECV; way++)
             OK(mscc_comm_connect(me->comm, (int)me->options.device, transfer_of(me, way, 0).peer,
