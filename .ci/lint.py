@@ -20,8 +20,9 @@ def nccl_include() -> Path:
 
 
 def forced(source: Path) -> list[str]:
-    dispatches = source.parent.name == "entry" or source.name == "kernels.c"
-    return list(description.algorithm_headers()) if dispatches else []
+    if source.name == "kernels.c":
+        return [*description.algorithm_headers(), "-DMSCC_TEST_TRAFFIC"]
+    return list(description.algorithm_headers()) if source.parent.name == "entry" else []
 
 
 def commands() -> list[list[object]]:

@@ -201,6 +201,7 @@ MSCC_COLD bool mscc_batch_must_give_up(const mscc_batch_call *batch, mscc_batch_
                                        uint32_t team) {
     MSCC_FOR_TRACKS (i, batch, team) {
         const mscc_track track = mscc_track_of(batch, shared, i);
+        /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): the team began it */
         if (track.cursor->op == track.op_count) continue;
         const uint64_t number = mscc_message_number(&track);
         mscc_store_relaxed(&track.channel->status_block->waiting_ticket, batch->ticket);

@@ -101,13 +101,13 @@ static void come_from_remote(input from) {
 
 static void read_oob(mscc_comm *comm) {
     mscc_message message;
-    mscc_gpu_info gpu_infos[WORLD] = {0};
+    mscc_links links = {.world = WORLD};
     for (int peer = 0; peer < WORLD; peer++) {
         if (!mscc_oob_take(comm, MSCC_OOB_PAYLOAD, peer, MSCC_OOB_CUDA, &message, NULL)) continue;
-        memcpy(&gpu_infos[peer], message.oob_payload.bytes, sizeof gpu_infos[peer]);
+        memcpy(&links.gpus[peer], message.oob_payload.bytes, sizeof links.gpus[peer]);
     }
-    const mscc_topology topology = mscc_topology_of(gpu_infos, WORLD);
-    const mscc_grid grid = mscc_agree_on_grid(gpu_infos, &topology, 0);
+    const mscc_topology topology = mscc_topology_of(&links);
+    const mscc_grid grid = mscc_agree_on_grid(links.gpus, &topology, 0);
     CHECK(grid.waiting >= 1 && grid.waiting <= grid.most && grid.most <= MSCC_MAX_TEAMS);
     if (!mscc_oob_take(comm, MSCC_RANK_TABLE, 0, 0, &message, NULL)) return;
     mscc_settings_compare(&comm->settings, 0, &message.rank_table.infos[0].settings, 1);

@@ -332,8 +332,8 @@ int main(int argc, char **argv) {
     world = (int)number_argument(argv, 2);
     steps = argv + 3;
     sees_own_gpu_only = strcmp(argv[1], "own_gpu_only") == 0;
-    if (getenv("MULTIPROCESSORS"))
-        quirks.multiprocessors = (int)strtol(getenv("MULTIPROCESSORS"), NULL, 10);
+    const char *multiprocessors = getenv("MULTIPROCESSORS");
+    if (multiprocessors) quirks.multiprocessors = (int)strtol(multiprocessors, NULL, 10);
     OK(mscc_hook_allocator(NULL));
     ids = mmap(NULL, sizeof *ids, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     strcmp(argv[1], "threads") == 0 ? on_threads(world, run_rank) : fork_ranks();

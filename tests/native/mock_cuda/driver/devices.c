@@ -138,6 +138,7 @@ EXPORT(cuDeviceCanAccessPeer, int *possible, CUdevice device, CUdevice other) {
 }
 
 CUresult connect_peers(int gpu, int other) {
+    REQUIRE(gpu >= 0 && other >= 0);
     if (gpu == other || has_switch()) return CUDA_SUCCESS;
     if (pair_of(gpu, other) == NO_ACCESS) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
     if (__builtin_popcount(connected[gpu] | 1u << other) > 8) return CUDA_ERROR_TOO_MANY_PEERS;
@@ -166,8 +167,8 @@ bool is_enabled(int gpu, int other) {
 
 EXPORT(cuCtxEnablePeerAccess, intptr_t context) {
     const int gpu = gpu_of(own_device()), other = gpu_of((int)context - 1);
-    return is_enabled(gpu, other) ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED
-                                  : enable_access(gpu, other);
+    if (is_enabled(gpu, other)) return CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+    return enable_access(gpu, other);
 }
 
 /* ---- What the library looks up, and has no reason to call here ------------------------------- */

@@ -149,6 +149,7 @@ STAND_IN_API FILE *fopen(const char *path, const char *mode) {
 
 static unsigned long inode_at(const void *pages) {
     FILE *maps = fopen("/proc/self/maps", "re");
+    REQUIRE(maps != NULL);
     unsigned long inode = 0;
     for (char line[512]; inode == 0 && fgets(line, sizeof line, maps);) {
         char *rest = NULL;
