@@ -84,6 +84,11 @@ def _exit_codes(pids: list[int], grace: float) -> list[int]:
         afterwards.callback(allow_grace)
         while running() and not any(codes.values()):
             time.sleep(0.02)
+        for pid, code in codes.items():
+            if code < 0:  # it could not say so itself
+                print(
+                    f"rank {pids.index(pid)} has died: {signal.strsignal(-code)}", file=sys.stderr
+                )
     return [codes[pid] for pid in pids]
 
 

@@ -195,7 +195,9 @@ def test_python_has_the_parameters_of_every_function():
         if "*" in parameter or "visitor" in parameter:
             return "p"
         kind = parameter.split()[0]
-        return {"size_t": "z", "uint64_t": "z"}.get(kind, "u" if kind in unsigned else "i")
+        return {"size_t": "z", "uint64_t": "z", "int64_t": "l"}.get(
+            kind, "u" if kind in unsigned else "i"
+        )
 
     for name, (letters, _) in _abi.PROTOTYPES.items():
         parameters = [each for each in declared[name].split(",") if each != "void"]

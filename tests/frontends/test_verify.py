@@ -16,10 +16,15 @@ VERIFY = ("-m", "torch_mscc", "verify", "--seconds=1")
 
 def test_a_sound_machine_passes_and_the_report_is_what_was_printed(device, tmp_path):
     file = tmp_path / "report.txt"
-    printed = python(*VERIFY, f"--device={device}", "--out", file).stdout
+    settings = {"MSCC_ALGORITHM": "push", "MSCC_ALGORITM": "push"}
+    printed = python(*VERIFY, f"--device={device}", "--out", file, env=settings).stdout
     report = file.read_text()
-    assert report in printed and re.search(r"\nPASSED: .*\n$", report)
-    assert all(re.search(rf"\n  algorithm {algorithm} +right", report) for algorithm in ALGORITHMS)
+    assert {*report.splitlines()} <= {*printed.splitlines()}
+    assert re.search(r"\nPASSED: all values are right\. .*\n$", report)
+    assert re.search("MSCC_ALGORITHM +is ignored.*\n +MSCC_ALGORITM +is not a setting", report)
+    for algorithm in ALGORITHMS:
+        is_idle = algorithm == "two_level" or (algorithm, str(device)) == ("direct", "cpu")
+        assert re.search(rf"algorithm {algorithm} +{'not used' if is_idle else 'right'}", report)
     for test in ("flag against data", "torn packets", "reuse of scratch"):
         assert re.search(rf"\n  {test}, \D+ [1-9][\d,]+ words are right", report)
     assert "the model: " in report
@@ -45,6 +50,7 @@ def test_a_cluster_passes_under_torchrun_and_its_report_names_no_host(tmp_path):
         ("cannot reach 10.1.2.3:29500: refused", "cannot reach <address>: refused"),
         ("at [fe80::1%eth0]:80, or 2001:db8::2.", "at [<address>]:80, or <address>."),
         ("gpu-7.corp.example and gpu-70", "<host> and gpu-70"),
+        ("/home/ann lee/my plans/a.json and /b/c", ".../a.json and .../c"),
         ("/home/ann/table.json is for 0000:1A:00.0", ".../table.json is for 0000:1A:00.0"),
     ],
 )
@@ -70,7 +76,7 @@ def on_stand_in(machine, file):
 def test_a_stand_in_with_nvlink_passes(tmp_path):
     done = on_stand_in("switch", file := tmp_path / "report.txt")
     assert done.returncode == 0, done.stdout
-    assert "NVLink 4 to rank 1" in file.read_text() and "ran as direct" in file.read_text()
+    assert "to rank 1: NVLink 4" in file.read_text() and "ran as direct" in file.read_text()
 
 
 def test_a_stand_in_that_drops_data_fails(tmp_path):
@@ -100,8 +106,23 @@ def test_a_build_that_sends_a_flag_before_its_data_fails(tmp_path):
 
 @pytest.mark.parametrize(
     ("option", "complaint"),
-    [("--seconds=0", "not a positive number"), ("--out=/no/such/file", "cannot write a file")],
+    [
+        ("--seconds=0", "not a positive number"),
+        (f"--out={__file__}/report.txt", "cannot write a file"),
+        ("--out=/dev/full", "No space left"),
+    ],
 )
 def test_a_bad_option_is_named(option, complaint):
     done = python(*VERIFY, option, check=False)
     assert done.returncode == 2 and complaint in done.stdout
+
+
+def test_a_rank_that_dies_is_named_and_leaves_no_earlier_verdict(tmp_path):
+    (file := tmp_path / "report.txt").write_text("PASSED")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif os.environ.get('RANK') == '0': os.kill(os.getpid(), 9)\n"
+    )
+    options = {"env": {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}, "check": False}
+    done = python(*VERIFY, "--device=cpu", "--out", file, **options)
+    assert done.returncode == 1 and "rank 0 has died: Killed" in done.stdout
+    assert file.read_text().startswith("FAILED")

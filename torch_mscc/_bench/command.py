@@ -66,7 +66,8 @@ def _algorithms(text: str) -> list[str]:
 
 def output_file(text: str) -> Path:
     path = Path(text)
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
+    nearest = path if path.exists() else path.parent
+    if path.is_dir() or not path.parent.is_dir() or not os.access(nearest, os.W_OK):
         raise argparse.ArgumentTypeError(f"cannot write a file at {text}")
     return path
 
@@ -293,6 +294,12 @@ def _run_rank(arguments: argparse.Namespace) -> None:
         report.write_plot(arguments.plot, title, rows)
     available.close()
     dist.destroy_process_group()
+
+
+def set_choices_aside() -> list[str]:
+    """Takes the settings that choose algorithms out of the environment, and names them."""
+    choosing = ("MSCC_TUNING", "MSCC_PLANS", "MSCC_ALGORITHM")
+    return [name for name in choosing if os.environ.pop(name, None)]
 
 
 def own_command() -> list[str]:

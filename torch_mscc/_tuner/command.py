@@ -94,8 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
     if complaint := bench.complaint_about_job(arguments):
         print(f"tune: {complaint}", file=sys.stderr)
         return 2
-    for choosing in ("MSCC_TUNING", "MSCC_PLANS", "MSCC_ALGORITHM"):  # the default is the yardstick
-        os.environ.pop(choosing, None)
+    bench.set_choices_aside()  # the default is the yardstick
     if "RANK" not in os.environ:
         _binding.load()
         return _launch.run_ranks(bench.own_command(), *bench.size_of_job(arguments))

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import sys
+from pathlib import Path
 
 import torch
 
@@ -12,7 +13,7 @@ from torch_mscc import _launch, _library
 from torch_mscc._bench import command as bench
 from torch_mscc._verify import devices, machine, ordering, timing, values
 from torch_mscc._verify.job import Job
-from torch_mscc._verify.report import Report
+from torch_mscc._verify.report import CUT_SHORT, Report
 
 
 def _seconds(text: str) -> float:
@@ -51,8 +52,9 @@ def _check(job: Job, report: Report, arguments: argparse.Namespace) -> None:
     report.hosts = {*job.gather(machine.own_host_names(), lambda all: [*{*itertools.chain(*all)}])}
     if len({*job.gather(arguments.device)}) > 1:
         raise RuntimeError("some ranks find a GPU and others none; --device cpu checks without")
+    set_aside = bench.set_choices_aside()
     job.insist(take_device)
-    machine.describe_software(job, report)
+    machine.describe_software(job, report, set_aside)
     topology = machine.Topology(job)
     topology.describe(report)
     values.check(job, report, len(topology.nodes) > 1, topology.has_nvlink)
@@ -69,7 +71,7 @@ def _run_rank(arguments: argparse.Namespace) -> int:
         _check(job, report, arguments)
     except RuntimeError as error:
         report.outcome("the run could not go on", str(error))
-    status = report.conclude()
+    status = report.conclude(", but one rank tests no link" * (job.world == 1))
     with contextlib.suppress(RuntimeError):  # the store has gone with a rank
         job.leave()
     return status
@@ -92,8 +94,18 @@ def _complaint(arguments: argparse.Namespace) -> str | None:
     return None
 
 
+def _start_report(file: Path) -> str | None:
+    """So that an earlier run's verdict never stands for this one. Returns a complaint."""
+    try:
+        if os.environ.get("RANK", "0") == "0":
+            file.write_text(f"{CUT_SHORT}\n", encoding="utf-8")
+    except OSError as error:
+        return f"cannot write a file at {file}: {error.strerror}"
+    return None
+
+
 def run(arguments: argparse.Namespace) -> int:
-    if complaint := _complaint(arguments):
+    if complaint := _complaint(arguments) or _start_report(arguments.out):
         print(f"verify: {complaint}", file=sys.stderr)
         return 2
     if "RANK" in os.environ:

@@ -4,6 +4,7 @@ import collections
 import os
 import platform
 import socket
+import time
 from typing import Any
 
 import torch
@@ -22,8 +23,9 @@ def own_host_names() -> list[str]:
     return [*given, socket.gethostname(), socket.gethostname().partition(".")[0]]
 
 
-def describe_software(job: Job, report: Report) -> None:
+def describe_software(job: Job, report: Report, set_aside: list[str]) -> None:
     report.heading("Software")
+    report.row("date", time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()))
     report.row("torch_mscc", f"{_library.version()}, torch {torch.__version__}")
     report.row("system", f"{platform.system()} {platform.release()}, {platform.machine()}")
     if isinstance(job.device, Gpu):
@@ -32,6 +34,12 @@ def describe_software(job: Job, report: Report) -> None:
         if value := os.environ.get(setting.name):
             is_free_text = setting.default == ""  # which may name a host or a folder
             report.quote(setting.name, "is set" if is_free_text else value)
+    for name in set_aside:
+        report.row(name, "is ignored here, so that every algorithm is checked")
+    known = {setting.name for setting in _library.settings()}
+    for name in sorted({*os.environ} - known):
+        if name.startswith("MSCC_"):
+            report.quote(name, "is not a setting")
 
 
 def _spell_ranks(ranks: list[int]) -> str:
@@ -67,7 +75,7 @@ class Topology:
             said += [rank["bus_id"], f"socket {socket_number}", f"{rank['nvlinks']} NVLinks"]
         report.row(f"rank {number}", ", ".join(said))
         for (link, obstacle), peers in by_link.items():
-            report.row("", f"{link} to {_spell_ranks(peers)}{obstacle and f': {obstacle}'}")
+            report.row("", f"to {_spell_ranks(peers)}: {link}{obstacle and f' ({obstacle})'}")
 
     def _shape_of(self, first: int) -> str:
         ranks = [self.ranks[peer["rank"]] for peer in self.ranks[first]["peers"]]
@@ -84,7 +92,9 @@ class Topology:
             for peer in self.ranks[first]["peers"]:
                 self._describe_rank(peer["rank"], report)
             if others:
-                report.row("alike", f"the nodes of {_spell_ranks(others)}")
+                report.row(
+                    "other nodes like this one", f"those that start at {_spell_ranks(others)}"
+                )
         for net in _library.choices("MSCC_NET") if nodes else ():
             if _library.stats()["bytes_sent"][net]:
                 report.row("between nodes", net)

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 LABEL_WIDTH = 34
+CUT_SHORT = "FAILED: the run ended here, before it was complete."
 
 
 def _unless_address(match: re.Match[str]) -> str:
@@ -27,7 +28,7 @@ def anonymous(text: str, hosts: Collection[str]) -> str:
     text = re.sub(r"(?<![\w.])[0-9A-Fa-f:.]{3,}(?:%\w+)?(?!\w)", _unless_address, text)
     for host in sorted(filter(None, hosts), key=len, reverse=True):
         text = re.sub(rf"(?<![\w-]){re.escape(host)}(?:\.[\w-]+)*(?![\w-])", "<host>", text)
-    return re.sub(r"(?<![\w/])/(?:[^\s/]+/)+", ".../", text)
+    return re.sub(r"(?<![\w/])/(?:[^\s/]+(?: [^\s/]+)*/)+", ".../", text)
 
 
 class Report:
@@ -42,7 +43,7 @@ class Report:
         if self.file:
             print(line, flush=True)
             self.lines.append(line)
-            ending = [] if is_last else ["", "FAILED: the run ended here, before it was complete."]
+            ending = [] if is_last else ["", CUT_SHORT]
             self.file.write_text("\n".join([*self.lines, *ending, ""]), encoding="utf-8")
 
     def heading(self, text: str) -> None:
@@ -62,10 +63,12 @@ class Report:
         else:
             self.row(label, otherwise)
 
-    def conclude(self) -> int:
+    def conclude(self, reservation: str = "") -> int:
         """Says the verdict, and returns the exit status."""
         failures = "; ".join(self.failures)
-        verdict = f"FAILED: {failures}." if failures else "PASSED: all values are right."
+        verdict = (
+            f"FAILED: {failures}." if failures else f"PASSED: all values are right{reservation}."
+        )
         self._say(f"\n{verdict} That took {time.monotonic() - self.began:.0f} s.", is_last=True)
         if self.file:
             print(f"The report is in {self.file}. It has no host names or addresses.", flush=True)

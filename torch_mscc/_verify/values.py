@@ -62,8 +62,10 @@ def _try(group: Group, report: Report, name: str, inputs: list[Inputs], ops: lis
             f"algorithm {name}", f"not checked: {error.split('available: ')[1].split('; use')[0]}"
         )
         return False
+    did_run = name in ("auto", *NVLS, *taken)
+    said = "right" if did_run else "not used here; the values are right"
     report.outcome(
-        f"algorithm {name}", error, f"right; ran as {', '.join(taken)}" if taken else "right"
+        f"algorithm {name}", error, f"{said}; ran as {', '.join(taken)}" if taken else said
     )
     return not error
 
