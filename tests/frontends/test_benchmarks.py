@@ -62,7 +62,7 @@ def test_the_part_for_nodes_splits_its_ranks_for_both_libraries():
 
 def test_a_failure_costs_a_peer_its_sweep_and_leaves_the_rest():
     job = cases.Job("mps", 2, cases.UNDER_MPS)
-    index = next(i for i, task in enumerate(job.tasks) if task.op == "all_gather") + 1
+    index = next(i for i, task in enumerate(job.tasks) if task.part == "collectives") + 1
     rest = cases.remainder(job, index, "torch symmetric").tasks
     assert len(rest) == len(job.tasks) - index
     assert {task.op for task in rest if "torch symmetric" in task.peers} == {"reduce_scatter"}

@@ -199,7 +199,7 @@ tensor = torch.ones(2**22, device="cuda")
 for _ in range(5):
     dist.all_reduce(tensor)
     time.sleep(0.05)
-print(tensor.unique().item(), torch_mscc.stats()["calls"]["cuda"]["staged"], "staged")
+print(f"{tensor.unique().item()} {torch_mscc.stats()['calls']['cuda']['staged']} staged")
 dist.destroy_process_group()
 """
 
