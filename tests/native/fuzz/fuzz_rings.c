@@ -49,7 +49,8 @@ static void on_host(input *from, const mscc_transfer transfers[]) {
 
 static void as_on_gpu(input *from, const mscc_transfer *transfer) {
     mscc_status_block status_block = {.abort = 1};
-    mscc_batch_call batch = {.teams = 1, .most_rings = 8, .channels = 1};
+    mscc_gpu_rings not_ready = {0};
+    mscc_batch_call batch = {.teams = 1, .most_rings = 8, .channels = 1, .gpu_rings = &not_ready};
     batch.channel[0].status_block = &status_block;
     batch.channel[0].capacity = 4 * MSCC_RING_UNIT;
     batch.channel[0].ring_shift = 3;

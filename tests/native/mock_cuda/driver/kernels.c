@@ -166,7 +166,7 @@ static void *run_block(void *argument) {
 
 static void run_kernel(void *argument) {
     kernel *self = argument;
-    pthread_t threads[MOST_BLOCKS];
+    pthread_t threads[MOST_BLOCKS] = {0};
     running[self->gpu]++;
     for (uint32_t i = 1; i < self->blocks; i++)
         REQUIRE(pthread_create(&threads[i], NULL, run_block, self) == 0);
