@@ -50,7 +50,9 @@ const mscc_select_context *mscc_cuda_context(const mscc_comm *comm) {
     return NULL;
 }
 
-void mscc_cuda_say_links(const mscc_comm *comm, mscc_text *text) {}
+const mscc_links *mscc_cuda_describe_gpu(const mscc_comm *comm, mscc_text *text) {
+    return NULL;
+}
 
 mscc_status mscc_comm_prepare(mscc_comm *comm, int device) {
     return refuse();

@@ -52,8 +52,20 @@ mscc_status mscc_net_path(const char *net, char *text, size_t capacity) {
     return MSCC_OK;
 }
 
-mscc_status mscc_comm_describe(mscc_comm *comm, int device, char *buffer, size_t capacity) {
+static mscc_status context_of(mscc_comm *comm, int device, const mscc_select_context **context) {
     MSCC_TRY(device == MSCC_CPU ? mscc_comm_check(comm) : mscc_comm_prepare(comm, device));
+    *context = device == MSCC_CPU ? mscc_host_context(comm) : mscc_cuda_context(comm);
+    return MSCC_OK;
+}
+
+static mscc_status check_whole(const mscc_text *text) {
+    if (text->length < text->capacity) return MSCC_OK;
+    return mscc_fail(MSCC_ERR_ARGUMENT, "the description takes %zu bytes", text->length + 1);
+}
+
+mscc_status mscc_comm_describe(mscc_comm *comm, int device, char *buffer, size_t capacity) {
+    const mscc_select_context *context = NULL;
+    MSCC_TRY(context_of(comm, device, &context));
     if (!buffer) return mscc_fail(MSCC_ERR_ARGUMENT, "text is NULL");
     uint32_t blocks = 1;
     const mscc_hardware hardware =
@@ -68,14 +80,7 @@ mscc_status mscc_comm_describe(mscc_comm *comm, int device, char *buffer, size_t
     for (int node = 0; node < sizes.nodes; node++)
         mscc_say(&text, "%s%d", node == 0 ? "" : ", ", sizes.of[node]);
     mscc_say(&text, "]}");
-    if (text.length < capacity) return MSCC_OK;
-    return mscc_fail(MSCC_ERR_ARGUMENT, "the description takes %zu bytes", text.length + 1);
-}
-
-static mscc_status context_of(mscc_comm *comm, int device, const mscc_select_context **context) {
-    MSCC_TRY(device == MSCC_CPU ? mscc_comm_check(comm) : mscc_comm_prepare(comm, device));
-    *context = device == MSCC_CPU ? mscc_host_context(comm) : mscc_cuda_context(comm);
-    return MSCC_OK;
+    return check_whole(&text);
 }
 
 mscc_status mscc_comm_describe_links(mscc_comm *comm, int device, char *buffer, size_t capacity) {
@@ -84,21 +89,18 @@ mscc_status mscc_comm_describe_links(mscc_comm *comm, int device, char *buffer, 
     if (!buffer) return mscc_fail(MSCC_ERR_ARGUMENT, "text is NULL");
     mscc_text text = {.capacity = capacity};
     text.at = buffer;
-    const char *fabric = mscc_fabric_name(context->topology.fabric);
-    mscc_say(&text, "{\"fabric\": \"%s\", ", fabric);
-    if (device == MSCC_CPU) {
-        for (int peer = 0; peer < comm->local_size; peer++) {
-            mscc_say(&text,
-                     "%s{\"rank\": %d, \"link\": \"%s\", \"obstacle\": \"\", \"fault\": false}",
-                     peer == 0 ? "\"peers\": [" : ", ", comm->local_to_rank[peer], fabric);
-        }
-        mscc_say(&text, "]");
-    } else {
-        mscc_cuda_say_links(comm, &text);
+    mscc_say(&text, "{\"fabric\": \"%s\", ", mscc_fabric_name(context->topology.fabric));
+    const mscc_links *links = device == MSCC_CPU ? NULL : mscc_cuda_describe_gpu(comm, &text);
+    for (int peer = 0; peer < comm->local_size; peer++) {
+        const int rank = comm->local_rank;
+        const mscc_obstacle obstacle = links ? links->obstacle[rank][peer] : MSCC_NO_OBSTACLE;
+        mscc_say(&text, "%s{\"rank\": %d, \"link\": \"%s\", \"obstacle\": \"%s\", \"fault\": %s}",
+                 peer == 0 ? "\"peers\": [" : ", ", comm->local_to_rank[peer],
+                 mscc_fabric_name(links ? mscc_fabric_between(links, rank, peer) : MSCC_CPU_CACHES),
+                 mscc_obstacle_text(obstacle), obstacle == MSCC_DATA_LOST ? "true" : "false");
     }
-    mscc_say(&text, "}");
-    if (text.length < capacity) return MSCC_OK;
-    return mscc_fail(MSCC_ERR_ARGUMENT, "the description takes %zu bytes", text.length + 1);
+    mscc_say(&text, "]}");
+    return check_whole(&text);
 }
 
 mscc_status mscc_comm_predict(mscc_comm *comm, int device, mscc_collective collective, size_t count,
@@ -115,8 +117,7 @@ mscc_status mscc_comm_predict(mscc_comm *comm, int device, mscc_collective colle
         return mscc_fail(MSCC_ERR_UNSUPPORTED, "the cost model is for the ranks of one node");
     const uint64_t bytes = count * mscc_dtype_of(dtype)->size;
     const mscc_algo_choice choice = mscc_select(context, operation, bytes);
-    const bool through_switch = context->may_choose_switch && operation == MSCC_OP_ALL_REDUCE &&
-                                mscc_is_plain_float(dtype) && mscc_switch_is_faster(context, bytes);
+    const bool through_switch = mscc_selects_switch(context, operation, dtype, bytes);
     *algorithm =
         through_switch ? mscc_algo_suffix(MSCC_ALGO_NVLS_COPY) : mscc_algos[choice.algo].name;
     *microseconds =

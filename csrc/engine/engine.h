@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "comm/comm.h"
 #include "comm/overlaps.h"
+#include "select/links.h"
 #include "tuning/tuning.h"
 
 /* Draining returns whether the engine was idle by `deadline`. Draining and destroying accept a
@@ -60,11 +61,11 @@ static inline uint32_t mscc_pending_transfers(mscc_comm *comm, int peer) {
 /* For an engine that has been set up: its hardware, and the most blocks of a kernel. */
 mscc_hardware mscc_cuda_hardware(const mscc_comm *comm, uint32_t *blocks);
 
-/* These three are for an engine that has been set up, too. The last says the members of
- * mscc_comm_describe_links's object that follow "fabric". */
+/* These three are for an engine that has been set up, too. The last says what
+ * mscc_comm_describe_links has about the GPU itself, and returns its links. */
 const mscc_select_context *mscc_host_context(const mscc_comm *comm);
 const mscc_select_context *mscc_cuda_context(const mscc_comm *comm);
-void mscc_cuda_say_links(const mscc_comm *comm, mscc_text *text);
+const mscc_links *mscc_cuda_describe_gpu(const mscc_comm *comm, mscc_text *text);
 
 /* Frees what destroyed communicators had to leave behind, unless a pending call is in the way. */
 void mscc_cuda_settle(void);

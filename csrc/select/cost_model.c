@@ -69,13 +69,15 @@ bool mscc_starts_early(const mscc_topology *topology, mscc_algo_choice choice, d
 }
 
 /* A SIMPLE call that writes over a link also waits for that. Starting early saves a GPU a trip, and
- * the host half of them, except in RSAG, which fetches two tiles. */
+ * the host half of them, except in RSAG, which fetches two tiles. On host memory the step in which
+ * RSAG collects takes a trip of its own. */
 static double trips_of(const mscc_topology *topology, mscc_algo_choice choice, double bytes) {
     const double trips = mscc_algos[choice.algo].trips;
     const bool rsag = choice.pattern == MSCC_RSAG;
     if (mscc_is_ll(choice)) return trips;
     if (topology->fabric == MSCC_CPU_CACHES) return rsag ? trips : trips / 2;
     if (mscc_starts_early(topology, choice, bytes)) return trips - 1;
+    if (rsag && mscc_is_all_via_host(topology)) return trips + 1.5;
     const bool only_reads = !rsag && mscc_algos[choice.algo].traits & MSCC_READS_PEERS &&
                             topology->fabric != MSCC_HOST_MEMORY;
     return only_reads ? trips : trips + 0.5;
@@ -101,6 +103,8 @@ static double crossing_of(const mscc_topology *topology, mscc_operation operatio
         crossing += bytes / 2 / (choice.pattern == MSCC_RSAG ? world : 1);
     if (mscc_is_all_via_host(topology) && operation == MSCC_OP_BROADCAST && !mscc_is_ll(choice))
         crossing = bytes; /* the root writes it once */
+    if (mscc_is_all_via_host(topology) && choice.pattern == MSCC_REDUCE && !mscc_is_ll(choice))
+        crossing *= 1.25; /* its writes and reads take turns: see mscc_copy_both_ways */
     if (topology->near_peers != 0) crossing *= 1 - (double)topology->near_peers / (world - 1);
     crossing *= MSCC_MAX_OF(topology->ranks_per_gpu, 1);
     return topology->two_sockets ? MSCC_MAX_OF(crossing, traffic.across) : crossing;

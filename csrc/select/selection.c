@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/dtypes.h"
 #include "base/system.h"
 
 static mscc_pattern plain_pattern(mscc_operation operation) {
@@ -109,6 +110,12 @@ bool mscc_switch_is_faster(const mscc_select_context *context, uint64_t bytes) {
     const mscc_algo_choice choice = mscc_select(context, MSCC_OP_ALL_REDUCE, bytes);
     return mscc_model_switch_nanoseconds(&context->topology, (double)bytes) <
            mscc_time_of(context, MSCC_OP_ALL_REDUCE, choice, bytes);
+}
+
+bool mscc_selects_switch(const mscc_select_context *context, mscc_operation operation,
+                         mscc_dtype dtype, uint64_t bytes) {
+    return context->may_choose_switch && operation == MSCC_OP_ALL_REDUCE &&
+           mscc_is_plain_float(dtype) && mscc_switch_is_faster(context, bytes);
 }
 
 /* Both times are linear in the size up to an LL slot's capacity, so they cross once. */

@@ -19,6 +19,10 @@ uint64_t mscc_uneven_packet_limit(const mscc_select_context *context, mscc_opera
 /* Whether NVLS would beat the algorithm that an all-reduce gets otherwise. */
 bool mscc_switch_is_faster(const mscc_select_context *context, uint64_t bytes);
 
+/* Whether a sum for which no algorithm has been asked goes through the switch. */
+bool mscc_selects_switch(const mscc_select_context *context, mscc_operation operation,
+                         mscc_dtype dtype, uint64_t bytes);
+
 /* How many slices RSAG cuts a block into. A broadcast's root has none: it has all to serve. */
 uint64_t mscc_slice_owners(const mscc_select_context *context, mscc_operation operation,
                            mscc_algo algo);

@@ -15,17 +15,10 @@ const mscc_select_context *mscc_cuda_context(const mscc_comm *comm) {
     return &engine->context;
 }
 
-void mscc_cuda_say_links(const mscc_comm *comm, mscc_text *text) {
+const mscc_links *mscc_cuda_describe_gpu(const mscc_comm *comm, mscc_text *text) {
     const mscc_cuda_engine *engine = comm->cuda;
     const mscc_gpu *gpu = engine->module->gpu;
-    mscc_say(text, "\"bus_id\": \"%s\", \"socket\": %d, \"nvlinks\": %u, \"peers\": [", gpu->bus_id,
+    mscc_say(text, "\"bus_id\": \"%s\", \"socket\": %d, \"nvlinks\": %u, ", gpu->bus_id,
              gpu->pci.socket, mscc_gpu_place_of(gpu).nvlinks);
-    for (int peer = 0; peer < comm->local_size; peer++) {
-        const mscc_obstacle obstacle = engine->links.obstacle[comm->local_rank][peer];
-        mscc_say(text, "%s{\"rank\": %d, \"link\": \"%s\", \"obstacle\": \"%s\", \"fault\": %s}",
-                 peer == 0 ? "" : ", ", comm->local_to_rank[peer],
-                 mscc_fabric_name(mscc_fabric_between(&engine->links, comm->local_rank, peer)),
-                 mscc_obstacle_text(obstacle), obstacle == MSCC_DATA_LOST ? "true" : "false");
-    }
-    mscc_say(text, "]");
+    return &engine->links;
 }

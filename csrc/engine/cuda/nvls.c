@@ -53,11 +53,10 @@ mscc_status mscc_switch_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const 
 }
 
 bool mscc_switch_is_chosen(const mscc_cuda_engine *engine, const mscc_request *request) {
-    return engine->context.may_choose_switch && request->operation == MSCC_OP_ALL_REDUCE &&
-           request->algo == MSCC_ALGO_AUTO && request->blocks == 0 &&
-           request->reduction == MSCC_SUM && mscc_is_plain_float(request->dtype) &&
-           mscc_switch_is_faster(&engine->context,
-                                 request->count * mscc_dtype_of(request->dtype)->size);
+    return request->algo == MSCC_ALGO_AUTO && request->blocks == 0 &&
+           request->reduction == MSCC_SUM &&
+           mscc_selects_switch(&engine->context, request->operation, request->dtype,
+                               request->count * mscc_dtype_of(request->dtype)->size);
 }
 
 mscc_status mscc_switch_prepare(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
