@@ -23,10 +23,19 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).resolve().parent
 INCLUDES = [f"-I{ROOT / folder}" for folder in (".", "csrc", "csrc/include", "kernels")]
 # No fused multiply-add in either compiler: a sum must have the same bits on CPU and GPU.
-C_FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-pthread", "-ffp-contract=off", *INCLUDES]
+C_FLAGS = [
+    "-std=c11",
+    "-D_GNU_SOURCE",
+    "-pthread",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    *INCLUDES,
+]
 C_WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes"]
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", *INCLUDES]
 ARCHITECTURES = (80, 90, 100, 120)
+HOST_HEADERS = ("csrc/include/mscc.h", "csrc/include/mscc_channels.h")
+DEVICE_HEADER, OUR_NAME = "csrc/include/mscc_device.h", r"\b(?:mscc|MSCC)_\w+"
 
 
 def files(*patterns: str) -> list[Path]:
@@ -145,19 +154,40 @@ def install(source: Path, folder: Path) -> None:
     shutil.copy(source, folder)
 
 
+def private_names(private: list[str]) -> set[str]:
+    """Those in the texts of private headers that neither users nor the linker need."""
+
+    def names_in(*texts: str) -> set[str]:
+        return set(re.findall(OUR_NAME, re.sub(r"/\*.*?\*/", "", "".join(texts), flags=re.S)))
+
+    host_headers = (path.read_text() for path in files(*HOST_HEADERS))
+    listed = re.findall(r"Also public:(.*?)\*/", (ROOT / DEVICE_HEADER).read_text(), re.S)
+    exported = re.findall(r"MSCC_API \w+ (\w+)", "".join(private))
+    return names_in(*private) - names_in(*host_headers, *listed) - {*exported}
+
+
 def install_headers(folder: Path) -> None:
-    """Those of csrc/include, and under mscc/ the private ones that they include."""
-    include = re.compile(r'#include "(kernels/.+)"')
-    pending = {Path(path.name): path for path in files("csrc/include/*.h")}
-    done: set[Path] = set()
+    """Those of csrc/include, and under mscc/ the private ones that they include. Private names get
+    a prefix, so that users' kernels neither come to rely on them nor collide with them."""
+    include = re.compile(r'#include "((?:kernels|base)/.+)"')
+    public = {Path(path.name): path.read_text() for path in files("csrc/include/*.h")}
+    private: dict[Path, str] = {}
+    pending = include.findall("".join(public.values()))
     while pending:
-        name, source = pending.popitem()
-        done.add(name)
-        text = source.read_text()
-        needed = {Path("mscc", path): ROOT / path for path in include.findall(text)}
-        pending |= {name: path for name, path in needed.items() if name not in done}
+        if (name := Path("mscc", path := pending.pop())) not in private:
+            private[name] = (ROOT / ("csrc" if path.startswith("base") else ".") / path).read_text()
+            pending += include.findall(private[name])
+    hidden = private_names([*private.values()])
+
+    def hide(found: re.Match[str]) -> str:
+        name = found[0]
+        infix = "detail_" if name.startswith("mscc") else "DETAIL_"
+        return name[:5] + infix + name[5:] if name in hidden else name
+
+    shutil.rmtree(folder, ignore_errors=True)
+    for name, text in (public | private).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(include.sub(r'#include "mscc/\1"', text))
+        (folder / name).write_text(re.sub(OUR_NAME, hide, include.sub(r'#include "mscc/\1"', text)))
 
 
 def describe_library(folder: Path) -> None:

@@ -47,6 +47,7 @@ __all__ = [
     "connect_nvls_collective",
     "dump",
     "ext",
+    "ops",
     "plans",
     "set_algorithm_selector",
     "stats",
@@ -57,12 +58,12 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
-    from torch_mscc import ext, plans, utils
+    from torch_mscc import ext, ops, plans, utils
     from torch_mscc._channels import *  # noqa: F403
 else:
     # Every `import torch` comes here, and should not pay for the rest.
     def __getattr__(name: str) -> object:
-        if name in ("ext", "plans", "utils"):
+        if name in ("ext", "ops", "plans", "utils"):
             return _importlib.import_module(f"torch_mscc.{name}")
         if name in __all__:
             globals()[name] = getattr(_importlib.import_module("torch_mscc._channels"), name)

@@ -92,6 +92,17 @@ class LaunchOptions(Growable):
     )
 
 
+class CollectiveKernel(Growable):
+    _fields_ = (
+        ("dtype", c_int),
+        ("input", pointer),
+        *((name, c_size_t) for name in ("count", "row_count")),
+        ("name", c_char_p),
+        *((name, pointer) for name in ("kernel", "arguments")),
+        *((name, c_uint32) for name in ("argument_count", "shared_bytes")),
+    )
+
+
 class Transfer(ctypes.Structure):
     _fields_ = (
         ("data", pointer),
@@ -108,8 +119,8 @@ class Setting(ctypes.Structure):
 CounterVisitor = ctypes.CFUNCTYPE(None, pointer, c_char_p, c_uint64)
 
 # To Python a handle is only so many bytes.
-SemaphoreHandle, MemoryChannel = c_uint64 * 3, c_uint64 * 9
-PortChannel, SwitchChannel = c_uint64 * 7, c_uint64 * 3
+SemaphoreHandle, MemoryChannel = c_uint64 * 4, c_uint64 * 10
+PortChannel, SwitchChannel = c_uint64 * 8, c_uint64 * 3
 
 # A prototype has a letter for each parameter.
 LETTERS = {"p": pointer, "i": c_int, "u": c_uint32, "l": c_int64, "z": c_size_t}

@@ -20,11 +20,12 @@ from torch_mscc._groups import NAME, wrap_function
 _native: ModuleType | None = None
 
 
-def backends_of(group: dist.ProcessGroup) -> list[Any]:
+def backends_of(group: dist.ProcessGroup, device_type: str | None = None) -> list[Any]:
     """Those of ours, also behind the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
     if _native is None or not isinstance(group, dist.ProcessGroup):
         return []
-    found = (group._get_backend(device) for device in group._device_types)
+    devices = (device for device in group._device_types if device_type in (None, device.type))
+    found = (group._get_backend(device) for device in devices)
     unwrapped = dict.fromkeys(getattr(one, "wrapped_pg", one) for one in found)
     return [one for one in unwrapped if isinstance(one, _native.Backend)]
 

@@ -1,6 +1,7 @@
 /* The collectives of mscc.h: each checks its arguments, and says what goes to and from whom. */
 #include <stdlib.h>
 
+#include "api/calls.h"
 #include "base/dtypes.h"
 #include "comm/arguments.h"
 #include "comm/overlaps.h"
@@ -23,13 +24,18 @@ static void discard(draft *call) {
 /* NOLINTBEGIN(clang-analyzer-unix.Malloc): the analyser does not see the clean-up */
 #define DRAFT(name) __attribute__((cleanup(discard))) draft name
 
+mscc_status mscc_begin_call(mscc_comm *comm, const mscc_call_options *given,
+                            mscc_call_options *options) {
+    MSCC_TRY(mscc_comm_check(comm));
+    if (comm->selector.running != 0) MSCC_TRY(mscc_check_not_in_algorithm(comm));
+    return mscc_read_call_options(given, options);
+}
+
 static mscc_status begin(draft *call, mscc_comm *comm, const mscc_call_options *options,
                          mscc_operation operation, mscc_dtype dtype, mscc_reduction reduction,
                          int root) {
     call->request.all_ranges = NULL;
-    MSCC_TRY(mscc_comm_check(comm));
-    if (comm->selector.running != 0) MSCC_TRY(mscc_check_not_in_algorithm(comm));
-    MSCC_TRY(mscc_read_call_options(options, &call->options));
+    MSCC_TRY(mscc_begin_call(comm, options, &call->options));
     MSCC_TRY(mscc_check_dtype(dtype));
     MSCC_TRY(mscc_check_reduction(dtype, reduction));
     MSCC_TRY(mscc_check_rank(comm, root, "root"));
@@ -46,12 +52,16 @@ static mscc_status begin(draft *call, mscc_comm *comm, const mscc_call_options *
     if (reduction == MSCC_PREMUL_SUM && !request->factor_at)
         MSCC_TRY(mscc_check_factor(&call->options, dtype, &request->factor));
     request->part_of = NULL;
+    request->spares_output = operation == MSCC_OP_BROADCAST && root == comm->rank;
     request->is_chosen = request->is_flat = false;
     request->algo = MSCC_ALGO_AUTO;
     request->blocks = 0;
     request->schedule = NULL;
     request->run = NULL;
     request->function = NULL;
+    request->steps = NULL;
+    request->payload_bytes = 0;
+    request->fused = (mscc_signature){0};
     if (comm->internode) {
         request->all_ranges = calloc(2 * (size_t)comm->size, sizeof(mscc_range));
         if (!request->all_ranges)
@@ -110,8 +120,11 @@ static mscc_status put_each(draft *call, mscc_range ranges[], blocks given, cons
     return MSCC_OK;
 }
 
-static mscc_status enqueue(mscc_comm *comm, const mscc_request *request,
-                           const mscc_call_options *options) {
+mscc_status mscc_enqueue(mscc_comm *comm, const mscc_request *request,
+                         const mscc_call_options *options) {
+    if (options->check_only) return MSCC_OK;
+    if (MSCC_RARELY(comm->timeouts.has_ephemeral) && !request->function)
+        mscc_use_ephemeral_timeout(comm, false);
     return options->engine == MSCC_CUDA ? mscc_cuda_engine_submit(comm, request, options)
                                         : mscc_host_engine_submit(comm, request, options);
 }
@@ -120,11 +133,8 @@ static mscc_status submit(draft *call, size_t count) {
     if (call->options.algorithm)
         return mscc_fail(MSCC_ERR_ARGUMENT, "only an mscc_collective can be given an algorithm");
     MSCC_TRY(mscc_check_overlaps(&call->request, call->comm->rank, call->comm->size));
-    if (call->options.check_only) return MSCC_OK;
     call->request.count = call->request.uneven ? 0 : count;
-    if (MSCC_RARELY(call->comm->timeouts.has_ephemeral))
-        mscc_use_ephemeral_timeout(call->comm, false);
-    return enqueue(call->comm, &call->request, &call->options);
+    return mscc_enqueue(call->comm, &call->request, &call->options);
 }
 
 /* For the functions whose algorithm can be chosen. */
@@ -170,12 +180,9 @@ mscc_status mscc_barrier(mscc_comm *comm, const mscc_call_options *options) {
 mscc_status mscc_run_in_turn(mscc_comm *comm, mscc_status (*function)(void *context), void *context,
                              const mscc_call_options *given) {
     mscc_call_options options;
-    MSCC_TRY(mscc_comm_check(comm));
-    MSCC_TRY(mscc_check_not_in_algorithm(comm));
-    MSCC_TRY(mscc_read_call_options(given, &options));
+    MSCC_TRY(mscc_begin_call(comm, given, &options));
     if (!function) return mscc_fail(MSCC_ERR_ARGUMENT, "function is NULL");
-    if (options.check_only) return MSCC_OK;
-    return enqueue(comm, &(mscc_request){.function = function, .context = context}, &options);
+    return mscc_enqueue(comm, &(mscc_request){.function = function, .context = context}, &options);
 }
 
 mscc_status mscc_all_reduce(mscc_comm *comm, const void *input, void *output, size_t count,
@@ -323,5 +330,28 @@ mscc_status mscc_all_to_all_blocks(mscc_comm *comm, const mscc_block *inputs,
                                    const mscc_block *outputs, mscc_dtype dtype,
                                    const mscc_call_options *options) {
     return all_to_all(comm, listed(inputs), listed(outputs), dtype, options);
+}
+
+/* Broadcasts are an uneven all-gather, and reduces an uneven reduce-scatter. */
+mscc_status mscc_merge_roots(mscc_comm *comm, const mscc_grouped_call *calls, size_t count,
+                             const mscc_call_options *options) {
+    const bool gathers = calls->collective == MSCC_BROADCAST;
+    DRAFT(call);
+    MSCC_TRY(begin(&call, comm, options, gathers ? MSCC_OP_ALL_GATHER : MSCC_OP_REDUCE_SCATTER,
+                   calls->dtype, calls->reduction, 0));
+    for (const mscc_grouped_call *one = calls; one < calls + count; one++) {
+        const mscc_block input = block_of(one->input, one->count),
+                         output = block_of(one->output, one->count);
+        MSCC_TRY(put(&call, gathers ? call.recv : call.send, one->root, gathers ? output : input,
+                     "a buffer"));
+        if (one->root != comm->rank) continue;
+        call.request.spares_output = gathers;
+        MSCC_TRY(put(&call, gathers ? call.send : call.recv, EVERY_RANK, gathers ? input : output,
+                     "a buffer"));
+    }
+    const mscc_range *by_root = gathers ? call.recv : call.send;
+    for (int root = 0; root < comm->size; root++)
+        call.request.uneven |= by_root[root].bytes != by_root[0].bytes;
+    return submit(&call, calls->count);
 }
 /* NOLINTEND(clang-analyzer-unix.Malloc) */

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "api/calls.h"
 #include "base/dtypes.h"
 #include "comm/arguments.h"
 #include "engine/engine.h"
@@ -52,7 +53,7 @@ mscc_status mscc_net_path(const char *net, char *text, size_t capacity) {
     return MSCC_OK;
 }
 
-static mscc_status context_of(mscc_comm *comm, int device, const mscc_select_context **context) {
+mscc_status mscc_context_of(mscc_comm *comm, int device, const mscc_select_context **context) {
     MSCC_TRY(device == MSCC_CPU ? mscc_comm_check(comm) : mscc_comm_prepare(comm, device));
     *context = device == MSCC_CPU ? mscc_host_context(comm) : mscc_cuda_context(comm);
     return MSCC_OK;
@@ -65,7 +66,7 @@ static mscc_status check_whole(const mscc_text *text) {
 
 mscc_status mscc_comm_describe(mscc_comm *comm, int device, char *buffer, size_t capacity) {
     const mscc_select_context *context = NULL;
-    MSCC_TRY(context_of(comm, device, &context));
+    MSCC_TRY(mscc_context_of(comm, device, &context));
     if (!buffer) return mscc_fail(MSCC_ERR_ARGUMENT, "text is NULL");
     uint32_t blocks = 1;
     const mscc_hardware hardware =
@@ -85,7 +86,7 @@ mscc_status mscc_comm_describe(mscc_comm *comm, int device, char *buffer, size_t
 
 mscc_status mscc_comm_describe_links(mscc_comm *comm, int device, char *buffer, size_t capacity) {
     const mscc_select_context *context = NULL;
-    MSCC_TRY(context_of(comm, device, &context));
+    MSCC_TRY(mscc_context_of(comm, device, &context));
     if (!buffer) return mscc_fail(MSCC_ERR_ARGUMENT, "text is NULL");
     mscc_text text = {.capacity = capacity};
     text.at = buffer;
@@ -112,7 +113,7 @@ mscc_status mscc_comm_predict(mscc_comm *comm, int device, mscc_collective colle
     if (collective < MSCC_ALL_REDUCE || collective > MSCC_ALL_GATHER || count > MSCC_LARGEST_COUNT)
         return mscc_fail(MSCC_ERR_ARGUMENT, "collective or count is out of range");
     MSCC_TRY(mscc_check_dtype(dtype));
-    MSCC_TRY(context_of(comm, device, &context));
+    MSCC_TRY(mscc_context_of(comm, device, &context));
     if (comm->internode)
         return mscc_fail(MSCC_ERR_UNSUPPORTED, "the cost model is for the ranks of one node");
     const uint64_t bytes = count * mscc_dtype_of(dtype)->size;

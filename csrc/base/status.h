@@ -23,3 +23,7 @@ void mscc_set_errno_error(const char *action);
 
 /* Copies a caller's growable struct into `known`, zeroing the fields that the caller's lacks. */
 mscc_status mscc_read_struct(void *known, size_t known_size, const void *given, const char *name);
+
+static inline mscc_status mscc_fail_null(const char *names) {
+    return mscc_fail(MSCC_ERR_ARGUMENT, "%s is NULL", names);
+}

@@ -158,7 +158,7 @@ void Backend::noteUse(c10::Device device, bool collective) {
     if (collective) hasGpuCollectives_.store(true, std::memory_order_relaxed);
 }
 
-WorkPtr Backend::submit(Operation operation) {
+WorkPtr Backend::start(Operation operation) {
     const c10::Device device = operation.tensors.device();
     if (bound_device_id_) {
         operation.require(mayUse(device), "the tensor is on device ", device,
@@ -169,7 +169,13 @@ WorkPtr Backend::submit(Operation operation) {
     WorkPtr work = at::hasCallbacks() ? runProfiled(std::move(operation), sequence)
                                       : std::move(operation).run(handle_, sequence);
     noteUse(device, collective);
-    if (work && collective) addToBracket(work);
+    return work;
+}
+
+WorkPtr Backend::submit(Operation operation) {
+    launchPutOff();
+    WorkPtr work = start(std::move(operation));
+    if (work) addToBracket(work);
     return work;
 }
 

@@ -1,6 +1,7 @@
 // The "mscc" backend. One object serves a group's CPU and CUDA tensors.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <torch/headeronly/version.h>
 
 #include <map>
@@ -98,6 +99,20 @@ class Backend : public c10d::Backend {
     WorkPtr barrier(const c10d::BarrierOptions &opts) override;
     void monitoredBarrier(const c10d::BarrierOptions &opts, bool waitAllRanks) override;
 
+    // ---- fused.cpp. These block the host or, on a GPU, go to the current stream.
+
+    void allReduceInto(const at::Tensor &output, const at::Tensor &input);
+
+    // Tensors that the call does not have are undefined. Python has checked shapes and dtypes.
+    struct NormTensors {
+        at::Tensor input, residual, weight, output, residualOutput, scale, scales;
+    };
+    void rmsNorm(const NormTensors &given, mscc_norm_sharding sharding, float eps,
+                 float weightBias);
+
+    // `kernel` has all but its input.
+    void launchCollective(const at::Tensor &input, mscc_collective_kernel kernel, int blocks);
+
     // ---- transfers.cpp: point to point, and coalescing brackets
 
     WorkPtr send(TensorList &tensors, int peer, int tag) override;
@@ -106,9 +121,9 @@ class Backend : public c10d::Backend {
     bool supportsCoalescing() const override { return true; }
     void startCoalescing() override;
     WorkPtr endCoalescing() override;
-    // For a block that an exception has ended, where torch skips endCoalescing. What it put off
-    // starts only if somebody waits for it.
-    void abandonCoalescing() { takeBracket(); }
+    // For a block that an exception has ended, where torch skips endCoalescing. Its transfers
+    // start only if somebody waits for them.
+    void abandonCoalescing();
 
   private:
     struct Transfer {
@@ -123,9 +138,16 @@ class Backend : public c10d::Backend {
     void noteUse(c10::Device device, bool collective);
     bool allreduceAtOnce(const at::Tensor &tensor, const c10d::AllreduceOptions &opts);
     WorkPtr submit(Operation operation);
+    WorkPtr start(Operation operation);  // submit, with no regard to brackets
     WorkPtr runProfiled(Operation operation, uint64_t sequence);
     WorkPtr transfer(const TensorList &tensors, mscc_direction direction, int peer, int tag);
     WorkPtr startTransfers(const std::vector<Transfer> &transfers);
+    // In a bracket, adds a collective on `tensor` to those that it will launch together, and gives
+    // the call's result.
+    std::optional<WorkPtr> putOff(const Operation &call, const at::Tensor &tensor,
+                                  c10::function_ref<mscc_grouped_call(Tensors &)> describe);
+    void launchPutOff();  // this thread's collectives
+    void launchCollectives(Bracket &bracket);
     void launch(Bracket &bracket);
     void addToBracket(const WorkPtr &work);
 
@@ -145,6 +167,7 @@ class Backend : public c10d::Backend {
 
     std::mutex bracketsMutex_;
     std::map<std::thread::id, OpenBracket> brackets_;
+    std::atomic<size_t> openBrackets_{0};
 
     // Up to 2.13 torch asks for each split once for each device, and keeps one of the children.
     c10::intrusive_ptr<c10d::Store> splitStore_;

@@ -85,15 +85,22 @@ void addCall(Operation &op, Call call, const Arguments &...arguments) {
     });
 }
 
+mscc_grouped_call inPlace(mscc_collective collective, Buffer both, mscc_reduction how,
+                          int root = 0) {
+    return {collective, both.block.data, both.block.data, both.block.count, both.dtype, how, root};
+}
+
 void addAllReduce(Operation &op, Buffer both, mscc_reduction how) {
     addCall(op, mscc_all_reduce, both.block.data, both.block.data, both.block.count, both.dtype,
             how);
 }
 
-void addAllGather(Operation &op, const at::Tensor &output, const at::Tensor &input, int world) {
+mscc_grouped_call allGatherOf(Operation &op, const at::Tensor &output, const at::Tensor &input,
+                              int world) {
     requireParts(op, output, "output", input, "input", world);
     const Buffer from = op.tensors.input(input, "input"), to = op.tensors.output(output, "output");
-    addCall(op, mscc_all_gather, from.block.data, to.block.data, from.block.count, from.dtype);
+    return {
+        MSCC_ALL_GATHER, from.block.data, to.block.data, from.block.count, from.dtype, MSCC_SUM, 0};
 }
 
 void addAllGather(Operation &op, const TensorList &outputs, const at::Tensor &input, int world) {
@@ -102,11 +109,11 @@ void addAllGather(Operation &op, const TensorList &outputs, const at::Tensor &in
     addCall(op, mscc_all_gather_blocks, from.block, to, from.dtype);
 }
 
-void addReduceScatter(Operation &op, const at::Tensor &output, const at::Tensor &input,
-                      mscc_reduction how, int world) {
+mscc_grouped_call reduceScatterOf(Operation &op, const at::Tensor &output, const at::Tensor &input,
+                                  mscc_reduction how, int world) {
     requireParts(op, input, "input", output, "output", world);
     const Buffer from = op.tensors.input(input, "input"), to = op.tensors.output(output, "output");
-    addCall(op, mscc_reduce_scatter, from.block.data, to.block.data, to.block.count, to.dtype, how);
+    return {MSCC_REDUCE_SCATTER, from.block.data, to.block.data, to.block.count, to.dtype, how, 0};
 }
 
 void addAllToAll(Operation &op, const Blocks &to, const Blocks &from, mscc_dtype dtype) {
@@ -189,12 +196,20 @@ WorkPtr Backend::broadcast(TensorList &tensors, const c10d::BroadcastOptions &op
     Operation op("broadcast", c10d::OpType::BROADCAST, opts);
     const int root = rootOf(op, opts.rootRank, size_);
     const at::Tensor &tensor = only(op, tensors, "tensors");
-    const bool onlyRead = rank_ == root && !tensor.is_contiguous();  // it may be an expanded view
-    const Side side = onlyRead        ? &Tensors::input
-                      : rank_ == root ? &Tensors::update
-                                      : &Tensors::output;
-    const Buffer both = (op.tensors.*side)(tensor, "tensor");
-    if (onlyRead) op.tensors.mirror(tensor, {});
+    const auto bufferIn = [&](Tensors &owner, Side forRoot, Side forOthers) {
+        if (rank_ != root || tensor.is_contiguous())
+            return (owner.*(rank_ == root ? forRoot : forOthers))(tensor, "tensor");
+        const Buffer copy = owner.input(tensor, "tensor");  // it may be an expanded view
+        owner.mirror(tensor, {});
+        return copy;
+    };
+    const auto grouped = [&](Tensors &owner) {
+        return inPlace(MSCC_BROADCAST,
+                       bufferIn(owner, &Tensors::updateInTurn, &Tensors::updateInTurn), MSCC_SUM,
+                       root);
+    };
+    if (const auto work = putOff(op, tensor, grouped)) return *work;
+    const Buffer both = bufferIn(op.tensors, &Tensors::update, &Tensors::output);
     addCall(op, mscc_broadcast, both.block.data, both.block.data, both.block.count, both.dtype,
             root);
     return submit(std::move(op));
@@ -204,7 +219,7 @@ WorkPtr Backend::broadcast(TensorList &tensors, const c10d::BroadcastOptions &op
 // a small one's time. False, with nothing done, for all others.
 bool Backend::allreduceAtOnce(const at::Tensor &tensor, const c10d::AllreduceOptions &opts) {
     if (opts.asyncOp || opts.reduceOp.op_ == c10d::ReduceOp::PREMUL_SUM || at::hasCallbacks() ||
-        c10d::allow_inflight_collective_as_graph_input())
+        openBrackets_ != 0 || c10d::allow_inflight_collective_as_graph_input())
         return false;
     const std::optional<Buffer> both = outputAsItIs(tensor);
     if (!both || !mayUse(tensor.device())) return false;
@@ -244,7 +259,7 @@ WorkPtr Backend::allreduce_coalesced(TensorList &tensors,
     Operation op("all_reduce_coalesced", c10d::OpType::ALLREDUCE_COALESCED, opts);
     const mscc_reduction how = reduceAllWith(op, opts.reduceOp, tensors);
     for (const at::Tensor &tensor : tensors)
-        addAllReduce(op, op.tensors.update(tensor, "tensors"), how);
+        op.group.push_back(inPlace(MSCC_ALL_REDUCE, op.tensors.update(tensor, "tensors"), how));
     return submit(std::move(op));
 }
 
@@ -253,6 +268,11 @@ WorkPtr Backend::reduce(TensorList &tensors, const c10d::ReduceOptions &opts) {
     const int root = rootOf(op, opts.rootRank, size_);
     const at::Tensor &tensor = only(op, tensors, "tensors");
     const mscc_reduction how = op.reduceWith(opts.reduceOp, tensor);
+    const auto grouped = [&](Tensors &owner) {
+        return inPlace(MSCC_REDUCE_TO_ROOT, owner.updateInTurn(tensor, "tensor"), how, root);
+    };
+    if (const auto work = how == MSCC_PREMUL_SUM ? std::nullopt : putOff(op, tensor, grouped))
+        return *work;
     const Buffer both = op.tensors.update(tensor, "tensor");
     addCall(op, mscc_reduce, both.block.data, both.block.data, both.block.count, both.dtype, how,
             root);
@@ -282,7 +302,8 @@ WorkPtr Backend::allgather_coalesced(TensorLists &outputs, TensorList &inputs,
 WorkPtr Backend::_allgather_base(at::Tensor &output, at::Tensor &input,
                                  const c10d::AllgatherOptions &opts) {
     Operation op("all_gather_into_tensor", c10d::OpType::_ALLGATHER_BASE, opts);
-    addAllGather(op, output, input, size_);
+    const mscc_grouped_call call = allGatherOf(op, output, input, size_);
+    addCall(op, mscc_all_gather, call.input, call.output, call.count, call.dtype);
     return submit(std::move(op));
 }
 
@@ -290,7 +311,8 @@ WorkPtr Backend::allgather_into_tensor_coalesced(TensorList &outputs, TensorList
                                                  const c10d::AllgatherOptions &opts) {
     Operation op("all_gather_into_tensor_coalesced", c10d::OpType::COALESCED, opts);
     requirePairs(op, outputs, inputs);
-    for (size_t i = 0; i < inputs.size(); i++) addAllGather(op, outputs[i], inputs[i], size_);
+    for (size_t i = 0; i < inputs.size(); i++)
+        op.group.push_back(allGatherOf(op, outputs[i], inputs[i], size_));
     return submit(std::move(op));
 }
 
@@ -309,7 +331,10 @@ WorkPtr Backend::reduce_scatter(TensorList &outputs, TensorLists &inputs,
 WorkPtr Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input,
                                       const c10d::ReduceScatterOptions &opts) {
     Operation op("reduce_scatter_tensor", c10d::OpType::_REDUCE_SCATTER_BASE, opts);
-    addReduceScatter(op, output, input, op.reduceWith(opts.reduceOp, input), size_);
+    const mscc_grouped_call call =
+        reduceScatterOf(op, output, input, op.reduceWith(opts.reduceOp, input), size_);
+    addCall(op, mscc_reduce_scatter, call.input, call.output, call.count, call.dtype,
+            call.reduction);
     return submit(std::move(op));
 }
 
@@ -319,7 +344,7 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(TensorList &outputs, TensorList
     requirePairs(op, outputs, inputs);
     const mscc_reduction how = reduceAllWith(op, opts.reduceOp, inputs);
     for (size_t i = 0; i < inputs.size(); i++)
-        addReduceScatter(op, outputs[i], inputs[i], how, size_);
+        op.group.push_back(reduceScatterOf(op, outputs[i], inputs[i], how, size_));
     return submit(std::move(op));
 }
 
@@ -389,6 +414,7 @@ WorkPtr Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
 // for its current stream and for the group's, as NCCL's barrier does. Under capture the host cannot
 // wait, so the barrier is a kernel.
 WorkPtr Backend::barrier(const c10d::BarrierOptions &opts) {
+    launchPutOff();
     Operation op("barrier", c10d::OpType::BARRIER, opts);
     op.steps.emplace_back(mscc_barrier);
     int gpu = usedGpu_;

@@ -34,6 +34,24 @@ uintptr_t addressOfCommunicator(const Backend &backend) {
     return reinterpret_cast<uintptr_t>(backend.handle()->get().get());
 }
 
+using MaybeTensor = std::optional<at::Tensor>;
+
+void rmsNorm(Backend &backend, const at::Tensor &input, const MaybeTensor &residual,
+             const at::Tensor &weight, const at::Tensor &output, const at::Tensor &residualOutput,
+             const MaybeTensor &scale, const MaybeTensor &scales, int sharding, float eps,
+             float weightBias) {
+    const at::Tensor none;
+    backend.rmsNorm({input, residual.value_or(none), weight, output, residualOutput,
+                     scale.value_or(none), scales.value_or(none)},
+                    static_cast<mscc_norm_sharding>(sharding), eps, weightBias);
+}
+
+// `kernel` is the address of a struct that ctypes has made.
+void launchCollective(Backend &backend, const at::Tensor &input, uintptr_t kernel, int blocks) {
+    backend.launchCollective(input, *reinterpret_cast<const mscc_collective_kernel *>(kernel),
+                             blocks);
+}
+
 // For a communicator of users' channels.
 void watchFailures(uintptr_t comm) {
     mscc::Readers::watchAnyThread(reinterpret_cast<mscc_comm *>(comm));
@@ -118,6 +136,9 @@ PYBIND11_MODULE(_c10d, module) {
                             const py::kwargs & /*kwargs*/) {};
     py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
         .def_property_readonly("options", &Backend::options)
+        .def("_all_reduce_into", &Backend::allReduceInto, WithoutGil())
+        .def("_rms_norm", rmsNorm, WithoutGil())
+        .def("_launch_collective", launchCollective, WithoutGil())
         .def("_set_selector", setSelector)
         .def("_communicator", addressOfCommunicator)
         .def("_set_default_timeout", &Backend::setTimeout)

@@ -126,6 +126,11 @@ mscc_reduction Operation::reduceWith(const c10d::ReduceOp &op, const at::Tensor 
 
 WorkPtr Operation::run(const std::shared_ptr<Handle> &handle, uint64_t sequence) && {
     const auto comm = handle->get();
+    if (!group.empty()) {
+        steps.emplace_back([calls = std::move(group)](mscc_comm *of, const mscc_call_options *how) {
+            return mscc_group(of, calls.data(), calls.size(), how);
+        });
+    }
     const c10::Device device = tensors.device();
     mscc_call_options options = callOptions(device, timeout);
     options.factor = factor;

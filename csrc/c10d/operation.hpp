@@ -34,6 +34,7 @@ struct Operation {
     bool asynchronous;
     std::chrono::milliseconds timeout;
     std::vector<Step> steps;
+    std::vector<mscc_grouped_call> group;  // one more step, if there are any
     double factor = 0;
     const void *factorAt = nullptr;
 

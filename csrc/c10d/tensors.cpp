@@ -88,6 +88,15 @@ std::optional<Buffer> outputAsItIs(const at::Tensor &tensor) {
     return bufferOf(tensor, tensor.mutable_data_ptr());
 }
 
+bool overlap(const at::Tensor &one, const at::Tensor &other) {
+    for (const at::Tensor &tensor : {one, other}) {
+        if (!isDense(tensor) || !hasEngine(tensor) || tensor.numel() == 0 || !fitsStorage(tensor))
+            return false;
+    }
+    return startOf(one) < startOf(other) + spanOf(other) &&
+           startOf(other) < startOf(one) + spanOf(one);
+}
+
 at::Tensor aliasOf(const at::Tensor &tensor, const c10::Storage &storage) {
     auto alias =
         c10::make_intrusive<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(storage),
@@ -152,10 +161,14 @@ at::Tensor Tensors::standIn(const at::Tensor &tensor, bool filled) {
     return copy;
 }
 
+bool Tensors::isUsable(const at::Tensor &tensor) const {
+    return isPlain(tensor) && !overlapsOutput(tensor) && startOf(tensor) % alignment_ == 0;
+}
+
 Buffer Tensors::input(const at::Tensor &tensor, const char *argument) {
     admit(tensor, argument);
     inputs_.push_back(tensor);
-    if (isPlain(tensor) && !overlapsOutput(tensor)) {
+    if (isUsable(tensor)) {
         keep(tensor);
         return bufferOf(tensor, tensor.const_data_ptr());
     }
@@ -163,15 +176,20 @@ Buffer Tensors::input(const at::Tensor &tensor, const char *argument) {
     return bufferOf(copy, copy.const_data_ptr());
 }
 
+Buffer Tensors::inPlace(const at::Tensor &tensor) {
+    const Buffer buffer = bufferOf(tensor, tensor.mutable_data_ptr());
+    keep(tensor);
+    storages.noteOutput(tensor);
+    noteOutput(tensor);
+    return buffer;
+}
+
 Buffer Tensors::written(const at::Tensor &tensor, const char *argument, bool alsoRead) {
     admit(tensor, argument);
-    if (isPlain(tensor) && !overlapsOutput(tensor)) {
-        const Buffer buffer = bufferOf(tensor, tensor.mutable_data_ptr());
-        keep(tensor);
-        storages.noteOutput(tensor);
-        noteOutput(tensor);
-        return buffer;
-    }
+    return isUsable(tensor) ? inPlace(tensor) : copied(tensor, argument, alsoRead);
+}
+
+Buffer Tensors::copied(const at::Tensor &tensor, const char *argument, bool alsoRead) {
     require(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, operation_, ": ", argument,
             " is written to, but its elements overlap in memory; clone() it");
     const at::Tensor copy = standIn(tensor, alsoRead);
@@ -185,6 +203,19 @@ Buffer Tensors::output(const at::Tensor &tensor, const char *argument) {
 
 Buffer Tensors::update(const at::Tensor &tensor, const char *argument) {
     return written(tensor, argument, true);
+}
+
+Buffer Tensors::outputThroughCopy(const at::Tensor &tensor, const char *argument) {
+    admit(tensor, argument);
+    return copied(tensor, argument, false);
+}
+
+Buffer Tensors::updateInTurn(const at::Tensor &tensor, const char *argument) {
+    admit(tensor, argument);
+    if (!overlapsOutput(tensor)) return update(tensor, argument);
+    require(isPlain(tensor) && copies_.empty(), operation_, ": ", argument,
+            " overlaps that of an earlier call of the block, so all must be contiguous");
+    return inPlace(tensor);
 }
 
 void Tensors::mirror(const at::Tensor &tensor, const at::Tensor &source) {

@@ -39,6 +39,15 @@ class Tensors {
     Buffer output(const at::Tensor &tensor, const char *argument);
     Buffer update(const at::Tensor &tensor, const char *argument);
 
+    // An output that must not be written while the call's inputs are read.
+    Buffer outputThroughCopy(const at::Tensor &tensor, const char *argument);
+
+    // update(), for calls that run in turn: it sees what an earlier one wrote to the same memory.
+    Buffer updateInTurn(const at::Tensor &tensor, const char *argument);
+
+    // From now on a tensor that starts elsewhere than at such a multiple travels through a copy.
+    void alignTo(size_t bytes) { alignment_ = bytes; }
+
     // Its elements, whatever becomes of the tensor itself.
     at::Tensor view(const at::Tensor &tensor, const char *argument);
 
@@ -73,18 +82,25 @@ class Tensors {
     void watch(const at::Tensor &tensor);
     const c10::Storage &keep(const at::Tensor &tensor);
     at::Tensor standIn(const at::Tensor &tensor, bool filled);
+    bool isUsable(const at::Tensor &tensor) const;
+    Buffer inPlace(const at::Tensor &tensor);
+    Buffer copied(const at::Tensor &tensor, const char *argument, bool alsoRead);
     Buffer written(const at::Tensor &tensor, const char *argument, bool alsoRead);
     bool overlapsOutput(const at::Tensor &tensor) const;
     void noteOutput(const at::Tensor &tensor);
 
     const char *operation_;
     bool asynchronous_;
+    size_t alignment_ = 1;
     std::optional<c10::Device> device_;
     std::vector<at::Tensor> inputs_, outputs_;
     std::map<uintptr_t, uintptr_t> outputSpans_;  // from start to end; none touches another
     std::vector<std::function<void()>> preparations_;
     std::vector<std::pair<at::Tensor, at::Tensor>> copies_;  // to, from
 };
+
+// Whether the spans from their first elements to their last do. False unless both have memory.
+bool overlap(const at::Tensor &one, const at::Tensor &other);
 
 // A tensor of its own over the same elements of `storage`.
 at::Tensor aliasOf(const at::Tensor &tensor, const c10::Storage &storage);

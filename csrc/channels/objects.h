@@ -84,10 +84,6 @@ mscc_status mscc_make_segment(int device, bool on_host, size_t bytes,
 
 mscc_status mscc_check_device(int device);
 
-static inline mscc_status mscc_fail_null(const char *names) {
-    return mscc_fail(MSCC_ERR_ARGUMENT, "%s is NULL", names);
-}
-
 /* ---- memory.c -------------------------------------------------------------------------------- */
 
 /* mscc_memory_send and mscc_memory_recv, by OOB tag. */

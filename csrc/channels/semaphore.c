@@ -101,7 +101,8 @@ static mscc_status find_peers(const mscc_semaphore *semaphore, mscc_memory **pee
 
 static mscc_semaphore_handle own_end(const mscc_semaphore *semaphore) {
     const mscc_semaphore_pool *pool = &semaphore->connection->pools[semaphore->kind];
-    return (mscc_semaphore_handle){.own = pool->states + semaphore->index,
+    return (mscc_semaphore_handle){.layout = MSCC_LAYOUT_VERSION,
+                                   .own = pool->states + semaphore->index,
                                    .channel_status = pool->channel_status};
 }
 

@@ -70,11 +70,36 @@ static const char *say_address(mscc_text *text, const mscc_comm *comm, int peer)
         mscc_service_spell(&comm->remote->addresses[peer].service, (char[MSCC_ENDPOINT_TEXT]){""}));
 }
 
+/* See mscc_fused_signature. */
+static const char *say_fused(mscc_text *text, mscc_signature signature) {
+    const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
+    const uint64_t detail = signature.count >> MSCC_VARIANT_AT;
+    const uint64_t count = signature.count - (detail << MSCC_VARIANT_AT);
+    const unsigned checksum = signature.kind >> MSCC_KIND_REDUCTION_AT;
+    mscc_say(text, "%s(", mscc_operation_of(kind.operation)->name);
+    if (kind.operation == MSCC_OP_GROUP) {
+        return mscc_say(
+            text,
+            "calls=%" PRIu64 ", bytes=%" PRIu64 ", checksum of their arguments=%04x%06" PRIx64 ")",
+            detail, count % (1 << MSCC_GROUP_BYTES_BITS), checksum, count >> MSCC_GROUP_BYTES_BITS);
+    }
+    if (detail != 0 && kind.operation != MSCC_OP_USERS_KERNEL) {
+        mscc_say(text, "rows=%" PRIu64 ", width=%" PRIu64, count / detail, detail);
+    } else {
+        mscc_say(text, "count=%" PRIu64, count);
+    }
+    return mscc_say(text, ", dtype=%s, checksum of %s=%04x)", mscc_dtype_of(kind.dtype)->name,
+                    kind.operation == MSCC_OP_USERS_KERNEL ? "name, rows and blocks"
+                                                           : "eps and other arguments",
+                    checksum);
+}
+
 /* "reduce(count=8, dtype=float32, op=SUM, root=2)". `root` is a global rank. */
 static const char *say_signature(mscc_text *text, mscc_signature signature, int root) {
     const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
     const mscc_operation_info *operation = mscc_operation_of(kind.operation);
     if (kind.operation == MSCC_OP_BARRIER) return mscc_say(text, "%s", operation->name);
+    if (mscc_is_fused(kind.operation)) return say_fused(text, signature);
     const unsigned variant = (unsigned)(signature.count >> MSCC_VARIANT_AT);
     signature.count -= (uint64_t)variant << MSCC_VARIANT_AT;
     mscc_say(text, "%s(count=%" PRIu64 "%s, dtype=%s", operation->name, signature.count,
@@ -91,7 +116,7 @@ static const char *say_signature(mscc_text *text, mscc_signature signature, int 
 static const char *say_side(mscc_text *text, const mscc_comm *comm, mscc_signature signature) {
     const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
     uint64_t root = kind.root;
-    if (comm->remote && kind.algo != MSCC_ALGO_PLAN) {
+    if (comm->remote && kind.algo != MSCC_ALGO_PLAN && !mscc_is_fused(kind.operation)) {
         root = signature.count >> MSCC_NET_ROOT_AT;
         signature.count -= root << MSCC_NET_ROOT_AT;
     }
@@ -310,6 +335,12 @@ mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
                              "ranks disagree in %s: the buffers of rank %d and rank %d are not at "
                              "the same offsets of the same bindings",
                              call, mscc_own_global_rank(comm), peer);
+        case MSCC_FAULT_LAYOUT:
+            return mscc_fail(MSCC_ERR_MISMATCH,
+                             "a kernel on rank %d was compiled with headers whose "
+                             "MSCC_LAYOUT_VERSION is %" PRIu64
+                             ", but this library's is %d; compile it again",
+                             mscc_own_global_rank(comm), fault->number, MSCC_LAYOUT_VERSION);
         case MSCC_FAULT_RANGE:
         case MSCC_FAULT_UNALIGNED:
         case MSCC_FAULT_NOT_OURS: return describe_misuse(comm, fault, peer);

@@ -10,7 +10,7 @@ static uintptr_t end_of(mscc_range range) {
     return (uintptr_t)range.at + range.bytes;
 }
 
-static bool overlap(mscc_range first, mscc_range second) {
+bool mscc_overlap(mscc_range first, mscc_range second) {
     return first.bytes != 0 && second.bytes != 0 && (uintptr_t)first.at < end_of(second) &&
            (uintptr_t)second.at < end_of(first);
 }
@@ -48,11 +48,11 @@ mscc_status mscc_check_overlaps(mscc_request *request, int rank, int size) {
     const bool in_order = find_hull(recv + first, end - first, &hull);
     request->copies_inputs = false;
     for (int in = 0; in < size && !request->copies_inputs; in++) {
-        if (in_order && !overlap(hull, send[in])) continue;
+        if (in_order && !mscc_overlap(hull, send[in])) continue;
         if (in > 0 && one_input && same_range(send[in], send[in - 1])) continue;
         for (int out = first; out < end; out++) {
             const bool stays = in_place && out == rank && (in == rank || one_input);
-            request->copies_inputs |= !stays && overlap(recv[out], send[in]);
+            request->copies_inputs |= !stays && mscc_overlap(recv[out], send[in]);
         }
     }
     if (request->copies_inputs && mscc_uses_switch(request->algo))
@@ -60,7 +60,7 @@ mscc_status mscc_check_overlaps(mscc_request *request, int rank, int size) {
                          "NVLS: the output overlaps the input, and is not in place");
     for (int out = first; out < end && !in_order; out++) {
         for (int other = first; other < out; other++) {
-            if (!overlap(recv[out], recv[other])) continue;
+            if (!mscc_overlap(recv[out], recv[other])) continue;
             return mscc_fail(MSCC_ERR_ARGUMENT, "%s: the outputs for rank %d and rank %d overlap",
                              mscc_operation_of(operation)->name, other, out);
         }
@@ -123,7 +123,7 @@ mscc_status mscc_sort_outputs(mscc_checked_batch *batch) {
     for (size_t i = 1; i < batch->output_count; i++) {
         const mscc_range before = range_of(outputs[i - 1]), range = range_of(outputs[i]);
         /* torch's pipelining receives all peers' first messages into one tensor. */
-        if (!overlap(before, range) || same_range(before, range)) continue;
+        if (!mscc_overlap(before, range) || same_range(before, range)) continue;
         return mscc_fail(MSCC_ERR_ARGUMENT, "the outputs of transfers %td and %td overlap",
                          MSCC_MIN_OF(outputs[i - 1], outputs[i]) - batch->transfers,
                          MSCC_MAX_OF(outputs[i - 1], outputs[i]) - batch->transfers);
@@ -134,7 +134,7 @@ mscc_status mscc_sort_outputs(mscc_checked_batch *batch) {
 static int compare_with_output(const void *range, const void *output) {
     const mscc_range sent = *(const mscc_range *)range;
     const mscc_range received = range_of(*(const mscc_transfer *const *)output);
-    if (overlap(sent, received)) return 0;
+    if (mscc_overlap(sent, received)) return 0;
     return (uintptr_t)sent.at < (uintptr_t)received.at ? -1 : 1;
 }
 

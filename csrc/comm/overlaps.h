@@ -3,6 +3,8 @@
 
 #include "select/tiling.h"
 
+bool mscc_overlap(mscc_range first, mscc_range second);
+
 /* ---- Collectives ----------------------------------------------------------------------------- */
 
 /* Refuses outputs that overlap each other, and sets `copies_inputs`. */

@@ -11,7 +11,7 @@
 #include "transport/net/net.h"
 
 enum {
-    MSCC_PROTOCOL_VERSION = 10,
+    MSCC_PROTOCOL_VERSION = 11,
     MSCC_SECRET_BYTES = 16,
     MSCC_OOB_PAYLOAD_BYTES = 272,
     MSCC_LARGEST_GROUP = 1 << 15,

@@ -357,17 +357,93 @@ MSCC_API mscc_status mscc_all_to_all_blocks(mscc_comm *comm, const mscc_block *i
                                             const mscc_block *outputs, mscc_dtype dtype,
                                             const mscc_call_options *options);
 
-/* ---- Algorithms ------------------------------------------------------------------------------ */
+/* ---- Groups of collectives ------------------------------------------------------------------- */
 
-/* The functions whose algorithm can be chosen. All ranks must make the same choice. */
+/* The functions that can be grouped. */
 typedef enum mscc_collective {
     MSCC_ALL_REDUCE = 1,
+    MSCC_REDUCE_TO_ROOT = 2, /* mscc_reduce */
     MSCC_BROADCAST = 3,
     MSCC_REDUCE_SCATTER = 4,
     MSCC_ALL_GATHER = 5,
 } mscc_collective;
 
-/* The arguments of one of them. */
+typedef struct mscc_grouped_call {
+    mscc_collective collective;
+    const void *input;
+    void *output;
+    size_t count;
+    mscc_dtype dtype;
+    mscc_reduction reduction; /* these two are ignored where the function has none */
+    int32_t root;
+} mscc_grouped_call;
+
+/* Makes the calls in their order, in few launches. All ranks must group them alike. Neighbouring
+ * small calls are merged, and so are neighbouring broadcasts, or reduces, with different roots. The
+ * output of one of those may not overlap a buffer of another. The array is read before the call
+ * returns. */
+MSCC_API mscc_status mscc_group(mscc_comm *comm, const mscc_grouped_call *calls, size_t count,
+                                const mscc_call_options *options);
+
+/* ---- Fused operators ------------------------------------------------------------------------- */
+
+typedef enum mscc_norm_sharding {
+    MSCC_ALL_ROWS = 0,      /* an all-reduce: every rank gets all rows */
+    MSCC_OWN_ROWS = 1,      /* a reduce-scatter: all buffers but `input` have this rank's rows */
+    MSCC_GATHERED_ROWS = 2, /* the same, and then an all-gather of `output` and `scales` */
+} mscc_norm_sharding;
+
+/* The ranks' inputs are summed and rounded. Adding `residual` and rounding gives `residual_output`,
+ * and that, divided by its root mean square and times weight_bias + weight, gives `output`. A row's
+ * bits depend on that row alone (docs/fused.md).
+ *
+ * Buffers start at multiples of 16 bytes. An output may be the very same range as `residual`, or as
+ * this rank's rows of `input`, and overlaps nothing otherwise. */
+typedef struct mscc_rms_norm {
+    uint32_t struct_size;
+    mscc_norm_sharding sharding;
+    mscc_dtype dtype;        /* MSCC_FLOAT16, MSCC_BFLOAT16 or MSCC_FLOAT32 */
+    mscc_dtype weight_dtype; /* the same, or MSCC_FLOAT32 */
+    size_t rows, width;      /* of `input`. For sharding, the ranks must divide its rows */
+    const void *input, *residual, *weight; /* `residual` may be NULL */
+    void *output, *residual_output;
+    float eps, weight_bias;
+
+    /* With one of these, `output` is divided by a scale, and is MSCC_FLOAT8_E4M3FN. `scale` is read
+     * when the call runs. `scales` gets one for each row. They need only a float's alignment. */
+    const float *scale;
+    float *scales;
+} mscc_rms_norm;
+
+MSCC_API mscc_status mscc_all_reduce_rms_norm(mscc_comm *comm, const mscc_rms_norm *norm,
+                                              const mscc_call_options *options);
+
+/* A kernel of the user's that begins with mscc_begin_collective (mscc_device.h). */
+typedef struct mscc_collective_kernel {
+    uint32_t struct_size;
+    mscc_dtype dtype;
+    const void *input; /* what all ranks' kernels read */
+    size_t count;
+    size_t row_count; /* a tile has whole rows of this many elements; default: 16 bytes */
+    const char *name; /* ranks must agree on it, and on the three above but `input` */
+
+    /* On a GPU, from mscc_kernel_load. On the host, a `void (*)(void **arguments)`. */
+    void *kernel;
+    /* A pointer to each argument after the handle. On the host they must stay valid until the call
+     * is over. */
+    void *const *arguments;
+    uint32_t argument_count, shared_bytes;
+} mscc_collective_kernel;
+
+/* Launches it as a collective, with a grid of the library's choice, or at most `options->blocks`.
+ * MSCC_ERR_UNSUPPORTED over several nodes. */
+MSCC_API mscc_status mscc_launch_collective(mscc_comm *comm, const mscc_collective_kernel *kernel,
+                                            const mscc_call_options *options);
+
+/* ---- Algorithms ------------------------------------------------------------------------------ */
+
+/* The algorithm of each mscc_collective but MSCC_REDUCE_TO_ROOT can be chosen. All ranks must make
+ * the same choice. These are the arguments of such a call. */
 typedef struct mscc_invocation {
     uint32_t struct_size;
     mscc_collective collective;

@@ -113,9 +113,14 @@ typedef struct mscc_span {
     uint64_t bytes;
 } mscc_span;
 
+/* Of the memory behind handles. A kernel that was compiled with another version than the library's
+ * touches none of it, and fails the communicator with an error that says so. */
+#define MSCC_LAYOUT_VERSION 1
+
 typedef struct mscc_semaphore_handle {
-    struct mscc_semaphore_state *own, *peer;
+    uint64_t layout;
     struct mscc_channel_status *channel_status;
+    struct mscc_semaphore_state *own, *peer;
 } mscc_semaphore_handle;
 
 MSCC_API mscc_status mscc_semaphore_get_handle(mscc_semaphore *semaphore,

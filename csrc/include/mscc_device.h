@@ -1,12 +1,19 @@
-/* Channels, as kernels use them. nvcc compiles this for a GPU (sm_80 or later, C++17). A C or C++
- * compiler compiles it for the host, where a kernel is a function and has one thread; link with
- * -lmscc.
+/* Collectives and channels, as kernels use them. nvcc compiles this for a GPU (sm_80 or later,
+ * C++17). A C or C++ compiler compiles it for the host, where a kernel is a function and has one
+ * thread; link with -lmscc.
  *
  * A function that returns false has failed the communicator, and the host has the message: return
- * from the kernel. Offsets and sizes are in bytes. Only the names in this file are public. */
+ * from the kernel. Offsets and sizes are in bytes.
+ *
+ * Public are the names that this file defines, and those of the next paragraph. The installed
+ * headers give every other name the prefix mscc_detail_ or MSCC_DETAIL_.
+ *
+ * Also public: MSCC_FN, which begins a function that kernels call; MSCC_BLOCK_THREADS;
+ * mscc_await_stream; mscc_collective_handle; mscc_vector. */
 #ifndef MSCC_DEVICE_H
 #define MSCC_DEVICE_H
 
+#include "kernels/fused/prologue.h"
 #include "kernels/prims/multimem.h"
 #include "kernels/protocol/channel_wait.h"
 #include "kernels/protocol/port.h"
@@ -20,18 +27,103 @@
 #define mscc_thread() (blockIdx.x * blockDim.x + threadIdx.x)
 #define mscc_threads() (gridDim.x * blockDim.x)
 #define mscc_sync_block() __syncthreads()
+#define mscc_block_index() blockIdx.x
+#define mscc_block_thread() threadIdx.x
+#define mscc_block_threads() blockDim.x
+#define MSCC_SHARED __shared__
+#define MSCC_CONSTANT const __grid_constant__
 #else
 #define MSCC_GLOBAL __attribute__((visibility("default"))) void
 #define mscc_thread() 0u
 #define mscc_threads() 1u
 #define mscc_sync_block() ((void)0)
+#define mscc_block_index() 0u
+#define mscc_block_thread() 0u
+#define mscc_block_threads() 1u
+#define MSCC_SHARED
+#define MSCC_CONSTANT const
 #endif
+
+/* ---- Collective kernels ---------------------------------------------------------------------- */
+
+/* mscc_launch_collective runs such a kernel like one of the library's: in turn with the other
+ * collectives, checked against the peers' calls, and capturable. A block has MSCC_BLOCK_THREADS
+ * threads, which all call these functions together:
+ *
+ *   MSCC_GLOBAL kernel(MSCC_CONSTANT mscc_collective_handle handle, ...) {
+ *       MSCC_SHARED mscc_collective_shared shared;
+ *       mscc_tile tile = mscc_begin_collective(&handle, &shared);
+ *       while (mscc_next_tile(&tile)) { ... mscc_tile_input(&tile, rank) ... }
+ *       mscc_end_collective(&tile);
+ *   }
+ *
+ * The kernel may start before the one ahead of it has ended, so it touches no other memory before
+ * mscc_begin_collective. After a fault there are no more tiles, and it just goes on to the end. */
+
+typedef struct mscc_collective_shared {
+    mscc_team_shared team;
+} mscc_collective_shared;
+
+typedef struct mscc_tile {
+    uint32_t rank, world_size;
+    uint64_t offset; /* in the input */
+    uint32_t bytes;
+
+    /* Private. */
+    mscc_team team;
+    mscc_tile_reader reader;
+} mscc_tile;
+
+MSCC_FN mscc_tile mscc_begin_collective(const mscc_collective_handle *handle,
+                                        mscc_collective_shared *shared) {
+    mscc_tile tile = {0,
+                      0,
+                      0,
+                      0,
+                      {NULL, &shared->team, MSCC_ANY_SPEC, mscc_block_index(), 0, 0, 1},
+                      {0, 0, 0, 0, false, false}};
+    if (!mscc_has_layout(handle->layout, handle->status_block)) return tile;
+    tile.rank = handle->call.rank;
+    tile.world_size = handle->call.world;
+    tile.team.call = &handle->call;
+    tile.team.failed = 0;
+    tile.reader = mscc_open_tiles(&tile.team);
+    return tile;
+}
+
+/* Goes on to this block's next tile. Every byte of the input is in one tile of one block. */
+MSCC_FN bool mscc_next_tile(mscc_tile *tile) {
+    if (!tile->team.call || !mscc_advance_tile(&tile->team, &tile->reader)) return false;
+    tile->offset = tile->reader.at;
+    tile->bytes = tile->reader.bytes;
+    return true;
+}
+
+/* That rank's tile: in its own tensor, or in a copy where that is not mapped. It is good until the
+ * next tile or mscc_release_tile. It is aligned to 16 bytes if the inputs and the rows are. */
+MSCC_FN const void *mscc_tile_input(const mscc_tile *tile, uint32_t rank) {
+    return mscc_pointer_of(mscc_tile_inputs(&tile->team, &tile->reader), rank, tile->rank);
+}
+
+/* For a kernel that works in place, once in a tile, after its reads. If it returns true, all ranks
+ * have read this rank's tile, and the block may overwrite it. */
+MSCC_FN bool mscc_release_tile(mscc_tile *tile) {
+    return mscc_release_inputs(&tile->team, &tile->reader, true, true);
+}
+
+MSCC_FN void mscc_end_collective(mscc_tile *tile) {
+    if (!tile->team.call) return;
+    while (mscc_next_tile(tile)) continue;
+    const mscc_algo algo = mscc_close_tiles(&tile->team, &tile->reader);
+    mscc_finish(&tile->team, algo);
+}
 
 /* ---- Semaphores: one thread at a time signals, and one waits --------------------------------- */
 
 /* Publishes what this thread has written, and what the others of its block had before an
  * mscc_sync_block. Only for MSCC_KERNEL_TO_KERNEL. */
 MSCC_FN bool mscc_signal(const mscc_semaphore_handle *semaphore) {
+    if (!mscc_is_usable(semaphore)) return false;
     if (!semaphore->peer)
         return mscc_refuse(semaphore->channel_status, MSCC_FAULT_NOT_OURS, 0, 0, 0);
     mscc_store_release(&semaphore->peer->received, ++semaphore->own->sent);
@@ -42,13 +134,14 @@ MSCC_FN bool mscc_signal(const mscc_semaphore_handle *semaphore) {
 /* Takes a signal if one has come. */
 MSCC_FN bool mscc_poll(const mscc_semaphore_handle *semaphore) {
     mscc_semaphore_state *own = semaphore->own;
-    if (mscc_load_acquire(&own->received) == own->taken) return false;
+    if (!mscc_is_usable(semaphore) || mscc_load_acquire(&own->received) == own->taken) return false;
     own->taken++;
     return true;
 }
 
 /* Others of the block see the peer's writes after the next mscc_sync_block. */
 MSCC_FN bool mscc_wait(const mscc_semaphore_handle *semaphore) {
+    if (!mscc_is_usable(semaphore)) return false;
     mscc_spin spin = {0, 0, false, 0};
     while (!mscc_poll(semaphore)) {
         if (!mscc_wait_on(semaphore, MSCC_AWAITS_SIGNAL, &semaphore->own->doorbell, &spin))

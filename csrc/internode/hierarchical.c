@@ -229,7 +229,6 @@ mscc_status mscc_run_over_nodes(const mscc_step_ops *ops, const mscc_request *re
     const mscc_operation operation = request->operation;
     const bool exact_mean = request->reduction == MSCC_AVG;
     const bool scales = mscc_is_mean(request->reduction) || request->reduction == MSCC_PREMUL_SUM;
-    const bool spares = operation == MSCC_OP_BROADCAST && request->root == ops->nodes->rank;
     const uint64_t count = request->uneven && operation != MSCC_OP_ALL_TO_ALL
                                ? checksum_of(request, ops->nodes->size)
                                : request->count;
@@ -240,7 +239,8 @@ mscc_status mscc_run_over_nodes(const mscc_step_ops *ops, const mscc_request *re
                                      request->uneven)},
         .dtype = exact_mean ? mscc_wide_dtype(request->dtype) : request->dtype,
         .reduction = scales ? MSCC_SUM : request->reduction,
-        .nan = spares ? 0 : mscc_dtype_of(request->dtype)->nan};
+        .nan = request->spares_output ? 0 : mscc_dtype_of(request->dtype)->nan};
+    if (request->fused.kind != 0) net_op.signature = request->fused;
     if (operation == MSCC_OP_BARRIER) return mscc_run_barrier(&net_op);
     if (operation == MSCC_OP_ALL_TO_ALL) return run_all_to_all(&net_op, request);
     return run_pipeline(&net_op, request);

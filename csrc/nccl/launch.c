@@ -47,6 +47,17 @@ static ncclResult_t launch_one(const nccl_call *call, void *stream) {
     return nccl_comm_result(call->comm, submit(call, &options));
 }
 
+/* 0 for a call that mscc_group cannot take. That has one factor for all its calls. */
+static mscc_collective grouped_as(const nccl_call *call) {
+    static const mscc_collective collectives[NCCL_RECV + 1] = {
+        [NCCL_ALL_REDUCE] = MSCC_ALL_REDUCE,
+        [NCCL_REDUCE] = MSCC_REDUCE_TO_ROOT,
+        [NCCL_REDUCE_SCATTER] = MSCC_REDUCE_SCATTER,
+        [NCCL_BROADCAST] = MSCC_BROADCAST,
+        [NCCL_ALL_GATHER] = MSCC_ALL_GATHER};
+    return call->reduction == MSCC_PREMUL_SUM ? 0 : collectives[call->operation];
+}
+
 /* A call of a group, and its position in the launch order. */
 typedef struct entry {
     const nccl_call *call;
@@ -54,6 +65,9 @@ typedef struct entry {
     size_t turn;               /* how many go to its GPU before it */
     const struct entry *first; /* its communicator's first call, whose stream all use */
     bool is_last;
+    size_t
+        in_run; /* its number, from 1, among neighbouring collectives that go as one mscc_group */
+    bool ends_run;
 } entry;
 
 #define COMPARE(one, other) (((one) > (other)) - ((one) < (other)))
@@ -74,6 +88,22 @@ static int compare_turns(const void *first, const void *second) {
     return one->turn != other->turn ? COMPARE(one->turn, other->turn) : COMPARE(one, other);
 }
 
+/* The most calls of one mscc_group. A thread that drives several GPUs must not fill one's queue. */
+enum { MOST_GROUPED = 128 };
+
+static void find_runs(entry *entries, size_t count) {
+    entry *latest = NULL;
+    for (entry *one = entries; one < entries + count; one++) {
+        if (nccl_is_transfer(one->call)) continue;
+        const bool joins = grouped_as(one->call) != 0 && latest && latest->first == one->first &&
+                           latest->in_run < MOST_GROUPED;
+        if (joins) latest->ends_run = false;
+        one->in_run = joins ? latest->in_run + 1 : 1;
+        one->ends_run = true;
+        latest = grouped_as(one->call) != 0 ? one : NULL;
+    }
+}
+
 static void put_in_order(const nccl_call *calls, size_t count, entry *entries,
                          const entry **turns) {
     enum { GPUS = 64 };
@@ -88,6 +118,7 @@ static void put_in_order(const nccl_call *calls, size_t count, entry *entries,
         one->turn = taken[comm->device % GPUS]++;
         turns[one - entries] = one;
     }
+    find_runs(entries, count);
     qsort((void *)turns, count, sizeof(const entry *), compare_turns);
 }
 
@@ -122,6 +153,27 @@ static ncclResult_t launch_batch(const entry *last, mscc_transfer *batch, bool c
     return nccl_comm_result(leader->comm, mscc_batch(leader->comm->core, batch, count, &options));
 }
 
+/* Launches the collective of `one` together with those before it, or leaves it to a later one.
+ * Transfers in between do not count, since ranks may have listed those differently. */
+static ncclResult_t launch_collectives(const entry *one, bool check_only) {
+    void *stream = one->first->call->stream;
+    if (nccl_is_transfer(one->call)) return ncclSuccess;
+    if (grouped_as(one->call) == 0) return check_only ? ncclSuccess : launch_one(one->call, stream);
+    if (!one->ends_run) return ncclSuccess;
+    mscc_grouped_call calls[MOST_GROUPED];
+    for (size_t left = one->in_run, back = 0; left != 0; back++) {
+        const nccl_call *call = (one - back)->call;
+        if (nccl_is_transfer(call)) continue;
+        calls[--left] =
+            (mscc_grouped_call){grouped_as(call), call->input,     call->output, call->count,
+                                call->dtype,      call->reduction, call->rank};
+    }
+    mscc_call_options options = options_for(one->call, stream);
+    options.check_only = check_only;
+    return nccl_comm_result(one->call->comm,
+                            mscc_group(one->call->comm->core, calls, one->in_run, &options));
+}
+
 /* A kernel that has been launched on one GPU may wait for a transfer that is still to connect. */
 static ncclResult_t connect_transfer(const nccl_call *call) {
     if (!nccl_is_transfer(call)) return ncclSuccess;
@@ -133,14 +185,15 @@ static ncclResult_t connect_transfer(const nccl_call *call) {
 static ncclResult_t launch_all(const entry *entries, const entry **turns, size_t count,
                                mscc_transfer *batch) {
     for (const entry *one = entries; one < entries + count; one++) {
-        if (one->is_last) NCCL_TRY(launch_batch(one, batch, true)); /* outputs may overlap */
+        NCCL_TRY(launch_collectives(one, true)); /* outputs may overlap */
+        if (one->is_last) NCCL_TRY(launch_batch(one, batch, true));
     }
     for (const entry *one = entries; one < entries + count; one++)
         NCCL_TRY(connect_transfer(one->call));
     NCCL_TRY(tie_streams(entries, count, true));
     for (size_t i = 0; i < count; i++) {
         const entry *one = turns[i];
-        if (!nccl_is_transfer(one->call)) NCCL_TRY(launch_one(one->call, one->first->call->stream));
+        NCCL_TRY(launch_collectives(one, false));
         if (one->is_last) NCCL_TRY(launch_batch(one, batch, false));
     }
     return tie_streams(entries, count, false);

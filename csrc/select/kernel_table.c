@@ -11,6 +11,10 @@ const mscc_kernel_info mscc_kernels[MSCC_KERNELS] = {
 #define MSCC_PLAN_KERNEL(name, has, ...) {#name, 0, {__VA_ARGS__}, MSCC_HAS_##has},
 #include "kernels/args/plan_kernels.def"
 #undef MSCC_PLAN_KERNEL
+#define MSCC_NORM_KERNEL(name, protocol, ...) {#name, MSCC_SERVES_##protocol, {__VA_ARGS__}, 0},
+#include "kernels/args/norm_kernels.def"
+#undef MSCC_NORM_KERNEL
+    {.name = "mscc_norm_locally"},    {.name = "mscc_grouped"},
     {.name = "mscc_arrival"},         {.name = "mscc_pre_barrier"},
     {.name = "mscc_transfers"},       {.name = "mscc_net_transfers"},
     {.name = "mscc_net_exchange"},    {.name = "mscc_repack"},
@@ -43,19 +47,28 @@ static mscc_spec_level level_of(const mscc_call *call) {
     return call->packet_tile <= MSCC_SINGLE_WORD_TILE ? MSCC_SINGLE_WORD : MSCC_FULL;
 }
 
-mscc_kernel mscc_kernel_for(const mscc_call *call) {
+/* The first kernel from `first` on that serves the call, or else `last`. */
+static mscc_kernel first_to_serve(const mscc_call *call, mscc_spec_level level, mscc_kernel first,
+                                  mscc_kernel last) {
     const mscc_protocols protocol =
         call->protocol == MSCC_SIMPLE ? MSCC_SERVES_SIMPLE : MSCC_SERVES_LL;
     const int work = work_of(call);
-    const mscc_spec_level level = level_of(call);
-    for (mscc_kernel kernel = 0; kernel < mscc_any_collective; kernel++) {
+    for (mscc_kernel kernel = first; kernel < last; kernel++) {
         const mscc_kernel_spec spec = mscc_kernels[kernel].spec;
         if (spec.work != work || !(mscc_kernels[kernel].protocols & protocol) || spec.level > level)
             continue;
         if (spec.level >= MSCC_FULL ? call->world == spec.ranks : call->world <= spec.ranks)
             return kernel;
     }
-    return mscc_any_collective;
+    return last;
+}
+
+mscc_kernel mscc_kernel_for(const mscc_call *call) {
+    return first_to_serve(call, level_of(call), 0, mscc_any_collective);
+}
+
+mscc_kernel mscc_norm_kernel_for(const mscc_call *call) {
+    return first_to_serve(call, MSCC_FULL, mscc_any_plan + 1, mscc_norm_locally - 1);
 }
 
 mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_kernel_spec spec) {

@@ -10,6 +10,11 @@ typedef enum mscc_kernel {
 #define MSCC_PLAN_KERNEL(name, ...) name,
 #include "kernels/args/plan_kernels.def"
 #undef MSCC_PLAN_KERNEL
+#define MSCC_NORM_KERNEL(name, ...) name,
+#include "kernels/args/norm_kernels.def"
+#undef MSCC_NORM_KERNEL
+    mscc_norm_locally,
+    mscc_grouped,
     mscc_arrival,
     mscc_pre_barrier,
     mscc_transfers,
@@ -37,3 +42,6 @@ mscc_kernel mscc_kernel_for(const mscc_call *call);
 
 /* For a plan that `needs` that code, and whose steps on words have at most `spec.ranks` chunks. */
 mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_kernel_spec spec);
+
+/* For a sum that is fused with a norm. */
+mscc_kernel mscc_norm_kernel_for(const mscc_call *call);

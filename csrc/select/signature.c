@@ -17,6 +17,10 @@ const mscc_operation_info *mscc_operation_of(unsigned operation) {
         [MSCC_OP_SEND] = {.name = "send"},
         [MSCC_OP_RECV] = {.name = "recv"},
         [MSCC_OP_CREATE] = {.name = "set-up"},
+        [MSCC_OP_ALL_REDUCE_NORM] = {.name = "all_reduce_rms_norm"},
+        [MSCC_OP_REDUCE_SCATTER_NORM] = {.name = "reduce_scatter_rms_norm"},
+        [MSCC_OP_USERS_KERNEL] = {.name = "collective_kernel"},
+        [MSCC_OP_GROUP] = {.name = "grouped_collectives"},
     };
     return operation < MSCC_COUNT(table) ? &table[operation] : &unknown;
 }

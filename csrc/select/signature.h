@@ -16,6 +16,11 @@ typedef enum mscc_operation {
     MSCC_OP_SEND,
     MSCC_OP_RECV,
     MSCC_OP_CREATE, /* of a communicator; only flight recorders have it */
+    /* Those of csrc/fused/, whose signatures come from mscc_fused_signature. */
+    MSCC_OP_ALL_REDUCE_NORM,
+    MSCC_OP_REDUCE_SCATTER_NORM,
+    MSCC_OP_USERS_KERNEL,
+    MSCC_OP_GROUP,
 } mscc_operation;
 
 typedef struct mscc_operation_info {
@@ -46,6 +51,24 @@ enum { MSCC_VARIANT_AT = 48 };
 
 /* Over several nodes a count has the root above this bit, since the kind has no room for one. */
 enum { MSCC_NET_ROOT_AT = 48 };
+
+/* `detail` is a width, or a group's number of calls, or 0 if that is too large. `checksum` is of
+ * all else that ranks must agree on. */
+static inline mscc_signature mscc_fused_signature(mscc_operation operation, mscc_dtype dtype,
+                                                  uint64_t count, uint64_t detail,
+                                                  uint64_t checksum) {
+    return (mscc_signature){count | (detail <= UINT16_MAX ? detail : 0) << MSCC_VARIANT_AT,
+                            mscc_pack_kind(operation, dtype, MSCC_SUM, 0, false) |
+                                (uint32_t)(checksum * 0x9e3779b97f4a7c15 >> 48)
+                                    << MSCC_KIND_REDUCTION_AT};
+}
+
+/* A group's count has its bytes in this many bits, and more of its checksum above them. */
+enum { MSCC_GROUP_BYTES_BITS = 24 };
+
+static inline bool mscc_is_fused(unsigned operation) {
+    return operation >= MSCC_OP_ALL_REDUCE_NORM && operation <= MSCC_OP_GROUP;
+}
 
 /* All of them. A peer's may be out of range. */
 typedef struct mscc_kind_fields {

@@ -209,14 +209,13 @@ static uint64_t cut_simple(const mscc_tiler *tiler, mscc_call *call) {
 /* Packets carry their own flags, so each rank may cut them as it likes. A thread has more to do for
  * each word when there are more ranks, so then a team gets fewer words. Further teams would get in
  * each other's way on headers in host memory. */
-static void cut_routes(const mscc_tiler *tiler, mscc_call *call) {
-    uint64_t teams = call->protocol == MSCC_SIMPLE ? cut_simple(tiler, call) : 1;
+void mscc_cut_packets(const mscc_select_context *context, uint64_t teams, mscc_call *call) {
     uint64_t tile = MSCC_MAX_OF(call->packet_bytes, 1u);
     if (call->via_host) {
         tile = mscc_divide_up(tile, teams);
-    } else if (tiler->context->grid.most > 1) {
+    } else if (context->grid.most > 1) {
         const uint64_t for_one_team = MSCC_SINGLE_WORD_TILE / (call->world > 4 ? 2u : 1u);
-        teams = MSCC_MAX_OF(teams, teams_for(tile, for_one_team, tiler->context->grid.waiting));
+        teams = MSCC_MAX_OF(teams, teams_for(tile, for_one_team, context->grid.waiting));
         tile = mscc_divide_up(tile, teams);
     }
     call->teams = (uint8_t)teams;
@@ -275,10 +274,7 @@ void mscc_describe_call(const mscc_select_context *context, const mscc_request *
     call->counted = operation != MSCC_OP_BARRIER;
     call->per_pair = request->uneven;
     call->element_shift = (uint8_t)__builtin_ctz(dtype->size);
-    const bool spares = request->part_of
-                            ? request->spares_output
-                            : operation == MSCC_OP_BROADCAST && context->rank == request->root;
-    call->nan = spares ? 0 : dtype->nan;
+    call->nan = request->spares_output ? 0 : dtype->nan;
     call->scale = mscc_scale_of(request->reduction, call->world);
     call->factor = request->factor;
     call->factor_at = request->factor_at;
@@ -307,7 +303,8 @@ bool mscc_tiler_next(mscc_tiler *tiler, mscc_call *call) {
     } else {
         sort_routes(call->protocol == MSCC_SIMPLE ? 0 : UINT64_MAX, call);
     }
-    cut_routes(tiler, call);
+    mscc_cut_packets(tiler->context, call->protocol == MSCC_SIMPLE ? cut_simple(tiler, call) : 1,
+                     call);
     call->own = call->route[call->rank];
     tiler->started = true;
     tiler->done += bytes;

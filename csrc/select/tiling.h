@@ -9,6 +9,8 @@ typedef struct mscc_range {
     uint64_t bytes;
 } mscc_range;
 
+struct mscc_runner;
+
 /* A collective whose arguments have been checked. */
 typedef struct mscc_request {
     mscc_operation operation;
@@ -25,10 +27,15 @@ typedef struct mscc_request {
     mscc_range *all_ranges;
     /* For a step of such a collective within a node. */
     const mscc_signature *part_of;
-    bool spares_output; /* on giving up */
+    bool spares_output; /* on giving up, since it may hold a broadcast's only copy */
     bool copies_inputs; /* first, because an output overlaps them */
     /* In place of all else, with `context`: see mscc_run_in_turn. */
     mscc_status (*function)(void *context);
+    /* Or this: see fused/runner.h. A queued request has a copy of the payload. */
+    mscc_status (*steps)(const struct mscc_runner *runner, const struct mscc_request *request);
+    const void *payload;
+    size_t payload_bytes;
+    mscc_signature fused; /* of such a call and its steps; or else zeros */
 
     /* An algorithm that was asked for: one of ours, a plan or, with `run`, the user's. */
     bool is_chosen; /* by the program */
@@ -45,6 +52,7 @@ typedef struct mscc_request {
 uint64_t mscc_plan_variant(const mscc_request *request);
 
 static inline mscc_signature mscc_request_signature(const mscc_request *request) {
+    if (MSCC_RARELY(request->fused.kind != 0)) return request->fused;
     const bool planned = MSCC_RARELY(request->schedule);
     const uint64_t variant = planned ? mscc_plan_variant(request) : request->blocks;
     const int root = planned ? (int)(variant >> 16) : request->root;
@@ -93,3 +101,6 @@ void mscc_describe_call(const mscc_select_context *context, const mscc_request *
 
 /* For mscc_call.scale. */
 float mscc_scale_of(mscc_reduction reduction, int ranks);
+
+/* Sets `teams`, to at least that many, and `packet_tile`, from `packet_bytes`. */
+void mscc_cut_packets(const mscc_select_context *context, uint64_t teams, mscc_call *call);

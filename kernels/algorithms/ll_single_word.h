@@ -29,14 +29,7 @@ enum { MSCC_SINGLE_WORD_POLLS = 16 };
 
 /* False if the lane gives up. */
 MSCC_COLD bool mscc_await_others(mscc_team team, uint32_t shot, uint32_t at) {
-    mscc_spin spin = mscc_new_spin();
-    uint32_t missing = mscc_by_ll_slot(&team, mscc_everyone(team.call));
-    do {
-        MSCC_FOR_RANKS (sender, missing) {
-            if (mscc_ll16_has(mscc_ll16_load(mscc_ll_slot(&team, sender, shot, at)), team.flag))
-                missing &= ~(1u << sender);
-        }
-    } while (missing != 0 && mscc_keep_waiting(&team, &spin, missing));
+    mscc_get_words(&team, shot, 0, mscc_by_ll_slot(&team, mscc_everyone(team.call)), at, 0);
     return !team.failed;
 }
 

@@ -50,22 +50,11 @@ MSCC_FN void mscc_send_rows(const mscc_team *team, mscc_words ahead) {
 MSCC_FN mscc_words mscc_await_rows(mscc_team *team, uint32_t at) {
     const uint32_t other = team->call->rank ^ 1u;
     mscc_words words = mscc_repeat(0);
-    mscc_spin spin = mscc_new_spin();
-    uint32_t lacks;
-    do {
-        mscc_ll16 packets[MSCC_TWO_RANK_ROWS];
-        lacks = 0;
-        MSCC_FOR_ROWS (row) {
-            const uint32_t word_at = mscc_in_row(at, row);
-            packets[row] = mscc_ll16_of(0, team->flag);
-            mscc_ll16_load_if(mscc_is_in_share(team, word_at),
-                              mscc_ll_slot(team, other, 0, word_at), &packets[row]);
-        }
-        MSCC_FOR_ROWS (row) {
-            lacks |= mscc_ll16_lacks(packets[row], team->flag);
-            words.of[row] = mscc_ll16_data(packets[row]);
-        }
-    } while (lacks != 0 && mscc_keep_waiting(team, &spin, 1u << other));
+    mscc_ll16 packets[MSCC_TWO_RANK_ROWS];
+    MSCC_POLL_PACKETS(team, packets, row, MSCC_TWO_RANK_ROWS, 0,
+                      mscc_is_in_share(team, mscc_in_row(at, row)),
+                      mscc_ll_slot(team, other, 0, mscc_in_row(at, row)), 1u << other);
+    MSCC_FOR_ROWS (row) words.of[row] = mscc_ll16_data(packets[row]);
     return words;
 }
 

@@ -1,6 +1,7 @@
 /* What the direct and staged algorithms share: which routes a tile belongs to. */
 #pragma once
 
+#include "kernels/prims/primitives.h"
 #include "kernels/protocol/barrier.h"
 
 /* Those of `ranks` whose routes, this rank's sends or else its receives, reach `at`. In an even

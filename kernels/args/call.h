@@ -2,6 +2,7 @@
  * Both the host compiler and nvcc read this file. */
 #pragma once
 
+#include <assert.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -137,7 +138,8 @@ typedef enum mscc_fault_kind {
     /* Of users' channels. The first has the offset as `number`, and two sizes as counts. */
     MSCC_FAULT_RANGE,
     MSCC_FAULT_UNALIGNED,
-    MSCC_FAULT_NOT_OURS, /* a kernel has signalled where the host should */
+    MSCC_FAULT_NOT_OURS,    /* a kernel has signalled where the host should */
+    MSCC_FAULT_LAYOUT = 64, /* a user's kernel has the MSCC_LAYOUT_VERSION in `number` */
 } mscc_fault_kind;
 
 /* What all ranks must agree on. `kind` has a byte each for the operation, the dtype, the reduction
@@ -177,6 +179,14 @@ typedef struct mscc_status_block {
      * write that, and the host answers with 1 + the rank if it has gone. */
     uint64_t ranks[MSCC_MAX_RANKS], gone_ranks[MSCC_MAX_RANKS];
 } mscc_status_block;
+
+/* Users' kernels inline the structs of this folder and the code of kernels/protocol/, so a change
+ * to those needs a new MSCC_LAYOUT_VERSION. A kernel of another version still reports that through
+ * these fields, which therefore never move. */
+static_assert(offsetof(mscc_status_block, fault) == 168 && offsetof(mscc_fault, ticket) == 64 &&
+                  offsetof(mscc_status_block, holds_from) == 240 &&
+                  offsetof(mscc_status_block, held) == 248,
+              "kernels of every layout write here");
 
 /* In host memory too. */
 typedef struct mscc_control {
@@ -267,6 +277,13 @@ typedef struct mscc_call {
     mscc_route own; /* route[rank] again, but for its refs: a GPU is slow to index its arguments */
     mscc_route route[MSCC_MAX_RANKS];
 } mscc_call;
+
+/* The first argument of a user's collective kernel. It begins like an mscc_semaphore_handle. */
+typedef struct mscc_collective_handle {
+    uint64_t layout;
+    mscc_status_block *status_block;
+    mscc_call call;
+} mscc_collective_handle;
 
 /* What a kernel is built for. These are constants on a GPU, where a small call's time goes into its
  * instructions, and the compiler drops those that the kernel cannot need. */

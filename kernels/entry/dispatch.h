@@ -8,7 +8,7 @@
 #include "kernels/algorithms/staged.h"
 #include "kernels/algorithms/two_shot.h"
 #include "kernels/protocol/finish.h"
-#include "kernels/protocol/peer_pointers.h"
+#include "kernels/protocol/simple_opening.h"
 
 /* Where sizes differ from pair to pair, a rank whose routes are all short runs one shot while its
  * peers may use the SIMPLE protocol. It has nothing for them to map, and its header says so. */
@@ -96,66 +96,11 @@ MSCC_FN void mscc_run_ll(mscc_team *team) {
     mscc_finish_ll(team);
 }
 
-MSCC_FN mscc_header_extras mscc_simple_extras(const mscc_team *team) {
-    const mscc_call *call = team->call;
-    const bool full = mscc_is_full(team);
-    const mscc_header_extras extras = {
-        !full && call->per_pair, call->may_map,
-        !full && mscc_reduces(team) && call->reduction == MSCC_PREMUL_SUM};
-    return extras;
-}
-
-/* Enters a SIMPLE call, and sends the header unless that has been done. Only team 0 checks whether
- * all peers map this call's buffers, so a mapping confirmed in mid-launch cannot split the teams:
- * all teams of all ranks read the same headers, and all run direct or all run staged.
- *
- * All that the header needs is fetched while the kernel before may still be running. Epochs stay in
- * order, since a kernel lets dependents launch only after all its teams have theirs. */
-MSCC_FN bool mscc_open_simple(mscc_team *team, bool pre_entered) {
-    const mscc_call *call = team->call;
-    if (pre_entered) mscc_await_stream();
-    mscc_epoch epoch = mscc_claim_epoch(team, pre_entered);
-    epoch.left = epoch.entered; /* mscc_check_epoch looks again */
-    const bool sends_header = mscc_sends_header(team) && !pre_entered;
-    const bool all_mapped = sends_header && call->may_map && mscc_prepare_peer_ptrs(team);
-    const bool entered = mscc_enter(team, epoch);
-    if (entered && mscc_lanes() == 1 && call->early && !call->via_host)
-        mscc_staged_post(team, 0, 0);
-    if (entered && sends_header) mscc_begin_header(team, mscc_simple_extras(team));
-    if (entered) mscc_announce_start(team);
-    mscc_await_stream();
-    if (!entered) return false;
-    if (sends_header) mscc_end_header(team, mscc_simple_extras(team), all_mapped);
-    mscc_check_epoch(team);
-    return true;
-}
-
-MSCC_FN bool mscc_relays_headers(const mscc_team *team) {
-    return !mscc_is_full(team) && team->call->via_host && !mscc_simple_extras(team).factor;
-}
-
-MSCC_FN uint32_t mscc_wait_simple_headers(mscc_team *team) {
-    if (!mscc_relays_headers(team) || team->index == 0)
-        return mscc_wait_peer_flags(team, mscc_simple_extras(team), true);
-    if (mscc_in_control_warp()) team->failed |= !mscc_await_team_0(*team);
-    return 0;
-}
-
 /* Follows mscc_wait_simple_headers, which gave this lane `peer_flags`. Where sizes differ from pair
  * to pair, the short routes go as packets beside the others. */
 MSCC_FN mscc_algo mscc_move_simple(mscc_team *team, bool has_packets, uint32_t peer_flags) {
     const mscc_call *call = team->call;
-    if (mscc_in_control_warp()) {
-        peer_flags = mscc_sum_over_peers(peer_flags);
-        if (mscc_lane() == mscc_lanes() - 1) team->shared->peer_flags = peer_flags;
-    }
-    if (!mscc_sync(team)) return MSCC_ALGO_STAGED;
-    if (mscc_relays_headers(team) && team->index == 0 && call->teams > 1 && mscc_is_leader())
-        mscc_release_other_teams(team);
-    peer_flags = team->shared->peer_flags;
-    /* A dependent holds its multiprocessors while it waits, so a long call lets it launch late. */
-    enum { FEW_ROUNDS = 4 };
-    if (call->longest <= FEW_ROUNDS * call->stride) mscc_allow_dependents(team, peer_flags);
+    if (!mscc_share_headers(team, &peer_flags)) return MSCC_ALGO_STAGED;
     if (has_packets) mscc_one_shot_move(team);
 #define MSCC_TRY_LL(...)
 #define MSCC_TRY_SIMPLE(id, traits, function)                                                   \
@@ -176,7 +121,10 @@ MSCC_FN void mscc_run_simple(mscc_team *team) {
     const mscc_call *call = team->call;
     const bool has_packets = !mscc_reduces(team) && call->packet_bytes != 0;
     uint32_t peer_flags = 0;
-    if (mscc_open_simple(team, call->pre_entered)) {
+    const mscc_opening opening = mscc_enter_simple(team, call->pre_entered);
+    if (opening.entered && mscc_lanes() == 1 && call->early && !call->via_host)
+        mscc_staged_post(team, 0, 0);
+    if (mscc_open_simple(team, opening)) {
         /* Packets cannot be taken back, so they wait for mscc_check_epoch's answer. */
         if (has_packets && mscc_sync(team)) mscc_one_shot_send(team, mscc_read_ahead(team));
         if (mscc_is_early(team) && call->via_host) mscc_staged_post_and_signal(team);

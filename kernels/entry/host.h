@@ -1,6 +1,8 @@
 /* The host engine's entry to the algorithms. */
 #pragma once
 
+#include "kernels/args/group.h"
+#include "kernels/args/norm.h"
 #include "kernels/args/plan.h"
 #include "kernels/prims/team.h"
 
@@ -10,6 +12,9 @@ bool mscc_host_run(const mscc_call *call, uint32_t index);
 bool mscc_host_run_plan(const mscc_plan_call *plan, uint32_t index);
 bool mscc_host_exchange(const mscc_exchange *step, uint32_t index);
 void mscc_host_repack(const mscc_repacking *step, uint32_t index);
+bool mscc_host_run_norm(const mscc_call *call, const mscc_norm *norm, uint32_t index);
+void mscc_host_norm_locally(const mscc_local_norm *step, uint32_t index);
+bool mscc_host_run_group(const mscc_call *call, const mscc_group_table *table, uint32_t index);
 
 /* The same for a plan's special kernels, and for the kernel before a stream barrier (or, with NULL,
  * the pre-barrier kernel). Only a GPU needs those, so they exist only with MSCC_TEST_SPECS. */

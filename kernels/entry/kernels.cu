@@ -1,5 +1,9 @@
 /* The CUDA engine's entries to the algorithms. The core loads them by name. */
 #include "kernels/entry/shared_gpu.h"
+#include "kernels/fused/group.h"
+#include "kernels/fused/norm_ll.h"
+#include "kernels/fused/norm_local.h"
+#include "kernels/fused/norm_simple.h"
 #include "kernels/internode/exchange.h"
 #include "kernels/internode/repack.h"
 #include "kernels/nvls/all_reduce.h"
@@ -75,6 +79,42 @@ struct PlanSize {
         mscc_run_plan(&team, run, MSCC_HAS_##has);                                                 \
     }
 #include "kernels/args/plan_kernels.def"
+
+/* The same as fetch_arguments, for a second argument. */
+template <class Argument>
+MSCC_FN void fetch_second(const Argument &argument) {
+    const mscc_call *start = reinterpret_cast<const mscc_call *>(&argument);
+    if (word_of_line(start, 0, sizeof argument, threadIdx.x / MSCC_WARP) == MSCC_POISON)
+        block_shared.peer_flags = 0;
+}
+
+#define MSCC_NORM_KERNEL(name, protocol, work, ranks, level)                     \
+    KERNEL name(const __grid_constant__ StartOf<CALL_BYTES(ranks)> arguments,    \
+                const __grid_constant__ mscc_norm norm) {                        \
+        __shared__ mscc_norm_shared shared;                                      \
+        const mscc_call *call = reinterpret_cast<const mscc_call *>(&arguments); \
+        fetch_arguments(call, ranks, sizeof arguments);                          \
+        fetch_second(norm);                                                      \
+        mscc_team team = this_block(call, {work, ranks, level});                 \
+        if (MSCC_##protocol == MSCC_LL) return mscc_run_norm_ll(&team, &norm);   \
+        mscc_run_norm_simple(&team, &norm, &shared);                             \
+    }
+#include "kernels/args/norm_kernels.def"
+
+KERNEL mscc_norm_locally(const __grid_constant__ mscc_local_norm step) {
+    __shared__ mscc_norm_shared shared;
+    mscc_await_stream();
+    mscc_run_local_norm(&step, blockIdx.x, &shared);
+}
+
+KERNEL mscc_grouped(const __grid_constant__ StartOf<CALL_BYTES(MSCC_GROUP_RANKS)> arguments,
+                    const __grid_constant__ mscc_group_table table) {
+    const mscc_call *call = reinterpret_cast<const mscc_call *>(&arguments);
+    fetch_arguments(call, MSCC_GROUP_RANKS, sizeof arguments);
+    fetch_second(table);
+    mscc_team team = this_block(call, {MSCC_MOVES, MSCC_GROUP_RANKS, MSCC_RAGGED});
+    mscc_run_group(&team, &table);
+}
 
 KERNEL mscc_arrival(const __grid_constant__ mscc_call call,
                     const __grid_constant__ mscc_stream_barriers barriers) {

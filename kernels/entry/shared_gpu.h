@@ -44,6 +44,7 @@ MSCC_FN void mscc_run_arrival(mscc_team *team, const mscc_stream_barriers *barri
 /* Runs before a SIMPLE call that has more teams than may wait for a late peer (see select/grid.h),
  * and waits in their place. It gets a copy of the call that has one team. */
 MSCC_FN void mscc_run_pre_barrier(mscc_team *team) {
-    if (mscc_open_simple(team, false)) mscc_wait_headers(team, mscc_simple_extras(team));
+    if (mscc_open_simple(team, mscc_enter_simple(team, false)))
+        mscc_wait_headers(team, mscc_simple_extras(team));
     if (team->failed) mscc_report_refusal(team->call, team->shared->epoch);
 }

@@ -21,13 +21,10 @@ MSCC_FN uint64_t mscc_switch_ll_slot(const mscc_team *team, uint32_t sender, uin
 MSCC_FN uint64_t mscc_switch_take_word(mscc_team *team, char *scratch, uint32_t sender,
                                        uint32_t at) {
     mscc_packet *ll_slot = (mscc_packet *)(scratch + mscc_switch_ll_slot(team, sender, at));
-    mscc_spin spin = mscc_new_spin();
-    mscc_ll16 packet = mscc_ll16_load(ll_slot);
-    while (!mscc_ll16_has(packet, team->flag) && mscc_keep_waiting(team, &spin, 1u << sender)) {
-        packet = mscc_ll16_load(ll_slot);
-    }
+    mscc_ll16 packet[1];
+    MSCC_POLL_PACKETS(team, packet, i, 1, 0, true, ll_slot, 1u << sender);
     mscc_ll16_store(ll_slot, mscc_ll16_of(0, 0));
-    return mscc_ll16_data(packet);
+    return mscc_ll16_data(packet[0]);
 }
 
 /* One shot, with one store for all ranks in place of one for each. */

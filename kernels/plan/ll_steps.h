@@ -32,28 +32,12 @@ MSCC_FN void mscc_write_operand(const mscc_team *team, const mscc_operand *targe
 MSCC_FN mscc_words mscc_await_words(mscc_team *team, const mscc_operand *from, uint32_t wanted,
                                     uint32_t width, uint32_t at) {
     mscc_words words = mscc_repeat(0);
-    for (mscc_spin spin = mscc_new_spin();;) {
-        mscc_ll16 packets[MSCC_WIDEST_BATCH];
-        uint32_t lacks = 0, missing = 0;
-        MSCC_UNROLLED
-        for (uint32_t i = 0; i < width; i++) {
-            packets[i] = mscc_ll16_of(0, team->flag);
-            mscc_ll16_load_if(wanted & 1u << i, mscc_packets_at(team, &from[i], at), &packets[i]);
-        }
-        MSCC_UNROLLED
-        for (uint32_t i = 0; i < width; i++) lacks |= mscc_ll16_lacks(packets[i], team->flag);
-        if (lacks == 0) {
-            MSCC_UNROLLED
-            for (uint32_t i = 0; i < width; i++) words.of[i] = mscc_ll16_data(packets[i]);
-            return words;
-        }
-        if (!MSCC_RARELY(mscc_pause(team->call->own.scratch, &spin))) continue;
-        MSCC_UNROLLED
-        for (uint32_t i = 0; i < width; i++) {
-            if (!mscc_ll16_has(packets[i], team->flag)) missing |= 1u << MSCC_HIGH_OF(from[i].word);
-        }
-        if (!mscc_may_wait_on(team, &spin, missing)) return words;
-    }
+    mscc_ll16 packets[MSCC_WIDEST_BATCH];
+    MSCC_POLL_PACKETS(team, packets, i, width, 0, wanted & 1u << i,
+                      mscc_packets_at(team, &from[i], at), 1u << MSCC_HIGH_OF(from[i].word));
+    MSCC_UNROLLED
+    for (uint32_t i = 0; i < width; i++) words.of[i] = mscc_ll16_data(packets[i]);
+    return words;
 }
 
 /* Puts the word at `at` to each outbox that is among `wanted`. */

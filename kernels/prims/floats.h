@@ -100,6 +100,17 @@ MSCC_FN uint16_t mscc_narrow_BFLOAT16(float value) {
     return pattern;
 }
 
+/* The same bits as two of those, in one instruction. */
+MSCC_FN uint32_t mscc_narrow_two(int dtype, float low, float high) {
+    uint32_t both;
+    if (dtype == MSCC_BFLOAT16) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    }
+    return both;
+}
+
 #else
 
 MSCC_FORMAT(FLOAT16, uint16_t, 16, 10, 15, 0x7bff, 0x7c00, 0x7e00)
@@ -109,4 +120,38 @@ MSCC_FN uint16_t mscc_narrow_BFLOAT16(float value) {
     return (uint16_t)(mscc_pick(value != value, MSCC_FLOAT_NAN, rounded) >> 16);
 }
 
+MSCC_FN uint32_t mscc_narrow_two(int dtype, float low, float high) {
+    if (dtype == MSCC_BFLOAT16)
+        return mscc_narrow_BFLOAT16(low) | (uint32_t)mscc_narrow_BFLOAT16(high) << 16;
+    return mscc_narrow_FLOAT16(low) | (uint32_t)mscc_narrow_FLOAT16(high) << 16;
+}
+
 #endif
+
+/* These three are for float16, bfloat16 and float32, packed in `count` 32-bit words. */
+MSCC_FN uint32_t mscc_floats_in(int dtype, uint32_t count) {
+    return dtype == MSCC_FLOAT32 ? count : 2 * count;
+}
+
+MSCC_FN void mscc_widen_words(int dtype, float *values, const uint32_t *words, uint32_t count) {
+    MSCC_UNROLLED
+    for (size_t i = 0; i < count; i++) {
+        if (dtype == MSCC_FLOAT32) {
+            values[i] = mscc_float_of(words[i]);
+        } else if (dtype == MSCC_BFLOAT16) {
+            values[2 * i] = mscc_float_of(words[i] << 16);
+            values[2 * i + 1] = mscc_float_of(words[i] & 0xffff0000);
+        } else {
+            values[2 * i] = mscc_widen_FLOAT16((uint16_t)words[i]);
+            values[2 * i + 1] = mscc_widen_FLOAT16((uint16_t)(words[i] >> 16));
+        }
+    }
+}
+
+MSCC_FN void mscc_narrow_words(int dtype, uint32_t *words, const float *values, uint32_t count) {
+    MSCC_UNROLLED
+    for (size_t i = 0; i < count; i++) {
+        words[i] = dtype == MSCC_FLOAT32 ? mscc_bits_of(values[i])
+                                         : mscc_narrow_two(dtype, values[2 * i], values[2 * i + 1]);
+    }
+}

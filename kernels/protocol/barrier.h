@@ -12,7 +12,14 @@ MSCC_FN void mscc_send_signal(const mscc_team *team, uint32_t peer, uint32_t ste
     }
 }
 
-/* For the control warp's lanes. */
+/* These two are for the control warp's lanes. */
+MSCC_FN void mscc_signal_peers(const mscc_team *team, uint32_t peers, uint32_t step, bool wrote) {
+    MSCC_FOR_PEERS (peer, team) {
+        if (peers >> peer & 1) mscc_send_signal(team, peer, step, wrote);
+    }
+    mscc_notify(team->call, peers);
+}
+
 MSCC_FN void mscc_await_barrier(mscc_team *team, uint32_t peers, uint32_t step) {
     const mscc_call *call = team->call;
     mscc_spin spin = mscc_new_spin();
@@ -40,9 +47,6 @@ MSCC_FN void mscc_await_barrier(mscc_team *team, uint32_t peers, uint32_t step) 
 MSCC_FN void mscc_peer_barrier(mscc_team *team, uint32_t peers, uint32_t step, bool wrote) {
     if (!mscc_sync(team) || !mscc_in_control_warp()) return;
     peers &= ~mscc_self(team->call);
-    MSCC_FOR_PEERS (peer, team) {
-        if (peers >> peer & 1) mscc_send_signal(team, peer, step, wrote);
-    }
-    mscc_notify(team->call, peers);
+    mscc_signal_peers(team, peers, step, wrote);
     mscc_await_barrier(team, peers, step);
 }

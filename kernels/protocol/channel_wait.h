@@ -17,8 +17,13 @@ MSCC_COLD bool mscc_refuse(mscc_channel_status *channel_status, uint32_t fault_k
     return false;
 }
 
+MSCC_FN bool mscc_is_usable(const mscc_semaphore_handle *semaphore) {
+    return mscc_has_layout(semaphore->layout, &semaphore->channel_status->status_block);
+}
+
 MSCC_FN bool mscc_fits(const mscc_semaphore_handle *semaphore, mscc_span span, uint64_t offset,
                        uint64_t bytes) {
+    if (!mscc_is_usable(semaphore)) return false;
     if (MSCC_USUALLY(offset <= span.bytes && bytes <= span.bytes - offset)) return true;
     mscc_refuse(semaphore->channel_status, MSCC_FAULT_RANGE, offset, bytes, span.bytes);
     return false;
@@ -26,6 +31,7 @@ MSCC_FN bool mscc_fits(const mscc_semaphore_handle *semaphore, mscc_span span, u
 
 MSCC_FN bool mscc_has_packet(const mscc_semaphore_handle *semaphore, mscc_span span,
                              uint64_t index) {
+    if (!mscc_is_usable(semaphore)) return false;
     const bool aligned = (uint64_t)span.data % sizeof(mscc_packet) == 0;
     if (MSCC_USUALLY(aligned && index < span.bytes / sizeof(mscc_packet))) return true;
     mscc_refuse(semaphore->channel_status, aligned ? MSCC_FAULT_RANGE : MSCC_FAULT_UNALIGNED,

@@ -74,18 +74,33 @@ MSCC_FN void mscc_fill_nan_outputs(const mscc_call *call, uint32_t first, uint32
     }
 }
 
-MSCC_FN void mscc_give_up(mscc_team *team) {
+/* The first step of giving up. The team may then overwrite its outputs. */
+MSCC_FN void mscc_withdraw(mscc_team *team) {
     const mscc_call *call = team->call;
-    const bool is_scheduled = call->may_map && call->longest > call->stride; /* here or on a peer */
     mscc_report_refusal(call, team->shared->epoch);
     if (!call->state->sealed) mscc_warn_peers(team);
     mscc_sync(team);
     if (mscc_lane() == 0) mscc_add_ordered(&call->state->left, mscc_epoch_share(team));
+}
+
+MSCC_COLD void mscc_withdraw_apart(mscc_team team) {
+    mscc_withdraw(&team);
+}
+
+/* The last step of giving up. */
+MSCC_FN void mscc_hold_until_told(const mscc_call *call) {
+    if (mscc_lane() == 0) mscc_hold_stream(&call->control->status_block, MSCC_IN_USE);
+}
+
+MSCC_FN void mscc_give_up(mscc_team *team) {
+    const mscc_call *call = team->call;
+    const bool is_scheduled = call->may_map && call->longest > call->stride; /* here or on a peer */
+    mscc_withdraw(team);
     const bool fills_all =
         mscc_any_apart(is_scheduled && mscc_lane() == 0 && mscc_outwait_teams(team));
     if (fills_all || !is_scheduled)
         mscc_fill_nan_outputs(call, is_scheduled ? 0 : team->index, is_scheduled ? 1 : call->teams);
-    if (mscc_lane() == 0) mscc_hold_stream(&call->control->status_block, MSCC_IN_USE);
+    mscc_hold_until_told(call);
 }
 
 /* mscc_count, without waiting for its answer. */
@@ -127,13 +142,35 @@ MSCC_COLD void mscc_finish_slowly(mscc_team team, mscc_algo algo) {
     mscc_finish_and_wipe(&team, algo);
 }
 
+/* Whether mscc_finish_slowly is needed. All lanes then know whether the team has given up. */
+MSCC_FN bool mscc_ends_slowly(mscc_team *team) {
+    if (MSCC_USUALLY(!mscc_any_of(team, team->failed | mscc_wipes(team)))) return false;
+    mscc_sync(team);
+    return true;
+}
+
 /* Nothing overlaps the end of a kernel, so the usual path is a handful of instructions. */
-MSCC_FN void mscc_finish(mscc_team *team, mscc_algo algo) {
-    if (MSCC_RARELY(mscc_any_of(team, team->failed | mscc_wipes(team)))) {
-        mscc_sync(team);
-        return mscc_finish_slowly(*team, algo);
-    }
+MSCC_FN void mscc_finish_quickly(const mscc_team *team, mscc_algo algo) {
     if (!mscc_is_leader()) return;
     mscc_count_on(team, &team->call->state->left, mscc_epoch_share(team));
     mscc_count_call(team, algo);
 }
+
+MSCC_FN void mscc_finish(mscc_team *team, mscc_algo algo) {
+    if (MSCC_RARELY(mscc_ends_slowly(team))) return mscc_finish_slowly(*team, algo);
+    mscc_finish_quickly(team, algo);
+}
+
+/* mscc_finish, for a kernel whose outputs are not its routes'. `fill` puts NaN in this team's. */
+#define MSCC_FINISH_OR_FILL(team, algo, fill)        \
+    do {                                             \
+        if (MSCC_USUALLY(!mscc_ends_slowly(team))) { \
+            mscc_finish_quickly(team, algo);         \
+        } else if (!(team)->failed) {                \
+            mscc_finish_slowly(*(team), algo);       \
+        } else {                                     \
+            mscc_withdraw_apart(*(team));            \
+            fill;                                    \
+            mscc_hold_until_told((team)->call);      \
+        }                                            \
+    } while (false)

@@ -6,7 +6,9 @@
  * them in any output, and working in place takes no barrier. */
 #pragma once
 
+#include "kernels/prims/primitives.h"
 #include "kernels/protocol/header.h"
+#include "kernels/protocol/poll.h"
 
 MSCC_FN uint32_t mscc_batch_width(const mscc_team *team) {
     return team->spec.ranks <= MSCC_WIDEST_BATCH ? team->spec.ranks : 4;
@@ -144,22 +146,8 @@ MSCC_FN void mscc_put_words(const mscc_team *team, uint32_t shot, uint32_t first
 MSCC_FN mscc_words mscc_get_words(mscc_team *team, uint32_t shot, uint32_t first, uint32_t senders,
                                   uint32_t at, uint64_t filler) {
     mscc_ll16 packets[MSCC_WIDEST_BATCH];
-    MSCC_FOR_BATCH (i, team) packets[i] = mscc_ll16_of(filler, team->flag);
-    mscc_spin spin = mscc_new_spin();
-    for (;;) {
-        uint32_t lacks = 0, missing = 0;
-        MSCC_FOR_BATCH (i, team) {
-            mscc_ll16_load_if(senders >> (first + i) & 1, mscc_ll_slot(team, first + i, shot, at),
-                              &packets[i]);
-        }
-        MSCC_FOR_BATCH (i, team) lacks |= mscc_ll16_lacks(packets[i], team->flag);
-        if (lacks == 0) break;
-        if (!MSCC_RARELY(mscc_pause(team->call->own.scratch, &spin))) continue;
-        MSCC_FOR_BATCH (i, team) {
-            missing |= (uint32_t)!mscc_ll16_has(packets[i], team->flag) << (first + i);
-        }
-        if (!mscc_may_wait_on(team, &spin, missing)) break;
-    }
+    MSCC_POLL_PACKETS(team, packets, i, mscc_batch_width(team), filler, senders >> (first + i) & 1,
+                      mscc_ll_slot(team, first + i, shot, at), 1u << (first + i));
     mscc_words words = mscc_repeat(0);
     MSCC_FOR_BATCH (i, team) words.of[i] = mscc_ll16_data(packets[i]);
     return words;

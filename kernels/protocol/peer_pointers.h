@@ -2,7 +2,7 @@
  * MSCC_FOR_PEERS deals with one peer. */
 #pragma once
 
-#include "kernels/prims/primitives.h"
+#include "kernels/prims/basics.h"
 
 /* The peer's pointer to `address`, from the mappings that the service thread has confirmed. 0 if it
  * has confirmed none for `ref`. */

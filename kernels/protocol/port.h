@@ -49,6 +49,7 @@ MSCC_FN bool mscc_port_await_taken(const mscc_port_channel *channel, uint64_t co
  * semaphore's id, `region` holds those of two memories, and `signal` and `flush` are booleans. */
 MSCC_FN bool mscc_port_ask(const mscc_port_channel *channel, uint64_t to, uint64_t from,
                            uint64_t bytes, bool signal, bool flush) {
+    if (!mscc_is_usable(&channel->semaphore)) return false;
     const uint64_t number = mscc_add(&channel->state->posted, 1);
     if (number >= mscc_load_acquire(&channel->state->taken) + MSCC_FIFO_ENTRIES &&
         !mscc_port_await_taken(channel, number + 1 - MSCC_FIFO_ENTRIES)) {

@@ -47,3 +47,18 @@ MSCC_COLD void mscc_hold_stream(mscc_status_block *status_block, uint64_t ticket
 }
 
 #define MSCC_GIVE_UP 0xffffffffu
+
+MSCC_COLD void mscc_refuse_layout(mscc_status_block *status_block) {
+    const mscc_fault fault = {MSCC_FAULT_LAYOUT, MSCC_LAYOUT_VERSION, {0, 0}, {0, 0}, 0, 0, 0,
+                              MSCC_IN_USE};
+    mscc_write_fault(status_block, fault);
+    mscc_hold_stream(status_block, MSCC_IN_USE);
+}
+
+/* Whether a handle is from a library with this kernel's layout. If not, it fails the communicator.
+ */
+MSCC_FN bool mscc_has_layout(uint64_t layout, mscc_status_block *status_block) {
+    if (MSCC_USUALLY(layout == MSCC_LAYOUT_VERSION)) return true;
+    mscc_refuse_layout(status_block);
+    return false;
+}

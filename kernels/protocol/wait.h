@@ -3,7 +3,7 @@
  * deadline in the arguments would be frozen into a graph. */
 #pragma once
 
-#include "kernels/prims/primitives.h"
+#include "kernels/prims/basics.h"
 #include "kernels/protocol/status_block.h"
 
 /* Records a collective's fault for the host, if it is this rank's first. Only a mismatch has a

@@ -31,6 +31,7 @@ LINK_FLAGS = {
         "-Wl,--wrap=mscc_has_cores_to_spare",
     ],
 }
+FUSED = "kernels/entry/host_fused.c"
 HOOKS = {  # for the algorithms, by the first word of a program's name
     "stress": ["-DMSCC_TEST_JITTER", "-DMSCC_TEST_SPECS", "-DMSCC_FLAG_PERIOD=6u"],
     "traffic": ["-DMSCC_TEST_TRAFFIC"],
@@ -83,7 +84,7 @@ def stand_in(sanitizer):
         command = [*flags, *forced, "-c", source]
         return description.make(folder / f"{source.stem}.o", [source, *headers()], command)
 
-    sources = ("tests/native/mock_cuda/driver/*.c", "kernels/prims/host/co*.c")
+    sources = ("tests/native/mock_cuda/driver/*.c", "kernels/prims/host/co*.c", FUSED)
     objects = compile_all(compile_c, description.files(*sources))
     link = [*flags, "-shared", "-Wl,-soname,libcuda.so.1,-Bsymbolic-functions", *objects, "-ldl"]
     description.make(folder / "libcuda.so.1", objects, link)
@@ -112,7 +113,7 @@ def build(program, sanitizer, overlay=None):
         name, extra, where = "-".join(source.relative_to(ROOT).parts) + ".o", [], folder
         if source == main or source.parent.name == "cuda":
             extra = for_main if source == main else for_driver
-        if kind in HOOKS and source in (main, ROOT / "kernels/entry/host.c"):
+        if kind in HOOKS and source in (main, ROOT / "kernels/entry/host.c", ROOT / FUSED):
             name, extra = f"{kind}-{name}", [*HOOKS[kind], *in_overlay]
             where = overlay or folder
         if source == ROOT / "kernels/entry/host.c":

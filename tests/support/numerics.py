@@ -40,7 +40,7 @@ def assert_same_bits(actual, expected):
     actual = actual.cpu()
     nan = widen(expected).isnan()
     assert_equal(widen(actual).isnan(), nan)
-    rows = (len(actual), -1)
+    rows = (len(actual), actual.itemsize)
     assert_equal(
         actual.view(torch.uint8).view(rows)[~nan], expected.view(torch.uint8).view(rows)[~nan]
     )

@@ -13,10 +13,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from torch_mscc import _abi, _backend
-from torch_mscc._channels import buffers, compiler, devices
+from torch_mscc._channels import buffers, compiler, devices, membership
 from torch_mscc._channels.handles import DeviceHandle
+from torch_mscc._channels.ownership import expect
 from torch_mscc._errors import ArgumentError
 
 
@@ -94,6 +96,50 @@ class Kernel:
             )
         return packed
 
+    def _pointers(
+        self, arguments: Sequence[Any], given: int = 0
+    ) -> "ctypes.Array[ctypes.c_char_p]":
+        """To the values of `arguments`, which follow those that the library has `given`."""
+        parameters = self._parameters[given:]
+        if len(arguments) != len(parameters):
+            raise TypeError(
+                f"mscc: {self.name} takes {len(parameters)} arguments, not {len(arguments)}"
+            )
+        packed = map(self._pack, itertools.count(1), arguments, parameters)
+        return (ctypes.c_char_p * len(arguments))(*packed)
+
+    def collective(
+        self,
+        input: torch.Tensor,
+        *arguments: Any,
+        group: dist.ProcessGroup | None = None,
+        row_elements: int = 0,
+        blocks: int = 0,
+        shared_bytes: int = 0,
+    ) -> None:
+        """Runs a kernel that begins with mscc_begin_collective as a collective of a "mscc" group on
+        one node, on the current stream. All ranks' blocks read `input` in tiles, which have whole
+        rows if `row_elements` is given. `arguments` follow the kernel's handle, as in a launch.
+        `blocks` is the most that it may get."""
+        least_handle = 512
+        if not self._parameters or self._parameters[0].size < least_handle:
+            raise ArgumentError(f"mscc: {self.name} does not begin with an mscc_collective_handle")
+        if devices.ordinal(expect(input, torch.Tensor, "input").device) != self._device:
+            raise ArgumentError(f"mscc: input is not on {devices.of_ordinal(self._device)}")
+        pointers = self._pointers(arguments, given=1)
+        function = self._host.mscc_entry_run if self._device == _abi.CPU else self._function
+        kernel = _abi.CollectiveKernel(
+            row_count=_abi.fit(row_elements, ctypes.c_size_t, "row_elements"),
+            name=self.name.encode(),
+            kernel=ctypes.cast(function, ctypes.c_void_p),
+            arguments=ctypes.addressof(pointers),
+            argument_count=len(arguments),
+            shared_bytes=_abi.fit(shared_bytes, ctypes.c_uint32, "shared_bytes"),
+        )
+        backend = membership.backends_of(group or dist.distributed_c10d._get_default_group())[0]
+        most_blocks = _abi.fit(blocks, ctypes.c_int, "blocks")
+        backend._launch_collective(input, ctypes.addressof(kernel), most_blocks)
+
     def __call__(
         self,
         *arguments: Any,
@@ -108,12 +154,7 @@ class Kernel:
 
         Tensors and arrays are passed as pointers; numbers, bytes, channels and semaphores by value;
         a list of those as a struct that holds an array. Keep them until the kernel is over."""
-        if len(arguments) != len(self._parameters):
-            raise TypeError(
-                f"mscc: {self.name} takes {len(self._parameters)} arguments, not {len(arguments)}"
-            )
-        packed = map(self._pack, itertools.count(1), arguments, self._parameters)
-        pointers = (ctypes.c_char_p * len(arguments))(*packed)
+        pointers = self._pointers(arguments)
         grid = {"blocks": blocks, "threads": threads, "shared_bytes": shared_bytes}
         options = _abi.LaunchOptions(
             device=self._device,

@@ -3,6 +3,7 @@
 #include "engine/cuda/engine.h"
 #include "engine/cuda/shared_gpu.h"
 #include "engine/cuda/stream_order.h"
+#include "fused/runner.h"
 #include "internode/hierarchical.h"
 #include "internode/internode.h"
 #include "regcache/regcache.h"
@@ -19,20 +20,31 @@ typedef struct queue {
     mscc_cache_request buffers;
 } queue;
 
-/* `call` is the start of the kernel's argument. MSCC_KERNELS as `kernel` means: choose it here. */
-static mscc_status launch_call(const queue *to, mscc_kernel kernel, mscc_call *call) {
+/* Launches what must go before the call's kernel, and says how to launch that. */
+static mscc_status prepare_call(queue *to, mscc_call *call, mscc_launch *launch) {
     mscc_cuda_engine *engine = to->engine;
-    mscc_launch launch = mscc_launch_of(to->comm, kernel, call->teams, to->stream);
+    call->captured = to->captured;
+    if (call->may_map) mscc_cache_name_routes(to->comm, &to->buffers, call);
+    *launch = mscc_launch_of(to->comm, MSCC_KERNELS, call->teams, to->stream);
     engine->launches++;
     /* The next kernel, if it starts early, may read weights that a broadcast is writing. */
-    call->overlaps = launch.overlap && call->reduces && mscc_knows_of_room(engine, call);
-    MSCC_TRY(mscc_prelaunch(to->comm, call, &launch));
-    if (kernel == MSCC_KERNELS) launch.kernel = mscc_kernel_for(call);
-    MSCC_TRY(mscc_module_launch(engine->module, launch, (void *[]){call}));
+    call->overlaps = launch->overlap && call->reduces && mscc_knows_of_room(engine, call);
+    return mscc_prelaunch(to->comm, call, launch);
+}
+
+/* `call` is the start of the kernel's first argument, and `more` its second. MSCC_KERNELS as
+ * `kernel` means: choose it here. */
+static mscc_status launch_call(void *argument, mscc_kernel kernel, mscc_call *call, void *more) {
+    queue *to = argument;
+    mscc_launch launch;
+    MSCC_TRY(prepare_call(to, call, &launch));
+    launch.kernel = kernel == MSCC_KERNELS ? mscc_kernel_for(call) : kernel;
+    MSCC_TRY(mscc_module_launch(to->engine->module, launch, (void *[]){call, more}));
     /* A SIMPLE kernel takes its epoch before it waits for the stream: it needs the trigger. */
-    const bool is_simple = kernel == MSCC_KERNELS && call->protocol == MSCC_SIMPLE;
+    const bool is_simple =
+        mscc_kernels[launch.kernel].protocols != 0 && call->protocol == MSCC_SIMPLE;
     if (!call->captured || !launch.overlap || is_simple) return MSCC_OK;
-    return mscc_add_pdl_edge(engine->module, to->stream, mscc_room_to_wait(engine));
+    return mscc_add_pdl_edge(to->engine->module, to->stream, mscc_room_to_wait(to->engine));
 }
 
 static mscc_status enqueue_within(void *argument, const mscc_request *request) {
@@ -44,11 +56,8 @@ static mscc_status enqueue_within(void *argument, const mscc_request *request) {
         MSCC_TRY(mscc_copy_on_stream(tiler.copy_to.at, tiler.copy_from, tiler.copy_to.bytes,
                                      to->stream));
     }
-    for (mscc_call call; mscc_tiler_next(&tiler, &call);) {
-        call.captured = to->captured;
-        if (call.may_map) mscc_cache_name_routes(to->comm, &to->buffers, &call);
-        MSCC_TRY(launch_call(to, MSCC_KERNELS, &call));
-    }
+    for (mscc_call call; mscc_tiler_next(&tiler, &call);)
+        MSCC_TRY(launch_call(to, MSCC_KERNELS, &call, NULL));
     return MSCC_OK;
 }
 
@@ -66,12 +75,11 @@ static mscc_status enqueue_repacking(void *argument, mscc_repacking *repacking) 
 }
 
 static mscc_status enqueue_plan(void *argument, mscc_plan_call *plan, mscc_kernel kernel) {
-    const queue *to = argument;
-    plan->call.captured = to->captured;
-    return launch_call(to, kernel, &plan->call);
+    return launch_call(argument, kernel, &plan->call, NULL);
 }
 
-static mscc_status enqueue_steps(queue *to, const mscc_request *request) {
+static mscc_status enqueue_steps(void *argument, const mscc_request *request) {
+    queue *to = argument;
     mscc_plan_runner runner = {to->comm, &to->engine->context, NULL, to, enqueue_plan};
     if (!to->comm->internode)
         return request->schedule ? mscc_run_schedule(&runner, request)
@@ -85,6 +93,48 @@ static mscc_status enqueue_steps(queue *to, const mscc_request *request) {
     if (!to->captured) mscc_proxy_expect(to->comm->internode->proxy);
     return request->schedule ? mscc_run_schedule(&runner, request)
                              : mscc_run_over_nodes(&ops, request);
+}
+
+static mscc_status enqueue_local_norm(void *argument, mscc_local_norm *step) {
+    return launch_step(argument, mscc_norm_locally, step->teams, step);
+}
+
+static mscc_status enqueue_users_kernel(void *argument, const mscc_collective_kernel *kernel,
+                                        mscc_collective_handle *handle, void **arguments) {
+    queue *to = argument;
+    mscc_launch launch;
+    MSCC_TRY(prepare_call(to, &handle->call, &launch));
+    launch.overlap &= to->engine->module->can_overlap;
+    return mscc_launch_foreign(to->engine->module->gpu, kernel->kernel, launch,
+                               kernel->shared_bytes, arguments);
+}
+
+/* Stream-ordered memory can be captured, and neither taking nor freeing it waits for the device. */
+static mscc_status allocate(void *argument, size_t bytes, void **memory) {
+    const queue *to = argument;
+    CUdeviceptr address = 0;
+    MSCC_TRY(MSCC_CU(MemAllocAsync, &address, bytes, to->stream));
+    *memory = (void *)address;
+    return MSCC_OK;
+}
+
+static void release(void *argument, void *memory) {
+    const queue *to = argument;
+    mscc_cu.MemFreeAsync((CUdeviceptr)memory, to->stream);
+}
+
+static mscc_status enqueue_fused(queue *to, const mscc_request *request) {
+    const mscc_runner runner = {to->comm,
+                                &to->engine->context,
+                                (uint32_t)to->engine->module->resident_blocks,
+                                to,
+                                enqueue_steps,
+                                launch_call,
+                                enqueue_local_norm,
+                                enqueue_users_kernel,
+                                allocate,
+                                release};
+    return request->steps(&runner, request);
 }
 
 /* The call's number, from 1. The host does not see replays, so after any capture it is 0. */
@@ -120,6 +170,7 @@ static mscc_status enqueue_ours(queue *to, const mscc_gpu *gpu, const mscc_reque
     MSCC_TRY(get_ready(comm, to->engine, gpu));
     MSCC_TRY(note_graph(to));
     if (request->function) return request->function(request->context);
+    if (request->steps) return enqueue_fused(to, request);
     mscc_request tuned;
     mscc_switch_call step;
     if (!through_switch) request = mscc_tuned(comm, MSCC_CUDA, request, &tuned);
@@ -140,15 +191,13 @@ static mscc_status enqueue_any(queue *to, const mscc_gpu *gpu, const mscc_reques
     return mscc_run_users_algorithm(to->comm, request);
 }
 
-/* Stream-ordered memory can be captured, and neither taking nor freeing it waits for the device. */
 static mscc_status enqueue_on_copies(queue *to, const mscc_gpu *gpu, mscc_request request) {
     const int size = to->comm->size;
-    CUdeviceptr room = 0;
-    MSCC_TRY(MSCC_CU(MemAllocAsync, &room, mscc_room_for_inputs(&request, size), to->stream));
-    mscc_status status =
-        mscc_move_inputs(&request, size, (char *)room, mscc_copy_on_stream, to->stream);
+    void *room = NULL;
+    MSCC_TRY(allocate(to, mscc_room_for_inputs(&request, size), &room));
+    mscc_status status = mscc_move_inputs(&request, size, room, mscc_copy_on_stream, to->stream);
     if (status == MSCC_OK) status = enqueue_any(to, gpu, &request, NULL);
-    mscc_cu.MemFreeAsync(room, to->stream);
+    release(to, room);
     return status;
 }
 

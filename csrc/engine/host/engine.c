@@ -7,9 +7,11 @@
 #include "comm/oob.h"
 #include "comm/watchdog.h"
 #include "engine/engine.h"
+#include "fused/runner.h"
 #include "internode/hierarchical.h"
 #include "internode/internode.h"
 #include "kernels/entry/host.h"
+#include "kernels/prims/basics.h"
 #include "tuning/algorithms.h"
 #include "tuning/plan_launch.h"
 #include "tuning/tuning.h"
@@ -32,7 +34,7 @@ typedef struct job {
 typedef struct queued_job {
     job job;
     mscc_request request;
-    mscc_range all_ranges[];
+    mscc_range all_ranges[]; /* and then the payload */
 } queued_job;
 
 typedef struct mscc_host_engine {
@@ -95,7 +97,7 @@ static mscc_status run_schedule(mscc_host_engine *engine, const mscc_step_ops *o
 static void fill_nan_outputs(const mscc_comm *comm, const mscc_request *request) {
     const uint8_t nan = mscc_dtype_of(request->dtype)->nan;
     const mscc_range *outputs = request->all_ranges + comm->size;
-    if (request->operation == MSCC_OP_BROADCAST && request->root == comm->rank) return;
+    if (request->spares_output) return;
     for (int rank = 0; nan != 0 && rank < comm->size; rank++) {
         const bool again =
             rank > 0 && outputs[rank].at == outputs[rank - 1].at && outputs[rank - 1].bytes != 0;
@@ -103,8 +105,7 @@ static void fill_nan_outputs(const mscc_comm *comm, const mscc_request *request)
     }
 }
 
-static bool run_over_nodes(mscc_host_engine *engine, const mscc_request *request,
-                           int64_t timeout_ms) {
+static bool run_over_nodes(mscc_host_engine *engine, const mscc_request *request) {
     mscc_internode *internode = engine->comm->internode;
     mscc_step_ops *ops = &internode->ops;
     ops->engine = engine;
@@ -112,12 +113,59 @@ static bool run_over_nodes(mscc_host_engine *engine, const mscc_request *request
     ops->within = run_within;
     ops->between = run_between;
     ops->repack = run_repacking;
-    internode->watch.timeout_ms = timeout_ms;
+    internode->watch.timeout_ms = engine->watch.timeout_ms;
     const mscc_status status =
         request->schedule ? run_schedule(engine, ops, request) : mscc_run_over_nodes(ops, request);
     if (status == MSCC_OK) return true;
     fill_nan_outputs(engine->comm, request);
     return false;
+}
+
+static mscc_status run_built_in(void *argument, const mscc_request *request) {
+    mscc_host_engine *engine = argument;
+    if (!engine->comm->internode) return run_within(engine, request);
+    return run_over_nodes(engine, request) ? MSCC_OK : MSCC_ERR_PEER;
+}
+
+static mscc_status run_kernel(void *engine, mscc_kernel kernel, mscc_call *call, void *more) {
+    (void)engine;
+    const bool succeeded = kernel == mscc_grouped ? mscc_host_run_group(call, more, 0)
+                                                  : mscc_host_run_norm(call, more, 0);
+    return succeeded ? MSCC_OK : MSCC_ERR_PEER;
+}
+
+static mscc_status norm_locally(void *engine, mscc_local_norm *step) {
+    (void)engine;
+    mscc_host_norm_locally(step, 0);
+    return MSCC_OK;
+}
+
+static mscc_status run_users_kernel(void *argument, const mscc_collective_kernel *kernel,
+                                    mscc_collective_handle *handle, void **arguments) {
+    const mscc_host_engine *engine = argument;
+    ((void (*)(void **))kernel->kernel)(arguments);
+    const bool failed = engine->state.failed != 0 ||
+                        mscc_load_acquire(&handle->status_block->fault.kind) != MSCC_FAULT_NONE;
+    return failed ? MSCC_ERR_PEER : MSCC_OK;
+}
+
+static mscc_status allocate(void *engine, size_t bytes, void **memory) {
+    (void)engine;
+    return (*memory = malloc(bytes)) ? MSCC_OK : mscc_fail_errno("allocate room for a call's sums");
+}
+
+static void release(void *engine, void *memory) {
+    (void)engine;
+    free(memory);
+}
+
+static bool run_steps(mscc_host_engine *engine, const mscc_request *request) {
+    const mscc_runner runner = {
+        engine->comm, &engine->context, 1,        engine, run_built_in, run_kernel,
+        norm_locally, run_users_kernel, allocate, release};
+    const mscc_status status = request->steps(&runner, request);
+    if (status == MSCC_ERR_SYSTEM) mscc_watchdog_report(engine->comm, status);
+    return status == MSCC_OK;
 }
 
 static bool run_collective(mscc_host_engine *engine, const mscc_request *request,
@@ -130,7 +178,7 @@ static bool run_collective(mscc_host_engine *engine, const mscc_request *request
     }
     mscc_request tuned;
     if (!comm->creation) { /* set-up's own call is not the user's */
-        request = mscc_tuned(comm, MSCC_HOST, request, &tuned);
+        if (!request->steps) request = mscc_tuned(comm, MSCC_HOST, request, &tuned);
         const uint64_t number = comm->internode
                                     ? comm->remote->entered[MSCC_HOST]++
                                     : engine->context.state->entered / MSCC_EPOCH_UNIT + 1;
@@ -138,7 +186,8 @@ static bool run_collective(mscc_host_engine *engine, const mscc_request *request
                             false);
     }
     atomic_store_explicit(&engine->watch.timeout_ms, timeout_ms, memory_order_relaxed);
-    if (comm->internode) return run_over_nodes(engine, request, timeout_ms);
+    if (MSCC_RARELY(request->steps)) return run_steps(engine, request);
+    if (comm->internode) return run_over_nodes(engine, request);
     return (request->schedule ? run_schedule(engine, NULL, request)
                               : run_within(engine, request)) == MSCC_OK;
 }
@@ -235,11 +284,14 @@ static mscc_status run_later(mscc_host_engine *engine, const mscc_request *reque
                              const mscc_call_options *options) {
     const size_t ranges =
         request->all_ranges ? 2 * (size_t)engine->comm->size * sizeof(mscc_range) : 0;
-    queued_job *added = malloc(sizeof *added + ranges);
+    queued_job *added = malloc(sizeof *added + ranges + request->payload_bytes);
     if (!added) return mscc_fail_errno("queue a call");
     added->request = *request;
     if (ranges != 0)
         added->request.all_ranges = memcpy(added->all_ranges, request->all_ranges, ranges);
+    if (request->payload_bytes != 0)
+        added->request.payload =
+            memcpy((char *)added->all_ranges + ranges, request->payload, request->payload_bytes);
     added->job = (job){.request = &added->request,
                        .timeout_ms = options->timeout_ms,
                        .done = options->done,

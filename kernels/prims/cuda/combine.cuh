@@ -34,18 +34,6 @@ struct Element;
 #include "base/dtypes.def"
 #undef MSCC_DTYPE
 
-/* The same bits as two of Element::narrow, in one instruction. */
-template <int kDtype>
-MSCC_FN uint32_t narrow_two(float low, float high) {
-    uint32_t both;
-    if constexpr (kDtype == MSCC_BFLOAT16) {
-        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-    } else {
-        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-    }
-    return both;
-}
-
 /* The elements of one `Bits`, widened. */
 template <int kDtype, class Bits>
 struct Total {
@@ -95,7 +83,7 @@ struct Total {
         if constexpr (kDtype == MSCC_BFLOAT16 || kDtype == MSCC_FLOAT16) {
 #pragma unroll
             for (uint32_t i = 0; i < kCount; i += 2) {
-                const uint32_t both = narrow_two<kDtype>(value[i], value[i + 1]);
+                const uint32_t both = mscc_narrow_two(kDtype, value[i], value[i + 1]);
                 memcpy(&stored[i], &both, sizeof both);
             }
         } else {

@@ -200,7 +200,7 @@ MSCC_API bool mscc_host_pause(uint32_t *doorbell, mscc_spin *spin);
 /* Wakes whoever sleeps on `doorbell`. An mscc_fence must lie between the news and this. */
 MSCC_API void mscc_host_ring(uint32_t *doorbell);
 
-int64_t mscc_host_time_since(int64_t moment);
+MSCC_API int64_t mscc_host_time_since(int64_t moment);
 
 #ifdef __cplusplus
 }

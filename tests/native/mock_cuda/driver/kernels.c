@@ -4,6 +4,7 @@
 #include <time.h>
 
 #include "driver.h"
+#include "kernels/entry/host.h"
 #include "kernels/entry/shared_gpu.h"
 #include "kernels/internode/exchange.h"
 #include "kernels/internode/repack.h"
@@ -106,6 +107,11 @@ typedef struct kernel {
             mscc_switch_channel channel;
             uint64_t offset;
         } probe;
+        mscc_local_norm local_norm;
+    };
+    union {
+        mscc_norm norm;
+        mscc_group_table table;
     };
 } kernel;
 
@@ -150,6 +156,12 @@ static void *run_block(void *argument) {
         mscc_run_exchange(&team, &self->exchange);
     } else if (is(self, "repack")) {
         mscc_run_repacking(&self->repacking, team.index);
+    } else if (is(self, "norm_locally")) {
+        mscc_host_norm_locally(&self->local_norm, team.index);
+    } else if (is(self, "norm")) {
+        mscc_host_run_norm(&self->call, &self->norm, team.index);
+    } else if (is(self, "grouped")) {
+        mscc_host_run_group(&self->call, &self->table, team.index);
     } else if (is(self, "plan")) {
         mscc_operand table[MSCC_TABLE_FOR(MSCC_BYTECODE_WORDS)];
         const uint32_t has = is(self, "words")    ? MSCC_HAS_WORDS
@@ -193,7 +205,11 @@ static void take_arguments(kernel *self, void **arguments) {
         self->exchange.port.help = never_helps;
     } else if (is(self, "repack")) {
         self->repacking = *(const mscc_repacking *)arguments[0];
+    } else if (is(self, "norm_locally")) {
+        self->local_norm = *(const mscc_local_norm *)arguments[0];
     } else {
+        if (is(self, "norm")) self->norm = *(const mscc_norm *)arguments[1];
+        if (is(self, "grouped")) self->table = *(const mscc_group_table *)arguments[1];
         memcpy(&self->call, arguments[0], is(self, "plan") ? sizeof self->plan : sizeof self->call);
     }
 }

@@ -1,0 +1,37 @@
+/* The arguments of a kernel that adds a residual to a sum and normalises its rows. */
+#pragma once
+
+#include "kernels/args/call.h"
+
+enum {
+    MSCC_RUN = 512, /* the bytes of a row that one warp holds. A row's last run may be short */
+    MSCC_ROUND_RUNS = 64, /* a team holds this many at once, and a fused kernel's row has no more */
+    MSCC_RUNS_SHIFT = 20,
+    MSCC_LL_WARPS = MSCC_BLOCK_THREADS / 32 - 1, /* all but the control warp */
+};
+
+typedef struct mscc_norm {
+    const char *residual, *weight; /* the first may be NULL */
+    char *output, *residual_output;
+    const float *scale; /* with either of these two, the output is float8_e4m3fn */
+    float *scales;
+    float eps, weight_bias, inverse_width;
+    bool has_float_weight;
+    uint8_t dtype;
+
+    /* For the fused kernels. */
+    bool in_place; /* an output is the input */
+    bool sliced;   /* each rank sums a slice of each tile */
+    uint32_t row_bytes, row_runs;
+    uint32_t rows_per_run;    /* times 2 ** MSCC_RUNS_SHIFT, rounded up */
+    uint32_t round_bytes;     /* whole rows */
+    uint32_t runs, team_runs; /* LL: in all, and for each team */
+} mscc_norm;
+
+/* For the kernel that follows a plain collective. It takes any width and alignment. */
+typedef struct mscc_local_norm {
+    mscc_norm norm;
+    const char *sums;
+    uint64_t rows, row_bytes;
+    uint32_t teams;
+} mscc_local_norm;

@@ -1,0 +1,75 @@
+"""The operators torch.ops.mscc.*, which compilers trace. They name a group by its `group_name`, and
+return new tensors."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torch_mscc import _adapters
+from torch_mscc._errors import ArgumentError
+from torch_mscc._ops.norm import Norm, Sharding
+
+
+def backend_for(group: dist.ProcessGroup, tensor: Tensor) -> Any:
+    if ours := _adapters.backends_of(group, tensor.device.type):
+        return ours[0]
+    raise ArgumentError(f'mscc: the group has no "mscc" backend for {tensor.device.type} tensors')
+
+
+def group_named(name: Any) -> dist.ProcessGroup:
+    group: dist.ProcessGroup = dist.distributed_c10d._resolve_process_group(name)
+    return group
+
+
+def _outputs(norm: Norm, group_name: str, is_fake: bool) -> tuple[Tensor, ...]:
+    norm.check()
+    made = norm.outputs() if is_fake else norm.run(backend_for(group_named(group_name), norm.input))
+    return tuple(tensor for tensor in made if tensor is not None)
+
+
+def _define(name: str, more_arguments: str, outputs: int, options: Any) -> None:
+    """`options` turns the arguments that follow the common ones into fields of Norm."""
+
+    def implement(is_fake: bool) -> Any:
+        def run(*arguments: Any) -> tuple[Tensor, ...]:
+            input, residual, weight, eps, weight_bias, group_name, *more = arguments
+            ranks = group_named(group_name).size()
+            norm = Norm(input, residual, weight, eps, weight_bias, ranks, **options(*more))
+            return _outputs(norm, group_name, is_fake)
+
+        return run
+
+    common = "Tensor input, Tensor? residual, Tensor weight, float eps, float weight_bias"
+    schema = f"({common}, str group_name{more_arguments}) -> ({', '.join(['Tensor'] * outputs)})"
+    operator = torch.library.custom_op(
+        f"mscc::{name}", implement(False), mutates_args=(), schema=schema
+    )
+    operator.register_fake(implement(True))
+
+
+_define("all_reduce_rms_norm", "", 2, dict)
+_define(
+    "all_reduce_rms_norm_static_fp8",
+    ", Tensor scale",
+    2,
+    lambda scale: {"fp8": True, "scale": scale},
+)
+_define("all_reduce_rms_norm_dynamic_fp8", "", 3, lambda: {"fp8": True})
+_define(
+    "reduce_scatter_rms_norm",
+    ", bool all_gather",
+    2,
+    lambda gathers: {"sharding": (Sharding.GATHERED_ROWS if gathers else Sharding.OWN_ROWS).value},
+)
+
+
+@torch.library.custom_op("mscc::all_reduce", mutates_args=())
+def _all_reduce(input: Tensor, group_name: str) -> Tensor:
+    out = input.new_empty(input.shape)
+    backend_for(group_named(group_name), input)._all_reduce_into(out, input)
+    return out
+
+
+_all_reduce.register_fake(lambda input, group_name: input.new_empty(input.shape))
