@@ -16,10 +16,13 @@ FEW_BLOCKS = 16  # about what NCCL takes on NVLink, so that it leaves the GPU to
 BLOCKS_OF = {"direct_4_blocks": 4, "direct_8_blocks": 8, "staged_4_blocks": 4, "staged_8_blocks": 8}
 HOST_SIZES = (KIB, 16 * KIB, 256 * KIB, 4 * MIB, 32 * MIB)
 BATCHES = (1, 8, 64)
+WIDTH_OF = {"rows of 4,096": 4096, "rows of 8,192": 8192}  # the operations of the part "norm"
+TOKENS, FEW_TOKENS = (1, 4, 16, 64, 512, 4096), 16
+GROUPED, GROUPED_CALLS, GROUPED_SIZES = "32 broadcasts", 32, (16 * KIB, 128 * KIB)
 RANKS, CPU_RANKS = (2, 4, 8), (2, 8)
 USUAL_RANKS = 4
 RANKS_OF_PARTS = {  # that do not have just the usual
-    **dict.fromkeys(("eager", "all_reduce", "decode"), RANKS),
+    **dict.fromkeys(("eager", "all_reduce", "decode", "norm", "grouped"), RANKS),
     **dict.fromkeys(BLOCKS_OF, (2,)),
     "host_memory": (2, 4),
 }
@@ -37,7 +40,7 @@ FLASHINFER, FLASHINFER_LARGEST = "FlashInfer", 4 * MIB  # engines use NCCL for m
 class Task:
     part: str
     op: str
-    size: int  # bytes; for decoding the batch, and for training 0
+    size: int  # bytes; for decoding and the norm the tokens, and for training 0
     peers: tuple[str, ...]
     graph: bool = False
 
@@ -83,6 +86,8 @@ UNDER_MPS = (
     *_sweep("eager", ["all_reduce"], SMALL_SIZES, NCCL, False),
     *_against_all_peers("all_reduce", GPU_SIZES),
     *_against_all_peers("then_kernel", DECODING_SIZES),
+    *_sweep("norm", WIDTH_OF, TOKENS, (FLASHINFER,), True),
+    *_sweep("grouped", ["all_gather"], GROUPED_SIZES, (), True),
     *_sweep("few_blocks", ["all_reduce"], LARGE_SIZES, NCCL, True),
     *(task for part in BLOCKS_OF for task in _sweep(part, BY_BLOCK, LARGE_SIZES[1:], NCCL, True)),
     *_sweep("host_memory", ["all_reduce"], HOST_SIZES, (), True),

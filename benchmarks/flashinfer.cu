@@ -11,6 +11,7 @@ using namespace flashinfer::trtllm_allreduce_fusion;
 // The same as in flashinfer.py.
 struct Call {
     void *workspace, *input, *output;
+    void *residual, *residual_output, *weight;  // all null for a plain all-reduce
     cudaStream_t stream;
     int rank, ranks, rows, row_elements, blocks_per_row, one_shot;
 };
@@ -34,9 +35,8 @@ static cudaError_t launch(const Call &call, int rows, Kernel kernel, Arguments..
     return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-template <int kRanks>
+template <AllReduceFusionPattern kPattern, int kRanks>
 static cudaError_t all_reduce(const Call &call) {
-    constexpr auto kPattern = AllReduceFusionPattern::kAllReduce;
     AllReduceFusionParams<__nv_bfloat16> params{};
     params.nranks = kRanks;
     params.rank = call.rank;
@@ -44,7 +44,11 @@ static cudaError_t all_reduce(const Call &call) {
     params.hidden_dim = call.row_elements;
     params.workspace = static_cast<void **>(call.workspace);
     params.allreduce_in = call.input;
-    params.allreduce_out = call.output;
+    (call.weight ? params.norm_out : params.allreduce_out) = call.output;
+    params.residual_in = call.residual;
+    params.residual_out = call.residual_output;
+    params.rms_gamma = call.weight;
+    params.rms_eps = 1e-6F;
     if (call.one_shot) {
         return launch(
             call, call.rows,
@@ -56,6 +60,12 @@ static cudaError_t all_reduce(const Call &call) {
     return launch(call, rows[0],
                   allreduce_fusion_kernel_twoshot_sync<kPattern, __nv_bfloat16, kRanks, true>,
                   params, first_row, rows);
+}
+
+template <int kRanks>
+static cudaError_t all_reduce(const Call &call) {
+    return call.weight ? all_reduce<AllReduceFusionPattern::kARResidualRMSNorm, kRanks>(call)
+                       : all_reduce<AllReduceFusionPattern::kAllReduce, kRanks>(call);
 }
 
 // Returns NULL, or what went wrong.

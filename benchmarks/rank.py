@@ -18,7 +18,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from benchmarks import cases, flashinfer, usage
+from benchmarks import cases, flashinfer, fused, usage
 from benchmarks.results import LINK_RATE, Log
 from torch_mscc import _launch, ext
 from torch_mscc._bench import command, contenders, cores, gpu
@@ -85,6 +85,11 @@ class Rank:
         self.peers = peers()
         self.peers_with = {n: peers(n) for n in (cases.FEW_BLOCKS, *cases.BLOCKS_OF.values())}
         self.peers.makers[cases.FLASHINFER] = partial(flashinfer.FlashInfer, self.device)
+        self.peers_in_norm = peers()
+        largest_norm = 2 * max(cases.TOKENS) * max(cases.WIDTH_OF.values())
+        self.peers_in_norm.makers[cases.FLASHINFER] = partial(
+            flashinfer.FlashInfer, self.device, largest_norm
+        )
         # Blocks that wait for a late rank must leave room for that rank's matrix products.
         self.peers_in_decoding = peers(64 // self.job.ranks if self.job.ranks > 2 else 0)
         self.timer = Timer(self.device, self.watchdog, self._note, ROUND_SECONDS[self.device.type])
@@ -151,6 +156,13 @@ class Rank:
         if blocks := {"few_blocks": cases.FEW_BLOCKS, **cases.BLOCKS_OF}.get(task.part):
             limited = self.group_under(**settings, MSCC_MAX_BLOCKS=str(blocks))
             return [limited, *self.peers_with[blocks].get(task.peers)]
+        if task.part == "norm":
+            return [self.ours, *self.peers_in_norm.get(task.peers)]
+        if task.part == "grouped":
+            return [
+                self.ours,
+                fused.GroupedBroadcasts(cases.GROUPED, cases.GROUPED, self.ours.group),
+            ]
         ours = self.group_under(**settings) if settings else self.ours
         field = [ours, *self.peers.get(task.peers)]
         if task.part == "plans":
@@ -161,6 +173,9 @@ class Rank:
         field = self._contenders(task)
         self.watchdog.turn(OURS)
         dtype = torch.bfloat16 if self.job.on_gpu else torch.float32
+        if task.part == "norm":
+            rows = fused.NormCase(task.size, cases.WIDTH_OF[task.op], self.device)
+            return self.timer.measure(rows, field, task.graph)
         make = usage.ChangingCase if task.part == "eager" else Case
         case = make(task.op, task.size, dtype, self.device)
         assert not self.expandable or _is_expandable(case.buffers.input)
@@ -215,7 +230,12 @@ class Rank:
         self.watchdog.turn("")
         if self.job.on_gpu:
             torch.cuda.synchronize()
-        for peers in (self.peers, *self.peers_with.values(), self.peers_in_decoding):
+        for peers in (
+            self.peers,
+            *self.peers_with.values(),
+            self.peers_in_norm,
+            self.peers_in_decoding,
+        ):
             peers.close()
         largest([0])
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.cases import FLASHINFER
+from benchmarks.cases import FLASHINFER, WIDTH_OF
 from benchmarks.results import Key, Results
-from benchmarks.targets import Verdict, verdicts
+from benchmarks.targets import NORM_TABLE, Verdict, norm_means, verdicts
 from torch_mscc._bench.contenders import OURS
 from torch_mscc._bench.peers import KINDS
 from torch_mscc._units import spell_bytes
@@ -21,6 +21,8 @@ def _figure(microseconds: float) -> str:
 def _case(key: Key) -> str:
     if key.op == "decode":
         return f"batch {key.size}"
+    if key.op in WIDTH_OF:
+        return f"{key.size:,} × {WIDTH_OF[key.op]:,}"
     size = spell_bytes(key.size) if key.size else ""
     return size if key.op == "all_reduce" else f"{key.op} {size}".strip()
 
@@ -68,6 +70,9 @@ def markdown(results: Results) -> str:
     ]
     for table in dict.fromkeys(verdict.target.table for verdict in found):
         lines += ["", f"### {table}", "", *_table([v for v in found if v.target.table == table])]
+        for name, mean, limit in norm_means(found) if table == NORM_TABLE else []:
+            missed = "" if mean <= limit else ", **NOT met**"
+            lines += ["", f"Geometric mean on 2 and 4 ranks, {name}: {mean:.2f} ({limit}{missed})."]
     count = [verdict.met for verdict in found if math.isfinite(verdict.target.limit)].count
     lines += ["", f"{count(True)} met, {count(False)} NOT met, {count(None)} not judged.", ""]
     return "\n".join(lines + [f"- {note}" for note in dict.fromkeys(results.notes)])

@@ -3,7 +3,8 @@
     torchrun --standalone --nproc-per-node 2 examples/tensor_parallel_decoding.py
 
 Each rank has some of the attention heads, of the MLP's width and of the vocabulary. A step makes
-two small all-reduces for each layer and one all-gather. Ranks may share a GPU.
+two small all-reduces for each layer, each fused with the residual add and the next norm, and one
+all-gather. Ranks may share a GPU.
 """
 
 import os
@@ -15,8 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
+import torch_mscc
+
 LAYERS, HEADS, HEAD_WIDTH, VOCABULARY, BATCH, STEPS = 4, 24, 32, 3072, 8, 32
-WIDTH = HEADS * HEAD_WIDTH
+WIDTH, EPS = HEADS * HEAD_WIDTH, 1e-6
 
 
 class Decoder:
@@ -36,35 +39,34 @@ class Decoder:
             (WIDTH, 4 * WIDTH, 1),
             (4 * WIDTH, WIDTH, 0),
         ]
-        self.world = world
+        self.world, self.gain = world, torch.ones(WIDTH, device="cuda")
         self.embedding, self.head = weight(VOCABULARY, WIDTH, None), weight(WIDTH, VOCABULARY, 1)
         self.layers = [[weight(*shape) for shape in shapes] for _ in range(LAYERS)]
         self.cache = torch.zeros(LAYERS, 2, BATCH, HEADS // world, STEPS, HEAD_WIDTH, device="cuda")
 
-    def _summed(self, partial: Tensor) -> Tensor:
+    def _add_and_norm(self, partial: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         if self.world > 1:
-            dist.all_reduce(partial)
-        return partial
+            return torch_mscc.ops.all_reduce_rms_norm(partial, hidden, self.gain, EPS)
+        hidden = hidden + partial
+        return functional.rms_norm(hidden, (WIDTH,), self.gain, EPS), hidden
 
     def step(self, tokens: Tensor, position: Tensor) -> Tensor:
         """The logits of the tokens that follow `tokens`."""
         hidden = self.embedding[tokens]
+        normed = functional.rms_norm(hidden, (WIDTH,), self.gain, EPS)
         visible = (torch.arange(STEPS, device="cuda") <= position)[None]
         for (*projections, out, up, down), (keys, values) in zip(
             self.layers, self.cache, strict=True
         ):
-            normed = functional.rms_norm(hidden, (WIDTH,))
             query, key, value = (
                 (normed @ each).view(BATCH, -1, 1, HEAD_WIDTH) for each in projections
             )
             keys.index_copy_(2, position, key)
             values.index_copy_(2, position, value)
             attended = functional.scaled_dot_product_attention(query, keys, values, visible)
-            hidden = hidden + self._summed(attended.reshape(BATCH, -1) @ out)
-            hidden = hidden + self._summed(
-                functional.gelu(functional.rms_norm(hidden, (WIDTH,)) @ up) @ down
-            )
-        own = functional.rms_norm(hidden, (WIDTH,)) @ self.head
+            normed, hidden = self._add_and_norm(attended.reshape(BATCH, -1) @ out, hidden)
+            normed, hidden = self._add_and_norm(functional.gelu(normed @ up) @ down, hidden)
+        own = normed @ self.head
         if self.world == 1:
             return own
         dist.all_gather(parts := [torch.empty_like(own) for _ in range(self.world)], own)

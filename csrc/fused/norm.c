@@ -147,7 +147,9 @@ static mscc_status run_fused(job *self, const mscc_request *sum, mscc_algo_choic
         uint32_t teams = mscc_simple_teams(context, sum->operation, choice, call.longest);
         mscc_cut_rows(self->row_bytes, most_rows, teams, &call);
     }
-    return self->runner->launch(self->runner->engine, mscc_norm_kernel_for(&call), &call, norm);
+    return self->runner->launch(self->runner->engine,
+                                mscc_norm_kernel_for(&call, norm->scale || norm->scales), &call,
+                                norm);
 }
 
 /* ---- Two steps ------------------------------------------------------------------------------- */

@@ -67,8 +67,9 @@ mscc_kernel mscc_kernel_for(const mscc_call *call) {
     return first_to_serve(call, level_of(call), 0, mscc_any_collective);
 }
 
-mscc_kernel mscc_norm_kernel_for(const mscc_call *call) {
-    return first_to_serve(call, MSCC_FULL, mscc_any_plan + 1, mscc_norm_locally - 1);
+mscc_kernel mscc_norm_kernel_for(const mscc_call *call, bool quantizes) {
+    return first_to_serve(call, quantizes ? MSCC_REGULAR : MSCC_FULL, mscc_any_plan + 1,
+                          mscc_norm_locally - 1);
 }
 
 mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_kernel_spec spec) {

@@ -44,4 +44,4 @@ mscc_kernel mscc_kernel_for(const mscc_call *call);
 mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_kernel_spec spec);
 
 /* For a sum that is fused with a norm. */
-mscc_kernel mscc_norm_kernel_for(const mscc_call *call);
+mscc_kernel mscc_norm_kernel_for(const mscc_call *call, bool quantizes);

@@ -55,12 +55,13 @@ MSCC_FN void mscc_add_residual(int dtype, const mscc_norm *norm, mscc_unit *sum,
     mscc_narrow_unit(dtype, sum, &total);
 }
 
-/* A lane's unit of a row. */
+/* A lane's unit of a row, and what its kernel is built for. */
 typedef struct mscc_place {
     uint64_t row, column; /* the second in bytes */
     uint64_t at;          /* in the tensor */
     uint32_t bytes;       /* 0 beyond the row's end */
     bool whole;           /* as for mscc_load_unit */
+    bool may_quantize;
 } mscc_place;
 
 MSCC_FN void mscc_load_residual(const mscc_norm *norm, mscc_unit *unit, mscc_place place) {
@@ -82,9 +83,8 @@ MSCC_FN void mscc_load_weights(int dtype, const mscc_norm *norm, mscc_weights *w
     const uint32_t times = mscc_has_wider_weight(dtype, norm) ? 2 : 1, bytes = times * place.bytes;
     const char *first = norm->weight + times * place.column;
     mscc_load_cached_unit(&weights->low, first, mscc_clip(bytes, 0, MSCC_UNIT), place.whole);
-    if (times == 2)
-        mscc_load_cached_unit(&weights->high, first + MSCC_UNIT,
-                              mscc_clip(bytes, MSCC_UNIT, MSCC_UNIT), place.whole);
+    mscc_load_cached_unit(&weights->high, first + MSCC_UNIT, mscc_clip(bytes, MSCC_UNIT, MSCC_UNIT),
+                          place.whole);
 }
 
 /* r * (weight_bias + weight) */
@@ -125,7 +125,7 @@ MSCC_FN uint32_t mscc_larger(uint32_t one, uint32_t other) {
 
 MSCC_OUTLINED uint32_t mscc_peak_of_run(const mscc_norm *norm, mscc_unit r, uint64_t column,
                                         uint32_t bytes) {
-    const mscc_place place = {0, column, 0, bytes, false};
+    const mscc_place place = {0, column, 0, bytes, false, true};
     mscc_weights weights;
     mscc_elements values;
     uint32_t peak = 0;
@@ -150,7 +150,8 @@ MSCC_FN mscc_row_stats mscc_stats_of_run(int dtype, const mscc_norm *norm, const
     MSCC_FOR_ELEMENTS (i, dtype) values.of[i] *= values.of[i];
     const mscc_row_stats stats = {
         mscc_warp_sum(mscc_sum_pairwise(values.of, mscc_floats_in(dtype, MSCC_UNIT_WORDS))),
-        norm->scales ? mscc_peak_of_run(norm, *r, place.column, place.bytes) : 0};
+        place.may_quantize && norm->scales ? mscc_peak_of_run(norm, *r, place.column, place.bytes)
+                                           : 0};
     return stats;
 }
 
@@ -238,7 +239,7 @@ MSCC_FN void mscc_store_normed(int dtype, const mscc_norm *norm, const mscc_unit
     mscc_weigh(dtype, norm, &values, r, weights);
     MSCC_FOR_ELEMENTS (i, dtype) values.of[i] *= inverse;
     mscc_narrow_unit(dtype, &normed, &values);
-    if (!mscc_is_quantized(norm))
+    if (!place.may_quantize || !mscc_is_quantized(norm))
         return mscc_store_unit(norm->output + place.at, &normed, place.bytes, place.whole);
     mscc_store_quantized(norm, normed, mscc_float_of(stats.peak) * inverse, place);
 }
@@ -251,11 +252,15 @@ MSCC_COLD void mscc_fill_norm_outputs(const mscc_norm *norm, uint64_t at, uint32
 }
 
 /* This lane's unit of run number `run`, counted from the row that starts at `first`. */
-MSCC_FN mscc_place mscc_place_of(const mscc_norm *norm, uint64_t first, uint64_t first_row,
-                                 uint32_t run) {
+MSCC_FN mscc_place mscc_place_of(const mscc_team *team, const mscc_norm *norm, uint64_t first,
+                                 uint64_t first_row, uint32_t run) {
     const uint32_t row = (uint32_t)((uint64_t)run * norm->rows_per_run >> MSCC_RUNS_SHIFT);
     const uint32_t column = (run - row * norm->row_runs) * MSCC_RUN + mscc_warp_lane() * MSCC_UNIT;
-    const mscc_place place = {first_row + row, column, first + (row * norm->row_bytes + column),
-                              mscc_clip(norm->row_bytes, column, MSCC_UNIT), true};
+    const mscc_place place = {first_row + row,
+                              column,
+                              first + (row * norm->row_bytes + column),
+                              mscc_clip(norm->row_bytes, column, MSCC_UNIT),
+                              true,
+                              !mscc_is_full(team)};
     return place;
 }

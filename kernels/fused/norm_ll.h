@@ -100,15 +100,13 @@ MSCC_FN void mscc_run_norm_ll(mscc_team *team, const mscc_norm *norm) {
     const uint32_t start = team->index * norm->team_runs, first = start + mscc_warp();
     const uint32_t end = start + mscc_clip(norm->runs, start, norm->team_runs);
     mscc_unit held[MSCC_LL_HELD], residuals[MSCC_LL_HELD];
-    mscc_weights weights[MSCC_LL_HELD];
     mscc_place places[MSCC_LL_HELD];
-    MSCC_FOR_OWN_RUNS (i, first, end) places[i] = mscc_place_of(norm, 0, 0, first + i);
+    MSCC_FOR_OWN_RUNS (i, first, end) places[i] = mscc_place_of(team, norm, 0, 0, first + i);
     mscc_await_stream();
     const mscc_epoch epoch = mscc_claim_epoch(team, false);
     MSCC_FOR_OWN_RUNS (i, first, end) {
         mscc_load_unit(&held[i], call->own.send + places[i].at, places[i].bytes, true);
         mscc_load_residual(norm, &residuals[i], places[i]);
-        mscc_load_weights(dtype, norm, &weights[i], places[i]);
     }
     if (mscc_enter(team, epoch)) {
         MSCC_FOR_OWN_RUNS (i, first, end) mscc_put_run(team, first + i, &held[i], places[i]);
@@ -124,8 +122,10 @@ MSCC_FN void mscc_run_norm_ll(mscc_team *team, const mscc_norm *norm) {
         }
         if (call->teams > 1) mscc_notify(call, mscc_self(call));
         MSCC_FOR_OWN_RUNS (i, first, end) {
+            mscc_weights weights;
+            mscc_load_weights(dtype, norm, &weights, places[i]);
             const mscc_row_stats stats = mscc_get_stats(team, norm, (uint32_t)places[i].row);
-            mscc_store_normed(dtype, norm, &held[i], &weights[i], stats, places[i]);
+            mscc_store_normed(dtype, norm, &held[i], &weights, stats, places[i]);
         }
     }
     MSCC_FINISH_OR_FILL(team, MSCC_ALGO_ONE_SHOT, mscc_fill_runs(norm, start, end));

@@ -8,8 +8,12 @@ enum { MSCC_ROUND_BYTES = MSCC_ROUND_RUNS * MSCC_RUN };
 
 MSCC_FN mscc_place mscc_local_place(const mscc_local_norm *step, uint64_t row, uint64_t run_at) {
     const uint64_t column = run_at + (uint64_t)mscc_warp_lane() * MSCC_UNIT;
-    const mscc_place place = {row, column, row * step->row_bytes + column,
-                              mscc_clip(step->row_bytes, column, MSCC_UNIT), false};
+    const mscc_place place = {row,
+                              column,
+                              row * step->row_bytes + column,
+                              mscc_clip(step->row_bytes, column, MSCC_UNIT),
+                              false,
+                              true};
     return place;
 }
 

@@ -28,61 +28,85 @@ MSCC_FN uint32_t mscc_held_run(uint32_t i) {
     return i * MSCC_TEAM_WARPS + mscc_warp();
 }
 
-MSCC_FN mscc_place mscc_held_place(const mscc_norm *norm, const mscc_round *round, uint32_t i) {
-    mscc_place place = mscc_place_of(norm, round->at, round->first_row, mscc_held_run(i));
+MSCC_FN mscc_place mscc_held_place(const mscc_team *team, const mscc_norm *norm,
+                                   const mscc_round *round, uint32_t i) {
+    mscc_place place =
+        mscc_place_of(team, norm, round->at, round->first_row, mscc_anew(mscc_held_run(i)));
     if (mscc_held_run(i) >= round->runs) place.bytes = 0;
     return place;
 }
 
-MSCC_FN void mscc_begin_round(const mscc_norm *norm, mscc_round *round, uint64_t at, uint32_t bytes,
-                              mscc_row_stats *stats) {
+MSCC_FN void mscc_begin_round(const mscc_team *team, const mscc_norm *norm, mscc_round *round,
+                              uint64_t at, uint32_t bytes, mscc_row_stats *stats) {
     round->at = at;
-    round->first_row = MSCC_RARELY(norm->scales) ? at / norm->row_bytes : 0;
+    round->first_row = !mscc_is_full(team) && norm->scales ? at / norm->row_bytes : 0;
     round->runs = bytes / norm->row_bytes * norm->row_runs;
     round->stats = stats;
+    /* A register that is set only sometimes would stay in use throughout the kernel. */
+    if (mscc_lanes() > 1) memset(round->held, 0, sizeof round->held);
 }
 
-/* Finds r, and its statistics, from up to `most` terms that start at `terms`. A lane has about
- * eight loads in flight. */
+enum { MSCC_TERMS_AT_ONCE = 4 };
+
+/* The units at `offset` of up to `most` terms from rank `first` on. */
+MSCC_FN void mscc_load_terms(const mscc_team *team, mscc_unit *units, mscc_pointer_set terms,
+                             uint32_t first, uint32_t most, uint32_t offset, uint32_t bytes) {
+    MSCC_UNROLLED
+    for (uint32_t i = 0; i < most && i < MSCC_TERMS_AT_ONCE; i++) {
+        const bool is_there = most == 1 || first + i < mscc_world(team);
+        if (mscc_lanes() == 1 && !is_there) break;
+        const char *term =
+            most == 1 ? terms.own : mscc_pointer_of(terms, first + i, team->call->rank);
+        mscc_load_unit(&units[i], term + offset, is_there ? bytes : 0, true);
+    }
+}
+
+/* Sums all terms, of which `units` has the first ones. */
+MSCC_FN void mscc_sum_terms(const mscc_team *team, mscc_unit *sum, mscc_unit *units,
+                            mscc_pointer_set terms, uint32_t most, uint32_t offset,
+                            uint32_t bytes) {
+    const int dtype = team->spec.work;
+    mscc_elements total;
+    mscc_widen_unit(dtype, &total, &units[0]);
+    MSCC_UNROLLED
+    for (uint32_t rank = 1; rank < most; rank++) {
+        if (rank >= mscc_world(team)) break;
+        if (rank % MSCC_TERMS_AT_ONCE == 0)
+            mscc_load_terms(team, units, terms, rank, most, offset, bytes);
+        mscc_add_unit(dtype, &total, &units[rank % MSCC_TERMS_AT_ONCE]);
+    }
+    mscc_narrow_unit(dtype, sum, &total);
+}
+
+/* Finds r, and its statistics, from up to `most` terms. A lane keeps several runs' loads in flight
+ * where its registers allow. */
 MSCC_FN void mscc_load_round(const mscc_team *team, const mscc_norm *norm, mscc_round *round,
                              mscc_pointer_set terms, uint32_t most) {
     const int dtype = team->spec.work;
-    const uint32_t count = most == 1 ? 1 : mscc_world(team);
-    const uint32_t together = mscc_lanes() == 1 || most > 4 ? 1 : most > 1 ? 2 : 4;
+    const uint32_t together = mscc_lanes() == 1 || most > 2 ? 1 : 4 / most;
     MSCC_UNROLLED
     for (uint32_t first = 0; first < MSCC_HELD; first += together) {
         if (mscc_held_run(first) >= round->runs) break;
-        mscc_unit loaded[4][MSCC_WIDEST_BATCH], residuals[4];
+        mscc_unit loaded[4][MSCC_TERMS_AT_ONCE], residuals[4];
         MSCC_UNROLLED
         for (uint32_t i = 0; i < together; i++) {
-            const mscc_place place = mscc_held_place(norm, round, first + i);
-            MSCC_UNROLLED
-            for (uint32_t rank = 0; rank < most; rank++) {
-                if (mscc_lanes() == 1 && rank >= count) break;
-                const char *term =
-                    most == 1 ? terms.own : mscc_pointer_of(terms, rank, team->call->rank);
-                mscc_load_unit(&loaded[i][rank], term + (place.at - round->at),
-                               rank < count ? place.bytes : 0, true);
-            }
+            const mscc_place place = mscc_held_place(team, norm, round, first + i);
+            mscc_load_terms(team, loaded[i], terms, 0, most, (uint32_t)(place.at - round->at),
+                            place.bytes);
             mscc_load_residual(norm, &residuals[i], place);
         }
         MSCC_UNROLLED
         for (uint32_t i = 0; i < together; i++) {
-            if (mscc_held_run(first + i) >= round->runs) break;
+            const mscc_place place = mscc_held_place(team, norm, round, first + i);
             mscc_unit *r = &round->held[first + i];
-            *r = loaded[i][0];
-            if (most > 1) {
-                mscc_elements total;
-                mscc_widen_unit(dtype, &total, r);
-                MSCC_UNROLLED
-                for (uint32_t rank = 1; rank < most; rank++) {
-                    if (rank < count) mscc_add_unit(dtype, &total, &loaded[i][rank]);
-                }
-                mscc_narrow_unit(dtype, r, &total);
+            if (most == 1) {
+                *r = loaded[i][0];
+            } else {
+                mscc_sum_terms(team, r, loaded[i], terms, most, (uint32_t)(place.at - round->at),
+                               place.bytes);
             }
             mscc_add_residual(dtype, norm, r, &residuals[i]);
-            const mscc_row_stats stats =
-                mscc_stats_of_run(dtype, norm, r, mscc_held_place(norm, round, first + i));
+            const mscc_row_stats stats = mscc_stats_of_run(dtype, norm, r, place);
             if (mscc_warp_lane() == 0) round->stats[mscc_held_run(first + i)] = stats;
         }
     }
@@ -95,7 +119,7 @@ MSCC_FN void mscc_store_round(const mscc_team *team, const mscc_norm *norm,
     MSCC_UNROLLED
     for (uint32_t i = 0; i < MSCC_HELD; i++) {
         if (mscc_held_run(i) >= round->runs) break;
-        const mscc_place place = mscc_held_place(norm, round, i);
+        const mscc_place place = mscc_held_place(team, norm, round, i);
         const uint32_t first_run = (uint32_t)(place.row - round->first_row) * norm->row_runs;
         mscc_weights weights;
         mscc_load_weights(dtype, norm, &weights, place);
@@ -110,7 +134,8 @@ MSCC_FN void mscc_norm_whole(mscc_team *team, const mscc_norm *norm, mscc_tile_r
                              mscc_norm_shared *shared) {
     while (mscc_advance_tile(team, reader)) {
         mscc_round round;
-        mscc_begin_round(norm, &round, reader->at, reader->bytes, shared->of_run[reader->step % 2]);
+        mscc_begin_round(team, norm, &round, reader->at, reader->bytes,
+                         shared->of_run[reader->step % 2]);
         mscc_load_round(team, norm, &round, mscc_tile_inputs(team, reader), team->spec.ranks);
         if (mscc_release_inputs(team, reader, norm->in_place, false))
             mscc_store_round(team, norm, &round);
@@ -143,7 +168,7 @@ MSCC_FN void mscc_norm_sums(const mscc_team *team, const mscc_norm *norm, uint32
     for (uint32_t done = 0, turn = 0; done < tile; done += norm->round_bytes, turn ^= 1) {
         const mscc_pointer_set sum = {NULL, 0, sums + done, 0, true, true};
         mscc_round round;
-        mscc_begin_round(norm, &round, at + done, mscc_clip(tile, done, norm->round_bytes),
+        mscc_begin_round(team, norm, &round, at + done, mscc_clip(tile, done, norm->round_bytes),
                          shared->of_run[turn]);
         mscc_load_round(team, norm, &round, sum, 1);
         mscc_any(false);

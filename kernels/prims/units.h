@@ -33,6 +33,13 @@ MSCC_FN uint32_t mscc_warp_lane(void) {
 
 #ifdef __CUDACC__
 
+/* Has what follows from `value` worked out again here. The compiler would otherwise keep it in
+ * registers across a loop, and spill the data. */
+MSCC_FN uint32_t mscc_anew(uint32_t value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 MSCC_FN void mscc_load_unit(mscc_unit *unit, const char *at, uint32_t bytes, bool whole) {
     const ulonglong2 vector = whole        ? mscc_load_if(bytes != 0, at, true)
                               : bytes != 0 ? mscc_read_vector(at, bytes)
@@ -68,6 +75,10 @@ MSCC_FN uint32_t mscc_warp_max(uint32_t mine) {
 }
 
 #else
+
+MSCC_FN uint32_t mscc_anew(uint32_t value) {
+    return value;
+}
 
 MSCC_FN void mscc_load_unit(mscc_unit *unit, const char *at, uint32_t bytes, bool whole) {
     (void)whole;
