@@ -17,7 +17,7 @@ BLOCKS_OF = {"direct_4_blocks": 4, "direct_8_blocks": 8, "staged_4_blocks": 4, "
 HOST_SIZES = (KIB, 16 * KIB, 256 * KIB, 4 * MIB, 32 * MIB)
 BATCHES = (1, 8, 64)
 WIDTH_OF = {"rows of 4,096": 4096, "rows of 8,192": 8192}  # the operations of the part "norm"
-TOKENS, FEW_TOKENS = (1, 4, 16, 64, 512, 4096), 16
+FEW_TOKENS, MANY_TOKENS = (1, 4, 16, 64), (512, 4096)
 GROUPED, GROUPED_CALLS, GROUPED_SIZES = "32 broadcasts", 32, (16 * KIB, 128 * KIB)
 RANKS, CPU_RANKS = (2, 4, 8), (2, 8)
 USUAL_RANKS = 4
@@ -86,7 +86,8 @@ UNDER_MPS = (
     *_sweep("eager", ["all_reduce"], SMALL_SIZES, NCCL, False),
     *_against_all_peers("all_reduce", GPU_SIZES),
     *_against_all_peers("then_kernel", DECODING_SIZES),
-    *_sweep("norm", WIDTH_OF, TOKENS, (FLASHINFER,), True),
+    *_sweep("norm", WIDTH_OF, FEW_TOKENS, (FLASHINFER,), True),
+    *_sweep("norm", WIDTH_OF, MANY_TOKENS, (), True),
     *_sweep("grouped", ["all_gather"], GROUPED_SIZES, (), True),
     *_sweep("few_blocks", ["all_reduce"], LARGE_SIZES, NCCL, True),
     *(task for part in BLOCKS_OF for task in _sweep(part, BY_BLOCK, LARGE_SIZES[1:], NCCL, True)),

@@ -31,7 +31,7 @@ class Call(ctypes.Structure):
 class FlashInfer(Contender):
     """One shot and two shot, each with several grids. Tensors are ordinary ones."""
 
-    def __init__(self, device: torch.device, largest: int = FLASHINFER_LARGEST) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__(FLASHINFER, FLASHINFER)
         if not LIBRARY.exists():
             raise Unable("`make flashinfer` has not built it")
@@ -40,7 +40,7 @@ class FlashInfer(Contender):
         # Each rank has a buffer for two shot, its flags, and three buffers for one shot, in which
         # a negative zero stands for a value that has not come yet.
         ranks = dist.get_world_size()
-        each = ranks * largest
+        each = ranks * FLASHINFER_LARGEST
         self.memory, self.handle = symmetric.allocate(device, ranks, 4 * each + FLAG_BYTES)
         self.memory.zero_()[each + FLAG_BYTES :].view(torch.bfloat16).fill_(-0.0)
         self.counters = torch.tensor([0, 0, 0, each, 0], dtype=torch.int32, device=device)

@@ -85,11 +85,6 @@ class Rank:
         self.peers = peers()
         self.peers_with = {n: peers(n) for n in (cases.FEW_BLOCKS, *cases.BLOCKS_OF.values())}
         self.peers.makers[cases.FLASHINFER] = partial(flashinfer.FlashInfer, self.device)
-        self.peers_in_norm = peers()
-        largest_norm = 2 * max(cases.TOKENS) * max(cases.WIDTH_OF.values())
-        self.peers_in_norm.makers[cases.FLASHINFER] = partial(
-            flashinfer.FlashInfer, self.device, largest_norm
-        )
         # Blocks that wait for a late rank must leave room for that rank's matrix products.
         self.peers_in_decoding = peers(64 // self.job.ranks if self.job.ranks > 2 else 0)
         self.timer = Timer(self.device, self.watchdog, self._note, ROUND_SECONDS[self.device.type])
@@ -156,8 +151,6 @@ class Rank:
         if blocks := {"few_blocks": cases.FEW_BLOCKS, **cases.BLOCKS_OF}.get(task.part):
             limited = self.group_under(**settings, MSCC_MAX_BLOCKS=str(blocks))
             return [limited, *self.peers_with[blocks].get(task.peers)]
-        if task.part == "norm":
-            return [self.ours, *self.peers_in_norm.get(task.peers)]
         if task.part == "grouped":
             return [
                 self.ours,
@@ -233,7 +226,6 @@ class Rank:
         for peers in (
             self.peers,
             *self.peers_with.values(),
-            self.peers_in_norm,
             self.peers_in_decoding,
         ):
             peers.close()

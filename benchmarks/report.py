@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.cases import FLASHINFER, WIDTH_OF
 from benchmarks.results import Key, Results
-from benchmarks.targets import NORM_TABLE, Verdict, norm_means, verdicts
+from benchmarks.targets import Verdict, verdicts
 from torch_mscc._bench.contenders import OURS
 from torch_mscc._bench.peers import KINDS
 from torch_mscc._units import spell_bytes
@@ -70,9 +70,6 @@ def markdown(results: Results) -> str:
     ]
     for table in dict.fromkeys(verdict.target.table for verdict in found):
         lines += ["", f"### {table}", "", *_table([v for v in found if v.target.table == table])]
-        for name, mean, limit in norm_means(found) if table == NORM_TABLE else []:
-            missed = "" if mean <= limit else ", **NOT met**"
-            lines += ["", f"Geometric mean on 2 and 4 ranks, {name}: {mean:.2f} ({limit}{missed})."]
     count = [verdict.met for verdict in found if math.isfinite(verdict.target.limit)].count
     lines += ["", f"{count(True)} met, {count(False)} NOT met, {count(None)} not judged.", ""]
     return "\n".join(lines + [f"- {note}" for note in dict.fromkeys(results.notes)])

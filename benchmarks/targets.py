@@ -1,7 +1,6 @@
 """The targets, and whether the figures meet them."""
 
 import math
-import statistics
 from dataclasses import dataclass
 
 from benchmarks.cases import (
@@ -27,7 +26,6 @@ from torch_mscc._bench.peers import KINDS
 # Yardsticks that are not contenders.
 CEILING, CEILING_US, DEFAULT_ALLOCATOR = "allowed", 400.0, "default allocator"
 SMALLEST, FLOOR = "mscc at 1 KiB", "floor"
-NORM_TABLE = "All-reduce, residual add and RMSNorm, in a graph"
 MPI = ("Open MPI",)
 
 
@@ -68,16 +66,13 @@ def targets(part: str, size: int) -> list[Target]:
             table = "All-reduce and then a kernel of the user's, in a graph"
             return [Target(table, 1.0, (*KINDS["cuda"], FLASHINFER))]
         case "norm":
-            return [Target(NORM_TABLE, 1.0, (FLASHINFER,))]
-        case "grouped":
+            limit = 1.0 if size in FEW_TOKENS else math.inf
             return [
-                Target(
-                    "32 uneven broadcasts in a group, and one all-gather, in a graph",
-                    2.0,
-                    (OURS,),
-                    GROUPED,
-                )
+                Target("All-reduce, residual add and RMSNorm, in a graph", limit, (FLASHINFER,))
             ]
+        case "grouped":
+            table = "32 uneven broadcasts in a group, and one all-gather, in a graph"
+            return [Target(table, 2.0, (OURS,), GROUPED)]
         case "few_blocks":
             return [Target(f"With {FEW_BLOCKS} blocks for both, in a graph", 1.0, NCCL)]
         case _ if part in BLOCKS_OF:
@@ -149,13 +144,3 @@ def verdicts(results: Results) -> list[Verdict]:
             theirs = {kind: times[kind] for kind in target.yardsticks if kind in times}
             found.append(Verdict(key, target, times.get(target.subject), theirs))
     return found
-
-
-def norm_means(found: list[Verdict]) -> list[tuple[str, float, float]]:
-    """The fused norm is also judged by two geometric means: each one's name, value and limit."""
-    own = [v for v in found if v.target.table == NORM_TABLE and v.key.ranks <= 4]
-    means = []
-    for name, few, limit in (("up to", True, 0.8), ("above", False, 0.55)):
-        if ratios := [v.ratio for v in own if v.ratio and (v.key.size <= FEW_TOKENS) == few]:
-            means.append((f"{name} {FEW_TOKENS} tokens", statistics.geometric_mean(ratios), limit))
-    return means

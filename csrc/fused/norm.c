@@ -131,24 +131,29 @@ static mscc_status run_fused(job *self, const mscc_request *sum, mscc_algo_choic
     mscc_norm *norm = &self->norm;
     mscc_call call;
     mscc_describe_reading(context, sum, choice.algo, &call);
-    norm->sliced = choice.pattern == MSCC_RSAG;
+    const bool sliced = choice.pattern == MSCC_RSAG;
+    norm->form = mscc_is_ll(choice) ? MSCC_NORM_PACKETS
+                 : sliced           ? MSCC_NORM_SLICED
+                                    : MSCC_NORM_WHOLE;
     norm->row_bytes = (uint32_t)self->row_bytes;
     norm->row_runs = (uint32_t)mscc_divide_up(self->row_bytes, MSCC_RUN);
     norm->rows_per_run = (uint32_t)mscc_divide_up(1 << MSCC_RUNS_SHIFT, norm->row_runs);
+    norm->slice_runs = (uint32_t)mscc_divide_up(norm->row_runs, call.world);
+    norm->slices_per_run = (uint32_t)mscc_divide_up(1 << MSCC_RUNS_SHIFT, norm->slice_runs);
     const uint32_t round_rows = MSCC_ROUND_RUNS / norm->row_runs;
     norm->round_bytes = round_rows * norm->row_bytes;
     if (mscc_is_ll(choice)) {
         norm->runs = (uint32_t)runs_of(self);
         cut_runs(context, norm, &call);
     } else {
-        uint64_t most_rows = most_tile_bytes(context, norm->sliced) / self->row_bytes;
+        uint64_t most_rows = most_tile_bytes(context, sliced) / self->row_bytes;
         if (most_rows > round_rows)
-            most_rows = norm->sliced ? most_rows / round_rows * round_rows : round_rows;
-        uint32_t teams = mscc_simple_teams(context, sum->operation, choice, call.longest);
+            most_rows = sliced ? most_rows / round_rows * round_rows : round_rows;
+        /* Its teams move four tensors. */
+        uint32_t teams = mscc_simple_teams(context, sum->operation, choice, 4 * call.longest);
         mscc_cut_rows(self->row_bytes, most_rows, teams, &call);
     }
-    return self->runner->launch(self->runner->engine,
-                                mscc_norm_kernel_for(&call, norm->scale || norm->scales), &call,
+    return self->runner->launch(self->runner->engine, mscc_norm_kernel_for(&call, norm), &call,
                                 norm);
 }
 

@@ -81,7 +81,7 @@ MSCC_FN mscc_tile mscc_begin_collective(const mscc_collective_handle *handle,
                       0,
                       0,
                       {NULL, &shared->team, MSCC_ANY_SPEC, mscc_block_index(), 0, 0, 1},
-                      {0, 0, 0, 0, false, false}};
+                      {0, 0, 0, false, false}};
     if (!mscc_has_layout(handle->layout, handle->status_block)) return tile;
     tile.rank = handle->call.rank;
     tile.world_size = handle->call.world;
@@ -108,7 +108,9 @@ MSCC_FN const void *mscc_tile_input(const mscc_tile *tile, uint32_t rank) {
 /* For a kernel that works in place, once in a tile, after its reads. If it returns true, all ranks
  * have read this rank's tile, and the block may overwrite it. */
 MSCC_FN bool mscc_release_tile(mscc_tile *tile) {
-    return mscc_release_inputs(&tile->team, &tile->reader, true, true);
+    if (mscc_release_inputs(&tile->team, &tile->reader, true))
+        mscc_await_readers(&tile->team, &tile->reader);
+    return mscc_sync(&tile->team);
 }
 
 MSCC_FN void mscc_end_collective(mscc_tile *tile) {

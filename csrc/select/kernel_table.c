@@ -11,7 +11,11 @@ const mscc_kernel_info mscc_kernels[MSCC_KERNELS] = {
 #define MSCC_PLAN_KERNEL(name, has, ...) {#name, 0, {__VA_ARGS__}, MSCC_HAS_##has},
 #include "kernels/args/plan_kernels.def"
 #undef MSCC_PLAN_KERNEL
-#define MSCC_NORM_KERNEL(name, protocol, ...) {#name, MSCC_SERVES_##protocol, {__VA_ARGS__}, 0},
+#define MSCC_NORM_KERNEL(name, form, ...)                                         \
+    {#name,                                                                       \
+     MSCC_NORM_##form == MSCC_NORM_PACKETS ? MSCC_SERVES_LL : MSCC_SERVES_SIMPLE, \
+     {__VA_ARGS__},                                                               \
+     MSCC_NORM_##form},
 #include "kernels/args/norm_kernels.def"
 #undef MSCC_NORM_KERNEL
     {.name = "mscc_norm_locally"},    {.name = "mscc_grouped"},
@@ -47,29 +51,32 @@ static mscc_spec_level level_of(const mscc_call *call) {
     return call->packet_tile <= MSCC_SINGLE_WORD_TILE ? MSCC_SINGLE_WORD : MSCC_FULL;
 }
 
-/* The first kernel from `first` on that serves the call, or else `last`. */
-static mscc_kernel first_to_serve(const mscc_call *call, mscc_spec_level level, mscc_kernel first,
-                                  mscc_kernel last) {
-    const mscc_protocols protocol =
-        call->protocol == MSCC_SIMPLE ? MSCC_SERVES_SIMPLE : MSCC_SERVES_LL;
-    const int work = work_of(call);
-    for (mscc_kernel kernel = first; kernel < last; kernel++) {
-        const mscc_kernel_spec spec = mscc_kernels[kernel].spec;
-        if (spec.work != work || !(mscc_kernels[kernel].protocols & protocol) || spec.level > level)
-            continue;
-        if (spec.level >= MSCC_FULL ? call->world == spec.ranks : call->world <= spec.ranks)
-            return kernel;
-    }
-    return last;
+static bool has_ranks_for(mscc_kernel_spec spec, const mscc_call *call) {
+    return spec.level >= MSCC_FULL ? call->world == spec.ranks : call->world <= spec.ranks;
 }
 
 mscc_kernel mscc_kernel_for(const mscc_call *call) {
-    return first_to_serve(call, level_of(call), 0, mscc_any_collective);
+    const mscc_protocols protocol =
+        call->protocol == MSCC_SIMPLE ? MSCC_SERVES_SIMPLE : MSCC_SERVES_LL;
+    const int work = work_of(call);
+    const mscc_spec_level level = level_of(call);
+    for (mscc_kernel kernel = 0; kernel < mscc_any_collective; kernel++) {
+        const mscc_kernel_spec spec = mscc_kernels[kernel].spec;
+        if (spec.work == work && mscc_kernels[kernel].protocols & protocol && spec.level <= level &&
+            has_ranks_for(spec, call))
+            return kernel;
+    }
+    return mscc_any_collective;
 }
 
-mscc_kernel mscc_norm_kernel_for(const mscc_call *call, bool quantizes) {
-    return first_to_serve(call, quantizes ? MSCC_REGULAR : MSCC_FULL, mscc_any_plan + 1,
-                          mscc_norm_locally - 1);
+mscc_kernel mscc_norm_kernel_for(const mscc_call *call, const mscc_norm *norm) {
+    const mscc_spec_level level = norm->scale || norm->scales ? MSCC_REGULAR : MSCC_FULL;
+    for (mscc_kernel kernel = mscc_any_plan + 1;; kernel++) {
+        const mscc_kernel_info *info = &mscc_kernels[kernel];
+        if (info->has == norm->form && info->spec.work == call->dtype &&
+            info->spec.level <= level && has_ranks_for(info->spec, call))
+            return kernel;
+    }
 }
 
 mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_kernel_spec spec) {

@@ -1,7 +1,7 @@
 /* The kernels of the collectives, and which of them serves a call. */
 #pragma once
 
-#include "kernels/args/call.h"
+#include "kernels/args/norm.h"
 
 typedef enum mscc_kernel {
 #define MSCC_KERNEL(name, ...) name,
@@ -33,7 +33,7 @@ typedef struct mscc_kernel_info {
     const char *name;
     mscc_protocols protocols;
     mscc_kernel_spec spec;
-    uint32_t has; /* in one for plans: see MSCC_HAS_WORDS */
+    uint32_t has; /* in one for plans: see MSCC_HAS_WORDS; for the norm, its form */
 } mscc_kernel_info;
 
 extern const mscc_kernel_info mscc_kernels[MSCC_KERNELS];
@@ -43,5 +43,5 @@ mscc_kernel mscc_kernel_for(const mscc_call *call);
 /* For a plan that `needs` that code, and whose steps on words have at most `spec.ranks` chunks. */
 mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_kernel_spec spec);
 
-/* For a sum that is fused with a norm. */
-mscc_kernel mscc_norm_kernel_for(const mscc_call *call, bool quantizes);
+/* For a sum that is fused with a norm, of which there is one for every form and dtype. */
+mscc_kernel mscc_norm_kernel_for(const mscc_call *call, const mscc_norm *norm);

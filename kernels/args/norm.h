@@ -7,8 +7,11 @@ enum {
     MSCC_RUN = 512, /* the bytes of a row that one warp holds. A row's last run may be short */
     MSCC_ROUND_RUNS = 64, /* a team holds this many at once, and a fused kernel's row has no more */
     MSCC_RUNS_SHIFT = 20,
-    MSCC_LL_WARPS = MSCC_BLOCK_THREADS / 32 - 1, /* all but the control warp */
+    MSCC_LL_WARPS = MSCC_BLOCK_THREADS / 32,
 };
+
+/* Of the fused kernels: see kernels/fused/norm_ll.h and norm_simple.h. */
+typedef enum mscc_norm_form { MSCC_NORM_PACKETS, MSCC_NORM_WHOLE, MSCC_NORM_SLICED } mscc_norm_form;
 
 typedef struct mscc_norm {
     const char *residual, *weight; /* the first may be NULL */
@@ -21,11 +24,12 @@ typedef struct mscc_norm {
 
     /* For the fused kernels. */
     bool in_place; /* an output is the input */
-    bool sliced;   /* each rank sums a slice of each tile */
+    uint8_t form;
     uint32_t row_bytes, row_runs;
-    uint32_t rows_per_run;    /* times 2 ** MSCC_RUNS_SHIFT, rounded up */
-    uint32_t round_bytes;     /* whole rows */
-    uint32_t runs, team_runs; /* LL: in all, and for each team */
+    uint32_t slice_runs;                   /* of a row, for each rank */
+    uint32_t rows_per_run, slices_per_run; /* times 2 ** MSCC_RUNS_SHIFT, rounded up */
+    uint32_t round_bytes;                  /* whole rows */
+    uint32_t runs, team_runs;              /* LL: in all, and for each team */
 } mscc_norm;
 
 /* For the kernel that follows a plain collective. It takes any width and alignment. */

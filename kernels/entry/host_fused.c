@@ -12,10 +12,10 @@ MSCC_FN bool run_norm(const mscc_call *call, const mscc_norm *norm, uint32_t ind
                       .shared = &shared,
                       .spec = {dtype, MSCC_WIDEST_BATCH, MSCC_REGULAR},
                       .index = index};
-    if (call->protocol == MSCC_LL) {
+    if (norm->form == MSCC_NORM_PACKETS) {
         mscc_run_norm_ll(&team, norm);
     } else {
-        mscc_run_norm_simple(&team, norm, &norm_shared);
+        mscc_run_norm_simple(&team, norm, norm->form == MSCC_NORM_SLICED, &norm_shared);
     }
     return !team.failed;
 }

@@ -88,16 +88,16 @@ MSCC_FN void fetch_second(const Argument &argument) {
         block_shared.peer_flags = 0;
 }
 
-#define MSCC_NORM_KERNEL(name, protocol, work, ranks, level)                     \
-    KERNEL name(const __grid_constant__ StartOf<CALL_BYTES(ranks)> arguments,    \
-                const __grid_constant__ mscc_norm norm) {                        \
-        __shared__ mscc_norm_shared shared;                                      \
-        const mscc_call *call = reinterpret_cast<const mscc_call *>(&arguments); \
-        fetch_arguments(call, ranks, sizeof arguments);                          \
-        fetch_second(norm);                                                      \
-        mscc_team team = this_block(call, {work, ranks, level});                 \
-        if (MSCC_##protocol == MSCC_LL) return mscc_run_norm_ll(&team, &norm);   \
-        mscc_run_norm_simple(&team, &norm, &shared);                             \
+#define MSCC_NORM_KERNEL(name, form, work, ranks, level)                                   \
+    KERNEL name(const __grid_constant__ StartOf<CALL_BYTES(ranks)> arguments,              \
+                const __grid_constant__ mscc_norm norm) {                                  \
+        __shared__ mscc_norm_shared shared;                                                \
+        const mscc_call *call = reinterpret_cast<const mscc_call *>(&arguments);           \
+        fetch_arguments(call, ranks, sizeof arguments);                                    \
+        fetch_second(norm);                                                                \
+        mscc_team team = this_block(call, {work, ranks, level});                           \
+        if (MSCC_NORM_##form == MSCC_NORM_PACKETS) return mscc_run_norm_ll(&team, &norm);  \
+        mscc_run_norm_simple(&team, &norm, MSCC_NORM_##form == MSCC_NORM_SLICED, &shared); \
     }
 #include "kernels/args/norm_kernels.def"
 

@@ -16,8 +16,7 @@
 
 #include "kernels/prims/units.h"
 
-#define MSCC_LARGEST_FP8 448.0F
-#define MSCC_LEAST_SCALE (1 / (MSCC_LARGEST_FP8 * 512)) /* as in vLLM; a row of zeros gets it */
+#define MSCC_LEAST_SCALE (1 / (MSCC_LARGEST_E4M3 * 512)) /* as in vLLM; a row of zeros gets it */
 
 typedef struct mscc_elements {
     float of[2 * MSCC_UNIT_WORDS];
@@ -45,22 +44,27 @@ MSCC_FN void mscc_add_unit(int dtype, mscc_elements *total, const mscc_unit *uni
     MSCC_FOR_ELEMENTS (i, dtype) total->of[i] += next.of[i];
 }
 
+/* Adds `other` to `sum`, and rounds. */
+MSCC_FN void mscc_add_rounded(int dtype, mscc_unit *sum, const mscc_unit *other) {
+    MSCC_UNROLLED
+    for (uint32_t i = 0; i < MSCC_UNIT_WORDS; i++) {
+        const uint32_t a = sum->word[i], b = other->word[i];
+        sum->word[i] = dtype == MSCC_FLOAT32 ? mscc_bits_of(mscc_float_of(a) + mscc_float_of(b))
+                                             : mscc_add_two(dtype, a, b);
+    }
+}
+
 /* Turns a sum into r. */
 MSCC_FN void mscc_add_residual(int dtype, const mscc_norm *norm, mscc_unit *sum,
                                const mscc_unit *residual) {
-    if (!norm->residual) return;
-    mscc_elements total;
-    mscc_widen_unit(dtype, &total, sum);
-    mscc_add_unit(dtype, &total, residual);
-    mscc_narrow_unit(dtype, sum, &total);
+    if (norm->residual) mscc_add_rounded(dtype, sum, residual);
 }
 
 /* A lane's unit of a row, and what its kernel is built for. */
 typedef struct mscc_place {
-    uint64_t row, column; /* the second in bytes */
-    uint64_t at;          /* in the tensor */
-    uint32_t bytes;       /* 0 beyond the row's end */
-    bool whole;           /* as for mscc_load_unit */
+    uint64_t column, at; /* its offsets in the row and in the tensor */
+    uint32_t bytes;      /* 0 beyond the row's end */
+    bool whole;          /* as for mscc_load_unit */
     bool may_quantize;
 } mscc_place;
 
@@ -69,34 +73,31 @@ MSCC_FN void mscc_load_residual(const mscc_norm *norm, mscc_unit *unit, mscc_pla
                    norm->residual ? place.bytes : 0, place.whole);
 }
 
-/* Those of a unit, as they are stored. */
-typedef struct mscc_weights {
-    mscc_unit low, high;
-} mscc_weights;
-
 MSCC_FN bool mscc_has_wider_weight(int dtype, const mscc_norm *norm) {
     return dtype != MSCC_FLOAT32 && norm->has_float_weight;
 }
 
-MSCC_FN void mscc_load_weights(int dtype, const mscc_norm *norm, mscc_weights *weights,
-                               mscc_place place) {
-    const uint32_t times = mscc_has_wider_weight(dtype, norm) ? 2 : 1, bytes = times * place.bytes;
-    const char *first = norm->weight + times * place.column;
-    mscc_load_cached_unit(&weights->low, first, mscc_clip(bytes, 0, MSCC_UNIT), place.whole);
-    mscc_load_cached_unit(&weights->high, first + MSCC_UNIT, mscc_clip(bytes, MSCC_UNIT, MSCC_UNIT),
-                          place.whole);
+/* A unit's weights, or one `half` of them if they are wider than its elements. */
+MSCC_FN void mscc_load_weights(int dtype, const mscc_norm *norm, mscc_unit *weights,
+                               mscc_place place, uint32_t half) {
+    const uint32_t times = mscc_has_wider_weight(dtype, norm) ? 2 : 1, at = half * MSCC_UNIT;
+    const uint32_t bytes = place.whole && mscc_lanes() > 1
+                               ? place.bytes
+                               : mscc_clip((uint64_t)times * place.bytes, at, MSCC_UNIT);
+    mscc_load_cached_unit(weights, norm->weight + times * place.column + at, bytes, place.whole);
 }
 
-/* r * (weight_bias + weight) */
+/* r * (weight_bias + weight), given the weights' first half. */
 MSCC_FN void mscc_weigh(int dtype, const mscc_norm *norm, mscc_elements *values, const mscc_unit *r,
-                        const mscc_weights *weights) {
+                        const mscc_unit *weights, mscc_place place) {
     mscc_elements by;
-    if (mscc_has_wider_weight(dtype, norm)) {
-        mscc_widen_words(MSCC_FLOAT32, by.of, weights->low.word, MSCC_UNIT_WORDS);
-        mscc_widen_words(MSCC_FLOAT32, by.of + MSCC_UNIT_WORDS, weights->high.word,
-                         MSCC_UNIT_WORDS);
+    if (MSCC_RARELY(mscc_has_wider_weight(dtype, norm))) {
+        mscc_unit rest;
+        mscc_load_weights(dtype, norm, &rest, place, 1);
+        mscc_widen_words(MSCC_FLOAT32, by.of, weights->word, MSCC_UNIT_WORDS);
+        mscc_widen_words(MSCC_FLOAT32, by.of + MSCC_UNIT_WORDS, rest.word, MSCC_UNIT_WORDS);
     } else {
-        mscc_widen_unit(dtype, &by, &weights->low);
+        mscc_widen_unit(dtype, &by, weights);
     }
     mscc_widen_unit(dtype, values, r);
     MSCC_FOR_ELEMENTS (i, dtype) values->of[i] *= norm->weight_bias + by.of[i];
@@ -123,26 +124,18 @@ MSCC_FN uint32_t mscc_larger(uint32_t one, uint32_t other) {
     return one > other ? one : other;
 }
 
-MSCC_OUTLINED uint32_t mscc_peak_of_run(const mscc_norm *norm, mscc_unit r, uint64_t column,
-                                        uint32_t bytes) {
-    const mscc_place place = {0, column, 0, bytes, false, true};
-    mscc_weights weights;
+/* These are for all lanes of a warp. */
+MSCC_FN uint32_t mscc_peak_of_run(int dtype, const mscc_norm *norm, const mscc_unit *r,
+                                  mscc_place place) {
+    mscc_unit weights;
     mscc_elements values;
     uint32_t peak = 0;
-    mscc_load_weights(norm->dtype, norm, &weights, place);
-#define MSCC_FIND_PEAK(type)                                                                     \
-    if (norm->dtype == (type)) {                                                                 \
-        mscc_weigh(type, norm, &values, &r, &weights);                                           \
-        MSCC_FOR_ELEMENTS (i, type) peak = mscc_larger(peak, mscc_bits_of(fabsf(values.of[i]))); \
-    }
-    MSCC_FIND_PEAK(MSCC_BFLOAT16)
-    MSCC_FIND_PEAK(MSCC_FLOAT16)
-    MSCC_FIND_PEAK(MSCC_FLOAT32)
-#undef MSCC_FIND_PEAK
+    mscc_load_weights(dtype, norm, &weights, place, 0);
+    mscc_weigh(dtype, norm, &values, r, &weights, place);
+    MSCC_FOR_ELEMENTS (i, dtype) peak = mscc_larger(peak, mscc_bits_of(fabsf(values.of[i])));
     return mscc_warp_max(peak);
 }
 
-/* These two are for all lanes of a warp. */
 MSCC_FN mscc_row_stats mscc_stats_of_run(int dtype, const mscc_norm *norm, const mscc_unit *r,
                                          mscc_place place) {
     mscc_elements values;
@@ -150,8 +143,7 @@ MSCC_FN mscc_row_stats mscc_stats_of_run(int dtype, const mscc_norm *norm, const
     MSCC_FOR_ELEMENTS (i, dtype) values.of[i] *= values.of[i];
     const mscc_row_stats stats = {
         mscc_warp_sum(mscc_sum_pairwise(values.of, mscc_floats_in(dtype, MSCC_UNIT_WORDS))),
-        place.may_quantize && norm->scales ? mscc_peak_of_run(norm, *r, place.column, place.bytes)
-                                           : 0};
+        place.may_quantize && norm->scales ? mscc_peak_of_run(dtype, norm, r, place) : 0};
     return stats;
 }
 
@@ -178,11 +170,6 @@ MSCC_FN mscc_row_stats mscc_merge_stats(const mscc_row_stats own[MSCC_LANE_STATS
     return stats;
 }
 
-/* What a team's lanes share: two sets, so that a round takes one barrier. */
-typedef struct mscc_norm_shared {
-    mscc_row_stats of_run[2][MSCC_ROUND_RUNS];
-} mscc_norm_shared;
-
 MSCC_FN mscc_row_stats mscc_merge_runs(const mscc_row_stats *first, uint32_t count) {
     const mscc_row_stats none = {0, 0};
     mscc_row_stats own[MSCC_LANE_STATS];
@@ -197,51 +184,62 @@ MSCC_FN bool mscc_is_quantized(const mscc_norm *norm) {
     return norm->scale || norm->scales;
 }
 
-MSCC_FN void mscc_quantize(int dtype, const mscc_norm *norm, const mscc_unit *normed, float peak,
-                           mscc_place place) {
-    float scale = norm->scale ? *norm->scale : 0;
-    if (norm->scales) {
-        float values[2] = {peak, peak};
+/* What a row's r * (weight_bias + weight) is multiplied by, and for fp8 then divided by. */
+typedef struct __attribute__((aligned(8))) mscc_row_factors {
+    float inverse, scale;
+} mscc_row_factors;
+
+MSCC_FN mscc_row_factors mscc_factors_of(int dtype, const mscc_norm *norm, mscc_row_stats stats,
+                                         bool may_quantize) {
+    mscc_row_factors factors = {1 / sqrtf(stats.squares * norm->inverse_width + norm->eps), 1};
+    if (may_quantize && norm->scale) factors.scale = *norm->scale;
+    if (may_quantize && norm->scales) {
+        float peak[2] = {mscc_float_of(stats.peak) * factors.inverse, 0};
         uint32_t rounded;
-        mscc_narrow_words(dtype, &rounded, values, 1);
-        mscc_widen_words(dtype, values, &rounded, 1);
-        scale = values[0] / MSCC_LARGEST_FP8;
-        if (scale < MSCC_LEAST_SCALE) scale = MSCC_LEAST_SCALE;
-        if (place.column == 0) norm->scales[place.row] = scale;
+        mscc_narrow_words(dtype, &rounded, peak, 1);
+        mscc_widen_words(dtype, peak, &rounded, 1);
+        factors.scale = peak[0] / MSCC_LARGEST_E4M3;
+        if (factors.scale < MSCC_LEAST_SCALE) factors.scale = MSCC_LEAST_SCALE;
     }
+    return factors;
+}
+
+/* For one lane of a row. */
+MSCC_FN void mscc_store_scale(const mscc_norm *norm, uint64_t row, mscc_row_factors factors) {
+    if (norm->scales) norm->scales[row] = factors.scale;
+}
+
+MSCC_FN void mscc_store_quantized(int dtype, const mscc_norm *norm, const mscc_unit *normed,
+                                  float scale, mscc_place place) {
+    const uint32_t size = mscc_float_bytes(dtype), bytes = place.bytes / size;
+    char *to = norm->output + place.at / size;
     mscc_elements values;
     mscc_unit packed = {{0}};
     mscc_widen_unit(dtype, &values, normed);
-    MSCC_FOR_ELEMENTS (i, dtype) {
-        const float scaled = values.of[i] / scale;
-        const float held =
-            fabsf(scaled) > MSCC_LARGEST_FP8 ? copysignf(MSCC_LARGEST_FP8, scaled) : scaled;
-        packed.word[i / 4] |= (uint32_t)mscc_narrow_FLOAT8_E4M3FN(held) << i % 4 * 8;
+    MSCC_FOR_ELEMENTS (i, dtype) values.of[i] /= scale;
+    MSCC_UNROLLED
+    for (size_t i = 0; i < MSCC_UNIT / size / 4; i++) {
+        const float *four = &values.of[4 * i];
+        packed.word[i] = mscc_saturate_two(four[0], four[1]) | mscc_saturate_two(four[2], four[3])
+                                                                   << 16;
     }
-    const uint32_t size = mscc_float_bytes(dtype);
-    mscc_store_unit(norm->output + place.at / size, &packed, place.bytes / size, false);
-}
-
-MSCC_OUTLINED void mscc_store_quantized(const mscc_norm *norm, mscc_unit normed, float peak,
-                                        mscc_place place) {
-    if (norm->dtype == MSCC_BFLOAT16)
-        return mscc_quantize(MSCC_BFLOAT16, norm, &normed, peak, place);
-    if (norm->dtype == MSCC_FLOAT16) return mscc_quantize(MSCC_FLOAT16, norm, &normed, peak, place);
-    mscc_quantize(MSCC_FLOAT32, norm, &normed, peak, place);
+    if (mscc_lanes() == 1) return mscc_store_unit(to, &packed, bytes, false);
+    if (bytes != 0)
+        mscc_write_word(to, (uint64_t)packed.word[1] << 32 | packed.word[0], bytes,
+                        place.whole && size == 2);
 }
 
 MSCC_FN void mscc_store_normed(int dtype, const mscc_norm *norm, const mscc_unit *r,
-                               const mscc_weights *weights, mscc_row_stats stats,
+                               const mscc_unit *weights, mscc_row_factors factors,
                                mscc_place place) {
-    const float inverse = 1 / sqrtf(stats.squares * norm->inverse_width + norm->eps);
     mscc_elements values;
     mscc_unit normed;
-    mscc_weigh(dtype, norm, &values, r, weights);
-    MSCC_FOR_ELEMENTS (i, dtype) values.of[i] *= inverse;
+    mscc_weigh(dtype, norm, &values, r, weights, place);
+    MSCC_FOR_ELEMENTS (i, dtype) values.of[i] *= factors.inverse;
     mscc_narrow_unit(dtype, &normed, &values);
-    if (!place.may_quantize || !mscc_is_quantized(norm))
-        return mscc_store_unit(norm->output + place.at, &normed, place.bytes, place.whole);
-    mscc_store_quantized(norm, normed, mscc_float_of(stats.peak) * inverse, place);
+    if (place.may_quantize && mscc_is_quantized(norm))
+        return mscc_store_quantized(dtype, norm, &normed, factors.scale, place);
+    mscc_store_unit(norm->output + place.at, &normed, place.bytes, place.whole);
 }
 
 /* For a team that has given up: NaN, in `bytes` bytes of both outputs. */
@@ -251,16 +249,22 @@ MSCC_COLD void mscc_fill_norm_outputs(const mscc_norm *norm, uint64_t at, uint32
     mscc_fill(norm->output + at / narrower, 0xff, bytes / narrower);
 }
 
-/* This lane's unit of run number `run`, counted from the row that starts at `first`. */
-MSCC_FN mscc_place mscc_place_of(const mscc_team *team, const mscc_norm *norm, uint64_t first,
-                                 uint64_t first_row, uint32_t run) {
-    const uint32_t row = (uint32_t)((uint64_t)run * norm->rows_per_run >> MSCC_RUNS_SHIFT);
+MSCC_FN uint32_t mscc_row_of_run(const mscc_norm *norm, uint32_t run) {
+    return (uint32_t)((uint64_t)run * norm->rows_per_run >> MSCC_RUNS_SHIFT);
+}
+
+/* This lane's unit of run number `run`, in a fused kernel. */
+MSCC_FN mscc_place mscc_place_of(const mscc_team *team, const mscc_norm *norm, uint32_t run) {
+    const uint32_t row = mscc_row_of_run(norm, run);
     const uint32_t column = (run - row * norm->row_runs) * MSCC_RUN + mscc_warp_lane() * MSCC_UNIT;
-    const mscc_place place = {first_row + row,
-                              column,
-                              first + (row * norm->row_bytes + column),
-                              mscc_clip(norm->row_bytes, column, MSCC_UNIT),
-                              true,
+    const mscc_place place = {column, row * norm->row_bytes + column,
+                              mscc_clip(norm->row_bytes, column, MSCC_UNIT), true,
                               !mscc_is_full(team)};
     return place;
 }
+
+/* What a team's lanes share. */
+typedef struct mscc_norm_shared {
+    mscc_row_stats stats[MSCC_ROUND_RUNS];
+    mscc_row_factors factors[MSCC_ROUND_RUNS]; /* by run, too */
+} mscc_norm_shared;

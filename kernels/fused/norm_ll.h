@@ -101,7 +101,7 @@ MSCC_FN void mscc_run_norm_ll(mscc_team *team, const mscc_norm *norm) {
     const uint32_t end = start + mscc_clip(norm->runs, start, norm->team_runs);
     mscc_unit held[MSCC_LL_HELD], residuals[MSCC_LL_HELD];
     mscc_place places[MSCC_LL_HELD];
-    MSCC_FOR_OWN_RUNS (i, first, end) places[i] = mscc_place_of(team, norm, 0, 0, first + i);
+    MSCC_FOR_OWN_RUNS (i, first, end) places[i] = mscc_place_of(team, norm, first + i);
     mscc_await_stream();
     const mscc_epoch epoch = mscc_claim_epoch(team, false);
     MSCC_FOR_OWN_RUNS (i, first, end) {
@@ -122,10 +122,14 @@ MSCC_FN void mscc_run_norm_ll(mscc_team *team, const mscc_norm *norm) {
         }
         if (call->teams > 1) mscc_notify(call, mscc_self(call));
         MSCC_FOR_OWN_RUNS (i, first, end) {
-            mscc_weights weights;
-            mscc_load_weights(dtype, norm, &weights, places[i]);
-            const mscc_row_stats stats = mscc_get_stats(team, norm, (uint32_t)places[i].row);
-            mscc_store_normed(dtype, norm, &held[i], &weights, stats, places[i]);
+            const uint32_t row = mscc_row_of_run(norm, first + i);
+            mscc_unit weights;
+            mscc_load_weights(dtype, norm, &weights, places[i], 0);
+            const mscc_row_factors factors = mscc_factors_of(
+                dtype, norm, mscc_get_stats(team, norm, row), places[i].may_quantize);
+            if (places[i].may_quantize && places[i].column == 0)
+                mscc_store_scale(norm, row, factors);
+            mscc_store_normed(dtype, norm, &held[i], &weights, factors, places[i]);
         }
     }
     MSCC_FINISH_OR_FILL(team, MSCC_ALGO_ONE_SHOT, mscc_fill_runs(norm, start, end));

@@ -18,7 +18,6 @@ typedef struct mscc_tile_reader {
     uint64_t at;    /* the current tile's offset */
     uint32_t bytes; /* and its size */
     uint32_t step;  /* its number, from 1 */
-    uint32_t peer_flags;
     bool direct, holds_tile;
 } mscc_tile_reader;
 
@@ -30,7 +29,8 @@ MSCC_FN bool mscc_pushes_tiles(const mscc_team *team) {
 /* Enters the call, and exchanges and checks its headers. */
 MSCC_FN mscc_tile_reader mscc_open_tiles(mscc_team *team) {
     const mscc_call *call = team->call;
-    mscc_tile_reader reader = {0, 0, 0, 0, false, false};
+    mscc_tile_reader reader = {0, 0, 0, false, false};
+    uint32_t peer_flags = 0;
     if (mscc_open_simple(team, mscc_enter_simple(team, call->pre_entered))) {
         MSCC_FOR_PEERS (peer, team) {
             const char *scratch =
@@ -38,10 +38,10 @@ MSCC_FN mscc_tile_reader mscc_open_tiles(mscc_team *team) {
             const uint32_t slot = mscc_pushes_tiles(team) ? peer : mscc_slot_for(call, call->rank);
             team->shared->scratch[peer] = (uint64_t)scratch + mscc_slot(team, 0, slot);
         }
-        reader.peer_flags = mscc_wait_simple_headers(team);
+        peer_flags = mscc_wait_simple_headers(team);
     }
-    mscc_share_headers(team, &reader.peer_flags);
-    reader.direct = call->may_map && reader.peer_flags % MSCC_UNALIGNED == 0;
+    mscc_share_headers(team, &peer_flags);
+    reader.direct = call->may_map && peer_flags % MSCC_UNALIGNED == 0;
     return reader;
 }
 
@@ -65,19 +65,26 @@ MSCC_FN uint32_t mscc_other_ranks(const mscc_team *team) {
     return mscc_everyone(team->call) & ~mscc_self(team->call);
 }
 
-/* A barrier of the team, which says that it has read the tile. If it `overwrites` its own, this
- * waits until the peers have read that too. Without `fences`, each lane must have used all that it
- * has loaded: see mscc_store_after_reads. False if the team has given up. */
-MSCC_FN bool mscc_release_inputs(mscc_team *team, mscc_tile_reader *reader, bool overwrites,
-                                 bool fences) {
+/* A barrier of the team, which tells the peers that it has read the tile. Without `fences`, each
+ * lane must have used all that it has loaded: see mscc_store_after_reads. False if the team has
+ * given up.
+ */
+MSCC_FN bool mscc_release_inputs(mscc_team *team, mscc_tile_reader *reader, bool fences) {
     reader->holds_tile = false;
     if (!mscc_sync(team)) return false;
-    if (!reader->direct) return true;
-    if (mscc_in_control_warp()) {
+    if (reader->direct && mscc_in_control_warp())
         mscc_signal_peers(team, mscc_other_ranks(team), reader->step, fences);
-        if (overwrites) mscc_await_barrier(team, mscc_other_ranks(team), reader->step);
-    }
-    return !overwrites || mscc_sync(team);
+    return true;
+}
+
+/* May follow that. After the next mscc_sync, the peers have read this rank's tile. */
+MSCC_FN void mscc_await_readers(mscc_team *team, const mscc_tile_reader *reader) {
+    if (reader->direct && mscc_in_control_warp())
+        mscc_await_barrier(team, mscc_other_ranks(team), reader->step);
+}
+
+MSCC_OUTLINED void mscc_copy_tile(char *slot, const char *tile, uint32_t bytes) {
+    mscc_copy_by(mscc_lane(), mscc_lanes(), slot, tile, bytes);
 }
 
 MSCC_FN void mscc_stage_tile(mscc_team *team, const mscc_tile_reader *reader) {
@@ -89,17 +96,22 @@ MSCC_FN void mscc_stage_tile(mscc_team *team, const mscc_tile_reader *reader) {
         char *slot = mscc_pushes_tiles(team)
                          ? route->scratch + mscc_slot(team, reader->step, call->rank)
                          : mscc_own_slot(team, reader->step, mscc_slot_for(call, peer));
-        mscc_copy_by(mscc_lane(), mscc_lanes(), slot, route->send + reader->at, reader->bytes);
+        mscc_copy_tile(slot, route->send + reader->at, reader->bytes);
     }
     mscc_peer_barrier(team, mscc_everyone(call), reader->step, true);
     mscc_sync(team);
 }
 
+/* The offset of this team's tile number `number`, from 0. */
+MSCC_FN uint64_t mscc_tile_at(const mscc_team *team, uint32_t number) {
+    return (uint64_t)team->index * team->call->tile + number * team->call->stride;
+}
+
 /* Goes on to the team's next tile. False if there is none, or the team has given up. */
 MSCC_FN bool mscc_advance_tile(mscc_team *team, mscc_tile_reader *reader) {
     const mscc_call *call = team->call;
-    if (reader->holds_tile) mscc_release_inputs(team, reader, false, true);
-    reader->at = (uint64_t)team->index * call->tile + reader->step * call->stride;
+    if (reader->holds_tile) mscc_release_inputs(team, reader, true);
+    reader->at = mscc_tile_at(team, reader->step);
     if (team->failed || reader->at >= call->longest) return false;
     reader->bytes = mscc_clip(call->longest, reader->at, call->tile);
     reader->step++;
@@ -110,9 +122,8 @@ MSCC_FN bool mscc_advance_tile(mscc_team *team, mscc_tile_reader *reader) {
 
 /* Follows the last tile, and precedes mscc_finish, whose algorithm it returns. */
 MSCC_FN mscc_algo mscc_close_tiles(mscc_team *team, const mscc_tile_reader *reader) {
-    mscc_allow_dependents(team, reader->peer_flags);
-    if (reader->direct && reader->step != 0 && !team->failed && mscc_in_control_warp())
-        mscc_await_barrier(team, mscc_other_ranks(team), reader->step);
+    mscc_allow_dependents(team, team->failed ? 0 : team->shared->peer_flags);
+    if (reader->step != 0 && !team->failed) mscc_await_readers(team, reader);
     return reader->direct            ? MSCC_ALGO_DIRECT
            : mscc_pushes_tiles(team) ? MSCC_ALGO_PUSH
                                      : MSCC_ALGO_STAGED;

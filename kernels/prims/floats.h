@@ -111,6 +111,18 @@ MSCC_FN uint32_t mscc_narrow_two(int dtype, float low, float high) {
     return both;
 }
 
+/* Adds two pairs. Float32 has more than twice their bits, so rounding to it first, as the host
+ * does, changes nothing. */
+MSCC_FN uint32_t mscc_add_two(int dtype, uint32_t one, uint32_t other) {
+    uint32_t both;
+    if (dtype == MSCC_BFLOAT16) {
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(both) : "r"(one), "r"(0x3f803f80), "r"(other));
+    } else {
+        asm("add.rn.f16x2 %0, %1, %2;" : "=r"(both) : "r"(one), "r"(other));
+    }
+    return both;
+}
+
 #else
 
 MSCC_FORMAT(FLOAT16, uint16_t, 16, 10, 15, 0x7bff, 0x7c00, 0x7e00)
@@ -126,7 +138,33 @@ MSCC_FN uint32_t mscc_narrow_two(int dtype, float low, float high) {
     return mscc_narrow_FLOAT16(low) | (uint32_t)mscc_narrow_FLOAT16(high) << 16;
 }
 
+MSCC_FN uint32_t mscc_add_two(int dtype, uint32_t one, uint32_t other) {
+    float sums[2];
+    for (uint32_t i = 0; i < 2; i++) {
+        const uint16_t a = (uint16_t)(one >> 16 * i), b = (uint16_t)(other >> 16 * i);
+        sums[i] = dtype == MSCC_BFLOAT16 ? mscc_widen_BFLOAT16(a) + mscc_widen_BFLOAT16(b)
+                                         : mscc_widen_FLOAT16(a) + mscc_widen_FLOAT16(b);
+    }
+    return mscc_narrow_two(dtype, sums[0], sums[1]);
+}
+
 #endif
+
+#define MSCC_LARGEST_E4M3 448.0F
+
+/* To two of float8_e4m3fn. What is too large becomes the largest value, and not NaN. */
+MSCC_FN uint32_t mscc_saturate_two(float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    uint16_t both;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
+    return both;
+#else
+    const float most = MSCC_LARGEST_E4M3;
+    low = low > most ? most : low < -most ? -most : low;
+    high = high > most ? most : high < -most ? -most : high;
+    return mscc_narrow_FLOAT8_E4M3FN(low) | (uint32_t)mscc_narrow_FLOAT8_E4M3FN(high) << 8;
+#endif
+}
 
 /* These three are for float16, bfloat16 and float32, packed in `count` 32-bit words. */
 MSCC_FN uint32_t mscc_floats_in(int dtype, uint32_t count) {

@@ -62,6 +62,22 @@ MSCC_FN void mscc_store_unit(char *at, const mscc_unit *unit, uint32_t bytes, bo
     mscc_write_vector(at, vector, bytes);
 }
 
+/* For what is about to be read again. It is `whole`. */
+MSCC_FN void mscc_store_cached_unit(char *at, const mscc_unit *unit, uint32_t bytes) {
+    ulonglong2 vector;
+    memcpy(&vector, unit, sizeof vector);
+    if (bytes != 0) mscc_store_global(at, vector);
+}
+
+/* For one lane: starts to bring aligned vectors from the GPU's memory into its second-level cache.
+ */
+MSCC_FN void mscc_prefetch(const char *at, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (bytes != 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes) : "memory");
+#endif
+}
+
 /* The pairwise sum of the lanes' values, on every lane: neighbours first. */
 MSCC_FN float mscc_warp_sum(float mine) {
 #pragma unroll
@@ -99,6 +115,14 @@ MSCC_FN void mscc_store_unit(char *at, const mscc_unit *unit, uint32_t bytes, bo
     (void)whole;
     mscc_test_traffic(at, bytes, true);
     if (bytes != 0) memcpy(at, unit, bytes);
+}
+
+MSCC_FN void mscc_store_cached_unit(char *at, const mscc_unit *unit, uint32_t bytes) {
+    mscc_store_unit(at, unit, bytes, true);
+}
+
+MSCC_FN void mscc_prefetch(const char *at, uint32_t bytes) {
+    (void)at, (void)bytes;
 }
 
 MSCC_FN float mscc_warp_sum(float mine) {
