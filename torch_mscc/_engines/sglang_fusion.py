@@ -40,7 +40,7 @@ def fused_norm(
     use_attn_tp_group: bool = True,
     **_launch_options: object,
 ) -> tuple[torch.Tensor, torch.Tensor] | tuple[None, None]:
-    """Returns the norm and a new residual. On two Nones SGLang calls our all-reduce and its norm."""
+    """Returns the norm and a new residual. On None, SGLang calls our all-reduce and its norm."""
     from sglang.srt.layers.flashinfer_comm_fusion import resolve_fusion_group
 
     dtype = input_tensor.dtype

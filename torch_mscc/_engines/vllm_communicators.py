@@ -18,7 +18,7 @@ _logger = init_logger("vllm.torch_mscc")  # vLLM prints only the loggers under i
 
 
 class _Collectives(DeviceCommunicatorBase):  # type: ignore[misc]
-    """Comes before vLLM's class for the device, which still sets up the all-to-all of MoE layers."""
+    """Comes before vLLM's class for the device, which still sets up MoE layers' all-to-all."""
 
     def __init__(
         self,
