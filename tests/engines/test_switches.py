@@ -22,7 +22,7 @@ GROUPS = {"vllm": "vllm.general_plugins", "sglang": "sglang.srt.plugins"}
 PATCHED = {"vllm": "vllm.envs", "sglang": "sglang.srt.distributed.parallel_state"}
 LAST_NAMES = {
     "vllm": ("vllm/ray/ray_env.py", "DEFAULT_ENV_VAR_PREFIXES"),
-    "sglang": ("sglang/srt/models/beam.py", "_flashinfer_ar_band"),
+    "sglang": ("sglang/srt/models/beam.py", "_beam_owns_tp_boundaries"),
 }
 
 

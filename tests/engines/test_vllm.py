@@ -80,6 +80,26 @@ def test_ranks_may_have_different_numbers_of_tokens(device):
         assert_equal(output, scattered)
 
 
+def test_the_default_all_to_all_of_moe_layers_runs_on_our_collectives(device):
+    from vllm.config import get_current_vllm_config
+    from vllm.distributed import parallel_state
+
+    parallel = get_current_vllm_config().parallel_config
+    with mock.patch.object(parallel, "all2all_backend", "allgather_reducescatter"):
+        experts = parallel_state.init_model_parallel_group(
+            [[0, 1]], tp_group().local_rank, "mscc", group_name="ep", use_all2all=True
+        )
+    dtypes = (torch.bfloat16, torch.float32, torch.int32)  # tokens, their weights, their experts
+    with mock.patch.object(parallel_state, "_EP", experts), served(device, calls=2):
+        mine = (rows(rank(), 3, device, dtype=dtype) for dtype in dtypes)
+        dispatched = experts.dispatch(*mine, is_sequence_parallel=True)
+        combined = experts.combine(dispatched[0], is_sequence_parallel=True)
+    for result, dtype in zip(dispatched, dtypes, strict=True):
+        assert_equal(result, torch.cat([rows(peer, 3, device, dtype=dtype) for peer in (0, 1)]))
+    assert_equal(combined, 2 * rows(rank(), 3, device))
+    experts.destroy()
+
+
 def test_broadcast_send_and_recv(device):
     with served(device):
         result = tp_group().device_communicator.broadcast(rows(rank(), 3, device), src=1)

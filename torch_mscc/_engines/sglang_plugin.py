@@ -57,7 +57,7 @@ def _fusion() -> list[Patch]:
             by(sglang_fusion.applies),
         ),
         Patch("sglang.srt.layers.dp_attention", "is_dp_attention_enabled"),
-        Patch("sglang.srt.models.beam", "BeamModel._flashinfer_ar_band", returning(None)),
+        Patch("sglang.srt.models.beam", "_beam_owns_tp_boundaries", returning(False)),
         Patch("sglang.srt.runtime_context", "get_exec"),
     ]
 
