@@ -105,10 +105,13 @@ static bool choose(const job *self, mscc_operation operation, mscc_algo_choice *
                                  : MSCC_ALGO_STAGED;
     const mscc_algo_choice choices[] = {
         {MSCC_ALGO_ONE_SHOT, MSCC_REDUCE}, {simple, MSCC_REDUCE}, {simple, MSCC_RSAG}};
+    /* In the sliced form the barrier comes before the norm, and not at the end. */
+    const double barrier = mscc_time_of(context, operation, choices[0], 0) / 2;
     double least = INFINITY;
     for (size_t i = 0; i < MSCC_COUNT(choices); i++) {
         if (!can_serve(self, choices[i])) continue;
-        double time = mscc_time_of(context, operation, choices[i], bytes);
+        const double time = mscc_time_of(context, operation, choices[i], bytes) +
+                            (choices[i].pattern == MSCC_RSAG ? barrier : 0);
         if (time >= least) continue;
         least = time;
         *best = choices[i];
@@ -119,9 +122,9 @@ static bool choose(const job *self, mscc_operation operation, mscc_algo_choice *
 
 /* With fewer runs for each team, more multiprocessors share the packets. */
 static void cut_runs(const mscc_select_context *context, mscc_norm *norm, mscc_call *call) {
-    uint32_t wanted = call->world > 2 ? 4 : 8;
+    enum { WANTED_RUNS = 8 };
     const uint64_t teams =
-        MSCC_MIN_OF(mscc_divide_up(norm->runs, wanted), (uint64_t)context->grid.waiting);
+        MSCC_MIN_OF(mscc_divide_up(norm->runs, WANTED_RUNS), (uint64_t)context->grid.waiting);
     norm->team_runs = (uint32_t)mscc_divide_up(norm->runs, teams);
     call->teams = (uint8_t)mscc_divide_up(norm->runs, norm->team_runs);
 }
@@ -150,7 +153,7 @@ static mscc_status run_fused(job *self, const mscc_request *sum, mscc_algo_choic
         if (most_rows > round_rows)
             most_rows = sliced ? most_rows / round_rows * round_rows : round_rows;
         /* Its teams move four tensors. */
-        uint32_t teams = mscc_simple_teams(context, sum->operation, choice, 4 * call.longest);
+        const uint32_t teams = mscc_simple_teams(context, sum->operation, choice, 4 * call.longest);
         mscc_cut_rows(self->row_bytes, most_rows, teams, &call);
     }
     return self->runner->launch(self->runner->engine, mscc_norm_kernel_for(&call, norm), &call,

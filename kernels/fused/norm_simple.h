@@ -116,6 +116,7 @@ MSCC_FN void mscc_norm_sliced(mscc_team *team, const mscc_norm *norm, bool direc
         const uint64_t at = mscc_tile_at(team, mscc_anew(step));
         const mscc_tile_reader reader = {at, mscc_clip(call->longest, at, call->tile), step, direct,
                                          false};
+        mscc_recall_epoch(team);
         if (at >= call->longest + call->stride) return;
         if (MSCC_RARELY(!direct) && reader.bytes != 0)
             mscc_copy_tile(mscc_own_slot(team, step, 0), call->own.send + at, reader.bytes);

@@ -64,6 +64,12 @@ MSCC_FN bool mscc_is_refused(mscc_epoch epoch) {
     return (epoch.failed | (epoch.entered ^ epoch.left) / MSCC_EPOCH_UNIT) != 0;
 }
 
+/* Reading these again, after work that needs all of a GPU's registers, keeps them out of those. */
+MSCC_FN void mscc_recall_epoch(mscc_team *team) {
+    team->flag = team->shared->flag;
+    team->ll_buffer_at = team->shared->ll_buffer_at;
+}
+
 /* Shares the epoch with all lanes. False if the call is refused. */
 MSCC_FN bool mscc_enter(mscc_team *team, mscc_epoch epoch) {
     mscc_team_shared *shared = team->shared;
@@ -77,8 +83,7 @@ MSCC_FN bool mscc_enter(mscc_team *team, mscc_epoch epoch) {
         refused = mscc_is_refused(epoch);
     }
     team->failed = mscc_any_of(team, refused);
-    team->flag = shared->flag;
-    team->ll_buffer_at = shared->ll_buffer_at;
+    mscc_recall_epoch(team);
     return !team->failed;
 }
 

@@ -75,6 +75,12 @@ def test_a_users_kernel_serves_all_reduce(where, ranks):
     assert where == "cpu" or "also in a graph" in output
 
 
+def test_a_users_fused_kernel_runs_as_a_collective(device):
+    assert len((ROOT / "examples/fused_bias_gelu.cu").read_text().splitlines()) < 60
+    output = launch(3, "examples/fused_bias_gelu.py", env=only(device)).stdout
+    assert "matches all_reduce and GELU on 3 ranks" in output
+
+
 @pytest.mark.parametrize("tool", ["pkg-config", "cmake"])
 def test_the_c_example_builds_against_the_installed_library(tool, tmp_path):
     if not shutil.which(tool):

@@ -14,6 +14,7 @@ COLLECTIVES = (
 SMALL, MEDIUM, LARGE = 100, 9_001, 100_000  # elements in a block
 EVERYTHING = [
     *(f"{op}:{count}" for op in COLLECTIVES for count in (SMALL, MEDIUM, f"{LARGE}+")),
+    *("norm:2", "norm:100"),
     "all_reduce:1000000",
 ]
 SUM, SUM_BYTES = "all_reduce:1000000", 2_000_000

@@ -39,6 +39,15 @@ def test_collectives_survive_stress(passes, seed, ranks, teams, calls):
     assert "scheduled" in taken or ranks == 1
 
 
+@pytest.mark.parametrize(
+    ("seed", "ranks", "teams", "calls"), [(1, 2, 4, 200), (2, 3, 3, 150), (3, 8, 2, 60)]
+)
+def test_fused_and_grouped_calls_survive_stress(passes, seed, ranks, teams, calls):
+    words = passes("stress_fused", seed, ranks, teams, calls).split()
+    untaken = {path for path, count in zip(words[::2], words[1::2], strict=True) if count == "0"}
+    assert untaken == ({"sliced"} if ranks == 2 else set())
+
+
 def test_a_team_that_gives_up_outwaits_a_peer_that_may_still_write(passes):
     assert passes("stress_giving_up") == "passed\n"
 

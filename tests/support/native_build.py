@@ -54,7 +54,9 @@ def nccl_folder():
 
 def flags_for(sanitizer):
     compiler, *sanitize = compiler_for(sanitizer)
-    return [compiler, *description.C_FLAGS, f"-I{ROOT}/tests/native", "-O1", "-g1", "-w", *sanitize]
+    # Inlining all of the algorithms would take a sanitizer minutes to compile.
+    quick = ["-O1", "-g1", "-w", "-Dalways_inline=unused"]
+    return [compiler, *description.C_FLAGS, f"-I{ROOT}/tests/native", *quick, *sanitize]
 
 
 def headers():

@@ -5,6 +5,7 @@
  *
  *   links            each rank prints what it knows of them
  *   OPERATION:COUNT  a collective on bfloat16, which is replayed from a graph if it ends in +
+ *   norm:ROWS        an all-reduce that is fused with a norm, on rows of 1,024
  *   plan:FILE        an all-reduce by that plan
  *   send:COUNT       each rank sends to the next, before that has made any call
  *   ring:COUNT       the same in a batch with the receive; + as above
@@ -150,6 +151,26 @@ static void replay(self *me, mscc_operation operation, size_t count) {
     cuGraphDestroy(graph);
 }
 
+/* The weights lie after the outputs. With no residual, the second output is the sum. */
+static void run_norm(self *me, size_t rows) {
+    enum { WIDTH = 1024 };
+    const size_t count = rows * WIDTH;
+    uint16_t *normed = me->output + count, *weight = normed + count;
+    fill(me, MSCC_OP_ALL_REDUCE, count);
+    for (size_t i = 0; i < WIDTH; i++) weight[i] = mscc_narrow_BFLOAT16(1);
+    const mscc_rms_norm norm = {sizeof norm, MSCC_ALL_ROWS, MSCC_BFLOAT16, MSCC_BFLOAT16,
+                                rows,        WIDTH,         me->input,     NULL,
+                                weight,      normed,        me->output};
+    OK(mscc_all_reduce_rms_norm(me->comm, &norm, &me->options));
+    inspect(me, MSCC_OP_ALL_REDUCE, count);
+    for (const uint16_t *row = normed; row < weight; row += WIDTH) {
+        float squares = 0;
+        for (size_t i = 0; i < WIDTH; i++)
+            squares += mscc_widen_BFLOAT16(row[i]) * mscc_widen_BFLOAT16(row[i]);
+        CHECK(squares > 0.99F * WIDTH && squares < 1.01F * WIDTH);
+    }
+}
+
 static void send_first(self *me, size_t count) {
     const mscc_transfer send = transfer_of(me, MSCC_SEND, count);
     const mscc_transfer receive = transfer_of(me, MSCC_RECV, count);
@@ -226,6 +247,8 @@ static void run_step(self *me, const char *step) {
         regroup(me, *step == 'n');
     } else if (strncmp(step, "busy:", 5) == 0) {
         set_up_while_busy(me, strtoul(step + 5, NULL, 10));
+    } else if (strncmp(step, "norm:", 5) == 0) {
+        run_norm(me, strtoul(step + 5, NULL, 10));
     } else if (strcmp(step, "pause") == 0) {
         sleep(1);
     } else if (strcmp(step, "connect") == 0) {
