@@ -1,5 +1,4 @@
-/* mscc_group: cuts a list of collectives into launches. Every cut follows from what all ranks agree
- * on, and never from an address. */
+/* mscc_group: cuts a list of collectives into launches. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -64,22 +63,26 @@ static size_t small_ones(const mscc_select_context *context, const mscc_grouped_
     return taken;
 }
 
-static mscc_status check_roots_are_independent(const mscc_comm *comm,
-                                               const mscc_grouped_call *calls, size_t count) {
-    for (size_t first = 0, end = 0; first < count; first = end) {
-        end = first + with_other_roots(calls + first, count - first);
-        for (size_t i = first; i < end; i++) {
-            for (size_t j = first; j < i; j++) {
-                if (!mscc_are_dependent(comm, &calls[j], &calls[i])) continue;
-                return mscc_fail(
-                    MSCC_ERR_ARGUMENT,
-                    "calls %zu and %zu of the group run at the same time, but the output of one "
-                    "overlaps a buffer of the other; put them in different groups",
-                    j, i);
-            }
+/* Merged, they would run at the same time. Inputs that overlap count too, since then ranks that
+ * pass the same buffers all come to the same answer. Any others get a mismatch, and no wrong
+ * result. */
+static bool share_memory(const mscc_comm *comm, const mscc_grouped_call *calls, size_t count) {
+    for (const mscc_grouped_call *one = calls; one < calls + count; one++) {
+        for (const mscc_grouped_call *other = calls; other < one; other++) {
+            if (mscc_are_dependent(comm, one, other) ||
+                mscc_overlap(mscc_input_of(comm, one), mscc_input_of(comm, other)))
+                return true;
         }
     }
-    return MSCC_OK;
+    return false;
+}
+
+static mscc_status launch_roots(mscc_comm *comm, const mscc_grouped_call *calls, size_t count,
+                                const mscc_call_options *earlier, const mscc_call_options *last) {
+    if (count > 1 && !comm->selector.function && !share_memory(comm, calls, count))
+        return mscc_merge_roots(comm, calls, count, last);
+    for (size_t i = 0; i + 1 < count; i++) MSCC_TRY(make_one(comm, &calls[i], earlier));
+    return make_one(comm, &calls[count - 1], last);
 }
 
 static void ignore(void *context, mscc_status status) {
@@ -94,15 +97,14 @@ static mscc_status launch_all(mscc_comm *comm, const mscc_select_context *contex
     earlier.done = last->done ? ignore : NULL;
     for (size_t length; count != 0; calls += length, count -= length) {
         const size_t small = small_ones(context, calls, count);
-        length = small > 1 ? small : comm->selector.function ? 1 : with_other_roots(calls, count);
+        length = small > 1 ? small : with_other_roots(calls, count);
         const mscc_call_options *options = length == count ? last : &earlier;
         if (small > 1) {
             mscc_group_table table;
             const mscc_request request = mscc_merge_members(comm, calls, length, &table);
             MSCC_TRY(mscc_enqueue(comm, &request, options));
         } else {
-            MSCC_TRY(length > 1 ? mscc_merge_roots(comm, calls, length, options)
-                                : make_one(comm, calls, options));
+            MSCC_TRY(launch_roots(comm, calls, length, &earlier, options));
         }
     }
     return MSCC_OK;
@@ -119,7 +121,6 @@ static mscc_status run(mscc_comm *comm, mscc_grouped_call *calls, size_t count,
         if (!operation->rooted) call->root = 0;
         MSCC_TRY(make_one(comm, call, &checking));
     }
-    MSCC_TRY(check_roots_are_independent(comm, calls, count));
     if (options->check_only) return MSCC_OK;
     const mscc_select_context *context = NULL;
     if (!comm->internode && !comm->selector.function)

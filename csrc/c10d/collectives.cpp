@@ -196,20 +196,17 @@ WorkPtr Backend::broadcast(TensorList &tensors, const c10d::BroadcastOptions &op
     Operation op("broadcast", c10d::OpType::BROADCAST, opts);
     const int root = rootOf(op, opts.rootRank, size_);
     const at::Tensor &tensor = only(op, tensors, "tensors");
-    const auto bufferIn = [&](Tensors &owner, Side forRoot, Side forOthers) {
-        if (rank_ != root || tensor.is_contiguous())
-            return (owner.*(rank_ == root ? forRoot : forOthers))(tensor, "tensor");
-        const Buffer copy = owner.input(tensor, "tensor");  // it may be an expanded view
-        owner.mirror(tensor, {});
-        return copy;
-    };
     const auto grouped = [&](Tensors &owner) {
-        return inPlace(MSCC_BROADCAST,
-                       bufferIn(owner, &Tensors::updateInTurn, &Tensors::updateInTurn), MSCC_SUM,
+        return inPlace(MSCC_BROADCAST, owner.inTurn(tensor, "tensor", rank_ != root), MSCC_SUM,
                        root);
     };
     if (const auto work = putOff(op, tensor, grouped)) return *work;
-    const Buffer both = bufferIn(op.tensors, &Tensors::update, &Tensors::output);
+    const bool onlyRead = rank_ == root && !tensor.is_contiguous();  // it may be an expanded view
+    const Side side = onlyRead        ? &Tensors::input
+                      : rank_ == root ? &Tensors::update
+                                      : &Tensors::output;
+    const Buffer both = (op.tensors.*side)(tensor, "tensor");
+    if (onlyRead) op.tensors.mirror(tensor, {});
     addCall(op, mscc_broadcast, both.block.data, both.block.data, both.block.count, both.dtype,
             root);
     return submit(std::move(op));
@@ -269,7 +266,7 @@ WorkPtr Backend::reduce(TensorList &tensors, const c10d::ReduceOptions &opts) {
     const at::Tensor &tensor = only(op, tensors, "tensors");
     const mscc_reduction how = op.reduceWith(opts.reduceOp, tensor);
     const auto grouped = [&](Tensors &owner) {
-        return inPlace(MSCC_REDUCE_TO_ROOT, owner.updateInTurn(tensor, "tensor"), how, root);
+        return inPlace(MSCC_REDUCE_TO_ROOT, owner.inTurn(tensor, "tensor", true), how, root);
     };
     if (const auto work = how == MSCC_PREMUL_SUM ? std::nullopt : putOff(op, tensor, grouped))
         return *work;

@@ -4,6 +4,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 
 #include "allocator.hpp"
 
@@ -74,6 +75,24 @@ bool fitsStorage(const at::Tensor &tensor) {
 
 uintptr_t startOf(const at::Tensor &tensor) {
     return reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+}
+
+// The columns of a matrix overlap as spans, and share nothing.
+bool shareBytes(const at::Tensor &one, const at::Tensor &other) {
+    if (!overlap(one, other)) return false;
+    const uintptr_t start = std::min(startOf(one), startOf(other));
+    const uintptr_t end = std::max(startOf(one) + spanOf(one), startOf(other) + spanOf(other));
+    const at::Tensor marks = at::zeros({static_cast<int64_t>(end - start)},
+                                       at::TensorOptions(at::kBool).device(at::kCPU));
+    const auto marksOf = [&](const at::Tensor &tensor) {
+        std::vector<int64_t> sizes = tensor.sizes().vec(), strides = tensor.strides().vec();
+        for (int64_t &stride : strides) stride *= tensor.element_size();
+        sizes.push_back(tensor.element_size());
+        strides.push_back(1);
+        return marks.as_strided(sizes, strides, static_cast<int64_t>(startOf(tensor) - start));
+    };
+    marksOf(one).fill_(true);
+    return marksOf(other).any().item<bool>();
 }
 
 }  // namespace
@@ -210,12 +229,19 @@ Buffer Tensors::outputThroughCopy(const at::Tensor &tensor, const char *argument
     return copied(tensor, argument, false);
 }
 
-Buffer Tensors::updateInTurn(const at::Tensor &tensor, const char *argument) {
+Buffer Tensors::inTurn(const at::Tensor &tensor, const char *argument, bool isWritten) {
     admit(tensor, argument);
-    if (!overlapsOutput(tensor)) return update(tensor, argument);
-    require(isPlain(tensor) && copies_.empty(), operation_, ": ", argument,
-            " overlaps that of an earlier call of the block, so all must be contiguous");
-    return inPlace(tensor);
+    if (isPlain(tensor) && preparations_.empty()) return inPlace(tensor);
+    // A copy is made before all calls, and written back after them.
+    for (const at::Tensor &earlier : outputs_) {
+        require(
+            !shareBytes(tensor, earlier), operation_, ": ", argument,
+            " shares memory with that of an earlier call of the block, so all must be contiguous");
+    }
+    if (isWritten || isPlain(tensor)) return update(tensor, argument);
+    const Buffer copy = input(tensor, argument);
+    mirror(tensor, {});
+    return copy;
 }
 
 void Tensors::mirror(const at::Tensor &tensor, const at::Tensor &source) {

@@ -42,8 +42,8 @@ class Tensors {
     // An output that must not be written while the call's inputs are read.
     Buffer outputThroughCopy(const at::Tensor &tensor, const char *argument);
 
-    // update(), for calls that run in turn: it sees what an earlier one wrote to the same memory.
-    Buffer updateInTurn(const at::Tensor &tensor, const char *argument);
+    // For one of several calls that run in turn, each of which sees what the earlier ones wrote.
+    Buffer inTurn(const at::Tensor &tensor, const char *argument, bool isWritten);
 
     // From now on a tensor that starts elsewhere than at such a multiple travels through a copy.
     void alignTo(size_t bytes) { alignment_ = bytes; }

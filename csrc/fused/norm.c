@@ -91,7 +91,10 @@ static bool can_serve(const job *self, mscc_algo_choice choice) {
                    2 * (uint64_t)context->layout.packet_slot;
     }
     if (sliced && (self->scatters || context->topology.world == 2)) return false;
-    const bool reads_well = asked == MSCC_ALGO_AUTO && context->topology.fabric < MSCC_PCIE;
+    /* A CPU's plain algorithms are faster than its rounds, and PCIe is slow to read. */
+    const mscc_fabric fabric = context->topology.fabric;
+    const bool reads_well =
+        asked == MSCC_ALGO_AUTO && fabric != MSCC_CPU_CACHES && fabric < MSCC_PCIE;
     return (reads_well || asked == MSCC_ALGO_DIRECT || asked == MSCC_ALGO_STAGED) &&
            self->row_bytes <= most_tile_bytes(context, sliced);
 }
@@ -116,7 +119,9 @@ static bool choose(const job *self, mscc_operation operation, mscc_algo_choice *
         least = time;
         *best = choices[i];
     }
-    if (context->topology.fabric != MSCC_PCIE) return least != INFINITY;
+    if (context->algorithm != MSCC_ALGO_AUTO ||
+        (context->topology.fabric != MSCC_PCIE && context->topology.fabric != MSCC_CPU_CACHES))
+        return least != INFINITY;
     return least <= mscc_time_of(context, operation, mscc_select(context, operation, bytes), bytes);
 }
 

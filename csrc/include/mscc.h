@@ -379,9 +379,9 @@ typedef struct mscc_grouped_call {
 } mscc_grouped_call;
 
 /* Makes the calls in their order, in few launches. All ranks must group them alike. Neighbouring
- * small calls are merged, and so are neighbouring broadcasts, or reduces, with different roots. The
- * output of one of those may not overlap a buffer of another. The array is read before the call
- * returns. */
+ * small calls are merged, and so are neighbouring broadcasts, or reduces, with different roots,
+ * unless their buffers overlap, which must then be so on all ranks. The array is read before the
+ * call returns. */
 MSCC_API mscc_status mscc_group(mscc_comm *comm, const mscc_grouped_call *calls, size_t count,
                                 const mscc_call_options *options);
 

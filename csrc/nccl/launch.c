@@ -155,10 +155,10 @@ static ncclResult_t launch_batch(const entry *last, mscc_transfer *batch, bool c
 
 /* Launches the collective of `one` together with those before it, or leaves it to a later one.
  * Transfers in between do not count, since ranks may have listed those differently. */
-static ncclResult_t launch_collectives(const entry *one, bool check_only) {
+static ncclResult_t launch_collectives(const entry *one) {
     void *stream = one->first->call->stream;
     if (nccl_is_transfer(one->call)) return ncclSuccess;
-    if (grouped_as(one->call) == 0) return check_only ? ncclSuccess : launch_one(one->call, stream);
+    if (grouped_as(one->call) == 0) return launch_one(one->call, stream);
     if (!one->ends_run) return ncclSuccess;
     mscc_grouped_call calls[MOST_GROUPED];
     for (size_t left = one->in_run, back = 0; left != 0; back++) {
@@ -168,8 +168,7 @@ static ncclResult_t launch_collectives(const entry *one, bool check_only) {
             (mscc_grouped_call){grouped_as(call), call->input,     call->output, call->count,
                                 call->dtype,      call->reduction, call->rank};
     }
-    mscc_call_options options = options_for(one->call, stream);
-    options.check_only = check_only;
+    const mscc_call_options options = options_for(one->call, stream);
     return nccl_comm_result(one->call->comm,
                             mscc_group(one->call->comm->core, calls, one->in_run, &options));
 }
@@ -185,15 +184,14 @@ static ncclResult_t connect_transfer(const nccl_call *call) {
 static ncclResult_t launch_all(const entry *entries, const entry **turns, size_t count,
                                mscc_transfer *batch) {
     for (const entry *one = entries; one < entries + count; one++) {
-        NCCL_TRY(launch_collectives(one, true)); /* outputs may overlap */
-        if (one->is_last) NCCL_TRY(launch_batch(one, batch, true));
+        if (one->is_last) NCCL_TRY(launch_batch(one, batch, true)); /* outputs may overlap */
     }
     for (const entry *one = entries; one < entries + count; one++)
         NCCL_TRY(connect_transfer(one->call));
     NCCL_TRY(tie_streams(entries, count, true));
     for (size_t i = 0; i < count; i++) {
         const entry *one = turns[i];
-        NCCL_TRY(launch_collectives(one, false));
+        NCCL_TRY(launch_collectives(one));
         if (one->is_last) NCCL_TRY(launch_batch(one, batch, false));
     }
     return tie_streams(entries, count, false);

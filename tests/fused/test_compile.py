@@ -32,6 +32,10 @@ def test_every_operator_compiles_whole_for_any_number_of_tokens(device):
         assert_all_same(tensors[:2], (normed, added))
 
 
+def summed(input):
+    return functional.all_reduce(input, "sum", dist.group.WORLD)
+
+
 def with_torchs_norm(input, residual, weight):
     dist.all_reduce(input)
     residual = residual + input
@@ -39,20 +43,20 @@ def with_torchs_norm(input, residual, weight):
 
 
 def as_in_llama(input, residual, weight):
-    residual = functional.all_reduce(input, "sum", dist.group.WORLD) + residual
+    residual = summed(input) + residual
     wide = residual.float()
     wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + EPS)
     return weight * wide.to(input.dtype), residual
 
 
 def as_in_gemma_with_a_wide_add(input, residual, weight):
-    wide = ops.all_reduce(input).float() + residual.float()
+    wide = summed(input).float() + residual.float()
     normed = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + EPS) * (1 + weight.float())
     return normed.to(input.dtype), wide.to(input.dtype)
 
 
 def with_no_residual(input, _, weight):
-    total = ops.all_reduce(input)
+    total = summed(input)
     return torch.nn.functional.rms_norm(total, weight.shape, weight, EPS), total
 
 
@@ -62,7 +66,7 @@ def with_a_maximum(input, residual, weight):
 
 
 def with_the_sum_used_too(input, residual, weight):
-    total = ops.all_reduce(input)
+    total = summed(input)
     return torch.nn.functional.rms_norm(total + residual, weight.shape, weight, EPS), total
 
 
@@ -85,3 +89,14 @@ def test_the_pass_fuses_the_plain_pattern_and_nothing_else(device):
     assert names.count("mscc::all_reduce_rms_norm") == len(FUSED)
     torch.testing.assert_close(got, model(*case.on(device)), rtol=0.02, atol=0.02)
     assert_all_same(got[0], case.expected())
+
+
+@pytest.mark.ranks(2)
+def test_calls_keep_their_order_where_ranks_use_the_results_differently(device):
+    def model(ones, hundreds):
+        first, second = ops.all_reduce(ones), ops.all_reduce(hundreds)
+        return (first, second) if dist.get_rank() == 0 else (second,)
+
+    ones = torch.ones(8, device=device)
+    got = [each[0].item() for each in torch.compile(model, fullgraph=True)(ones, 100 * ones)]
+    assert got == ([2, 200] if dist.get_rank() == 0 else [200])

@@ -117,13 +117,34 @@ def test_small_calls_that_depend_on_each_other_run_in_order_even_on_one_rank_onl
     assert taken == {"one_shot": 1}
 
 
-@pytest.mark.ranks(2)
-def test_overlapping_broadcasts_from_different_roots_are_refused(device):
-    tensor = data(rank(), 9, device=device)
-    with pytest.raises(ValueError, match="calls 0 and 1 of the group"), coalescing(device):
-        dist.broadcast(tensor, 0)
-        dist.broadcast(tensor, 1)
-    assert_equal(tensor, data(rank(), 9, device=device))
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("count", [9, 300_000])
+def test_calls_with_different_roots_on_one_tensor_run_in_order(device, count):
+    sent, summed = data(rank(), count, device=device), data(rank(), count, device=device)
+    with coalescing(device):
+        dist.broadcast(sent, 2)
+        dist.broadcast(sent, 1)
+        dist.reduce(summed, 0)
+        dist.reduce(summed, 1)
+    assert_equal(sent, data(2, count, device=device))
+    own, first = data(rank(), count, device=device), data(0, count, device=device)
+    whole = total(count, device=device)
+    assert_equal(summed, [whole, 2 * whole - first, own][rank()])
+
+
+@pytest.mark.ranks(3)
+def test_columns_may_be_grouped_but_a_copy_is_never_stale(device):
+    matrix = torch.full((4, 3), float(rank()), device=device)
+    with coalescing(device):
+        for root in range(3):
+            dist.broadcast(matrix[:, root], root)
+    assert_equal(matrix, torch.arange(3.0).expand(4, 3))
+    with (
+        pytest.raises(ValueError, match="shares memory with that of an earlier"),
+        coalescing(device),
+    ):
+        dist.reduce(matrix, 0)
+        dist.broadcast(matrix.T, 0)
     assert_sums(device)
 
 

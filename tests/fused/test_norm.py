@@ -198,6 +198,8 @@ def test_bad_arguments_are_refused_by_name_and_the_group_goes_on(device):
             ops.all_reduce_rms_norm(**good | change)
     with pytest.raises(TypeError, match="weight must be a tensor"):
         ops.all_reduce_rms_norm(**good | {"weight": None})
+    with pytest.raises(TypeError, match="eps must be a number"):
+        ops.all_reduce_rms_norm(**good | {"eps": None})
     with pytest.raises(ValueError, match="scale has shape"):
         ops.all_reduce_rms_norm_fp8(**good, scale=torch.ones(3, device=device))
     with pytest.raises(ValueError, match="3 tokens, which do not divide among 2 ranks"):

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, Node
 
+from torch_mscc import _adapters
 from torch_mscc._errors import ArgumentError
 from torch_mscc._ops import library
 from torch_mscc._ops.norm import FLOATS, Norm
@@ -72,9 +74,6 @@ class Match:
 
     def all_reduce(self, node: Any) -> tuple[Node, str]:
         """Its input and its group."""
-        if _calls(self.source(node), torch.ops.mscc.all_reduce.default):
-            input, group = self.arguments(node, torch.ops.mscc.all_reduce.default)
-            return input, group
         (pending,) = self.arguments(node, functional.wait_tensor.default)
         input, reduction, group = self.arguments(pending, functional.all_reduce.default)[:3]
         _require(reduction == "sum" and isinstance(group, str))
@@ -150,13 +149,16 @@ def _fuse(graph: Graph, rsqrt: Node) -> None:
     except (ArgumentError, TypeError):
         raise NoMatch from None
 
-    with graph.inserting_before(first):
-        arguments = (input, residual, weight, float(eps), bias, group)
-        fused = graph.call_function(torch.ops.mscc.all_reduce_rms_norm.default, arguments)
-        results = [graph.call_function(operator.getitem, (fused, index)) for index in range(2)]
+    fused = torch.ops.mscc.all_reduce_rms_norm.default
     with _value(input).fake_mode:
-        fused.meta["val"] = torch.ops.mscc.all_reduce_rms_norm(*values, group)
-    for result, value, replaced in zip(results, fused.meta["val"], ([out], residuals), strict=True):
+        token_value, outputs = torch.empty(0), fused(*values, group)
+    with graph.inserting_before(first):
+        token = graph.call_function(torch.ops.prims._make_token.default)
+        arguments = (token, fused, input, residual, weight, float(eps), bias, group)
+        call = graph.call_function(torch.ops.higher_order.with_effects, arguments)
+        results = [graph.call_function(operator.getitem, (call, index)) for index in (1, 2)]
+    token.meta["val"], call.meta["val"] = token_value, (token_value, *outputs)
+    for result, value, replaced in zip(results, outputs, ([out], residuals), strict=True):
         result.meta["val"] = value
         for node in replaced:
             node.replace_all_uses_with(result)
@@ -171,4 +173,13 @@ class FusionPass(CustomGraphPass):
                 _fuse(graph, rsqrt)
 
     def uuid(self) -> Any:
-        return get_hash_for_files(tuple(map(str, sorted(Path(__file__).parent.glob("*.py")))))
+        """For torch's cache of graphs. What is fused depends on which groups are ours."""
+        groups = dist.distributed_c10d._world.pg_names.items()
+        ours = [
+            (name, device)
+            for group, name in groups
+            for device in ("cpu", "cuda")
+            if _adapters.backends_of(group, device)
+        ]
+        sources = tuple(map(str, sorted(Path(__file__).parent.glob("*.py"))))
+        return get_hash_for_files(sources, str(sorted(ours)))

@@ -1,11 +1,12 @@
 """The operators torch.ops.mscc.*, which compilers trace. They name a group by its `group_name`, and
-return new tensors."""
+return new tensors. Each has an ordered effect, so a compiler neither moves nor drops one."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._library.effects import EffectType
 
 from torch_mscc import _adapters
 from torch_mscc._errors import ArgumentError
@@ -47,6 +48,7 @@ def _define(name: str, more_arguments: str, outputs: int, options: Any) -> None:
         f"mscc::{name}", implement(False), mutates_args=(), schema=schema
     )
     operator.register_fake(implement(True))
+    operator.register_effect(EffectType.ORDERED)
 
 
 _define("all_reduce_rms_norm", "", 2, dict)
@@ -73,3 +75,4 @@ def _all_reduce(input: Tensor, group_name: str) -> Tensor:
 
 
 _all_reduce.register_fake(lambda input, group_name: input.new_empty(input.shape))
+_all_reduce.register_effect(EffectType.ORDERED)

@@ -73,6 +73,11 @@ class Norm:
         call, given = self.name, self.input
         if not isinstance(given, Tensor):
             raise TypeError(f"mscc: {call}: input must be a tensor, not a {type(given).__name__}")
+        for name, number in (("eps", self.eps), ("weight_bias", self.weight_bias)):
+            if number is None or isinstance(number, str | Tensor):
+                raise TypeError(
+                    f"mscc: {call}: {name} must be a number, not {type(number).__name__}"
+                )
         if given.dtype not in FLOATS:
             raise ArgumentError(
                 f"mscc: {call}: input has dtype {given.dtype}; "
