@@ -268,3 +268,14 @@ else:
     print("sum", data.sum() / data.size)
 """)
     assert launch(2, program).stdout == "sum 5.0\n"
+
+
+@pytest.mark.ranks(2)
+def test_a_handle_of_another_layout_fails_the_communicator(device):
+    group, tensor, connections = connected(device)
+    channel = group.make_memory_channels(tensor, connections)[partner()]
+    newer = (999).to_bytes(8, "little") + channel.device_handle().raw[8:]
+    group.barrier()
+    with fails(device, "MSCC_LAYOUT_VERSION", "compile it again"):
+        kernel("use_memory", device)(newer, PUT, 1000, 0, 8, 0)
+    assert not tensor[1000:].any()

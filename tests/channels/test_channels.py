@@ -132,7 +132,7 @@ def test_a_memory_channel_moves_any_range(device, how):
     if device == "cuda":
         tensor = tensor.clone()  # ordinary memory will do
     channels = group.make_memory_channels(tensor, group.make_connection(others(), endpoint(device)))
-    assert list(channels) == others() and len(channels[partner()].device_handle().raw) == 72
+    assert list(channels) == others() and len(channels[partner()].device_handle().raw) == 80
     for threads, (to, source, count) in zip([256, 32, 7, 1024, 64], RANGES, strict=True):
         use = kernel("use_memory", device)
         use(channels[partner()], how, HALF + to, source, count, 0, threads=threads)

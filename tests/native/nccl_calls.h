@@ -244,6 +244,31 @@ static void try_mixed_group(self *me) {
     if (me->rank % 2) HOLDS(me, me->out, ncclInt32, COUNT, tag(partner, i));
 }
 
+/* An uneven all-gather and reduce-scatter as vLLM makes them: a call for each rank and tensor. */
+static void try_uneven_groups(self *me, size_t unit, size_t tensors) {
+    const size_t calls = tensors * (size_t)world, place = unit * 3;
+    for (int reduces = 0; reduces < 2; reduces++) {
+        PUT(me, me->in, ncclInt32, calls * place, reduces ? (int)i % 100 : tag(me->rank, i));
+        NCCL(ncclGroupStart());
+        for (size_t call = 0; call < calls; call++) {
+            const size_t count = unit * (1 + call % 3), at = 4 * call * place;
+            const int root = (int)call % world;
+            NCCL(reduces ? ncclReduce(me->in + at, me->out + at, count, ncclInt32, ncclSum, root,
+                                      me->comm, me->stream)
+                         : ncclBroadcast(me->in + at, me->out + at, count, ncclInt32, root,
+                                         me->comm, me->stream));
+        }
+        NCCL(ncclGroupEnd());
+        for (size_t call = 0; call < calls; call++) {
+            const size_t first = call * place;
+            const int root = (int)call % world;
+            if (reduces && root != me->rank) continue;
+            HOLDS(me, me->out + 4 * first, ncclInt32, unit * (1 + call % 3),
+                  reduces ? world * (int)((first + i) % 100) : tag(root, first + i));
+        }
+    }
+}
+
 /* ---- Communicators --------------------------------------------------------------------------- */
 
 static void expect_rank(const self *me, ncclComm_t comm, int rank, int size) {
@@ -437,6 +462,8 @@ static void *run_rank(void *argument) {
     try_moves(&me, LARGE / 4 + 1);
     try_transfers(&me);
     try_mixed_group(&me);
+    try_uneven_groups(&me, 5, 70);
+    try_uneven_groups(&me, LARGE / 12 / (size_t)world, 2);
     try_splits(&me);
     try_other_inits(&me);
     try_registration(&me);
