@@ -1,6 +1,7 @@
 /* A sum in one shot, fused with the norm, for a few rows. Such a call is as slow as its busiest
  * multiprocessor, so a row is shared among teams: each warp has one run of it. The warps of a row
- * exchange their runs' statistics as packets, through this rank's own LL slot, after its data.
+ * exchange their runs' statistics as packets, through this rank's own LL slot, after its data. So
+ * a row's teams, which are at most nine consecutive ones, must fit on the GPU together.
  *
  * Cost: one trip over the link, and one through the GPU's cache. */
 #pragma once
@@ -76,7 +77,7 @@ MSCC_FN mscc_row_stats mscc_get_stats(mscc_team *team, const mscc_norm *norm, ui
     const mscc_packet *first = mscc_stats_packet(team, norm, row * norm->row_runs);
     mscc_ll16 packets[MSCC_LANE_STATS];
     MSCC_POLL_PACKETS(team, packets, i, MSCC_LANE_STATS, 0, mscc_run_of_stats(i) < norm->row_runs,
-                      first + (size_t)2 * mscc_run_of_stats(i), 0);
+                      first + (size_t)2 * mscc_run_of_stats(i), mscc_self(team->call));
     mscc_row_stats own[MSCC_LANE_STATS];
     MSCC_FOR_LANE_STATS (i) {
         own[i].squares = mscc_float_of((uint32_t)packets[i].low);
