@@ -151,7 +151,7 @@ def test_a_c_program_gets_right_values(ranks, tmp_path):
 @pytest.mark.gpu
 def test_a_c_program_that_captures_replays_and_destroys_always_ends_cleanly(tmp_path):
     output = run_gpu_program("gpu_exit", tmp_path, "clean", 200, 4)
-    assert "400 of 400 ranks ended cleanly" in output and "error" not in output
+    assert "400 of 400 ranks ended cleanly" in output and "error" not in output, output
 
 
 @pytest.mark.gpu

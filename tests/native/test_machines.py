@@ -172,6 +172,10 @@ def test_a_group_that_was_set_up_beside_a_pending_receive_goes_direct_later(play
     assert said[SUM]["paths"].split() == ["direct"] and not said["warnings"]
 
 
+def test_destroying_a_group_outwaits_the_driver_calls_of_its_connector(play):
+    assert not play("switch", "processes", 2, "leave", RING)["warnings"]
+
+
 def test_each_gpu_of_a_process_has_a_budget_of_its_own(play):
     said = play("switch", "threads", 8, SUM, "settle", SUM, MSCC_CACHE_BYTES="32M")
     assert said[SUM]["paths"].split() == ["direct"]

@@ -55,7 +55,7 @@ def nccl_folder():
 def flags_for(sanitizer):
     compiler, *sanitize = compiler_for(sanitizer)
     # Inlining all of the algorithms would take a sanitizer minutes to compile.
-    quick = ["-O1", "-g1", "-w", "-Dalways_inline=unused"]
+    quick = ["-O1", "-g1", "-w", *["-Dalways_inline=unused"] * bool(sanitize)]
     return [compiler, *description.C_FLAGS, f"-I{ROOT}/tests/native", *quick, *sanitize]
 
 

@@ -186,6 +186,26 @@ static void abandon(const mscc_comm *comm, mscc_watchdog_entry *watch, bool has_
     if (!has_calls) mscc_holds_adopt(comm, watch);
 }
 
+static bool are_all_idle(void) {
+    pthread_mutex_lock(&lock);
+    const mscc_cuda_engine *engine = engines;
+    while (engine && is_idle(engine)) engine = engine->next;
+    pthread_mutex_unlock(&lock);
+    return !engine;
+}
+
+/* The connector can no longer find the communicator, but may be in a step for it, and the program
+ * may be about to reset the device or to exit. A step may itself be waiting for a pending call,
+ * which only the program can end, so beside one the wait is short. */
+static void await_connector(const mscc_comm *comm, const mscc_cuda_engine *engine) {
+    const int64_t began = mscc_now();
+    while (engine->is_upgrading) {
+        const int64_t waited_ms = (mscc_now() - began) / MSCC_MS;
+        if (waited_ms > 200 && (waited_ms > mscc_timeout_of(comm, 0) || !are_all_idle())) return;
+        mscc_sleep(MSCC_MS);
+    }
+}
+
 void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle) {
     mscc_cuda_engine *engine = comm->cuda;
     if (!engine) return;
@@ -193,8 +213,7 @@ void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle) {
     abandon(comm, &engine->watch, !was_idle);
     abandon(comm, &engine->net.watch, !was_idle);
     MSCC_FOR_P2P_LINKS (channel, engine) abandon(comm, &channel->watch, !was_idle);
-    /* The connector can no longer find the communicator, and a step takes a few milliseconds. */
-    for (int waits = 0; engine->is_upgrading && waits < 200; waits++) mscc_sleep(MSCC_MS);
+    await_connector(comm, engine);
     pthread_mutex_lock(&lock);
     engine->orphaned = true;
     pthread_mutex_unlock(&lock);

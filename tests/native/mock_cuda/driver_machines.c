@@ -12,6 +12,7 @@
  *   settle           repeats the step before it until the background threads have done their work
  *   busy:COUNT       a first all-reduce, while a receive of another group is pending
  *   connect          opens the links of the ring
+ *   leave            the same, and replaces the group while its connector is in a slow driver call
  *   pause            for as long as a refused mapping is not asked for again
  *   regroup          replaces the group
  *   nodes            the same, with each half of the ranks as a node
@@ -233,6 +234,22 @@ static void set_up_while_busy(self *me, size_t count) {
     mscc_comm_destroy(other.comm);
 }
 
+static void connect_ring(const self *me) {
+    for (mscc_direction way = MSCC_SEND; way <= MSCC_RECV; way++)
+        OK(mscc_comm_connect(me->comm, (int)me->options.device, transfer_of(me, way, 0).peer, way));
+}
+
+static void leave_while_connecting(self *me) {
+    quirks.is_connector_slow = true;
+    connect_ring(me);
+    while (quirks.is_connector_slow) usleep(1000);
+    OK(mscc_barrier(me->comm, NULL));
+    mscc_comm_destroy(me->comm);
+    CHECK(counts.slow_calls == 0);
+    me->comm = NULL;
+    regroup(me, false);
+}
+
 /* ---- Steps ----------------------------------------------------------------------------------- */
 
 static void run_step(self *me, const char *step) {
@@ -252,9 +269,9 @@ static void run_step(self *me, const char *step) {
     } else if (strcmp(step, "pause") == 0) {
         sleep(1);
     } else if (strcmp(step, "connect") == 0) {
-        for (mscc_direction way = MSCC_SEND; way <= MSCC_RECV; way++)
-            OK(mscc_comm_connect(me->comm, (int)me->options.device, transfer_of(me, way, 0).peer,
-                                 way));
+        connect_ring(me);
+    } else if (strcmp(step, "leave") == 0) {
+        leave_while_connecting(me);
     } else if (strcmp(step, "wait") == 0) {
         if (me->options.device == 0) quirks.waits_for_kernels = true;
     } else if (strcmp(step, "settle") == 0) {

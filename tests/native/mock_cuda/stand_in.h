@@ -21,8 +21,9 @@ typedef struct stand_in_quirks {
     CUresult result;                    /* with which it fails; 0 is an unknown error */
     bool lacks_multicast, adds_wrongly; /* both only on `gpu` */
     bool is_one_gpu;
-    int multiprocessors;    /* before the first use of a GPU; 0 is 4 */
-    bool waits_for_kernels; /* in enabling peer access, in IPC, and in pinning host memory */
+    int multiprocessors;           /* before the first use of a GPU; 0 is 4 */
+    bool waits_for_kernels;        /* in enabling peer access, in IPC, and in pinning host memory */
+    atomic_bool is_connector_slow; /* in its next memset */
 } stand_in_quirks;
 
 /* Of this process. */
@@ -31,6 +32,7 @@ typedef struct stand_in_counts {
     atomic_int streams, switch_launches, pre_barriers;
     atomic_int enabled_beside_kernels; /* peer access, while a kernel was running */
     atomic_uint latest_blocks;
+    atomic_int slow_calls; /* that are under way */
 } stand_in_counts;
 
 typedef enum stand_in_link {

@@ -151,6 +151,13 @@ EXPORT(cuMemcpyAsync, char *to, const char *from, size_t bytes, CUstream given) 
 }
 
 EXPORT(cuMemsetD8Async, char *at, unsigned char value, size_t bytes, CUstream given) {
+    char thread[16] = "";
+    pthread_getname_np(pthread_self(), thread, sizeof thread);
+    if (strcmp(thread, "mscc-connect") == 0 && atomic_exchange(&quirks.is_connector_slow, false)) {
+        counts.slow_calls++;
+        sleep(1);
+        counts.slow_calls--;
+    }
     enqueue(given, run_copy, &(copy){at, NULL, bytes, 0, 1, value}, sizeof(copy));
     return CUDA_SUCCESS;
 }
