@@ -7,8 +7,7 @@ import torch.distributed as dist
 
 from torch_mscc import _adapters, ops
 from torch_mscc._engines.patching import UnsupportedError
-
-OPERATOR_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+from torch_mscc._ops.norm import FLOATS
 
 # Later releases of torch have renamed these, and warn of the old names.
 _all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -26,7 +25,7 @@ def require_ours(group: dist.ProcessGroup | None, name: str) -> None:
 def all_reduce(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
     """Leaves `tensor` alone. The result has the strides of `empty_like`, which is what the engines
     tell the compiler."""
-    if tensor.dtype in OPERATOR_DTYPES and tensor.dim() and tensor.is_contiguous():
+    if tensor.dtype in FLOATS and tensor.dim() and tensor.is_contiguous():
         return ops.all_reduce(tensor, group=group)
     dist.all_reduce(total := tensor.clone(), group=group)
     return total

@@ -6,7 +6,7 @@ SGLang's modules are imported on use, since not every one of its processes needs
 import torch
 
 from torch_mscc import ops
-from torch_mscc._engines.collectives import OPERATOR_DTYPES
+from torch_mscc._ops.norm import FLOATS
 
 
 def applies(batch_size: int) -> bool:
@@ -44,7 +44,7 @@ def fused_norm(
     from sglang.srt.layers.flashinfer_comm_fusion import resolve_fusion_group
 
     dtype = input_tensor.dtype
-    if dtype not in OPERATOR_DTYPES or residual.dtype != dtype:
+    if dtype not in FLOATS or residual.dtype != dtype:
         return None, None
     if weight.dtype not in (dtype, torch.float32):
         return None, None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_mscc import ops
-from torch_mscc._engines.collectives import OPERATOR_DTYPES
+from torch_mscc._ops.norm import FLOATS
 
 _UNLIMITED_MIB = 1 << 30
 _MOST_RANKS = 1024
@@ -95,7 +95,7 @@ def in_place_of_flashinfer(module: Any) -> _FlashInferComm | None:
 def can_fuse(hidden_states: torch.Tensor, tp_size: int) -> tuple[bool, int]:
     """For models that fuse by hand. The second result is the most tokens that the call may have."""
     helpers = sys.modules["vllm.model_executor.layers.fused_allreduce_gemma_rms_norm"]
-    fits = hidden_states.dim() == 2 and hidden_states.dtype in OPERATOR_DTYPES
+    fits = hidden_states.dim() == 2 and hidden_states.dtype in FLOATS
     has_operator = helpers.flashinfer_trtllm_fused_allreduce_norm is not None
     return has_operator and fits and hidden_states.is_contiguous(), len(hidden_states)
 
