@@ -5,9 +5,10 @@ channels for your own kernels.
 """
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
-from torch_mscc._api import PathCounts, Stats, check, dump, stats, take_over, trim
+from torch_mscc._api import GroupStats, PathCounts, Stats, check, dump, stats, take_over, trim
 from torch_mscc._autoload import register as _register
 from torch_mscc._errors import ArgumentError
 
@@ -22,6 +23,7 @@ __all__ = [
     "DeviceHandle",
     "EndpointConfig",
     "Future",
+    "GroupStats",
     "Host2DeviceSemaphore",
     "Host2HostSemaphore",
     "Invocation",
@@ -45,12 +47,17 @@ __all__ = [
     "check",
     "compile_kernel",
     "connect_nvls_collective",
+    "create_group",
     "dump",
     "ext",
+    "lost_ranks",
+    "memory_stats",
     "ops",
     "plans",
+    "resume",
     "set_algorithm_selector",
     "stats",
+    "suspend",
     "take_over",
     "trim",
     "utils",
@@ -60,11 +67,14 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from torch_mscc import ext, ops, plans, utils
     from torch_mscc._channels import *  # noqa: F403
+    from torch_mscc._elastic import create_group, lost_ranks, memory_stats, resume, suspend
 else:
     # Every `import torch` comes here, and should not pay for the rest.
     def __getattr__(name: str) -> object:
         if name in ("ext", "ops", "plans", "utils"):
             return _importlib.import_module(f"torch_mscc.{name}")
+        if name in ("create_group", "lost_ranks", "memory_stats", "resume", "suspend"):
+            return getattr(_importlib.import_module("torch_mscc._elastic"), name)
         if name in __all__:
             globals()[name] = getattr(_importlib.import_module("torch_mscc._channels"), name)
             return globals()[name]
@@ -74,4 +84,6 @@ else:
         return sorted({*globals(), *__all__})
 
 
-_register()
+# `python -m torch_mscc status` must answer in less time than importing torch takes.
+if _sys.orig_argv[-len(_sys.argv) :][:2] != [__name__, "status"]:
+    _register()

@@ -39,6 +39,10 @@ class CommOptions(Growable):
         ("defaults", pointer),
         ("cancel", pointer),
         ("beyond_job", c_int64),
+        *((name, c_char_p) for name in ("description", "root")),
+        *((name, pointer) for name in ("parent", "parent_ranks")),
+        ("key", ctypes.c_uint64),
+        ("prepare_device", c_int64),
     )
 
 
@@ -179,7 +183,7 @@ _RETURN_A_STATUS = {
 }
 PROTOTYPES: dict[str, tuple[str, Any]] = {
     **{name: (letters, c_int) for name, letters in _RETURN_A_STATUS.items()},
-    "dump": ("pz", c_size_t),
+    **dict.fromkeys(("dump", "process_report"), ("pz", c_size_t)),
     "has_cuda": ("", c_int),
     "setting_at": ("z", ctypes.POINTER(Setting)),
     **dict.fromkeys(("last_error", "version"), ("", c_char_p)),

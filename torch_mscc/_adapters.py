@@ -19,6 +19,10 @@ from torch_mscc._groups import NAME, wrap_function
 
 _native: ModuleType | None = None
 
+# Those of create_group. In torch's list of groups they would change the names that it gives later
+# ones, on only some ranks of a job.
+standalone_groups: set[dist.ProcessGroup] = set()
+
 
 def backends_of(group: dist.ProcessGroup, device_type: str | None = None) -> list[Any]:
     """Those of ours, also behind the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
@@ -118,11 +122,30 @@ def _synchronize(original: Callable[..., Any], *args: Any) -> None:
     _native.check_unused_transfers()
 
 
+def register_standalone_group(group: dist.ProcessGroup) -> None:
+    """For functions that take a global rank, and for functional collectives."""
+    c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
+    c10d._unregister_process_group(group.group_name)
+    c10d._register_process_group(group.group_name, group)
+
+
+def forget_standalone_group(group: dist.ProcessGroup) -> None:
+    standalone_groups.discard(group)
+    c10d._world.pg_group_ranks.pop(group, None)
+    c10d._unregister_process_group(group.group_name)
+
+
 def _destroy(original: Callable[..., None], group: Any = None) -> None:
     """torch ends the groups in turn, but a peer may be waiting in any of them."""
+    if group in standalone_groups:
+        forget_standalone_group(group)
+        return group.shutdown()  # type: ignore[no-any-return]
     if _native is not None and (group is None or group is c10d.GroupMember.WORLD):
         _native.close_together(_all_backends())
     original(group)
+    for standalone in standalone_groups:
+        register_standalone_group(standalone)
+    return None
 
 
 def _preferred_device(original: Callable[..., torch.device], sharded: Any) -> torch.device:

@@ -17,6 +17,15 @@ class PathCounts(TypedDict):
     plan: int
 
 
+class GroupStats(TypedDict):
+    """This rank's calls in one group, their size, and the seconds that they have waited for each
+    global rank. A rank that has never been waited for has no entry."""
+
+    calls: int
+    bytes: int
+    waited_for: dict[int, float]
+
+
 class Stats(TypedDict):
     """What `stats` returns. `scratch_bytes` and `calls` are by device type: "cpu" and "cuda"."""
 
@@ -28,6 +37,7 @@ class Stats(TypedDict):
     calls: dict[str, PathCounts]
     connections: int
     bytes_sent: dict[str, int]
+    groups: dict[str, GroupStats]
 
 
 def stats() -> Stats:
@@ -37,6 +47,7 @@ def stats() -> Stats:
     mapped by all peers. `mapped_bytes` is what MSCC_CACHE_BYTES limits. `calls` is
     counted by the kernels themselves, graph replays too, so synchronise the device first.
     `connections` and `bytes_sent`, by "tcp" and "verbs", count data for other nodes.
+    `groups` has those that exist now, by `group.group_name`.
     """
     from torch_mscc import _library
 

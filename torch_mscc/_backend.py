@@ -3,12 +3,15 @@
 import atexit
 import os
 import sys
+import zlib
+from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from torch_mscc import _adapters, _groups
+from torch_mscc import _adapters, _groups, _options, _shrinking
 
 _native: ModuleType | None = None
 _loaded_in = 0  # a process id
@@ -36,19 +39,49 @@ def native() -> ModuleType:
 
         _native = _binding.load()
         _adapters.adapt_torch(_native)
+        _shrinking.adapt_torch(_native)
         atexit.register(_close_groups)
     _loaded_in = os.getpid()
     return _native
 
 
-def _create(given: Any, pg_options: Any) -> Any:
-    """`pg_options` is whatever the user passed, perhaps NCCL's options."""
+def options_for(
+    name: str, description: str, timeout: timedelta, device: torch.device | None, given: Any
+) -> Any:
+    """`given` is whatever the user passed, perhaps NCCL's options."""
     options = native().Options()
-    options._timeout = given.timeout
-    options.group_name = given.group_id
-    options.global_ranks_in_group = given.global_ranks_in_group
-    options.beyond_job = dist.is_initialized() and not given.global_ranks_in_group
-    options.is_high_priority_stream = bool(getattr(pg_options, "is_high_priority_stream", False))
+    options._timeout = timeout
+    options.group_name, options.group_desc = name, description
+    if device is not None and device.type == "cuda":
+        options.device = torch.cuda._utils._get_device_index(device, optional=True)
+    _options.apply(given, options)
+    return options
+
+
+def _create(given: Any, pg_options: Any) -> Any:
+    if "torchft" in sys.modules and "torch_mscc.torchft" not in sys.modules:
+        _options.say_once(
+            "torchft makes its groups itself, with NCCL or gloo, "
+            "unless its Manager is given a torch_mscc.torchft.ProcessGroupMSCC"
+        )
+    call, ranks = _groups.arguments.get({}), given.global_ranks_in_group
+    options = options_for(
+        given.group_id,
+        call.get("group_desc") or "",
+        given.timeout,
+        call.get("device_id"),
+        pg_options,
+    )
+    options.global_ranks_in_group = ranks
+    options.beyond_job = dist.is_initialized() and not ranks
+    if getattr(given, "enable_reconfigure", False):
+        return native().create_unconfigured(given.group_rank, given.group_size, options)
+    # The default group's store may have died with a rank that it has gone on without.
+    for job in _adapters.backends_of(dist.group.WORLD) if ranks else []:
+        if not job._has_store:
+            return native().create_child(
+                job, ranks, 1 << 32 | zlib.crc32(given.group_id.encode()), options
+            )
     return native().create(given.store, given.group_rank, given.group_size, options)
 
 

@@ -1,5 +1,6 @@
 """Wraps the function in which torch creates every group, for what it offers no hook for."""
 
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable
@@ -13,6 +14,9 @@ NAME = "mscc"
 TAKEN_OVER = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy", "gloo")
 
 _taking_over = False
+
+# Those of the call in progress, not all of which torch passes on to a backend.
+arguments: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("arguments")
 
 
 def devices() -> list[str]:
@@ -54,13 +58,34 @@ def _create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     replaced = _taking_over and any(name in TAKEN_OVER for name in _config_of(asked).values())
     if replaced:
         call.arguments["backend"] = _substitute(_config_of(asked))
-    group, store = original(*call.args, **call.kwargs)
+    token = arguments.set(call.arguments)
+    try:
+        group, store = original(*call.args, **call.kwargs)
+    finally:
+        arguments.reset(token)
     if isinstance(group, dist.ProcessGroup):
         _repair_type(group, _config_of(call.arguments["backend"]))
         if replaced:
             c10d._world.pg_map[group] = (asked, store)
             c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(asked))
     return group, store
+
+
+def group_of(
+    backend: Any, store: dist.Store, name: str, description: str, device: torch.device | None
+) -> dist.ProcessGroup:
+    """A process group around a backend of ours that torch has not made."""
+    group = dist.ProcessGroup(store, backend.rank(), backend.size())
+    group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+    if device is not None:
+        group.bound_device_id = device
+    for device_type in devices():
+        group._register_backend(
+            torch.device(device_type), dist.ProcessGroup.BackendType.CUSTOM, backend
+        )
+    group._set_group_name(name)  # type: ignore[arg-type, unused-ignore]
+    group._set_group_desc(description)
+    return group
 
 
 def wrap_function(owner: object, name: str, wrapper: Callable[..., Any]) -> None:

@@ -2,10 +2,11 @@
 
 import ctypes
 import itertools
+import json
 from typing import Any, NamedTuple, cast
 
 from torch_mscc import _abi
-from torch_mscc._api import Stats
+from torch_mscc._api import GroupStats, Stats
 
 PATH = _abi.PATH
 PACKAGE = PATH.parent.parent
@@ -36,7 +37,21 @@ def stats() -> Stats:
         place[innermost] = value
 
     _abi.call("counters_visit", _abi.CounterVisitor(visit), None)
-    return cast(Stats, counters)
+    return cast(Stats, {**counters, "groups": _group_stats()})
+
+
+def _group_stats() -> dict[str, GroupStats]:
+    """Communicators of one name, such as a process's several ranks of one, are added up."""
+    groups: dict[str, GroupStats] = {}
+    for group in json.loads(_text_of("process_report"))["groups"]:
+        total = groups.setdefault(group["name"], {"calls": 0, "bytes": 0, "waited_for": {}})
+        total["calls"] += group["calls"]
+        total["bytes"] += group["bytes"]
+        for rank, nanoseconds in group["waited_ns"].items():
+            total["waited_for"][int(rank)] = (
+                total["waited_for"].get(int(rank), 0) + nanoseconds / 1e9
+            )
+    return groups
 
 
 def trim() -> None:
@@ -44,7 +59,11 @@ def trim() -> None:
 
 
 def dump() -> str:
-    size, write = 1 << 15, _abi.function("dump")
+    return _text_of("dump")
+
+
+def _text_of(function: str) -> str:
+    size, write = 1 << 15, _abi.function(function)
     while (length := write(text := ctypes.create_string_buffer(size), size)) >= size:
         size = 2 * length
     return text.value.decode(errors="replace")

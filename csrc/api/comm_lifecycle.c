@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "bootstrap/bootstrap.h"
 #include "channels/objects.h"
+#include "comm/arguments.h"
 #include "comm/oob.h"
 #include "comm/store_errors.h"
 #include "comm/stream_holds.h"
@@ -14,6 +15,21 @@
 #include "internode/internode.h"
 #include "regcache/regcache.h"
 #include "tuning/tuning.h"
+
+static mscc_status check_parent(const mscc_comm_options *options) {
+    const mscc_comm *parent = options->parent;
+    if (parent->inherited)
+        return mscc_fail(MSCC_ERR_UNSUPPORTED, "a forked process cannot use its parent's group");
+    if (!options->parent_ranks) return mscc_fail(MSCC_ERR_ARGUMENT, "parent_ranks is NULL");
+    for (int rank = 0; rank < options->world_size; rank++) {
+        const int given = options->parent_ranks[rank];
+        MSCC_TRY(mscc_check_rank(parent, given, "an entry of parent_ranks"));
+        if ((given == parent->rank) == (rank == options->rank)) continue;
+        return mscc_fail(MSCC_ERR_ARGUMENT, "parent_ranks must have %d at place %d, and only there",
+                         parent->rank, options->rank);
+    }
+    return MSCC_OK;
+}
 
 static mscc_status check_options(const mscc_comm_options *options) {
     if (options->world_size < 1) {
@@ -28,9 +44,12 @@ static mscc_status check_options(const mscc_comm_options *options) {
                          options->world_size - 1);
     }
     if (options->timeout_ms < 0) return mscc_fail(MSCC_ERR_ARGUMENT, "timeout_ms is negative");
-    if (!!options->store + !!options->id + !!options->address != 1) {
-        return mscc_fail(MSCC_ERR_ARGUMENT,
-                         "give either a store or an id or an address, and no two");
+    if (!!options->store + !!options->id + !!options->address + !!options->root +
+            !!options->parent !=
+        1) {
+        return mscc_fail(
+            MSCC_ERR_ARGUMENT,
+            "give either a store or an id or an address or a root or a parent, and no two");
     }
     if (options->token && !options->address)
         return mscc_fail(MSCC_ERR_ARGUMENT, "a token is for an address; an id has its own secret");
@@ -41,7 +60,15 @@ static mscc_status check_options(const mscc_comm_options *options) {
         if (options->job_ranks[rank] >= 0) continue;
         return mscc_fail(MSCC_ERR_ARGUMENT, "job_ranks[%d] is negative", rank);
     }
-    return MSCC_OK;
+    return options->parent ? check_parent(options) : MSCC_OK;
+}
+
+static void free_comm(mscc_comm *comm) {
+    mscc_tuning_destroy(comm->tuning);
+    free(comm->full_name);
+    free(comm->description);
+    free(comm->faults);
+    free(comm);
 }
 
 static void destroy(mscc_comm *comm) {
@@ -64,7 +91,11 @@ static void destroy(mscc_comm *comm) {
     mscc_message leave = mscc_message_of_leaving(false);
     mscc_comm_send_to_all(comm, &leave, -1);
     mscc_oob_discard(comm);
-    for (int peer = 0; peer < comm->size; peer++) mscc_link_release(comm->members[peer].link);
+    for (int peer = 0; peer < comm->size; peer++) {
+        mscc_link_release(comm->members[peer].link);
+        free(comm->members[peer].status);
+        comm->members[peer].status = NULL;
+    }
     mscc_unlock();
 
     mscc_channel_state_release(comm->state);
@@ -73,13 +104,52 @@ static void destroy(mscc_comm *comm) {
     mscc_cuda_engine_destroy(comm, gpu_is_idle);
     if (has_used_cache) mscc_cache_flush();
     mscc_cuda_settle();
-    mscc_tuning_destroy(comm->tuning);
-    free(comm->faults);
-    free(comm);
+    free_comm(comm);
 }
 
 static int global_rank_of(const mscc_comm_options *options, int rank) {
-    return options->job_ranks ? options->job_ranks[rank] : rank;
+    if (options->job_ranks) return options->job_ranks[rank];
+    return options->parent ? options->parent->members[options->parent_ranks[rank]].global_rank
+                           : rank;
+}
+
+/* While a child is being created, its messages name ranks as its parent's do. */
+static mscc_scope scope_at_first(const mscc_comm_options *options) {
+    if (options->beyond_job) return MSCC_BEYOND_JOB;
+    if (options->job_ranks) return MSCC_PART_OF_JOB;
+    if (options->parent)
+        return mscc_is_in_job(options->parent) ? MSCC_PART_OF_JOB : MSCC_BEYOND_JOB;
+    return options->store ? MSCC_WHOLE_JOB : MSCC_UNKNOWN_JOB;
+}
+
+/* Under the lock. */
+static void renumber_child(mscc_comm *comm, const mscc_comm_options *options) {
+    const mscc_scope scope = options->parent->scope;
+    if (options->job_ranks || scope == MSCC_PART_OF_JOB) return;
+    for (int rank = 0; rank < comm->size; rank++) comm->members[rank].global_rank = rank;
+    if (options->beyond_job) return;
+    for (mscc_comm *other = mscc_comms; other && scope == MSCC_WHOLE_JOB; other = other->next) {
+        if (mscc_is_in_job(other)) other->scope = MSCC_BEYOND_JOB;
+    }
+    comm->scope = scope;
+}
+
+static mscc_status replace_text(char **text, const char *given) {
+    char *copy = strdup(given ? given : *text ? *text : "");
+    if (!copy) return mscc_fail_errno("allocate a communicator");
+    free(*text);
+    *text = copy;
+    return MSCC_OK;
+}
+
+mscc_status mscc_comm_rename(mscc_comm *comm, const char *name, const char *description) {
+    if (!comm) return mscc_fail(MSCC_ERR_ARGUMENT, "comm is NULL");
+    mscc_lock();
+    mscc_status status = replace_text(&comm->full_name, name);
+    if (status == MSCC_OK) status = replace_text(&comm->description, description);
+    if (name) mscc_copy_name(comm->name, name);
+    mscc_unlock();
+    return status;
 }
 
 static mscc_status allocate(const mscc_comm_options *options, mscc_creation *creation,
@@ -91,33 +161,30 @@ static mscc_status allocate(const mscc_comm_options *options, mscc_creation *cre
     mscc_tuning *tuning = NULL;
     MSCC_TRY(mscc_tuning_read(&settings, &tuning));
     mscc_comm *comm = calloc(1, sizeof *comm + (size_t)options->world_size * sizeof(mscc_member));
-    struct mscc_fault_state *faults = mscc_watchdog_create();
-    struct mscc_channel_state *state = mscc_channel_state_create();
-    if (!comm || !faults || !state) {
+    if (!comm) {
         mscc_tuning_destroy(tuning);
-        mscc_channel_state_release(state);
-        free(faults);
-        free(comm);
         return mscc_fail_errno("allocate a communicator");
     }
-    comm->faults = faults;
-    comm->state = state;
     comm->tuning = tuning;
+    comm->faults = mscc_watchdog_create();
+    comm->state = mscc_channel_state_create();
+    if (!comm->faults || !comm->state ||
+        mscc_comm_rename(comm, options->name, options->description) != MSCC_OK) {
+        mscc_channel_state_release(comm->state);
+        free_comm(comm);
+        return mscc_fail_errno("allocate a communicator");
+    }
     comm->id = id;
     comm->refcount = 1;
     comm->destroy = destroy;
     comm->rank = options->rank;
     comm->size = options->world_size;
     comm->members = (mscc_member *)(comm + 1);
-    mscc_copy_name(comm->name, options->name ? options->name : "");
     for (int rank = 0; rank < comm->size; rank++) {
         comm->members[rank].global_rank = global_rank_of(options, rank);
         comm->members[rank].local_rank = -1;
     }
-    comm->scope = options->beyond_job  ? MSCC_BEYOND_JOB
-                  : options->job_ranks ? MSCC_PART_OF_JOB
-                  : options->store     ? MSCC_WHOLE_JOB
-                                       : MSCC_UNKNOWN_JOB;
+    comm->scope = scope_at_first(options);
     comm->high_priority = options->high_priority != 0;
     comm->settings = settings;
     comm->creation = creation;
@@ -164,7 +231,7 @@ static mscc_status exchange_addresses(mscc_comm *comm) {
 static mscc_status create(const mscc_comm_options *options, const char *interface,
                           mscc_store_errors *errors, mscc_comm **out) {
     mscc_comm *comm = NULL;
-    mscc_creation creation = {errors, options->cancel};
+    mscc_creation creation = {errors, options, false};
     mscc_status status = allocate(options, &creation, &comm);
     if (status != MSCC_OK) {
         const int rank = global_rank_of(options, options->rank);
@@ -188,9 +255,16 @@ static mscc_status create(const mscc_comm_options *options, const char *interfac
     }
     mscc_lock();
     comm->creation = NULL;
+    if (options->parent) renumber_child(comm, options);
+    const bool is_a_job = comm->scope != MSCC_PART_OF_JOB && comm->scope != MSCC_BEYOND_JOB;
     mscc_unlock();
-    if (comm->scope != MSCC_PART_OF_JOB && comm->scope != MSCC_BEYOND_JOB)
-        mscc_store_errors_forget_before(joined_at);
+    if (is_a_job) mscc_store_errors_forget_before(joined_at);
+    if (creation.all_prepare) status = mscc_comm_prepare(comm, (int)options->prepare_device - 1);
+    if (status != MSCC_OK) {
+        mscc_watchdog_fail_here(comm, status); /* peers may not know */
+        mscc_comm_destroy(comm);
+        return status;
+    }
     mscc_log(MSCC_LOG_INFO, "rank %d has joined group %s, which has %d", mscc_own_global_rank(comm),
              comm->name, comm->size);
     *out = comm;

@@ -32,6 +32,15 @@ int mscc_await_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t
     return 0;
 }
 
+int mscc_transfers_have_failed(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
+                               uint64_t ticket) {
+    return 0;
+}
+
+mscc_status mscc_relax_capture_mode(int device) {
+    return refuse();
+}
+
 int mscc_poll_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
                         uint64_t ticket) {
     return 0;
@@ -56,6 +65,22 @@ const mscc_links *mscc_cuda_describe_gpu(const mscc_comm *comm, mscc_text *text)
 
 mscc_status mscc_comm_prepare(mscc_comm *comm, int device) {
     return refuse();
+}
+
+mscc_status mscc_cuda_copy_tallies(bool wait) {
+    return MSCC_OK;
+}
+
+mscc_status mscc_cuda_suspend(mscc_comm *comm) {
+    return MSCC_OK;
+}
+
+mscc_status mscc_cuda_resume(mscc_comm *comm) {
+    return MSCC_OK;
+}
+
+mscc_gpu_memory mscc_cuda_memory(const mscc_comm *comm) {
+    return (mscc_gpu_memory){0};
 }
 
 mscc_status mscc_current_device(int *device) {

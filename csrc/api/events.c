@@ -3,10 +3,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "api/inquiries.h"
 #include "bootstrap/root.h"
 #include "comm/closing.h"
 #include "comm/oob.h"
 #include "comm/stream_holds.h"
+#include "comm/waits.h"
 #include "comm/watchdog.h"
 #include "control/unix_socket.h"
 #include "internode/internode.h"
@@ -35,12 +37,14 @@ static void on_message(mscc_link *link, const mscc_message *message, int descrip
     switch (message->kind) {
         case MSCC_HELLO:
         case MSCC_CONN:
+        case MSCC_INQUIRY:
         case MSCC_WELCOME: break;
         case MSCC_JOIN:
         case MSCC_LOOK_UP:
         case MSCC_READY: mscc_bootstrap_on_message(link, message); break;
         case MSCC_ASK:
         case MSCC_STATUS_REPLY: mscc_remote_on_message(link, comm, message); break;
+        case MSCC_PRINT_STACK: mscc_waits_on_stack_request(message->print_stack); break;
         case MSCC_MAP:
         case MSCC_REVOKE:
         case MSCC_HURRY: mscc_imports_on_message(link, message, &descriptor); break;
@@ -95,6 +99,7 @@ static void on_lost_link(mscc_link *link) {
 
 static void on_tick(void) {
     mscc_watchdog_tick();
+    mscc_waits_tick();
     mscc_closing_tick();
     mscc_holds_tick();
     mscc_bootstrap_tick();
@@ -107,8 +112,10 @@ static void on_fork(void) {
     mscc_bootstrap_on_fork();
     mscc_holds_on_fork();
     mscc_cache_on_fork();
+    mscc_inquiries_on_fork();
 }
 
 __attribute__((constructor)) static void set_handlers(void) {
-    mscc_handlers = (mscc_service_handlers){on_message, on_conn, on_lost_link, on_tick, on_fork};
+    mscc_handlers = (mscc_service_handlers){on_message,   on_conn, mscc_on_inquiry,
+                                            on_lost_link, on_tick, on_fork};
 }

@@ -45,3 +45,7 @@ const char *mscc_reduction_name(unsigned reduction);
 static inline bool mscc_is_plain_float(mscc_dtype dtype) {
     return dtype >= MSCC_FLOAT16 && dtype <= MSCC_FLOAT32;
 }
+
+static inline size_t mscc_bytes_of_transfer(const mscc_transfer *transfer) {
+    return transfer->block.count * mscc_dtype_of(transfer->dtype)->size;
+}

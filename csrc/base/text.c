@@ -1,6 +1,7 @@
 #include "base/text.h"
 
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 
 const char *mscc_say(mscc_text *text, const char *format, ...) {
@@ -11,4 +12,13 @@ const char *mscc_say(mscc_text *text, const char *format, ...) {
     va_end(arguments);
     if (added > 0) text->length += (size_t)added;
     return text->at;
+}
+
+void mscc_say_quoted(mscc_text *text, const char *string) {
+    mscc_say(text, "\"");
+    for (const unsigned char *at = (const unsigned char *)string; *at; at++) {
+        const bool is_plain = *at >= ' ' && *at != '"' && *at != '\\';
+        mscc_say(text, is_plain ? "%c" : "\\u%04x", *at);
+    }
+    mscc_say(text, "\"");
 }

@@ -15,3 +15,6 @@ typedef struct mscc_text {
 /* Appends, and returns the whole text. */
 const char *mscc_say(mscc_text *text, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
+
+/* Appends `string` as a JSON string, with its quotes. */
+void mscc_say_quoted(mscc_text *text, const char *string);

@@ -24,11 +24,19 @@ typedef struct root_address {
 
 _Static_assert(sizeof(root_address) <= sizeof(mscc_unique_id), "an id holds a root address");
 
-static mscc_status open_root(root_address *made) {
+/* This process's, with a new bootstrap id. */
+static mscc_status make_root_address(root_address *made) {
     *made = (root_address){.magic = MAGIC, .protocol_version = MSCC_PROTOCOL_VERSION};
+    MSCC_TRY(mscc_random(&made->bootstrap_id, sizeof made->bootstrap_id));
     mscc_lock();
-    mscc_status status = mscc_service_start(&made->service);
-    if (status == MSCC_OK) status = mscc_bootstrap_open(&made->bootstrap_id);
+    const mscc_status status = mscc_service_start(&made->service);
+    mscc_unlock();
+    return status;
+}
+
+static mscc_status open_root(const root_address *own) {
+    mscc_lock();
+    const mscc_status status = mscc_bootstrap_open(own->bootstrap_id);
     mscc_unlock();
     return status;
 }
@@ -37,6 +45,7 @@ static mscc_status open_root(root_address *made) {
  * for the job itself and its parts: an id, or any other group, may bring in another job. */
 static bool may_span_nodes(const mscc_comm *comm, const mscc_comm_options *options,
                            const char *host_id) {
+    if (options->parent) return options->parent->remote != NULL;
     const bool within_job =
         options->store && (comm->scope == MSCC_PART_OF_JOB ||
                            (comm->scope == MSCC_WHOLE_JOB && comm->size == mscc_launched_ranks()));
@@ -44,14 +53,23 @@ static bool may_span_nodes(const mscc_comm *comm, const mscc_comm_options *optio
            (!within_job || !mscc_job_is_on_one_node() || *host_id || comm->size > MSCC_MAX_RANKS);
 }
 
-mscc_status mscc_unique_id_create(mscc_unique_id *out) {
+static mscc_status create_id(mscc_unique_id *out, bool opens) {
     if (!out) return mscc_fail(MSCC_ERR_ARGUMENT, "out is NULL");
     root_address made;
     mscc_service_listen_net(NULL, NULL);
-    MSCC_TRY(open_root(&made));
+    MSCC_TRY(make_root_address(&made));
+    if (opens) MSCC_TRY(open_root(&made));
     memset(out, 0, sizeof *out);
     memcpy(out, &made, sizeof made);
     return MSCC_OK;
+}
+
+mscc_status mscc_unique_id_create(mscc_unique_id *out) {
+    return create_id(out, true);
+}
+
+mscc_status mscc_root_id_create(mscc_unique_id *out) {
+    return create_id(out, false);
 }
 
 typedef struct attempt {
@@ -73,7 +91,10 @@ static mscc_status apply_rank_table(attempt *self) {
     while (own < count && rank_table->infos[own].rank != comm->rank) own++;
     if (own == count || rank_table->infos[count - 1].rank >= comm->size)
         return mscc_fail(MSCC_ERR_PEER, "the group's rank table is damaged");
+    comm->creation->all_prepare = true;
     for (int local_rank = 0; local_rank < count; local_rank++) {
+        comm->creation->all_prepare &= rank_table->infos[local_rank].prepares != 0;
+        comm->local_addresses[local_rank] = rank_table->infos[local_rank].address;
         comm->local_to_rank[local_rank] = rank_table->infos[local_rank].rank;
         mscc_local_member(comm, local_rank)->local_rank = local_rank;
         mscc_local_member(comm, local_rank)->id = rank_table->infos[local_rank].comm;
@@ -108,9 +129,8 @@ static mscc_status run_bootstrap(attempt *self, mscc_link *root, uint64_t bootst
     MSCC_TRY(status);
     self->rank_table = message.rank_table;
     MSCC_TRY(apply_rank_table(self));
-    comm->hash = mscc_hash_more(0, &bootstrap_id, sizeof bootstrap_id);
-    if (!*comm->name)
-        snprintf(comm->name, sizeof comm->name, "%06x", (unsigned)(bootstrap_id >> 40));
+    comm->hash = self->rank_table.hash;
+    if (!*comm->name) snprintf(comm->name, sizeof comm->name, "%06x", (unsigned)(comm->hash >> 40));
     return comm->local_size == comm->size ? MSCC_OK
                                           : self->for_nodes(comm, root, bootstrap_id, self->since);
 }
@@ -191,39 +211,82 @@ static mscc_status lock_and_join(attempt *self, const root_address *id) {
     return status;
 }
 
-static mscc_status publish_and_join(attempt *self, const mscc_store *store) {
-    root_address made;
-    MSCC_TRY(open_root(&made));
+/* `store` may be NULL. */
+static mscc_status open_and_join(attempt *self, const root_address *own, const mscc_store *store) {
+    MSCC_TRY(open_root(own));
     const mscc_status status =
-        store->set(store->context, MSCC_ROOT_ADDRESS_KEY, &made, sizeof made) == 0
-            ? lock_and_join(self, &made)
+        !store || store->set(store->context, MSCC_ROOT_ADDRESS_KEY, own, sizeof *own) == 0
+            ? lock_and_join(self, own)
             : mscc_fail(MSCC_ERR_SYSTEM, "cannot write to the store");
     if (status == MSCC_OK) return MSCC_OK;
     /* The bootstrap must be cancelled even if we could not reach its root through a socket. */
     mscc_lock();
     mscc_watchdog_fail(self->comm, status);
     mscc_message cancel = mscc_message_of_comm_error(self->comm, MSCC_CANCEL);
-    cancel.to = made.bootstrap_id;
+    cancel.to = own->bootstrap_id;
     mscc_bootstrap_on_cancel(&cancel);
     mscc_unlock();
     return status;
 }
 
+/* Between two attempts to join a root that has yet to open the bootstrap. */
+static mscc_status await_root(attempt *self, int64_t *pause) {
+    mscc_lock();
+    const mscc_status status =
+        mscc_oob_await(self->comm, MSCC_JOINING, MSCC_ONLY(0), self->since, 0);
+    mscc_unlock();
+    MSCC_TRY(status);
+    mscc_sleep(*pause + self->comm->size * MSCC_STORE_TURN);
+    *pause = MSCC_MIN_OF(*pause * 2, 20 * MSCC_MS);
+    return MSCC_OK;
+}
+
 static mscc_status fetch_and_join(attempt *self, const mscc_store *store) {
-    for (int64_t pause = MSCC_MS / 10;; pause = MSCC_MIN_OF(pause * 2, 20 * MSCC_MS)) {
+    for (int64_t pause = MSCC_MS / 10;;) {
         root_address found = {0};
         size_t bytes = 0;
         if (store->get(store->context, MSCC_ROOT_ADDRESS_KEY, &found, sizeof found, &bytes) != 0) {
             return mscc_fail(MSCC_ERR_SYSTEM,
                              "cannot read from the store; has its host, often rank 0, died?");
         }
-        mscc_status status = lock_and_join(self, &found);
+        const mscc_status status = lock_and_join(self, &found);
         if (status == MSCC_OK || !self->may_be_stale) return status;
+        MSCC_TRY(await_root(self, &pause));
+    }
+}
+
+/* Every rank can work out where rank 0 is, and the bootstrap's id, so nothing has to reach them
+ * first: that needs neither a store nor a parent that works. */
+static mscc_status derive_root(const mscc_comm_options *options, root_address *root) {
+    const mscc_comm *parent = options->parent;
+    if (parent) {
         mscc_lock();
-        status = mscc_oob_await(self->comm, MSCC_JOINING, MSCC_ONLY(0), self->since, 0);
+        *root = (root_address){MAGIC, MSCC_PROTOCOL_VERSION, parent->hash,
+                               *mscc_address_of(parent, options->parent_ranks[0])};
         mscc_unlock();
-        MSCC_TRY(status);
-        mscc_sleep(pause + self->comm->size * MSCC_STORE_TURN);
+    } else {
+        memcpy(root, options->root, sizeof *root);
+    }
+    root->bootstrap_id = mscc_hash_more(root->bootstrap_id, &options->key, sizeof options->key);
+    if (memcmp(root->magic, MAGIC, sizeof root->magic) == 0) return MSCC_OK;
+    return mscc_fail(MSCC_ERR_ARGUMENT, "the root's id is not one that mscc_root_id_create made");
+}
+
+static mscc_status join_known_root(attempt *self, const mscc_comm_options *options) {
+    root_address root;
+    MSCC_TRY(derive_root(options, &root));
+    if (options->rank == 0 && root.service.process != self->info.address.process)
+        return mscc_fail(MSCC_ERR_ARGUMENT, "the root's id must be that of rank 0's process");
+    if (options->rank == 0) return open_and_join(self, &root, NULL);
+    for (int64_t pause = MSCC_MS / 10;;) {
+        const mscc_status status = lock_and_join(self, &root);
+        if (status == MSCC_OK || !self->may_be_stale) return status;
+        if (status != MSCC_ERR_ARGUMENT && status != MSCC_ERR_TIMEOUT) {
+            return mscc_fail(status,
+                             "rank %d has ended or cannot be reached, so no group can have it",
+                             self->comm->members[0].global_rank);
+        }
+        MSCC_TRY(await_root(self, &pause));
     }
 }
 
@@ -253,9 +316,12 @@ static mscc_status find_root_and_join(attempt *self, const mscc_comm_options *op
         memcpy(&given, options->id, sizeof given);
         return lock_and_join(self, &given);
     }
+    if (!options->store) return join_known_root(self, options);
     self->can_retry = true;
-    return options->rank == 0 ? publish_and_join(self, options->store)
-                              : fetch_and_join(self, options->store);
+    if (options->rank != 0) return fetch_and_join(self, options->store);
+    root_address own;
+    MSCC_TRY(make_root_address(&own));
+    return open_and_join(self, &own, options->store);
 }
 
 mscc_status mscc_bootstrap(mscc_comm *comm, const mscc_comm_options *options, const char *interface,
@@ -267,6 +333,7 @@ mscc_status mscc_bootstrap(mscc_comm *comm, const mscc_comm_options *options, co
                                  .host = mscc_hash(host_id),
                                  .rank = comm->rank,
                                  .global_rank = mscc_own_global_rank(comm),
+                                 .prepares = options->prepare_device != 0,
                                  .settings = comm->settings};
     mscc_lock();
     mscc_status status = mscc_service_start(&self.info.address);

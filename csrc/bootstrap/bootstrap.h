@@ -9,7 +9,7 @@
 typedef mscc_status mscc_nodes_step(mscc_comm *comm, mscc_link *root, uint64_t bootstrap_id,
                                     int64_t since);
 
-/* Joins the bootstrap that `options->id` names, or that rank 0 opens and posts in the store. The
+/* Joins the bootstrap that `options->id` names, or that rank 0 opens, and posts in any store. The
  * root checks that the ranks agree. Then links to each local peer. Takes the lock itself. */
 mscc_status mscc_bootstrap(mscc_comm *comm, const mscc_comm_options *options, const char *interface,
                            mscc_nodes_step *for_nodes);

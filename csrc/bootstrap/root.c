@@ -16,7 +16,7 @@ typedef struct joiner {
 
 typedef struct bootstrap {
     struct bootstrap *next;
-    uint64_t id;
+    uint64_t id, hash;
     int world, first; /* from the first rank to join: its world size and its global rank */
     mscc_membership members;
     joiner *joiners;
@@ -62,11 +62,13 @@ static void cancel(bootstrap *self, mscc_status status) {
     end(self, &outcome);
 }
 
-mscc_status mscc_bootstrap_open(uint64_t *id) {
-    MSCC_TRY(mscc_random(id, sizeof *id));
+mscc_status mscc_bootstrap_open(uint64_t id) {
+    uint64_t hash = 0;
+    MSCC_TRY(mscc_random(&hash, sizeof hash));
     bootstrap *self = calloc(1, sizeof *self);
     if (!self) return mscc_fail_errno("allocate a bootstrap");
-    self->id = *id;
+    self->id = id;
+    self->hash = hash;
     self->next = bootstraps;
     bootstraps = self;
     return MSCC_OK;
@@ -133,7 +135,7 @@ static bool can_share_memory(const mscc_peer_info *one, const mscc_peer_info *ot
  * many ranks for one node is split into several of about the same size. */
 static void admit_node(bootstrap *self, int first, int node) {
     joiner *joiners = self->joiners;
-    mscc_message message = {.kind = MSCC_RANK_TABLE};
+    mscc_message message = {.kind = MSCC_RANK_TABLE, .rank_table.hash = self->hash};
     mscc_rank_table *rank_table = &message.rank_table;
     uint64_t left = 1;
     for (int rank = 0; rank < self->world; rank++) {

@@ -6,8 +6,7 @@
 
 #include "control/service.h"
 
-/* Opens a bootstrap under a new random id. */
-mscc_status mscc_bootstrap_open(uint64_t *id);
+mscc_status mscc_bootstrap_open(uint64_t id);
 
 /* A JOIN, a LOOK_UP or a READY. */
 void mscc_bootstrap_on_message(mscc_link *link, const mscc_message *message);

@@ -3,7 +3,6 @@
 #include <ATen/record_function.h>
 
 #include <algorithm>
-#include <limits>
 #include <torch/csrc/distributed/c10d/ParamCommsUtils.hpp>
 
 namespace mscc {
@@ -25,34 +24,15 @@ int64_t elementsOf(const TensorList &tensors) {
     return total;
 }
 
-// To torch, zero means none.
-int64_t millisecondsOf(std::chrono::milliseconds timeout) {
-    return timeout.count() > 0 ? timeout.count() : std::numeric_limits<int64_t>::max();
-}
-
-std::shared_ptr<Handle> connect(c10d::Store &store, int rank, int size,
-                                const Backend::Options &given) {
-    const auto &global = given.global_ranks_in_group;
-    const std::vector<int32_t> jobRanks(global.begin(), global.end());
-    mscc_comm_options options{};
-    options.struct_size = sizeof options;
-    options.rank = rank;
-    options.world_size = size;
-    options.high_priority = given.is_high_priority_stream ? 1 : 0;
-    options.timeout_ms = millisecondsOf(given.timeout);
-    options.beyond_job = given.beyond_job ? 1 : 0;
-    options.name = given.group_name.c_str();
-    options.job_ranks = std::ssize(jobRanks) == size ? jobRanks.data() : nullptr;
-    return std::make_shared<Handle>(store, options);
-}
-
 }  // namespace
 
-Backend::Backend(c10d::Store &store, int rank, int size, const Options &options)
-    : c10d::Backend(rank, size), handle_(connect(store, rank, size, options)), options_(options) {
-    handle_->callbacks->setTimeout(options.timeout);
+void Backend::adopt(std::shared_ptr<Handle> handle) {
+    if (handle_) handle->takeFailureHooks(*handle_);
+    handle_ = std::move(handle);
+    handle_->callbacks->setTimeout(options_.timeout);
+    if (c10d::getCvarBool({"TORCH_NCCL_ENABLE_TIMING"}, false)) isTimed_ = true;
     const std::lock_guard lock(registry().mutex);
-    std::erase_if(registry().handles, [](const auto &handle) { return handle.expired(); });
+    std::erase_if(registry().handles, [](const auto &known) { return known.expired(); });
     registry().handles.push_back(handle_);
 }
 
@@ -74,38 +54,25 @@ c10::intrusive_ptr<Backend::Options> Backend::options() const {
     return c10::make_intrusive<Options>(options_);
 }
 
-c10::intrusive_ptr<c10d::Backend> Backend::split(
-    const c10::intrusive_ptr<c10d::Store> &store, const std::vector<int> &ranks,
-    const c10::intrusive_ptr<c10d::Backend::Options> &given) {
-    const auto own = std::ranges::find(ranks, rank_);
-    if (own == ranks.end()) return nullptr;
-    if (auto child = splitChild_.lock(); child && store == splitStore_) return child;
+void Backend::rename(const std::string &name) {
+    options_.group_name = name;
+    raiseUnlessOk(mscc_comm_rename(handle_->get().get(), name.c_str(), nullptr));
+}
 
-    Options options = options_;
-    options.timeout = given->timeout;
-    options.group_name = given->group_name;
-    if (const auto *ours = dynamic_cast<const Options *>(given.get())) {
-        options.is_high_priority_stream = ours->is_high_priority_stream;
-    }
-    options.global_ranks_in_group.clear();
-    for (const int rank : ranks) {
-        require(rank >= 0 && rank < size_, "split_ranks holds ", rank,
-                ", but the parent's ranks are 0 to ", size_ - 1);
-        const auto &global = options_.global_ranks_in_group;
-        options.global_ranks_in_group.push_back(global.empty() ? static_cast<uint64_t>(rank)
-                                                               : global.at(rank));
-    }
-    auto child = c10::make_intrusive<Backend>(*store, static_cast<int>(own - ranks.begin()),
-                                              static_cast<int>(ranks.size()), options);
-    splitStore_ = store;
-    splitChild_ = c10::weak_intrusive_ptr<c10d::Backend>(child);
-    return child;
+// The keys are those of torch's NCCL backend.
+std::unordered_map<std::string, uint64_t> Backend::getMemoryStats() {
+    const mscc_gpu_memory memory = mscc_comm_gpu_memory(handle_->get().get());
+    return {{"suspend", memory.suspendable},
+            {"suspended", memory.suspended},
+            {"persist", memory.persistent},
+            {"total", memory.suspendable + memory.persistent}};
 }
 
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
     options_.timeout = timeout;
     handle_->callbacks->setTimeout(timeout);
-    mscc_comm_set_timeout(handle_->get().get(), millisecondsOf(timeout));
+    if (const auto comm = handle_->find())
+        mscc_comm_set_timeout(comm.get(), millisecondsOf(timeout));
 }
 
 void Backend::extendTimeout(std::chrono::milliseconds extra) {
@@ -142,8 +109,15 @@ WorkPtr Backend::runProfiled(Operation operation, uint64_t sequence) {
         elementsOf(inputs), elementsOf(outputs),
         inputs.empty() ? at::kByte : inputs[0].scalar_type(), operation.inputSplits,
         operation.outputSplits, first, stride, size_);
+    // On a GPU the profiler itself draws the scope over the kernels that were launched in it.
+    if (operation.asynchronous && !operation.tensors.device().is_cuda()) {
+        operation.span = {"mscc:" + name, inputs};
+        return std::move(operation).run(handle_, sequence);
+    }
+    const std::vector<c10::IValue> shapes(inputs.begin(), inputs.end());
     {
-        RECORD_USER_SCOPE("mscc:" + name);
+        RECORD_USER_SCOPE_WITH_INPUTS(
+            "mscc:" + name, c10::ArrayRef<const c10::IValue>(shapes.data(), shapes.size()));
         return std::move(operation).run(handle_, sequence);
     }
 }
@@ -164,6 +138,7 @@ WorkPtr Backend::start(Operation operation) {
         operation.require(mayUse(device), "the tensor is on device ", device,
                           ", but the group is bound to ", *bound_device_id_);
     }
+    operation.isTimed = isTimed_.load(std::memory_order_relaxed);
     const bool collective = operation.transfers.empty();
     const uint64_t sequence = collective ? ++sequence_ : sequence_.load();
     WorkPtr work = at::hasCallbacks() ? runProfiled(std::move(operation), sequence)
@@ -172,11 +147,40 @@ WorkPtr Backend::start(Operation operation) {
     return work;
 }
 
-WorkPtr Backend::submit(Operation operation) {
+// torch's flight recorder registers one, and says nothing else of itself.
+void Backend::registerAbortHook(int64_t id, std::function<void()> hook) {
+    isRecorded_ = c10d::getCvarInt({"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}, 1) > 0;
+    handle_->setFailureHook(id, std::move(hook));
+}
+
+WorkPtr Backend::submitUnrecorded(Operation operation) {
     launchPutOff();
     WorkPtr work = start(std::move(operation));
     if (work) addToBracket(work);
     return work;
+}
+
+// The recorder shows a call that has no Work as pending for ever, so a synchronous one gets one
+// too.
+WorkPtr Backend::submit(Operation operation) {
+    const c10::Device device = operation.tensors.device();
+    if (!isRecorded_.load(std::memory_order_relaxed) || operation.asynchronous ||
+        (device.is_cuda() && isCapturing(currentStream(device))))
+        return submitUnrecorded(std::move(operation));
+    const c10d::OpType type = operation.type;
+    Tensors none(operation.tensors.operation(), false);
+    none.runOn(device);
+    if (device.is_cuda()) {
+        const c10::Stream stream = currentStream(device);
+        auto events = std::make_shared<CudaEvents>(handle_, stream, isTimed_);
+        if (WorkPtr work = submitUnrecorded(std::move(operation))) return work;
+        return c10::make_intrusive<CudaWork>(handle_, type, sequence_, std::move(none),
+                                             std::move(events), stream);
+    }
+    const auto own = c10::make_intrusive<HostWork>(handle_, type, sequence_ + 1, std::move(none));
+    const WorkPtr work = submitUnrecorded(std::move(operation));
+    own->seal();
+    return work ? work : WorkPtr(own);
 }
 
 }  // namespace mscc

@@ -4,6 +4,7 @@
 #include <c10/util/FunctionRef.h>
 #include <torch/headeronly/version.h>
 
+#include <limits>
 #include <map>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -17,6 +18,11 @@ namespace mscc {
 using TensorList = std::vector<at::Tensor>;
 using TensorLists = std::vector<TensorList>;
 
+// To torch, zero means none.
+inline int64_t millisecondsOf(std::chrono::milliseconds timeout) {
+    return timeout.count() > 0 ? timeout.count() : std::numeric_limits<int64_t>::max();
+}
+
 class Backend : public c10d::Backend {
   public:
     struct Options : c10d::Backend::Options {
@@ -27,10 +33,17 @@ class Backend : public c10d::Backend {
         }
 #endif
         bool is_high_priority_stream = false;
-        bool beyond_job = false;  // as in mscc_comm_options
+        bool beyond_job = false;            // as in mscc_comm_options
+        std::vector<std::string> defaults;  // and so are these
+        int device = -1;                    // a GPU to set up at once
     };
 
+    // The first is made through a store, and the second from some of a group's ranks. The third
+    // has no ranks until it is reconfigured.
     Backend(c10d::Store &store, int rank, int size, const Options &options);
+    Backend(const Backend &parent, const std::vector<int32_t> &ranks, uint64_t key,
+            const Options &options);
+    Backend(int rank, int size, const Options &options);
     ~Backend() override;
 
     // Every group of this process that has not been destroyed.
@@ -42,10 +55,6 @@ class Backend : public c10d::Backend {
     const std::string getBackendName() const override { return "mscc"; }
     c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override { return options(); }
     c10::intrusive_ptr<Options> options() const;
-    bool supportsSplitting() const override { return true; }
-    c10::intrusive_ptr<c10d::Backend> split(
-        const c10::intrusive_ptr<c10d::Store> &store, const std::vector<int> &ranks,
-        const c10::intrusive_ptr<c10d::Backend::Options> &given) override;
     void setTimeout(std::chrono::milliseconds timeout) override;
 #if MSCC_TORCH_AT_LEAST(14)
     void addEphemeralTimeout(const std::chrono::milliseconds &extra) override {
@@ -60,6 +69,40 @@ class Backend : public c10d::Backend {
     const std::shared_ptr<Handle> &handle() const { return handle_; }
     void shutdown() override { handle_->close(); }
     void abort() override { handle_->abort(); }
+
+    void rename(const std::string &name);
+
+    // Virtual only in later releases of torch, as are the others that say no `override`.
+    // NOLINTBEGIN(modernize-use-override)
+    void suspend() { raiseUnlessOk(mscc_comm_suspend(handle_->get().get())); }
+    void resume() { raiseUnlessOk(mscc_comm_resume(handle_->get().get())); }
+    std::unordered_map<std::string, uint64_t> getMemoryStats();
+    void enableCollectivesTiming() override { isTimed_ = true; }
+    bool collectivesTimingEnabled() const { return isTimed_; }
+    bool supportsAbortHooks() const { return true; }
+    void registerAbortHook(int64_t id, std::function<void()> hook);
+    void unregisterAbortHook(int64_t id) { handle_->setFailureHook(id, nullptr); }
+    // NOLINTEND(modernize-use-override)
+
+    // ---- membership.cpp: making a group, and changing its ranks
+
+    bool supportsSplitting() const override { return true; }
+    c10::intrusive_ptr<c10d::Backend> split(
+        const c10::intrusive_ptr<c10d::Store> &store, const std::vector<int> &ranks,
+        const c10::intrusive_ptr<c10d::Backend::Options> &given) override;
+    bool supportsShrinking() const override { return true; }
+    c10::intrusive_ptr<c10d::Backend> shrink(
+        const std::vector<int64_t> &excluded, int flags,
+        const c10::intrusive_ptr<c10d::Backend::Options> &given) override;
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+    bool supportsReconfigure() const override { return true; }
+    c10d::ReconfigureHandle get_reconfigure_handle() const override;
+    WorkPtr reconfigure(const c10d::ReconfigureOptions &opts) override;
+#endif
+    std::vector<int32_t> lostRanks() const;
+    bool hasStore() const {
+        return hasStore_;
+    }  // its ranks have met through one, which may so be used again
 
     // ---- collectives.cpp
 
@@ -113,11 +156,14 @@ class Backend : public c10d::Backend {
     // `kernel` has all but its input.
     void launchCollective(const at::Tensor &input, mscc_collective_kernel kernel, int blocks);
 
-    // ---- transfers.cpp: point to point, and coalescing brackets
+    // ---- transfers.cpp: point to point
 
     WorkPtr send(TensorList &tensors, int peer, int tag) override;
     WorkPtr recv(TensorList &tensors, int peer, int tag) override;
     WorkPtr recvAnysource(TensorList &tensors, int tag) override;
+
+    // ---- coalescing.cpp
+
     bool supportsCoalescing() const override { return true; }
     void startCoalescing() override;
     WorkPtr endCoalescing() override;
@@ -134,19 +180,24 @@ class Backend : public c10d::Backend {
 
     struct Bracket;  // what one thread has done since startCoalescing
 
+    void adopt(std::shared_ptr<Handle> handle);
+    Options optionsOfChild(const c10::intrusive_ptr<c10d::Backend::Options> &given) const;
     bool mayUse(c10::Device device) const;
     void noteUse(c10::Device device, bool collective);
     bool allreduceAtOnce(const at::Tensor &tensor, const c10d::AllreduceOptions &opts);
     WorkPtr submit(Operation operation);
+    WorkPtr submitUnrecorded(
+        Operation operation);            // for calls that torch's flight recorder does not see
     WorkPtr start(Operation operation);  // submit, with no regard to brackets
     WorkPtr runProfiled(Operation operation, uint64_t sequence);
     WorkPtr transfer(const TensorList &tensors, mscc_direction direction, int peer, int tag);
     WorkPtr startTransfers(const std::vector<Transfer> &transfers);
+    std::optional<WorkPtr> putOff(Transfer transfer);  // in a bracket
     // In a bracket, adds a collective on `tensor` to those that it will launch together, and gives
     // the call's result.
     std::optional<WorkPtr> putOff(const Operation &call, const at::Tensor &tensor,
                                   c10::function_ref<mscc_grouped_call(Tensors &)> describe);
-    void launchPutOff();  // this thread's collectives
+    void launchPutOff() { launchPutOff(findBracket()); }  // this thread's collectives
     void launchCollectives(Bracket &bracket);
     void launch(Bracket &bracket);
     void addToBracket(const WorkPtr &work);
@@ -158,9 +209,14 @@ class Backend : public c10d::Backend {
     };
     OpenBracket findBracket();
     OpenBracket takeBracket();
+    void launchPutOff(const OpenBracket &open);
 
     std::shared_ptr<Handle> handle_;
     Options options_;
+    bool hasStore_ = false;
+    mutable std::once_flag hasRootId_;
+    mutable std::string rootId_;  // the reconfigure handle
+    std::atomic<bool> isTimed_{false}, isRecorded_{false};
     std::atomic<uint64_t> sequence_{0};
     std::atomic<int> usedGpu_{-1};
     std::atomic<bool> hasGpuCollectives_{false};

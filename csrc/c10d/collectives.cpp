@@ -236,7 +236,7 @@ bool Backend::allreduceAtOnce(const at::Tensor &tensor, const c10d::AllreduceOpt
 }
 
 WorkPtr Backend::allreduce(TensorList &tensors, const c10d::AllreduceOptions &opts) {
-    if (tensors.size() == 1 && allreduceAtOnce(tensors[0], opts)) return nullptr;
+    if (tensors.size() == 1 && !isRecorded_ && allreduceAtOnce(tensors[0], opts)) return nullptr;
     if (!tensors.empty() && tensors[0].is_sparse()) return allreduce_sparse(tensors, opts);
     Operation op("all_reduce", c10d::OpType::ALLREDUCE, opts);
     op.require(!tensors.empty(), "the list of tensors is empty");
@@ -422,9 +422,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions &opts) {
 
     const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu));
     const c10::Stream current = currentStream(device);
-    int capturing = 0;
-    raiseUnlessOk(mscc_stream_is_capturing(gpu, current.native_handle(), &capturing));
-    if (capturing != 0) {
+    if (isCapturing(current)) {
         op.tensors.runOn(device);
         return submit(std::move(op));
     }

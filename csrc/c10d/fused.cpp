@@ -30,7 +30,7 @@ void Backend::allReduceInto(const at::Tensor &output, const at::Tensor &input) {
         return mscc_all_reduce(comm, from.block.data, to.block.data, from.block.count, from.dtype,
                                how, options);
     });
-    submit(std::move(op));
+    submitUnrecorded(std::move(op));
 }
 
 void Backend::rmsNorm(const NormTensors &given, mscc_norm_sharding sharding, float eps,
@@ -71,7 +71,7 @@ void Backend::rmsNorm(const NormTensors &given, mscc_norm_sharding sharding, flo
     op.steps.emplace_back([norm](mscc_comm *comm, const mscc_call_options *options) {
         return mscc_all_reduce_rms_norm(comm, &norm, options);
     });
-    submit(std::move(op));
+    submitUnrecorded(std::move(op));
 }
 
 void Backend::launchCollective(const at::Tensor &input, mscc_collective_kernel kernel, int blocks) {
@@ -87,7 +87,7 @@ void Backend::launchCollective(const at::Tensor &input, mscc_collective_kernel k
         options.blocks = blocks;
         return mscc_launch_collective(comm, &kernel, &options);
     });
-    submit(std::move(op));
+    submitUnrecorded(std::move(op));
 }
 
 }  // namespace mscc

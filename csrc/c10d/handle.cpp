@@ -6,6 +6,7 @@
 #include <chrono>
 #include <thread>
 
+#include "monitor.hpp"
 #include "store.hpp"
 
 namespace mscc {
@@ -20,11 +21,11 @@ unsigned generation() {
 
 }  // namespace
 
-Handle::Handle(c10d::Store &store, mscc_comm_options options) : generation_(generation()) {
+Handle::Handle(c10d::Store *store, mscc_comm_options options) : generation_(generation()) {
     StoreAdapter adapter(store);
     const mscc_store callbacks = adapter.callbacks();
-    const std::string host = hostOf(store);
-    options.store = &callbacks;
+    const std::string host = store != nullptr ? hostOf(*store) : "";
+    options.store = store != nullptr ? &callbacks : nullptr;
     options.rendezvous_host = host.empty() ? nullptr : host.c_str();
     mscc_comm *comm = nullptr;
     const mscc_status status = mscc_comm_create(&options, &comm);
@@ -34,6 +35,9 @@ Handle::Handle(c10d::Store &store, mscc_comm_options options) : generation_(gene
     comm_.reset(comm, mscc_comm_destroy);
     readers.watch(comm);
 }
+
+Handle::Handle(const std::string &reason)
+    : generation_(generation()), isClosing_(true), commError_({MSCC_ERR_UNSUPPORTED, reason}) {}
 
 Handle::~Handle() {
     close();
@@ -77,6 +81,12 @@ void Handle::checkAfterClosing(uint64_t ticket) const {
             "the group was destroyed while this receive was pending, or an earlier one");
 }
 
+mscc_status Handle::statusAfterClosing(uint64_t ticket) const {
+    const std::lock_guard lock(mutex_);
+    if (commError_) return commError_->first;
+    return firstGivenUp_ != 0 && ticket >= firstGivenUp_ ? MSCC_ERR_ABORTED : MSCC_OK;
+}
+
 bool Handle::isInherited() const {
     return generation_ != generation();
 }
@@ -94,6 +104,7 @@ std::shared_ptr<mscc_comm> Handle::beginClosing() {
 
 // Calls that are in progress on other threads hold copies of `comm`.
 void Handle::endClosing(std::shared_ptr<mscc_comm> &comm) {
+    startFailureHooks();
     const mscc_status status = mscc_comm_peek(comm.get());
     {
         const std::lock_guard lock(mutex_);
@@ -127,14 +138,39 @@ void Handle::closeAll(const std::vector<std::shared_ptr<Handle>> &handles) {
     }
 }
 
+void Handle::acknowledge(bool abort) {
+    const auto comm = find();
+    if (comm && abort) mscc_comm_abort(comm.get());
+    const mscc_status status = comm ? mscc_comm_check(comm.get()) : MSCC_OK;
+    if (status != MSCC_OK) noteTold(status, mscc_last_error());
+}
+
 // Whoever aborts knows that the pending calls give no result.
 void Handle::abort() {
-    if (const auto comm = find()) {
-        mscc_comm_abort(comm.get());
-        const mscc_status status = mscc_comm_check(comm.get());
-        noteTold(status, mscc_last_error());
-    }
+    acknowledge(true);
     close();
+}
+
+// torch's flight recorder takes seconds to write its dump, which must not hold up the survivors.
+void Handle::startFailureHooks() {
+    auto comm = find();
+    const mscc_status status = comm ? mscc_comm_peek(comm.get()) : MSCC_OK;
+    comm.reset();
+    if (status == MSCC_OK || status == MSCC_ERR_ABORTED || status == MSCC_ERR_INTERRUPTED) return;
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(haveHooksStarted_, true)) return;
+    for (const auto &[id, hook] : failureHooks_) runInBackground(hook);
+}
+
+void Handle::setFailureHook(int64_t id, std::function<void()> hook) {
+    const std::lock_guard lock(mutex_);
+    std::swap(failureHooks_[id], hook);  // the old one is destroyed outside the lock
+    if (!failureHooks_[id]) failureHooks_.erase(id);
+}
+
+void Handle::takeFailureHooks(Handle &from) {
+    const std::scoped_lock lock(mutex_, from.mutex_);
+    std::swap(failureHooks_, from.failureHooks_);
 }
 
 c10::Event Handle::takeEvent() {

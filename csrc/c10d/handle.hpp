@@ -3,6 +3,8 @@
 
 #include <c10/core/Event.h>
 
+#include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -17,8 +19,11 @@ namespace mscc {
 
 class Handle {
   public:
-    // Fills in the options' store.
-    Handle(c10d::Store &store, mscc_comm_options options);
+    // Fills in the options' store, if there is one.
+    Handle(c10d::Store *store, mscc_comm_options options);
+
+    // One that has no communicator, for this reason.
+    explicit Handle(const std::string &reason);
     ~Handle();
 
     // Both keep the communicator alive for the caller. get() throws once closing has begun, and
@@ -36,6 +41,9 @@ class Handle {
     // Throws if closing may have given up the receive that has this ticket.
     void checkAfterClosing(uint64_t ticket) const;
 
+    // Of a call, once the communicator has gone. A collective's ticket is 0.
+    mscc_status statusAfterClosing(uint64_t ticket) const;
+
     // Whether this process is a fork of the one that made it, and so has none of its threads.
     bool isInherited() const;
     void refuseIfInherited() const;
@@ -43,6 +51,14 @@ class Handle {
     // Destroys the communicator once its calls are over. May be called again.
     void close() noexcept;
     void abort();
+
+    // Gives up the pending calls, or not, and counts the group's error as known to the program.
+    void acknowledge(bool abort);
+
+    // Once, if the group has failed other than by abort().
+    void startFailureHooks();
+    void setFailureHook(int64_t id, std::function<void()> hook);  // null removes it
+    void takeFailureHooks(Handle &from);
 
     // Closes them side by side, since a peer may be waiting in any of them.
     static void closeAll(const std::vector<std::shared_ptr<Handle>> &handles);
@@ -66,6 +82,8 @@ class Handle {
     uint64_t firstGivenUp_ = 0;
     std::atomic<uint64_t> unusedFailuresSeen_{0};
     std::vector<c10::Event> events_;
+    std::map<int64_t, std::function<void()>> failureHooks_;
+    bool haveHooksStarted_ = false;
 };
 
 }  // namespace mscc

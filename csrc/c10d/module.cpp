@@ -7,6 +7,8 @@
 #include "allocator.hpp"
 #include "backend.hpp"
 #include "interrupts.hpp"
+#include "monitor.hpp"
+#include "stacks.hpp"
 
 namespace py = pybind11;
 
@@ -20,6 +22,41 @@ c10::intrusive_ptr<Backend> create(const c10::intrusive_ptr<c10d::Store> &store,
     mscc::watchInterrupts();
     const py::gil_scoped_release released;
     return c10::make_intrusive<Backend>(*store, rank, size, options);
+}
+
+c10::intrusive_ptr<Backend> createChild(const Backend &parent, const std::vector<int32_t> &ranks,
+                                        uint64_t key, const Backend::Options &options) {
+    mscc::watchInterrupts();
+    const py::gil_scoped_release released;
+    return c10::make_intrusive<Backend>(parent, ranks, key, options);
+}
+
+c10::intrusive_ptr<Backend> createUnconfigured(int rank, int size,
+                                               const Backend::Options &options) {
+    mscc::watchInterrupts();
+    return c10::make_intrusive<Backend>(rank, size, options);
+}
+
+// What `backend.options` gives: a copy, whose timeout is still the group's.
+struct OptionsOfGroup : Backend::Options {
+    explicit OptionsOfGroup(const c10::intrusive_ptr<Backend> &of)
+        : Backend::Options(*of->options()), backend(of) {}
+
+    void setTimeout(std::chrono::milliseconds given) {
+        timeout = given;
+        if (const auto owner = backend.lock()) owner->setTimeout(given);
+    }
+
+    c10::weak_intrusive_ptr<Backend> backend;
+};
+
+void observe(mscc_notice notice) {
+    if (notice == MSCC_IS_ROOT_CAUSE) return mscc::runInBackground(mscc::dumpStacks);
+    mscc::runInBackground([] {
+        // This rank may be about to make the failed call, which a dump should then show.
+        std::this_thread::sleep_for(std::chrono::milliseconds(200));
+        for (const auto &handle : Backend::openHandles()) handle->startFailureHooks();
+    });
 }
 
 // Both are addresses that ctypes has made.
@@ -100,6 +137,7 @@ void closeAll(bool abort) {
     for (const auto &handle : abort ? handles : decltype(handles)()) handle->abort();
     mscc::Handle::closeAll(handles);
     mscc::awaitCallbacks();
+    mscc::stopMonitoring();
     mscc::stopWatchingInterrupts();
 }
 
@@ -118,6 +156,8 @@ PYBIND11_MODULE(_c10d, module) {
     py::module_::import("torch.distributed");
     py::register_exception_translator(translateInterrupt);
     mscc::startRaising();
+    mscc::prepareStackDumps();
+    mscc_set_observer(observe);
 
     py::class_<Backend::Options, c10d::Backend::Options, c10::intrusive_ptr<Backend::Options>>(
         module, "Options")
@@ -126,16 +166,35 @@ PYBIND11_MODULE(_c10d, module) {
         .def_readwrite("global_ranks_in_group", &Backend::Options::global_ranks_in_group)
         .def_readwrite("beyond_job", &Backend::Options::beyond_job)
         .def_readwrite("group_name", &Backend::Options::group_name)
+        .def_readwrite("group_desc", &Backend::Options::group_desc)
+        .def_readwrite("defaults", &Backend::Options::defaults)
+        .def_readwrite("device", &Backend::Options::device)
         .def("__deepcopy__", [](const Backend::Options &self, const py::dict & /*memo*/) {
             return c10::make_intrusive<Backend::Options>(self);
         });
+
+    py::class_<OptionsOfGroup, Backend::Options, c10::intrusive_ptr<OptionsOfGroup>>(
+        module, "OptionsOfGroup")
+        .def_property(
+            "_timeout", [](const OptionsOfGroup &self) { return self.timeout; },
+            &OptionsOfGroup::setTimeout);
 
     // torch calls the last three on NCCL's class. A split needs no call from non-members, and
     // memory needs no registration.
     const auto nothing = [](Backend & /*self*/, const py::args & /*args*/,
                             const py::kwargs & /*kwargs*/) {};
     py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
-        .def_property_readonly("options", &Backend::options)
+        .def_property_readonly("options",
+                               [](const c10::intrusive_ptr<Backend> &self) {
+                                   return c10::make_intrusive<OptionsOfGroup>(self);
+                               })
+        .def_property_readonly("_has_store", &Backend::hasStore)
+        .def("suspend", &Backend::suspend, WithoutGil())
+        .def("resume", &Backend::resume, WithoutGil())
+        .def("memory_stats", &Backend::getMemoryStats)
+        .def("_lost_ranks", &Backend::lostRanks, WithoutGil())
+        .def("_rename", &Backend::rename)
+        .def("_drain", &Backend::waitForPendingWorks, WithoutGil())
         .def("_all_reduce_into", &Backend::allReduceInto, WithoutGil())
         .def("_rms_norm", rmsNorm, WithoutGil())
         .def("_launch_collective", launchCollective, WithoutGil())
@@ -149,6 +208,8 @@ PYBIND11_MODULE(_c10d, module) {
         .def("deregister_mem_pool", nothing);
 
     module.def("create", create);
+    module.def("create_child", createChild);
+    module.def("create_unconfigured", createUnconfigured);
     module.def("watch_interrupts", mscc::watchInterrupts);
     module.def("watch_failures", watchFailures);
     module.def("replay", replay);

@@ -42,7 +42,7 @@ void runSteps(Operation &operation, mscc_comm *comm, const mscc_call_options &op
 WorkPtr startOnHost(Operation operation, const std::shared_ptr<Handle> &handle, mscc_comm *comm,
                     const mscc_call_options &options, uint64_t sequence) {
     auto work = c10::make_intrusive<HostWork>(handle, operation.type, sequence,
-                                              std::move(operation.tensors));
+                                              std::move(operation.tensors), operation.span);
     if (!operation.transfers.empty()) work->setTransfers(operation.sender);
     addCopies(operation, work->tensors());
     for (const Operation::Step &step : operation.steps) {
@@ -66,6 +66,7 @@ WorkPtr startOnGpu(Operation operation, const std::shared_ptr<Handle> &handle, m
     event.block(own);
     handle->returnEvent(std::move(event));
     const c10::StreamGuard guard(own);
+    auto events = std::make_shared<CudaEvents>(handle, own, operation.isTimed);
     uint64_t ticket = 0;
     options.ticket = &ticket;
     try {
@@ -74,8 +75,8 @@ WorkPtr startOnGpu(Operation operation, const std::shared_ptr<Handle> &handle, m
         operation.tensors.storages.recordOn(own);  // some steps may have been enqueued
         throw;
     }
-    auto work = c10::make_intrusive<CudaWork>(handle, operation.type, sequence,
-                                              std::move(operation.tensors), own, callers);
+    auto work = c10::make_intrusive<CudaWork>(
+        handle, operation.type, sequence, std::move(operation.tensors), std::move(events), callers);
     if (first) work->setTransfers(operation.sender, std::move(operation.transfers), ticket);
     return work;
 }
@@ -87,8 +88,9 @@ WorkPtr workOfFinished(Operation operation, const std::shared_ptr<Handle> &handl
     if (!c10d::allow_inflight_collective_as_graph_input()) return nullptr;
     if (const c10::Device device = operation.tensors.device(); device.is_cuda()) {
         const c10::Stream stream = currentStream(device);
-        return c10::make_intrusive<CudaWork>(handle, operation.type, sequence,
-                                             std::move(operation.tensors), stream, stream);
+        return c10::make_intrusive<CudaWork>(
+            handle, operation.type, sequence, std::move(operation.tensors),
+            std::make_shared<CudaEvents>(handle, stream, false), stream);
     }
     auto work = c10::make_intrusive<HostWork>(handle, operation.type, sequence,
                                               std::move(operation.tensors));

@@ -7,6 +7,12 @@
 
 namespace mscc {
 
+// The options of an operation for which c10d has none.
+struct Asynchronous {
+    bool asyncOp = true;
+    std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+};
+
 struct Operation {
     using Step = std::function<mscc_status(mscc_comm *, const mscc_call_options *)>;
 
@@ -37,6 +43,8 @@ struct Operation {
     std::vector<mscc_grouped_call> group;  // one more step, if there are any
     double factor = 0;
     const void *factorAt = nullptr;
+    bool isTimed = false;
+    ProfilerSpan span;
 
     // Transfers only. They use the stream of the first, and a lone receive learns its sender.
     std::vector<mscc_transfer> transfers;

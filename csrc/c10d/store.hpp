@@ -29,8 +29,8 @@ inline std::string hostOf(c10d::Store &store) {
 
 class StoreAdapter {
   public:
-    explicit StoreAdapter(c10d::Store &store)
-        : store_(c10::intrusive_ptr<c10d::Store>::reclaim_copy(&store)) {}
+    explicit StoreAdapter(c10d::Store *store)
+        : store_(c10::intrusive_ptr<c10d::Store>::reclaim_copy(store)) {}
 
     mscc_store callbacks() { return {this, set, get}; }
 

@@ -10,6 +10,8 @@
 namespace mscc {
 namespace {
 
+constexpr auto kTiming = static_cast<c10::EventFlag>(1);  // whose name differs between releases
+
 FuturePtr newFuture(std::vector<c10::Device> devices = {}) {
     return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::create(c10::TensorType::get()),
                                                     std::move(devices));
@@ -80,8 +82,8 @@ void requireCheck(const Handle &handle) {
 }  // namespace
 
 OperationWork::OperationWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t sequence,
-                             Tensors tensors)
-    : Work(-1, type),
+                             Tensors tensors, const ProfilerSpan &span)
+    : Work(-1, type, span.title.empty() ? nullptr : span.title.c_str(), span.inputs),
       handle_(std::move(handle)),
       sequence_(sequence),
       tensors_(std::move(tensors)) {}
@@ -119,6 +121,7 @@ void HostWork::onDone(void *context, mscc_status status) {
     if (status != MSCC_OK) {
         const std::lock_guard lock(self->mutex_);
         self->failure_ = std::make_exception_ptr(CommError(self->handle_));
+        self->status_ = status;
     }
     self->seal();
 }
@@ -140,6 +143,9 @@ void HostWork::seal() {
     {
         const std::lock_guard lock(mutex_);
         over_ = true;
+        ended_ = std::chrono::steady_clock::now();
+        if (failure_ && status_ == MSCC_OK) status_ = MSCC_ERR_SYSTEM;
+        if (ending_) *ending_ = resultOf(status_);
         future = future_;
     }
     if (!future) return finish(failure_);
@@ -251,13 +257,31 @@ FuturePtr HostWork::getFuture() {
 
 // ---- CUDA
 
+bool isCapturing(c10::Stream stream) {
+    int capturing = 0;
+    raiseUnlessOk(
+        mscc_stream_is_capturing(stream.device_index(), stream.native_handle(), &capturing));
+    return capturing != 0;
+}
+
+CudaEvents::CudaEvents(std::shared_ptr<Handle> of, c10::Stream on, bool isTimed)
+    : handle(std::move(of)),
+      stream(on),
+      done(isTimed ? c10::Event(c10::kCUDA, kTiming) : handle->takeEvent()) {
+    if (isTimed) start.emplace(c10::kCUDA, kTiming).record(stream);
+}
+
+CudaEvents::~CudaEvents() {
+    if (!start) handle->returnEvent(std::move(done));
+}
+
 CudaWork::CudaWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t sequence,
-                   Tensors tensors, c10::Stream stream, c10::Stream callers)
+                   Tensors tensors, std::shared_ptr<CudaEvents> events, c10::Stream callers)
     : OperationWork(std::move(handle), type, sequence, std::move(tensors)),
-      stream_(stream),
-      callers_(callers),
-      done_(handle_->takeEvent()) {
-    done_.record(stream_);
+      events_(std::move(events)),
+      stream_(events_->stream),
+      callers_(callers) {
+    events_->done.record(stream_);
     tensors_.releaseCopies();
 }
 
@@ -265,7 +289,6 @@ CudaWork::CudaWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t s
 // early.
 CudaWork::~CudaWork() {
     if (!handle_->isInherited()) tensors_.storages.recordOn(stream_);
-    handle_->returnEvent(std::move(done_));
 }
 
 // As with NCCL, a transfer's memory is in the allocator's care from the start. That also covers a
@@ -291,7 +314,7 @@ bool CudaWork::use() const {
 }
 
 bool CudaWork::isOver() const {
-    const bool isDone = done_.query();
+    const bool isDone = events_->done.query();
     const auto comm = transfers_.empty() ? nullptr : handle_->find();
     if (!comm) return isDone;
     return mscc_poll_transfers(comm.get(), transfers_.data(), transfers_.size(), ticket_) == 0 &&
@@ -318,7 +341,7 @@ std::exception_ptr CudaWork::exception() const {
 void CudaWork::synchronize() {
     use();
     const c10::Stream waiting = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(stream_.device());
-    done_.block(waiting);
+    events_->done.block(waiting);
     unregister(this);
     Storages kept;
     if (waiting == callers_) {

@@ -13,12 +13,36 @@ namespace mscc {
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 
+c10d::WorkResult resultOf(mscc_status status);
+bool isCapturing(c10::Stream stream);
+
+// A profiler event that lasts until its Work has finished. There is none without a title.
+struct ProfilerSpan {
+    std::string title;
+    std::optional<std::vector<at::Tensor>> inputs;
+};
+
+// The events around a GPU's operation, which the monitor may need for longer than its Work.
+struct CudaEvents {
+    CudaEvents(std::shared_ptr<Handle> handle, c10::Stream stream,
+               bool isTimed);  // records `start`
+    ~CudaEvents();
+
+    const std::shared_ptr<Handle> handle;
+    const c10::Stream stream;
+    c10::Event done;
+    std::optional<c10::Event> start;
+};
+
 // What the Works of both engines have.
 class OperationWork : public c10d::Work {
   public:
     OperationWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t sequence,
-                  Tensors tensors);
+                  Tensors tensors, const ProfilerSpan &span = {});
 
+    // NOLINTNEXTLINE(modernize-use-override): only later releases of torch have it
+    bool hasFutureResult() const { return true; }
+    FuturePtr getFutureResult() override;
     std::vector<at::Tensor> result() override { return tensors_.outputs(); }
     uint64_t getSequencenumber() const override { return sequence_; }
     bool isSuccess() const override { return !exception(); }
@@ -28,13 +52,17 @@ class OperationWork : public c10d::Work {
     Tensors &tensors() { return tensors_; }
 
   protected:
+    // Says how the operation has ended, if it has. It must not keep the tensors.
+    using Outcome = std::function<std::optional<c10d::WorkResult>()>;
+    virtual Outcome outcome() = 0;
+
     [[noreturn]] void raiseStillPending(std::chrono::milliseconds timeout) const;
 
     std::shared_ptr<Handle> handle_;
     uint64_t sequence_;
     Tensors tensors_;
     std::shared_ptr<int> sender_;  // where a receive puts the rank of its sender
-    FuturePtr future_;             // made when first asked for
+    FuturePtr future_, result_;    // made when first asked for
 };
 
 // As with gloo: wait() blocks the host, and the operation advances without it.
@@ -54,8 +82,10 @@ class HostWork : public OperationWork {
     std::vector<at::Tensor> result() override;
     bool wait(std::chrono::milliseconds timeout) override;
     FuturePtr getFuture() override;
+    float getDuration() const override;
 
   private:
+    Outcome outcome() override;
     static void onDone(void *context, mscc_status status);
     void complete(const FuturePtr &future);
     bool awaitEnd(std::chrono::milliseconds timeout);
@@ -65,6 +95,9 @@ class HostWork : public OperationWork {
         CallbackQueue::forThisThread(handle_->callbacks);
     std::atomic<int> pending_{1};
     std::exception_ptr failure_;
+    mscc_status status_ = MSCC_OK;
+    std::shared_ptr<std::atomic<std::optional<c10d::WorkResult>>> ending_;  // for outcome()
+    std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now(), ended_;
     bool over_ = false, transfers_ = false, polled_ = false;
     int waiters_ = 0, waitersWithLimits_ = 0;
     mscc_interest interest_ = MSCC_NOT_AWAITED;  // libmscc reads it
@@ -73,9 +106,10 @@ class HostWork : public OperationWork {
 // As with NCCL: wait() makes the current stream wait, and the host goes on.
 class CudaWork : public OperationWork {
   public:
-    // The operation has just been enqueued on `stream`, by a thread whose own was `callers`.
+    // The operation has just been enqueued on the events' stream, by a thread whose own was
+    // `callers`.
     CudaWork(std::shared_ptr<Handle> handle, c10d::OpType type, uint64_t sequence, Tensors tensors,
-             c10::Stream stream, c10::Stream callers);
+             std::shared_ptr<CudaEvents> events, c10::Stream callers);
     ~CudaWork() override;
 
     void setTransfers(std::shared_ptr<int> sender, std::vector<mscc_transfer> transfers,
@@ -87,14 +121,16 @@ class CudaWork : public OperationWork {
     void blockCurrentStream() override { synchronize(); }
     bool wait(std::chrono::milliseconds timeout) override;
     FuturePtr getFuture() override;
+    float getDuration() const override;
 
   private:
+    Outcome outcome() override;
     bool use() const;
     bool isOver() const;
     void pollUntilDone(std::chrono::milliseconds timeout);
 
+    const std::shared_ptr<CudaEvents> events_;
     c10::Stream stream_, callers_;
-    c10::Event done_;
     std::vector<mscc_transfer> transfers_;
     uint64_t ticket_ = 0;
     mutable std::atomic<bool> wasUsed_{false};
@@ -115,6 +151,8 @@ class BundleWork : public c10d::Work {
     void synchronize() override;
     bool wait(std::chrono::milliseconds timeout) override;
     FuturePtr getFuture() override;
+    FuturePtr getFutureResult() override;
+    float getDuration() const override;
 
   private:
     std::vector<WorkPtr> launched();

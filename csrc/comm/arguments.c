@@ -79,3 +79,9 @@ mscc_status mscc_check_transfer_peer(const mscc_comm *comm, mscc_direction direc
                      "a receive on a GPU must name its peer (src); only CPU tensors "
                      "can be received from any rank");
 }
+
+mscc_status mscc_check_not_suspended(const mscc_comm *comm) {
+    if (!comm->suspended) return MSCC_OK;
+    return mscc_fail(MSCC_ERR_ARGUMENT, "group %s is suspended; resume it before a call on a GPU",
+                     comm->name);
+}

@@ -16,5 +16,6 @@ mscc_status mscc_check_factor(const mscc_call_options *options, mscc_dtype dtype
 mscc_status mscc_check_rank(const mscc_comm *comm, int rank, const char *name);
 mscc_status mscc_check_block(mscc_block block, mscc_dtype dtype, const char *name,
                              mscc_range *range);
+mscc_status mscc_check_not_suspended(const mscc_comm *comm); /* for a call on a GPU */
 mscc_status mscc_check_transfer_peer(const mscc_comm *comm, mscc_direction direction, int peer,
                                      mscc_engine engine);

@@ -1,6 +1,8 @@
 /* Finding communicators, and reaching their ranks. */
 #include "comm/comm.h"
 
+#include "comm/remote_status.h"
+
 mscc_comm *mscc_comms;
 
 mscc_comm *mscc_comm_find(uint64_t id) {
@@ -33,14 +35,34 @@ const mscc_link *mscc_comm_link_to(const mscc_comm *comm, int peer) {
     return NULL;
 }
 
-/* The newest whole job counts: an earlier one may not have been destroyed yet. */
-mscc_presence mscc_departure_of(const mscc_comm *comm, int peer) {
-    const mscc_comm *job =
-        comm->scope == MSCC_PART_OF_JOB || comm->scope == MSCC_WHOLE_JOB ? mscc_comms : NULL;
+/* An earlier one may not have been destroyed yet. */
+mscc_comm *mscc_job_of(const mscc_comm *comm) {
+    mscc_comm *job = mscc_is_in_job(comm) ? mscc_comms : NULL;
     while (job && !(job->scope == MSCC_WHOLE_JOB && job->rank == mscc_own_global_rank(comm)))
         job = job->next;
+    return job;
+}
+
+const mscc_address *mscc_address_of(const mscc_comm *comm, int rank) {
+    const int local_rank = comm->members[rank].local_rank;
+    if (local_rank >= 0) return &comm->local_addresses[local_rank];
+    const mscc_rank_address *known = comm->remote ? &comm->remote->addresses[rank] : NULL;
+    return known && known->comm != 0 ? &known->service : NULL;
+}
+
+mscc_presence mscc_departure_of(const mscc_comm *comm, int peer) {
+    const mscc_comm *job = mscc_job_of(comm);
     const int rank = comm->members[peer].global_rank;
     return job && rank < job->size ? job->members[rank].departure_kind : MSCC_IS_HERE;
+}
+
+/* A rank that has only aborted keeps its links. */
+mscc_presence mscc_end_of(const mscc_comm *comm, int peer) {
+    const mscc_member *member = &comm->members[peer];
+    if (member->presence == MSCC_HAS_LEFT) return MSCC_IS_HERE;
+    if (member->presence != MSCC_HAS_ABORTED) return member->presence;
+    const bool is_lost = member->local_rank >= 0 && member->link && mscc_link_is_lost(member->link);
+    return is_lost ? MSCC_HAS_DIED : MSCC_IS_HERE;
 }
 
 int mscc_job_size(void) {

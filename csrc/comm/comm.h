@@ -35,10 +35,12 @@ typedef struct mscc_member {
     mscc_presence departure_kind;   /* how it left the job, even if only other ranks have told us */
     uint32_t finished;              /* the classes that it has said it is done with */
     int64_t finished_at;
-    uint32_t told_finished; /* the classes that we have told it we are done with */
-    int net_connections;    /* users' net connections to it that may still deliver data */
-    uint64_t id;            /* of its communicator */
-    mscc_link *link;        /* to every other rank of this node, and to those of others as needed */
+    uint32_t told_finished;          /* the classes that we have told it we are done with */
+    int net_connections;             /* users' net connections to it that may still deliver data */
+    uint64_t id;                     /* of its communicator */
+    struct mscc_peer_status *status; /* made when we first ask it: see remote_status.h */
+    int64_t waited;                  /* nanoseconds, in transfers and users' channels */
+    mscc_link *link; /* to every other rank of this node, and to those of others as needed */
 } mscc_member;
 
 /* The watchdog's state for the waits that report to one status block. */
@@ -77,7 +79,8 @@ _Static_assert(sizeof(mscc_shm_header) <= MSCC_DOORBELL_BYTES, "it lies before t
 /* What a communicator has only while it is being created. */
 typedef struct mscc_creation {
     struct mscc_store_errors *errors;
-    const int *cancel; /* as in mscc_comm_options */
+    const mscc_comm_options *options;
+    bool all_prepare; /* every rank of this node has been given a device to prepare */
 } mscc_creation;
 
 /* How a communicator's ranks relate to those of this process's job. */
@@ -107,11 +110,15 @@ struct mscc_comm {
     mscc_member *members;
     int local_rank, local_size;        /* rank and size within this node */
     int local_to_rank[MSCC_MAX_RANKS]; /* the group rank of each local rank */
-    int machine_ranks;                 /* on this machine, which may hold several nodes */
+    mscc_address local_addresses[MSCC_MAX_RANKS];
+    int machine_ranks; /* on this machine, which may hold several nodes */
     mscc_scope scope;
     bool high_priority;
     bool inherited; /* this process is a fork of the one that made it */
     mscc_settings settings;
+
+    /* The whole name, and what the user calls it, or "". Under the service lock. */
+    char *full_name, *description;
 
     /* Each module's own state, which only that module can look into. */
     struct mscc_fault_state *faults;
@@ -141,7 +148,13 @@ struct mscc_comm {
     atomic_bool has_unseen_work;   /* graphs, or users' kernels */
     atomic_int draining;           /* threads that wait for all calls, and will return a failure */
     _Atomic int64_t closing_since; /* or 0 */
+    atomic_bool suspended, in_host_call;
     mscc_timeouts timeouts;
+    _Atomic uint64_t calls, bytes; /* but for barriers and graphs */
+    /* By engine, or NULL: what its teams have counted. A GPU's are copies in host memory. The
+     * second is as mscc_exchange.waited. */
+    _Atomic(const mscc_tallies *) tallies[MSCC_ENGINES];
+    _Atomic(const uint64_t *) net_waited[MSCC_ENGINES];
 
     /* Its lifetime. */
     atomic_int refcount; /* its creator, and objects of mscc_channels.h */
@@ -185,6 +198,9 @@ const mscc_link *mscc_comm_link_to(const mscc_comm *comm, int peer);
 /* How `peer` has left the job, as this process's other communicators know. Under the lock. */
 mscc_presence mscc_departure_of(const mscc_comm *comm, int peer);
 
+/* How the process of `peer` has ended, or MSCC_IS_HERE. Under the lock. */
+mscc_presence mscc_end_of(const mscc_comm *comm, int peer);
+
 /* Writes a call in this process's flight recorder. `number` counts from 1, or is 0; `peer` is the
  * root, or the other end of a transfer. */
 MSCC_FN void mscc_comm_note_call(const mscc_comm *comm, mscc_engine engine,
@@ -202,6 +218,23 @@ MSCC_FN void mscc_comm_note_call(const mscc_comm *comm, mscc_engine engine,
     mscc_flight_recorder_write(comm->recorder, entry);
     mscc_note_activity(entry.at);
 }
+
+/* Counts a call that is not being captured. */
+static inline void mscc_comm_count_call(mscc_comm *comm, uint64_t bytes) {
+    atomic_fetch_add_explicit(&comm->calls, 1, memory_order_relaxed);
+    atomic_fetch_add_explicit(&comm->bytes, bytes, memory_order_relaxed);
+}
+
+/* Whether it numbers its ranks as this process's job does. */
+static inline bool mscc_is_in_job(const mscc_comm *comm) {
+    return comm->scope == MSCC_WHOLE_JOB || comm->scope == MSCC_PART_OF_JOB;
+}
+
+/* The newest communicator of the whole job that `comm` is part of, or NULL. Under the lock. */
+mscc_comm *mscc_job_of(const mscc_comm *comm);
+
+/* How to reach a rank's process, or NULL if that is not known yet. Under the lock. */
+const mscc_address *mscc_address_of(const mscc_comm *comm, int rank);
 
 /* The job's ranks on this machine: the most that any communicator of this process has there. */
 int mscc_job_size(void);

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/dtypes.h"
 #include "comm/fault_state.h"
@@ -130,28 +131,56 @@ static const char *say_side(mscc_text *text, const mscc_comm *comm, mscc_signatu
     return say_signature(text, signature, global_rank(comm, (int)(root % (uint64_t)comm->size)));
 }
 
-/* "all_reduce (CUDA call 7 of group 0)". Over several nodes epochs count steps, so the number is
- * known only for a host call. */
-static const char *say_call(mscc_text *text, const mscc_comm *comm, mscc_stalled_call wait) {
+const char *mscc_say_label(mscc_text *text, const mscc_comm *comm) {
+    say_group(text, comm->name);
+    return *comm->description ? mscc_say(text, ", \"%s\"", comm->description) : text->at;
+}
+
+static const struct {
+    const char *what, *advice;
+} stages[] = {
+    [MSCC_JOINING] = {"join",
+                      "started, that none runs another backend such as NCCL or gloo, and that "
+                      "they create their groups in the same order"},
+    [MSCC_SETTING_UP] = {"finish setting up", "are running"},
+    [MSCC_STARTING_GPU] = {"make the first CUDA collective of", "make that call"},
+    [MSCC_SUSPENDING] = {"suspend or resume", "make that call"},
+    [MSCC_PAIRING] = {"send the matching memory, connection or semaphore in",
+                      "make the matching calls, with the same tags"},
+    [MSCC_DELIVERING] = {"take what a connection sent in",
+                         "are running and have finished connecting"},
+};
+
+mscc_stalled_call mscc_stalled_set_up(mscc_stage stage, mscc_ranks absent) {
+    return (mscc_stalled_call){MSCC_HOST, mscc_pack_kind(MSCC_OP_CREATE, 0, MSCC_SUM, 0, false),
+                               stage, absent};
+}
+
+static bool is_set_up(mscc_stalled_call wait) {
+    return mscc_unpack_kind(wait.kind).operation == MSCC_OP_CREATE;
+}
+
+/* Over several nodes epochs count steps, so the number is known only for a host call. */
+const char *mscc_say_call(mscc_text *text, const mscc_comm *comm, mscc_stalled_call wait) {
     const unsigned operation = mscc_unpack_kind(wait.kind).operation;
     const bool is_p2p = mscc_is_transfer(operation);
-    if (comm->creation) return mscc_say(text, "the set-up of group %s", comm->name);
+    const char *group = mscc_say_label(PHRASE, comm);
+    if (is_set_up(wait) && wait.number < MSCC_COUNT(stages))
+        return mscc_say(text, "a wait for ranks to %s %s", stages[wait.number].what, group);
+    if (comm->creation) return mscc_say(text, "the set-up of %s", group);
     if (operation >= MSCC_AWAITS_SIGNAL) {
-        return mscc_say(text, "a channel's wait for %s (on the %s, in group %s)",
+        return mscc_say(text, "a channel's wait for %s (on the %s, in %s)",
                         operation == MSCC_AWAITS_SIGNAL   ? "a signal"
                         : operation == MSCC_AWAITS_PACKET ? "a packet"
                                                           : "its proxy",
-                        wait.engine == MSCC_HOST ? "CPU" : "GPU", comm->name);
+                        wait.engine == MSCC_HOST ? "CPU" : "GPU", group);
     }
-    if (comm->remote && !is_p2p && wait.engine == MSCC_CUDA) {
-        return mscc_say(text, "%s (a CUDA call of group %s)", mscc_operation_of(operation)->name,
-                        comm->name);
-    }
+    if (comm->remote && !is_p2p && wait.engine == MSCC_CUDA)
+        return mscc_say(text, "%s (a CUDA call of %s)", mscc_operation_of(operation)->name, group);
     if (comm->remote && !is_p2p) wait.number = comm->remote->entered[MSCC_HOST] - 2;
-    return mscc_say(text, "%s (%s %s %" PRIu64 " of %sgroup %s)",
-                    mscc_operation_of(operation)->name, engine_name(wait.engine),
-                    is_p2p ? "message" : "call", wait.number + 1, is_p2p ? "the pair in " : "",
-                    comm->name);
+    return mscc_say(text, "%s (%s %s %" PRIu64 " of %s%s)", mscc_operation_of(operation)->name,
+                    engine_name(wait.engine), is_p2p ? "message" : "call", wait.number + 1,
+                    is_p2p ? "the pair in " : "", group);
 }
 
 /* ---- Flight recorders ------------------------------------------------------------------------ */
@@ -207,6 +236,13 @@ static bool find_last_call(const mscc_comm *comm, int peer, mscc_entry *last) {
     return false;
 }
 
+bool mscc_gpu_is_behind(const mscc_comm *comm, int peer, const mscc_stalled_call *wait) {
+    mscc_entry last;
+    return wait && !comm->remote && wait->engine == MSCC_CUDA && !mscc_is_pairwise(wait->kind) &&
+           find_last_call(comm, peer, &last) && last.engine == MSCC_CUDA &&
+           last.number > wait->number && strcmp(last.group, comm->name) == 0;
+}
+
 /* "stopped running, and last entered ...", or nothing if we know no call of the peer's. */
 static void say_state(mscc_text *text, const mscc_comm *comm, int peer,
                       const mscc_stalled_call *wait) {
@@ -228,11 +264,7 @@ static void say_state(mscc_text *text, const mscc_comm *comm, int peer,
         strcmp(last.group, comm->name) == 0) {
         mscc_say(text, ", and may have given up before this rank came");
     }
-    if (wait && !comm->remote && wait->engine == MSCC_CUDA && last.engine == MSCC_CUDA &&
-        !mscc_is_transfer(mscc_unpack_kind(wait->kind).operation) && last.number > wait->number &&
-        strcmp(last.group, comm->name) == 0) {
-        mscc_say(text, ", but the GPU has not got that far");
-    }
+    if (mscc_gpu_is_behind(comm, peer, wait)) mscc_say(text, ", but the GPU has not got that far");
 }
 
 /* Finds the rank that holds things up: `peer`, or one that it waits for. A local peer's flight
@@ -253,7 +285,7 @@ static void find_blocker(const mscc_comm *comm, int peer, const mscc_stalled_cal
 void mscc_make_status_reply(const mscc_comm *comm, mscc_status_reply *status_reply) {
     const bool held_up = mscc_now() - comm->faults->held_up_at < STILL_HELD_UP;
     find_blocker(comm, held_up ? comm->faults->held_up_by : comm->rank, NULL, status_reply);
-    for (int i = 0; i < MSCC_ENGINES; i++) {
+    for (int i = 0; i < MSCC_ENGINES && comm->remote; i++) {
         status_reply->own[i] = comm->remote->entered[i];
         if (!held_up) status_reply->entered[i] = status_reply->own[i];
     }
@@ -288,6 +320,51 @@ static const char *say_absent_states(mscc_text *text, const mscc_comm *comm, msc
 #define ABSENT_STATES(comm, absent, wait) \
     say_absent_states(MSCC_TEXT(MSCC_MESSAGE_BYTES), comm, absent, wait)
 
+/* ---- Root causes ----------------------------------------------------------------------------- */
+
+/* "; rank 1 waits for rank 3 in group 2; the root cause is rank 3, which ...". Of several ranks
+ * that `wait` is for, it takes the first whose chain has a known end. */
+static const char *say_root_cause(mscc_text *text, const mscc_comm *comm, mscc_stalled_call wait) {
+    static const char *const states[] = {
+        [MSCC_IS_OUTSIDE_CALLS] = "is outside any call",
+        [MSCC_IS_IN_A_CALL] = "is in a call, and waits for no peer",
+        [MSCC_IS_STOPPED] = "is stopped",
+        [MSCC_IS_SILENT] = "is stopped or cut off",
+        [MSCC_HAS_ENDED] = "has left",
+    };
+    mscc_wait_chain chain = {.kind = MSCC_IS_UNKNOWN};
+    MSCC_FOR_LISTED (peer, wait.absent) {
+        const mscc_wait_chain next = mscc_wait_chain_behind(comm, *peer, &wait);
+        if (chain.kind >= MSCC_IS_UNKNOWN && next.kind != MSCC_IS_UNKNOWN) chain = next;
+    }
+    if (chain.kind == MSCC_IS_UNKNOWN) return text->at;
+    for (uint32_t i = 1; i < chain.length; i++) {
+        mscc_say(text, "; rank %" PRId64 " waits for rank %" PRId64 " in %s", chain.of[i - 1].rank,
+                 chain.of[i].rank, chain.of[i].group);
+    }
+    if (chain.kind == MSCC_WAITS_IN_A_CYCLE)
+        return mscc_say(text, "; the root cause is that these ranks wait for each other");
+    mscc_say(text, "; the root cause is rank %" PRId64 ", which %s",
+             chain.of[chain.length - 1].rank, states[chain.kind]);
+    if (chain.length > 1 && *chain.last_call)
+        mscc_say(text, " and last entered %s", chain.last_call);
+    return text->at;
+}
+
+#define ROOT_CAUSE(comm, wait) say_root_cause(MSCC_TEXT(MSCC_MESSAGE_BYTES / 2), comm, wait)
+
+const char *mscc_say_long_wait(mscc_text *text, const mscc_comm *comm, mscc_stalled_call wait,
+                               int64_t nanoseconds) {
+    mscc_say(text, "rank %d has been waiting %.0f s for %s in %s%s%s; ", mscc_own_global_rank(comm),
+             (double)nanoseconds / (1000 * MSCC_MS), say_ranks(PHRASE, comm, wait.absent),
+             mscc_say_call(PHRASE, comm, wait),
+             ABSENT_STATES(comm, wait.absent, is_set_up(wait) ? NULL : &wait),
+             ROOT_CAUSE(comm, wait));
+    if (is_set_up(wait) && wait.number == MSCC_JOINING)
+        mscc_say(text, "check that all ranks %s; ", stages[MSCC_JOINING].advice);
+    return mscc_say(text, "`python -m torch_mscc status %d` shows the whole job", (int)getpid());
+}
+
 /* ---- Calls ----------------------------------------------------------------------------------- */
 
 static mscc_status describe_misuse(const mscc_comm *comm, const mscc_fault *fault, int peer) {
@@ -308,8 +385,8 @@ static mscc_status describe_misuse(const mscc_comm *comm, const mscc_fault *faul
 
 mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
                                 mscc_engine engine) {
-    const char *call =
-        say_call(PHRASE, comm, (mscc_stalled_call){engine, fault->ours.kind, fault->number, {0}});
+    const char *call = mscc_say_call(
+        PHRASE, comm, (mscc_stalled_call){engine, fault->ours.kind, fault->number, {0}});
     const int peer = global_rank(comm, (int)fault->peer);
     if (fault->kind == MSCC_FAULT_MISMATCH && fault->our_tag != fault->their_tag) {
         return mscc_fail(MSCC_ERR_MISMATCH,
@@ -349,6 +426,11 @@ mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
         case MSCC_FAULT_GONE:
         case MSCC_FAULT_POISONED: break;
     }
+    if (fault->kind == MSCC_FAULT_ABORTED && comm->suspended) {
+        return mscc_fail(MSCC_ERR_PEER,
+                         "rank %d replayed a graph while %s was suspended; resume it first",
+                         mscc_own_global_rank(comm), mscc_say_label(PHRASE, comm));
+    }
     const mscc_presence presence = comm->members[fault->peer].presence;
     const bool unreached = presence == MSCC_IS_OUT_OF_REACH;
     return mscc_fail(MSCC_ERR_PEER, "rank %d %s%s while rank %d waited for it in %s%s", peer,
@@ -368,18 +450,19 @@ mscc_status mscc_describe_time_out(const mscc_comm *comm, mscc_stalled_call wait
                          mscc_own_global_rank(comm), (double)timeout_ms / 1000,
                          say_ranks(PHRASE, comm, wait.absent));
     }
-    return mscc_fail(MSCC_ERR_TIMEOUT,
-                     "rank %d waited %g s for %s in %s%s; check that every rank makes its call, or "
-                     "raise the timeout of the group",
-                     mscc_own_global_rank(comm), (double)timeout_ms / 1000,
-                     say_ranks(PHRASE, comm, wait.absent), say_call(PHRASE, comm, wait),
-                     ABSENT_STATES(comm, wait.absent, &wait));
+    return mscc_fail(
+        MSCC_ERR_TIMEOUT,
+        "rank %d waited %g s for %s in %s%s%s; check that every rank makes its call, or "
+        "raise the timeout of the group",
+        mscc_own_global_rank(comm), (double)timeout_ms / 1000, say_ranks(PHRASE, comm, wait.absent),
+        mscc_say_call(PHRASE, comm, wait), ABSENT_STATES(comm, wait.absent, &wait),
+        ROOT_CAUSE(comm, wait));
 }
 
 mscc_status mscc_describe_interrupt(const mscc_comm *comm, mscc_stalled_call wait) {
     return mscc_fail(MSCC_ERR_INTERRUPTED, "rank %d was interrupted while it waited for %s in %s%s",
                      mscc_own_global_rank(comm), say_ranks(PHRASE, comm, wait.absent),
-                     say_call(PHRASE, comm, wait), ABSENT_STATES(comm, wait.absent, &wait));
+                     mscc_say_call(PHRASE, comm, wait), ABSENT_STATES(comm, wait.absent, &wait));
 }
 
 mscc_status mscc_describe_early_gpu_call(const mscc_comm *comm, mscc_stalled_call barrier,
@@ -387,7 +470,7 @@ mscc_status mscc_describe_early_gpu_call(const mscc_comm *comm, mscc_stalled_cal
     mscc_entry last;
     return mscc_fail(
         MSCC_ERR_MISMATCH, "ranks disagree in %s: rank %d has barrier, but rank %d has %s",
-        say_call(PHRASE, comm, barrier), mscc_own_global_rank(comm), global_rank(comm, peer),
+        mscc_say_call(PHRASE, comm, barrier), mscc_own_global_rank(comm), global_rank(comm, peer),
         find_last_call(comm, peer, &last) && last.engine == MSCC_CUDA
             ? mscc_say_entry(PHRASE, &last)
             : "a CUDA collective");
@@ -418,23 +501,13 @@ mscc_status mscc_describe_set_up_departure(const mscc_comm *comm, int peer,
 
 mscc_status mscc_describe_set_up_time_out(const mscc_comm *comm, mscc_stage stage,
                                           mscc_ranks absent) {
-    static const struct {
-        const char *what, *advice;
-    } stages[] = {
-        [MSCC_JOINING] = {"join", "started, and create their groups in the same order"},
-        [MSCC_SETTING_UP] = {"finish setting up", "are running"},
-        [MSCC_STARTING_GPU] = {"make the first CUDA collective of", "make that call"},
-        [MSCC_PAIRING] = {"send the matching memory, connection or semaphore in",
-                          "make the matching calls, with the same tags"},
-        [MSCC_DELIVERING] = {"take what a connection sent in",
-                             "are running and have finished connecting"},
-    };
-    return mscc_fail(MSCC_ERR_TIMEOUT,
-                     "%s did not %s %s within %g s%s; check that all %d ranks %s, or raise the "
-                     "timeout of the group",
-                     say_ranks(PHRASE, comm, absent), stages[stage].what,
-                     say_group(PHRASE, comm->name), (double)mscc_timeout_of(comm, 0) / 1000,
-                     ABSENT_STATES(comm, absent, NULL), comm->size, stages[stage].advice);
+    return mscc_fail(
+        MSCC_ERR_TIMEOUT,
+        "%s did not %s %s within %g s%s%s; check that all %d ranks %s, or raise the "
+        "timeout of the group",
+        say_ranks(PHRASE, comm, absent), stages[stage].what, mscc_say_label(PHRASE, comm),
+        (double)mscc_timeout_of(comm, 0) / 1000, ABSENT_STATES(comm, absent, NULL),
+        ROOT_CAUSE(comm, mscc_stalled_set_up(stage, absent)), comm->size, stages[stage].advice);
 }
 
 mscc_status mscc_describe_set_up_interrupt(const mscc_comm *comm, mscc_ranks absent) {

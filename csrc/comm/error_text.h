@@ -18,9 +18,13 @@ typedef enum mscc_stage {
     MSCC_JOINING,
     MSCC_SETTING_UP,
     MSCC_STARTING_GPU,
+    MSCC_SUSPENDING,
     MSCC_PAIRING,
     MSCC_DELIVERING
 } mscc_stage;
+
+/* Such a wait as a call, whose number is its stage. */
+mscc_stalled_call mscc_stalled_set_up(mscc_stage stage, mscc_ranks absent);
 
 #define MSCC_NETWORK_ADVICE \
     "check the network and its firewall, or choose an interface with MSCC_SOCKET_IFNAME"
@@ -39,7 +43,18 @@ mscc_status mscc_describe_set_up_time_out(const mscc_comm *comm, mscc_stage stag
                                           mscc_ranks absent);
 mscc_status mscc_describe_set_up_interrupt(const mscc_comm *comm, mscc_ranks absent);
 
-/* Fills in the reply to a peer's status query. */
+/* Appends the warning for a wait that has lasted `nanoseconds`. */
+const char *mscc_say_long_wait(mscc_text *text, const mscc_comm *comm, mscc_stalled_call wait,
+                               int64_t nanoseconds);
+
+/* These append "all_reduce (CUDA call 7 of group 3, "tp")", and "group 3, "tp"". */
+const char *mscc_say_call(mscc_text *text, const mscc_comm *comm, mscc_stalled_call wait);
+const char *mscc_say_label(mscc_text *text, const mscc_comm *comm);
+
+/* Whether a local peer has made the call that `wait` is, and its GPU has yet to reach it. */
+bool mscc_gpu_is_behind(const mscc_comm *comm, int peer, const mscc_stalled_call *wait);
+
+/* Fills in the reply to a peer's status query, but for its chain. */
 void mscc_make_status_reply(const mscc_comm *comm, mscc_status_reply *status_reply);
 
 /* Appends a line for each of this process's latest `most` calls, oldest first. */

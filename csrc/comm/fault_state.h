@@ -2,13 +2,14 @@
  * atomic. */
 #pragma once
 
-#include "comm/comm.h"
+#include "comm/waits.h"
 
 typedef struct mscc_fault_state {
     _Atomic(mscc_watchdog_entry *) watches; /* only ever grows at its head */
     char error[MSCC_MESSAGE_BYTES];
     bool interrupted; /* the cause is an interrupt, on this rank or another */
     bool collected;   /* the program has been told the group's error */
+    int64_t failed_at;
     int64_t suspect_since;
     int lost;                         /* the first rank that died or aborted, if any has */
     int deaths_told, departures_told; /* to other nodes */
@@ -18,6 +19,7 @@ typedef struct mscc_fault_state {
     atomic_bool is_left_with_receives; /* it is closing, and only receives are pending */
     mscc_ranks absent;                 /* at the bootstrap, as last reported by its root */
     struct mscc_oob_entry *mailbox;
+    mscc_open_wait waits[MSCC_OPEN_WAITS];
     struct {
         mscc_failure_handler handler;
         void *context;

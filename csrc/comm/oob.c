@@ -92,9 +92,16 @@ static bool has_died_elsewhere(const mscc_comm *comm, int peer) {
     return other != NULL;
 }
 
+static mscc_presence end_in_parent(const mscc_comm *comm, int peer) {
+    const mscc_comm_options *options = comm->creation->options;
+    return options->parent ? mscc_end_of(options->parent, options->parent_ranks[peer])
+                           : MSCC_IS_HERE;
+}
+
 static mscc_status check_presence(const mscc_comm *comm, int peer, mscc_stage stage) {
     mscc_presence presence = comm->members[peer].presence;
     if (presence == MSCC_IS_HERE && stage == MSCC_JOINING) presence = mscc_departure_of(comm, peer);
+    if (presence == MSCC_IS_HERE && stage == MSCC_JOINING) presence = end_in_parent(comm, peer);
     if (presence == MSCC_IS_HERE && has_died_elsewhere(comm, peer)) presence = MSCC_HAS_DIED;
     return presence == MSCC_IS_HERE ? MSCC_OK
                                     : mscc_describe_set_up_departure(comm, peer, presence);
@@ -113,10 +120,12 @@ static void poll_store_errors(mscc_comm *comm) {
 mscc_status mscc_oob_may_wait(const mscc_comm *comm, mscc_stage stage, mscc_ranks absent,
                               int64_t since) {
     if (comm->status != MSCC_OK) return mscc_fail(comm->status, "%s", comm->faults->error);
-    if (comm->creation && comm->creation->cancel &&
-        __atomic_load_n(comm->creation->cancel, __ATOMIC_RELAXED))
+    const int *cancel = comm->creation ? comm->creation->options->cancel : NULL;
+    if (cancel && __atomic_load_n(cancel, __ATOMIC_RELAXED))
         return mscc_fail(MSCC_ERR_PEER, "rank %d gave up creating its group",
                          mscc_own_global_rank(comm));
+    const mscc_stalled_call wait = mscc_stalled_set_up(stage, absent);
+    mscc_note_wait(comm, mscc_own_activity(), wait, since);
     if (mscc_is_interrupted(since)) return mscc_describe_set_up_interrupt(comm, absent);
     if ((mscc_now() - since) / MSCC_MS < mscc_timeout_of(comm, 0)) return MSCC_OK;
     return mscc_describe_set_up_time_out(comm, stage, absent);
@@ -206,7 +215,9 @@ mscc_status mscc_oob_recv(mscc_comm *comm, int peer, uint64_t oob_tag, void *dat
 
 static mscc_status collect(mscc_comm *comm, uint64_t oob_tag, uint32_t missing, char *all,
                            size_t bytes, int *descriptors) {
-    const mscc_stage stage = oob_tag == MSCC_OOB_CUDA ? MSCC_STARTING_GPU : MSCC_SETTING_UP;
+    const mscc_stage stage = oob_tag == MSCC_OOB_CUDA      ? MSCC_STARTING_GPU
+                             : oob_tag == MSCC_OOB_SUSPEND ? MSCC_SUSPENDING
+                                                           : MSCC_SETTING_UP;
     for (const int64_t since = mscc_now();;) {
         MSCC_FOR_RANKS (peer, missing) {
             mscc_message message;

@@ -4,7 +4,7 @@
 #include "comm/error_text.h"
 
 /* Set-ups that may run at the same time have separate tags. */
-enum { MSCC_OOB_HOST = 1, MSCC_OOB_CUDA, MSCC_OOB_P2P_LINKS /* and up */ };
+enum { MSCC_OOB_HOST = 1, MSCC_OOB_CUDA, MSCC_OOB_SUSPEND, MSCC_OOB_P2P_LINKS /* and up */ };
 
 /* Namespaces for callers' own tags. mscc_tagged keeps them apart from the fixed tags above. */
 enum {
@@ -13,6 +13,7 @@ enum {
     MSCC_TAGS_OF_SWITCHES,
     MSCC_TAGS_OF_TUNING,
     MSCC_TAGS_OF_GPU_RINGS,
+    MSCC_TAGS_OF_RESUMED_RINGS,
 };
 static inline uint64_t mscc_tagged(uint64_t tags, int tag) {
     return tags << 32 | (uint32_t)tag;

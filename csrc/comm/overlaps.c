@@ -101,8 +101,7 @@ mscc_status mscc_move_inputs(mscc_request *request, int size, char *room, mscc_c
 /* ---- Batches --------------------------------------------------------------------------------- */
 
 static mscc_range range_of(const mscc_transfer *transfer) {
-    return (mscc_range){transfer->block.data,
-                        transfer->block.count * mscc_dtype_of(transfer->dtype)->size};
+    return (mscc_range){transfer->block.data, mscc_bytes_of_transfer(transfer)};
 }
 
 static int compare_addresses(const void *first, const void *second) {

@@ -1,10 +1,12 @@
 /* Ranks of different nodes cannot read each other's flight recorders, and most never wait for each
  * other directly. So a waiting rank sends status queries to those it waits for. A rank that is
- * itself waiting passes on the reply that it got, and so all learn who is really missing. */
+ * itself waiting passes on the reply that it got, and so all learn who is really missing.
+ * Within a node ranks ask each other too, to follow waits from group to group (waits.h). */
 #include <stdlib.h>
 
 #include "comm/error_text.h"
 #include "comm/remote_status.h"
+#include "comm/waits.h"
 #include "comm/watchdog.h"
 
 #define ASK_EVERY (100 * MSCC_MS)
@@ -34,7 +36,7 @@ void mscc_remote_watch(mscc_comm *comm, int peer) {
 
 /* Allocated on first use. NULL without memory, and error messages then say less. */
 static mscc_peer_status *status_of(const mscc_comm *comm, int peer) {
-    mscc_peer_status **known = &comm->remote->statuses[peer];
+    mscc_peer_status **known = &comm->members[peer].status;
     if (!*known) *known = calloc(1, sizeof **known);
     return *known;
 }
@@ -42,9 +44,11 @@ static mscc_peer_status *status_of(const mscc_comm *comm, int peer) {
 void mscc_remote_ask(mscc_comm *comm, int peer) {
     mscc_peer_status *known = status_of(comm, peer);
     const int64_t now = mscc_now();
-    /* What we wait for may be on a connection that we cannot accept. */
-    if (mscc_service_check() != MSCC_OK) return mscc_watchdog_fail(comm, MSCC_ERR_SYSTEM);
-    mscc_remote_watch(comm, peer);
+    if (comm->remote) {
+        /* What we wait for may be on a connection that we cannot accept. */
+        if (mscc_service_check() != MSCC_OK) return mscc_watchdog_fail(comm, MSCC_ERR_SYSTEM);
+        mscc_remote_watch(comm, peer);
+    }
     /* Queries must not pile up behind a peer that is stopped. */
     if (!known || known->unanswered_since != 0 || now - known->asked_at < ASK_EVERY) return;
     known->asked_at = known->unanswered_since = now;
@@ -63,7 +67,7 @@ void mscc_remote_tick(mscc_comm *comm) {
     if (!remote->has_doubts) return;
     remote->has_doubts = false;
     for (int peer = 0; peer < comm->size && comm->status == MSCC_OK; peer++) {
-        const mscc_peer_status *known = remote->statuses[peer];
+        const mscc_peer_status *known = comm->members[peer].status;
         if (!known || known->doubted_at == 0 || comm->members[peer].presence != MSCC_IS_HERE)
             continue;
         if (known->unanswered_since == 0 && known->asked_at > known->doubted_at + ASK_EVERY)
@@ -74,13 +78,13 @@ void mscc_remote_tick(mscc_comm *comm) {
 }
 
 bool mscc_remote_is_silent(const mscc_comm *comm, int peer) {
-    const mscc_peer_status *known = comm->remote->statuses[peer];
+    const mscc_peer_status *known = comm->members[peer].status;
     return known && known->unanswered_since != 0 &&
            mscc_now() - known->unanswered_since > ANSWER_WITHIN;
 }
 
 const mscc_status_reply *mscc_remote_status_reply(const mscc_comm *comm, int peer) {
-    const mscc_peer_status *known = comm->remote->statuses[peer];
+    const mscc_peer_status *known = comm->members[peer].status;
     const bool fresh = known && mscc_now() - known->heard_at < ASK_EVERY + ANSWER_WITHIN;
     return fresh && !mscc_remote_is_silent(comm, peer) ? &known->status_reply : NULL;
 }
@@ -90,6 +94,7 @@ static void answer(mscc_link *link, mscc_comm *comm, const mscc_message *asked) 
     if (comm && comm->status == MSCC_OK) {
         message = (mscc_message){.kind = MSCC_STATUS_REPLY};
         mscc_make_status_reply(comm, &message.status_reply);
+        message.status_reply.chain = mscc_own_wait_chain(comm);
     } else if (comm && comm->status != MSCC_ERR_ABORTED) {
         message = mscc_message_of_comm_error(comm, MSCC_COMM_ERROR);
     }
@@ -100,15 +105,16 @@ static void answer(mscc_link *link, mscc_comm *comm, const mscc_message *asked) 
 
 void mscc_remote_on_message(mscc_link *link, mscc_comm *comm, const mscc_message *message) {
     const int peer = (int)message->from;
-    if (comm && (!comm->remote || peer >= comm->size || peer == comm->rank)) return;
+    if (comm && (peer >= comm->size || peer == comm->rank)) return;
     if (message->kind == MSCC_ASK) {
-        if (comm && !comm->members[peer].link && comm->members[peer].local_rank < 0) {
+        if (comm && comm->remote && !comm->members[peer].link &&
+            comm->members[peer].local_rank < 0) {
             comm->members[peer].link = mscc_link_retain(link);
             comm->members[peer].id = message->query.comm;
         }
         return answer(link, comm, message);
     }
-    mscc_peer_status *known = comm ? comm->remote->statuses[peer] : NULL;
+    mscc_peer_status *known = comm ? comm->members[peer].status : NULL;
     if (!known || message->status_reply.rank >= (uint64_t)comm->size) return;
     known->heard_at = mscc_now();
     known->unanswered_since = 0;

@@ -1,4 +1,4 @@
-/* What a rank knows of those on other nodes. Under the service lock, but for what is atomic. */
+/* What a rank knows of its peers by asking them. Under the service lock, but for what is atomic. */
 #pragma once
 
 #include "comm/comm.h"
@@ -17,10 +17,10 @@ typedef struct mscc_peer_status {
     mscc_status_reply status_reply;
 } mscc_peer_status;
 
+/* For a communicator that spans nodes. */
 typedef struct mscc_remote {
     mscc_rank_address *addresses; /* by rank */
     atomic_bool *has_sent;        /* by rank: it has opened a p2p link to us on the host */
-    mscc_peer_status **statuses;  /* by rank, made as needed */
     bool has_doubts;
 
     /* As in mscc_status_reply: graphs make collectives that the host cannot count. */
@@ -35,7 +35,7 @@ typedef struct mscc_remote {
 /* Makes sure that we hear when `peer` leaves, dies or fails. */
 void mscc_remote_watch(mscc_comm *comm, int peer);
 
-/* The same, and sends it a status query now and then. For a long wait. */
+/* The same, and sends it a status query now and then. For a long wait, within a node too. */
 void mscc_remote_ask(mscc_comm *comm, int peer);
 
 /* A connection with it has ended. If it is still there, a later tick fails the communicator. */

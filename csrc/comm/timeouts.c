@@ -171,6 +171,9 @@ void mscc_judge_stall(mscc_comm *comm, mscc_watchdog_entry *watch, int64_t now) 
     /* A rank on the late rank's own node can say more, so let it time out first. */
     const int64_t grace = watch->has_partners ? MSCC_CAUSE_WITHIN : 0;
     if (comm->remote) query_absent(comm, watch, wait, now);
+    const uint64_t ticket = __atomic_load_n(&watch->status_block->waiting_ticket, __ATOMIC_RELAXED);
+    if (watch->kind != MSCC_RECV || !mscc_is_unused_receive(watch, ticket))
+        mscc_note_wait(comm, watch, wait, blocked_since(watch));
     const int64_t blocked_for = now - blocked_since(watch);
     const bool is_due = (blocked_for + ROLL_CALL_TAKES) / MSCC_MS >= timeout_ms;
     for (int peer = 0; is_due && has_roll_call(comm, wait) && peer < comm->size; peer++) {

@@ -13,6 +13,7 @@ enum { CALLS_PRINTED = 16 };
 enum { MOST_TOLD = MSCC_MAX_RANKS }; /* each departure floods the group, and a whole job may end */
 
 static bool is_exiting, has_told_a_loss;
+static void (*_Atomic observer)(mscc_notice);
 static _Thread_local bool works_for_kernels;
 
 /* A receive that nobody has waited for may end with its sender's group, or with ours. */
@@ -71,14 +72,26 @@ static void print_comm_error(const mscc_comm *comm) {
     if (calls->length != 0) mscc_log(MSCC_LOG_ERROR, "recent calls, oldest first:%s", calls->at);
 }
 
+void mscc_set_observer(void (*function)(mscc_notice)) {
+    observer = function;
+}
+
+void mscc_tell_observer(mscc_notice notice) {
+    void (*const function)(mscc_notice) = observer;
+    if (function) function(notice);
+}
+
 static bool record(mscc_comm *comm, mscc_status status, const char *text) {
     if (comm->status != MSCC_OK) return false;
     snprintf(comm->faults->error, sizeof comm->faults->error, "%s", text);
     comm->faults->interrupted = comm->faults->collected =
         status == MSCC_ERR_INTERRUPTED; /* as the program asked */
+    comm->faults->failed_at = mscc_now();
     comm->status = status;
     inform_teams(comm);
-    if (status != MSCC_ERR_ABORTED) print_comm_error(comm);
+    if (status == MSCC_ERR_ABORTED) return true;
+    print_comm_error(comm);
+    mscc_tell_observer(MSCC_COMM_HAS_FAILED);
     return true;
 }
 
@@ -91,6 +104,7 @@ void mscc_watchdog_fail(mscc_comm *comm, mscc_status status) {
     if (status == MSCC_ERR_SYSTEM || status == MSCC_ERR_CUDA) {
         mscc_set_error("rank %d: %s", mscc_own_global_rank(comm), mscc_last_error());
     }
+    if (status == MSCC_ERR_TIMEOUT && comm->status == MSCC_OK) mscc_ask_for_stacks(comm);
     if (record(comm, status, mscc_last_error())) broadcast_comm_error(comm);
 }
 
@@ -283,6 +297,22 @@ mscc_status mscc_comm_check(mscc_comm *comm) {
 
 mscc_status mscc_comm_peek(mscc_comm *comm) {
     return check(comm, false);
+}
+
+size_t mscc_comm_lost_ranks(mscc_comm *comm, int32_t *ranks, size_t capacity) {
+    const int64_t news_takes = 100 * MSCC_MS;
+    size_t count = 0;
+    mscc_comm_peek(comm);
+    mscc_lock();
+    const int64_t settled_at = comm->faults->failed_at + news_takes;
+    while (mscc_now() < settled_at) mscc_await_news(settled_at);
+    for (int peer = 0; peer < comm->size; peer++) {
+        if (mscc_end_of(comm, peer) == MSCC_IS_HERE) continue;
+        if (count < capacity) ranks[count] = peer;
+        count++;
+    }
+    mscc_unlock();
+    return count;
 }
 
 void mscc_comm_abort(mscc_comm *comm) {

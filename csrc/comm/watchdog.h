@@ -74,6 +74,8 @@ struct mscc_fault_state *mscc_watchdog_create(void);
 mscc_message mscc_message_of_comm_error(const mscc_comm *comm, mscc_kind kind);
 bool mscc_watchdog_was_interrupted(const mscc_comm *comm);
 
+void mscc_tell_observer(mscc_notice notice);
+
 /* A LEAVE. */
 mscc_message mscc_message_of_leaving(bool aborted);
 

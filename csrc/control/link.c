@@ -191,7 +191,8 @@ static void flush(mscc_link *link) {
 }
 
 static bool proves_secret(const mscc_message *message) {
-    unsigned char difference = message->kind != MSCC_HELLO && message->kind != MSCC_CONN;
+    unsigned char difference =
+        message->kind != MSCC_HELLO && message->kind != MSCC_CONN && message->kind != MSCC_INQUIRY;
     for (int i = 0; i < MSCC_SECRET_BYTES; i++) {
         difference |= message->hello.secret[i] ^ mscc_service.address.secret[i];
     }
@@ -203,7 +204,20 @@ static void hand_over(mscc_link *link, const mscc_message *message) {
     const int socket = link->socket;
     epoll_ctl(mscc_service.events, EPOLL_CTL_DEL, socket, NULL);
     link->socket = -1;
-    if (mscc_socket_keep(socket) == MSCC_OK) mscc_handlers.on_conn(message, socket);
+    if (mscc_socket_keep(socket) != MSCC_OK) return;
+    (message->kind == MSCC_CONN ? mscc_handlers.on_conn : mscc_handlers.on_inquiry)(message,
+                                                                                    socket);
+}
+
+/* This process's own user needs no secret. `message` holds the bytes that came. */
+static bool take_local_inquiry(mscc_link *link, const mscc_message *message, ssize_t size) {
+    mscc_message inquiry = {.kind = MSCC_INQUIRY};
+    if (link->trusted || link->broken || link->stream || size != sizeof inquiry.inquiry.subject ||
+        !mscc_socket_is_from_own_user(link->socket))
+        return false;
+    memcpy(inquiry.inquiry.subject, message, sizeof inquiry.inquiry.subject);
+    hand_over(link, &inquiry);
+    return true;
 }
 
 static void receive_all(mscc_link *link) {
@@ -229,8 +243,9 @@ static void receive_all(mscc_link *link) {
             continue;
         }
         if (descriptor >= 0) close(descriptor);
+        if (take_local_inquiry(link, &message, size)) return;
         if (!sound || link->broken || !proves_secret(&message)) break;
-        if (message.kind == MSCC_CONN) return hand_over(link, &message);
+        if (message.kind != MSCC_HELLO) return hand_over(link, &message);
         link->trusted = link->reached = true;
         mscc_link_send(
             link, &(mscc_message){.kind = MSCC_WELCOME, .welcome = mscc_service.address.process},

@@ -7,7 +7,7 @@
 
 _Static_assert(offsetof(mscc_message, hello) == 16,
                "a new header needs a new MSCC_PROTOCOL_VERSION");
-_Static_assert(sizeof(mscc_peer_info) == 304, "so does new peer info, and so a new setting");
+_Static_assert(sizeof(mscc_peer_info) == 320, "so does new peer info, and so a new setting");
 
 mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text) {
     mscc_message message = {.kind = (uint16_t)kind};
@@ -56,6 +56,14 @@ static bool ranks_are_sound(const mscc_ranks *ranks) {
     return true;
 }
 
+static bool chain_is_sound(const mscc_wait_chain *chain) {
+    if (chain->length < 1 || chain->length > MSCC_LONGEST_CHAIN) return false;
+    for (uint32_t i = 0; i < chain->length; i++) {
+        if (!ENDS(chain->of[i].group)) return false;
+    }
+    return chain->kind < MSCC_CAUSE_KINDS && ENDS(chain->last_call);
+}
+
 static bool map_request_is_sound(const mscc_map_request *request) {
     enum { MOST_PAGES = 1 << 22 };
     const uint64_t pages =
@@ -86,7 +94,9 @@ bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
         case MSCC_READY:
         case MSCC_GO: return ENDS(message->ready.objection);
         case MSCC_ASK: return message->query.rank < MSCC_LARGEST_GROUP; /* it is echoed */
-        case MSCC_STATUS_REPLY: return ENDS(message->status_reply.state);
+        case MSCC_STATUS_REPLY:
+            return ENDS(message->status_reply.state) &&
+                   chain_is_sound(&message->status_reply.chain);
         case MSCC_CONN:
             return message->conn.engine < MSCC_ENGINES &&
                    (message->conn.region <= MSCC_NET_STAGING_REGION ||

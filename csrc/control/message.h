@@ -11,7 +11,7 @@
 #include "transport/net/net.h"
 
 enum {
-    MSCC_PROTOCOL_VERSION = 11,
+    MSCC_PROTOCOL_VERSION = 12,
     MSCC_SECRET_BYTES = 16,
     MSCC_OOB_PAYLOAD_BYTES = 272,
     MSCC_LARGEST_GROUP = 1 << 15,
@@ -67,6 +67,7 @@ typedef struct mscc_peer_info {
     char version[16];
     uint64_t host; /* a hash of its host id (MSCC_HOST_ID) */
     int32_t rank, global_rank;
+    uint64_t prepares; /* whether it has been given a device to prepare */
     mscc_settings settings;
 } mscc_peer_info;
 
@@ -96,6 +97,7 @@ typedef struct mscc_join {
 typedef struct mscc_rank_table {
     uint32_t count;
     uint32_t on_machine; /* how many of the group's are on this machine, whatever their nodes */
+    uint64_t hash;       /* for mscc_comm.hash */
     mscc_peer_info infos[MSCC_MAX_RANKS];
 } mscc_rank_table;
 
@@ -118,13 +120,50 @@ typedef struct mscc_status_query {
     uint64_t rank; /* whom it asks */
 } mscc_status_query;
 
-/* About the sender, or about the rank that it is in the end waiting for. */
+/* What the process at the end of a chain of waits is doing. */
+typedef enum mscc_cause_kind {
+    MSCC_IS_OUTSIDE_CALLS,
+    MSCC_IS_IN_A_CALL,
+    MSCC_IS_STOPPED,
+    MSCC_IS_SILENT, /* on another node: stopped, or out of reach */
+    MSCC_HAS_ENDED,
+    MSCC_IS_UNKNOWN,
+    MSCC_WAITS_IN_A_CYCLE, /* it is also earlier in the chain */
+    MSCC_CAUSE_KINDS,
+} mscc_cause_kind;
+
+enum { MSCC_LONGEST_CHAIN = 12 };
+
+/* Ranks of which each waits for the next, in whatever group. The last is the root cause. */
+typedef struct mscc_wait_chain {
+    uint32_t length, kind;
+    struct mscc_chain_link {
+        uint64_t process;
+        int64_t rank;   /* global */
+        char group[64]; /* in which the one before waits for it */
+    } of[MSCC_LONGEST_CHAIN];
+    char last_call[256]; /* of the root cause, or "" */
+} mscc_wait_chain;
+
+/* About the sender, or about the rank of the group that it is in the end waiting for. */
 typedef struct mscc_status_reply {
     uint64_t rank;
     uint64_t entered[MSCC_ENGINES]; /* 1 + the collectives that it has entered; 0 if unknown */
     uint64_t own[MSCC_ENGINES];     /* the same of the sender */
     char state[256];                /* such as "last entered ..." */
+    mscc_wait_chain chain;          /* from the sender on */
 } mscc_status_reply;
+
+typedef struct mscc_stack_request {
+    uint64_t process, hops_left;
+} mscc_stack_request;
+
+/* From `python -m torch_mscc status`, in place of a HELLO. Within a node its owner sends `subject`
+ * alone: see docs/status.md. */
+typedef struct mscc_inquiry {
+    mscc_hello hello;
+    char subject[8];
+} mscc_inquiry;
 
 /* First on a socket of a connection, and in place of a HELLO. */
 typedef struct mscc_conn_request {
@@ -185,6 +224,8 @@ typedef struct mscc_revocation {
     X(ASK, mscc_status_query, query)                 /* also subscribes to LEAVE and COMM_ERROR */ \
     X(STATUS_REPLY, mscc_status_reply, status_reply) /* or LEAVE or COMM_ERROR */                  \
     X(DEPARTURE, mscc_departure, departure) /* of another rank, whose links may still be open */   \
+    X(PRINT_STACK, mscc_stack_request, print_stack) /* passed along a chain of waits */            \
+    X(INQUIRY, mscc_inquiry, inquiry)                                                              \
     X(CONN, mscc_conn_request, conn)
 
 typedef enum mscc_kind {

@@ -129,6 +129,10 @@ mscc_status mscc_service_start(mscc_address *address) {
     return MSCC_OK;
 }
 
+uint64_t mscc_own_process(void) {
+    return mscc_service.address.process;
+}
+
 static mscc_status listen_net(const mscc_net_interface *found) {
     mscc_address own;
     MSCC_TRY(mscc_service_start(&own));

@@ -20,6 +20,9 @@ typedef struct mscc_link mscc_link;
 /* Starts the thread if need be, and says how to reach it. */
 mscc_status mscc_service_start(mscc_address *address);
 
+/* The `process` of that address. */
+uint64_t mscc_own_process(void);
+
 /* Lets other nodes reach the thread too, from the first call that succeeds on. A failure matters
  * only to a group that turns out to span nodes, and mscc_service_check_net repeats it. Takes the
  * lock itself, since finding the interface may take a while. Both arguments may be NULL. */
@@ -68,7 +71,9 @@ void mscc_link_send(mscc_link *link, mscc_message *message, int descriptor);
  * process sent. */
 typedef struct mscc_service_handlers {
     void (*on_message)(mscc_link *link, const mscc_message *message, int descriptor);
-    void (*on_conn)(const mscc_message *message, int socket); /* to be ended by mscc_socket_close */
+    /* These two end the socket with mscc_socket_close. */
+    void (*on_conn)(const mscc_message *message, int socket);
+    void (*on_inquiry)(const mscc_message *message, int socket);
     void (*on_lost_link)(mscc_link *link);
     void (*on_tick)(void);
     void (*on_fork)(void); /* in the child, whose communicators are the parent's */

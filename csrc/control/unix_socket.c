@@ -62,6 +62,13 @@ mscc_status mscc_socket_listen(uint64_t name, int *listener) {
     return MSCC_OK;
 }
 
+static struct ucred peer_of(int connection) {
+    struct ucred peer = {.uid = (uid_t)-1};
+    socklen_t size = sizeof peer;
+    getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    return peer;
+}
+
 int mscc_socket_accept(int listener, pid_t *process) {
     /* Without a free descriptor accept fails even if nobody is waiting, so ask first. */
     if (poll(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, 0) <= 0) {
@@ -69,11 +76,12 @@ int mscc_socket_accept(int listener, pid_t *process) {
         return -1;
     }
     const int connection = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
-    struct ucred peer = {0};
-    socklen_t size = sizeof peer;
-    if (connection >= 0) getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size);
-    *process = peer.pid;
+    *process = connection >= 0 ? peer_of(connection).pid : 0;
     return connection;
+}
+
+bool mscc_socket_is_from_own_user(int connection) {
+    return peer_of(connection).uid == geteuid();
 }
 
 mscc_status mscc_socket_connect(uint64_t name, int *connection) {

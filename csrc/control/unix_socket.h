@@ -2,6 +2,7 @@
  * leave no file behind. None of these functions waits. */
 #pragma once
 
+#include <stdbool.h>
 #include <sys/types.h>
 
 #include "mscc.h"
@@ -13,6 +14,8 @@ mscc_status mscc_socket_listen(uint64_t name, int *listener);
 
 /* A connection and who made it, or -1 with errno set: to EAGAIN if nobody is waiting. */
 int mscc_socket_accept(int listener, pid_t *process);
+
+bool mscc_socket_is_from_own_user(int connection);
 
 /* MSCC_ERR_PEER if nobody listens under `name`; MSCC_ERR_TIMEOUT if their queue is full. */
 mscc_status mscc_socket_connect(uint64_t name, int *connection);

@@ -67,5 +67,13 @@ const mscc_select_context *mscc_host_context(const mscc_comm *comm);
 const mscc_select_context *mscc_cuda_context(const mscc_comm *comm);
 const mscc_links *mscc_cuda_describe_gpu(const mscc_comm *comm, mscc_text *text);
 
+/* Brings all communicators' copies of their GPUs' tallies up to date, or only starts that. */
+mscc_status mscc_cuda_copy_tallies(bool wait);
+
+/* For a communicator whose `suspended` is set, with all ranks of its node. */
+mscc_status mscc_cuda_suspend(mscc_comm *comm);
+mscc_status mscc_cuda_resume(mscc_comm *comm);
+mscc_gpu_memory mscc_cuda_memory(const mscc_comm *comm);
+
 /* Frees what destroyed communicators had to leave behind, unless a pending call is in the way. */
 void mscc_cuda_settle(void);

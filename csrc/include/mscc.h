@@ -52,6 +52,10 @@ MSCC_API const char *mscc_last_error(void);
  * with snprintf, the result is the length of the whole text, which is cut to `capacity`. */
 MSCC_API size_t mscc_dump(char *text, size_t capacity);
 
+/* Writes, as mscc_dump does, a JSON object with this process's communicators: their calls, bytes,
+ * the time that they have waited for each rank, and what they wait for now (docs/status.md). */
+MSCC_API size_t mscc_process_report(char *text, size_t capacity);
+
 /* For a SIGINT handler: async-signal-safe. Each wait for a peer that has begun by now, on the host
  * or on a GPU, fails its communicator unless it ends within 0.1 s. Later waits are left alone. */
 MSCC_API void mscc_interrupt(void);
@@ -129,6 +133,10 @@ typedef struct mscc_unique_id {
 /* One process makes the id and hands it to all ranks. It must live until they have joined. */
 MSCC_API mscc_status mscc_unique_id_create(mscc_unique_id *out);
 
+/* An id that names this process instead, and serves any number of communicators whose rank 0 it is:
+ * see mscc_comm_options.root. No two calls give the same bytes. */
+MSCC_API mscc_status mscc_root_id_create(mscc_unique_id *out);
+
 typedef struct mscc_comm_options {
     uint32_t struct_size;
     int32_t rank;
@@ -136,7 +144,7 @@ typedef struct mscc_comm_options {
     int32_t high_priority;    /* nonzero: mscc_comm_stream is a high-priority stream */
     int64_t timeout_ms;       /* how long to wait for a peer; default: MSCC_TIMEOUT */
     const mscc_store *store;  /* give this, */
-    const mscc_unique_id *id; /* or this, or `address` */
+    const mscc_unique_id *id; /* or this, or `address`, `root` or `parent` */
 
     /* What messages call the communicator. They show its first 31 characters. */
     const char *name;
@@ -166,10 +174,29 @@ typedef struct mscc_comm_options {
     /* Nonzero: its ranks are not numbered as in this process's job, and may belong to other jobs.
      */
     int64_t beyond_job;
+
+    /* What it is for, in the user's words. Messages show it beside the name. */
+    const char *description;
+
+    /* Rank 0's mscc_root_id_create. */
+    const mscc_unique_id *root;
+
+    /* A communicator that has all of the new one's ranks, and each one's rank in it. Its other
+     * ranks take no part, and may have died; it may have failed or been aborted. Without
+     * `job_ranks`, the child of a whole job is the whole job from then on. */
+    mscc_comm *parent;
+    const int32_t *parent_ranks;
+
+    /* With `root` or `parent`: the same on all ranks, and not that of another communicator which is
+     * being made from it at the same time. */
+    uint64_t key;
+
+    /* 1 + a GPU. If all ranks of this node give one, creation ends with mscc_comm_prepare. */
+    int64_t prepare_device;
 } mscc_comm_options;
 
-/* Waits until all ranks have joined. Touches no GPU. Sets `*out` only on success. A rank that fails
- * before it has reached the others can tell them only through a store. */
+/* Waits until all ranks have joined. By default it touches no GPU. Sets `*out` only on success. A
+ * rank that fails before it has reached the others can tell them only through a store. */
 MSCC_API mscc_status mscc_comm_create(const mscc_comm_options *options, mscc_comm **out);
 
 /* Promises that this rank makes no more calls, and waits for at most `limit_ms` (negative: no limit
@@ -191,6 +218,23 @@ MSCC_API mscc_status mscc_comm_check(mscc_comm *comm);
 /* Waits for at most `limit_ms` (negative: no limit of its own) until this rank's pending calls are
  * over, then does mscc_comm_check. Running into the limit is MSCC_ERR_TIMEOUT, and is not final. */
 MSCC_API mscc_status mscc_comm_drain(mscc_comm *comm, int64_t limit_ms);
+
+/* Writes, cut to `capacity`, the ranks whose processes are known to have ended, and returns how
+ * many there are. Just after a failure it waits a moment, until the news has reached every rank. */
+MSCC_API size_t mscc_comm_lost_ranks(mscc_comm *comm, int32_t *ranks, size_t capacity);
+
+/* Suspending waits for pending CUDA calls and gives the communicator's GPU memory back. Until it is
+ * resumed a CUDA call is refused, and replaying a graph fails it; afterwards its graphs work again.
+ * All ranks make both calls. */
+MSCC_API mscc_status mscc_comm_suspend(mscc_comm *comm);
+MSCC_API mscc_status mscc_comm_resume(mscc_comm *comm);
+
+typedef struct mscc_gpu_memory {
+    uint64_t suspendable, persistent; /* bytes that suspending gives back, or has; and the rest */
+    uint64_t suspended;               /* 0 or 1 */
+} mscc_gpu_memory;
+
+MSCC_API mscc_gpu_memory mscc_comm_gpu_memory(const mscc_comm *comm);
 
 /* Whether none of this rank's calls is pending. Never waits. */
 MSCC_API int mscc_comm_is_idle(mscc_comm *comm);
@@ -569,6 +613,10 @@ MSCC_API mscc_status mscc_run_in_turn(mscc_comm *comm, mscc_status (*function)(v
 MSCC_API int mscc_await_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
                                   uint64_t ticket);
 
+/* The same answer, without saying so. */
+MSCC_API int mscc_transfers_have_failed(mscc_comm *comm, const mscc_transfer *transfers,
+                                        size_t count, uint64_t ticket);
+
 /* Says that this thread is polling it. Returns whether it should count as pending though its stream
  * has gone on: its sender has left, and the program does not seem to need the message. */
 MSCC_API int mscc_poll_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
@@ -607,6 +655,20 @@ MSCC_API void mscc_hold_streams_again(void);
  * while a peer's memory is being unmapped, which would otherwise wait for the graph. */
 MSCC_API void mscc_begin_launch(void);
 MSCC_API void mscc_end_launch(void);
+
+/* Gives a communicator that has made no call another name and description. Either may be NULL. */
+MSCC_API mscc_status mscc_comm_rename(mscc_comm *comm, const char *name, const char *description);
+
+typedef enum mscc_notice {
+    MSCC_COMM_HAS_FAILED = 0, /* some communicator, and not by mscc_comm_abort */
+    MSCC_IS_ROOT_CAUSE = 1,   /* this process has held up a call until it timed out */
+} mscc_notice;
+
+/* For diagnostics, such as printing stacks. `observer` may neither wait nor call the library. */
+MSCC_API void mscc_set_observer(void (*observer)(mscc_notice notice));
+
+/* Lets this thread query CUDA events, for good, while other threads capture graphs. */
+MSCC_API mscc_status mscc_relax_capture_mode(int device);
 
 /* Communicators that end from now on tell their peers that this process has exited. */
 MSCC_API void mscc_announce_exit(void);

@@ -115,7 +115,7 @@ typedef struct mscc_span {
 
 /* Of the memory behind handles. A kernel that was compiled with another version than the library's
  * touches none of it, and fails the communicator with an error that says so. */
-#define MSCC_LAYOUT_VERSION 1
+#define MSCC_LAYOUT_VERSION 2
 
 typedef struct mscc_semaphore_handle {
     uint64_t layout;

@@ -16,6 +16,7 @@ typedef struct mscc_internode {
     /* The host engine's. */
     mscc_step_ops ops;
     mscc_net_staging_state state;
+    uint64_t *waited;
     mscc_status_block status_block;
     mscc_watchdog_entry watch;
 } mscc_internode;

@@ -29,14 +29,14 @@ static mscc_status await_root(const setup_state *self, mscc_kind kind, mscc_mess
 
 static mscc_status allocate(mscc_comm *comm) {
     const size_t size = (size_t)comm->size;
-    mscc_internode *internode = calloc(
-        1, sizeof *internode + size * (sizeof(mscc_rank_address) + sizeof(mscc_peer_status *) +
-                                       sizeof(uint16_t) + sizeof(atomic_bool)));
+    mscc_internode *internode =
+        calloc(1, sizeof *internode + size * (sizeof(mscc_rank_address) + sizeof(uint64_t) +
+                                              sizeof(uint16_t) + sizeof(atomic_bool)));
     if (!internode) return mscc_fail_errno("allocate a communicator");
     mscc_remote *remote = &internode->remote;
     remote->addresses = (mscc_rank_address *)(internode + 1);
-    remote->statuses = (mscc_peer_status **)(remote->addresses + size);
-    internode->node_of = (uint16_t *)(remote->statuses + size);
+    internode->waited = (uint64_t *)(remote->addresses + size);
+    internode->node_of = (uint16_t *)(internode->waited + size);
     remote->has_sent = (atomic_bool *)(internode->node_of + size);
     remote->entered[MSCC_HOST] = remote->entered[MSCC_CUDA] = 1;
     comm->internode = internode;
@@ -173,7 +173,8 @@ static mscc_status make_host_scratch(mscc_comm *comm) {
                            .layout = mscc_lay_out_net_buffers(&internode->nodes, MSCC_HOST),
                            .most_teams = 1,
                            .state = &internode->state,
-                           .status_block = &internode->status_block};
+                           .status_block = &internode->status_block,
+                           .waited = internode->waited};
     MSCC_TRY(mscc_proxy_fifo(internode->proxy, MSCC_HOST, &fifo));
     MSCC_TRY(mscc_proxy_make_net_buffers(internode->proxy, MSCC_HOST, ops->layout.slots_bytes, NULL,
                                          &net_buffers));
@@ -185,6 +186,7 @@ static mscc_status make_host_scratch(mscc_comm *comm) {
     if (!ops->work) return mscc_fail_errno("allocate a communicator");
     mscc_watchdog_watch(comm, &internode->watch, &internode->status_block, NULL, MSCC_HOST,
                         MSCC_WATCHES_NET_PEERS);
+    comm->net_waited[MSCC_HOST] = internode->waited;
     return MSCC_OK;
 }
 
@@ -204,7 +206,6 @@ void mscc_internode_destroy(mscc_comm *comm) {
     mscc_internode *internode = comm->internode;
     if (!internode) return;
     mscc_proxy_destroy(internode->proxy);
-    for (int peer = 0; peer < comm->size; peer++) free(internode->remote.statuses[peer]);
     mscc_nodes_destroy(&internode->nodes);
     free(internode->ops.work);
     free(internode);

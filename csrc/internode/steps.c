@@ -96,6 +96,7 @@ void mscc_exchange_begin(const mscc_internode_op *net_op, struct mscc_net_stagin
                                 .status_block = ops->status_block,
                                 .slots = ops->slots,
                                 .words = ops->words,
+                                .waited = ops->waited,
                                 .slot_bytes = row.slot_bytes};
 }
 

@@ -35,7 +35,7 @@ typedef struct mscc_step_ops {
     mscc_status_block *status_block;
     mscc_proxy_port port;
     char *slots, *work;
-    uint64_t *words;
+    uint64_t *words, *waited;
 
     /* Each runs or enqueues one step. */
     void *engine;

@@ -35,6 +35,8 @@ typedef int ncclDataType_t; /* see calls.c */
 typedef int ncclRedOp_t;
 
 enum { NCCL_BUILT_IN_OPS = 5, NCCL_NO_COLOR = -1, NCCL_UNSET = INT_MIN };
+enum { NCCL_SHRINK_ABORTS = 1, NCCL_SUSPENDS_MEMORY = 1 };
+enum { NCCL_STAT_SUSPENDABLE, NCCL_STAT_SUSPENDED, NCCL_STAT_PERSISTENT, NCCL_STAT_TOTAL };
 enum { NCCL_SCALAR_ON_DEVICE, NCCL_SCALAR_ON_HOST };
 
 /* The first fields of every struct that can grow. */

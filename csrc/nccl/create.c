@@ -1,7 +1,5 @@
-/* Making communicators: from an id, and by splitting one. */
-#include <stdlib.h>
-
-#include "nccl/group.h"
+/* Making communicators from an id. */
+#include "nccl/create.h"
 
 _Static_assert(sizeof(ncclUniqueId) == sizeof(mscc_unique_id), "ids pass through as they are");
 
@@ -12,22 +10,30 @@ NCCL_API ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 }
 NCCL_ALIAS(ncclGetUniqueId);
 
-/* Sets up the GPU too, so that no later call waits for a peer. */
-static ncclResult_t join(nccl_job *job) {
-    nccl_comm *comm = job->made;
+mscc_comm_options nccl_options_of(const nccl_comm *comm, const char *defaults[NCCL_MOST_DEFAULTS]) {
     const nccl_config *wanted = &comm->wanted;
-    const bool by_address = *wanted->address && !job->parent;
-    const char *defaults[NCCL_MOST_DEFAULTS] = {0};
     for (size_t i = 0; *wanted->defaults[i]; i++) defaults[i] = wanted->defaults[i];
-    const mscc_comm_options options = {.struct_size = sizeof options,
-                                       .rank = comm->rank,
-                                       .world_size = comm->size,
-                                       .id = by_address ? NULL : (const mscc_unique_id *)&job->id,
-                                       .address = by_address ? wanted->address : NULL,
-                                       .name = wanted->name,
-                                       .host_id = *wanted->host_id ? wanted->host_id : NULL,
-                                       .defaults = defaults,
-                                       .cancel = (const int *)&comm->aborted};
+    return (mscc_comm_options){.struct_size = sizeof(mscc_comm_options),
+                               .rank = comm->rank,
+                               .world_size = comm->size,
+                               .name = wanted->name,
+                               .host_id = *wanted->host_id ? wanted->host_id : NULL,
+                               .defaults = defaults,
+                               .cancel = (const int *)&comm->aborted};
+}
+
+ncclResult_t nccl_join(nccl_job *job) {
+    nccl_comm *comm = job->made;
+    const char *defaults[NCCL_MOST_DEFAULTS] = {0};
+    mscc_comm_options options = nccl_options_of(comm, defaults);
+    if (job->ranks) {
+        options.parent = job->parent->core;
+        options.parent_ranks = job->ranks;
+    } else if (*comm->wanted.address && !job->parent) {
+        options.address = comm->wanted.address;
+    } else {
+        options.id = (const mscc_unique_id *)&job->id;
+    }
     mscc_comm *core = NULL;
     comm->is_joining = true;
     const mscc_status status = mscc_comm_create(&options, &core);
@@ -40,8 +46,7 @@ static ncclResult_t join(nccl_job *job) {
     return result;
 }
 
-/* A failure that is known by now leaves no handle. */
-static ncclResult_t start_making(nccl_job job, ncclComm_t *out) {
+ncclResult_t nccl_start_making(nccl_job job, ncclComm_t *out) {
     nccl_comm *comm = nccl_comm_hold(job.made);
     *out = comm->handle;
     const ncclResult_t result = nccl_start_job(job);
@@ -53,10 +58,8 @@ static ncclResult_t start_making(nccl_job job, ncclComm_t *out) {
     return result;
 }
 
-enum { CURRENT_DEVICE = -1 };
-
-static ncclResult_t init(const char *function, ncclComm_t *out, int size, const ncclUniqueId *id,
-                         int rank, int device, const ncclConfig_t *config) {
+ncclResult_t nccl_init(const char *function, ncclComm_t *out, int size, const ncclUniqueId *id,
+                       int rank, int device, const ncclConfig_t *config, bool may_use_address) {
     if (!out) return nccl_fail(ncclInvalidArgument, "%s: comm is NULL", function);
     *out = NULL;
     if (size < 1 || rank < 0 || rank >= size) {
@@ -64,25 +67,27 @@ static ncclResult_t init(const char *function, ncclComm_t *out, int size, const 
                          size);
     }
     nccl_config wanted;
-    nccl_job job = {.run = join, .id = *id};
+    nccl_job job = {.run = nccl_join, .id = *id};
     nccl_introduce();
     NCCL_TRY(nccl_read_config(config, &wanted));
-    if (device != CURRENT_DEVICE) *wanted.address = '\0'; /* all ranks are in this process */
-    if (device == CURRENT_DEVICE) NCCL_TRY(nccl_result_of(mscc_current_device(&device)));
+    if (!may_use_address) *wanted.address = '\0';
+    if (device == NCCL_CURRENT_DEVICE) NCCL_TRY(nccl_result_of(mscc_current_device(&device)));
     NCCL_TRY(nccl_comm_new(device, &wanted, &job.made));
     job.made->rank = rank;
     job.made->size = size;
-    return start_making(job, out);
+    return nccl_start_making(job, out);
 }
 
 NCCL_API ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank) {
-    return nccl_in_group(init(__func__, comm, size, &id, rank, CURRENT_DEVICE, NULL));
+    return nccl_in_group(
+        nccl_init(__func__, comm, size, &id, rank, NCCL_CURRENT_DEVICE, NULL, true));
 }
 NCCL_ALIAS(ncclCommInitRank);
 
 NCCL_API ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id, int rank,
                                              const ncclConfig_t *config) {
-    return nccl_in_group(init(__func__, comm, size, &id, rank, CURRENT_DEVICE, config));
+    return nccl_in_group(
+        nccl_init(__func__, comm, size, &id, rank, NCCL_CURRENT_DEVICE, config, true));
 }
 NCCL_ALIAS(ncclCommInitRankConfig);
 
@@ -94,7 +99,8 @@ NCCL_API ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int size, int r
         return nccl_in_group(
             nccl_fail(ncclInvalidArgument, "%s: commIds must hold from 1 to nranks ids", __func__));
     }
-    return nccl_in_group(init(__func__, comm, size, ids, rank, CURRENT_DEVICE, config));
+    return nccl_in_group(
+        nccl_init(__func__, comm, size, ids, rank, NCCL_CURRENT_DEVICE, config, true));
 }
 NCCL_ALIAS(ncclCommInitRankScalable);
 
@@ -105,7 +111,7 @@ static ncclResult_t init_all(ncclComm_t *comms, int count, const int *devices) {
         const int device = devices ? devices[rank] : rank;
         if (device < 0)
             return nccl_fail(ncclInvalidArgument, "ncclCommInitAll: devlist has %d", device);
-        NCCL_TRY(init("ncclCommInitAll", &comms[rank], count, &id, rank, device, NULL));
+        NCCL_TRY(nccl_init("ncclCommInitAll", &comms[rank], count, &id, rank, device, NULL, false));
     }
     return ncclSuccess;
 }
@@ -128,66 +134,3 @@ NCCL_API ncclResult_t ncclCommInitAll(ncclComm_t *comms, int count, const int *d
     return result;
 }
 NCCL_ALIAS(ncclCommInitAll);
-
-/* ---- Splitting ------------------------------------------------------------------------------- */
-
-typedef struct claim {
-    int32_t color, key;
-} claim;
-
-/* All ranks exchange colors and keys, and then the id that each color's first rank has made. */
-static ncclResult_t agree_on_split(nccl_job *job, claim *claims, ncclUniqueId *ids) {
-    nccl_comm *parent = job->parent;
-    const int own = parent->rank;
-    claims[own] = (claim){job->color, job->key};
-    NCCL_TRY(nccl_comm_result(
-        parent, mscc_all_gather(parent->core, &claims[own], claims, 2, MSCC_INT32, NULL)));
-    int size = 0, rank = 0, first = own;
-    for (int peer = parent->size; peer-- > 0;) {
-        if (claims[peer].color != job->color) continue;
-        size++;
-        rank += claims[peer].key < job->key || (claims[peer].key == job->key && peer < own);
-        first = peer;
-    }
-    /* Without an id the others fail too, but only if they get to see that. */
-    const ncclResult_t made = job->made && first == own ? ncclGetUniqueId(&ids[own]) : ncclSuccess;
-    NCCL_TRY(nccl_comm_result(
-        parent, mscc_all_gather(parent->core, &ids[own], ids, sizeof *ids, MSCC_UINT8, NULL)));
-    job->id = ids[first];
-    if (job->made) {
-        job->made->rank = rank;
-        job->made->size = size;
-    }
-    return made;
-}
-
-static ncclResult_t split(nccl_job *job) {
-    const size_t size = (size_t)job->parent->size;
-    claim *claims = calloc(size, sizeof *claims);
-    ncclUniqueId *ids = calloc(size, sizeof *ids);
-    const ncclResult_t result =
-        claims && ids ? agree_on_split(job, claims, ids) : nccl_fail_memory();
-    free(claims);
-    free(ids);
-    return result == ncclSuccess && job->made ? join(job) : result;
-}
-
-static ncclResult_t start_split(ncclComm_t handle, int color, int key, ncclComm_t *out,
-                                const ncclConfig_t *config) {
-    NCCL_HOLD(parent, handle, "ncclCommSplit");
-    if (!out) return nccl_fail(ncclInvalidArgument, "ncclCommSplit: newcomm is NULL");
-    *out = NULL;
-    NCCL_TRY(nccl_comm_check_open(parent, "ncclCommSplit"));
-    nccl_config wanted = parent->wanted;
-    nccl_job job = {.run = split, .color = color, .key = key};
-    if (config) NCCL_TRY(nccl_read_config(config, &wanted));
-    if (color != NCCL_NO_COLOR) NCCL_TRY(nccl_comm_new(parent->device, &wanted, &job.made));
-    job.parent = nccl_comm_hold(parent);
-    return job.made ? start_making(job, out) : nccl_start_job(job);
-}
-
-NCCL_API ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *out,
-                                    const ncclConfig_t *config) {
-    return nccl_in_group(start_split(comm, color, key, out, config));
-}
-NCCL_ALIAS(ncclCommSplit);

@@ -48,6 +48,7 @@ static void conclude(nccl_job *job, ncclResult_t result) {
     }
     nccl_comm_release(job->made);
     nccl_comm_release(job->parent);
+    free(job->ranks);
 }
 
 static void *run_awaited(void *first) {

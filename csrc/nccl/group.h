@@ -43,6 +43,8 @@ typedef struct nccl_job {
     nccl_comm *made, *parent; /* held; either may be NULL */
     ncclUniqueId id;
     int color, key;
+    bool has_id;
+    int32_t *ranks; /* of the parent, which `made` is to have; owned */
 
     struct nccl_job *next, *then; /* the second is of the same parent */
     pthread_t thread;

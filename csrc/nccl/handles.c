@@ -73,6 +73,11 @@ void nccl_comm_retire(nccl_comm *comm) {
 }
 
 ncclResult_t nccl_comm_check_open(const nccl_comm *comm, const char *function) {
+    if (!comm->revoked) return nccl_comm_check_parent(comm, function);
+    return nccl_fail(ncclInvalidUsage, "%s: the communicator has been revoked", function);
+}
+
+ncclResult_t nccl_comm_check_parent(const nccl_comm *comm, const char *function) {
     const ncclResult_t creation = comm->creation;
     if (creation == ncclSuccess && !comm->finalized) return ncclSuccess;
     return nccl_fail(ncclInvalidUsage, "%s: the communicator %s", function,

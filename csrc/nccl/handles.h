@@ -25,7 +25,7 @@ typedef struct nccl_comm {
     _Atomic ncclResult_t creation; /* ncclInProgress, and then how it ended */
     nccl_message failure;          /* written before that */
     atomic_int aborted;
-    atomic_bool finalized, is_joining;
+    atomic_bool finalized, revoked, is_joining;
     atomic_bool has_told; /* the program has been told that the core has failed */
 
     /* Under the lock of handles.c. */
@@ -46,8 +46,10 @@ void nccl_comm_release(nccl_comm *comm);
 /* Its handle is no longer good. The caller holds a reference. */
 void nccl_comm_retire(nccl_comm *comm);
 
-/* Whether calls can be made on it. */
+/* Whether calls can be made on it. The second also accepts one that has been revoked, from which
+ * others can still be made. */
 ncclResult_t nccl_comm_check_open(const nccl_comm *comm, const char *function);
+ncclResult_t nccl_comm_check_parent(const nccl_comm *comm, const char *function);
 
 /* nccl_result_of, for a call on its core. */
 ncclResult_t nccl_comm_result(nccl_comm *comm, mscc_status status);

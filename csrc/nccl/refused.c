@@ -13,16 +13,6 @@ static ncclResult_t refuse(const char *function, const char *reason) {
     }                                  \
     NCCL_ALIAS(name)
 
-REFUSE(ncclCommShrink, "a communicator's ranks are fixed; abort it, and create another");
-REFUSE(ncclCommGrow, "a communicator's ranks are fixed; create another");
-REFUSE(ncclCommGetUniqueId, "a communicator cannot grow; create another with ncclGetUniqueId");
-REFUSE(ncclCommRevoke, "use ncclCommAbort, and create another communicator");
-
-#define KEEPS_SCRATCH "a communicator keeps its scratch until it is destroyed"
-REFUSE(ncclCommSuspend, KEEPS_SCRATCH);
-REFUSE(ncclCommResume, KEEPS_SCRATCH);
-REFUSE(ncclCommMemStats, "mscc_stats_get has the process's figures");
-
 REFUSE(ncclSetEncryption, "nothing between nodes is encrypted");
 
 #define NO_WINDOWS "windows are only hints here; mscc_channels.h has one-sided communication"

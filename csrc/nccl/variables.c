@@ -7,6 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
+enum { MOST_BLOCKS = 128 }; /* that MSCC_MAX_BLOCKS accepts */
+
 static const char *text_of(const char *name) {
     const char *text = getenv(name);
     if (!text) return "";
@@ -80,6 +82,10 @@ static void read_numbers(const ncclConfig_t *config, nccl_config *wanted) {
         snprintf(text, sizeof text, "%lld", value < rows[i].floor ? rows[i].floor : value);
         add_default(wanted, rows[i].setting, text);
     }
+    const long long blocks = number_of("NCCL_MAX_CTAS", 1, INT_MAX, config->most_blocks);
+    char text[24];
+    snprintf(text, sizeof text, "%lld", blocks < MOST_BLOCKS ? blocks : MOST_BLOCKS);
+    if (blocks > 0) add_default(wanted, "MSCC_MAX_BLOCKS", text);
 }
 
 static void read_switches(const ncclConfig_t *config, nccl_config *wanted) {

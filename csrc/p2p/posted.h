@@ -13,6 +13,7 @@ typedef struct mscc_batch_terms {
     const mscc_activity *thread;
     int64_t unawaited_at;  /* when it was posted, or last seen with nobody waiting */
     int64_t blocked_since; /* or 0 */
+    bool had_own_limit;    /* at the latest look */
     mscc_polls polls;
 } mscc_batch_terms;
 

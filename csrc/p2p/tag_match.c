@@ -183,8 +183,7 @@ static mscc_status deliver_early(mscc_matcher *matcher, mscc_posting *receive,
 mscc_status mscc_matcher_post(mscc_matcher *matcher, mscc_posting *posting) {
     const mscc_transfer *transfer = &posting->transfer;
     posting->stripe =
-        (mscc_stripe){.data = transfer->block.data,
-                      .bytes = transfer->block.count * mscc_dtype_of(transfer->dtype)->size};
+        (mscc_stripe){.data = transfer->block.data, .bytes = mscc_bytes_of_transfer(transfer)};
     add_pending(matcher, posting);
     if (transfer->direction == MSCC_SEND) {
         mscc_queue_push(&matcher->pairs[transfer->peer].sends, posting);

@@ -31,6 +31,7 @@ typedef struct mscc_matcher {
     int64_t starved_since;    /* a receive has been waited for, and none has been served; or 0 */
     uint64_t oldest_moved;    /* the least serial of a batch that has moved since the last look */
     int64_t next_look;
+    int waits_noted;     /* in this look */
     bool reaches_net;    /* it has used the proxy */
     mscc_queue finished; /* for the caller to take */
 } mscc_matcher;

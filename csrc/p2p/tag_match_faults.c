@@ -1,6 +1,6 @@
 /* Decides when a pending send or receive on the host has waited in vain. */
 #include "base/activity.h"
-#include "comm/error_text.h"
+#include "comm/waits.h"
 #include "internode/internode.h"
 #include "p2p/tag_match.h"
 
@@ -124,11 +124,20 @@ static mscc_status judge(mscc_matcher *matcher, const mscc_posting *posting, msc
     }
     const int64_t timeout_ms = mscc_timeout_of(comm, posting->batch->timeout_ms);
     const bool interrupted = mscc_is_interrupted(posting->batch->unawaited_at);
-    if (interest == MSCC_AWAITED_A_WHILE) posting->batch->blocked_since = 0;
-    if (!interrupted && time_blocked(matcher, posting->batch, interest, now) / MSCC_MS < timeout_ms)
-        return MSCC_OK;
+    /* The group's timeout starts again when a wait with a limit of its own has ended. */
+    if (posting->batch->had_own_limit && interest != MSCC_AWAITED_A_WHILE)
+        posting->batch->blocked_since = 0;
+    posting->batch->had_own_limit = interest == MSCC_AWAITED_A_WHILE;
+    const int64_t blocked_for = time_blocked(matcher, posting->batch, interest, now);
     const mscc_stalled_call wait = {MSCC_HOST, mscc_transfer_signature(transfer).kind, number,
                                     from.ranks};
+    if (matcher->waits_noted++ < MSCC_OPEN_WAITS / 2) {
+        mscc_lock();
+        mscc_note_wait(comm, posting, wait, now - blocked_for);
+        mscc_unlock();
+    }
+    if (!interrupted && (interest == MSCC_AWAITED_A_WHILE || blocked_for / MSCC_MS < timeout_ms))
+        return MSCC_OK;
     mscc_lock();
     const mscc_status status = interrupted ? mscc_describe_interrupt(comm, wait)
                                            : mscc_describe_time_out(comm, wait, timeout_ms);
@@ -141,6 +150,7 @@ mscc_status mscc_matcher_look_for_faults(mscc_matcher *matcher, int gone) {
     const int64_t now = mscc_now();
     if (now < matcher->next_look) return MSCC_OK;
     bool awaits_a_receive = false;
+    matcher->waits_noted = 0;
     for (const mscc_posting *posting = matcher->oldest; posting; posting = posting->newer) {
         const mscc_interest interest = interest_in(matcher, posting);
         awaits_a_receive |=

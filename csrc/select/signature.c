@@ -1,5 +1,6 @@
 #include "select/signature.h"
 
+#include "base/dtypes.h"
 #include "base/system.h"
 
 const mscc_operation_info *mscc_operation_of(unsigned operation) {
@@ -38,4 +39,10 @@ mscc_signature mscc_transfer_signature(const mscc_transfer *transfer) {
     const mscc_operation operation = transfer->direction == MSCC_SEND ? MSCC_OP_SEND : MSCC_OP_RECV;
     return (mscc_signature){transfer->block.count,
                             mscc_pack_kind(operation, transfer->dtype & 0xff, MSCC_SUM, 0, false)};
+}
+
+uint64_t mscc_fused_bytes(mscc_signature signature) {
+    const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
+    const int bits = kind.operation == MSCC_OP_GROUP ? MSCC_GROUP_BYTES_BITS : MSCC_VARIANT_AT;
+    return signature.count % (1ull << bits) * mscc_dtype_of(kind.dtype)->size;
 }

@@ -70,6 +70,8 @@ static inline bool mscc_is_fused(unsigned operation) {
     return operation >= MSCC_OP_ALL_REDUCE_NORM && operation <= MSCC_OP_GROUP;
 }
 
+uint64_t mscc_fused_bytes(mscc_signature signature);
+
 /* All of them. A peer's may be out of range. */
 typedef struct mscc_kind_fields {
     unsigned operation, dtype, reduction, root, algo;

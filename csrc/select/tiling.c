@@ -310,3 +310,21 @@ bool mscc_tiler_next(mscc_tiler *tiler, mscc_call *call) {
     tiler->done += bytes;
     return true;
 }
+
+/* A range that is the same for all ranks counts once. */
+static uint64_t distinct_bytes(const mscc_range ranges[], int size) {
+    uint64_t bytes = ranges[0].bytes;
+    for (int rank = 1; rank < size; rank++) {
+        if (ranges[rank].at != ranges[rank - 1].at || ranges[rank - 1].bytes == 0)
+            bytes += ranges[rank].bytes;
+    }
+    return bytes;
+}
+
+uint64_t mscc_request_bytes(const mscc_request *request, int size) {
+    if (MSCC_RARELY(request->fused.kind != 0)) return mscc_fused_bytes(request->fused);
+    const mscc_range *all = request->all_ranges;
+    const uint64_t sent = distinct_bytes(all ? all : request->send, size);
+    const uint64_t received = distinct_bytes(all ? all + size : request->recv, size);
+    return MSCC_MAX_OF(sent, received);
+}

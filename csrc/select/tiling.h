@@ -62,6 +62,10 @@ static inline mscc_signature mscc_request_signature(const mscc_request *request)
                                 (uint32_t)request->algo << MSCC_KIND_ALGO_AT};
 }
 
+/* The size of a request in a group of `size` ranks: of its inputs or its outputs, whichever are
+ * larger. */
+uint64_t mscc_request_bytes(const mscc_request *request, int size);
+
 /* The calls that carry out a request. There is one, unless packets carry a message that does not
  * fit an LL slot. */
 typedef struct mscc_tiler {

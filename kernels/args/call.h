@@ -113,18 +113,25 @@ typedef mscc_mapping mscc_mappings[MSCC_CACHE_SLOTS][MSCC_MAX_RANKS];
 /* The teams of one call together add MSCC_EPOCH_UNIT to `entered`, and later to `left`. */
 enum { MSCC_EPOCH_UNIT = 256 };
 
-enum { MSCC_FAILED = 1, MSCC_DESTROYED = 2 /* while a graph may have its kernels */ };
+enum { MSCC_FAILED = 1, MSCC_CLOSED = 2 /* destroyed or suspended, but graphs may be replayed */ };
+
+/* What only the teams can count: the calls of graphs, and how long they waited for each rank. */
+typedef struct mscc_tallies {
+    uint64_t replayed_calls, replayed_bytes;
+    uint64_t waited[MSCC_MAX_RANKS]; /* nanoseconds */
+} mscc_tallies;
 
 /* In the engine's own memory. Whatever changes from one replay to the next is here. */
 typedef struct mscc_state {
     uint64_t left;
-    uint64_t failed; /* 0, MSCC_FAILED or MSCC_DESTROYED; one load gets it and `left` */
+    uint64_t failed; /* 0, MSCC_FAILED or MSCC_CLOSED; one load gets it and `left` */
     uint64_t entered;
     uint64_t calls[MSCC_ALGOS];
     uint64_t nan_filled; /* 1 + the latest call whose outputs a single team has filled with NaN */
     uint64_t checked;    /* 1 + the latest call whose headers team 0 has checked for the others */
     uint32_t drawn;      /* the tile scheduler's counter (direct.h); 0 after a successful call */
     uint32_t sealed;     /* scratch has been freed, though a graph may still have the kernels */
+    mscc_tallies tallies;
 } mscc_state;
 
 typedef enum mscc_fault_kind {
@@ -192,6 +199,7 @@ static_assert(offsetof(mscc_status_block, fault) == 168 && offsetof(mscc_fault, 
 typedef struct mscc_control {
     mscc_status_block status_block;
     mscc_mappings *mappings; /* from the service thread; NULL once the group has been freed */
+    mscc_tallies tallies;    /* from the host: a copy of the state's */
 } mscc_control;
 
 /* In host memory that all ranks map, if they are time-sliced on a GPU: see shared_gpu.h. */
@@ -265,6 +273,8 @@ typedef struct mscc_call {
     uint64_t stride;
     uint64_t longest; /* the bytes of the longest SIMPLE route; in RSAG, of the longest slice */
     uint64_t slice;   /* the bytes that this rank reduces or forwards */
+    uint64_t
+        replayed; /* in the first kernel of a captured call, 1 + that call's bytes; or else 0 */
 
     /* If not 0, the result is exactly the sum times this: a sum, or a mean of 2, 4, 8 or 16. */
     float scale;

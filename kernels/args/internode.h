@@ -45,7 +45,8 @@ typedef struct mscc_exchange {
     mscc_net_staging_state *state;
     mscc_status_block *status_block;
     char *slots;
-    uint64_t *words; /* for each slot: its message has come, and ours of that number has left */
+    uint64_t *words;  /* for each slot: its message has come, and ours of that number has left */
+    uint64_t *waited; /* as in mscc_tallies, by the ranks of the whole group */
     uint32_t slot_bytes;
     bool does[MSCC_PHASES];
     bool restarts; /* the staging buffers have new peers, and are empty */

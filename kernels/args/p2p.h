@@ -75,6 +75,7 @@ typedef struct mscc_batch_call {
     uint32_t kinds[2];  /* by direction: a signature's kind, but for the dtype */
     uint64_t ticket;
     mscc_gpu_rings *gpu_rings; /* in this GPU's memory */
+    mscc_tallies *tallies;     /* NULL unless this is a graph's node */
     mscc_batch_link channel[MSCC_P2P_LINKS];
     union {
         mscc_p2p_op ops[MSCC_BATCH_OPS]; /* each link's are in order */

@@ -7,6 +7,7 @@
 
 #include "kernels/internode/rail_peers.h"
 #include "kernels/protocol/port.h"
+#include "kernels/protocol/tallies.h"
 
 MSCC_FN mscc_partners mscc_partners_of(const mscc_exchange *step) {
     const mscc_partners partners = {&step->call, step->state, step->status_block, step->partner};
@@ -73,6 +74,11 @@ MSCC_FN void mscc_exchange_post(mscc_team *team, const mscc_exchange *step) {
     mscc_port_nudge(&step->port);
 }
 
+MSCC_FN void mscc_time_partners(const mscc_exchange *step, uint32_t members, int64_t nanoseconds) {
+    MSCC_FOR_RANKS (member, members)
+        mscc_tally(&step->waited[step->partner[member].rank], (uint64_t)nanoseconds);
+}
+
 /* For the control warp. A rank may exit after its last call, so this also waits until its own
  * messages have left. */
 MSCC_FN void mscc_await_partners(mscc_team *team, const mscc_exchange *step) {
@@ -98,6 +104,8 @@ MSCC_FN void mscc_await_partners(mscc_team *team, const mscc_exchange *step) {
             team->failed = true;
             return;
         }
+        if (mscc_was_slow(team, &spin, missing & ~still))
+            mscc_time_partners(step, missing & ~still, mscc_slow_for(&spin));
         missing = still;
         if (missing == 0) return;
         if (!mscc_port_pause(&step->port, &spin)) continue;
@@ -157,6 +165,7 @@ MSCC_FN void mscc_run_exchange(mscc_team *team, const mscc_exchange *step) {
         mscc_report_exchange(mscc_partners_of(step), MSCC_FAULT_ABORTED, 0, step->call.signature);
     if (mscc_sync(team) && step->does[MSCC_POSTS]) mscc_exchange_post(team, step);
     if (!team->failed && step->does[MSCC_TAKES]) mscc_exchange_take(team, step);
+    if (!team->failed && team->index == 0 && mscc_lane() == 0) mscc_count_replay(&step->call);
     if (!team->failed) return;
     if (step->does[MSCC_TAKES]) mscc_fill_nan_exchange(step, team->index);
     if (mscc_lane() == 0) mscc_hold_stream(step->status_block, MSCC_IN_USE);

@@ -245,6 +245,17 @@ MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_share
     }
 }
 
+/* From the last lane down, since the first has the rings to look at. */
+MSCC_FN void mscc_count_transfers(const mscc_batch_call *batch) {
+    const mscc_batch_link *last = &batch->channel[batch->channels - 1];
+    for (uint32_t i = mscc_lanes() - 1 - mscc_lane(); i < (uint32_t)last->first_op + last->ops;
+         i += mscc_lanes()) {
+        const mscc_p2p_op *op = &batch->ops[i];
+        mscc_tally(&batch->tallies->replayed_calls, 1);
+        mscc_tally(&batch->tallies->replayed_bytes, (uint64_t)op->count * op->element_bytes);
+    }
+}
+
 /* Without `reaches_net` all links are within the node, and a kernel has no other code. */
 MSCC_FN void mscc_run_batch(const mscc_batch_call *batch, mscc_batch_shared *shared, uint32_t team,
                             bool reaches_net) {
@@ -252,6 +263,7 @@ MSCC_FN void mscc_run_batch(const mscc_batch_call *batch, mscc_batch_shared *sha
         const mscc_track track = mscc_track_of(batch, shared, i);
         if (i % batch->teams == team) mscc_begin_track(batch, &track);
     }
+    if (batch->tallies && team == 0) mscc_count_transfers(batch);
     mscc_spin spin = mscc_new_spin();
     uint32_t doorbell = 0; /* nobody rings it: a host team only backs off */
     bool failed = false;

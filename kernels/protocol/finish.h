@@ -111,7 +111,9 @@ MSCC_FN void mscc_count_on(const mscc_team *team, uint64_t *counter, uint64_t va
 
 MSCC_FN void mscc_count_call(const mscc_team *team, mscc_algo algo) {
     const mscc_call *call = team->call;
-    if (team->index == 0 && call->counted) mscc_count_on(team, &call->state->calls[algo], 1);
+    if (team->index != 0) return;
+    if (call->counted) mscc_count_on(team, &call->state->calls[algo], 1);
+    mscc_count_replay(call);
 }
 
 MSCC_FN void mscc_wipe(const mscc_team *team, char *scratch) {

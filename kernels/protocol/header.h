@@ -13,6 +13,7 @@
 
 #include "kernels/prims/arithmetic.h"
 #include "kernels/protocol/epoch.h"
+#include "kernels/protocol/tallies.h"
 
 #define MSCC_POISON 0xffffffffu      /* no signature's kind, and no step */
 #define MSCC_ALL_MAPPED (1ull << 32) /* beside the kind: all of this rank's ranges are mapped */
@@ -173,6 +174,11 @@ MSCC_FN mscc_polled_header mscc_poll_header(mscc_team *team, mscc_header_extras 
     return header;
 }
 
+MSCC_FN void mscc_time_wait(const mscc_call *call, uint32_t ranks, int64_t nanoseconds) {
+    MSCC_FOR_RANKS (peer, ranks)
+        mscc_tally(&call->state->tallies.waited[peer], (uint64_t)nanoseconds);
+}
+
 /* Waits for all headers. Other lanes see any failure, and the saved fields, after the next
  * mscc_sync. Returns the flags of this lane's peers. `to_starts` is for a kernel that may let
  * dependents launch: it also polls for mscc_announce_start, which usually takes a poll or two. */
@@ -181,8 +187,9 @@ MSCC_FN uint32_t mscc_wait_peer_flags(mscc_team *team, mscc_header_extras extras
     to_starts &= mscc_lanes() > 1 && team->call->announces;
     uint32_t spare_looks = 2;
     mscc_spin spin = mscc_new_spin();
-    uint32_t missing, balances, peer_flags;
+    uint32_t missing = 0, balances, peer_flags;
     do {
+        const uint32_t awaited = missing;
         missing = balances = peer_flags = 0;
         MSCC_FOR_PEERS (peer, team) {
             const mscc_polled_header header = mscc_poll_header(team, extras, to_starts, peer);
@@ -190,6 +197,8 @@ MSCC_FN uint32_t mscc_wait_peer_flags(mscc_team *team, mscc_header_extras extras
             balances += header.balance;
             peer_flags += header.peer_flags;
         }
+        if (mscc_was_slow(team, &spin, awaited & ~missing))
+            mscc_time_wait(team->call, awaited & ~missing, mscc_slow_for(&spin));
     } while (!team->failed && (missing != 0 ? mscc_keep_waiting(team, &spin, missing)
                                             : peer_flags >= MSCC_UNSTARTED && spare_looks-- != 0));
     /* Wakes peers for our header and first packets. None can go on before it has all headers, and

@@ -51,6 +51,13 @@ def test_training_resumes_after_a_rank_is_killed(device, tmp_path):
     assert f"the weights are those of an undisturbed run, on {device}" in output
 
 
+@pytest.mark.kills
+def test_training_goes_on_without_a_killed_rank(device):
+    done = launch(3, "examples/shrink.py", env=only(device), check=False)
+    assert f"2 ranks finished on {device}, and the weights match" in done.stdout
+    assert done.returncode == 1 and "rank 0 ended with status -9" in done.stdout
+
+
 @two_and_four
 def test_the_tutorial_moves_data_through_port_channels(where, ranks):
     cells = json.loads((ROOT / "examples/port_channels.ipynb").read_text())["cells"]

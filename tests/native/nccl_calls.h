@@ -346,6 +346,92 @@ static void try_splits(self *me) {
     NCCL(ncclCommDestroy(rest));
 }
 
+#ifndef NCCL_SUSPEND_MEM /* the header and library of torch 2.11 are older than these */
+#define NCCL_SUSPEND_MEM 1
+#define LATER __attribute__((weak)) ncclResult_t
+typedef enum {
+    ncclStatGpuMemSuspend,
+    ncclStatGpuMemSuspended,
+    ncclStatGpuMemPersist,
+    ncclStatGpuMemTotal
+} ncclCommMemStat_t;
+LATER ncclCommRevoke(ncclComm_t, int);
+LATER ncclCommGetUniqueId(ncclComm_t, ncclUniqueId *);
+LATER ncclCommGrow(ncclComm_t, int, const ncclUniqueId *, int, ncclComm_t *, ncclConfig_t *);
+LATER ncclCommSuspend(ncclComm_t, int);
+LATER ncclCommResume(ncclComm_t);
+LATER ncclCommMemStats(ncclComm_t, ncclCommMemStat_t, uint64_t *);
+#endif
+
+/* The others leave rank 0 out, while a call waits for it, and then take it in as the last. */
+static void try_shrinking_and_growing(self *me) {
+    ncclComm_t all = NULL, rest = NULL, again = NULL;
+    ncclUniqueId id = {{0}};
+    int first = 0;
+    NCCL(ncclCommSplit(me->comm, 0, 0, &all, NULL));
+    if (me->rank != 0) {
+        NCCL(ncclAllReduce(me->in, me->in, COUNT, ncclInt, ncclSum, all, me->stream));
+        NCCL(ncclCommShrink(all, &first, 1, &rest, NULL, NCCL_SHRINK_ABORT));
+        expect_rank(me, rest, me->rank - 1, world - 1);
+        PUT(me, me->in, ncclInt32, COUNT, me->rank);
+        NCCL(ncclAllReduce(me->in, me->out, COUNT, ncclInt32, ncclSum, rest, me->stream));
+        HOLDS(me, me->out, ncclInt32, COUNT, world * (world - 1) / 2.0);
+    }
+    if (me->rank == 1) NCCL(ncclCommGetUniqueId(rest, &id));
+    copy_and_wait(me->in, &id, sizeof id, me->stream);
+    NCCL(ncclBcast(me->in, sizeof id, ncclInt8, 1, me->comm, me->stream));
+    copy_and_wait(&id, me->in, sizeof id, me->stream);
+    NCCL(
+        ncclCommGrow(rest, world, me->rank <= 1 ? &id : NULL, rest ? -1 : world - 1, &again, NULL));
+    expect_rank(me, again, (me->rank + world - 1) % world, world);
+    try_sum(me, again, 1);
+    NCCL(ncclCommAbort(all));
+    NCCL(ncclCommDestroy(rest));
+    NCCL(ncclCommDestroy(again));
+}
+
+static void try_revoking(self *me) {
+    ncclComm_t all = NULL, halves = NULL;
+    NCCL(ncclCommSplit(me->comm, 0, 0, &all, NULL));
+    try_sum(me, me->comm, 1);
+    if (me->rank == 0)
+        NCCL(ncclAllReduce(me->in, me->in, COUNT, ncclInt, ncclSum, all, me->stream));
+    NCCL(ncclCommRevoke(all, 0));
+    expect_rank(me, all, me->rank, world);
+    FAILS(ncclBcast(me->in, 1, ncclInt, 0, all, me->stream), ncclInvalidUsage, "revoked");
+    NCCL(ncclCommSplit(all, me->rank % 2, 0, &halves, NULL));
+    NCCL(ncclCommDestroy(all));
+    try_sum(me, halves, 2);
+    NCCL(ncclCommDestroy(halves));
+}
+
+static uint64_t statistic(ncclComm_t comm, ncclCommMemStat_t which) {
+    uint64_t value = 0;
+    NCCL(ncclCommMemStats(comm, which, &value));
+    return value;
+}
+
+/* A message that has been sent is still there afterwards. */
+static void try_suspending(self *me) {
+    const int next = (me->rank + 1) % world, previous = (me->rank + world - 1) % world;
+    for (size_t round = 0; round < 2; round++) {
+        PUT(me, me->in, ncclInt32, COUNT, tag(me->rank, i + round));
+        NCCL(ncclSend(me->in, COUNT, ncclInt32, next, me->comm, me->stream));
+        NCCL(ncclCommSuspend(me->comm, NCCL_SUSPEND_MEM));
+        const uint64_t kept = statistic(me->comm, ncclStatGpuMemPersist);
+        CHECK(statistic(me->comm, ncclStatGpuMemSuspended) == 1 && kept < 16 << 10);
+        CHECK(statistic(me->comm, ncclStatGpuMemTotal) ==
+              kept + statistic(me->comm, ncclStatGpuMemSuspend));
+        FAILS(ncclBcast(me->in, 1, ncclInt, 0, me->comm, me->stream), ncclInvalidArgument,
+              "is suspended");
+        NCCL(ncclCommResume(me->comm));
+        CHECK(statistic(me->comm, ncclStatGpuMemSuspended) == 0);
+        NCCL(ncclRecv(me->out, COUNT, ncclInt32, previous, me->comm, me->stream));
+        HOLDS(me, me->out, ncclInt32, COUNT, tag(previous, i + round));
+        try_moves(me, LARGE / 4 + 1);
+    }
+}
+
 static void try_other_inits(self *me) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     ncclComm_t comm = NULL;
@@ -402,7 +488,10 @@ static void try_bad_input(self *me) {
     FAILS(ncclCommInitRank(&none, world, ids[0], world), ncclInvalidArgument, "there is no rank");
     FAILS(ncclCommInitRank(&none, world, ids[0], me->rank), ncclInvalidArgument, "has been used");
     FAILS(ncclCommInitRankConfig(&none, 1, ids[0], 0, &blank), ncclInvalidArgument, "INITIALIZER");
-    FAILS(ncclCommShrink(comm, &world, 1, &none, NULL, 0), ncclInvalidUsage, "does not offer");
+    FAILS(ncclCommShrink(comm, &world, 1, &none, NULL, 0), ncclInvalidArgument, "is no rank");
+    FAILS(ncclCommShrink(comm, &me->rank, 1, &none, NULL, 0), ncclInvalidArgument, "the caller");
+    FAILS(ncclCommGrow(comm, world, NULL, -1, &none, NULL), ncclInvalidArgument, "more than");
+    FAILS(ncclCommResume(comm), ncclInvalidArgument, "not suspended");
     FAILS(ncclGroupEnd(), ncclInvalidUsage, "no group");
     CHECK(none == NULL);
 
@@ -465,6 +554,9 @@ static void *run_rank(void *argument) {
     try_uneven_groups(&me, 5, 70);
     try_uneven_groups(&me, LARGE / 12 / (size_t)world, 2);
     try_splits(&me);
+    try_shrinking_and_growing(&me);
+    try_revoking(&me);
+    try_suspending(&me);
     try_other_inits(&me);
     try_registration(&me);
     try_bad_input(&me);

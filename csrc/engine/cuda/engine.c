@@ -11,6 +11,7 @@
 #include "transport/cuda/pages.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+pthread_mutex_t mscc_mappings_lock = PTHREAD_MUTEX_INITIALIZER;
 static mscc_cuda_engine *engines, *remains;
 static uint64_t counts_of_freed[MSCC_ALGOS];
 static _Atomic pid_t owner; /* the child of a fork must keep away from CUDA, and from the lock */
@@ -27,15 +28,19 @@ static void release_scratch(mscc_cuda_engine *engine) {
         mscc_pinned_shm.release(&channel->segment);
         mscc_cuda_ipc.release(&channel->upgrade.rings);
         mscc_cuda_ipc.release(&channel->upgrade.credits);
+        free(channel->upgrade.saved);
         mscc_order_destroy(&channel->order);
         mscc_pool_return(channel->stream);
         if (channel->owns_status_blocks) mscc_pool_return(channel->status_block);
     }
-    if (engine->credits.base) close(engine->credits_descriptor);
+    if (engine->credits.base && !engine->credits.is_vacant) close(engine->credits_descriptor);
+    free(engine->saved_credits);
     mscc_cuda_ipc.release(&engine->credits);
     mscc_pool_return(engine->gpu_rings);
-    /* Such a node still reads the GPU's table, which the pool never frees, and then gives up. */
-    mscc_pool_return(engine->context.mappings);
+    /* Such a node still reads the GPU's table, and then gives up. */
+    if (engine->in_unseen_graphs) mscc_vacate_private(&engine->mappings);
+    if (!engine->in_unseen_graphs || !engine->mappings.is_vacant)
+        mscc_release_private(&engine->mappings);
     if (engine->context.control) {
         mscc_pool_return(engine->context.control->mappings);
         engine->context.control->mappings = NULL;
@@ -67,6 +72,11 @@ static mscc_status create(mscc_comm *comm, const mscc_gpu *gpu) {
     if (status == MSCC_OK)
         status = mscc_pool_take_stream(gpu, comm->high_priority, &engine->stream);
     if (status == MSCC_OK) status = mscc_order_create(&engine->order, comm->settings.order_graphs);
+    mscc_select_context *context = &engine->context;
+    if (status == MSCC_OK)
+        status = mscc_pool_take_pinned(gpu, sizeof(mscc_control), (void **)&context->control);
+    if (status == MSCC_OK)
+        status = mscc_pool_take_on_gpu(gpu, sizeof(mscc_state), (void **)&context->state);
     if (status != MSCC_OK) {
         free_engine(engine);
         return mscc_watchdog_fail_here(comm, status);
@@ -74,6 +84,7 @@ static mscc_status create(mscc_comm *comm, const mscc_gpu *gpu) {
     engine->next = engines;
     engines = engine;
     owner = getpid();
+    comm->tallies[MSCC_CUDA] = &context->control->tallies;
     comm->cuda = engine;
     return MSCC_OK;
 }
@@ -152,7 +163,6 @@ bool mscc_cuda_engine_drain(mscc_comm *comm, int64_t deadline) {
 }
 
 static mscc_status add_counts(const mscc_cuda_engine *engine, uint64_t total[MSCC_ALGOS]) {
-    if (!engine->ready) return MSCC_OK;
     uint64_t calls[MSCC_ALGOS];
     MSCC_TRY_GUARD(guard, engine->device);
     MSCC_TRY(mscc_gpu_copy(guard.gpu, calls, engine->context.state->calls, sizeof calls));
@@ -171,10 +181,10 @@ static bool release_waits(const mscc_cuda_engine *engine) {
  * before it starts, since its peers may have closed their mappings; a transfer does when it has to
  * wait. */
 static void close_to_graphs(const mscc_comm *comm, mscc_cuda_engine *engine) {
-    const uint64_t destroyed = MSCC_DESTROYED;
+    const uint64_t closed = MSCC_CLOSED;
     MSCC_GUARD(guard, engine->device);
     if (guard.gpu && engine->ready && comm->status == MSCC_OK) {
-        mscc_gpu_copy(guard.gpu, &engine->context.state->failed, &destroyed, sizeof destroyed);
+        mscc_gpu_copy(guard.gpu, &engine->context.state->failed, &closed, sizeof closed);
     }
 }
 
@@ -219,14 +229,12 @@ void mscc_cuda_engine_destroy(mscc_comm *comm, bool was_idle) {
     pthread_mutex_unlock(&lock);
 }
 
-/* Makes all replays from now on keep away from the scratch, whether or not the group had failed. */
-static mscc_status seal(const mscc_cuda_engine *engine) {
+mscc_status mscc_cuda_seal(const mscc_cuda_engine *engine, uint64_t failed_as) {
     MSCC_TRY_GUARD(guard, engine->device);
     mscc_state *state = engine->context.state;
     uint64_t failed = 0;
     MSCC_TRY(mscc_gpu_copy(guard.gpu, &failed, &state->failed, sizeof failed));
-    if (failed == 0)
-        MSCC_TRY(mscc_gpu_copy(guard.gpu, &state->failed, &(uint64_t){MSCC_FAILED}, sizeof failed));
+    if (failed == 0) MSCC_TRY(mscc_gpu_copy(guard.gpu, &state->failed, &failed_as, sizeof failed));
     return mscc_gpu_copy(guard.gpu, &state->sealed, &(uint32_t){1}, sizeof state->sealed);
 }
 
@@ -235,7 +243,7 @@ static mscc_status seal(const mscc_cuda_engine *engine) {
 static void retire(mscc_cuda_engine *engine) {
     mscc_holds_disown(&engine->net.watch);
     MSCC_FOR_P2P_LINKS (channel, engine) mscc_holds_disown(&channel->watch);
-    add_counts(engine, counts_of_freed);
+    add_counts(engine, counts_of_freed); /* which also waits for any copy of its tallies */
     if (engine->in_unseen_graphs) {
         release_scratch(engine);
         engine->next = remains;
@@ -256,7 +264,8 @@ void mscc_cuda_settle(void) {
     for (mscc_cuda_engine **at = &engines, *engine; (engine = *at);) {
         if (!engine->orphaned || engine->is_upgrading || is_in_graphs(engine) ||
             !(release_waits(engine) ? all_idle : is_idle(engine)) ||
-            (engine->in_unseen_graphs && (seal(engine) != MSCC_OK || !is_idle(engine)))) {
+            (engine->in_unseen_graphs &&
+             (mscc_cuda_seal(engine, MSCC_FAILED) != MSCC_OK || !is_idle(engine)))) {
             at = &engine->next;
             continue;
         }
@@ -276,16 +285,38 @@ mscc_status mscc_cuda_engine_count(mscc_counters *counters) {
         MSCC_FOR_P2P_LINKS (channel, engine) {
             if (channel->ready && channel->direction == MSCC_RECV)
                 counters->host_scratch_bytes += channel->segment.bytes;
-            counters->gpu_scratch_bytes += channel->upgrade.own_bytes;
         }
+        const mscc_gpu_memory memory = mscc_cuda_memory_of(engine);
+        counters->gpu_scratch_bytes +=
+            memory.persistent + (memory.suspended ? 0 : memory.suspendable);
         if (!engine->ready) continue;
         status = add_counts(engine, counters->calls[MSCC_CUDA]);
-        counters->gpu_scratch_bytes += sizeof(mscc_state) + sizeof(mscc_mappings);
-        counters->gpu_scratch_bytes += engine->scratches[engine->context.rank].bytes;
         counters->host_scratch_bytes += engine->host_scratches[engine->context.rank].bytes;
         counters->host_scratch_bytes += engine->net.net_buffers.bytes;
-        counters->gpu_scratch_bytes +=
-            engine->net.state.bytes + engine->net.work.bytes + engine->net.slots.bytes;
+    }
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+static mscc_status copy_tallies(const mscc_cuda_engine *engine, bool wait) {
+    const mscc_select_context *context = &engine->context;
+    const mscc_cuda_net *net = &engine->net;
+    MSCC_TRY_GUARD(guard, engine->device);
+    CUstream stream = guard.gpu->stream;
+    MSCC_TRY(mscc_copy_on_stream(&context->control->tallies, &context->state->tallies,
+                                 sizeof(mscc_tallies), stream));
+    if (engine->ready && net->waited_copy)
+        MSCC_TRY(mscc_copy_on_stream(net->waited_copy, net->ops.waited, net->waited_bytes, stream));
+    return wait ? MSCC_CU(StreamSynchronize, stream) : MSCC_OK;
+}
+
+mscc_status mscc_cuda_copy_tallies(bool wait) {
+    if (owner != getpid()) return MSCC_OK;
+    mscc_status status = MSCC_OK;
+    pthread_mutex_lock(&lock);
+    for (const mscc_cuda_engine *engine = engines; engine && status == MSCC_OK;
+         engine = engine->next) {
+        if (!engine->orphaned) status = copy_tallies(engine, wait);
     }
     pthread_mutex_unlock(&lock);
     return status;
@@ -306,9 +337,11 @@ static bool device_is_idle(int device) {
 static void clear_slot(int device, mscc_mapping slot[MSCC_MAX_RANKS]) {
     MSCC_GUARD(guard, device);
     if (!guard.gpu) return;
+    pthread_mutex_lock(&mscc_mappings_lock);
     mscc_cu.MemsetD2D32Async((CUdeviceptr)&slot->ref, sizeof *slot, 0, 1, MSCC_MAX_RANKS,
                              guard.gpu->stream);
     mscc_cu.StreamSynchronize(guard.gpu->stream);
+    pthread_mutex_unlock(&mscc_mappings_lock);
 }
 
 static void free_on(int device, mscc_free_function *function, void *data) {

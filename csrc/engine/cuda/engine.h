@@ -20,6 +20,8 @@ typedef struct mscc_link_upgrade {
     mscc_segment rings;      /* the receiver's */
     mscc_segment credits;    /* the receiver's mapping of the sender's copies */
     _Atomic size_t own_bytes;
+    bool is_published; /* this end's kernels have been told of the rings */
+    void *saved;       /* the receiver's rings, while the communicator is suspended */
 } mscc_link_upgrade;
 
 /* This rank's end of a p2p link: the transfers with one peer in one direction. */
@@ -44,30 +46,36 @@ typedef struct mscc_cuda_net {
     bool nic_is_near;
     mscc_step_ops ops;
     mscc_watchdog_entry watch;
-    mscc_segment fifo, net_buffers;  /* the proxy's memory */
-    mscc_segment state, work, slots; /* in the GPU; the last only with GPUDirect */
+    mscc_segment fifo, net_buffers; /* the proxy's memory */
+    mscc_segment work, slots;       /* in the GPU; the second only with GPUDirect */
+    uint64_t *waited_copy;          /* of ops.waited, in pinned memory */
+    size_t waited_bytes;
 } mscc_cuda_net;
 
 typedef struct mscc_cuda_engine {
-    /* Fixed when the communicator first names a GPU, which involves no peer. */
+    /* Fixed when the communicator first names a GPU, which involves no peer. So are the state and
+     * the control of `context`. */
     struct mscc_cuda_engine *next;
     int device;
     const mscc_module *module;
     CUstream stream;
     bool orphaned; /* its communicator is gone, but a kernel or a graph may still need its memory */
     bool in_unseen_graphs; /* captured in graphs that `order` does not count */
+    atomic_bool is_vacant; /* its communicator is suspended */
 
     /* Made by the first collective. The lock is held for each call. */
     pthread_mutex_t lock;
     atomic_bool ready;
     mscc_order order;
     uint64_t launches;
+    uint64_t replayed;       /* for mscc_call.replayed, until a kernel has taken it */
     uint64_t graph_in_cache; /* the latest capture whose end the channel cache will hear of */
     mscc_select_context context;
     mscc_watchdog_entry watch;
     mscc_links links;
     mscc_access access;
     mscc_segment scratches[MSCC_MAX_RANKS], host_scratches[MSCC_MAX_RANKS];
+    mscc_segment mappings;                 /* those of `context` */
     mscc_segment barriers[MSCC_MAX_RANKS]; /* pinned; for time-sliced ranks */
 
     /* Set by the first NVLS all-reduce or by set-up, under the same lock: its scratch, or why there
@@ -85,8 +93,10 @@ typedef struct mscc_cuda_engine {
     mscc_gpu_rings *gpu_rings; /* by mscc_gpu_rings_index */
 
     /* The connector thread's. */
-    mscc_segment credits; /* the copies of the rings that this rank sends on */
-    int credits_descriptor;
+    mscc_segment credits;   /* the copies of the rings that this rank sends on */
+    int credits_descriptor; /* open unless they are vacant */
+    void *saved_credits;    /* while they are */
+    mscc_gpu_rings saved_gpu_rings[MSCC_P2P_LINKS];
     atomic_bool is_upgrading; /* it is in the middle of a step */
 
     mscc_cuda_net net;
@@ -102,6 +112,21 @@ static inline mscc_launch mscc_launch_of(const mscc_comm *comm, mscc_kernel kern
     return (mscc_launch){kernel, teams, MSCC_BLOCK_THREADS, stream, comm->settings.overlap_launches,
                          0};
 }
+
+static inline uint64_t mscc_take_replayed(mscc_cuda_engine *engine) {
+    const uint64_t replayed = engine->replayed;
+    engine->replayed = 0;
+    return replayed;
+}
+
+/* Held while an engine's `mappings` get other memory, and while the channel cache clears a slot. */
+extern pthread_mutex_t mscc_mappings_lock;
+
+/* Makes all replays from now on give up, and keep away from the scratch. */
+mscc_status mscc_cuda_seal(const mscc_cuda_engine *engine, uint64_t failed_as);
+
+/* What it has in the GPU's memory. */
+mscc_gpu_memory mscc_cuda_memory_of(const mscc_cuda_engine *engine);
 
 /* Makes the communicator's engine on `gpu` if there is none. Under a device guard. */
 mscc_status mscc_cuda_engine_of(mscc_comm *comm, const mscc_gpu *gpu, mscc_cuda_engine **engine);

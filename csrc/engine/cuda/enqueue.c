@@ -1,4 +1,5 @@
 /* A collective on a GPU. After set-up it only enqueues. */
+#include "comm/arguments.h"
 #include "comm/watchdog.h"
 #include "engine/cuda/engine.h"
 #include "engine/cuda/shared_gpu.h"
@@ -24,6 +25,7 @@ typedef struct queue {
 static mscc_status prepare_call(queue *to, mscc_call *call, mscc_launch *launch) {
     mscc_cuda_engine *engine = to->engine;
     call->captured = to->captured;
+    call->replayed = mscc_take_replayed(engine);
     if (call->may_map) mscc_cache_name_routes(to->comm, &to->buffers, call);
     *launch = mscc_launch_of(to->comm, MSCC_KERNELS, call->teams, to->stream);
     engine->launches++;
@@ -67,7 +69,9 @@ static mscc_status launch_step(const queue *to, mscc_kernel kernel, unsigned tea
 }
 
 static mscc_status enqueue_between(void *argument, mscc_exchange *exchange) {
-    return launch_step(argument, mscc_net_exchange, exchange->call.teams, exchange);
+    const queue *to = argument;
+    exchange->call.replayed = mscc_take_replayed(to->engine);
+    return launch_step(to, mscc_net_exchange, exchange->call.teams, exchange);
 }
 
 static mscc_status enqueue_repacking(void *argument, mscc_repacking *repacking) {
@@ -201,6 +205,18 @@ static mscc_status enqueue_on_copies(queue *to, const mscc_gpu *gpu, mscc_reques
     return status;
 }
 
+/* A captured call is counted by its first kernel, at each replay. */
+static void count_call(const queue *to, const mscc_request *request) {
+    to->engine->replayed = 0;
+    if (request->function || request->operation == MSCC_OP_BARRIER) return;
+    const uint64_t bytes = mscc_request_bytes(request, to->comm->size);
+    if (to->captured) {
+        to->engine->replayed = 1 + bytes;
+    } else {
+        mscc_comm_count_call(to->comm, bytes);
+    }
+}
+
 static mscc_status enqueue(queue *to, const mscc_gpu *gpu, const mscc_request *request,
                            mscc_switch_call *through_switch) {
     mscc_order *order = &to->engine->order;
@@ -212,6 +228,7 @@ static mscc_status enqueue(queue *to, const mscc_gpu *gpu, const mscc_request *r
                             request->run ? 0 : number_call(to->comm, to->engine), request->root,
                             to->captured);
     }
+    count_call(to, request);
     MSCC_TRY(request->copies_inputs ? enqueue_on_copies(to, gpu, *request)
                                     : enqueue_any(to, gpu, request, through_switch));
     if (to->buffers.needs_graph_end && to->engine->graph_in_cache != order->capture) {
@@ -223,6 +240,7 @@ static mscc_status enqueue(queue *to, const mscc_gpu *gpu, const mscc_request *r
 
 /* Under the engine's lock. A refusal to use NVLS does not fail the communicator. */
 static mscc_status submit(queue *to, const mscc_gpu *gpu, const mscc_request *request) {
+    MSCC_TRY(mscc_check_not_suspended(to->comm));
     mscc_switch_call step, *through_switch = NULL;
     if (mscc_uses_switch(request->algo)) {
         MSCC_TRY(mscc_switch_prepare(to->comm, to->engine, gpu, request, &step));
@@ -260,6 +278,7 @@ mscc_status mscc_cuda_engine_submit(mscc_comm *comm, const mscc_request *request
 mscc_status mscc_comm_prepare(mscc_comm *comm, int device) {
     mscc_cuda_engine *engine = NULL;
     MSCC_TRY(mscc_comm_check(comm));
+    MSCC_TRY(mscc_check_not_suspended(comm));
     MSCC_TRY_GUARD(guard, device);
     MSCC_TRY(mscc_cuda_engine_of(comm, guard.gpu, &engine));
     pthread_mutex_lock(&engine->lock);

@@ -17,25 +17,6 @@ mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_proxy_memory memory
     return mscc_pinned_shm.attach(gpu->ordinal, memory.bytes, memory.descriptor, segment);
 }
 
-/* Only virtual memory can be freed without waiting for the device, so any other is pooled. */
-static mscc_status make_private(const mscc_gpu *gpu, size_t bytes, mscc_segment *segment) {
-    int descriptor = -1;
-    if (!gpu->has_virtual_memory) {
-        *segment = (mscc_segment){.bytes = bytes, .device = gpu->ordinal};
-        return mscc_pool_take_on_gpu(gpu, bytes, (void **)&segment->base);
-    }
-    MSCC_TRY(mscc_cuda_ipc.create(gpu->ordinal, bytes, segment, &descriptor));
-    close(descriptor);
-    return MSCC_OK;
-}
-
-static void release_private(mscc_segment *segment) {
-    const mscc_gpu *gpu = NULL;
-    if (!segment->base || mscc_gpu_open(segment->device, &gpu) != MSCC_OK) return;
-    if (gpu->has_virtual_memory) return mscc_cuda_ipc.release(segment);
-    mscc_pool_return(segment->base);
-}
-
 static mscc_status open_port(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu) {
     const mscc_internode *internode = comm->internode;
     mscc_step_ops *ops = &net->ops;
@@ -46,8 +27,7 @@ static mscc_status open_port(const mscc_comm *comm, mscc_cuda_net *net, const ms
     net->nic_is_near = numa_node < 0 || nic->numa_node < 0 || numa_node == nic->numa_node;
     MSCC_TRY(mscc_proxy_fifo(internode->proxy, MSCC_CUDA, &fifo));
     MSCC_TRY(mscc_cuda_map_exported(gpu, fifo, &net->fifo));
-    MSCC_TRY(make_private(gpu, sizeof(mscc_net_staging_state), &net->state));
-    ops->state = (mscc_net_staging_state *)net->state.base;
+    MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof *ops->state, (void **)&ops->state));
     ops->port = (mscc_proxy_port){.fifo = (mscc_fifo *)net->fifo.base, .state = &ops->state->port};
     return MSCC_OK;
 }
@@ -92,7 +72,11 @@ mscc_status mscc_cuda_set_up_net(mscc_comm *comm, mscc_cuda_engine *engine, cons
     ops->layout = mscc_lay_out_net_buffers(ops->nodes, MSCC_CUDA);
     ops->most_teams = MSCC_MIN_OF(engine->context.grid.waiting, (uint32_t)MOST_TEAMS);
     ops->node_state = engine->context.state;
-    MSCC_TRY(make_private(gpu, ops->layout.work_bytes, &net->work));
+    MSCC_TRY(mscc_make_private(gpu, ops->layout.work_bytes, &net->work));
+    net->waited_bytes = (size_t)comm->size * sizeof *ops->waited;
+    MSCC_TRY(mscc_pool_take_on_gpu(gpu, net->waited_bytes, (void **)&ops->waited));
+    MSCC_TRY(mscc_pool_take_pinned(gpu, net->waited_bytes, (void **)&net->waited_copy));
+    comm->net_waited[MSCC_CUDA] = net->waited_copy;
     MSCC_TRY(mscc_pool_take_pinned(gpu, sizeof(mscc_status_block), (void **)&ops->status_block));
     if (!make_net_buffers_in_gpu(comm, net, gpu, &net_buffers)) {
         MSCC_TRY(mscc_proxy_make_net_buffers(comm->internode->proxy, MSCC_CUDA,
@@ -110,8 +94,10 @@ mscc_status mscc_cuda_set_up_net(mscc_comm *comm, mscc_cuda_engine *engine, cons
 void mscc_cuda_release_net(mscc_cuda_net *net) {
     mscc_pinned_shm.release(&net->fifo);
     mscc_pinned_shm.release(&net->net_buffers);
-    release_private(&net->state);
-    release_private(&net->work);
+    mscc_release_private(&net->work);
+    mscc_pool_return(net->ops.state);
+    mscc_pool_return(net->ops.waited);
+    mscc_pool_return(net->waited_copy);
     mscc_cuda_ipc.release(&net->slots);
     mscc_pool_return(net->ops.status_block);
     pthread_mutex_destroy(&net->lock);

@@ -83,6 +83,7 @@ mscc_status mscc_switch_enqueue(const mscc_comm *comm, mscc_cuda_engine *engine,
     if (mscc_is_ll(tiler.choice)) tiler.piece = MSCC_SWITCH_PIECE;
     while (mscc_tiler_next(&tiler, &step->call)) {
         step->call.captured = captured;
+        step->call.replayed = mscc_take_replayed(engine);
         engine->launches++;
         const mscc_kernel kernel = mscc_switch_float16 + (request->dtype - MSCC_FLOAT16);
         const mscc_launch launch = mscc_launch_of(comm, kernel, step->call.teams, stream);

@@ -97,6 +97,7 @@ static mscc_status launch(draft *self) {
     bool net = false;
     for (int i = 0; i < call->channels; i++) net |= call->channel[i].net;
     call->gpu_rings = self->engine->gpu_rings;
+    call->tallies = self->captured ? &self->engine->context.state->tallies : NULL;
     if (net) call->port = self->engine->net.ops.port;
     if (net && !self->captured) mscc_proxy_expect(self->comm->internode->proxy);
     call->teams = (uint8_t)mscc_teams_of_batch(self->comm, self->engine, call);
@@ -165,6 +166,8 @@ static mscc_status enqueue(draft *self, const mscc_gpu *gpu, const entry *first,
         self->call.has_tags |= one->transfer.tag != 0;
         mscc_comm_note_call(self->comm, MSCC_CUDA, mscc_transfer_signature(&one->transfer), 0,
                             one->transfer.peer, self->captured);
+        if (!self->captured)
+            mscc_comm_count_call(self->comm, mscc_bytes_of_transfer(&one->transfer));
     }
     self->call.ticket = ticket_for(self, first, end, ticket);
     MSCC_TRY(launch_all(self, first, end));
@@ -223,6 +226,7 @@ mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_checked_batch
                                                               : "recv");
     pthread_mutex_lock(&engine->transfers_lock);
     mscc_status status = mscc_comm_check(comm);
+    if (status == MSCC_OK) status = mscc_check_not_suspended(comm);
     mscc_begin_launch();
     if (status == MSCC_OK) status = submit(comm, engine, guard.gpu, batch, options);
     mscc_end_launch();
@@ -235,6 +239,7 @@ mscc_status mscc_cuda_transfers_submit(mscc_comm *comm, const mscc_checked_batch
 
 mscc_status mscc_comm_connect(mscc_comm *comm, int device, int peer, mscc_direction direction) {
     MSCC_TRY(mscc_comm_check(comm));
+    MSCC_TRY(mscc_check_not_suspended(comm));
     MSCC_TRY(mscc_check_transfer_peer(comm, direction, peer, MSCC_CUDA));
     mscc_cuda_engine *engine = NULL;
     MSCC_TRY_GUARD(guard, device);
@@ -246,18 +251,25 @@ mscc_status mscc_comm_connect(mscc_comm *comm, int device, int peer, mscc_direct
     return status == MSCC_OK ? MSCC_OK : mscc_watchdog_fail_here(comm, status);
 }
 
+int mscc_transfers_have_failed(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
+                               uint64_t ticket) {
+    for (size_t i = 0; i < count && ticket != MSCC_IN_USE; i++) {
+        const uint64_t first_failed = channel_of(comm->cuda, &transfers[i])->watch.first_failed;
+        if (first_failed != 0 && first_failed <= ticket) return true;
+    }
+    return false;
+}
+
 int mscc_await_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
                          uint64_t ticket) {
-    bool has_failed = false;
     for (size_t i = 0; i < count && ticket != MSCC_IN_USE; i++) {
         mscc_watchdog_entry *watch = &channel_of(comm->cuda, &transfers[i])->watch;
         watch->thread = mscc_own_activity();
         for (uint64_t known = watch->in_use;
              known < ticket && !atomic_compare_exchange_weak(&watch->in_use, &known, ticket);)
             continue;
-        has_failed |= watch->first_failed != 0 && watch->first_failed <= ticket;
     }
-    return has_failed;
+    return mscc_transfers_have_failed(comm, transfers, count, ticket);
 }
 
 int mscc_poll_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t count,
@@ -266,7 +278,7 @@ int mscc_poll_transfers(mscc_comm *comm, const mscc_transfer *transfers, size_t 
     for (size_t i = 0; i < count; i++)
         channel_of(comm->cuda, &transfers[i])->watch.thread = mscc_own_activity();
     mscc_watchdog_entry *watch = &channel_of(comm->cuda, transfers)->watch;
-    return watch->first_failed != 0 && watch->first_failed <= ticket &&
+    return mscc_transfers_have_failed(comm, transfers, 1, ticket) &&
            mscc_is_unused_receive(watch, ticket) && mscc_comm_peek(comm) == MSCC_OK &&
            !mscc_polls_are_a_wait(&watch->polls, comm->recorder);
 }

@@ -17,7 +17,6 @@
 #include "regcache/regcache.h"
 
 enum { START = 1, OFFER, ANSWER, WRITTEN, READY };
-enum { CREDITS_BYTES = sizeof(mscc_ring[MSCC_MAX_RANKS][MSCC_MOST_RINGS]) };
 
 typedef struct message {
     uint32_t obstacle; /* an mscc_obstacle, which ends the upgrade */
@@ -68,7 +67,8 @@ static mscc_status make_memory(const step *self, size_t bytes, mscc_segment *seg
 static mscc_status offer(step *self) {
     mscc_cuda_engine *engine = self->engine;
     if (!engine->credits.base)
-        MSCC_TRY(make_memory(self, CREDITS_BYTES, &engine->credits, &engine->credits_descriptor));
+        MSCC_TRY(
+            make_memory(self, MSCC_CREDITS_BYTES, &engine->credits, &engine->credits_descriptor));
     self->reply_descriptor = engine->credits_descriptor;
     return MSCC_OK;
 }
@@ -94,7 +94,7 @@ static mscc_status check_probe(step *self) {
 static mscc_status answer(step *self) {
     mscc_link_upgrade *upgrade = &self->channel->upgrade;
     const int device = self->engine->device;
-    MSCC_TRY(mscc_cuda_ipc.attach(device, CREDITS_BYTES, self->descriptor, &upgrade->credits));
+    MSCC_TRY(mscc_cuda_ipc.attach(device, MSCC_CREDITS_BYTES, self->descriptor, &upgrade->credits));
     MSCC_TRY(make_memory(self, self->ring_bytes, &upgrade->rings, &self->reply_descriptor));
     return write_probe(self);
 }
@@ -115,7 +115,9 @@ static mscc_status publish(step *self) {
     const uint64_t at[] = {(uint64_t)rings_of(self, MSCC_SEND),
                            (uint64_t)rings_of(self, MSCC_RECV)};
     MSCC_TRY(mscc_gpu_copy(gpu, rings->at, at, sizeof at));
-    return mscc_gpu_copy(gpu, &rings->ready, &(uint64_t){1}, sizeof rings->ready);
+    MSCC_TRY(mscc_gpu_copy(gpu, &rings->ready, &(uint64_t){1}, sizeof rings->ready));
+    self->channel->upgrade.is_published = true;
+    return MSCC_OK;
 }
 
 static mscc_status take_step(step *self) {
@@ -208,7 +210,7 @@ static void run(step *self) {
 static bool serve_next(void) {
     for (mscc_comm *comm = mscc_comms; comm; comm = comm->next) {
         const mscc_cuda_engine *engine = comm->cuda;
-        if (!engine || comm->inherited || comm->status != MSCC_OK) continue;
+        if (!engine || comm->inherited || comm->suspended || comm->status != MSCC_OK) continue;
         MSCC_FOR_P2P_LINKS (channel, engine) {
             step next;
             if (!find_step(comm, channel, &next)) continue;
@@ -232,4 +234,15 @@ mscc_status mscc_begin_upgrade(mscc_comm *comm, mscc_cuda_engine *engine,
     mscc_announce_news();
     mscc_unlock();
     return status;
+}
+
+void mscc_forget_offers(mscc_comm *comm) {
+    mscc_message unread;
+    mscc_lock();
+    for (int i = 0; i < 2 * comm->local_size; i++) {
+        while (mscc_oob_take(comm, MSCC_OOB_PAYLOAD, comm->local_to_rank[i / 2],
+                             tag_for((mscc_direction)(i % 2)), &unread, NULL))
+            continue;
+    }
+    mscc_unlock();
 }

@@ -10,3 +10,8 @@ static inline uint8_t mscc_gpu_rings_index(int local_rank, mscc_direction direct
 /* For an end that has its host memory, under a device guard and the engine's `transfers_lock`. */
 mscc_status mscc_begin_upgrade(mscc_comm *comm, mscc_cuda_engine *engine,
                                mscc_cuda_p2p_link *channel);
+
+/* Drops the upgrades' unread messages, whose descriptors keep peers' memory allocated. */
+void mscc_forget_offers(mscc_comm *comm);
+
+enum { MSCC_CREDITS_BYTES = sizeof(mscc_ring[MSCC_MAX_RANKS][MSCC_MOST_RINGS]) };

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 typedef enum sort { STREAM, HIGH_PRIORITY_STREAM, PINNED, ON_GPU } sort;
 
@@ -93,4 +94,32 @@ void mscc_pool_return(void *item) {
         if (known->item == item) known->taken = false;
     }
     pthread_mutex_unlock(&lock);
+}
+
+mscc_status mscc_make_private(const mscc_gpu *gpu, size_t bytes, mscc_segment *segment) {
+    if (segment->base && !segment->is_vacant) return MSCC_OK;
+    if (!gpu->has_virtual_memory) {
+        *segment = (mscc_segment){.bytes = bytes, .device = gpu->ordinal};
+        return mscc_pool_take_on_gpu(gpu, bytes, (void **)&segment->base);
+    }
+    int descriptor = -1;
+    const mscc_status status = mscc_cuda_ipc.create(gpu->ordinal, bytes, segment, &descriptor);
+    if (status == MSCC_OK) close(descriptor);
+    if (status != MSCC_OK) mscc_cuda_vacate_to_placeholder(segment);
+    return status;
+}
+
+static bool is_virtual(const mscc_segment *segment) {
+    const mscc_gpu *gpu = NULL;
+    return segment->base && mscc_gpu_open(segment->device, &gpu) == MSCC_OK &&
+           gpu->has_virtual_memory;
+}
+
+mscc_status mscc_vacate_private(mscc_segment *segment) {
+    return is_virtual(segment) ? mscc_cuda_vacate_to_placeholder(segment) : MSCC_OK;
+}
+
+void mscc_release_private(mscc_segment *segment) {
+    if (is_virtual(segment)) return mscc_cuda_ipc.release(segment);
+    mscc_pool_return(segment->base);
 }

@@ -141,24 +141,24 @@ static mscc_status allow_mapping(mscc_comm *comm, mscc_cuda_engine *engine) {
     return MSCC_OK;
 }
 
-static mscc_status join_cache(mscc_comm *comm, mscc_select_context *context, const mscc_gpu *gpu) {
+static mscc_status join_cache(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
+    mscc_select_context *context = &engine->context;
     size_t gpu_bytes = 0;
     MSCC_TRY(MSCC_CU(DeviceTotalMem, &gpu_bytes, gpu->device));
     MSCC_TRY(
         mscc_pool_take_pinned(gpu, sizeof(mscc_mappings), (void **)&context->control->mappings));
-    MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof(mscc_mappings), (void **)&context->mappings));
+    MSCC_TRY(mscc_make_private(gpu, sizeof(mscc_mappings), &engine->mappings));
+    context->mappings = (mscc_mappings *)engine->mappings.base;
     return mscc_cache_join(comm, gpu->ordinal, mscc_bytes_of(comm->settings.cache_bytes, gpu_bytes),
                            context->control, context->mappings);
 }
 
 mscc_status mscc_cuda_set_up(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
     mscc_select_context *context = &engine->context;
-    *context = (mscc_select_context){.algorithm = (mscc_algo)comm->settings.algorithm,
-                                     .rank = comm->local_rank};
-    MSCC_TRY(mscc_pool_take_pinned(gpu, sizeof(mscc_control), (void **)&context->control));
-    MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof(mscc_state), (void **)&context->state));
+    context->algorithm = (mscc_algo)comm->settings.algorithm;
+    context->rank = comm->local_rank;
     /* A peer may ask us to map something as soon as it has finished the last exchange. */
-    MSCC_TRY(join_cache(comm, context, gpu));
+    MSCC_TRY(join_cache(comm, engine, gpu));
 
     MSCC_TRY(mscc_gather_gpus(comm, engine->module, &engine->links));
     MSCC_TRY(make_scratch(comm, engine));

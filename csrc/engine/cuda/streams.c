@@ -20,3 +20,10 @@ mscc_status mscc_stream_wait(int device, void *stream, void *other) {
     mscc_cu.EventDestroy(event);
     return status;
 }
+
+mscc_status mscc_relax_capture_mode(int device) {
+    const mscc_gpu *gpu = NULL;
+    MSCC_TRY(mscc_gpu_open(device, &gpu));
+    return MSCC_CU(ThreadExchangeStreamCaptureMode,
+                   &(CUstreamCaptureMode){CU_STREAM_CAPTURE_MODE_RELAXED});
+}

@@ -171,6 +171,8 @@ static bool run_steps(mscc_host_engine *engine, const mscc_request *request) {
 static bool run_collective(mscc_host_engine *engine, const mscc_request *request,
                            int64_t timeout_ms) {
     mscc_comm *comm = engine->comm;
+    if (!comm->creation && request->operation != MSCC_OP_BARRIER)
+        mscc_comm_count_call(comm, mscc_request_bytes(request, comm->size));
     if (request->run) {
         mscc_comm_note_call(comm, MSCC_HOST, mscc_request_signature(request), 0, request->root,
                             false);
@@ -227,7 +229,9 @@ static void run_first(mscc_host_engine *engine) {
     engine->first = current->next;
     engine->running = true;
     pthread_mutex_unlock(&engine->lock);
+    atomic_store_explicit(&engine->comm->in_host_call, true, memory_order_relaxed);
     const bool succeeded = run(engine, current->request, current->timeout_ms);
+    atomic_store_explicit(&engine->comm->in_host_call, false, memory_order_relaxed);
     pthread_mutex_lock(&engine->lock);
     engine->running = false;
     current->over = true;
@@ -343,6 +347,7 @@ mscc_status mscc_host_engine_create(mscc_comm *comm) {
     }
     mscc_lock();
     comm->host = engine;
+    comm->tallies[MSCC_HOST] = &engine->state.tallies;
     mscc_unlock();
     MSCC_TRY(status);
     mscc_watchdog_watch(comm, &engine->watch, &context->control->status_block, NULL, MSCC_HOST,

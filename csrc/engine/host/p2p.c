@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/dtypes.h"
 #include "comm/overlaps.h"
 #include "comm/watchdog.h"
 #include "internode/internode.h"
@@ -169,6 +170,7 @@ mscc_status mscc_host_transfers_submit(mscc_comm *comm, const mscc_checked_batch
         copy += at_risk;
         mscc_comm_note_call(comm, MSCC_HOST, mscc_transfer_signature(&transfers[i]), 0,
                             transfers[i].peer, false);
+        mscc_comm_count_call(comm, mscc_bytes_of_transfer(&transfers[i]));
     }
 
     pthread_mutex_lock(&self->lock);

@@ -85,3 +85,9 @@ mscc_status mscc_gpu_zero(const mscc_gpu *gpu, void *at, size_t bytes);
  * failure too. */
 mscc_status mscc_cuda_create_for_nic(const mscc_gpu *gpu, size_t bytes, mscc_segment *segment,
                                      int *dma_buf);
+
+/* Both give back the memory of a segment of mscc_cuda_ipc and keep its addresses, at which that
+ * transport can later create or attach other memory. They accept a zeroed segment. After the second
+ * kernels may still touch those addresses: all lead to one granule that the process keeps. */
+void mscc_cuda_vacate(mscc_segment *segment);
+mscc_status mscc_cuda_vacate_to_placeholder(mscc_segment *segment);

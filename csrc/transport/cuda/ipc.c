@@ -32,23 +32,63 @@ static mscc_status round_to_granules(const mscc_gpu *gpu, size_t *bytes) {
     return MSCC_OK;
 }
 
+void mscc_cuda_vacate(mscc_segment *segment) {
+    if (!segment->base) return;
+    MSCC_GUARD(guard, segment->device);
+    if (guard.gpu) mscc_cu.MemUnmap((CUdeviceptr)segment->base, segment->bytes);
+    segment->is_vacant = true;
+}
+
 static void ipc_release(mscc_segment *segment) {
     if (!segment->base) return;
     MSCC_GUARD(guard, segment->device);
     if (!guard.gpu) return;
-    mscc_cu.MemUnmap((CUdeviceptr)segment->base, segment->bytes);
+    mscc_cuda_vacate(segment);
     mscc_cu.MemAddressFree((CUdeviceptr)segment->base, segment->bytes);
     *segment = (mscc_segment){0};
+}
+
+static mscc_status make_placeholder(const mscc_gpu *gpu, size_t granule,
+                                    CUmemGenericAllocationHandle *memory) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static CUmemGenericAllocationHandle made[MSCC_MAX_GPUS];
+    const CUmemAllocationProp properties = properties_for(gpu);
+    pthread_mutex_lock(&lock);
+    const mscc_status status =
+        made[gpu->ordinal] ? MSCC_OK
+                           : MSCC_CU(MemCreate, &made[gpu->ordinal], granule, &properties, 0);
+    *memory = made[gpu->ordinal];
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+mscc_status mscc_cuda_vacate_to_placeholder(mscc_segment *segment) {
+    if (!segment->base) return MSCC_OK;
+    MSCC_TRY_GUARD(guard, segment->device);
+    CUmemGenericAllocationHandle memory = 0;
+    size_t granule = 1;
+    MSCC_TRY(round_to_granules(guard.gpu, &granule));
+    mscc_cuda_vacate(segment); /* first, since the GPU may be full */
+    MSCC_TRY(make_placeholder(guard.gpu, granule, &memory));
+    for (size_t at = 0; at < segment->bytes; at += granule)
+        MSCC_TRY(MSCC_CU(MemMap, (CUdeviceptr)segment->base + at, granule, 0, memory, 0));
+    return mscc_gpu_grant_access(guard.gpu, (CUdeviceptr)segment->base, segment->bytes);
 }
 
 /* The mapping keeps the memory alive, so the caller may release `memory` afterwards. */
 static mscc_status map(const mscc_gpu *gpu, CUmemGenericAllocationHandle memory, size_t bytes,
                        mscc_segment *segment) {
-    CUdeviceptr base = 0;
-    MSCC_TRY(MSCC_CU(MemAddressReserve, &base, bytes, 0, 0, 0));
+    CUdeviceptr base = (CUdeviceptr)segment->base;
+    mscc_cuda_vacate(segment);
+    if (!base) MSCC_TRY(MSCC_CU(MemAddressReserve, &base, bytes, 0, 0, 0));
     *segment = (mscc_segment){.base = (char *)base, .bytes = bytes, .device = gpu->ordinal};
     MSCC_TRY(MSCC_CU(MemMap, base, bytes, 0, memory, 0));
     return mscc_gpu_grant_access(gpu, base, bytes);
+}
+
+/* After a failure to map. Graphs may have the addresses of a segment that was vacant. */
+static void undo(mscc_segment *segment, bool was_vacant) {
+    (was_vacant ? mscc_cuda_vacate : ipc_release)(segment);
 }
 
 static mscc_status ipc_create(int device, size_t bytes, mscc_segment *segment, int *descriptor) {
@@ -57,6 +97,7 @@ static mscc_status ipc_create(int device, size_t bytes, mscc_segment *segment, i
     CUmemGenericAllocationHandle memory = 0;
     MSCC_TRY(round_to_granules(guard.gpu, &bytes));
     MSCC_TRY(MSCC_CU(MemCreate, &memory, bytes, &properties, 0));
+    const bool was_vacant = segment->is_vacant;
     mscc_status status = map(guard.gpu, memory, bytes, segment);
     if (status == MSCC_OK) status = mscc_gpu_zero(guard.gpu, segment->base, bytes);
     if (status == MSCC_OK) {
@@ -65,7 +106,7 @@ static mscc_status ipc_create(int device, size_t bytes, mscc_segment *segment, i
     }
     if (status == MSCC_OK) fcntl(*descriptor, F_SETFD, FD_CLOEXEC);
     mscc_cu.MemRelease(memory);
-    if (status != MSCC_OK) ipc_release(segment);
+    if (status != MSCC_OK) undo(segment, was_vacant);
     return status;
 }
 
@@ -96,9 +137,10 @@ static mscc_status ipc_attach(int device, size_t bytes, int descriptor, mscc_seg
     MSCC_TRY(round_to_granules(guard.gpu, &bytes));
     MSCC_TRY(MSCC_CU(MemImportFromShareableHandle, &memory, (void *)(intptr_t)descriptor,
                      CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
+    const bool was_vacant = segment->is_vacant;
     const mscc_status status = map(guard.gpu, memory, bytes, segment);
     mscc_cu.MemRelease(memory);
-    if (status != MSCC_OK) ipc_release(segment);
+    if (status != MSCC_OK) undo(segment, was_vacant);
     return status;
 }
 

@@ -14,6 +14,7 @@ typedef struct mscc_segment {
     size_t bytes;
     int device;
     void *host_base;
+    bool is_vacant; /* on a GPU: it has given its memory back, and kept its addresses */
 } mscc_segment;
 
 /* One of the user's allocations. No two in the life of a process have the same id. */
@@ -38,7 +39,8 @@ void mscc_handle_close(mscc_handle *handle);
 typedef struct mscc_transport {
     const char *name;
 
-    /* Makes at least `bytes` zeroed bytes, and a descriptor for peers that the caller closes. */
+    /* Makes at least `bytes` zeroed bytes, and a descriptor for peers that the caller closes. This
+     * and the next take a zeroed segment, or a vacant one. */
     mscc_status (*create)(int device, size_t bytes, mscc_segment *segment, int *descriptor);
     /* Maps a segment that a peer made with the same `bytes`. Leaves the descriptor open. */
     mscc_status (*attach)(int device, size_t bytes, int descriptor, mscc_segment *segment);

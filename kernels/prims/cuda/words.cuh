@@ -218,6 +218,12 @@ MSCC_FN int64_t mscc_slow_since(mscc_spin *spin) {
     return spin->since;
 }
 
+/* Starts that clock after some microseconds of polling, long before mscc_pause would. */
+MSCC_FN void mscc_start_clock(mscc_spin *spin) {
+    enum { UNTIMED_POLLS = 16 };
+    if (MSCC_RARELY(spin->spins == UNTIMED_POLLS)) mscc_slow_since(spin);
+}
+
 MSCC_FN int64_t mscc_slow_for(mscc_spin *spin) {
     const int64_t since = mscc_slow_since(spin);
     return mscc_gpu_nanoseconds() - since;

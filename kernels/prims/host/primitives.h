@@ -216,6 +216,11 @@ MSCC_FN int64_t mscc_slow_since(const mscc_spin *spin) {
     return spin->since;
 }
 
+/* mscc_pause starts that clock by itself, after a few microseconds. */
+MSCC_FN void mscc_start_clock(const mscc_spin *spin) {
+    (void)spin;
+}
+
 MSCC_FN int64_t mscc_slow_for(const mscc_spin *spin) {
     return mscc_host_time_since(spin->since);
 }

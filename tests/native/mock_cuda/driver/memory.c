@@ -167,7 +167,11 @@ EXPORT(cuMemMap, uintptr_t base, size_t bytes, size_t offset, uint64_t handle) {
     struct stat file;
     REQUIRE(fstat((int)handle, &file) == 0 && offset == 0 && bytes <= (size_t)file.st_size);
     range *known = range_at(base);
-    REQUIRE(known && known->kind == RESERVED && known->base == base && known->file < 0);
+    REQUIRE(known && known->kind == RESERVED && (known->base == base) == (known->file < 0));
+    if (known->base != base) { /* the same granule again, which nothing here touches */
+        changed();
+        return CUDA_SUCCESS;
+    }
     map(base, bytes, PROT_NONE, MAP_SHARED, (int)handle);
     known->file = dup((int)handle);
     known->owner = owner_of(known->file);

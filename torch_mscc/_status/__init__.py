@@ -1,0 +1,1 @@
+"""`python -m torch_mscc status`. To answer at once, it imports neither torch nor libmscc."""
