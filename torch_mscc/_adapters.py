@@ -24,7 +24,7 @@ _native: ModuleType | None = None
 standalone_groups: set[dist.ProcessGroup] = set()
 
 
-def backends_of(group: dist.ProcessGroup, device_type: str | None = None) -> list[Any]:
+def backends_of(group: dist.ProcessGroup | None, device_type: str | None = None) -> list[Any]:
     """Those of ours, also behind the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
     if _native is None or not isinstance(group, dist.ProcessGroup):
         return []

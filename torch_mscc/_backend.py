@@ -65,11 +65,12 @@ def _create(given: Any, pg_options: Any) -> Any:
             "unless its Manager is given a torch_mscc.torchft.ProcessGroupMSCC"
         )
     call, ranks = _groups.arguments.get({}), given.global_ranks_in_group
+    serves_gpu = _groups.config_of(call.get("backend", _groups.NAME)).get("cuda") == _groups.NAME
     options = options_for(
         given.group_id,
         call.get("group_desc") or "",
         given.timeout,
-        call.get("device_id"),
+        call.get("device_id") if serves_gpu else None,
         pg_options,
     )
     options.global_ranks_in_group = ranks

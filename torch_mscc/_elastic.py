@@ -41,7 +41,9 @@ def create_group(
             f"mscc: timeout is a {type(timeout).__name__}, not a datetime.timedelta"
         )
     name = f"mscc-{next(_numbers)}" if name is None else name
-    if name in (group.group_name for group in (*c10d._world.pg_map, *_adapters.standalone_groups)):
+    if name in {
+        str(group.group_name) for group in (*c10d._world.pg_map, *_adapters.standalone_groups)
+    }:
         raise ArgumentError(f"mscc: this process already has a group called {name!r}")
     options = _backend.options_for(name, "", timeout, device_id, pg_options)
     options.beyond_job = True

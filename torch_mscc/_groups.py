@@ -48,23 +48,23 @@ def _repair_type(group: dist.ProcessGroup, config: dict[str, str]) -> None:
         group._set_default_backend(types.GLOO)
 
 
-def _config_of(backend: Any) -> dict[str, str]:
+def config_of(backend: Any) -> dict[str, str]:
     return {key: str(name) for key, name in c10d.BackendConfig(backend).device_backend_map.items()}
 
 
 def _create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     asked = call.arguments["backend"]
-    replaced = _taking_over and any(name in TAKEN_OVER for name in _config_of(asked).values())
+    replaced = _taking_over and any(name in TAKEN_OVER for name in config_of(asked).values())
     if replaced:
-        call.arguments["backend"] = _substitute(_config_of(asked))
+        call.arguments["backend"] = _substitute(config_of(asked))
     token = arguments.set(call.arguments)
     try:
         group, store = original(*call.args, **call.kwargs)
     finally:
         arguments.reset(token)
     if isinstance(group, dist.ProcessGroup):
-        _repair_type(group, _config_of(call.arguments["backend"]))
+        _repair_type(group, config_of(call.arguments["backend"]))
         if replaced:
             c10d._world.pg_map[group] = (asked, store)
             c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(asked))

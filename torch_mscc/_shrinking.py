@@ -10,7 +10,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from torch_mscc import _adapters, _groups, _options
 
-_backend_type: type = type(None)
+_backend_type: Any = type(None)
 
 
 def _shrink(

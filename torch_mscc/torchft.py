@@ -19,7 +19,6 @@ class _Sum(dist.Work):
 
     def __init__(self, start: Callable[[], dist.Work]) -> None:
         super().__init__()
-        self._work: dist.Work | None = None
         self._failed = torch.futures.Future[Any]()
         self._work = self._attempt(start)
 
@@ -31,13 +30,13 @@ class _Sum(dist.Work):
             return None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        return bool(self._attempt(lambda: self._work and self._work.wait(timeout or timedelta(0))))
+        return bool(self._attempt(lambda: self._work.wait(timeout or timedelta(0))))
 
     def block_current_stream(self) -> None:
-        self._attempt(lambda: self._work and self._work.block_current_stream())
+        self._attempt(lambda: self._work.block_current_stream())
 
     def get_future(self) -> torch.futures.Future[Any]:
-        return self._attempt(lambda: self._work and self._work.get_future()) or self._failed
+        return self._attempt(lambda: self._work.get_future()) or self._failed
 
 
 class ProcessGroupMSCC(ProcessGroupWrapper):  # type: ignore[misc, unused-ignore]

@@ -61,7 +61,7 @@ def test_torchfrtrace_finds_a_mismatch_in_the_dumps_of_a_failure(tmp_path):
         assert (
             "Collective sequence number: 3 has errors" in said and "SIZE_OR_SYNTAX_MISMATCH" in said
         )
-        assert "Culprit rank 2" in said and said.count("has errors") == 1, said
+        assert "[[8]]" in said and "[[9]]" in said and said.count("has errors") == 1
 
 
 @pytest.mark.ranks(2)

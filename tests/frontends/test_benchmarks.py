@@ -1,11 +1,14 @@
 """The cases, the targets and the options of `python -m benchmarks`."""
 
+import itertools
 import os
 import runpy
 
+import check_cost
 import pytest
 import torch
 import torch.distributed as dist
+from helpers import ROOT
 
 from benchmarks import cases, report, results, targets, usage
 from torch_mscc import _launch
@@ -117,3 +120,8 @@ def test_the_benchmarks_refuse_bad_input_and_keep_earlier_results(
         runpy.run_module("benchmarks", run_name="__main__")
     assert ending.value.code == 2 and complaint in capsys.readouterr().err
     assert (tmp_path / results.FILE).read_text() == earlier
+
+
+def test_the_builds_that_measure_costs_still_find_what_they_cut():
+    for name, before, _ in itertools.chain(*check_cost.CUTS.values()):
+        assert before in (ROOT / name).read_text(), f"{name} no longer has {before}"

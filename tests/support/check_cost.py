@@ -4,6 +4,7 @@
 
 The other build has no flight recorder, looks for no fault while it waits, and exchanges no
 signature. Its LL algorithms send no header at all; the others keep the word that frees their slots.
+With `--without counters` it lacks only the groups' figures of calls, bytes and waits instead.
 Both libraries take turns in the same processes. `--build` only builds, for a machine without nvcc.
 """
 
@@ -26,7 +27,7 @@ from torch_mscc import _launch, _library
 from torch_mscc._bench import gpu
 
 DISPATCH, HEADER = "kernels/entry/dispatch.h", "kernels/protocol/header.h"
-CUTS = (  # the file, what to change in it, and into what
+CHECKS = (  # the file, what to change in it, and into what
     (DISPATCH, "mscc_send_ll_header(team);", ""),
     (
         DISPATCH,
@@ -38,7 +39,7 @@ CUTS = (  # the file, what to change in it, and into what
     (HEADER, "lacks = mscc_ll16_lacks(count, team->flag);", "lacks = 0;"),
     (HEADER, "if (MSCC_RARELY(kinds_differ | counts_differ))", "if (0)"),
     ("kernels/protocol/epoch.h", "return (epoch.failed |", "return false && (epoch.failed |"),
-    ("kernels/algorithms/ll_single_word.h", "looks == MSCC_SINGLE_WORD_POLLS", "false"),
+    ("kernels/algorithms/ll_single_word.h", "looks < MSCC_SINGLE_WORD_POLLS", "true"),
     (
         "kernels/protocol/wait.h",
         "gone = mscc_look_for_faults(",
@@ -51,17 +52,28 @@ CUTS = (  # the file, what to change in it, and into what
     ),
     ("csrc/api/collectives.c", "    MSCC_TRY(mscc_comm_check(comm));\n", ""),
 )
+TALLIES = "kernels/protocol/tallies.h"
+COUNTERS = (
+    (TALLIES, "if (call->replayed == 0) return;", "return;"),
+    (TALLIES, "    mscc_start_clock(spin);\n", "    return false;\n"),
+    (
+        "csrc/engine/host/engine.c",
+        "mscc_comm_count_call(comm, mscc_request_bytes(request, comm->size));",
+        ";",
+    ),
+)
+CUTS = {"checks": CHECKS, "counters": COUNTERS}
 BYTES, ROUNDS = 1024, 15
 # Of each library: where a group's scratch happens to lie changes its time by some percent.
 GROUPS = 6
 
 
-def build(folder):
+def build(folder, without):
     tree = ROOT / "build/unchecked"
     for part in ("csrc", "kernels"):
         shutil.copytree(ROOT / part, tree / part, dirs_exist_ok=True)
     shutil.copy(ROOT / "setup.py", tree)
-    for name, before, after in CUTS:
+    for name, before, after in CUTS[without]:
         source = (tree / name).read_text()
         assert before in source, f"{name} no longer has {before}"
         (tree / name).write_text(source.replace(before, after))
@@ -123,12 +135,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--without", choices=CUTS, default="checks")
     parser.add_argument("--folder", type=Path, default=ROOT / "build/check_cost")
     parser.add_argument("--build", action=argparse.BooleanOptionalAction)
     given = parser.parse_args()
     if "RANK" not in os.environ:
         if given.build is not False:
-            build(given.folder)
+            build(given.folder, given.without)
         sys.exit(0 if given.build else _launch.run_ranks([sys.executable, *sys.argv], given.ranks))
     if given.device == "cuda":
         torch.cuda.set_device(rank() % torch.cuda.device_count())
@@ -143,8 +156,8 @@ def main():
     checked, unchecked = statistics.mean(medians[::2]), statistics.mean(medians[1::2])
     if rank() == 0:
         print(
-            f"{given.device}, {size()} ranks: {checked:.2f} µs with checks, {unchecked:.2f} µs "
-            f"without: {checked / unchecked - 1:+.1%}"
+            f"{given.device}, {size()} ranks: {checked:.3f} µs with {given.without}, "
+            f"{unchecked:.3f} µs without: {checked / unchecked - 1:+.1%}"
         )
 
 

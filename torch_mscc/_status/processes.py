@@ -26,7 +26,7 @@ def own_processes() -> dict[str, int]:
         f"socket:[{inode}]": name
         for inode, name in re.findall(r" (\d+) @mscc-(\w{16})$", rows, re.M)
     }
-    found = {}
+    found: dict[str, int] = {}
     for pid in _all_pids():
         with contextlib.suppress(OSError):
             if os.stat(f"/proc/{pid}").st_uid == os.geteuid():
