@@ -44,7 +44,7 @@ lint: build
 prediction:
 	@mkdir -p build
 	@$(CC) -I. -Icsrc -Icsrc/include -D_GNU_SOURCE -o build/prediction benchmarks/prediction.c \
-		$(addprefix csrc/select/,algorithm_table.c context.c cost_model.c selection.c signature.c)
+		csrc/base/dtypes.c $(addprefix csrc/select/,algorithm_table.c context.c cost_model.c selection.c signature.c)
 	@build/prediction
 
 flashinfer: DATA = build/flashinfer/wheel/flashinfer/data
