@@ -47,9 +47,14 @@ def create_group(
         raise ArgumentError(f"mscc: this process already has a group called {name!r}")
     options = _backend.options_for(name, "", timeout, device_id, pg_options)
     options.beyond_job = True
-    backend = _backend.native().create(store, rank, size, options)
-    group = _groups.group_of(backend, store, name, name, device_id)
-    _answer_for_ranks()
+    return _adopt(_backend.native().create(store, rank, size, options), store, name, device_id)
+
+
+def _adopt(
+    backend: Any, store: dist.Store, name: str, device: torch.device | None
+) -> dist.ProcessGroup:
+    group = _groups.group_of(backend, store, name, name, device)
+    _adapt_torch()
     _adapters.standalone_groups.add(group)
     _adapters.register_standalone_group(group)
     return group
@@ -60,10 +65,32 @@ def _get_rank(original: Callable[..., int], group: Any = None) -> int:
     return int(group.rank()) if group in _adapters.standalone_groups else original(group)
 
 
+def _get_backend(original: Callable[..., str], group: Any = None) -> str:
+    return dist.Backend(_groups.NAME) if group in _adapters.standalone_groups else original(group)
+
+
+def _shrink_group(
+    original: Callable[..., dist.ProcessGroup],
+    ranks_to_exclude: list[int],
+    group: Any = None,
+    shrink_flags: int = 0,
+    pg_options: Any = None,
+) -> dist.ProcessGroup:
+    if group not in _adapters.standalone_groups:
+        return original(ranks_to_exclude, group, shrink_flags, pg_options)
+    backend = _backend_of(group, "shrink_group").shrink(ranks_to_exclude, shrink_flags, pg_options)
+    store, name, device = group.get_group_store(), group.group_name, group.bound_device_id
+    dist.destroy_process_group(group)
+    return _adopt(backend, store, name, device)
+
+
 @functools.cache
-def _answer_for_ranks() -> None:
-    _groups.wrap_function(c10d, "get_rank", _get_rank)
-    dist.get_rank = c10d.get_rank
+def _adapt_torch() -> None:
+    """These functions look a group up among those of the default one."""
+    wrappers: list[Callable[..., Any]] = [_get_rank, _get_backend, _shrink_group]
+    for wrapper in wrappers:
+        _groups.wrap_function(c10d, name := wrapper.__name__.lstrip("_"), wrapper)
+        setattr(dist, name, getattr(c10d, name))
 
 
 def _backend_of(group: dist.ProcessGroup | None, function: str) -> Any:
@@ -74,7 +101,8 @@ def _backend_of(group: dist.ProcessGroup | None, function: str) -> Any:
 
 
 def lost_ranks(group: dist.ProcessGroup | None = None) -> list[int]:
-    """The group ranks whose processes are known to have ended, for `dist.shrink_group`."""
+    """For `dist.shrink_group`: the group ranks that are known to have ended, or to have destroyed
+    the group while it worked."""
     return list(_backend_of(group, "lost_ranks")._lost_ranks())
 
 

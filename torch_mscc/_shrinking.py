@@ -17,8 +17,9 @@ def _shrink(
     original: Callable[..., Any], backend: Any, excluded: Any, flags: int = 0, given: Any = None
 ) -> Any:
     options = type(backend.options).__base__()  # type: ignore[misc]
-    options._timeout, options.defaults = backend.options._timeout, backend.options.defaults
+    options._timeout = backend.options._timeout
     _options.apply(given, options)
+    options.defaults = [*options.defaults, *backend.options.defaults]  # the first counts
     return original(backend, excluded, flags, None if given is None else options)
 
 
@@ -34,11 +35,14 @@ def _finalize(
     ranks = dist.get_process_group_ranks(info["process_group"])
     for standalone in _adapters.standalone_groups:  # or torch would end them with the default group
         c10d._world.pg_group_ranks.pop(standalone, None)
+    groups_made = c10d._world.group_count
     group = original(info, {ranks[rank] for rank in excluded}, backend, *flags)
     for standalone in _adapters.standalone_groups:
         _adapters.register_standalone_group(standalone)
     if info["is_default_group"]:
         c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
+    else:  # the next group is named after this count, also on ranks that have had no part in this
+        c10d._world.group_count = groups_made
     if record := getattr(c10d, "_maybe_attach_flight_recorder", None):
         record(group, c10d.BackendConfig(_groups.NAME), dist.get_process_group_ranks(group))
     return group

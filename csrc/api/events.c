@@ -22,6 +22,10 @@ static void on_comm_message(mscc_comm *comm, const mscc_message *message, int *d
             if (message->departure.rank < (uint32_t)comm->size)
                 mscc_watchdog_on_report(comm, message->departure);
             break;
+        case MSCC_LOST:
+            if (message->lost < (uint64_t)comm->size)
+                mscc_watchdog_on_loss(comm, (int)message->lost);
+            break;
         case MSCC_CLOSING:
             mscc_closing_on_message(comm, (int)message->from, message->finished);
             break;

@@ -102,7 +102,9 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(
     options.group_name = given->group_name;
     options.group_desc = given->group_desc;
     options.global_ranks_in_group = globalRanksOf(ranks, options_.global_ranks_in_group);
-    auto child = c10::make_intrusive<Backend>(*store, own, size, options);
+    const uint64_t key = std::hash<std::string>()(options.group_name);
+    auto child = hasStore_ ? c10::make_intrusive<Backend>(*store, own, size, options)
+                           : c10::make_intrusive<Backend>(*this, ranks, key, options);
     splitStore_ = store;
     splitChild_ = c10::weak_intrusive_ptr<c10d::Backend>(child);
     return child;

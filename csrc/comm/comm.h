@@ -33,6 +33,7 @@ typedef struct mscc_member {
     _Atomic mscc_presence presence; /* changes once, under the service lock */
     int64_t lost_at;                /* when we learnt that it had died or aborted, or 0 */
     mscc_presence departure_kind;   /* how it left the job, even if only other ranks have told us */
+    bool is_lost;                   /* see mscc_comm_lost_ranks */
     uint32_t finished;              /* the classes that it has said it is done with */
     int64_t finished_at;
     uint32_t told_finished;          /* the classes that we have told it we are done with */

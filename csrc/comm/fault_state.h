@@ -11,9 +11,9 @@ typedef struct mscc_fault_state {
     bool collected;   /* the program has been told the group's error */
     int64_t failed_at;
     int64_t suspect_since;
-    int lost;                         /* the first rank that died or aborted, if any has */
-    int deaths_told, departures_told; /* to other nodes */
-    int held_up_by;                   /* a rank that a collective was waiting for, and when */
+    int lost; /* the first rank that died or aborted, if any has */
+    int deaths_told, departures_told, losses_told; /* to other nodes */
+    int held_up_by; /* a rank that a collective was waiting for, and when */
     int64_t held_up_at;
     bool has_closing_peers;            /* whose CLOSING has yet to be applied to gone_as */
     atomic_bool is_left_with_receives; /* it is closing, and only receives are pending */

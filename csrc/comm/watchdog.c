@@ -10,7 +10,8 @@
 #include "comm/stream_holds.h"
 
 enum { CALLS_PRINTED = 16 };
-enum { MOST_TOLD = MSCC_MAX_RANKS }; /* each departure floods the group, and a whole job may end */
+/* Each departure floods the group, and a whole job may end. */
+enum { MOST_TOLD = MSCC_MAX_RANKS, MOST_LOSSES_TOLD = 512 };
 
 static bool is_exiting, has_told_a_loss;
 static void (*_Atomic observer)(mscc_notice);
@@ -81,6 +82,19 @@ void mscc_tell_observer(mscc_notice notice) {
     if (function) function(notice);
 }
 
+/* Survivors must agree on who is lost, though only some have links to such a rank. */
+static void tell_loss(mscc_comm *comm, int peer) {
+    if (comm->remote && comm->faults->losses_told++ < MOST_LOSSES_TOLD)
+        mscc_comm_send_to_all(comm, &(mscc_message){.kind = MSCC_LOST, .lost = (uint64_t)peer}, -1);
+}
+
+/* In a group that works, the ranks that leave are no news to anybody. */
+void mscc_watchdog_on_loss(mscc_comm *comm, int peer) {
+    if (comm->members[peer].is_lost || peer == comm->rank) return;
+    comm->members[peer].is_lost = true;
+    if (comm->status != MSCC_OK) tell_loss(comm, peer);
+}
+
 static bool record(mscc_comm *comm, mscc_status status, const char *text) {
     if (comm->status != MSCC_OK) return false;
     snprintf(comm->faults->error, sizeof comm->faults->error, "%s", text);
@@ -89,6 +103,9 @@ static bool record(mscc_comm *comm, mscc_status status, const char *text) {
     comm->faults->failed_at = mscc_now();
     comm->status = status;
     inform_teams(comm);
+    for (int peer = 0; peer < comm->size; peer++) {
+        if (comm->members[peer].is_lost) tell_loss(comm, peer);
+    }
     if (status == MSCC_ERR_ABORTED) return true;
     print_comm_error(comm);
     mscc_tell_observer(MSCC_COMM_HAS_FAILED);
@@ -158,8 +175,17 @@ void mscc_watchdog_on_report(mscc_comm *comm, mscc_departure departure) {
     note_departure(comm, peer, (mscc_presence)departure.presence);
 }
 
+/* A survivor may abort a group, or destroy one that has failed. It then closes the links that it
+ * has opened, and those that we have opened only by ending. */
+static bool is_loss(const mscc_comm *comm, const mscc_member *member, mscc_presence presence) {
+    if (member->presence != MSCC_IS_HERE)
+        return member->link && mscc_link_is_lost(member->link) && mscc_link_is_ours(member->link);
+    return presence == MSCC_HAS_LEFT ? comm->status == MSCC_OK : presence != MSCC_HAS_ABORTED;
+}
+
 void mscc_watchdog_on_departure(mscc_comm *comm, int peer, mscc_presence presence) {
     mscc_member *member = &comm->members[peer];
+    if (is_loss(comm, member, presence)) mscc_watchdog_on_loss(comm, peer);
     if (member->presence != MSCC_IS_HERE) return;
     if (presence == MSCC_IS_OUT_OF_REACH && mscc_departure_of(comm, peer) != MSCC_IS_HERE)
         presence = mscc_departure_of(comm, peer);
@@ -307,7 +333,7 @@ size_t mscc_comm_lost_ranks(mscc_comm *comm, int32_t *ranks, size_t capacity) {
     const int64_t settled_at = comm->faults->failed_at + news_takes;
     while (mscc_now() < settled_at) mscc_await_news(settled_at);
     for (int peer = 0; peer < comm->size; peer++) {
-        if (mscc_end_of(comm, peer) == MSCC_IS_HERE) continue;
+        if (!comm->members[peer].is_lost) continue;
         if (count < capacity) ranks[count] = peer;
         count++;
     }

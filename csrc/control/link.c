@@ -102,6 +102,10 @@ mscc_status mscc_link_open_net(const mscc_address *address, mscc_link **link) {
     return open_link(address, true, link);
 }
 
+bool mscc_link_is_ours(const mscc_link *link) {
+    return link->process != 0;
+}
+
 bool mscc_link_has_reached(const mscc_link *link) {
     return link->reached;
 }

@@ -224,6 +224,7 @@ typedef struct mscc_revocation {
     X(ASK, mscc_status_query, query)                 /* also subscribes to LEAVE and COMM_ERROR */ \
     X(STATUS_REPLY, mscc_status_reply, status_reply) /* or LEAVE or COMM_ERROR */                  \
     X(DEPARTURE, mscc_departure, departure) /* of another rank, whose links may still be open */   \
+    X(LOST, uint64_t, lost)                 /* a rank that a failed group must do without */       \
     X(PRINT_STACK, mscc_stack_request, print_stack) /* passed along a chain of waits */            \
     X(INQUIRY, mscc_inquiry, inquiry)                                                              \
     X(CONN, mscc_conn_request, conn)

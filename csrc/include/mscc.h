@@ -219,8 +219,9 @@ MSCC_API mscc_status mscc_comm_check(mscc_comm *comm);
  * over, then does mscc_comm_check. Running into the limit is MSCC_ERR_TIMEOUT, and is not final. */
 MSCC_API mscc_status mscc_comm_drain(mscc_comm *comm, int64_t limit_ms);
 
-/* Writes, cut to `capacity`, the ranks whose processes are known to have ended, and returns how
- * many there are. Just after a failure it waits a moment, until the news has reached every rank. */
+/* Writes, cut to `capacity`, the ranks that are known to have ended, or to have destroyed the
+ * communicator while it worked, and returns how many there are. Just after a failure it waits a
+ * moment, until the news has reached every rank. */
 MSCC_API size_t mscc_comm_lost_ranks(mscc_comm *comm, int32_t *ranks, size_t capacity);
 
 /* Suspending waits for pending CUDA calls and gives the communicator's GPU memory back. Until it is

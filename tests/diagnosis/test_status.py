@@ -43,6 +43,19 @@ def test_a_straggler_is_ranked_first(device):
     meet("asked")
 
 
+@pytest.mark.ranks(3, fresh=True)
+def test_one_long_wait_hides_no_straggler():
+    share_pids()
+    time.sleep(0.6 * (rank() == 0))
+    for _ in range(6):
+        dist.all_reduce(torch.ones(1))
+        time.sleep(0.1 * (rank() == 2))
+    if rank() == 0:
+        late = {one["rank"]: one["seconds"] for one in job_status(os.getpid())["stragglers"]}
+        assert late[0] > 0.3 and late[2] > 0.3
+    meet("asked")
+
+
 @pytest.mark.ranks(3)
 def test_a_rank_outside_any_call_is_named_though_it_holds_the_gil(device):
     run = summing(device)

@@ -47,6 +47,21 @@ def test_a_group_numbers_its_ranks_itself_and_leaves_the_job_alone():
         assert tensor.item() == 2
 
 
+@pytest.mark.ranks(3, fresh=True)
+def test_a_group_fails_as_others_do_and_shrinks():
+    group = torch_mscc.create_group(worlds.store(), rank(), 3, timeout=worlds.TIMEOUT)
+    assert dist.get_backend(group) == "mscc"
+    if rank() == 0:
+        dist.destroy_process_group(group)
+        return
+    with pytest.raises(dist.DistBackendError, match="rank 0"):
+        dist.all_reduce(torch.ones(1), group=group)
+    group = dist.shrink_group(torch_mscc.lost_ranks(group), group)
+    assert dist.get_rank(group) == rank() - 1
+    dist.broadcast(tensor := torch.tensor([rank()]), src=1, group=group)
+    assert tensor.item() == 2
+
+
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [((0, 0), "world_size is 0"), ((2, 2), "rank is 2"), ((0, 1, 30), "not a datetime.timedelta")],

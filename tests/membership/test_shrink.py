@@ -48,6 +48,7 @@ def survive(device, victim):
     pair = dist.new_group([1, 2])
     if dist.get_rank() != 0:
         assert_sum_of_old_ranks(device, survivors[1:], pair)
+        assert_sum_of_old_ranks(device, survivors[1:], dist.group.WORLD.split_group([1, 2]))
 
 
 @pytest.mark.kills
@@ -74,6 +75,23 @@ def test_a_subgroup_keeps_its_global_ranks_and_shrinks_twice(device):
         dist.broadcast(tensor := ones(device) * rank(), 3, group)
         assert_equal(tensor, ones(device) * 3)
     assert_sum_of_old_ranks(device, range(4))
+    assert_sum_of_old_ranks(device, range(4), dist.new_group())
+
+
+@pytest.mark.parametrize("in_subgroup", [False, True])
+@pytest.mark.ranks(3, "2+2", fresh=True)
+def test_every_survivor_learns_of_a_rank_that_has_left(in_subgroup):
+    """As one does that raises inside `try ... finally: destroy_process_group()`."""
+    group, last = dist.new_group() if in_subgroup else None, size() - 1
+    assert_sum_of_old_ranks("cpu", range(size()), group)
+    if rank() == last:
+        dist.destroy_process_group(group)
+    else:
+        with pytest.raises(dist.DistBackendError):
+            dist.all_reduce(ones("cpu"), group=group)
+        assert torch_mscc.lost_ranks(group) == [last]
+        assert_sum_of_old_ranks("cpu", range(last), dist.shrink_group([last], group))
+    meet("shrunk")
 
 
 @pytest.mark.ranks(3, fresh=True)

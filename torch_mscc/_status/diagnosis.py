@@ -147,24 +147,36 @@ class Job:
         cycle = walk[walk.index(awaited) :] if walk else []
         return [self._step(process, *stuck[process][0]) for process in cycle]
 
+    def _waited(self, key: str) -> dict[str, dict[str, float]]:
+        """The seconds that each of a group's processes has waited there for each other one."""
+        members = self._members(key)
+        return {
+            process: {
+                peer: nanoseconds / 1e9
+                for rank, nanoseconds in group["waited_ns"].items()
+                if (peer := members.get(int(rank)))
+            }
+            for process, group in self.groups[key].items()
+        }
+
     def _stragglers(self) -> list[Json]:
-        """The longest that any rank has waited for each, less what it has waited itself: a rank
-        that is late for that reason is not to blame."""
-        awaited: dict[str, float] = defaultdict(float)
-        own: dict[str, float] = defaultdict(float)
-        for key, groups in self.groups.items():
-            members, longest = self._members(key), defaultdict[str, float](float)
-            for process, group in groups.items():
-                own[process] += max(group["waited_ns"].values(), default=0) / 1e9
-                for rank, nanoseconds in group["waited_ns"].items():
-                    if peer := members.get(int(rank)):
-                        longest[peer] = max(longest[peer], nanoseconds / 1e9)
-            for peer, seconds in longest.items():
-                awaited[peer] += seconds
-        late = {process: seconds - own[process] for process, seconds in awaited.items()}
-        ranked = sorted(
-            (process for process in late if late[process] > 0), key=lambda name: -late[name]
-        )
+        """The longest that any rank has waited for each. A rank is not to blame for the time in
+        which it has waited for a third one, unless the two have waited for that one together."""
+        waited: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)  # by process and group
+        longest: dict[tuple[str, str], tuple[float, str]] = {}  # by awaited process and group
+        for key in self.groups:
+            for waiter, peers in self._waited(key).items():
+                waited[waiter][key] = peers
+                for peer, seconds in peers.items():
+                    longest[peer, key] = max(longest.get((peer, key), (0, "")), (seconds, waiter))
+        late: dict[str, float] = defaultdict(float)
+        for (process, key), (seconds, waiter) in longest.items():
+            for other_key, peers in waited[process].items():
+                shared = waited[waiter][key] if other_key == key else {}
+                own = (time - shared.get(to, 0) for to, time in peers.items() if to != waiter)
+                seconds -= max([0, *own])
+            late[process] += max(seconds, 0)
+        ranked = sorted(filter(late.get, late), key=lambda process: -late[process])
         return [{"rank": self.ranks[process], "seconds": late[process]} for process in ranked]
 
     def _group(self, key: str) -> Json:
