@@ -89,6 +89,7 @@ static void on_conn(const mscc_message *message, int socket) {
 }
 
 static void on_lost_link(mscc_link *link) {
+    if (!mscc_link_is_retained(link)) return; /* as with each rank that has joined a group here */
     const mscc_presence presence =
         mscc_link_has_reached(link) ? MSCC_HAS_DIED : MSCC_IS_OUT_OF_REACH;
     for (mscc_comm *comm = mscc_comms; comm; comm = comm->next) {

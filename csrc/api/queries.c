@@ -39,8 +39,7 @@ mscc_status mscc_net_path(const char *net, char *text, size_t capacity) {
     MSCC_TRY(mscc_settings_read(NULL, &settings));
     if (!mscc_nets[index]->uses_sockets) {
         const mscc_nic *nic = NULL;
-        MSCC_TRY(mscc_nets[index]->choose_nic((mscc_nic_hints){.gid_index = settings.ib_gid_index},
-                                              &nic));
+        MSCC_TRY(mscc_nets[index]->choose_nic((mscc_nic_hints){.settings = &settings}, &nic));
         snprintf(text, capacity, "%s", nic->name);
         return MSCC_OK;
     }

@@ -142,7 +142,9 @@ bool mscc_list_admits(const char *list, const char *name, int port) {
         const char *colon = port == 0 ? NULL : memchr(list, ':', entry);
         const size_t length = colon ? (size_t)(colon - list) : entry;
         if (strncmp(name, list, length) != 0 || (whole && name[length] != '\0')) continue;
-        if (!colon || strtol(colon + 1, NULL, 10) == port) return !excludes;
+        const bool has_port =
+            colon && isdigit((unsigned char)colon[1]); /* NCCL's "a::0" has none */
+        if (!has_port || strtol(colon + 1, NULL, 10) == port) return !excludes;
     }
     return excludes;
 }

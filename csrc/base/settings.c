@@ -2,12 +2,14 @@
 
 #include <inttypes.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/log.h"
+#include "base/nccl_variables.h"
 #include "base/parse.h"
 #include "base/status.h"
 #include "base/system.h"
@@ -29,7 +31,7 @@ typedef struct row {
     int64_t least, most;
     scope scope;
     size_t offset;
-    const char *fallback; /* another library's variable with the same meaning */
+    const char *fallback; /* NCCL's variable with the same meaning */
 } row;
 
 #define SYNTAX(kind, text, low, high) \
@@ -41,7 +43,8 @@ typedef struct row {
 #define BYTES_OR_PERCENT \
     SYNTAX(AS_SHARE, "a size, or a percentage of the GPU", MSCC_ALL_OF_IT, INT64_MAX)
 #define DURATION SYNTAX(AS_DURATION, "a time, such as 90 s", 1, INT64_MAX / 2000000)
-#define TEXT(text, other) SYNTAX(AS_TEXT, text, 0, 1), .fallback = (other)
+#define TEXT(text) SYNTAX(AS_TEXT, text, 0, 1)
+#define OR_NCCL(name, syntax_) syntax_, .fallback = "NCCL_" #name
 
 static const char ALGORITHMS[] = "auto"
 #define MSCC_ALGORITHM(id, name, ...) "|" name
@@ -88,7 +91,7 @@ static bool parse(const row *setting, const char *text, int64_t *value) {
 }
 
 static const char *given(const char *name) {
-    const char *text = name ? getenv(name) : NULL;
+    const char *text = getenv(name);
     return text && text[strspn(text, " \t\r\n")] != '\0' ? text : NULL;
 }
 
@@ -99,9 +102,13 @@ static const char *value_for(const row *setting, const char *entry) {
     return matches && setting->syntax != AS_TEXT ? entry + length + 1 : NULL;
 }
 
+static const char *nccl_text_of(const row *setting) {
+    return setting->fallback ? mscc_nccl_variable(setting->fallback) : NULL;
+}
+
 static const char *text_of(const row *setting, const char *const *defaults) {
     const char *text = given(setting->public.name);
-    if (!text) text = given(setting->fallback);
+    if (!text && setting->syntax == AS_TEXT) text = nccl_text_of(setting);
     for (; !text && defaults && *defaults; defaults++) text = value_for(setting, *defaults);
     return text ? text : setting->public.default_value;
 }
@@ -135,13 +142,36 @@ bool mscc_job_is_on_one_node(void) {
     return here && all && strcmp(here, all) == 0;
 }
 
+bool mscc_nccl_disables_verbs(void) {
+    const char *text = mscc_nccl_variable("NCCL_IB_DISABLE");
+    int64_t number = 0;
+    return text && mscc_parse_nccl_number(text, &number) && number > 0;
+}
+
 int64_t mscc_launched_ranks(void) {
     const char *all = given("WORLD_SIZE");
     int64_t ranks = 0;
     return all && mscc_parse_integer(all, &ranks) ? ranks : 0;
 }
 
+/* NCCL goes on with its default after a bad value, and clusters may depend on that. A negative
+ * number asks for the default. */
+static bool read_nccl_value(const row *setting, int64_t *value) {
+    static atomic_bool warned[MSCC_COUNT(rows)];
+    const char *text = given(setting->public.name) ? NULL : nccl_text_of(setting);
+    if (!text) return false;
+    const bool understood = setting->syntax == AS_INTEGER ? mscc_parse_nccl_number(text, value)
+                                                          : parse(setting, text, value);
+    if (understood && *value <= setting->most) return *value >= 0;
+    if (!atomic_exchange(&warned[setting - rows], true)) {
+        mscc_log(MSCC_LOG_WARNING, "%s is \"%.64s\", and is ignored; it accepts %s",
+                 setting->fallback, text, setting->public.accepts);
+    }
+    return false;
+}
+
 static mscc_status read_one(const row *setting, const char *const *defaults, int64_t *value) {
+    if (read_nccl_value(setting, value)) return MSCC_OK;
     const char *name = setting->public.name, *text = text_of(setting, defaults);
     const bool understood = parse(setting, text, value);
     if (understood && *value >= setting->least && *value <= setting->most) return MSCC_OK;

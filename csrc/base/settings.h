@@ -1,4 +1,4 @@
-/* The settings of settings.def. Nothing else in the library reads the environment. */
+/* The settings of settings.def. Only this and nccl_variables.h read the environment. */
 #pragma once
 
 #include <stdbool.h>
@@ -23,6 +23,8 @@ const char *mscc_setting_text(const char *name);
 const char *mscc_master_address(void);
 bool mscc_job_is_on_one_node(void);
 int64_t mscc_launched_ranks(void); /* 0 if it does not say */
+
+bool mscc_nccl_disables_verbs(void);
 
 /* Fails, naming the setting and both values, unless the two ranks agree where they must. */
 mscc_status mscc_settings_compare(const mscc_settings *ours, int rank, const mscc_settings *theirs,

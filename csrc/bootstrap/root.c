@@ -4,14 +4,18 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "bootstrap/node_list.h"
 
 #define REMIND_EVERY (200 * MSCC_MS)
+/* A larger group is reminded less often, so that the root's work does not grow with it. */
+#define REMINDER_FOR_A_RANK MSCC_MS
 
 typedef struct joiner {
     mscc_link *link; /* NULL until its rank has joined */
     mscc_peer_info info;
-    uint16_t node;
-    bool awaited;
+    bool awaited, told_absent;
+    /* Set on a node's first rank: the node's ranks are `node_size` of `by_host`, from `node_at`. */
+    int node_at, node_size, on_machine;
 } joiner;
 
 typedef struct bootstrap {
@@ -19,9 +23,11 @@ typedef struct bootstrap {
     uint64_t id, hash;
     int world, first; /* from the first rank to join: its world size and its global rank */
     mscc_membership members;
-    joiner *joiners;
-    int awaited, awaited_when_told;
-    int64_t told_at;
+    joiner *joiners;   /* by rank; the next two share its allocation */
+    joiner **by_host;  /* in the order of compare_places */
+    uint16_t *node_of; /* by rank */
+    int awaited, awaited_when_told, awaited_when_all_told;
+    int64_t told_at, all_told_at;
     bool joined; /* all have their rank tables, and the root awaits their READY */
     mscc_readiness readiness;
 } bootstrap;
@@ -79,33 +85,41 @@ mscc_status mscc_bootstrap_open(uint64_t id) {
 static void await_all(bootstrap *self) {
     for (int rank = 0; rank < self->world; rank++) self->joiners[rank].awaited = true;
     self->awaited = self->world;
-    self->awaited_when_told = 0;
+    self->awaited_when_told = self->awaited_when_all_told = 0;
 }
 
-static void tell_absent(bootstrap *self) {
+/* Tells all who have joined, or only those who have never been told. */
+static void tell_absent(bootstrap *self, bool all) {
     mscc_message message = {.kind = MSCC_ABSENT};
     for (int rank = 0; rank < self->world; rank++) {
         if (self->joiners[rank].awaited) mscc_ranks_add(&message.absent, rank);
     }
-    tell_all(self, &message);
+    for (joiner *target = self->joiners; target < self->joiners + self->world; target++) {
+        if (all || !target->told_absent) tell(target, &message);
+        target->told_absent = target->link != NULL;
+    }
     self->awaited_when_told = self->awaited;
     self->told_at = mscc_now();
+    if (!all) return;
+    self->awaited_when_all_told = self->awaited;
+    self->all_told_at = self->told_at;
 }
 
 /* Marks `rank` as arrived; true if it is the last. A large group is updated only on ticks. */
 static bool check_off(bootstrap *self, int rank) {
     self->joiners[rank].awaited = false;
     if (--self->awaited == 0) return true;
-    if (self->world <= MSCC_MAX_RANKS) tell_absent(self);
+    if (self->world <= MSCC_MAX_RANKS) tell_absent(self, true);
     return false;
 }
 
 void mscc_bootstrap_tick(void) {
+    const int64_t now = mscc_now();
     for (bootstrap *self = bootstraps; self; self = self->next) {
-        if (self->awaited != self->awaited_when_told &&
-            mscc_now() - self->told_at >= REMIND_EVERY) {
-            tell_absent(self);
-        }
+        if (now - self->told_at < REMIND_EVERY) continue;
+        const bool all = self->awaited != self->awaited_when_all_told &&
+                         now - self->all_told_at >= self->world * REMINDER_FOR_A_RANK;
+        if (all || self->awaited != self->awaited_when_told) tell_absent(self, all);
     }
 }
 
@@ -127,51 +141,76 @@ static mscc_status compare_peer_infos(const bootstrap *self) {
     return MSCC_OK;
 }
 
-static bool can_share_memory(const mscc_peer_info *one, const mscc_peer_info *other) {
-    return one->address.node == other->address.node && one->host == other->host;
+static bool share_machine(const joiner *one, const joiner *other) {
+    return one->info.address.node == other->info.address.node;
 }
 
-/* Forms node `node` from rank `first` and the next unassigned ranks of its host. A host with too
- * many ranks for one node is split into several of about the same size. */
-static void admit_node(bootstrap *self, int first, int node) {
-    joiner *joiners = self->joiners;
-    mscc_message message = {.kind = MSCC_RANK_TABLE, .rank_table.hash = self->hash};
-    mscc_rank_table *rank_table = &message.rank_table;
-    uint64_t left = 1;
-    for (int rank = 0; rank < self->world; rank++) {
-        rank_table->on_machine +=
-            joiners[rank].info.address.node == joiners[first].info.address.node;
-        left += rank > first && !joiners[rank].awaited &&
-                can_share_memory(&joiners[rank].info, &joiners[first].info);
+static bool can_share_memory(const joiner *one, const joiner *other) {
+    return share_machine(one, other) && one->info.host == other->info.host;
+}
+
+/* By machine, host and rank. */
+static int compare_places(const void *left, const void *right) {
+    const mscc_peer_info *one = &(*(joiner *const *)left)->info;
+    const mscc_peer_info *other = &(*(joiner *const *)right)->info;
+    if (one->address.node != other->address.node)
+        return one->address.node < other->address.node ? -1 : 1;
+    if (one->host != other->host) return one->host < other->host ? -1 : 1;
+    return one->rank - other->rank;
+}
+
+/* Where in `by_host` the joiners that are `alike` with the one at `first` end. */
+static int end_of(const bootstrap *self, int first, bool alike(const joiner *, const joiner *)) {
+    int end = first + 1;
+    while (end < self->world && alike(self->by_host[first], self->by_host[end])) end++;
+    return end;
+}
+
+/* A host with too many ranks for one node is split into several of about the same size. */
+static void form_nodes(bootstrap *self) {
+    joiner **sorted = self->by_host;
+    for (int rank = 0; rank < self->world; rank++) sorted[rank] = &self->joiners[rank];
+    qsort((void *)sorted, (size_t)self->world, sizeof *sorted, compare_places);
+    for (int at = 0, machine_at = 0, machine_end = 0, host_end = 0; at < self->world;) {
+        if (at == machine_end) machine_end = end_of(self, machine_at = at, share_machine);
+        if (at == host_end) host_end = end_of(self, at, can_share_memory);
+        const uint64_t left = (uint64_t)(host_end - at);
+        joiner *first = sorted[at];
+        first->node_at = at;
+        first->node_size = (int)mscc_divide_up(left, mscc_divide_up(left, MSCC_MAX_RANKS));
+        first->on_machine = machine_end - machine_at;
+        at += first->node_size;
     }
-    const uint64_t node_size = mscc_divide_up(left, mscc_divide_up(left, MSCC_MAX_RANKS));
-    for (int rank = first; rank_table->count < node_size; rank++) {
-        if (joiners[rank].awaited || !can_share_memory(&joiners[rank].info, &joiners[first].info))
-            continue;
-        joiners[rank].awaited = true;
-        joiners[rank].node = (uint16_t)node;
-        rank_table->infos[rank_table->count++] = joiners[rank].info;
+}
+
+static void admit_node(bootstrap *self, const joiner *first, int node) {
+    joiner *const *members = self->by_host + first->node_at;
+    mscc_message message = {.kind = MSCC_RANK_TABLE,
+                            .rank_table = {.count = (uint32_t)first->node_size,
+                                           .on_machine = (uint32_t)first->on_machine,
+                                           .hash = self->hash}};
+    for (int i = 0; i < first->node_size; i++) {
+        message.rank_table.infos[i] = members[i]->info;
+        self->node_of[members[i]->info.rank] = (uint16_t)node;
     }
-    for (uint32_t i = 0; i < rank_table->count; i++)
-        tell(&joiners[rank_table->infos[i].rank], &message);
+    for (int i = 0; i < first->node_size; i++) tell(members[i], &message);
 }
 
 static void tell_nodes(const bootstrap *self) {
-    for (int first = 0; first < self->world; first += MSCC_NODES_A_PAGE) {
-        mscc_message page = {.kind = MSCC_NODES};
-        for (int i = 0; i < MSCC_NODES_A_PAGE && first + i < self->world; i++) {
-            page.nodes.of[i] = self->joiners[first + i].node;
-        }
-        tell_all(self, &page);
+    for (int rank = 0; rank < self->world;) {
+        tell_all(self,
+                 &(mscc_message){.kind = MSCC_NODES,
+                                 .nodes = mscc_node_page_pack(self->node_of, self->world, &rank)});
     }
 }
 
 static void admit_all(bootstrap *self) {
     const mscc_status status = compare_peer_infos(self);
     if (status != MSCC_OK) return cancel(self, status);
+    form_nodes(self);
     int nodes = 0;
     for (int rank = 0; rank < self->world; rank++) {
-        if (!self->joiners[rank].awaited) admit_node(self, rank, nodes++);
+        if (self->joiners[rank].node_size > 0) admit_node(self, &self->joiners[rank], nodes++);
     }
     if (nodes == 1) return end(self, NULL);
     self->joined = true;
@@ -188,8 +227,10 @@ static const char *say_members(mscc_text *text, const mscc_membership *members, 
 static mscc_status admit(bootstrap *self, const mscc_join *join) {
     const int world = (int)join->world, global_rank = join->info.global_rank;
     if (!self->joiners) {
-        self->joiners = calloc(join->world, sizeof(joiner));
+        self->joiners = calloc(join->world, sizeof(joiner) + sizeof(joiner *) + sizeof(uint16_t));
         if (!self->joiners) return mscc_fail_errno("allocate a bootstrap");
+        self->by_host = (joiner **)(self->joiners + world);
+        self->node_of = (uint16_t *)(self->by_host + world);
         self->world = world;
         self->first = global_rank;
         self->members = join->members;
@@ -235,15 +276,23 @@ static void on_ready(bootstrap *self, int rank, const mscc_readiness *said) {
     if (check_off(self, rank)) end(self, &(mscc_message){.kind = MSCC_GO, .go = *all});
 }
 
+static void on_look_up(const bootstrap *self, int rank, const mscc_ranks *wanted) {
+    mscc_message answer = {.kind = MSCC_ADDRESSES};
+    MSCC_FOR_LISTED (peer, *wanted) {
+        if (*peer >= self->world) return;
+        const mscc_peer_info *info = &self->joiners[*peer].info;
+        answer.addresses.of[peer - wanted->of] = (mscc_rank_address){info->address, info->comm};
+    }
+    tell(&self->joiners[rank], &answer);
+}
+
 void mscc_bootstrap_on_message(mscc_link *link, const mscc_message *message) {
     bootstrap *self = find(message->to);
     const int rank = (int)message->from;
     if (message->kind == MSCC_JOIN) return on_join(self, link, &message->join);
     if (!self || !self->joined || rank >= self->world || !self->joiners[rank].awaited) return;
     if (message->kind == MSCC_READY) return on_ready(self, rank, &message->ready);
-    if (message->look_up >= (uint64_t)self->world) return;
-    tell(&self->joiners[rank],
-         &(mscc_message){.kind = MSCC_PEER_INFO, .info = self->joiners[message->look_up].info});
+    on_look_up(self, rank, &message->look_up);
 }
 
 bool mscc_bootstrap_on_cancel(const mscc_message *message) {

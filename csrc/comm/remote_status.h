@@ -3,12 +3,6 @@
 
 #include "comm/comm.h"
 
-/* How to reach a rank's communicator. */
-typedef struct mscc_rank_address {
-    mscc_address service;
-    uint64_t comm;
-} mscc_rank_address;
-
 /* A peer's latest status reply, and the timing of our queries. */
 typedef struct mscc_peer_status {
     int64_t asked_at, heard_at;

@@ -25,7 +25,7 @@ typedef struct unsent {
 /* A process sends on the links that it opened, and answers on those that it accepted. Only the
  * thread closes and frees a link. */
 struct mscc_link {
-    mscc_link *next;
+    mscc_link *next, *next_broken;
     int socket; /* -1 once the loss has been reported */
     int references;
     uint64_t process; /* 0 on a link that we accepted */
@@ -53,7 +53,16 @@ static mscc_link *add_link(int socket, bool net) {
     link->stream = net ? (mscc_stream *)(link + 1) : NULL;
     link->next = mscc_service.links;
     mscc_service.links = link;
+    mscc_service.link_count++;
     return link;
+}
+
+/* The thread then reports the loss. */
+static void mark_broken(mscc_link *link) {
+    if (link->broken) return;
+    link->broken = true;
+    link->next_broken = mscc_service.broken_links;
+    mscc_service.broken_links = link;
 }
 
 static mscc_status connect_net(const mscc_address *address, int *socket) {
@@ -119,6 +128,10 @@ void mscc_link_release(mscc_link *link) {
     if (link) link->references--;
 }
 
+bool mscc_link_is_retained(const mscc_link *link) {
+    return link->references > 0;
+}
+
 bool mscc_link_is_lost(const mscc_link *link) {
     return link->socket < 0;
 }
@@ -141,7 +154,7 @@ static void check_heartbeat(mscc_link *link, int64_t now) {
     const uint32_t beats = __atomic_load_n(&recorder->beats, __ATOMIC_RELAXED);
     if (beats != link->beats) link->beat_at = now;
     link->beats = beats;
-    link->broken |= mscc_flight_recorder_is_orphaned(recorder);
+    if (mscc_flight_recorder_is_orphaned(recorder)) mark_broken(link);
 }
 
 /* A link works without it: messages then say less, and a death shows when the socket closes. */
@@ -155,7 +168,7 @@ static void attach_flight_recorder(mscc_link *link, int descriptor) {
 
 /* After a send or receive that failed. */
 static void note_break(mscc_link *link) {
-    link->broken = true;
+    mark_broken(link);
     if (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH) link->reached = false;
 }
 
@@ -178,8 +191,7 @@ void mscc_link_send(mscc_link *link, mscc_message *message, int descriptor) {
     const int copy = entry && descriptor >= 0 ? fcntl(descriptor, F_DUPFD_CLOEXEC, 0) : -1;
     if (!entry || (descriptor >= 0 && copy < 0)) {
         free(entry);
-        link->broken = true;
-        return;
+        return mark_broken(link);
     }
     *entry = (unsent){.descriptor = copy, .message = *message};
     *(link->first_unsent ? &link->last_unsent->next : &link->first_unsent) = entry;
@@ -255,14 +267,14 @@ static void receive_all(mscc_link *link) {
             link, &(mscc_message){.kind = MSCC_WELCOME, .welcome = mscc_service.address.process},
             link->stream ? -1 : mscc_service.flight_recorder_file);
     }
-    link->broken = true;
+    if (link->socket >= 0) mark_broken(link);
 }
 
 static void hang_up(mscc_link *link) {
     epoll_ctl(mscc_service.events, EPOLL_CTL_DEL, link->socket, NULL);
     close(link->socket);
     link->socket = -1;
-    link->broken = true;
+    link->broken = true; /* and not listed: there is nothing more to report */
     flush(link);
 }
 
@@ -312,54 +324,62 @@ mscc_status mscc_service_check(void) {
     return errno == 0 ? MSCC_OK : mscc_fail_errno("accept a peer's connection");
 }
 
-/* A process that has gone may have left messages on another link, or on one not yet accepted. */
-static void report_losses(void) {
-    for (mscc_link *link = mscc_service.links; link; link = link->next) {
-        if (!link->broken || link->socket < 0) continue;
-        if (link->trusted) {
-            accept_some();
-            for (mscc_link *other = mscc_service.links; other; other = other->next)
-                receive_all(other);
-        }
-        hang_up(link);
-        if (link->trusted) mscc_handlers.on_lost_link(link);
-    }
-}
-
-/* Ends the links that nobody uses, and those of strangers who stay silent. */
-static void prune(int64_t now) {
-    for (mscc_link **at = &mscc_service.links, *link; (link = *at);) {
-        if (link->socket < 0 && link->references == 0) {
-            *at = link->next;
-            mscc_shm.release(&link->recorder);
-            free(link);
-            continue;
-        }
-        link->broken |= link->trusted
-                            ? link->process != 0 && link->references == 0 && !link->first_unsent
-                            : now - link->accepted_at > MSCC_HELLO_WITHIN;
-        at = &link->next;
-    }
-}
-
 void mscc_link_attend(mscc_link *link) {
     flush(link);
     receive_all(link);
 }
 
+/* Reads all that had arrived when it was called. Epoll reports links in turn, so a flood cannot
+ * keep it from ending, nor from coming to any of them. */
+static void attend_ready_links(void) {
+    struct epoll_event events[64];
+    int count = MSCC_COUNT(events);
+    for (int left = mscc_service.link_count + MSCC_LISTENERS;
+         left > 0 && count == MSCC_COUNT(events); left -= count) {
+        count = epoll_wait(mscc_service.events, events, MSCC_COUNT(events), 0);
+        for (int i = 0; i < count; i++) {
+            if (events[i].data.ptr) mscc_link_attend(events[i].data.ptr);
+        }
+    }
+}
+
+/* A process that has gone may have left messages on another link, or on one not yet accepted, so
+ * those come first. A link that breaks meanwhile is reported next time. */
 bool mscc_links_settle(void) {
+    mscc_link *broken = mscc_service.broken_links;
+    mscc_service.broken_links = NULL;
+    if (broken) attend_ready_links();
     const bool more = accept_some();
-    report_losses();
-    return more;
+    for (mscc_link *link = broken; link; link = link->next_broken) {
+        if (link->socket < 0) continue;
+        if (link->trusted) receive_all(link);
+        hang_up(link);
+        if (link->trusted) mscc_handlers.on_lost_link(link);
+    }
+    return more || mscc_service.broken_links;
+}
+
+/* One that nobody uses, or that of a stranger who stays silent. */
+static bool is_useless(const mscc_link *link, int64_t now) {
+    return link->trusted ? link->process != 0 && link->references == 0 && !link->first_unsent
+                         : now - link->accepted_at > MSCC_HELLO_WITHIN;
 }
 
 void mscc_links_tick(int64_t now) {
-    for (mscc_link *link = mscc_service.links; link; link = link->next) {
+    const bool may_free = !mscc_service.broken_links; /* whose list may hold a closed link */
+    for (mscc_link **at = &mscc_service.links, *link; (link = *at);) {
+        if (may_free && link->socket < 0 && link->references == 0) {
+            *at = link->next;
+            mscc_service.link_count--;
+            mscc_shm.release(&link->recorder);
+            free(link);
+            continue;
+        }
         flush(link);
         check_heartbeat(link, now);
+        if (link->socket >= 0 && is_useless(link, now)) mark_broken(link);
+        at = &link->next;
     }
-    report_losses();
-    prune(now);
 }
 
 void mscc_links_on_fork(void) {

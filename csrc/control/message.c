@@ -7,7 +7,7 @@
 
 _Static_assert(offsetof(mscc_message, hello) == 16,
                "a new header needs a new MSCC_PROTOCOL_VERSION");
-_Static_assert(sizeof(mscc_peer_info) == 320, "so does new peer info, and so a new setting");
+_Static_assert(sizeof(mscc_peer_info) == 360, "so does new peer info, and so a new setting");
 
 mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text) {
     mscc_message message = {.kind = (uint16_t)kind};
@@ -87,10 +87,12 @@ bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
                    message->join.world <= MSCC_LARGEST_GROUP &&
                    (uint64_t)message->join.info.rank < message->join.world;
         case MSCC_ABSENT: return ranks_are_sound(&message->absent);
+        case MSCC_LOOK_UP: return ranks_are_sound(&message->look_up);
         case MSCC_LEAVE: return is_departure(message->presence);
         case MSCC_DEPARTURE: return is_departure(message->departure.presence);
         case MSCC_MAP: return map_request_is_sound(&message->map);
         case MSCC_RANK_TABLE: return rank_table_is_sound(&message->rank_table);
+        case MSCC_NODES: return message->nodes.count <= MSCC_NODE_RUNS_A_PAGE;
         case MSCC_READY:
         case MSCC_GO: return ENDS(message->ready.objection);
         case MSCC_ASK: return message->query.rank < MSCC_LARGEST_GROUP; /* it is echoed */

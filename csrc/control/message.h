@@ -11,11 +11,11 @@
 #include "transport/net/net.h"
 
 enum {
-    MSCC_PROTOCOL_VERSION = 12,
+    MSCC_PROTOCOL_VERSION = 13,
     MSCC_SECRET_BYTES = 16,
     MSCC_OOB_PAYLOAD_BYTES = 272,
     MSCC_LARGEST_GROUP = 1 << 15,
-    MSCC_NODES_A_PAGE = 2048,
+    MSCC_NODE_RUNS_A_PAGE = 1022,
     MSCC_ENGINES = 2,
     MSCC_FOR_A_NET_CONNECTION = 255, /* as a region: see channels/net_connection.h */
 };
@@ -60,6 +60,16 @@ typedef struct mscc_address {
     uint32_t padding;
 } mscc_address;
 
+/* How to reach a rank's communicator. */
+typedef struct mscc_rank_address {
+    mscc_address service;
+    uint64_t comm;
+} mscc_rank_address;
+
+typedef struct mscc_rank_addresses {
+    mscc_rank_address of[MSCC_MAX_RANKS];
+} mscc_rank_addresses;
+
 /* What a rank tells the others when it joins. */
 typedef struct mscc_peer_info {
     mscc_address address;
@@ -101,8 +111,15 @@ typedef struct mscc_rank_table {
     mscc_peer_info infos[MSCC_MAX_RANKS];
 } mscc_rank_table;
 
+/* Consecutive ranks on consecutive nodes, with equally many on each. */
+typedef struct mscc_node_run {
+    uint16_t first_node;
+    uint8_t nodes, ranks_each;
+} mscc_node_run;
+
 typedef struct mscc_node_page {
-    uint16_t of[MSCC_NODES_A_PAGE];
+    uint64_t count;
+    mscc_node_run runs[MSCC_NODE_RUNS_A_PAGE];
 } mscc_node_page;
 
 /* Which nets one rank, or all ranks together, can use. */
@@ -217,8 +234,8 @@ typedef struct mscc_revocation {
     X(HURRY, uint64_t, hurry)          /* the sender is blocked until it has those answers */      \
     X(BUSY, uint64_t, busy)         /* they cannot come while our kernel waits for that sender */  \
     X(NODES, mscc_node_page, nodes) /* from the root: the node of each rank, page by page */       \
-    X(LOOK_UP, uint64_t, look_up)   /* to it: a rank */                                            \
-    X(PEER_INFO, mscc_peer_info, info)               /* the answer */                              \
+    X(LOOK_UP, mscc_ranks, look_up) /* to it */                                                    \
+    X(ADDRESSES, mscc_rank_addresses, addresses)     /* the answer */                              \
     X(READY, mscc_readiness, ready)                  /* to it */                                   \
     X(GO, mscc_readiness, go)                        /* from it: all are */                        \
     X(ASK, mscc_status_query, query)                 /* also subscribes to LEAVE and COMM_ERROR */ \

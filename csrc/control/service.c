@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/log.h"
@@ -50,13 +51,14 @@ static void *serve(void *unused) {
         for (int i = 0; i < count; i++) {
             if (events[i].data.ptr) mscc_link_attend(events[i].data.ptr);
         }
-        busy = mscc_links_settle();
-        if (now >= next_tick) {
+        const bool ticks = now >= next_tick;
+        if (ticks) {
             next_tick = now + TICK;
             __atomic_fetch_add(&mscc_own_flight_recorder()->beats, 1, __ATOMIC_RELAXED);
             mscc_links_tick(now);
-            mscc_handlers.on_tick();
         }
+        busy = mscc_links_settle();
+        if (ticks) mscc_handlers.on_tick();
         if (count > 0) mscc_announce_news();
         mscc_unlock();
     }
@@ -133,10 +135,19 @@ uint64_t mscc_own_process(void) {
     return mscc_service.address.process;
 }
 
+/* Rank 0 takes a connection from every rank, and an all-to-all makes two to each. */
+static void allow_most_descriptors(void) {
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+}
+
 static mscc_status listen_net(const mscc_net_interface *found) {
     mscc_address own;
     MSCC_TRY(mscc_service_start(&own));
     if (own.endpoint.port != 0) return MSCC_OK;
+    allow_most_descriptors();
     mscc_service.net_interface = *found;
     MSCC_TRY(mscc_tcp_listen(&mscc_service.net_interface, &mscc_service.net_listener));
     /* Accept only once the HELLO has arrived, so that a burst of peers is not taken for a flood. */

@@ -8,6 +8,8 @@
 
 #define MSCC_HELLO_WITHIN (60000 * MSCC_MS)
 
+enum { MSCC_LISTENERS = 2 };
+
 typedef struct mscc_service_state {
     bool running;
     int listener, events, flight_recorder_file;
@@ -18,6 +20,8 @@ typedef struct mscc_service_state {
     _Atomic(mscc_flight_recorder *) recorder;
     mscc_address address;
     mscc_link *links;
+    mscc_link *broken_links; /* of those, the ones whose loss has yet to be reported */
+    int link_count;
 } mscc_service_state;
 
 extern mscc_service_state mscc_service;
@@ -25,7 +29,7 @@ extern mscc_service_state mscc_service;
 /* Sends and receives what a link can, after an event. */
 void mscc_link_attend(mscc_link *link);
 
-/* Accepts connections and reports losses. True if more may be waiting. */
+/* Accepts connections and reports losses. True if there may be more of either. */
 bool mscc_links_settle(void);
 
 void mscc_links_tick(int64_t now);

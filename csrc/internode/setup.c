@@ -2,11 +2,11 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "base/log.h"
 #include "base/system.h"
+#include "bootstrap/node_list.h"
 #include "comm/oob.h"
 #include "comm/watchdog.h"
 
@@ -47,11 +47,11 @@ static mscc_status allocate(mscc_comm *comm) {
 static mscc_status learn_nodes(const setup_state *self) {
     const mscc_comm *comm = self->comm;
     mscc_internode *internode = comm->internode;
-    for (int first = 0; first < comm->size; first += MSCC_NODES_A_PAGE) {
+    for (int rank = 0; rank < comm->size;) {
         mscc_message page;
         MSCC_TRY(await_root(self, MSCC_NODES, &page));
-        memcpy(internode->node_of + first, page.nodes.of,
-               (size_t)MSCC_MIN_OF(comm->size - first, MSCC_NODES_A_PAGE) * sizeof(uint16_t));
+        if (!mscc_node_page_unpack(&page.nodes, internode->node_of, comm->size, &rank))
+            return mscc_fail(MSCC_ERR_PEER, "the group's list of nodes is damaged");
     }
     MSCC_TRY(mscc_nodes_create(&internode->nodes, internode->node_of, comm->size, comm->rank));
     const mscc_nodes *nodes = &internode->nodes;
@@ -73,14 +73,14 @@ static mscc_status learn_rail_peers(const setup_state *self) {
     }
     /* A rank off the rails needs a way to tell other nodes that its rail rank has died. */
     if (count == 0) peers[count++] = mscc_rank_at(nodes, (nodes->node + 1) % nodes->count, 0);
-    for (int i = 0; i < count; i++) {
-        send_to_root(self, &(mscc_message){.kind = MSCC_LOOK_UP, .look_up = (uint64_t)peers[i]});
-    }
-    for (int i = 0; i < count; i++) {
-        mscc_message message;
-        MSCC_TRY(await_root(self, MSCC_PEER_INFO, &message));
-        internode->remote.addresses[peers[i]] =
-            (mscc_rank_address){message.info.address, message.info.comm};
+    for (int first = 0; first < count; first += MSCC_MAX_RANKS) {
+        const int end = MSCC_MIN_OF(count, first + MSCC_MAX_RANKS);
+        mscc_message message = {.kind = MSCC_LOOK_UP};
+        for (int i = first; i < end; i++) mscc_ranks_add(&message.look_up, peers[i]);
+        send_to_root(self, &message);
+        MSCC_TRY(await_root(self, MSCC_ADDRESSES, &message));
+        for (int i = first; i < end; i++)
+            internode->remote.addresses[peers[i]] = message.addresses.of[i - first];
     }
     return MSCC_OK;
 }
@@ -107,21 +107,29 @@ static mscc_status try_net(const mscc_comm *comm, const mscc_net *net, const msc
     return status;
 }
 
-/* Releases the service lock meanwhile. A net that MSCC_NET rules out counts as unusable. */
+static bool is_allowed(const mscc_comm *comm, int net) {
+    if (comm->settings.net != 0) return comm->settings.net == net + 1;
+    return mscc_nets[net] != &mscc_verbs || !mscc_nccl_disables_verbs();
+}
+
+/* Releases the service lock meanwhile. A net that is ruled out counts as unusable. */
 static mscc_readiness try_nets(const mscc_comm *comm, const mscc_nic *nics[MSCC_NETS]) {
     mscc_readiness own = {0};
     mscc_unlock();
     for (int i = MSCC_NETS - 1; i >= 0; i--) {
-        const bool is_allowed = comm->settings.net == 0 || comm->settings.net == i + 1;
-        if (is_allowed && try_net(comm, mscc_nets[i], &nics[i]) == MSCC_OK) continue;
+        const mscc_net *net = mscc_nets[i];
+        if (!is_allowed(comm, i)) {
+            own.unusable |= 1u << i;
+            continue;
+        }
+        own.has_adapter |= (uint32_t)(net->has_adapter && net->has_adapter()) << i;
+        if (try_net(comm, net, &nics[i]) == MSCC_OK) continue;
         own.unusable |= 1u << i;
-        if (!is_allowed || *own.objection) continue;
+        if (*own.objection) continue;
         snprintf(own.objection, sizeof own.objection, "rank %d cannot use %s: %.400s",
-                 mscc_own_global_rank(comm), mscc_nets[i]->name, mscc_last_error());
+                 mscc_own_global_rank(comm), net->name, mscc_last_error());
     }
     mscc_lock();
-    for (int i = 0; i < MSCC_NETS; i++)
-        own.has_adapter |= (uint32_t)(nics[i] && !mscc_nets[i]->uses_sockets) << i;
     return own;
 }
 

@@ -65,27 +65,21 @@ static void add_default(nccl_config *wanted, const char *setting, const char *va
     snprintf(wanted->defaults[count], sizeof wanted->defaults[count], "%s=%s", setting, value);
 }
 
-static void read_numbers(const ncclConfig_t *config, nccl_config *wanted) {
-    const struct {
-        const char *variable, *setting;
-        long long least, most, floor, usual;
-    } rows[] = {
-        {"NCCL_BUFFSIZE", "MSCC_PAIR_BYTES", 1, 1 << 30, 4 << 10, 4 << 20},
-        {"NCCL_IB_GID_INDEX", "MSCC_IB_GID_INDEX", -1, 255, -1, -1},
-        {"NCCL_IB_SL", "MSCC_IB_SERVICE_LEVEL", -1, 15, 0, 0},
-        {"NCCL_IB_TC", "MSCC_IB_TRAFFIC_CLASS", -1, 255, 0, config->traffic_class},
-    };
-    for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
-        const long long value =
-            number_of(rows[i].variable, rows[i].least, rows[i].most, rows[i].usual);
-        char text[24];
-        snprintf(text, sizeof text, "%lld", value < rows[i].floor ? rows[i].floor : value);
-        add_default(wanted, rows[i].setting, text);
-    }
-    const long long blocks = number_of("NCCL_MAX_CTAS", 1, INT_MAX, config->most_blocks);
+static void add_number(nccl_config *wanted, const char *setting, long long value) {
     char text[24];
-    snprintf(text, sizeof text, "%lld", blocks < MOST_BLOCKS ? blocks : MOST_BLOCKS);
-    if (blocks > 0) add_default(wanted, "MSCC_MAX_BLOCKS", text);
+    snprintf(text, sizeof text, "%lld", value);
+    add_default(wanted, setting, text);
+}
+
+/* libmscc reads the variables of the fabric itself. */
+static void read_numbers(const ncclConfig_t *config, nccl_config *wanted) {
+    const long long pair_bytes = number_of("NCCL_BUFFSIZE", 1, 1 << 30, 4 << 20);
+    const long long blocks = number_of("NCCL_MAX_CTAS", 1, INT_MAX, config->most_blocks);
+    add_number(wanted, "MSCC_PAIR_BYTES", pair_bytes < 4 << 10 ? 4 << 10 : pair_bytes);
+    if (blocks > 0)
+        add_number(wanted, "MSCC_MAX_BLOCKS", blocks < MOST_BLOCKS ? blocks : MOST_BLOCKS);
+    if (config->traffic_class > 0)
+        add_number(wanted, "MSCC_IB_TRAFFIC_CLASS", config->traffic_class);
 }
 
 static void read_switches(const ncclConfig_t *config, nccl_config *wanted) {

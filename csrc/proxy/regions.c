@@ -140,11 +140,6 @@ mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
 }
 
 mscc_nic_hints mscc_nic_hints_of(const mscc_comm *comm, const char *gpu) {
-    const mscc_settings *settings = &comm->settings;
-    return (mscc_nic_hints){gpu,
-                            (uint32_t)comm->local_rank,
-                            settings->ib_gid_index,
-                            (uint8_t)settings->ib_traffic_class,
-                            (uint8_t)settings->ib_service_level,
-                            0};
+    return (mscc_nic_hints){
+        .gpu = gpu, .local_rank = (uint32_t)comm->local_rank, .settings = &comm->settings};
 }

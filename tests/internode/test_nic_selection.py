@@ -23,6 +23,8 @@ class Node:
     def add_gpu(self, numa_node, bridges):
         address = f"0000:{0xA0 + len(self.gpus):x}:00.0"
         self.add_device(f"bus/pci/devices/{address}", numa_node, bridges)
+        self.write(f"bus/pci/devices/{address}/vendor", "0x10de")
+        self.write(f"bus/pci/devices/{address}/class", "0x030200")
         self.gpus.append(address.upper())  # as CUDA spells it
 
     def add_adapter(self, name, numa_node, bridges, gigabits=200, layer="InfiniBand"):
@@ -79,6 +81,15 @@ def test_ranks_spread_over_adapters_that_are_equally_near(node):
     assert node.choices(["0000:ff:00.0"] * 2) == ["a", "far"]  # a GPU that sysfs hides
 
 
+def test_a_gpu_has_its_own_adapter_also_as_the_only_one_of_its_group(node):
+    node.write("bus/pci/devices/0000:00:00.0/vendor", "0x10de")  # an NVSwitch
+    node.write("bus/pci/devices/0000:00:00.0/class", "0x068000")
+    for number in range(8):
+        node.add_adapter(str(number), number // 4, f"{number}a")
+        node.add_gpu(number // 4, f"{number}b")
+    assert [node.choices([gpu])[0] for gpu in node.gpus] == node.adapters
+
+
 @pytest.mark.parametrize(
     ("near", "chosen"),
     [({"layer": "Ethernet"}, "far"), ({"gigabits": 25}, "far"), ({"gigabits": 100}, "near")],
@@ -101,4 +112,24 @@ def test_roce_prefers_version_2_and_an_address_that_routes(node):
     ]
     for index, (version, _) in enumerate(table):
         node.write(f"class/infiniband/a/ports/1/gid_attrs/types/{index}", version)
-        assert node.ask("gid", "a", *(gid for _, gid in table[: index + 1])) == str(index)
+        assert node.ask("gid", "a", 4, *(gid for _, gid in table[: index + 1])) == str(index)
+
+
+@pytest.mark.parametrize(
+    ("liked", "chosen"),
+    {
+        "6": "2",
+        "10.2.0.0/15": "3",
+        " 10.1.0.0 / 16\r": "1",
+        "2001:db8::/32": "2",
+        "192.0.2.0/24": "1",
+        "10.2.0.0": "bad",
+        "10.2.0.0/33": "bad",
+        "10.2.0.0/8x": "bad",
+    }.items(),
+)
+def test_roce_follows_a_range_and_a_family(node, liked, chosen):
+    gids = ["::ffff:10.3.0.1", "::ffff:10.1.0.1", "2001:db8::1", "::ffff:10.3.0.1"]
+    for index, version in enumerate(["IB/RoCE v1", *["RoCE v2"] * 3]):
+        node.write(f"class/infiniband/a/ports/1/gid_attrs/types/{index}", version)
+    assert node.ask("gid", "a", liked, *gids) == chosen

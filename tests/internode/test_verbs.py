@@ -19,6 +19,7 @@ LIMITED = "setpriv --bounding-set -ipc_lock"  # root is otherwise exempt from th
 def with_loss(command):
     """Repeats the command until a packet has been lost, which a short run may escape."""
     return f"""
+        export MSCC_IB_TIMEOUT=18
         for port in sw0 sw1; do tc qdisc add dev $port root netem loss 1%; done
         trap 'for port in sw0 sw1; do tc qdisc del dev $port root; done' EXIT
         for _ in $(seq 20); do
@@ -44,14 +45,18 @@ SCRIPTS = {
     "collectives_with_loss": with_loss("$NODES 2 20 100000 1 2"),
     "group_memlock": f"ulimit -l 8192; MSCC_NET=verbs {LIMITED} $NODES 1 2 100 1 1",
     "group_falls_back": f"ulimit -l 8192; {LIMITED} $NODES 1 2 100 1 1",
+    "group_left_out": "NCCL_IB_HCA=mlx5 $NODES 1 2 100 1 1",
+    "group_disabled": "NCCL_IB_DISABLE=1 $NODES 1 2 100 1 1",
+    "partition": "NCCL_IB_PKEY=999 $NET_CONNS verbs traffic",
     "group_cable": """
+        export NCCL_IB_TIMEOUT=17
         trap 'ip link set sw1 up' EXIT
         $NODES 1 1000000 1000 1 1 &
         until [ "$(rdma resource show qp | grep -c 'type RC state RT')" -ge 4 ]; do
             kill -0 $!; sleep 0.1
         done
         sleep 1; ip link set sw1 down; wait $!""",
-    "cable": "$NET_CONNS verbs cut 'ip link set sw1 down'",
+    "cable": "MSCC_IB_TIMEOUT=17 $NET_CONNS verbs cut 'ip link set sw1 down'",
     "port_down": "ip link set roce1 down; MSCC_IB_HCA=rxe1 $NET_CONNS verbs traffic",
 }
 
@@ -164,3 +169,18 @@ def test_a_group_with_a_low_memlock_limit_fails_or_takes_tcp_and_says_why(outcom
 def test_a_pulled_cable_fails_a_group_and_names_the_peer(outcomes):
     said = "rank . cannot send to rank . over verbs: .* got no answer from .* check the cables"
     assert re.search(said, error_of(outcomes["group_cable"]))
+
+
+def test_an_unused_adapter_is_warned_of_unless_it_is_disabled(outcomes):
+    for name in ("group_left_out", "group_disabled"):
+        assert output_of(outcomes[name]).startswith("2 calls over tcp")
+    assert re.search("uses tcp .* because .* is left out by", outcomes["group_left_out"].stderr)
+    assert "uses tcp" not in outcomes["group_disabled"].stderr
+
+
+def test_a_partition_that_the_port_lacks_is_named(outcomes):
+    assert "MSCC_IB_PKEY_INDEX (or NCCL_IB_PKEY)" in error_of(outcomes["partition"])
+
+
+def test_a_port_that_goes_down_is_logged(outcomes):
+    assert "rxe1:1 reports: port error" in outcomes["group_cable"].stderr

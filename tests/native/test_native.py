@@ -82,6 +82,15 @@ def test_256_ranks_on_32_nodes_connect_only_to_their_partners(tmp_path):
     assert int(scratch) <= 32 << 10
 
 
+@pytest.mark.parametrize("layout", ["blocks", "turns", "shuffled"])
+def test_the_root_serves_2048_ranks_from_a_limit_of_1024_descriptors(tmp_path, layout):
+    native_build.require("address", tmp_path)
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 4096:
+        pytest.skip("needs a limit of 4,096 open files")
+    sent = int(native_build.output_of("large_group", "address", 2048, 8, layout).split()[0])
+    assert sent < (20 if layout == "shuffled" else 13) << 10
+
+
 def test_a_full_fifo_holds_its_teams_back_and_loses_nothing(passes):
     assert passes("stress_fifo") == "passed\n"
 

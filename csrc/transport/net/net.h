@@ -7,6 +7,7 @@
 #include <stdbool.h>
 
 #include "base/counters.h"
+#include "base/settings.h"
 
 enum { MSCC_MOST_SOCKETS = 8, MSCC_CONN_HANDLE_BYTES = 96 };
 
@@ -73,10 +74,9 @@ static inline bool mscc_region_signal(const mscc_region *region, uint64_t word, 
 /* What choosing an adapter depends on. */
 typedef struct mscc_nic_hints {
     const char *gpu;     /* its PCI address, such as "0000:3b:00.0", or NULL for host memory */
-    uint32_t local_rank; /* spreads a node's ranks over adapters that are equally near */
-    int64_t gid_index;   /* MSCC_IB_GID_INDEX; -1 chooses */
-    uint8_t traffic_class, service_level;
-    uint32_t port; /* if not 0, forces the nth usable port, from 1, in order of name */
+    uint32_t local_rank; /* without a GPU, spreads a node's ranks over its adapters */
+    uint32_t port;       /* if not 0, forces the nth usable port, from 1, in order of name */
+    const mscc_settings *settings;
 } mscc_nic_hints;
 
 /* MSCC_ERR_PEER from `connect` or `advance` means that the other end has closed the connection or
@@ -87,6 +87,9 @@ typedef struct mscc_net {
     /* Whether data travels on a connection's sockets, so that their events announce it. If not, a
      * connection has one socket, which the core watches for the peer's end, and is polled. */
     bool uses_sockets;
+
+    /* Whether this machine has hardware for it, usable or not. NULL if it needs none. */
+    bool (*has_adapter)(void);
 
     /* Any thread may call these three. `reg_mr` fails for GPU memory that the NIC cannot reach.
      * `dereg_mr` comes after the region's connections are closed, and accepts any region. */

@@ -41,7 +41,9 @@ static mscc_status make_memory(memory *own, uint32_t local_rank, uint64_t bytes,
                                .word_count = WORDS,
                                .on_gpu = on_gpu,
                                .dma_buf = on_gpu ? file : -1}};
-    OK(net->choose_nic((mscc_nic_hints){.gpu = NULL, .local_rank = local_rank, .gid_index = -1},
+    mscc_settings settings;
+    OK(mscc_settings_read(NULL, &settings));
+    OK(net->choose_nic((mscc_nic_hints){.local_rank = local_rank, .settings = &settings},
                        &own->region.nic));
     const mscc_status status = net->reg_mr(&own->region);
     close(file);

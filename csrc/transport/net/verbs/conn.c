@@ -29,6 +29,7 @@ typedef struct mailbox {
 typedef struct conn_end {
     struct ibv_comp_channel *events;
     struct ibv_cq *completions;
+    mscc_ib_fault fault; /* of that queue */
     mailbox *mailbox;
     struct ibv_mr *mailbox_keys;
     mscc_queue_pair pair, flusher; /* the second only where puts arrive in GPU memory */
@@ -221,6 +222,13 @@ static mscc_status advance_receiver(mscc_net_conn *conn, bool *moved) {
 static mscc_status advance(mscc_net_conn *conn, bool *moved) {
     const conn_end *end = conn->own;
     if (!end->connected) return MSCC_OK;
+    const char *fault = end->fault ?: mscc_ib_port_of(conn->region)->events->fault;
+    if (fault) {
+        return mscc_fail(
+            MSCC_ERR_SYSTEM,
+            "%s has failed (%s); look in the kernel's log (dmesg), or set MSCC_NET=tcp",
+            adapter_of(conn), fault);
+    }
     return conn->sends ? advance_sender(conn, moved) : advance_receiver(conn, moved);
 }
 
@@ -232,7 +240,7 @@ static mscc_status make_completions(mscc_net_conn *conn) {
         return mscc_ibv_fail(errno, "make a completion channel", adapter_of(conn));
     }
     const int entries = (int)end->depth + !conn->sends; /* one for a flush */
-    end->completions = mscc_ibv.create_cq(context, entries, NULL, end->events, 0);
+    end->completions = mscc_ibv.create_cq(context, entries, (void *)&end->fault, end->events, 0);
     if (!end->completions) return mscc_ibv_fail(errno, "make a completion queue", adapter_of(conn));
     return MSCC_OK;
 }
@@ -367,6 +375,7 @@ static mscc_status reg_mr(mscc_region *region) {
 const mscc_net mscc_verbs = {
     .name = "verbs",
     .uses_sockets = false,
+    .has_adapter = mscc_has_verbs_device,
     .choose_nic = mscc_verbs_choose_nic,
     .reg_mr = reg_mr,
     .dereg_mr = dereg_mr,

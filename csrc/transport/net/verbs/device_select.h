@@ -16,9 +16,16 @@ typedef struct mscc_candidate {
 /* `sysfs` is "/sys" outside tests. */
 mscc_candidate mscc_candidate_at(const char *sysfs, const char *device, int port);
 
-/* The position of the best of at least one candidate. */
+/* Of any kind, such as EFA, and in any state. */
+bool mscc_has_verbs_device(void);
+
+/* The position of the best of at least one candidate. `turn` chooses among equally good ones. */
 size_t mscc_choose_port(const mscc_candidate *candidates, size_t count, const mscc_pci_path *gpu,
-                        uint32_t local_rank);
+                        uint32_t turn);
+
+/* The turn of the GPU at that PCI address, which may be NULL: its position among the machine's. It
+ * is then the same in every group, whichever GPUs the process may see. */
+uint32_t mscc_turn_of(const char *sysfs, const char *gpu, uint32_t otherwise);
 
 /* In rising order of preference on Ethernet. Both ends of a connection need the same protocol. */
 typedef enum mscc_gid_kind {
@@ -34,3 +41,16 @@ typedef enum mscc_gid_kind {
 /* The kind of `gid`, which fills entry `index` of an Ethernet port. */
 mscc_gid_kind mscc_roce_kind(const char *sysfs, const char *device, int port, int index,
                              const uint8_t gid[16]);
+
+typedef struct mscc_gid_preference {
+    bool ipv6;
+    uint8_t prefix[16]; /* of a range, as a GID */
+    int prefix_bits;    /* 0 without one */
+} mscc_gid_preference;
+
+/* Sets the prefix from text such as "10.1.0.0/16" or "2001:db8::/32". */
+bool mscc_parse_gid_range(const char *text, mscc_gid_preference *preference);
+
+/* Higher for the better GID of a RoCE port, and above 0. */
+int mscc_roce_merit(mscc_gid_kind kind, const uint8_t gid[16],
+                    const mscc_gid_preference *preference);

@@ -10,6 +10,7 @@
 
 /* Each function with the version of its symbol: most have an older one, with other structs. */
 #define MSCC_IBV_FUNCTIONS(X)      \
+    X(ack_async_event, "1.1")      \
     X(ack_cq_events, "1.1")        \
     X(alloc_pd, "1.1")             \
     X(create_comp_channel, "1.0")  \
@@ -20,8 +21,10 @@
     X(destroy_comp_channel, "1.0") \
     X(destroy_cq, "1.1")           \
     X(destroy_qp, "1.1")           \
+    X(event_type_str, "1.1")       \
     X(fork_init, "1.1")            \
     X(free_device_list, "1.1")     \
+    X(get_async_event, "1.1")      \
     X(get_cq_event, "1.1")         \
     X(get_device_list, "1.1")      \
     X(modify_qp, "1.1")            \

@@ -26,6 +26,8 @@ typedef struct survey {
     mscc_candidate candidates[MOST_PORTS];
     size_t count;
     mscc_text *excuses;
+    int64_t gid_index; /* or -1 */
+    mscc_gid_preference preference;
 } survey;
 
 /* A child must neither use its parent's devices nor keep their queue pairs answering. The lock is
@@ -60,38 +62,40 @@ static int query_port(const mscc_ib_port *port, struct ibv_port_attr *state) {
     return mscc_ibv.query_port(port->context, port->number, (void *)state);
 }
 
+static bool has_gid(const mscc_ib_port *port, int index, union ibv_gid *gid) {
+    return mscc_ibv.query_gid(port->context, port->number, index, gid) == 0 &&
+           gid->global.interface_id != 0;
+}
+
 mscc_status mscc_ib_port_query(const mscc_ib_port *port, struct ibv_port_attr *state,
                                union ibv_gid *gid) {
     const int code = query_port(port, state);
     if (code != 0) return mscc_ibv_fail(code, "query the port", port->nic.name);
-    if (state->state == IBV_PORT_ACTIVE &&
-        mscc_ibv.query_gid(port->context, port->number, port->gid_index, gid) == 0 &&
-        gid->global.interface_id != 0) {
-        return MSCC_OK;
-    }
+    if (state->state == IBV_PORT_ACTIVE && has_gid(port, port->gid_index, gid)) return MSCC_OK;
     return mscc_fail(MSCC_ERR_SYSTEM,
                      "%s has gone down or lost its address; check its cable and the fabric "
                      "(ibv_devinfo), or set MSCC_NET=tcp",
                      port->nic.name);
 }
 
-static void choose_gid(mscc_ib_port *port, const struct ibv_port_attr *state, int64_t wanted) {
-    const int end = (int)MSCC_MIN_OF(state->gid_tbl_len, wanted < 0 ? MOST_GIDS : wanted + 1);
-    for (int index = (int)MSCC_MAX_OF(wanted, 0); index < end; index++) {
-        union ibv_gid gid;
-        if (mscc_ibv.query_gid(port->context, port->number, index, &gid) != 0) continue;
-        if (gid.global.interface_id == 0) continue;
-        const bool ethernet = state->link_layer == IBV_LINK_LAYER_ETHERNET;
+/* Clusters set an index for their RoCE nodes that their InfiniBand nodes do not have. */
+static void choose_gid(const survey *found, mscc_ib_port *port, const struct ibv_port_attr *state) {
+    const bool ethernet = state->link_layer == IBV_LINK_LAYER_ETHERNET;
+    const int wanted = (int)found->gid_index, count = MSCC_MIN_OF(state->gid_tbl_len, MOST_GIDS);
+    union ibv_gid gid;
+    const bool is_forced = wanted >= 0 && (ethernet || has_gid(port, wanted, &gid));
+    for (int index = 0, best = 0; index < count; index++) {
+        if ((is_forced && index != wanted) || !has_gid(port, index, &gid)) continue;
         const char *device = port->context->device->name;
         const mscc_gid_kind kind = ethernet
                                        ? mscc_roce_kind(sysfs, device, port->number, index, gid.raw)
                                        : MSCC_GID_INFINIBAND;
-        const bool ideal = ethernet ? kind == MSCC_GID_IPV4 : mscc_routed_lid(gid.raw) != 0;
-        if (ideal || kind > port->gid_kind) {
-            port->gid_index = (uint8_t)index;
-            port->gid_kind = kind;
-        }
-        if (ideal) return;
+        const int merit = ethernet ? mscc_roce_merit(kind, gid.raw, &found->preference)
+                                   : 1 + (mscc_routed_lid(gid.raw) != 0);
+        if (merit <= best) continue;
+        best = merit;
+        port->gid_index = (uint8_t)index;
+        port->gid_kind = kind;
     }
 }
 
@@ -99,7 +103,7 @@ static void excuse(survey *found, const char *name, const char *reason) {
     mscc_say(found->excuses, "%s%s %s", found->excuses->length ? ", " : "", name, reason);
 }
 
-static void survey_port(survey *found, mscc_ib_port port, int64_t gid_index) {
+static void survey_port(survey *found, mscc_ib_port port) {
     const char *device = port.context->device->name;
     const char *name = mscc_say(&(mscc_text){port.nic.name, sizeof port.nic.name, 0}, "%s:%d",
                                 device, port.number);
@@ -113,9 +117,11 @@ static void survey_port(survey *found, mscc_ib_port port, int64_t gid_index) {
         excuse(found, name, waits ? "waits for a subnet manager" : "is down");
         return;
     }
-    choose_gid(&port, &state, gid_index);
+    choose_gid(found, &port, &state);
     if (port.gid_kind == MSCC_GID_NONE) {
-        excuse(found, name, gid_index < 0 ? "has no address" : "has no GID at MSCC_IB_GID_INDEX");
+        excuse(found, name,
+               found->gid_index < 0 ? "has no address"
+                                    : "has no GID at MSCC_IB_GID_INDEX (or NCCL_IB_GID_INDEX)");
     } else if (found->count < MOST_PORTS) {
         found->candidates[found->count] = mscc_candidate_at(sysfs, device, port.number);
         port.nic.numa_node = found->candidates[found->count].pci.numa_node;
@@ -123,7 +129,7 @@ static void survey_port(survey *found, mscc_ib_port port, int64_t gid_index) {
     }
 }
 
-static void survey_device(survey *found, struct ibv_device *device, int64_t gid_index) {
+static void survey_device(survey *found, struct ibv_device *device) {
     if (device->transport_type != IBV_TRANSPORT_IB) {
         excuse(found, device->name, "is neither InfiniBand nor RoCE");
         return;
@@ -141,7 +147,7 @@ static void survey_device(survey *found, struct ibv_device *device, int64_t gid_
         .deepest_queue = (uint32_t)MSCC_MIN_OF(limits.max_qp_wr, limits.max_cqe - 1)};
     for (int number = 1; number <= limits.phys_port_cnt; number++) {
         port.number = (uint8_t)number;
-        survey_port(found, port, gid_index);
+        survey_port(found, port);
     }
 }
 
@@ -150,14 +156,14 @@ static int by_name(const void *one, const void *other) {
                       (*(struct ibv_device *const *)other)->name);
 }
 
-static mscc_status survey_node(survey *found, int64_t gid_index) {
+static mscc_status survey_node(survey *found) {
     MSCC_TRY(mscc_ibv_load());
     int count = 0;
     struct ibv_device **devices = mscc_ibv.get_device_list(&count);
     if (devices) {
         /* So that equal local ranks of like nodes take the same rail. */
         qsort((void *)devices, (size_t)count, sizeof(struct ibv_device *), by_name);
-        for (int i = 0; i < count; i++) survey_device(found, devices[i], gid_index);
+        for (int i = 0; i < count; i++) survey_device(found, devices[i]);
         mscc_ibv.free_device_list(devices);
     }
     if (found->count > 0) return MSCC_OK;
@@ -173,19 +179,44 @@ static mscc_status keep(const mscc_ib_port *port, const mscc_nic **nic) {
     mscc_ib_port *kept = chosen;
     while (kept && !(kept->context == port->context && kept->number == port->number &&
                      kept->gid_index == port->gid_index && kept->gid_kind == port->gid_kind &&
-                     kept->traffic_class == port->traffic_class &&
-                     kept->service_level == port->service_level)) {
+                     memcmp(&kept->options, &port->options, sizeof port->options) == 0)) {
         kept = kept->next;
     }
     if (!kept) {
+        const mscc_ib_port *sibling = chosen;
+        while (sibling && sibling->context != port->context) sibling = sibling->next;
+        mscc_ib_events *events = sibling ? sibling->events : NULL;
+        if (!events) MSCC_TRY(mscc_ib_events_watch(port->context, &events));
         if (!(kept = malloc(sizeof *kept))) return mscc_fail_errno("describe an adapter");
         *kept = *port;
+        kept->events = events;
         kept->next = chosen;
         chosen = kept;
         mscc_log(MSCC_LOG_DEBUG, "verbs uses GID %d of %s", kept->gid_index, kept->nic.name);
     }
     *nic = &kept->nic;
     return MSCC_OK;
+}
+
+static mscc_gid_preference preference_of(const mscc_settings *settings) {
+    static atomic_bool warned;
+    mscc_gid_preference preference = {.ipv6 = settings->ib_address_family != 0};
+    const char *range = mscc_setting_text("MSCC_IB_ADDRESS_RANGE");
+    if (*range && !mscc_parse_gid_range(range, &preference) && !atomic_exchange(&warned, true)) {
+        mscc_log(MSCC_LOG_WARNING,
+                 "MSCC_IB_ADDRESS_RANGE (or NCCL_IB_ADDR_RANGE) is \"%.64s\", and is ignored; it "
+                 "accepts a range, such as 10.1.0.0/16",
+                 range);
+    }
+    return preference;
+}
+
+static mscc_ib_options options_of(const mscc_settings *settings) {
+    return (mscc_ib_options){.traffic_class = (uint8_t)settings->ib_traffic_class,
+                             .service_level = (uint8_t)settings->ib_service_level,
+                             .timeout = (uint8_t)settings->ib_timeout,
+                             .retries = (uint8_t)settings->ib_retries,
+                             .pkey_index = (uint16_t)settings->ib_pkey_index};
 }
 
 /* Surveys anew each time, so that a group made after a fault avoids a port that has gone down. */
@@ -195,20 +226,22 @@ mscc_status mscc_verbs_choose_nic(mscc_nic_hints hints, const mscc_nic **nic) {
     survey *found = calloc(1, sizeof *found);
     if (!found) return mscc_fail_errno("list the adapters");
     found->excuses = MSCC_TEXT(MSCC_MESSAGE_BYTES / 2);
+    found->gid_index = hints.settings->ib_gid_index;
+    found->preference = preference_of(hints.settings);
+    const uint32_t turn = mscc_turn_of(sysfs, hints.gpu, hints.local_rank);
     const mscc_pci_path gpu = mscc_pci_path_of_gpu(sysfs, hints.gpu);
     pthread_mutex_lock(&lock);
-    mscc_status status = survey_node(found, hints.gid_index);
+    mscc_status status = survey_node(found);
     if (status == MSCC_OK && hints.port > found->count) {
         status =
             mscc_fail(MSCC_ERR_UNSUPPORTED, "there is no IB%u: the last usable port is IB%zu, %s",
                       hints.port - 1, found->count - 1, found->ports[found->count - 1].nic.name);
     }
     if (status == MSCC_OK) {
-        const size_t best = hints.port != 0 ? hints.port - 1
-                                            : mscc_choose_port(found->candidates, found->count,
-                                                               &gpu, hints.local_rank);
-        found->ports[best].traffic_class = hints.traffic_class;
-        found->ports[best].service_level = hints.service_level;
+        const size_t best = hints.port != 0
+                                ? hints.port - 1
+                                : mscc_choose_port(found->candidates, found->count, &gpu, turn);
+        found->ports[best].options = options_of(hints.settings);
         status = keep(&found->ports[best], nic);
     }
     pthread_mutex_unlock(&lock);

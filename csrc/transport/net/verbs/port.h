@@ -2,14 +2,23 @@
 #pragma once
 
 #include "transport/net/net.h"
+#include "transport/net/verbs/async_events.h"
 #include "transport/net/verbs/device_select.h"
 #include "transport/net/verbs/library.h"
 
 #ifdef MSCC_WITH_VERBS
+/* What the settings ask of a port's queue pairs. */
+typedef struct mscc_ib_options {
+    uint8_t traffic_class, service_level, timeout, retries;
+    uint16_t pkey_index;
+} mscc_ib_options;
+
 typedef struct mscc_ib_port {
     mscc_nic nic; /* first, so that each converts to the other */
     struct ibv_context *context;
-    uint8_t number, gid_index, traffic_class, service_level;
+    mscc_ib_events *events; /* of its device */
+    uint8_t number, gid_index;
+    mscc_ib_options options;
     mscc_gid_kind gid_kind;
     uint32_t deepest_queue;
     struct mscc_ib_port *next;

@@ -12,10 +12,6 @@ enum {
     LARGEST_24_BITS = 0xffffff,
     FIRST_MULTICAST_LID = 0xc000,
     INLINE_BYTES = 64,
-    /* 4.096 us << 18 is about a second, which outlasts congestion. Soft-RoCE takes 7 retries to
-     * mean no limit, and a lost peer would never be noticed. */
-    ACK_TIMEOUT = 18,
-    RETRIES = 6,
     /* A receiver with no receive posted is only slow, and the core times it out. 8 is 0.16 ms. */
     NOT_READY_PAUSE = 8,
     NOT_READY_FOR_EVER = 7,
@@ -77,11 +73,18 @@ mscc_status mscc_queue_pair_open(mscc_queue_pair *pair, const mscc_region *regio
         if (pair->queues) break;
         if (wanted == 0) return mscc_ibv_fail(errno, "make a queue pair", port->nic.name);
     }
-    struct ibv_qp_attr first = {
-        .qp_state = IBV_QPS_INIT, .port_num = port->number, .qp_access_flags = granted[role]};
+    struct ibv_qp_attr first = {.qp_state = IBV_QPS_INIT,
+                                .port_num = port->number,
+                                .pkey_index = port->options.pkey_index,
+                                .qp_access_flags = granted[role]};
     const int code = mscc_ibv.modify_qp(
         pair->queues, &first, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
-    if (code != 0) return mscc_ibv_fail(code, "prepare a queue pair", port->nic.name);
+    if (code != 0) {
+        const char *action = port->options.pkey_index == 0
+                                 ? "prepare a queue pair"
+                                 : "join the partition of MSCC_IB_PKEY_INDEX (or NCCL_IB_PKEY)";
+        return mscc_ibv_fail(code, action, port->nic.name);
+    }
     return fill_handle(pair, region, role);
 }
 
@@ -117,12 +120,12 @@ static struct ibv_ah_attr path_to(const mscc_verbs_handle *theirs, const mscc_ve
         own->gid_kind == MSCC_GID_INFINIBAND &&
         (memcmp(own->gid, theirs->gid, 4) != 0 || memcmp(own->gid + 6, theirs->gid + 6, 2) != 0);
     struct ibv_ah_attr path = {
-        .port_num = port->number, .dlid = theirs->lid, .sl = port->service_level};
+        .port_num = port->number, .dlid = theirs->lid, .sl = port->options.service_level};
     if (routed && mscc_routed_lid(theirs->gid)) path.dlid = mscc_routed_lid(theirs->gid);
     if (routed || own->needs_gid || theirs->needs_gid) {
         path.is_global = 1;
         path.grh.sgid_index = port->gid_index;
-        path.grh.traffic_class = port->traffic_class;
+        path.grh.traffic_class = port->options.traffic_class;
         path.grh.hop_limit = UINT8_MAX;
         memcpy(path.grh.dgid.raw, theirs->gid, sizeof theirs->gid);
     }
@@ -175,9 +178,9 @@ mscc_status mscc_queue_pair_connect(mscc_queue_pair *pair, const mscc_ib_port *p
     struct ibv_qp_attr last = {.qp_state = IBV_QPS_RTS,
                                .sq_psn = pair->handle.first_packet,
                                .max_rd_atomic = 1,
-                               .retry_cnt = RETRIES,
+                               .retry_cnt = port->options.retries,
                                .rnr_retry = NOT_READY_FOR_EVER,
-                               .timeout = ACK_TIMEOUT};
+                               .timeout = port->options.timeout};
     const int code = mscc_ibv.modify_qp(pair->queues, &last,
                                         IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC |
                                             IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT);

@@ -1,6 +1,7 @@
 /* The verbs net of a build without rdma-core's header. It has no adapter, and so gets no
  * region and no connection. */
 #include "transport/net/net.h"
+#include "transport/net/verbs/device_select.h"
 #include "transport/net/verbs/library.h"
 
 #ifndef MSCC_WITH_VERBS
@@ -21,6 +22,7 @@ static void close_conn(mscc_net_conn *conn) {
 
 const mscc_net mscc_verbs = {
     .name = "verbs",
+    .has_adapter = mscc_has_verbs_device,
     .choose_nic = choose_nic,
     .dereg_mr = dereg_mr,
     .close = close_conn,
