@@ -60,8 +60,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (!mscc_host_run(&call, 0)) {
         CHECK(control.status_block.fault.kind != MSCC_FAULT_NONE &&
               control.status_block.fault.peer < WORLD);
-        mscc_describe_fault(&(mscc_comm){.size = WORLD, .members = (mscc_member[WORLD]){0}},
-                            &control.status_block.fault, MSCC_HOST);
+        mscc_describe_fault(
+            &(mscc_comm){.size = WORLD, .description = "", .members = (mscc_member[WORLD]){0}},
+            &control.status_block.fault, MSCC_HOST);
     }
     for (int rank = 0; rank < WORLD; rank++) {
         free(context.scratch[rank]);

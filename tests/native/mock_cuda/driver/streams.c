@@ -138,9 +138,16 @@ typedef struct copy {
     unsigned char value;
 } copy;
 
+/* A running kernel may poll a word or two that a copy sets, and sees each whole. */
 static void run_copy(void *argument) {
     const copy *self = argument;
-    if (self->from) memmove(self->to, self->from, self->bytes);
+    const bool is_words = self->bytes <= 16 && ((uintptr_t)self->to | self->bytes) % 8 == 0;
+    for (size_t at = 0; self->from && is_words && at < self->bytes; at += 8) {
+        uint64_t word;
+        memcpy(&word, self->from + at, sizeof word);
+        __atomic_store_n((uint64_t *)(self->to + at), word, __ATOMIC_RELEASE);
+    }
+    if (self->from && !is_words) memmove(self->to, self->from, self->bytes);
     for (size_t row = 0; row < self->rows; row++)
         memset(self->to + row * self->pitch, self->value, self->bytes);
 }
