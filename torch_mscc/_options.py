@@ -9,7 +9,6 @@ from typing import Any
 from torch.distributed import constants
 
 _NETS = {"socket": "tcp", "ib": "verbs"}
-_NCCL_NAMES = {"traffic_class": "NCCL_IB_TC"}
 _MOST_BLOCKS = 128
 # These are honoured elsewhere, or torch fills them in.
 _NOT_REPORTED = {"backend", "config", "enable_reconfigure", "global_ranks_in_group", "group_desc"}
@@ -51,12 +50,8 @@ def _defaults_of(config: Any) -> Iterator[str]:
     for field, value in _changed_fields(config):
         if (setting := _setting_for(field, value)) is None:
             say_once(f"the option config.{field} = {value!r} cannot be honoured, and is ignored")
-        elif names := [
-            name
-            for name in (setting[0], _NCCL_NAMES.get(field))
-            if os.getenv(name or "", "").strip()
-        ]:
-            say_once(f"the option config.{field} gives way to {names[0]}")
+        elif os.environ.get(setting[0], "").strip():
+            say_once(f"the option config.{field} gives way to {setting[0]}")
         else:
             yield "{}={}".format(*setting)
 

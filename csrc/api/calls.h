@@ -20,3 +20,7 @@ mscc_status mscc_merge_roots(mscc_comm *comm, const mscc_grouped_call *calls, si
 /* Of the engine for `device`, which may be MSCC_CPU. For a GPU this first does mscc_comm_prepare.
  */
 mscc_status mscc_context_of(mscc_comm *comm, int device, const mscc_select_context **context);
+
+static inline int mscc_device_of(const mscc_call_options *options) {
+    return options->engine == MSCC_CUDA ? (int)options->device : MSCC_CPU;
+}

@@ -56,7 +56,7 @@ static void on_message(mscc_link *link, const mscc_message *message, int descrip
         case MSCC_REVOKED:
         case MSCC_BUSY: mscc_exports_on_message(link, comm, message); break;
         default:
-            if (message->kind == MSCC_CANCEL && mscc_bootstrap_on_cancel(message)) break;
+            if (message->kind == MSCC_CANCEL && mscc_bootstrap_on_cancel(link, message)) break;
             if (comm && (int)message->from < comm->size)
                 on_comm_message(comm, message, &descriptor);
     }

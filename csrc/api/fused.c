@@ -165,8 +165,7 @@ static mscc_status check_kernel(mscc_comm *comm, const mscc_call_options *option
     if (kernel->row_count == 0) kernel->row_count = MSCC_VECTOR / size;
     if (options->check_only) return MSCC_OK;
     const mscc_select_context *context = NULL;
-    MSCC_TRY(mscc_context_of(comm, options->engine == MSCC_CUDA ? (int)options->device : MSCC_CPU,
-                             &context));
+    MSCC_TRY(mscc_context_of(comm, mscc_device_of(options), &context));
     if (kernel->row_count <= context->layout.staging_slot / size) return MSCC_OK;
     return mscc_fail(MSCC_ERR_ARGUMENT, "%s: a row has %zu elements, but a tile holds at most %u",
                      kernel->name, kernel->row_count, context->layout.staging_slot / size);

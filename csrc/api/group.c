@@ -124,8 +124,7 @@ static mscc_status run(mscc_comm *comm, mscc_grouped_call *calls, size_t count,
     if (options->check_only) return MSCC_OK;
     const mscc_select_context *context = NULL;
     if (!comm->internode && !comm->selector.function)
-        MSCC_TRY(mscc_context_of(
-            comm, options->engine == MSCC_CUDA ? (int)options->device : MSCC_CPU, &context));
+        MSCC_TRY(mscc_context_of(comm, mscc_device_of(options), &context));
     return launch_all(comm, context, calls, count, options);
 }
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "base/pci.h"
 
 #define BLANKS " \t\r\n"
@@ -33,18 +34,21 @@ static void read_line(char *line) {
     if (!made) return;
     char *value = memcpy(made + 1, line, strlen(line) + 1);
     made->name = bare(strsep(&value, "="));
+    if (strncmp(made->name, "export ", strlen("export ")) == 0)
+        made->name = bare(made->name + strlen("export "));
     made->value = bare(value);
     *end_of_assignments = made;
     end_of_assignments = &made->next;
 }
 
-static void read_file(const char *path) {
+static bool read_file(const char *path) {
     FILE *file = fopen(path, "re");
-    if (!file) return;
+    if (!file) return false;
     char *line = NULL;
     for (size_t capacity = 0; getline(&line, &capacity, file) >= 0;) read_line(line);
     free(line);
     fclose(file);
+    return true;
 }
 
 static bool is_given(const char *text) {
@@ -53,8 +57,11 @@ static bool is_given(const char *text) {
 
 static void read_files(void) {
     const char *named = getenv("NCCL_CONF_FILE"), *home = getenv("HOME");
-    if (is_given(named) || home)
-        read_file(is_given(named) ? named : MSCC_PATH("%s/.nccl.conf", home));
+    if (!is_given(named)) {
+        if (home) read_file(MSCC_PATH("%s/.nccl.conf", home));
+    } else if (!read_file(named)) {
+        mscc_log(MSCC_LOG_WARNING, "NCCL_CONF_FILE is %s, which cannot be read", named);
+    }
     read_file("/etc/nccl.conf");
 }
 

@@ -102,6 +102,12 @@ static const char *value_for(const row *setting, const char *entry) {
     return matches && setting->syntax != AS_TEXT ? entry + length + 1 : NULL;
 }
 
+static const char *default_for(const row *setting, const char *const *defaults) {
+    const char *text = NULL;
+    for (; !text && defaults && *defaults; defaults++) text = value_for(setting, *defaults);
+    return text;
+}
+
 static const char *nccl_text_of(const row *setting) {
     return setting->fallback ? mscc_nccl_variable(setting->fallback) : NULL;
 }
@@ -109,7 +115,7 @@ static const char *nccl_text_of(const row *setting) {
 static const char *text_of(const row *setting, const char *const *defaults) {
     const char *text = given(setting->public.name);
     if (!text && setting->syntax == AS_TEXT) text = nccl_text_of(setting);
-    for (; !text && defaults && *defaults; defaults++) text = value_for(setting, *defaults);
+    if (!text) text = default_for(setting, defaults);
     return text ? text : setting->public.default_value;
 }
 
@@ -155,23 +161,27 @@ int64_t mscc_launched_ranks(void) {
 }
 
 /* NCCL goes on with its default after a bad value, and clusters may depend on that. A negative
- * number asks for the default. */
-static bool read_nccl_value(const row *setting, int64_t *value) {
+ * number asks for the default. As there, a variable wins over a group's option. */
+static bool read_nccl_value(const row *setting, const char *const *defaults, int64_t *value) {
     static atomic_bool warned[MSCC_COUNT(rows)];
     const char *text = given(setting->public.name) ? NULL : nccl_text_of(setting);
     if (!text) return false;
     const bool understood = setting->syntax == AS_INTEGER ? mscc_parse_nccl_number(text, value)
                                                           : parse(setting, text, value);
-    if (understood && *value <= setting->most) return *value >= 0;
-    if (!atomic_exchange(&warned[setting - rows], true)) {
+    const bool is_good = understood && *value <= setting->most;
+    if (is_good && (*value < 0 || !default_for(setting, defaults))) return *value >= 0;
+    if (atomic_exchange(&warned[setting - rows], true)) return is_good;
+    if (is_good) {
+        mscc_log(MSCC_LOG_WARNING, "a group's option gives way to %s", setting->fallback);
+    } else {
         mscc_log(MSCC_LOG_WARNING, "%s is \"%.64s\", and is ignored; it accepts %s",
                  setting->fallback, text, setting->public.accepts);
     }
-    return false;
+    return is_good;
 }
 
 static mscc_status read_one(const row *setting, const char *const *defaults, int64_t *value) {
-    if (read_nccl_value(setting, value)) return MSCC_OK;
+    if (read_nccl_value(setting, defaults, value)) return MSCC_OK;
     const char *name = setting->public.name, *text = text_of(setting, defaults);
     const bool understood = parse(setting, text, value);
     if (understood && *value >= setting->least && *value <= setting->most) return MSCC_OK;

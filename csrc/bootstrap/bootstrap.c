@@ -142,6 +142,7 @@ static mscc_status join(attempt *self, mscc_link *root, uint64_t bootstrap_id) {
     if (status == MSCC_OK || self->may_be_stale) return status;
     mscc_watchdog_fail(comm, status);
     mscc_message message = mscc_message_of_comm_error(comm, MSCC_CANCEL);
+    message.from = (uint32_t)comm->rank;
     message.to = bootstrap_id;
     mscc_link_send(root, &message, -1);
     return comm->status;
@@ -224,7 +225,7 @@ static mscc_status open_and_join(attempt *self, const root_address *own, const m
     mscc_watchdog_fail(self->comm, status);
     mscc_message cancel = mscc_message_of_comm_error(self->comm, MSCC_CANCEL);
     cancel.to = own->bootstrap_id;
-    mscc_bootstrap_on_cancel(&cancel);
+    mscc_bootstrap_on_cancel(NULL, &cancel);
     mscc_unlock();
     return status;
 }
@@ -262,7 +263,7 @@ static mscc_status derive_root(const mscc_comm_options *options, root_address *r
     if (parent) {
         mscc_lock();
         *root = (root_address){MAGIC, MSCC_PROTOCOL_VERSION, parent->hash,
-                               *mscc_address_of(parent, options->parent_ranks[0])};
+                               *mscc_service_address_of(parent, options->parent_ranks[0])};
         mscc_unlock();
     } else {
         memcpy(root, options->root, sizeof *root);

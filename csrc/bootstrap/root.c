@@ -295,9 +295,15 @@ void mscc_bootstrap_on_message(mscc_link *link, const mscc_message *message) {
     on_look_up(self, rank, &message->look_up);
 }
 
-bool mscc_bootstrap_on_cancel(const mscc_message *message) {
+/* Attempts to shrink a group share a bootstrap id, so this may be meant for an earlier one. */
+static bool is_from_joiner(const bootstrap *self, const mscc_link *link, uint32_t rank) {
+    return (int)rank < self->world && self->joiners[rank].link == link;
+}
+
+bool mscc_bootstrap_on_cancel(const mscc_link *link, const mscc_message *message) {
     bootstrap *self = find(message->to);
-    if (self) end(self, &(mscc_message){.kind = MSCC_CANCEL, .cancel = message->cancel});
+    if (self && (!link || is_from_joiner(self, link, message->from)))
+        end(self, &(mscc_message){.kind = MSCC_CANCEL, .cancel = message->cancel});
     return self != NULL;
 }
 

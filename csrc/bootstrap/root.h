@@ -10,8 +10,8 @@ mscc_status mscc_bootstrap_open(uint64_t id);
 
 /* A JOIN, a LOOK_UP or a READY. */
 void mscc_bootstrap_on_message(mscc_link *link, const mscc_message *message);
-/* False if this process is not the root of that bootstrap. */
-bool mscc_bootstrap_on_cancel(const mscc_message *message);
+/* False if this process is not the root of that bootstrap. The root itself gives no link. */
+bool mscc_bootstrap_on_cancel(const mscc_link *link, const mscc_message *message);
 void mscc_bootstrap_on_lost_link(const mscc_link *link);
 void mscc_bootstrap_tick(void);
 void mscc_bootstrap_on_fork(void);

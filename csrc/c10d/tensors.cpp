@@ -6,6 +6,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
+#include <numeric>
+
 #include "allocator.hpp"
 
 namespace mscc {
@@ -82,14 +84,17 @@ bool shareBytes(const at::Tensor &one, const at::Tensor &other) {
     if (!overlap(one, other)) return false;
     const uintptr_t start = std::min(startOf(one), startOf(other));
     const uintptr_t end = std::max(startOf(one) + spanOf(one), startOf(other) + spanOf(other));
-    const at::Tensor marks = at::zeros({static_cast<int64_t>(end - start)},
+    const int64_t unit = std::gcd(std::gcd(one.element_size(), other.element_size()),
+                                  static_cast<int64_t>(startOf(one) - startOf(other)));
+    const at::Tensor marks = at::zeros({static_cast<int64_t>(end - start) / unit},
                                        at::TensorOptions(at::kBool).device(at::kCPU));
     const auto marksOf = [&](const at::Tensor &tensor) {
         std::vector<int64_t> sizes = tensor.sizes().vec(), strides = tensor.strides().vec();
-        for (int64_t &stride : strides) stride *= tensor.element_size();
-        sizes.push_back(tensor.element_size());
+        for (int64_t &stride : strides) stride *= tensor.element_size() / unit;
+        sizes.push_back(tensor.element_size() / unit);
         strides.push_back(1);
-        return marks.as_strided(sizes, strides, static_cast<int64_t>(startOf(tensor) - start));
+        return marks.as_strided(sizes, strides,
+                                static_cast<int64_t>(startOf(tensor) - start) / unit);
     };
     marksOf(one).fill_(true);
     return marksOf(other).any().item<bool>();

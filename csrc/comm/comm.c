@@ -43,7 +43,7 @@ mscc_comm *mscc_job_of(const mscc_comm *comm) {
     return job;
 }
 
-const mscc_address *mscc_address_of(const mscc_comm *comm, int rank) {
+const mscc_address *mscc_service_address_of(const mscc_comm *comm, int rank) {
     const int local_rank = comm->members[rank].local_rank;
     if (local_rank >= 0) return &comm->local_addresses[local_rank];
     const mscc_rank_address *known = comm->remote ? &comm->remote->addresses[rank] : NULL;

@@ -235,7 +235,7 @@ static inline bool mscc_is_in_job(const mscc_comm *comm) {
 mscc_comm *mscc_job_of(const mscc_comm *comm);
 
 /* How to reach a rank's process, or NULL if that is not known yet. Under the lock. */
-const mscc_address *mscc_address_of(const mscc_comm *comm, int rank);
+const mscc_address *mscc_service_address_of(const mscc_comm *comm, int rank);
 
 /* The job's ranks on this machine: the most that any communicator of this process has there. */
 int mscc_job_size(void);

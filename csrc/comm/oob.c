@@ -103,8 +103,12 @@ static mscc_status check_presence(const mscc_comm *comm, int peer, mscc_stage st
     if (presence == MSCC_IS_HERE && stage == MSCC_JOINING) presence = mscc_departure_of(comm, peer);
     if (presence == MSCC_IS_HERE && stage == MSCC_JOINING) presence = end_in_parent(comm, peer);
     if (presence == MSCC_IS_HERE && has_died_elsewhere(comm, peer)) presence = MSCC_HAS_DIED;
-    return presence == MSCC_IS_HERE ? MSCC_OK
-                                    : mscc_describe_set_up_departure(comm, peer, presence);
+    if (presence == MSCC_IS_HERE) return MSCC_OK;
+    /* The next attempt must do without it. One that has only given this attempt up may be back. */
+    const mscc_comm_options *options = comm->creation ? comm->creation->options : NULL;
+    if (options && options->parent && comm->members[peer].presence == MSCC_IS_HERE)
+        mscc_watchdog_on_loss(options->parent, options->parent_ranks[peer]);
+    return mscc_describe_set_up_departure(comm, peer, presence);
 }
 
 static void poll_store_errors(mscc_comm *comm) {

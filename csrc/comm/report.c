@@ -137,7 +137,7 @@ void mscc_say_members(mscc_text *text) {
         mscc_say(text, "%s\"%016" PRIx64 "\": [", comma(&is_first_group), comm->hash);
         bool is_first = true;
         for (int rank = 0; rank < comm->size; rank++) {
-            const mscc_address *address = mscc_address_of(comm, rank);
+            const mscc_address *address = mscc_service_address_of(comm, rank);
             if (!address) continue;
             mscc_say(text, "%s", comma(&is_first));
             say_member(text, comm, rank, address);

@@ -58,9 +58,9 @@ static contact contact_for(const mscc_comm *comm, int peer) {
 }
 
 uint64_t mscc_process_of(const mscc_comm *comm, int peer) {
-    const mscc_address *address = mscc_address_of(comm, peer);
+    const mscc_address *address = mscc_service_address_of(comm, peer);
     const contact known = contact_for(comm, peer);
-    if (!address && known.comm) address = mscc_address_of(known.comm, known.peer);
+    if (!address && known.comm) address = mscc_service_address_of(known.comm, known.peer);
     return address ? address->process : 0;
 }
 

@@ -82,9 +82,9 @@ void mscc_tell_observer(mscc_notice notice) {
     if (function) function(notice);
 }
 
-/* Survivors must agree on who is lost, though only some have links to such a rank. */
+/* Survivors must agree on who is lost, though only some may have seen it. */
 static void tell_loss(mscc_comm *comm, int peer) {
-    if (comm->remote && comm->faults->losses_told++ < MOST_LOSSES_TOLD)
+    if (comm->faults->losses_told++ < MOST_LOSSES_TOLD)
         mscc_comm_send_to_all(comm, &(mscc_message){.kind = MSCC_LOST, .lost = (uint64_t)peer}, -1);
 }
 
@@ -330,7 +330,7 @@ size_t mscc_comm_lost_ranks(mscc_comm *comm, int32_t *ranks, size_t capacity) {
     size_t count = 0;
     mscc_comm_peek(comm);
     mscc_lock();
-    const int64_t settled_at = comm->faults->failed_at + news_takes;
+    const int64_t settled_at = comm->status == MSCC_OK ? 0 : mscc_now() + news_takes;
     while (mscc_now() < settled_at) mscc_await_news(settled_at);
     for (int peer = 0; peer < comm->size; peer++) {
         if (!comm->members[peer].is_lost) continue;

@@ -220,7 +220,7 @@ MSCC_API mscc_status mscc_comm_check(mscc_comm *comm);
 MSCC_API mscc_status mscc_comm_drain(mscc_comm *comm, int64_t limit_ms);
 
 /* Writes, cut to `capacity`, the ranks that are known to have ended, or to have destroyed the
- * communicator while it worked, and returns how many there are. Just after a failure it waits a
+ * communicator while it worked, and returns how many there are. After a failure it waits a
  * moment, until the news has reached every rank. */
 MSCC_API size_t mscc_comm_lost_ranks(mscc_comm *comm, int32_t *ranks, size_t capacity);
 

@@ -127,6 +127,23 @@ def test_shrinking_to_a_rank_that_has_died_too_fails_at_once_and_can_be_tried_ag
     assert_sum_of_old_ranks("cpu", [1, 2])
 
 
+@pytest.mark.kills
+@pytest.mark.ranks("2+2", victims=[1, 2])
+def test_survivors_agree_on_a_rank_that_dies_while_they_shrink():
+    meet("joined")
+    strike(1)
+    with fails("cpu", "rank 1 died"):
+        dist.all_reduce(ones("cpu"))
+    assert torch_mscc.lost_ranks() == [1]
+    if rank() == 2:
+        time.sleep(0.5)
+        signal_self()
+    with fails("cpu", "rank 2 (died|has ended)"):
+        dist.shrink_group([1])
+    dist.shrink_group(torch_mscc.lost_ranks())
+    assert_sum_of_old_ranks("cpu", [0, 3])
+
+
 @pytest.mark.skipif(not hasattr(dist.ProcessGroup, "reconfigure"), reason="this torch has none")
 @pytest.mark.ranks(3, join=False)
 def test_reconfiguring_takes_ranks_in_and_out(device):

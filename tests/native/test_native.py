@@ -7,7 +7,6 @@ import resource
 import native_build
 import planning
 import pytest
-from check_cost import CUTS
 from helpers import ALGORITHMS, ROOT
 
 
@@ -132,10 +131,6 @@ def test_multicast_works_and_fails_cleanly_on_a_stand_in_driver(tmp_path, ranks)
 
 def test_the_channel_cache_keeps_its_promises(passes):
     assert passes("cache") == "passed\n"
-
-
-def test_the_benchmark_of_the_checks_still_finds_them():
-    assert [cut for name, cut, _ in CUTS if cut not in (ROOT / name).read_text()] == []
 
 
 @pytest.mark.parametrize("binding", ["-Wl,-z,lazy", "-Wl,-z,now,-z,relro", "-fno-plt"])

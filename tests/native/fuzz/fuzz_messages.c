@@ -126,7 +126,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     while (from.left != 0) come_as_peer(&from, comm, bootstrap_id, export);
     read_oob(comm);
     mscc_handlers.on_lost_link(link_to_self);
-    mscc_bootstrap_on_cancel(&(mscc_message){.to = bootstrap_id, .cancel.status = MSCC_ERR_PEER});
+    mscc_bootstrap_on_cancel(NULL,
+                             &(mscc_message){.to = bootstrap_id, .cancel.status = MSCC_ERR_PEER});
     mscc_unlock();
     mscc_comm_destroy(comm);
     return 0;

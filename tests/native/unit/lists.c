@@ -40,7 +40,7 @@ static void our_variable_wins_unless_it_is_blank(const char *ours, const char *t
 static void nccls_file_gives_way_to_the_environment_and_that_to_ours(void) {
     static const char text[] =
         "\xef\xbb\xbfNCCL_IB_TC=0x6a\r\n# NCCL_IB_SL=9\n\n NCCL_IB_SL = 3 # lossless\n"
-        "NCCL_IB_TIMEOUT=22\nNCCL_IB_TIMEOUT=23\nNCCL_IB_PKEY=1\nNCCL_IB_RETRY_CNT=many\n"
+        "export NCCL_IB_TIMEOUT=22\nNCCL_IB_TIMEOUT=23\nNCCL_IB_PKEY=1\nNCCL_IB_RETRY_CNT=many\n"
         "NCCL_IB_GID_INDEX=-2\nNCCL_IB_ADDR_FAMILY=AF_INET6\nNCCL_IB_ADDR_RANGE=\"10.0.0.0/8\"";
     FILE *file = tmpfile();
     CHECK(file && fputs(text, file) >= 0 && fflush(file) == 0);

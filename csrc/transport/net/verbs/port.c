@@ -28,6 +28,7 @@ typedef struct survey {
     mscc_text *excuses;
     int64_t gid_index; /* or -1 */
     mscc_gid_preference preference;
+    mscc_ib_options options;
 } survey;
 
 /* A child must neither use its parent's devices nor keep their queue pairs answering. The lock is
@@ -117,6 +118,8 @@ static void survey_port(survey *found, mscc_ib_port port) {
         excuse(found, name, waits ? "waits for a subnet manager" : "is down");
         return;
     }
+    if (port.options.pkey_index >= MSCC_MAX_OF(state.pkey_tbl_len, 1))
+        return excuse(found, name, "has no partition key at MSCC_IB_PKEY_INDEX (or NCCL_IB_PKEY)");
     choose_gid(found, &port, &state);
     if (port.gid_kind == MSCC_GID_NONE) {
         excuse(found, name,
@@ -127,6 +130,13 @@ static void survey_port(survey *found, mscc_ib_port port) {
         port.nic.numa_node = found->candidates[found->count].pci.numa_node;
         found->ports[found->count++] = port;
     }
+}
+
+/* NULL until a port of that device has been chosen. */
+static mscc_ib_events *events_of(const struct ibv_context *context) {
+    const mscc_ib_port *port = chosen;
+    while (port && port->context != context) port = port->next;
+    return port ? port->events : NULL;
 }
 
 static void survey_device(survey *found, struct ibv_device *device) {
@@ -142,8 +152,11 @@ static void survey_device(survey *found, struct ibv_device *device) {
         excuse(found, device->name, mscc_say(MSCC_TEXT(400), "failed (%s)", mscc_last_error()));
         return;
     }
+    const mscc_ib_events *events = events_of(context);
+    if (events && events->fault) return excuse(found, device->name, "has failed for good");
     mscc_ib_port port = {
         .context = context,
+        .options = found->options,
         .deepest_queue = (uint32_t)MSCC_MIN_OF(limits.max_qp_wr, limits.max_cqe - 1)};
     for (int number = 1; number <= limits.phys_port_cnt; number++) {
         port.number = (uint8_t)number;
@@ -183,9 +196,7 @@ static mscc_status keep(const mscc_ib_port *port, const mscc_nic **nic) {
         kept = kept->next;
     }
     if (!kept) {
-        const mscc_ib_port *sibling = chosen;
-        while (sibling && sibling->context != port->context) sibling = sibling->next;
-        mscc_ib_events *events = sibling ? sibling->events : NULL;
+        mscc_ib_events *events = events_of(port->context);
         if (!events) MSCC_TRY(mscc_ib_events_watch(port->context, &events));
         if (!(kept = malloc(sizeof *kept))) return mscc_fail_errno("describe an adapter");
         *kept = *port;
@@ -227,6 +238,7 @@ mscc_status mscc_verbs_choose_nic(mscc_nic_hints hints, const mscc_nic **nic) {
     if (!found) return mscc_fail_errno("list the adapters");
     found->excuses = MSCC_TEXT(MSCC_MESSAGE_BYTES / 2);
     found->gid_index = hints.settings->ib_gid_index;
+    found->options = options_of(hints.settings);
     found->preference = preference_of(hints.settings);
     const uint32_t turn = mscc_turn_of(sysfs, hints.gpu, hints.local_rank);
     const mscc_pci_path gpu = mscc_pci_path_of_gpu(sysfs, hints.gpu);
@@ -241,7 +253,6 @@ mscc_status mscc_verbs_choose_nic(mscc_nic_hints hints, const mscc_nic **nic) {
         const size_t best = hints.port != 0
                                 ? hints.port - 1
                                 : mscc_choose_port(found->candidates, found->count, &gpu, turn);
-        found->ports[best].options = options_of(hints.settings);
         status = keep(&found->ports[best], nic);
     }
     pthread_mutex_unlock(&lock);

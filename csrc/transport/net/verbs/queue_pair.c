@@ -79,12 +79,7 @@ mscc_status mscc_queue_pair_open(mscc_queue_pair *pair, const mscc_region *regio
                                 .qp_access_flags = granted[role]};
     const int code = mscc_ibv.modify_qp(
         pair->queues, &first, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
-    if (code != 0) {
-        const char *action = port->options.pkey_index == 0
-                                 ? "prepare a queue pair"
-                                 : "join the partition of MSCC_IB_PKEY_INDEX (or NCCL_IB_PKEY)";
-        return mscc_ibv_fail(code, action, port->nic.name);
-    }
+    if (code != 0) return mscc_ibv_fail(code, "prepare a queue pair", port->nic.name);
     return fill_handle(pair, region, role);
 }
 
