@@ -148,6 +148,17 @@ def _destroy(original: Callable[..., None], group: Any = None) -> None:
     return None
 
 
+# A failed group's flight recorder is dumped on another thread, and only while its hook exists. The
+# program may destroy the group before that thread has begun.
+_removed_recorder_hooks: collections.deque[object] = collections.deque(maxlen=256)
+
+
+def _remove_recorder_hook(original: Callable[..., None], group: dist.ProcessGroup) -> None:
+    world: Any = c10d._world
+    _removed_recorder_hooks.append(world.pg_flight_recorder_hooks.get(group))
+    original(group)
+
+
 def _preferred_device(original: Callable[..., torch.device], sharded: Any) -> torch.device:
     """ShardedTensor.gather takes a backend that serves GPUs for one that serves nothing else."""
     cpu, group = torch.device("cpu"), sharded._process_group or c10d._get_default_group()
@@ -210,5 +221,7 @@ def adapt_torch(native: ModuleType) -> None:
         wrap_function(torch._C, "_cuda_synchronize", _synchronize)
         wrap_function(torch._C, "_accelerator_synchronizeDevice", _synchronize)
     wrap_function(ShardedTensor, "_get_preferred_device", _preferred_device)
+    if hasattr(c10d, "_remove_flight_recorder_hook"):
+        wrap_function(c10d, "_remove_flight_recorder_hook", _remove_recorder_hook)
     if torch.__version__ < (2, 14):  # type: ignore[operator]
         wrap_function(c10d, "_add_ephemeral_timeout_for_all_pgs", _extend_timeouts)

@@ -45,7 +45,7 @@ SCRIPTS = {
     "collectives_with_loss": with_loss("$NODES 2 20 100000 1 2"),
     "group_memlock": f"ulimit -l 8192; MSCC_NET=verbs {LIMITED} $NODES 1 2 100 1 1",
     "group_falls_back": f"ulimit -l 8192; {LIMITED} $NODES 1 2 100 1 1",
-    "group_left_out": "MSCC_IB_HCA=mlx5 $NODES 1 2 100 1 1",
+    "group_left_out": "DEVICE_PREFIX=mlx5_ $NODES 1 2 100 1 1",
     "group_disabled": "NCCL_IB_DISABLE=1 $NODES 1 2 100 1 1",
     "partition": "NCCL_IB_PKEY=999 $NET_CONNS verbs traffic",
     "group_cable": """

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 import worlds
 from faults import fails, ones, signal_self, strike
@@ -48,6 +49,7 @@ def survive(device, victim):
     pair = dist.new_group([1, 2])
     if dist.get_rank() != 0:
         assert_sum_of_old_ranks(device, survivors[1:], pair)
+    if dist.get_rank() != 0 and (victim != 0 or torch.__version__ >= (2, 16)):  # or it reconnects
         assert_sum_of_old_ranks(device, survivors[1:], dist.group.WORLD.split_group([1, 2]))
 
 
