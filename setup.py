@@ -227,8 +227,8 @@ class BuildNative(build_ext):  # type: ignore[misc, unused-ignore]
         install_headers(package / "include")
         describe_library(package / "lib")
         shutil.rmtree(package / "src", ignore_errors=True)
-        for source in files("csrc/c10d/*.[ch]pp"):
-            install(source, package / "src")
+        for source in files("csrc/c10d/**/*.[ch]pp"):
+            install(source, package / "src" / source.parent.relative_to(ROOT / "csrc/c10d"))
         with ThreadPoolExecutor(len(os.sched_getaffinity(0)) + 1) as pool:
             binding = pool.submit(build_binding, package, bool(self.strict))
             for library in build_libraries(ROOT / "build/native", pool, bool(self.strict)):

@@ -24,7 +24,7 @@ IN_PACKAGE = _library.PATH.parent
 @functools.cache
 def _names() -> tuple[str, str]:
     """What tells one torch and Python from another, and one version of our source from another."""
-    sources = [*sorted(SOURCES.glob("*.[ch]pp")), _library.INCLUDE / "mscc.h"]
+    sources = [*sorted(SOURCES.rglob("*.[ch]pp")), _library.INCLUDE / "mscc.h"]
     digest = hashlib.sha256(str(torch.version.git_version).encode())
     for source in sources:
         digest.update(source.read_bytes())
@@ -70,11 +70,12 @@ def _cuda_headers() -> list[Path]:
 def compile_flags(sources: Path = SOURCES) -> list[str]:
     """All that the compiler needs but the name of module.cpp, into which the rest is included."""
     system = [*_cpp_extension().include_paths(), sysconfig.get_path("include"), *_cuda_headers()]
-    parts = [path for path in sorted(sources.glob("*.cpp")) if path.name != "module.cpp"]
+    parts = [path for path in sorted(sources.rglob("*.cpp")) if path.name != "module.cpp"]
     return [
         "-std=c++20",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-I{_library.INCLUDE}",
+        f"-iquote{sources}",
         *(f"-isystem{path}" for path in system),
         *(word for path in parts for word in ("-include", str(path))),
     ]

@@ -6,7 +6,7 @@
 #include <chrono>
 #include <thread>
 
-#include "monitor.hpp"
+#include "diagnosis/monitor.hpp"
 #include "store.hpp"
 
 namespace mscc {

@@ -6,9 +6,9 @@
 
 #include "allocator.hpp"
 #include "backend.hpp"
+#include "diagnosis/monitor.hpp"
+#include "diagnosis/stacks.hpp"
 #include "interrupts.hpp"
-#include "monitor.hpp"
-#include "stacks.hpp"
 
 namespace py = pybind11;
 

@@ -1,4 +1,4 @@
-#include "stacks.hpp"
+#include "diagnosis/stacks.hpp"
 
 #include <pybind11/pybind11.h>
 #include <unistd.h>
@@ -34,6 +34,7 @@ void dumpStacks() {
     pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
     raise(dumpSignal);
     isDone.set_value();
+    holder.wait();
 }
 
 void prepareStackDumps() {

@@ -1,7 +1,7 @@
 // What torch's tools ask of a Work: how it has ended, and how long it took.
 #include <algorithm>
 
-#include "monitor.hpp"
+#include "diagnosis/monitor.hpp"
 #include "work.hpp"
 
 namespace mscc {
@@ -91,13 +91,14 @@ float HostWork::getDuration() const {
 }
 
 float CudaWork::getDuration() const {
-    if (!events_->start)
+    const std::optional<c10::Event> &start = events_->start;
+    if (!start)
         raiseBackendError(
             "calls on a GPU are timed only after _enable_collectives_timing(), or with "
             "TORCH_NCCL_ENABLE_TIMING=1");
     if (!events_->done.query())
         raiseBackendError("a call has a duration only once it has finished");
-    return static_cast<float>(events_->start->elapsedTime(events_->done));
+    return static_cast<float>(start->elapsedTime(events_->done));
 }
 
 // Its calls may run side by side.

@@ -1,4 +1,4 @@
-#include "monitor.hpp"
+#include "diagnosis/monitor.hpp"
 
 #include <pthread.h>
 
