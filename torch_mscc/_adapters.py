@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torch_mscc._groups import NAME, wrap_function
+from torch_mscc._groups import NAME, wrap_exported, wrap_function
 
 _native: ModuleType | None = None
 
@@ -200,9 +200,7 @@ def wrap_at_once() -> None:
     }
     if torch.__version__ < (2, 14):  # type: ignore[operator]
         wrappers["monitored_barrier"] = _monitored_barrier
-    for name, wrapper in wrappers.items():
-        wrap_function(c10d, name, wrapper)
-        setattr(dist, name, getattr(c10d, name))
+    wrap_exported(wrappers)
 
 
 def adapt_torch(native: ModuleType) -> None:

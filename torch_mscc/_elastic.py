@@ -87,10 +87,9 @@ def _shrink_group(
 @functools.cache
 def _adapt_torch() -> None:
     """These functions look a group up among those of the default one."""
-    wrappers: list[Callable[..., Any]] = [_get_rank, _get_backend, _shrink_group]
-    for wrapper in wrappers:
-        _groups.wrap_function(c10d, name := wrapper.__name__.lstrip("_"), wrapper)
-        setattr(dist, name, getattr(c10d, name))
+    _groups.wrap_exported(
+        {"get_rank": _get_rank, "get_backend": _get_backend, "shrink_group": _shrink_group}
+    )
 
 
 def _backend_of(group: dist.ProcessGroup | None, function: str) -> Any:

@@ -99,6 +99,13 @@ def wrap_function(owner: object, name: str, wrapper: Callable[..., Any]) -> None
     setattr(owner, name, wrapped)
 
 
+def wrap_exported(wrappers: dict[str, Callable[..., Any]]) -> None:
+    """For functions of distributed_c10d that torch.distributed has under the same name."""
+    for name, wrapper in wrappers.items():
+        wrap_function(c10d, name, wrapper)
+        setattr(dist, name, getattr(c10d, name))
+
+
 @functools.cache
 def wrap() -> None:
     wrap_function(c10d, "_new_process_group_helper", _create_group)

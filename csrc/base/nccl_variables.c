@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "base/parse.h"
 #include "base/pci.h"
 
 #define BLANKS " \t\r\n"
@@ -51,13 +52,9 @@ static bool read_file(const char *path) {
     return true;
 }
 
-static bool is_given(const char *text) {
-    return text && text[strspn(text, BLANKS)] != '\0';
-}
-
 static void read_files(void) {
     const char *named = getenv("NCCL_CONF_FILE"), *home = getenv("HOME");
-    if (!is_given(named)) {
+    if (!mscc_is_given(named)) {
         if (home) read_file(MSCC_PATH("%s/.nccl.conf", home));
     } else if (!read_file(named)) {
         mscc_log(MSCC_LOG_WARNING, "NCCL_CONF_FILE is %s, which cannot be read", named);
@@ -72,13 +69,13 @@ const char *mscc_nccl_variable(const char *name) {
     for (const assignment *each = assignments; each && !text; each = each->next) {
         if (strcmp(each->name, name) == 0) text = each->value;
     }
-    return is_given(text) ? text : NULL;
+    return mscc_is_given(text) ? text : NULL;
 }
 
 bool mscc_parse_nccl_number(const char *text, int64_t *value) {
     char *end = NULL;
     const int64_t number = strtoll(text, &end, 0);
-    if (end == text || is_given(end)) return false;
+    if (end == text || mscc_is_given(end)) return false;
     *value = number;
     return true;
 }

@@ -4,6 +4,12 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
+
+/* Whether it is more than blanks. Accepts NULL. */
+static inline bool mscc_is_given(const char *text) {
+    return text && text[strspn(text, " \t\r\n")] != '\0';
+}
 
 /* "on", "True", "1", "yes"; "off", "False", "0", "no". */
 bool mscc_parse_switch(const char *text, int64_t *value);

@@ -92,7 +92,7 @@ static bool parse(const row *setting, const char *text, int64_t *value) {
 
 static const char *given(const char *name) {
     const char *text = getenv(name);
-    return text && text[strspn(text, " \t\r\n")] != '\0' ? text : NULL;
+    return mscc_is_given(text) ? text : NULL;
 }
 
 /* The value in `entry`, which is NAME=VALUE, if it is for this setting. */

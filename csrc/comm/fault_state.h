@@ -9,7 +9,6 @@ typedef struct mscc_fault_state {
     char error[MSCC_MESSAGE_BYTES];
     bool interrupted; /* the cause is an interrupt, on this rank or another */
     bool collected;   /* the program has been told the group's error */
-    int64_t failed_at;
     int64_t suspect_since;
     int lost; /* the first rank that died or aborted, if any has */
     int deaths_told, departures_told, losses_told; /* to other nodes */

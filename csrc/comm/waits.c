@@ -7,9 +7,8 @@
 #include "select/signature.h"
 
 #define ASK_AFTER (100 * MSCC_MS)
-#define STACKS_EVERY                                                            \
-    (5000 * MSCC_MS) /* all who wait for a rank time out at about the same time \
-                      */
+/* All who wait for a rank time out at about the same time. */
+#define STACKS_EVERY (5000 * MSCC_MS)
 
 static bool is_open(const mscc_open_wait *wait, int64_t now) {
     return wait->waiter && now - wait->seen_at < MSCC_STILL_WAITING;

@@ -100,7 +100,6 @@ static bool record(mscc_comm *comm, mscc_status status, const char *text) {
     snprintf(comm->faults->error, sizeof comm->faults->error, "%s", text);
     comm->faults->interrupted = comm->faults->collected =
         status == MSCC_ERR_INTERRUPTED; /* as the program asked */
-    comm->faults->failed_at = mscc_now();
     comm->status = status;
     inform_teams(comm);
     for (int peer = 0; peer < comm->size; peer++) {

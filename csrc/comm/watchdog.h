@@ -85,8 +85,9 @@ void mscc_watchdog_on_departure(mscc_comm *comm, int peer, mscc_presence presenc
 void mscc_watchdog_on_gone(mscc_comm *comm, int peer);
 /* The same for a mask of the classes of its calls. */
 void mscc_watchdog_on_finished(mscc_comm *comm, int peer, uint32_t classes);
-/* Another rank says that one has gone. */
+/* Adds it to mscc_comm_lost_ranks. */
 void mscc_watchdog_on_loss(mscc_comm *comm, int peer);
+/* Another rank says that one has gone. */
 void mscc_watchdog_on_report(mscc_comm *comm, mscc_departure departure);
 void mscc_watchdog_on_destroy(mscc_comm *comm);
 void mscc_watchdog_tick(void);

@@ -361,8 +361,9 @@ bool mscc_links_settle(void) {
 
 /* One that nobody uses, or that of a stranger who stays silent. */
 static bool is_useless(const mscc_link *link, int64_t now) {
-    return link->trusted ? link->process != 0 && link->references == 0 && !link->first_unsent
-                         : now - link->accepted_at > MSCC_HELLO_WITHIN;
+    return link->trusted
+               ? mscc_link_is_ours(link) && !mscc_link_is_retained(link) && !link->first_unsent
+               : now - link->accepted_at > MSCC_HELLO_WITHIN;
 }
 
 void mscc_links_tick(int64_t now) {

@@ -52,10 +52,9 @@ mscc_status mscc_link_open_net(const mscc_address *address, mscc_link **link);
 bool mscc_link_has_reached(const mscc_link *link);
 
 mscc_link *mscc_link_retain(mscc_link *link);
-void mscc_link_release(mscc_link *link);       /* accepts NULL */
-bool mscc_link_is_ours(const mscc_link *link); /* opened by this process */
-void mscc_link_release(mscc_link *link);       /* accepts NULL */
+void mscc_link_release(mscc_link *link); /* accepts NULL */
 bool mscc_link_is_retained(const mscc_link *link);
+bool mscc_link_is_ours(const mscc_link *link); /* opened by this process */
 bool mscc_link_is_lost(const mscc_link *link);
 
 /* Whether we opened it to that process. Accepts NULL. */

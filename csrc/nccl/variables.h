@@ -5,7 +5,7 @@
 
 #include "nccl/results.h"
 
-enum { NCCL_MOST_DEFAULTS = 12 };
+enum { NCCL_MOST_DEFAULTS = 10 };
 
 /* What mscc_comm_options takes from the variables and from a config. */
 typedef struct nccl_config {
