@@ -48,9 +48,13 @@ def test_torchfrtrace_finds_a_mismatch_in_the_dumps_of_a_failure(tmp_path):
     dist.init_process_group("mscc")
     for asynchronous in (False, True):
         dist.all_reduce(ones("cpu"), async_op=asynchronous)
+    eventually(lambda: [one["state"] for one in entries()] == ["completed"] * 2)
     meet("ready")
+    # A dump holds what its rank had started when the group failed, so the odd one comes last.
+    work = None if rank() == 2 else dist.all_reduce(ones("cpu", 8), async_op=True)
+    meet("started")
     with fails("cpu", "ranks disagree", seconds=5):
-        dist.all_reduce(ones("cpu", 9 if rank() == 2 else 8))
+        work.wait() if work else dist.all_reduce(ones("cpu", 9))
     dist.destroy_process_group()
     eventually(lambda: is_whole(tmp_path / f"rank_{rank()}"), seconds=20)
     meet("dumped")
