@@ -37,15 +37,17 @@ mscc_status mscc_net_path(const char *net, char *text, size_t capacity) {
         return mscc_fail(MSCC_ERR_ARGUMENT, "net is no choice of MSCC_NET, or text is NULL");
     mscc_settings settings;
     MSCC_TRY(mscc_settings_read(NULL, &settings));
+    mscc_net_interface net_interface = {0};
+    const mscc_status found = mscc_net_interface_find(NULL, &net_interface);
     if (!mscc_nets[index]->uses_sockets) {
+        const mscc_nic_hints hints = {.interface = net_interface.interface, .settings = &settings};
         const mscc_nic *nic = NULL;
-        MSCC_TRY(mscc_nets[index]->choose_nic((mscc_nic_hints){.settings = &settings}, &nic));
+        MSCC_TRY(mscc_nets[index]->choose_nic(hints, &nic));
         snprintf(text, capacity, "%s", nic->name);
         return MSCC_OK;
     }
-    mscc_net_interface net_interface;
+    MSCC_TRY(found);
     char address[MSCC_ENDPOINT_TEXT];
-    MSCC_TRY(mscc_net_interface_find(NULL, &net_interface));
     mscc_endpoint_text(&net_interface, net_interface.own, true, address);
     *strrchr(address, ':') = '\0';
     snprintf(text, capacity, "%s, as %s", net_interface.interface, address);

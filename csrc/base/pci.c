@@ -1,6 +1,7 @@
 #include "base/pci.h"
 
 #include <ctype.h>
+#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,13 @@ mscc_line mscc_first_line(const char *path, mscc_line otherwise) {
     if (!fgets(found.text, sizeof found.text, file)) found = otherwise;
     fclose(file);
     return found;
+}
+
+size_t mscc_count_matches(const char *pattern) {
+    glob_t found;
+    const size_t count = glob(pattern, GLOB_NOSORT, NULL, &found) == 0 ? found.gl_pathc : 0;
+    globfree(&found);
+    return count;
 }
 
 static int number_in(const char *path) {

@@ -25,3 +25,6 @@ typedef struct mscc_line {
 mscc_line mscc_first_line(const char *path, mscc_line otherwise);
 
 #define MSCC_PATH(...) mscc_say(MSCC_TEXT(PATH_MAX), __VA_ARGS__)
+
+/* How many files a glob pattern names. */
+size_t mscc_count_matches(const char *pattern);

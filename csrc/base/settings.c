@@ -160,14 +160,26 @@ int64_t mscc_launched_ranks(void) {
     return all && mscc_parse_integer(all, &ranks) ? ranks : 0;
 }
 
+/* There any number above 0 turns a switch on, and a number may stand for a choice. One beyond the
+ * last stands for that. */
+static bool parse_as_nccl(const row *setting, const char *text, int64_t *value) {
+    if (!mscc_parse_nccl_number(text, value))
+        return setting->syntax != AS_INTEGER && parse(setting, text, value);
+    if (setting->syntax == AS_INTEGER) return true;
+    int64_t last = setting->syntax == AS_SWITCH;
+    for (const char *at = setting->public.accepts; setting->syntax == AS_CHOICE && *at; at++)
+        last += *at == '|';
+    *value = MSCC_MIN_OF(*value, last);
+    return true;
+}
+
 /* NCCL goes on with its default after a bad value, and clusters may depend on that. A negative
  * number asks for the default. As there, a variable wins over a group's option. */
 static bool read_nccl_value(const row *setting, const char *const *defaults, int64_t *value) {
     static atomic_bool warned[MSCC_COUNT(rows)];
     const char *text = given(setting->public.name) ? NULL : nccl_text_of(setting);
     if (!text) return false;
-    const bool understood = setting->syntax == AS_INTEGER ? mscc_parse_nccl_number(text, value)
-                                                          : parse(setting, text, value);
+    const bool understood = parse_as_nccl(setting, text, value);
     const bool is_good = understood && *value <= setting->most;
     if (is_good && (*value < 0 || !default_for(setting, defaults))) return *value >= 0;
     if (atomic_exchange(&warned[setting - rows], true)) return is_good;

@@ -272,8 +272,17 @@ static void on_ready(bootstrap *self, int rank, const mscc_readiness *said) {
     mscc_readiness *all = &self->readiness;
     all->unusable |= said->unusable;
     all->has_adapter |= said->has_adapter;
-    if (!*all->objection) memcpy(all->objection, said->objection, sizeof all->objection);
-    if (check_off(self, rank)) end(self, &(mscc_message){.kind = MSCC_GO, .go = *all});
+    all->untested |= said->untested;
+    for (size_t i = 0; i < MSCC_COUNT(all->objections); i++) {
+        if (!*all->objections[i])
+            memcpy(all->objections[i], said->objections[i], sizeof all->objections[i]);
+    }
+    if (!check_off(self, rank)) return;
+    mscc_message go = {.kind = MSCC_GO, .go = *all};
+    if (!mscc_needs_test(all)) return end(self, &go);
+    tell_all(self, &go);
+    all->untested = 0;
+    await_all(self);
 }
 
 static void on_look_up(const bootstrap *self, int rank, const mscc_ranks *wanted) {

@@ -11,17 +11,27 @@
 #include "comm/oob.h"
 #include "comm/watchdog.h"
 #include "control/unix_socket.h"
-#include "proxy/proxy.h"
+#include "internode/internode.h"
 
 #define LOOK_EVERY (20 * MSCC_MS)
 #define LAST_COUNT_WITHIN (200 * MSCC_MS)
+
+static const mscc_net *net_of(const mscc_connection *connection) {
+    const mscc_comm *comm = connection->comm;
+    if (connection->medium == MSCC_ETHERNET) return &mscc_tcp;
+    const bool has_libfabric = comm->internode ? comm->internode->net == &mscc_libfabric
+                                               : comm->settings.net == MSCC_NET_libfabric + 1;
+    return has_libfabric ? &mscc_libfabric : &mscc_verbs;
+}
 
 static mscc_status make_memory(mscc_net_connection *self) {
     const mscc_connection *connection = self->connection;
     mscc_nic_hints hints = mscc_nic_hints_of(connection->comm, NULL);
     if (connection->medium >= MSCC_IB0)
         hints.port = 1 + __builtin_ctz(connection->medium / MSCC_IB0);
-    MSCC_TRY(self->net->choose_nic(hints, &self->region.nic));
+    MSCC_TRY(self->net->choose_nic(hints, &self->cq.nic));
+    MSCC_TRY(self->net->open_cq(&self->cq));
+    self->region.cq = &self->cq;
     MSCC_TRY(mscc_make_segment(connection->device, true, sizeof(mscc_net_connection_memory),
                                &self->transport, &self->segment));
     self->memory = self->segment.host_base;
@@ -36,7 +46,7 @@ mscc_status mscc_net_connection_open(mscc_connection *connection, mscc_net_conne
     mscc_net_connection *self = connection->conn = calloc(1, sizeof *self);
     if (!self) return mscc_fail_errno("allocate a connection");
     self->connection = connection;
-    self->net = mscc_nets[mscc_net_index(connection->medium == MSCC_ETHERNET ? "tcp" : "verbs")];
+    self->net = net_of(connection);
     self->region.dma_buf = -1;
     self->in = (mscc_net_conn){.region = &self->region, .sockets = {-1}, .socket_count = 1};
     self->out = self->in;
@@ -103,7 +113,7 @@ mscc_status mscc_net_connection_connect(mscc_net_connection *self,
     mscc_watchdog_count_net_connection(comm, self->connection->peer, 1);
     MSCC_TRY(mscc_thread_start(&self->thread, "mscc-net", mscc_net_progress, self));
     self->has_thread = true;
-    mscc_thread_keep_near(self->thread, self->region.nic->numa_node);
+    mscc_thread_keep_near(self->thread, self->cq.nic->numa_node);
     return MSCC_OK;
 }
 
@@ -238,6 +248,7 @@ void mscc_net_connection_close(mscc_net_connection *self) {
     self->net->close(&self->in);
     self->net->close(&self->out);
     self->net->dereg_mr(&self->region);
+    self->net->close_cq(&self->cq);
     mscc_copier_close(&self->copier);
     if (self->transport) self->transport->release(&self->segment);
     if (self->wake_fd >= 0) close(self->wake_fd);

@@ -35,6 +35,7 @@ struct mscc_net_connection {
     const mscc_transport *transport;
     mscc_segment segment;
     mscc_net_connection_memory *memory;
+    mscc_cq cq;
     mscc_region region;
     mscc_copier copier; /* the progress thread's */
     int wake_fd;

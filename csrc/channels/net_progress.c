@@ -109,24 +109,22 @@ static void deliver(mscc_net_connection *self) {
 /* ---- The thread ------------------------------------------------------------------------------ */
 
 static bool pull(mscc_net_connection *self, bool hung_up) {
-    bool moved = false;
-    if (self->in_ended) return false;
+    bool moved = self->net->poll(&self->cq);
+    if (self->in_ended) return moved;
     self->in_ended = !advance(self, &self->in, &moved) || (hung_up && !moved);
     return moved || self->in_ended;
 }
 
 /* Releases the lock meanwhile. True if the peer has hung up and the net would not notice. */
-static bool sleep_on(mscc_net_connection *self) {
+static bool sleep_on(mscc_net_connection *self, bool will_announce) {
     const mscc_net *net = self->net;
     const bool owes = !self->out_ended && self->out.finished < self->out.queued;
     struct pollfd watched[] = {
         {.fd = self->wake_fd, .events = POLLIN},
         {.fd = self->in_ended ? -1 : self->in.sockets[0], .events = POLLIN},
         {.fd = owes && net->uses_sockets ? self->out.sockets[0] : -1, .events = POLLOUT},
-        {.fd = self->in_ended || net->uses_sockets ? -1 : net->descriptor(&self->in),
-         .events = POLLIN},
-        {.fd = owes && !net->uses_sockets ? net->descriptor(&self->out) : -1, .events = POLLIN}};
-    const int milliseconds = owes && self->out.sockets[0] < 0 ? 1 : -1;
+        {.fd = self->cq.descriptor, .events = POLLIN}};
+    const int milliseconds = !will_announce || (owes && self->out.sockets[0] < 0) ? 1 : -1;
     eventfd_t rings;
     pthread_mutex_unlock(&self->lock);
     poll(watched, MSCC_COUNT(watched), milliseconds);
@@ -138,7 +136,7 @@ static bool sleep_on(mscc_net_connection *self) {
 void *mscc_net_progress(void *argument) {
     mscc_net_connection *self = argument;
     mscc_comm *comm = self->connection->comm;
-    bool armed = false, hung_up = false, drained = false;
+    bool armed = false, will_announce = true, hung_up = false, drained = false;
     pthread_mutex_lock(&self->lock);
     while (!self->closing) {
         bool moved = pull(self, hung_up);
@@ -153,11 +151,10 @@ void *mscc_net_progress(void *argument) {
             pthread_cond_broadcast(&self->changed);
             armed = false;
         } else if (!armed && !self->net->uses_sockets) {
-            self->net->arm(&self->in);
-            self->net->arm(&self->out);
+            will_announce = self->net->arm(&self->cq);
             armed = true;
         } else {
-            hung_up |= sleep_on(self);
+            hung_up |= sleep_on(self, will_announce);
             armed = false;
         }
     }

@@ -4,7 +4,13 @@
 #include "comm/error_text.h"
 
 /* Set-ups that may run at the same time have separate tags. */
-enum { MSCC_OOB_HOST = 1, MSCC_OOB_CUDA, MSCC_OOB_SUSPEND, MSCC_OOB_P2P_LINKS /* and up */ };
+enum {
+    MSCC_OOB_HOST = 1,
+    MSCC_OOB_CUDA,
+    MSCC_OOB_SUSPEND,
+    MSCC_OOB_PATH_TEST,
+    MSCC_OOB_P2P_LINKS /* and up */
+};
 
 /* Namespaces for callers' own tags. mscc_tagged keeps them apart from the fixed tags above. */
 enum {

@@ -7,7 +7,7 @@
 
 _Static_assert(offsetof(mscc_message, hello) == 16,
                "a new header needs a new MSCC_PROTOCOL_VERSION");
-_Static_assert(sizeof(mscc_peer_info) == 360, "so does new peer info, and so a new setting");
+_Static_assert(sizeof(mscc_peer_info) == 408, "so does new peer info, and so a new setting");
 
 mscc_message mscc_message_of_failure(mscc_kind kind, mscc_status status, const char *text) {
     mscc_message message = {.kind = (uint16_t)kind};
@@ -75,6 +75,13 @@ bool mscc_comm_error_is_sound(const mscc_comm_error *error) {
     return error->status != MSCC_OK && error->status <= UINT8_MAX && ENDS(error->text);
 }
 
+static bool readiness_is_sound(const mscc_readiness *readiness) {
+    for (size_t i = 0; i < MSCC_COUNT(readiness->objections); i++) {
+        if (!ENDS(readiness->objections[i])) return false;
+    }
+    return true;
+}
+
 bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
     if (bytes < offsetof(mscc_message, hello) || message->version != MSCC_PROTOCOL_VERSION ||
         message->kind >= MSCC_KINDS || bytes != mscc_message_size((mscc_kind)message->kind) ||
@@ -94,7 +101,7 @@ bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
         case MSCC_RANK_TABLE: return rank_table_is_sound(&message->rank_table);
         case MSCC_NODES: return message->nodes.count <= MSCC_NODE_RUNS_A_PAGE;
         case MSCC_READY:
-        case MSCC_GO: return ENDS(message->ready.objection);
+        case MSCC_GO: return readiness_is_sound(&message->ready);
         case MSCC_ASK: return message->query.rank < MSCC_LARGEST_GROUP; /* it is echoed */
         case MSCC_STATUS_REPLY:
             return ENDS(message->status_reply.state) &&

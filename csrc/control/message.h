@@ -11,9 +11,9 @@
 #include "transport/net/net.h"
 
 enum {
-    MSCC_PROTOCOL_VERSION = 13,
+    MSCC_PROTOCOL_VERSION = 14,
     MSCC_SECRET_BYTES = 16,
-    MSCC_OOB_PAYLOAD_BYTES = 272,
+    MSCC_OOB_PAYLOAD_BYTES = 96 + 2 * MSCC_CONN_HANDLE_BYTES,
     MSCC_LARGEST_GROUP = 1 << 15,
     MSCC_NODE_RUNS_A_PAGE = 1022,
     MSCC_ENGINES = 2,
@@ -124,9 +124,22 @@ typedef struct mscc_node_page {
 
 /* Which nets one rank, or all ranks together, can use. */
 typedef struct mscc_readiness {
-    uint32_t unusable, has_adapter; /* masks of the nets */
-    char objection[504];            /* why one is unusable, or "" */
+    /* Masks of the nets. If the best usable one is untested, ranks test it and vote again. */
+    uint32_t unusable, has_adapter, untested, padding;
+    char objections[MSCC_NETS - 1][448]; /* why each is unusable, or ""; TCP has none */
 } mscc_readiness;
+
+/* The most preferred net that is usable, or -1. */
+static inline int mscc_best_net(const mscc_readiness *readiness) {
+    int net = MSCC_NETS - 1;
+    while (net >= 0 && readiness->unusable >> net & 1) net--;
+    return net;
+}
+
+static inline bool mscc_needs_test(const mscc_readiness *readiness) {
+    const int net = mscc_best_net(readiness);
+    return net >= 0 && readiness->untested >> net & 1;
+}
 
 typedef struct mscc_departure {
     uint32_t rank, presence;

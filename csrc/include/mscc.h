@@ -745,8 +745,8 @@ MSCC_API mscc_status mscc_all_reduce_path(mscc_engine engine, int world_size, si
                                           const char **path);
 
 /* Writes, cut to `capacity`, what this process would reach other nodes through under the present
- * settings: with `net` "tcp" an interface and its address, with "verbs" an adapter. A failure says
- * why there is none. */
+ * settings: with `net` "tcp" an interface and its address, with any other an adapter. A failure
+ * says why there is none. */
 MSCC_API mscc_status mscc_net_path(const char *net, char *text, size_t capacity);
 
 /* Waits, for a few seconds at most, for the unmapping and freeing that is under way in the

@@ -1,14 +1,13 @@
 #include "internode/internode.h"
 
-#include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "base/system.h"
 #include "bootstrap/node_list.h"
 #include "comm/oob.h"
 #include "comm/watchdog.h"
+#include "internode/net_vote.h"
 
 typedef struct setup_state {
     mscc_comm *comm;
@@ -65,12 +64,7 @@ static mscc_status learn_nodes(const setup_state *self) {
 static mscc_status learn_rail_peers(const setup_state *self) {
     mscc_internode *internode = self->comm->internode;
     const mscc_nodes *nodes = &internode->nodes;
-    int peers[MSCC_NET_BUFFERS], count = 0;
-    for (const mscc_level *level = nodes->level; level < nodes->level + nodes->levels; level++) {
-        for (int member = 0; level->own >= 0 && member < level->count; member++) {
-            if (member != level->own) peers[count++] = level->members[member];
-        }
-    }
+    int peers[MSCC_NET_BUFFERS], count = mscc_list_rail_peers(nodes, peers);
     /* A rank off the rails needs a way to tell other nodes that its rail rank has died. */
     if (count == 0) peers[count++] = mscc_rank_at(nodes, (nodes->node + 1) % nodes->count, 0);
     for (int first = 0; first < count; first += MSCC_MAX_RANKS) {
@@ -85,79 +79,17 @@ static mscc_status learn_rail_peers(const setup_state *self) {
     return MSCC_OK;
 }
 
-/* Registers as much as both engines' staging buffers take, so that a low memlock limit shows
- * now. */
-static mscc_status try_net(const mscc_comm *comm, const mscc_net *net, const mscc_nic **nic) {
-    mscc_region region = {.dma_buf = -1};
-    mscc_segment memory;
-    int descriptor = -1;
-    MSCC_TRY(net->choose_nic(mscc_nic_hints_of(comm, NULL), nic));
-    if (net->uses_sockets) return MSCC_OK;
-    for (int engine = 0; engine < MSCC_ENGINES; engine++) {
-        region.bytes +=
-            mscc_lay_out_net_buffers(&comm->internode->nodes, (mscc_engine)engine).slots_bytes;
-    }
-    MSCC_TRY(mscc_shm.create(0, region.bytes, &memory, &descriptor));
-    close(descriptor);
-    region.data = memory.base;
-    region.nic = *nic;
-    const mscc_status status = net->reg_mr(&region);
-    net->dereg_mr(&region);
-    mscc_shm.release(&memory);
-    return status;
-}
-
-static bool is_allowed(const mscc_comm *comm, int net) {
-    if (comm->settings.net != 0) return comm->settings.net == net + 1;
-    return mscc_nets[net] != &mscc_verbs || !mscc_nccl_disables_verbs();
-}
-
-/* Releases the service lock meanwhile. A net that is ruled out counts as unusable. */
-static mscc_readiness try_nets(const mscc_comm *comm, const mscc_nic *nics[MSCC_NETS]) {
-    mscc_readiness own = {0};
-    mscc_unlock();
-    for (int i = MSCC_NETS - 1; i >= 0; i--) {
-        const mscc_net *net = mscc_nets[i];
-        if (!is_allowed(comm, i)) {
-            own.unusable |= 1u << i;
-            continue;
-        }
-        own.has_adapter |= (uint32_t)(net->has_adapter && net->has_adapter()) << i;
-        if (try_net(comm, net, &nics[i]) == MSCC_OK) continue;
-        own.unusable |= 1u << i;
-        if (*own.objection) continue;
-        snprintf(own.objection, sizeof own.objection, "rank %d cannot use %s: %.400s",
-                 mscc_own_global_rank(comm), net->name, mscc_last_error());
-    }
-    mscc_lock();
-    return own;
-}
-
 /* The most preferred net that every rank can use. */
 static mscc_status agree_on_net(const setup_state *self) {
-    const mscc_comm *comm = self->comm;
-    const mscc_nic *nics[MSCC_NETS] = {0};
-    mscc_message message = {.kind = MSCC_READY, .ready = try_nets(comm, nics)};
-    const uint32_t own = message.ready.unusable;
-    send_to_root(self, &message);
-    MSCC_TRY(await_root(self, MSCC_GO, &message));
-    const mscc_readiness *all = &message.go;
-    int chosen = MSCC_NETS - 1;
-    while (chosen >= 0 && (all->unusable | own) >> chosen & 1) chosen--;
-    if (chosen < 0) {
-        return mscc_fail(MSCC_ERR_UNSUPPORTED, "MSCC_NET is %s, but %s",
-                         comm->settings.net == 0 ? "auto" : mscc_nets[comm->settings.net - 1]->name,
-                         all->objection);
+    mscc_net_vote vote;
+    mscc_message message;
+    for (mscc_net_vote_begin(self->comm, &vote);;) {
+        message = (mscc_message){.kind = MSCC_READY, .ready = vote.own};
+        send_to_root(self, &message);
+        MSCC_TRY(await_root(self, MSCC_GO, &message));
+        if (!mscc_needs_test(&message.go)) return mscc_net_vote_end(self->comm, &vote, &message.go);
+        MSCC_TRY(mscc_net_vote_test(self->comm, &vote, mscc_best_net(&message.go)));
     }
-    comm->internode->net = mscc_nets[chosen];
-    comm->internode->nic = nics[chosen];
-    /* Warn if a rank has an adapter that goes unused. */
-    if (*all->objection && comm->rank == 0) {
-        mscc_log(all->has_adapter >> (chosen + 1) != 0 ? MSCC_LOG_WARNING : MSCC_LOG_INFO,
-                 "group %s uses %s between nodes, because %s", comm->name, mscc_nets[chosen]->name,
-                 all->objection);
-    }
-    return MSCC_OK;
 }
 
 mscc_status mscc_internode_setup(mscc_comm *comm, mscc_link *root, uint64_t bootstrap_id,

@@ -79,8 +79,6 @@ static void drop_puts(mscc_proxy_conn *conn) {
 
 static void shut(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     if (conn->state == MSCC_PROXY_CONN_CLOSED) return;
-    if (conn->state == MSCC_PROXY_CONN_OPEN && !proxy->net->uses_sockets)
-        epoll_ctl(proxy->events, EPOLL_CTL_DEL, proxy->net->descriptor(&conn->net), NULL);
     mscc_lock();
     for (uint32_t i = 0; i < conn->net.socket_count; i++) {
         if (conn->net.sockets[i] < 0) continue;
@@ -206,7 +204,7 @@ static mscc_status carry(mscc_proxy *proxy, mscc_proxy_conn *conn, bool readable
     if (net_conn->sends && !ended && mscc_tcp_sender_take(proxy, conn)) return MSCC_OK;
     bool now;
     do {
-        now = false;
+        now = ended && net->poll(net_conn->region->cq);
         MSCC_TRY(net->advance(net_conn, &now));
         *moved |= now;
     } while (ended && now);
@@ -239,39 +237,38 @@ static bool advance(mscc_proxy *proxy, mscc_proxy_conn *conn, bool readable) {
     return moved || conn->state != before;
 }
 
-/* Whether it needs polling: no socket event announces a new region, or a verbs completion. */
-static bool stays_busy(const mscc_proxy *proxy, const mscc_proxy_conn *conn) {
-    if (conn->state != MSCC_PROXY_CONN_OPEN) return conn->state == MSCC_PROXY_CONN_ACCEPTING;
-    return !proxy->net->uses_sockets && (!conn->net.sends || conn->net.finished < conn->net.queued);
+/* No event announces the region that an accepted connection waits for, so that one stays busy. */
+static bool advance_and_keep(mscc_proxy *proxy, mscc_proxy_conn *conn, bool readable) {
+    const bool moved = advance(proxy, conn, readable);
+    if (conn->state == MSCC_PROXY_CONN_ACCEPTING) mscc_proxy_conn_make_busy(proxy, conn);
+    return moved;
 }
 
 bool mscc_proxy_conns_advance(mscc_proxy *proxy) {
     bool moved = false;
-    for (mscc_proxy_conn **at = &proxy->busy, *conn; (conn = *at);) {
-        moved |= advance(proxy, conn, false);
-        conn->busy = stays_busy(proxy, conn);
-        if (conn->busy) {
-            at = &conn->next_busy;
-        } else {
-            *at = conn->next_busy;
-        }
+    for (mscc_cq *cq = proxy->cqs; cq < proxy->cqs + MSCC_ENGINES; cq++)
+        moved |= cq->nic && proxy->net->poll(cq);
+    mscc_proxy_conn *busy = proxy->busy;
+    proxy->busy = NULL;
+    for (mscc_proxy_conn *conn; (conn = busy);) {
+        busy = conn->next_busy;
+        conn->busy = false;
+        moved |= advance_and_keep(proxy, conn, false);
     }
     if (!proxy->net->uses_sockets && proxy->rounds++ % SOCKETS_EVERY != 0) return moved;
     struct epoll_event events[32];
     const int count = epoll_wait(proxy->events, events, MSCC_COUNT(events), 0);
     for (int i = 0; i < count; i++) {
         mscc_proxy_conn *conn = events[i].data.ptr;
-        if (!conn) continue;
-        moved |= advance(proxy, conn, (events[i].events & ~(uint32_t)EPOLLOUT) != 0);
-        if (stays_busy(proxy, conn)) mscc_proxy_conn_make_busy(proxy, conn);
+        if (conn) moved |= advance_and_keep(proxy, conn, (events[i].events & ~EPOLLOUT) != 0);
     }
     return moved;
 }
 
-void mscc_proxy_conns_arm(mscc_proxy *proxy) {
+bool mscc_proxy_conns_arm(mscc_proxy *proxy) {
+    bool will_announce = true;
     proxy->rounds = 0;
-    for (mscc_proxy_conn *conn = proxy->conns; conn && !proxy->net->uses_sockets;
-         conn = conn->next) {
-        if (conn->state == MSCC_PROXY_CONN_OPEN) proxy->net->arm(&conn->net);
-    }
+    for (mscc_cq *cq = proxy->cqs; cq < proxy->cqs + MSCC_ENGINES; cq++)
+        will_announce &= !cq->nic || proxy->net->arm(cq);
+    return will_announce;
 }

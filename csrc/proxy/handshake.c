@@ -27,11 +27,6 @@ static mscc_status socket_failure(const char *action) {
 
 static mscc_status become_open(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     MSCC_TRY(proxy->net->connect(&conn->net, &conn->theirs));
-    struct epoll_event event = {.events = EPOLLIN};
-    if (!proxy->net->uses_sockets &&
-        epoll_ctl(proxy->events, EPOLL_CTL_ADD, proxy->net->descriptor(&conn->net), &event) != 0) {
-        return mscc_fail_errno("watch a connection");
-    }
     conn->state = MSCC_PROXY_CONN_OPEN;
     conn->was_open = true;
     proxy->peers[conn->peer]->incoming += !conn->net.sends;

@@ -130,11 +130,13 @@ static bool sleep_for(mscc_proxy *proxy, int64_t nanoseconds, bool watches_conns
  * or each packet would wake it. It notices after one long back-off that the team has stopped. */
 static void *serve(void *argument) {
     mscc_proxy *proxy = argument;
+    int64_t moved_at = 0;
     pthread_mutex_lock(&proxy->lock);
     while (!proxy->stopping) {
         const bool moved = do_round(proxy);
         if (moved) proxy->idle_wakings = 0;
         const int64_t now = mscc_now();
+        if (moved || proxy->helped_at != 0) moved_at = now;
         if (now - proxy->helped_at > MSCC_LONG_BACKOFF) proxy->helped_at = 0;
         const bool helped = proxy->helped_at != 0;
         proxy->asleep = true; /* before we look at the GPU's time: see mscc_proxy_expect */
@@ -143,7 +145,9 @@ static void *serve(void *argument) {
         if (helped && backoff == FOR_EVER) backoff = MSCC_LONG_BACKOFF;
         if (moved && !helped) backoff = 0;
         if (backoff != 0 && !helped) {
-            mscc_proxy_conns_arm(proxy);
+            const int64_t polled = mscc_fifo_backoff(now - moved_at);
+            if (!mscc_proxy_conns_arm(proxy) && (backoff == FOR_EVER || polled < backoff))
+                backoff = polled;
             if (!proxy->net->uses_sockets && do_round(proxy)) backoff = 0;
         }
         if (backoff == 0) proxy->asleep = false;
@@ -207,7 +211,7 @@ mscc_status mscc_proxy_start(mscc_proxy *proxy, const mscc_net *net, const mscc_
     proxy->net = net;
     proxy->net_index = mscc_net_index(net->name);
     proxy->has_cores = net->uses_sockets && mscc_has_cores_to_spare();
-    proxy->nics[MSCC_HOST] = proxy->nics[MSCC_CUDA] = nic;
+    MSCC_TRY(mscc_proxy_open_cq(proxy, MSCC_HOST, nic));
     MSCC_TRY(mscc_proxy_fifo(proxy, MSCC_HOST, &fifo));
     MSCC_TRY(mscc_thread_start(&proxy->thread, "mscc-proxy", serve, proxy));
     proxy->has_thread = true;

@@ -22,13 +22,13 @@ typedef enum mscc_proxy_conn_state {
 
 /* A net's connection, and the proxy's state for it. */
 typedef struct mscc_proxy_conn {
-    mscc_net_conn net;
+    mscc_net_conn net; /* first, so that each converts to the other */
     struct mscc_proxy_conn *next, *next_busy, *next_carried;
     mscc_proxy_conn_state state;
     int peer;
     mscc_engine engine;
     mscc_region_kind kind; /* of our region */
-    bool busy;             /* in the list of those that are advanced in every round */
+    bool busy;             /* in the list of those that are advanced in the next round */
     bool carried;          /* the TCP sender has it, and nobody else advances or closes it */
     bool was_open;
     uint32_t events;       /* that its sockets are watched for */
@@ -66,8 +66,8 @@ struct mscc_proxy {
     pthread_mutex_t lock;
     const mscc_net *net;
     int net_index;
-    const mscc_nic *nics[MSCC_ENGINES];
-    int events, wake_fd; /* an epoll and an eventfd */
+    mscc_cq cqs[MSCC_ENGINES], *cq_of[MSCC_ENGINES]; /* engines on one adapter share the first */
+    int events, wake_fd;                             /* an epoll and an eventfd */
     mscc_proxy_region *fifos[MSCC_ENGINES], *net_buffers[MSCC_ENGINES];
     mscc_peer_conns **peers; /* by rank */
     mscc_proxy_conn *conns, *busy;
@@ -107,13 +107,19 @@ mscc_status mscc_peer_conns_of(mscc_proxy *proxy, int peer, mscc_peer_conns **pe
 /* `*proxy_region` is NULL for staging buffers that the engine has not made yet. */
 mscc_status mscc_proxy_region_of(mscc_proxy *proxy, mscc_engine engine, mscc_region_kind kind,
                                  int peer, mscc_proxy_region **proxy_region);
+
+/* Opens the engine's completion queue, unless the host's is on the same adapter. */
+mscc_status mscc_proxy_open_cq(mscc_proxy *proxy, mscc_engine engine, const mscc_nic *nic);
+
+/* Also closes the completion queues. */
 void mscc_proxy_regions_release(mscc_proxy *proxy);
 
 /* ---- connections.c. These report their own failures to the communicator. --------------------- */
 
 void mscc_proxy_conns_post(mscc_proxy *proxy, mscc_engine engine, const mscc_port_request *request);
 
-/* Advances the busy connections, and those that have events. Returns whether anything happened. */
+/* Polls the completion queues, and advances the connections that have work. Returns whether
+ * anything happened. */
 bool mscc_proxy_conns_advance(mscc_proxy *proxy);
 
 /* Sets the flush words of the puts from `first` up to `end`. */
@@ -123,8 +129,8 @@ void mscc_conn_flush(const mscc_net_conn *net_conn, uint64_t first, uint64_t end
 void mscc_proxy_conn_take_back(mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_status status,
                                bool moved);
 
-/* Makes `events` readable as soon as a connection has work. */
-void mscc_proxy_conns_arm(mscc_proxy *proxy);
+/* Makes `events` readable as soon as a connection has work. False if that is not certain. */
+bool mscc_proxy_conns_arm(mscc_proxy *proxy);
 void mscc_proxy_conns_release(mscc_proxy *proxy);
 
 mscc_status mscc_proxy_conn_add(mscc_proxy *proxy, mscc_proxy_conn like, mscc_proxy_conn **out);

@@ -1,5 +1,7 @@
-/* The proxy's memory: FIFOs, staging buffers, and the ends of p2p links. */
+/* The proxy's memory: FIFOs, staging buffers, and the ends of p2p links, with the completion queues
+ * that serve them. */
 #include <stdlib.h>
+#include <sys/epoll.h>
 #include <unistd.h>
 
 #include "base/log.h"
@@ -8,9 +10,13 @@
 #include "proxy/proxy_state.h"
 #include "proxy/ring_sizes.h"
 
+static void deregister(const mscc_proxy *proxy, mscc_proxy_region *proxy_region) {
+    if (proxy_region && proxy_region->region.data) proxy->net->dereg_mr(&proxy_region->region);
+}
+
 static void release(const mscc_proxy *proxy, mscc_proxy_region *proxy_region) {
     if (!proxy_region) return;
-    if (proxy_region->region.data) proxy->net->dereg_mr(&proxy_region->region);
+    deregister(proxy, proxy_region);
     if (proxy_region->descriptor >= 0) close(proxy_region->descriptor);
     mscc_shm.release(&proxy_region->segment);
     free(proxy_region);
@@ -42,7 +48,7 @@ static mscc_status make(mscc_proxy *proxy, mscc_engine engine, size_t word_bytes
     if (!region.on_gpu) region.data = proxy_region->segment.base + word_bytes;
     region.words = (uint64_t *)proxy_region->segment.base;
     region.word_count = (word_bytes != 0 ? word_bytes : bytes) / sizeof(uint64_t);
-    region.nic = proxy->nics[engine];
+    region.cq = proxy->cq_of[engine];
     proxy_region->region = region;
     const mscc_status status = proxy->net->reg_mr(&proxy_region->region);
     if (status == MSCC_OK) {
@@ -73,16 +79,48 @@ mscc_status mscc_proxy_region_of(mscc_proxy *proxy, mscc_engine engine, mscc_reg
     return MSCC_OK;
 }
 
-void mscc_proxy_regions_release(mscc_proxy *proxy) {
+static void note_work(void *proxy, mscc_net_conn *conn) {
+    mscc_proxy_conn_make_busy(proxy, (mscc_proxy_conn *)conn);
+}
+
+mscc_status mscc_proxy_open_cq(mscc_proxy *proxy, mscc_engine engine, const mscc_nic *nic) {
+    mscc_cq *cq = &proxy->cqs[engine];
+    if (cq->nic || proxy->cqs[MSCC_HOST].nic == nic) return MSCC_OK;
+    *cq = (mscc_cq){.nic = nic, .has_work = note_work, .owner = proxy};
+    mscc_status status = proxy->net->open_cq(cq);
+    if (status == MSCC_OK && cq->descriptor >= 0 &&
+        epoll_ctl(proxy->events, EPOLL_CTL_ADD, cq->descriptor,
+                  &(struct epoll_event){.events = EPOLLIN}) != 0) {
+        status = mscc_fail_errno("watch a completion queue");
+    }
+    if (status == MSCC_OK) {
+        proxy->cq_of[engine] = proxy->cq_of[MSCC_CUDA] = cq;
+    } else {
+        proxy->net->close_cq(cq);
+        cq->nic = NULL;
+    }
+    return status;
+}
+
+static void for_each_region(const mscc_proxy *proxy,
+                            void (*action)(const mscc_proxy *, mscc_proxy_region *)) {
     for (int engine = 0; engine < MSCC_ENGINES; engine++) {
-        release(proxy, proxy->fifos[engine]);
-        release(proxy, proxy->net_buffers[engine]);
+        action(proxy, proxy->fifos[engine]);
+        action(proxy, proxy->net_buffers[engine]);
         for (int peer = 0; peer < proxy->comm->size; peer++) {
             for (int end = 0; end < 2 && proxy->peers[peer]; end++) {
-                release(proxy, proxy->peers[peer]->ends[engine][end]);
+                action(proxy, proxy->peers[peer]->ends[engine][end]);
             }
         }
     }
+}
+
+void mscc_proxy_regions_release(mscc_proxy *proxy) {
+    for_each_region(proxy, deregister);
+    for (mscc_cq *cq = proxy->cqs; cq < proxy->cqs + MSCC_ENGINES; cq++) {
+        if (cq->nic) proxy->net->close_cq(cq);
+    }
+    for_each_region(proxy, release);
     for (int peer = 0; peer < proxy->comm->size; peer++) free(proxy->peers[peer]);
 }
 
@@ -131,8 +169,10 @@ mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
     MSCC_TRY(proxy->net->choose_nic(mscc_nic_hints_of(comm, pci_address), chosen));
     const mscc_nic *nic = *chosen;
     pthread_mutex_lock(&proxy->lock);
-    proxy->nics[MSCC_CUDA] = nic;
+    const mscc_status status = mscc_proxy_open_cq(proxy, MSCC_CUDA, nic);
+    mscc_proxy_wake(proxy); /* to arm it */
     pthread_mutex_unlock(&proxy->lock);
+    MSCC_TRY(status);
     mscc_thread_keep_near(proxy->thread, nic->numa_node);
     mscc_log(MSCC_LOG_INFO, "rank %d takes %s for the GPU at %s", mscc_own_global_rank(comm),
              nic->name, pci_address);
@@ -140,6 +180,8 @@ mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
 }
 
 mscc_nic_hints mscc_nic_hints_of(const mscc_comm *comm, const char *gpu) {
-    return (mscc_nic_hints){
-        .gpu = gpu, .local_rank = (uint32_t)comm->local_rank, .settings = &comm->settings};
+    return (mscc_nic_hints){.gpu = gpu,
+                            .local_rank = (uint32_t)comm->local_rank,
+                            .interface = mscc_service_net_interface()->interface,
+                            .settings = &comm->settings};
 }

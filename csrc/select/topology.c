@@ -105,3 +105,13 @@ mscc_status mscc_nodes_create(mscc_nodes *nodes, const uint16_t *node_of, int si
 void mscc_nodes_destroy(mscc_nodes *nodes) {
     free(nodes->first);
 }
+
+int mscc_list_rail_peers(const mscc_nodes *nodes, int peers[]) {
+    int count = 0;
+    for (const mscc_level *level = nodes->level; level < nodes->level + nodes->levels; level++) {
+        for (int member = 0; level->own >= 0 && member < level->count; member++) {
+            if (member != level->own) peers[count++] = level->members[member];
+        }
+    }
+    return count;
+}

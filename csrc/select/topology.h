@@ -52,3 +52,6 @@ static inline int mscc_rank_at(const mscc_nodes *nodes, int node, int local_rank
 }
 
 int mscc_local_rank_of(const mscc_nodes *nodes, int rank);
+
+/* Returns their number, which is at most `nodes->net_buffers`. */
+int mscc_list_rail_peers(const mscc_nodes *nodes, int peers[]);

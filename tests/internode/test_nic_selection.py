@@ -14,21 +14,22 @@ class Node:
         (self.sysfs / path).parent.mkdir(parents=True, exist_ok=True)
         (self.sysfs / path).write_text(f"{text}\n")
 
-    def add_device(self, link, numa_node, bridges):
-        folder = f"devices/pci{bridges}/{len(self.gpus)}.{len(self.adapters)}"
+    def add_device(self, link, numa_node, bridges, address):
+        folder = f"devices/pci{bridges}/{address}"
         self.write(f"{folder}/numa_node", numa_node)
         (self.sysfs / link).parent.mkdir(parents=True, exist_ok=True)
         (self.sysfs / link).symlink_to(self.sysfs / folder)
 
     def add_gpu(self, numa_node, bridges):
         address = f"0000:{0xA0 + len(self.gpus):x}:00.0"
-        self.add_device(f"bus/pci/devices/{address}", numa_node, bridges)
+        self.add_device(f"bus/pci/devices/{address}", numa_node, bridges, address)
         self.write(f"bus/pci/devices/{address}/vendor", "0x10de")
         self.write(f"bus/pci/devices/{address}/class", "0x030200")
         self.gpus.append(address.upper())  # as CUDA spells it
 
     def add_adapter(self, name, numa_node, bridges, gigabits=200, layer="InfiniBand"):
-        self.add_device(f"class/infiniband/{name}/device", numa_node, bridges)
+        address = f"0000:{0xC0 + len(self.adapters):x}:00.0"
+        self.add_device(f"class/infiniband/{name}/device", numa_node, bridges, address)
         self.write(f"class/infiniband/{name}/ports/1/link_layer", layer)
         self.write(f"class/infiniband/{name}/ports/1/rate", f"{gigabits} Gb/sec (4X)")
         self.adapters.append(name)
@@ -37,6 +38,9 @@ class Node:
         done = native_build.run(self.program, self.sysfs, *arguments)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
+
+    def is_direct(self, adapter, gpu=0, coherent=False):
+        return self.ask("direct", self.gpus[gpu], int(coherent), adapter) == "yes"
 
     def choices(self, gpus=None):
         ranks = enumerate(gpus or self.gpus)
@@ -77,7 +81,7 @@ def test_ranks_spread_over_adapters_that_are_equally_near(node):
     for port in range(3, 7):
         node.add_gpu(0, f"0/up/{port}")
     assert node.choices() == ["a", "b", "a", "b"]
-    assert node.choices(["host"] * 4) == ["a", "far", "b", "a"]
+    assert node.choices(["host"] * 4) == ["a", "b", "a", "b"]  # as its rank's GPU is likely to
     assert node.choices(["0000:ff:00.0"] * 2) == ["a", "far"]  # a GPU that sysfs hides
 
 
@@ -99,7 +103,113 @@ def test_a_port_of_a_lesser_fabric_is_passed_over(node, near, chosen):
     node.add_adapter("far", 1, "8/up")
     node.add_gpu(0, "0/up")
     assert node.choices() == [chosen]
-    assert node.choices(["host"] * 2) == ["far", "far"]
+    assert node.choices(["host"] * 2) == [chosen] * 2
+
+
+def test_without_gpus_ranks_spread_over_all_adapters(node):
+    for name, numa_node in {"a": 0, "b": 1, "c": 0}.items():
+        node.add_adapter(name, numa_node, f"{numa_node}/up/{name}")
+    assert node.choices(["host"] * 4) == ["a", "b", "c", "a"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "ports", "chosen"),
+    [(1, 2, ["0+1"]), (2, 8, ["0+1+2+3", "4+5+6+7"]), (1, 5, ["0+1+2+3"]), (2, 3, ["0", "1"])],
+)
+def test_gpus_divide_the_ports_of_their_switch(node, monkeypatch, gpus, ports, chosen):
+    node.add_adapter("other", 0, "1/up/0")
+    for number in range(ports):
+        node.add_adapter(str(number), 0, f"0/up/{number}")
+    for number in range(gpus):
+        node.add_gpu(0, f"0/up/1{number}")
+    assert node.choices() == chosen
+    monkeypatch.setenv("NCCL_IB_MERGE_NICS", "0")
+    assert node.choices() == [names[0] for names in chosen]
+
+
+def test_ports_beyond_a_switch_are_not_merged(node):
+    node.add_adapter("a", 0, "0/up")
+    node.add_adapter("b", 0, "1/up")
+    node.add_gpu(0, "2/up")
+    assert node.choices() == ["a"]
+
+
+DISTANCES = {
+    "pix": (0, "0/port/up/b"),
+    "pxb": (0, "0/port/up/b/up/c"),
+    "phb": (0, "0/other"),
+    "sys": (1, "8/port"),
+}
+
+
+@pytest.mark.parametrize(
+    ("level", "reached"), [(None, 2), ("LOC", 0), ("PIX", 1), (" phb\r", 3), ("3", 3), ("5", 4)]
+)
+def test_gpudirect_needs_a_shared_switch_unless_told_otherwise(node, monkeypatch, level, reached):
+    node.add_gpu(0, "0/port/up/a")
+    for name, place in DISTANCES.items():
+        node.add_adapter(name, *place)
+    if level:
+        monkeypatch.setenv("NCCL_NET_GDR_LEVEL", level)
+    assert [*filter(node.is_direct, DISTANCES)] == [*DISTANCES][:reached]
+
+
+def test_a_coherent_gpu_needs_no_switch_and_a_hidden_one_gets_no_gpudirect(node):
+    node.add_gpu(0, "0/port")
+    node.add_adapter("near", 0, "1/port")
+    node.add_adapter("far", 1, "8/port")
+    assert node.is_direct("near", coherent=True) and not node.is_direct("far", coherent=True)
+    assert "is sys, which is beyond" in node.ask("direct", "0000:ff:00.0", 1, "near")
+
+
+TOPOLOGY = """<?xml version="1.0"?>
+<system version="1">
+  <!-- <pci busid="0000:a0:00.0"/> was here -->
+  <cpu numaid="0" affinity="00ff" arch="x86_64">
+    <pci busid="ffff:ff:01.0" class="0x060400" link_speed="16 GT/s">
+      <pci busid="0000:A0:00.0" class="0x030200"><gpu dev="0"/></pci>
+      <pci class="0x020700" busid="0000:c1:00.0"/>
+    </pci>
+  </cpu>
+  <cpu numaid="1">
+    <pci busid="ffff:ff:02.0">
+      <pci busid="0000:c0:00.0" />
+      <pci busid="0000:a1:00.0"/>
+    </pci>
+  </cpu>
+</system>
+"""
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TOPOLOGY.encode(),
+        TOPOLOGY.replace("\n", "\r\n").encode("utf-8-sig"),
+        TOPOLOGY.encode("utf-16"),
+        TOPOLOGY.replace('"', "'").replace("id=", "id = ").replace(" ", "\t").encode(),
+    ],
+    ids=["clean", "windows", "utf-16", "typed"],
+)
+def test_a_topology_file_tells_what_a_virtual_machine_hides(node, monkeypatch, saved):
+    for name in "ab":
+        node.add_adapter(name, -1, name)
+        node.add_gpu(-1, f"gpu{name}")
+    assert node.choices() == ["a", "b"] and not node.is_direct("a")
+    (file := node.sysfs / "topology.xml").write_bytes(saved)
+    monkeypatch.setenv("NCCL_TOPO_FILE", str(file))
+    assert node.choices() == ["b", "a"]
+    assert node.is_direct("b") and not node.is_direct("a")
+
+
+@pytest.mark.parametrize(("text", "cause"), [(None, "cannot be read"), ("{}", "lists no PCI")])
+def test_a_bad_topology_file_is_named(node, text, cause):
+    node.add_adapter("a", 0, "0")
+    file = node.sysfs / "topology.xml"
+    if text:
+        file.write_text(text)
+    done = native_build.run(node.program, node.sysfs, "port", "host", 0, "a", MSCC_TOPO_FILE=file)
+    assert done.stdout == "a" and f"{file}, which {cause}" in done.stderr
 
 
 def test_roce_prefers_version_2_and_an_address_that_routes(node):

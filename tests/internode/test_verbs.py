@@ -33,6 +33,14 @@ def with_loss(command):
 SCRIPTS = {
     "plain": "$NET_CONNS verbs",
     "loss": with_loss("$NET_CONNS verbs traffic"),
+    "two_ports": "PORTS=2 NCCL_IB_QPS_PER_CONNECTION=16 $NET_CONNS verbs traffic",
+    "strict": "MSCC_IB_QUEUE_PAIRS=1 NCCL_IB_PCI_RELAXED_ORDERING=0 $NET_CONNS verbs traffic",
+    "late_path": """
+        ip neigh flush all
+        tc qdisc add dev sw1 root netem loss 100%
+        MSCC_IB_TIMEOUT=18 $NET_CONNS verbs traffic &
+        until grep -qs mscc-ib-path /proc/$!/task/*/comm; do kill -0 $!; sleep 0.1; done
+        tc qdisc del dev sw1 root; wait $!""",
     "two_mtus": """
         ip link set roce1 mtu 1500
         trap 'ip link set roce1 mtu 9000' EXIT
@@ -47,6 +55,10 @@ SCRIPTS = {
     "group_falls_back": f"ulimit -l 8192; {LIMITED} $NODES 1 2 100 1 1",
     "group_left_out": "DEVICE_PREFIX=mlx5_ $NODES 1 2 100 1 1",
     "group_disabled": "NCCL_IB_DISABLE=1 $NODES 1 2 100 1 1",
+    "group_unrouted": """
+        tc qdisc add dev sw1 root netem loss 100%
+        trap 'tc qdisc del dev sw1 root' EXIT
+        MSCC_IB_TIMEOUT=15 $NODES 1 2 100 1 1""",
     "partition": "NCCL_IB_PKEY=999 $NET_CONNS verbs traffic",
     "group_cable": """
         export NCCL_IB_TIMEOUT=17
@@ -125,6 +137,21 @@ def test_puts_survive_packet_loss(outcomes):
     assert set(output_of(outcomes["loss"]).splitlines(keepends=True)) == {PASSED}
     assert "(dropped " in outcomes["loss"].stderr
     assert "(dropped 0," not in outcomes["loss"].stderr
+
+
+def test_a_connection_may_have_several_ports_and_any_number_of_queue_pairs(outcomes):
+    assert output_of(outcomes["two_ports"]) == "passed from rxe0:1+rxe0:1 to rxe1:1+rxe1:1\n"
+    assert output_of(outcomes["strict"]) == PASSED
+
+
+def test_a_path_that_comes_late_is_still_found(outcomes):
+    assert output_of(outcomes["late_path"]) == PASSED
+
+
+def test_a_group_takes_tcp_where_no_data_gets_through_and_says_why(outcomes):
+    assert output_of(outcomes["group_unrouted"]).startswith("2 calls over tcp")
+    said = "uses tcp .* because rank . cannot use verbs: with rank ., .*(no answer|no data)"
+    assert re.search(said, outcomes["group_unrouted"].stderr)
 
 
 def test_ports_may_differ_in_their_mtu(outcomes):

@@ -24,11 +24,12 @@ LINK_FLAGS = {
     "cache": ["-Wl,--wrap=mscc_redirect_import"],
     "driver": ["-Wl,--wrap=realpath"],
     "fuzz_store": ["-Wl,--wrap=mscc_socket_connect,--wrap=mscc_tcp_connect"],
+    "net_conns": ["-Wl,--wrap=mscc_nic_of"],
     "stress_collectives": ["-Wl,--wrap=mscc_futex_wait"],
     "stress_transfers": ["-Wl,--wrap=mscc_futex_wait"],
     "stress_nodes": [
         "-Wl,--wrap=mscc_host_exchange,--wrap=mscc_host_repack",
-        "-Wl,--wrap=mscc_has_cores_to_spare",
+        "-Wl,--wrap=mscc_has_cores_to_spare,--wrap=mscc_nic_of,--wrap=mscc_net_vote_begin",
     ],
 }
 FUSED = "kernels/entry/host_fused.c"

@@ -43,7 +43,7 @@ typedef struct mscc_cuda_p2p_link {
 /* For a communicator that spans nodes. */
 typedef struct mscc_cuda_net {
     pthread_mutex_t lock; /* for opening the port, which collectives and transfers share */
-    bool nic_is_near;
+    const mscc_nic *nic;
     mscc_step_ops ops;
     mscc_watchdog_entry watch;
     mscc_segment fifo, net_buffers; /* the proxy's memory */

@@ -8,6 +8,7 @@
 #include "engine/cuda/pool.h"
 #include "internode/internode.h"
 #include "transport/cuda/driver.h"
+#include "transport/net/trial.h"
 
 /* Enough to keep a PCIe link busy. */
 enum { MOST_TEAMS = 16 };
@@ -21,10 +22,7 @@ static mscc_status open_port(const mscc_comm *comm, mscc_cuda_net *net, const ms
     const mscc_internode *internode = comm->internode;
     mscc_step_ops *ops = &net->ops;
     mscc_proxy_memory fifo;
-    const mscc_nic *nic = NULL;
-    MSCC_TRY(mscc_proxy_serve_gpu(internode->proxy, gpu->bus_id, &nic));
-    const int numa_node = gpu->pci.numa_node;
-    net->nic_is_near = numa_node < 0 || nic->numa_node < 0 || numa_node == nic->numa_node;
+    MSCC_TRY(mscc_proxy_serve_gpu(internode->proxy, gpu->bus_id, &net->nic));
     MSCC_TRY(mscc_proxy_fifo(internode->proxy, MSCC_CUDA, &fifo));
     MSCC_TRY(mscc_cuda_map_exported(gpu, fifo, &net->fifo));
     MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof *ops->state, (void **)&ops->state));
@@ -40,25 +38,33 @@ mscc_status mscc_cuda_open_port(mscc_comm *comm, mscc_cuda_engine *engine, const
     return status;
 }
 
+static mscc_status read_gpu(const void *gpu, void *to, const void *from, size_t bytes) {
+    return mscc_gpu_copy(gpu, to, from, bytes);
+}
+
+static mscc_status try_gpudirect(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu,
+                                 mscc_region *region, mscc_proxy_memory *net_buffers) {
+    const mscc_internode *internode = comm->internode;
+    MSCC_TRY(mscc_check_gpudirect_distance(net->nic, &gpu->pci, gpu->is_coherent, &comm->settings));
+    MSCC_TRY(
+        mscc_cuda_create_for_nic(gpu, net->ops.layout.slots_bytes, &net->slots, &region->dma_buf));
+    region->data = net->slots.base;
+    region->bytes = net->slots.bytes;
+    MSCC_TRY(mscc_test_gpudirect(internode->net, net->nic, *region, read_gpu, gpu));
+    return mscc_proxy_make_net_buffers(internode->proxy, MSCC_CUDA, 0, region, net_buffers);
+}
+
+/* Only a failure that is no matter of the machine's design is worth a warning. */
 static bool make_net_buffers_in_gpu(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu,
                                     mscc_proxy_memory *net_buffers) {
-    mscc_region region = {.on_gpu = true, .dma_buf = -1};
+    mscc_region region = {.on_gpu = true, .device = gpu->ordinal, .dma_buf = -1};
     if (!comm->settings.gpudirect || comm->internode->net->uses_sockets) return false;
-    /* Across two CPU sockets PCIe peer-to-peer access is slow, or does not work. */
-    mscc_status status =
-        net->nic_is_near
-            ? mscc_cuda_create_for_nic(gpu, net->ops.layout.slots_bytes, &net->slots,
-                                       &region.dma_buf)
-            : mscc_fail(MSCC_ERR_UNSUPPORTED, "its adapter is in another NUMA node than its GPU");
-    region.data = net->slots.base;
-    region.bytes = net->slots.bytes;
-    if (status == MSCC_OK)
-        status =
-            mscc_proxy_make_net_buffers(comm->internode->proxy, MSCC_CUDA, 0, &region, net_buffers);
+    const mscc_status status = try_gpudirect(comm, net, gpu, &region, net_buffers);
     if (region.dma_buf >= 0) close(region.dma_buf);
     if (status == MSCC_OK) return true;
-    mscc_log(MSCC_LOG_INFO, "rank %d stages in host memory, without GPUDirect: %s",
-             mscc_own_global_rank(comm), mscc_last_error());
+    mscc_log(status == MSCC_ERR_UNSUPPORTED ? MSCC_LOG_INFO : MSCC_LOG_WARNING,
+             "rank %d stages in host memory, without GPUDirect: %s", mscc_own_global_rank(comm),
+             mscc_last_error());
     mscc_cuda_ipc.release(&net->slots);
     return false;
 }

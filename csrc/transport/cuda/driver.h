@@ -45,6 +45,7 @@ typedef struct mscc_gpu {
     mscc_pci_path pci;
     int major;                         /* of its compute capability */
     bool has_virtual_memory, has_rdma; /* that can be shared as a descriptor; to such memory */
+    bool is_coherent; /* it shares the page tables of its CPU, as over NVLink-C2C */
 } mscc_gpu;
 
 mscc_status mscc_gpu_open(int64_t ordinal, const mscc_gpu **gpu);

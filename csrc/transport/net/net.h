@@ -1,23 +1,34 @@
 /* The interface of a network transport (a "net"). A connection carries puts one way, from a memory
  * region of one rank to a region of another. The core opens its sockets and authenticates them. No
- * function here makes a CUDA call, and none waits for a peer, though on RoCE `connect` may take
- * seconds to find no path. One thread at a time uses a connection. */
+ * function here waits for a peer, though on RoCE `connect` may take a second to find a path. Only
+ * `reg_mr` and `dereg_mr` may make CUDA calls, and only for a region on a GPU.
+ *
+ * One thread at a time uses a completion queue, its regions and their connections. Where data
+ * travels on sockets, that holds for each connection by itself. */
 #pragma once
 
 #include <stdbool.h>
 
 #include "base/counters.h"
-#include "base/settings.h"
+#include "transport/net/nic.h"
 
-enum { MSCC_MOST_SOCKETS = 8, MSCC_CONN_HANDLE_BYTES = 96 };
+enum { MSCC_MOST_SOCKETS = 8, MSCC_CONN_HANDLE_BYTES = 544 };
 
 #define MSCC_NO_WORD UINT64_MAX
 
-/* A network adapter, in the form that its net keeps for the life of the process. */
-typedef struct mscc_nic {
-    char name[72];
-    int numa_node; /* or -1 */
-} mscc_nic;
+struct mscc_net_conn;
+
+/* A completion queue, which serves any number of connections through one adapter. Neither it nor
+ * they may move while they are open. */
+typedef struct mscc_cq {
+    const mscc_nic *nic;
+    /* Called during `poll` for a connection that should be advanced. It may be NULL. */
+    void (*has_work)(void *owner, struct mscc_net_conn *conn);
+    void *owner;
+
+    int descriptor; /* the net's, or -1: see `arm` */
+    void *own;      /* the net's */
+} mscc_cq;
 
 /* All that a peer can write to: `data` by puts, and `words` by signals. The two may overlap. */
 typedef struct mscc_region {
@@ -26,14 +37,16 @@ typedef struct mscc_region {
     uint64_t *words; /* in host memory */
     uint64_t word_count;
     bool on_gpu; /* `data` is a device address, which only the NIC may touch */
+    int device;  /* with `on_gpu`: its ordinal */
     int dma_buf; /* with `on_gpu`: a descriptor for it during `reg_mr`, or -1 */
-    const mscc_nic *nic;
+    mscc_cq *cq;
     void *registration; /* the net's */
 } mscc_region;
 
 /* Copies `bytes` bytes, perhaps none, from offset `from` of the sender's region to offset `to` of
  * the receiver's. When they and those of all earlier puts are there, the receiver's word number
- * `word` becomes `value`, unless that is MSCC_NO_WORD. */
+ * `word` becomes `value`, unless that is MSCC_NO_WORD. The data itself lands in any order, so two
+ * puts may overlap only if the receiver has seen a word between them. */
 typedef struct mscc_put {
     uint64_t from, to, bytes, word, value;
     uint64_t flush_word; /* the core's */
@@ -71,29 +84,36 @@ static inline bool mscc_region_signal(const mscc_region *region, uint64_t word, 
     return true;
 }
 
-/* What choosing an adapter depends on. */
-typedef struct mscc_nic_hints {
-    const char *gpu;     /* its PCI address, such as "0000:3b:00.0", or NULL for host memory */
-    uint32_t local_rank; /* without a GPU, spreads a node's ranks over its adapters */
-    uint32_t port;       /* if not 0, forces the nth usable port, from 1, in order of name */
-    const mscc_settings *settings;
-} mscc_nic_hints;
-
 /* MSCC_ERR_PEER from `connect` or `advance` means that the other end has closed the connection or
  * died, which may be no fault. Any other failure is a fault, and its message gives the cause and
  * the remedy; the core adds the ranks. */
 typedef struct mscc_net {
     const char *name;
     /* Whether data travels on a connection's sockets, so that their events announce it. If not, a
-     * connection has one socket, which the core watches for the peer's end, and is polled. */
+     * connection has one socket, which the core watches for the peer's end. */
     bool uses_sockets;
 
     /* Whether this machine has hardware for it, usable or not. NULL if it needs none. */
     bool (*has_adapter)(void);
 
-    /* Any thread may call these three. `reg_mr` fails for GPU memory that the NIC cannot reach.
-     * `dereg_mr` comes after the region's connections are closed, and accepts any region. */
+    /* Any thread may call it. */
     mscc_status (*choose_nic)(mscc_nic_hints hints, const mscc_nic **nic);
+
+    /* `close_cq` comes after its regions are deregistered, and before their memory is freed. It
+     * accepts a queue that `open_cq` failed on, or never saw. */
+    mscc_status (*open_cq)(mscc_cq *cq);
+    void (*close_cq)(mscc_cq *cq);
+
+    /* Reads completions without blocking, and returns whether there were any. */
+    bool (*poll)(mscc_cq *cq);
+
+    /* Clears the queue's descriptor, which becomes readable at the next event. The core polls once
+     * more before it sleeps. False if events may come unannounced, so that it must not sleep long.
+     */
+    bool (*arm)(mscc_cq *cq);
+
+    /* `reg_mr` fails for GPU memory that the NIC cannot reach. `dereg_mr` comes after the region's
+     * connections are closed, and accepts any region. */
     mscc_status (*reg_mr)(mscc_region *region);
     void (*dereg_mr)(mscc_region *region);
 
@@ -102,13 +122,9 @@ typedef struct mscc_net {
     mscc_status (*open)(mscc_net_conn *conn, mscc_conn_handle *own);
     mscc_status (*connect)(mscc_net_conn *conn, const mscc_conn_handle *theirs);
 
-    /* Makes progress without blocking, and sets `*moved` if there was any. */
+    /* Makes progress without blocking, and sets `*moved` if there was any. It is due after new
+     * puts, and after `has_work` or an event on a socket that carries data. */
     mscc_status (*advance)(mscc_net_conn *conn, bool *moved);
-
-    /* Without `uses_sockets`: a descriptor of the connection that becomes readable at its next
-     * event after `arm`, which also clears it. The core advances once more before it sleeps. */
-    int (*descriptor)(const mscc_net_conn *conn);
-    void (*arm)(mscc_net_conn *conn);
 
     /* Accepts a connection that `open` failed on, or never saw. */
     void (*close)(mscc_net_conn *conn);

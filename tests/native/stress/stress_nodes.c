@@ -10,8 +10,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "disorder.h"
 #include "hooks.h"
-#include "internode/internode.h"
+#include "internode/net_vote.h"
 #include "kernels/entry/host.h"
 
 enum { MOST_RANKS = 512, MOST_TEAMS = 3 };
@@ -21,6 +22,7 @@ static int world, node_of[MOST_RANKS];
 static mscc_unique_id id;
 static pthread_barrier_t all_here;
 static mscc_stats after_all_reduce;
+static _Atomic(const char *) net_name;
 
 /* ---- Teams ----------------------------------------------------------------------------------- */
 
@@ -66,6 +68,14 @@ void __wrap_mscc_host_repack(const mscc_repacking *step, uint32_t first) {
 /* Odd seeds get TCP senders, however few cores there are. */
 bool __wrap_mscc_has_cores_to_spare(void) {
     return seed % 2;
+}
+
+/* A net that is demanded is tested too, as libfabric is only where it has an adapter. */
+__typeof__(mscc_net_vote_begin) __real_mscc_net_vote_begin;
+
+void __wrap_mscc_net_vote_begin(const mscc_comm *comm, mscc_net_vote *vote) {
+    __real_mscc_net_vote_begin(comm, vote);
+    vote->own.untested |= 1u << MSCC_NET_libfabric;
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
@@ -256,6 +266,7 @@ static void *play(void *argument) {
     mscc_comm *comm = NULL;
     jitter_state = seed * 1000 + (uint64_t)rank;
     OK(mscc_comm_create(&options, &comm));
+    net_name = comm->internode->net->name;
     comm->internode->ops.most_teams = rank % 2 ? MOST_TEAMS : 1;
     for (uint64_t number = 0; number < calls; number++) {
         make_call(comm, rank, number);
@@ -282,8 +293,7 @@ static void play_ranks(int node) {
     for (unsigned i = 0; i < started; i++) pthread_join(threads[i], NULL);
     if (node > 0) return;
     printf("%lu calls over %s; after an all-reduce a rank has %g connections and %lu KiB\n", calls,
-           after_all_reduce.verbs_bytes != 0 ? "verbs" : "tcp",
-           (double)after_all_reduce.connections / count,
+           net_name, (double)after_all_reduce.connections / count,
            after_all_reduce.scratch_bytes[MSCC_HOST] / count >> 10);
 }
 

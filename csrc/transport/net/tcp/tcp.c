@@ -265,6 +265,26 @@ static mscc_status tcp_choose_nic(mscc_nic_hints hints, const mscc_nic **nic) {
     return MSCC_OK;
 }
 
+/* The sockets announce all events, so there is nothing to complete. */
+static mscc_status tcp_open_cq(mscc_cq *cq) {
+    cq->descriptor = -1;
+    return MSCC_OK;
+}
+
+static void tcp_close_cq(mscc_cq *cq) {
+    (void)cq;
+}
+
+static bool tcp_poll(mscc_cq *cq) {
+    (void)cq;
+    return false;
+}
+
+static bool tcp_arm(mscc_cq *cq) {
+    (void)cq;
+    return true;
+}
+
 static mscc_status tcp_reg_mr(mscc_region *region) {
     if (!region->on_gpu) return MSCC_OK;
     return mscc_fail(MSCC_ERR_UNSUPPORTED, "TCP cannot reach GPU memory");
@@ -294,6 +314,10 @@ const mscc_net mscc_tcp = {
     .name = "tcp",
     .uses_sockets = true,
     .choose_nic = tcp_choose_nic,
+    .open_cq = tcp_open_cq,
+    .close_cq = tcp_close_cq,
+    .poll = tcp_poll,
+    .arm = tcp_arm,
     .reg_mr = tcp_reg_mr,
     .dereg_mr = tcp_dereg_mr,
     .open = tcp_open,

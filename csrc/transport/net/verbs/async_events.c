@@ -7,13 +7,14 @@
 #include "base/log.h"
 #include "base/system.h"
 
-/* A queue pair's own faults also flush its requests, which its connection sees. */
+/* A queue pair's own faults also fail the sender's requests. */
 static void note(mscc_ib_events *self, const struct ibv_async_event *event) {
     const char *device = self->context->device->name;
     const char *what = mscc_ibv.event_type_str(event->event_type);
     switch (event->event_type) {
         case IBV_EVENT_DEVICE_FATAL: self->fault = what; break;
         case IBV_EVENT_CQ_ERR: *(mscc_ib_fault *)event->element.cq->cq_context = what; break;
+        case IBV_EVENT_SRQ_ERR: *(mscc_ib_fault *)event->element.srq->srq_context = what; break;
         case IBV_EVENT_QP_FATAL:
         case IBV_EVENT_QP_REQ_ERR:
         case IBV_EVENT_QP_ACCESS_ERR: break;

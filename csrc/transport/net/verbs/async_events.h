@@ -7,7 +7,7 @@
 #include "transport/net/verbs/library.h"
 
 #ifdef MSCC_WITH_VERBS
-/* What has broken an object for good, as text, or NULL. A completion queue's context is one. */
+/* What has broken an object for good, as text, or NULL. Each queue's context is one. */
 typedef _Atomic(const char *) mscc_ib_fault;
 
 typedef struct mscc_ib_events {

@@ -39,6 +39,9 @@ mscc_status mscc_ibv_load(void) {
     }
     MSCC_IBV_FUNCTIONS(LOAD)
 #undef LOAD
+    *(void **)&mscc_ibv.reg_mr_iova2 = dlvsym(library, "ibv_reg_mr_iova2", "IBVERBS_1.8");
+    *(void **)&mscc_ibv.query_ece = dlvsym(library, "ibv_query_ece", "IBVERBS_1.10");
+    *(void **)&mscc_ibv.set_ece = dlvsym(library, "ibv_set_ece", "IBVERBS_1.10");
     *(void **)&mscc_ibv.reg_dmabuf_mr = dlvsym(library, "ibv_reg_dmabuf_mr", "IBVERBS_1.12");
     prepare_for_forks(library);
     loaded = true;

@@ -16,11 +16,13 @@
     X(create_comp_channel, "1.0")  \
     X(create_cq, "1.1")            \
     X(create_qp, "1.1")            \
+    X(create_srq, "1.1")           \
     X(dealloc_pd, "1.1")           \
     X(dereg_mr, "1.1")             \
     X(destroy_comp_channel, "1.0") \
     X(destroy_cq, "1.1")           \
     X(destroy_qp, "1.1")           \
+    X(destroy_srq, "1.1")          \
     X(event_type_str, "1.1")       \
     X(fork_init, "1.1")            \
     X(free_device_list, "1.1")     \
@@ -35,11 +37,21 @@
     X(reg_mr, "1.1")               \
     X(wc_status_str, "1.1")
 
+/* IBV_ACCESS_RELAXED_ORDERING and struct ibv_ece, which older headers lack. */
+enum { MSCC_IBV_RELAXED_ORDERING = 1 << 20 };
+typedef struct mscc_ece {
+    uint32_t vendor, options, unused;
+} mscc_ece;
+
 typedef struct mscc_ibv_functions {
 #define MSCC_IBV_FIELD(name, version) __typeof__(ibv_##name) *name;
     MSCC_IBV_FUNCTIONS(MSCC_IBV_FIELD)
 #undef MSCC_IBV_FIELD
-    /* NULL before rdma-core 34, whose header does not declare it either. */
+    /* These are NULL before rdma-core 28, 31 and 34, whose headers do not declare them either. */
+    struct ibv_mr *(*reg_mr_iova2)(struct ibv_pd *domain, void *data, size_t bytes,
+                                   uint64_t address, unsigned access);
+    int (*query_ece)(struct ibv_qp *queues, mscc_ece *ece);
+    int (*set_ece)(struct ibv_qp *queues, mscc_ece *ece);
     struct ibv_mr *(*reg_dmabuf_mr)(struct ibv_pd *domain, uint64_t offset, size_t bytes,
                                     uint64_t address, int descriptor, int access);
 } mscc_ibv_functions;

@@ -23,12 +23,13 @@ static mscc_ib_port *chosen;
 /* The ports that could serve, and why the others cannot. */
 typedef struct survey {
     mscc_ib_port ports[MOST_PORTS];
-    mscc_candidate candidates[MOST_PORTS];
+    const mscc_nic_port *usable[MOST_PORTS];
     size_t count;
     mscc_text *excuses;
     int64_t gid_index; /* or -1 */
     mscc_gid_preference preference;
     mscc_ib_options options;
+    uint32_t queue_pairs; /* or 0 */
 } survey;
 
 /* A child must neither use its parent's devices nor keep their queue pairs answering. The lock is
@@ -71,12 +72,12 @@ static bool has_gid(const mscc_ib_port *port, int index, union ibv_gid *gid) {
 mscc_status mscc_ib_port_query(const mscc_ib_port *port, struct ibv_port_attr *state,
                                union ibv_gid *gid) {
     const int code = query_port(port, state);
-    if (code != 0) return mscc_ibv_fail(code, "query the port", port->nic.name);
+    if (code != 0) return mscc_ibv_fail(code, "query the port", port->common.name);
     if (state->state == IBV_PORT_ACTIVE && has_gid(port, port->gid_index, gid)) return MSCC_OK;
     return mscc_fail(MSCC_ERR_SYSTEM,
                      "%s has gone down or lost its address; check its cable and the fabric "
                      "(ibv_devinfo), or set MSCC_NET=tcp",
-                     port->nic.name);
+                     port->common.name);
 }
 
 /* Clusters set an index for their RoCE nodes that their InfiniBand nodes do not have. */
@@ -106,8 +107,8 @@ static void excuse(survey *found, const char *name, const char *reason) {
 
 static void survey_port(survey *found, mscc_ib_port port) {
     const char *device = port.context->device->name;
-    const char *name = mscc_say(&(mscc_text){port.nic.name, sizeof port.nic.name, 0}, "%s:%d",
-                                device, port.number);
+    port.common = mscc_describe_verbs_port(sysfs, device, port.number);
+    const char *name = port.common.name;
     struct ibv_port_attr state;
     if (!mscc_list_admits(mscc_setting_text("MSCC_IB_HCA"), device, port.number)) {
         excuse(found, name, "is left out by MSCC_IB_HCA (or NCCL_IB_HCA)");
@@ -126,8 +127,10 @@ static void survey_port(survey *found, mscc_ib_port port) {
                found->gid_index < 0 ? "has no address"
                                     : "has no GID at MSCC_IB_GID_INDEX (or NCCL_IB_GID_INDEX)");
     } else if (found->count < MOST_PORTS) {
-        found->candidates[found->count] = mscc_candidate_at(sysfs, device, port.number);
-        port.nic.numa_node = found->candidates[found->count].pci.numa_node;
+        /* Ethernet spreads flows, and not packets, over its routes and over a bond's links. */
+        const uint32_t by_default = port.gid_kind == MSCC_GID_INFINIBAND ? 1 : 2;
+        port.common.paths = found->queue_pairs != 0 ? found->queue_pairs : by_default;
+        found->usable[found->count] = &found->ports[found->count].common;
         found->ports[found->count++] = port;
     }
 }
@@ -154,10 +157,9 @@ static void survey_device(survey *found, struct ibv_device *device) {
     }
     const mscc_ib_events *events = events_of(context);
     if (events && events->fault) return excuse(found, device->name, "has failed for good");
-    mscc_ib_port port = {
-        .context = context,
-        .options = found->options,
-        .deepest_queue = (uint32_t)MSCC_MIN_OF(limits.max_qp_wr, limits.max_cqe - 1)};
+    if (limits.max_srq_wr < MSCC_RECEIVE_REQUESTS)
+        return excuse(found, device->name, "has no shared receive queues");
+    mscc_ib_port port = {.context = context, .options = found->options};
     for (int number = 1; number <= limits.phys_port_cnt; number++) {
         port.number = (uint8_t)number;
         survey_port(found, port);
@@ -188,10 +190,12 @@ static mscc_status survey_node(survey *found) {
                      "provider (ibv_devinfo), and give a container /dev/infiniband");
 }
 
-static mscc_status keep(const mscc_ib_port *port, const mscc_nic **nic) {
+static mscc_status keep(const mscc_nic_port **common) {
+    const mscc_ib_port *port = (const mscc_ib_port *)*common;
     mscc_ib_port *kept = chosen;
     while (kept && !(kept->context == port->context && kept->number == port->number &&
                      kept->gid_index == port->gid_index && kept->gid_kind == port->gid_kind &&
+                     kept->common.paths == port->common.paths &&
                      memcmp(&kept->options, &port->options, sizeof port->options) == 0)) {
         kept = kept->next;
     }
@@ -203,9 +207,9 @@ static mscc_status keep(const mscc_ib_port *port, const mscc_nic **nic) {
         kept->events = events;
         kept->next = chosen;
         chosen = kept;
-        mscc_log(MSCC_LOG_DEBUG, "verbs uses GID %d of %s", kept->gid_index, kept->nic.name);
+        mscc_log(MSCC_LOG_DEBUG, "verbs uses GID %d of %s", kept->gid_index, kept->common.name);
     }
-    *nic = &kept->nic;
+    *common = &kept->common;
     return MSCC_OK;
 }
 
@@ -227,7 +231,9 @@ static mscc_ib_options options_of(const mscc_settings *settings) {
                              .service_level = (uint8_t)settings->ib_service_level,
                              .timeout = (uint8_t)settings->ib_timeout,
                              .retries = (uint8_t)settings->ib_retries,
-                             .pkey_index = (uint16_t)settings->ib_pkey_index};
+                             .pkey_index = (uint16_t)settings->ib_pkey_index,
+                             .relaxed_ordering = settings->ib_relaxed_ordering != 0,
+                             .ece = settings->ib_ece != 0};
 }
 
 /* Surveys anew each time, so that a group made after a fault avoids a port that has gone down. */
@@ -240,20 +246,12 @@ mscc_status mscc_verbs_choose_nic(mscc_nic_hints hints, const mscc_nic **nic) {
     found->gid_index = hints.settings->ib_gid_index;
     found->options = options_of(hints.settings);
     found->preference = preference_of(hints.settings);
-    const uint32_t turn = mscc_turn_of(sysfs, hints.gpu, hints.local_rank);
-    const mscc_pci_path gpu = mscc_pci_path_of_gpu(sysfs, hints.gpu);
+    found->queue_pairs = (uint32_t)hints.settings->ib_queue_pairs;
     pthread_mutex_lock(&lock);
     mscc_status status = survey_node(found);
-    if (status == MSCC_OK && hints.port > found->count) {
-        status =
-            mscc_fail(MSCC_ERR_UNSUPPORTED, "there is no IB%u: the last usable port is IB%zu, %s",
-                      hints.port - 1, found->count - 1, found->ports[found->count - 1].nic.name);
-    }
     if (status == MSCC_OK) {
-        const size_t best = hints.port != 0
-                                ? hints.port - 1
-                                : mscc_choose_port(found->candidates, found->count, &gpu, turn);
-        status = keep(&found->ports[best], nic);
+        status = mscc_rdma_choose_nic(&mscc_verbs_provider, hints, found->usable, found->count,
+                                      keep, nic);
     }
     pthread_mutex_unlock(&lock);
     free(found);
