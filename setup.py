@@ -30,6 +30,7 @@ C_FLAGS = [
     "-ffp-contract=off",
     "-fno-math-errno",
     *INCLUDES,
+    "-idirafter/opt/amazon/efa/include",  # where EFA's installer puts libfabric
 ]
 C_WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes"]
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", *INCLUDES]

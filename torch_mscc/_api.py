@@ -46,7 +46,7 @@ def stats() -> Stats:
     `hits` and `misses` count the allocations that a call, when it was made, found mapped or not
     mapped by all peers. `mapped_bytes` is what MSCC_CACHE_BYTES limits. `calls` is
     counted by the kernels themselves, graph replays too, so synchronise the device first.
-    `connections` and `bytes_sent`, by "tcp" and "verbs", count data for other nodes.
+    `connections` and `bytes_sent`, by the name of the net, count data for other nodes.
     `groups` has those that exist now, by `group.group_name`.
     """
     from torch_mscc import _library

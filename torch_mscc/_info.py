@@ -116,16 +116,20 @@ def _gpus(problems: list[str], ranks: int) -> Rows:
 
 def _network(problems: list[str]) -> Rows:
     yield "interfaces", ", ".join(name for _, name in socket.if_nameindex())
-    adapters = sorted(nic.name for nic in Path("/sys/class/infiniband").glob("*"))
+    classes = (Path("/sys/class", name) for name in ("infiniband", "cxi"))
+    adapters = sorted(nic.name for folder in classes for nic in folder.glob("*"))
     yield "RDMA", ", ".join(adapters) or "none"
-    for net in _library.choices("MSCC_NET"):
+    nets, reasons = _library.choices("MSCC_NET"), {}
+    for net in nets:
         try:
             yield net, _library.net_path(net)
         except (ValueError, RuntimeError) as error:
-            reason = str(error).removeprefix("mscc: ")
-            yield net, f"not usable: {reason}"
-            if (net == "tcp" or adapters) and reason not in problems:
-                problems.append(reason)
+            reasons[net] = str(error).removeprefix("mscc: ")
+            yield net, f"not usable: {reasons[net]}"
+    adapters_go_unused = adapters and {*nets} - {*reasons} <= {"tcp"}
+    for net, reason in reasons.items():
+        if (net == "tcp" or adapters_go_unused) and reason not in problems:
+            problems.append(reason)
 
 
 def _read_files(name: str, value: str) -> None:

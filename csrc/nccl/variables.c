@@ -84,9 +84,9 @@ static void read_numbers(const ncclConfig_t *config, nccl_config *wanted) {
 
 static void read_switches(const ncclConfig_t *config, nccl_config *wanted) {
     const char *net = *text_of("NCCL_NET") || !config->net ? text_of("NCCL_NET") : config->net;
-    if (number_of("NCCL_IB_DISABLE", 0, INT_MAX, 0) || is_word(net, "Socket")) {
+    if (is_word(net, "Socket")) {
         add_default(wanted, "MSCC_NET", "tcp");
-    } else if (is_word(net, "IB")) {
+    } else if (is_word(net, "IB") && !number_of("NCCL_IB_DISABLE", 0, INT_MAX, 0)) {
         add_default(wanted, "MSCC_NET", "verbs");
     }
     if (number_of("NCCL_P2P_DISABLE", 0, INT_MAX, 0))

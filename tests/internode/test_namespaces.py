@@ -4,16 +4,18 @@ import re
 
 import namespaces
 import pytest
-from helpers import ROOT
+from helpers import ROOT, needs_libfabric
 
 
-def test_a_job_finds_its_interface_over_ipv6_and_a_cut_link_names_the_peer():
+@pytest.mark.parametrize("net", ["auto", pytest.param("libfabric", marks=needs_libfabric)])
+def test_a_job_finds_its_interface_over_ipv6_and_a_cut_link_names_the_peer(net):
+    env = {"PYTHONPATH": str(ROOT), "MSCC_NET": net, "FI_PROVIDER": "tcp"}
     with namespaces.nodes(2, ipv6=True, decoy=True) as nodes:
         script = [
             ROOT / "tests/support/cut_link.py",
             *map(" ".join, (nodes.cut_command(1), nodes.mend_command(1))),
         ]
-        ends = nodes.torchrun([1, 1], *script, env={"PYTHONPATH": str(ROOT)}, seconds=60)
+        ends = nodes.torchrun([1, 1], *script, env=env, seconds=60)
     for rank, end in enumerate(ends):
         assert end.returncode == 0, end.stdout
         ((seconds, error),) = re.findall(r"^after ([\d.]+) s: (.*)", end.stdout, re.MULTILINE)

@@ -48,7 +48,7 @@ SCRIPTS = {
     "one_device": "MSCC_IB_HCA=^rxe0 $NET_CONNS verbs traffic",
     "no_device": "MSCC_IB_HCA=mlx5 $NET_CONNS verbs traffic",
     "memlock": f"ulimit -l 64; {LIMITED} $NET_CONNS verbs traffic",
-    "channels": "$CHANNELS verbs 3",
+    "channels": "$CHANNELS ib 3",
     "collectives": "$NODES 1 30 300000 2 1",
     "collectives_with_loss": with_loss("$NODES 2 20 100000 1 2"),
     "group_memlock": f"ulimit -l 8192; MSCC_NET=verbs {LIMITED} $NODES 1 2 100 1 1",

@@ -111,7 +111,8 @@ static void *run_end(void *argument) {
                                        .world_size = 2,
                                        .id = &trial.id,
                                        .timeout_ms = 60000};
-    const mscc_medium medium = trial.medium == MSCC_IB0 ? MSCC_IB0 << rank : trial.medium;
+    const bool has_own_port = trial.medium == MSCC_IB0 && !getenv("FI_PROVIDER");
+    const mscc_medium medium = has_own_port ? MSCC_IB0 << rank : trial.medium;
     OK(mscc_comm_create(&options, &self.comm));
     OK(mscc_alloc(self.device, 2 * (size_t)HALF, (void **)&self.data));
     OK(mscc_memory_register(self.comm, self.data, 2 * (size_t)HALF, medium, &self.own));

@@ -13,6 +13,7 @@ import zlib
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import worlds
@@ -84,6 +85,11 @@ def eventually(condition, seconds=10):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
+
+
+needs_libfabric = pytest.mark.skipif(
+    not Path("/usr/include/rdma/fabric.h").exists(), reason="needs libfabric-dev"
+)
 
 
 @contextlib.contextmanager

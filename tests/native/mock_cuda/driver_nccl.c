@@ -61,7 +61,7 @@ static void try_alone(void) {
     NCCL(ncclCommDestroy(comms[0]));
     static const char *const variables[][3] = {
         {"NCCL_BUFFSIZE", "0x2000", "MSCC_PAIR_BYTES is 8192"},
-        {"NCCL_IB_DISABLE", " 1 ", "MSCC_NET is tcp"},
+        {"NCCL_NET", " socket ", "MSCC_NET is tcp"},
         {"NCCL_P2P_DISABLE", "1", "MSCC_PEER_ACCESS is off"}};
     for (int i = 0; i < 3; i++) {
         ncclUniqueId id;

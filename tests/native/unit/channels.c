@@ -1,4 +1,4 @@
-/* usage: channels shared|tcp|verbs ROUNDS
+/* usage: channels shared|tcp|ib ROUNDS
  * Users' channels in host memory. */
 #include "channels.h"
 
