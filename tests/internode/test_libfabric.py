@@ -1,11 +1,8 @@
 """The libfabric net, on its TCP provider. tests/native/disorder.h makes that act as EFA may."""
 
-
 import native_build
 import pytest
-from helpers import (
-    needs_libfabric,
-)
+from helpers import needs_libfabric
 
 ENV = {"MSCC_NET": "libfabric", "FI_PROVIDER": "tcp"}
 pytestmark = needs_libfabric

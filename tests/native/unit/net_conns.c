@@ -296,6 +296,7 @@ static void conns_share_a_region_and_a_queue(const memory *from, const memory *t
     for (uint64_t i = 0; i < CONNS; i++) {
         for (uint64_t k = 0; k < PUTS; k++)
             queue(many[i], (mscc_put){i + k, 100 * (i * PUTS + k), 100, i, 5000 + k, 0});
+        many[i]->sender.is_due = false;
         OK(net->advance(&many[i]->sender.conn, &(bool){false}));
     }
     for (uint64_t i = CONNS; i-- > 0; close_pair(many[i])) {
