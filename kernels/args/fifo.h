@@ -14,7 +14,8 @@ typedef enum mscc_region_kind {
 
 #define MSCC_NO_SIGNAL UINT64_MAX
 
-/* A put, a signal and a flush, each optional. Those of one region reach a peer in order. */
+/* A put, a signal and a flush, each optional. A signal follows the data of all earlier requests
+ * for that region and peer, which may itself land in any order. */
 typedef struct mscc_port_request {
     uint64_t peer, region;
     uint64_t from, to, bytes; /* the put, by offsets in the two regions */

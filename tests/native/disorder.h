@@ -2,8 +2,8 @@
  * includes this is linked with --wrap=mscc_nic_of.
  *
  *   PORTS=N       each adapter has its port N times
- *   DISORDER=SEED requests are posted, and their completions read, in a random order. What is
- * written to a region "on a GPU" shows there only when its port is flushed. */
+ *   DISORDER=SEED requests are posted, and their completions read, in a random order. Host memory
+ *                 may pose as a GPU's. */
 #pragma once
 
 #include <string.h>
@@ -13,6 +13,9 @@
 #include "transport/net/rdma/provider.h"
 
 enum { MOST_QUEUES = 256, MOST_HELD = 2 * MSCC_SEND_REQUESTS + MSCC_RECEIVE_REQUESTS };
+
+/* What is written to a GPU then shows only once its port is flushed. It must have no zero bytes. */
+static bool delays_gpu_writes;
 
 static const mscc_rdma_provider *real;
 static mscc_rdma_provider disordered;
@@ -79,7 +82,7 @@ static mscc_status disordered_reg_mr(mscc_port_queue *queue, const mscc_region *
     mscc_region in_host = {.data = region->data, .bytes = region->bytes, .dma_buf = -1};
     OK(real->reg_mr(queue, &in_host, &own->region));
     *mr = own->region;
-    if (region->on_gpu) {
+    if (region->on_gpu && delays_gpu_writes) {
         own->data = region->data;
         own->bytes = region->bytes;
         CHECK((in_host.data = own->unflushed = calloc(1, region->bytes)));
@@ -100,7 +103,6 @@ static void disordered_dereg_mr(mscc_port_mr *mr) {
     mr->own = NULL;
 }
 
-/* The tests' data has no zero bytes. */
 static void show_unflushed(const disordered_mr *mr) {
     static const char zeros[4096];
     for (uint64_t start = 0; start < mr->bytes; start += sizeof zeros) {

@@ -5,6 +5,7 @@ import json
 import native_build
 import planning
 import pytest
+from helpers import needs_libfabric
 
 NVLINK, PCIE, HOST = "NVLink 4", "PCIe", "host memory"
 COLLECTIVES = (
@@ -198,6 +199,16 @@ def test_nodes_work_without_virtual_memory(play):
     steps = ("all_gather:50000", "all_to_all:50000", RING)
     said = play("no_virtual_memory", "processes", 4, "nodes", *steps, MSCC_NET="tcp")
     assert all(said[step]["written"]["host"] for step in steps)
+
+
+@needs_libfabric
+@pytest.mark.parametrize(("level", "is_direct"), [("sys", True), ("pxb", False)])
+def test_gpudirect_keeps_collectives_out_of_host_memory_where_it_is_allowed(play, level, is_direct):
+    steps = (SUM, "all_gather:50000+", "all_to_all:50000")
+    net = {"MSCC_NET": "libfabric", "FI_PROVIDER": "tcp", "DISORDER": "3", "PORTS": "2"}
+    said = play("switch", "processes", 2, "nodes", *steps, MSCC_GPUDIRECT_LEVEL=level, **net)
+    assert [said[step]["written"]["host"] == 0 for step in steps] == [is_direct] * 3
+    assert not said["warnings"]
 
 
 @pytest.mark.parametrize(("setting", "launches"), [("on", True), ("off", False)])

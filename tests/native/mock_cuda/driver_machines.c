@@ -25,7 +25,7 @@
 #include <unistd.h>
 
 #include "base/system.h"
-#include "check.h"
+#include "disorder.h"
 #include "kernels/prims/floats.h"
 #include "select/algorithm_table.h"
 #include "stand_in.h"

@@ -459,6 +459,7 @@ int main(int argc, char **argv) {
     CHECK(argc >= 2 && mscc_net_index(argv[1]) < MSCC_NETS);
     net = mscc_nets[mscc_net_index(argv[1])];
     OK(mscc_settings_read(NULL, &settings));
+    delays_gpu_writes = true;
     if (argc == 2) on_threads(4, register_and_deregister);
     memory from, to;
     OK(make_memory(&from, 0, 3 * MIB, false));

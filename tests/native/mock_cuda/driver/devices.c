@@ -71,6 +71,7 @@ EXPORT(cuDeviceGetAttribute, int *value, int name, CUdevice device) {
         case MULTICAST_SUPPORTED:
             *value = has_switch() && !(quirks.lacks_multicast && device == quirks.gpu);
             break;
+        case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED:
         case MPS_ENABLED: *value = 0; break;
         default: *value = 1;
     }
