@@ -91,7 +91,7 @@ METRICS = {
     "mscc_bytes_total": ("counter", "The size of those calls."),
     "mscc_waited_seconds_total": ("counter", "How long they have waited for a peer."),
     "mscc_wait_seconds": ("gauge", "How long the oldest of them has been waiting now."),
-    "mscc_straggler_seconds": ("gauge", "How long a rank has been waited for, less its own waits."),
+    "mscc_straggler_seconds": ("gauge", "How long others have waited for a rank by its own doing."),
     "mscc_root_cause": ("gauge", "1 for a rank that is holding the job up now."),
 }
 
