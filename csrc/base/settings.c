@@ -160,7 +160,13 @@ int64_t mscc_launched_ranks(void) {
     return all && mscc_parse_integer(all, &ranks) ? ranks : 0;
 }
 
-/* There any number above 0 turns a switch on, and a number may stand for a choice. One beyond the
+int64_t mscc_launched_local_rank(int64_t otherwise) {
+    const char *text = given("LOCAL_RANK");
+    int64_t rank = 0;
+    return text && mscc_parse_integer(text, &rank) && rank >= 0 ? rank : otherwise;
+}
+
+/* In NCCL any number above 0 turns a switch on, and a number may stand for a choice. One beyond the
  * last stands for that. */
 static bool parse_as_nccl(const row *setting, const char *text, int64_t *value) {
     if (!mscc_parse_nccl_number(text, value))

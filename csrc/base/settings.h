@@ -23,6 +23,7 @@ const char *mscc_setting_text(const char *name);
 const char *mscc_master_address(void);
 bool mscc_job_is_on_one_node(void);
 int64_t mscc_launched_ranks(void); /* 0 if it does not say */
+int64_t mscc_launched_local_rank(int64_t otherwise);
 
 bool mscc_nccl_disables_verbs(void);
 

@@ -1,5 +1,6 @@
 /* A net connection's progress thread: it sends, receives and delivers, and waits for no peer. */
 #include <poll.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/eventfd.h>
 
@@ -8,6 +9,7 @@
 #include "comm/watchdog.h"
 #include "control/unix_socket.h"
 #include "kernels/prims/host/primitives.h"
+#include "proxy/fifo_reader.h"
 #include "proxy/proxy.h"
 
 static void fail(const mscc_net_connection *self, mscc_status status) {
@@ -115,8 +117,9 @@ static bool pull(mscc_net_connection *self, bool hung_up) {
     return moved || self->in_ended;
 }
 
-/* Releases the lock meanwhile. True if the peer has hung up and the net would not notice. */
-static bool sleep_on(mscc_net_connection *self, bool will_announce) {
+/* Releases the lock meanwhile, for at most `nanoseconds` unless that is negative. True if the peer
+ * has hung up and the net would not notice. */
+static bool sleep_on(mscc_net_connection *self, int64_t nanoseconds) {
     const mscc_net *net = self->net;
     const bool owes = !self->out_ended && self->out.finished < self->out.queued;
     struct pollfd watched[] = {
@@ -124,10 +127,12 @@ static bool sleep_on(mscc_net_connection *self, bool will_announce) {
         {.fd = self->in_ended ? -1 : self->in.sockets[0], .events = POLLIN},
         {.fd = owes && net->uses_sockets ? self->out.sockets[0] : -1, .events = POLLOUT},
         {.fd = self->cq.descriptor, .events = POLLIN}};
-    const int milliseconds = !will_announce || (owes && self->out.sockets[0] < 0) ? 1 : -1;
+    if (nanoseconds < 0 && owes && self->out.sockets[0] < 0) nanoseconds = MSCC_MS;
+    const struct timespec limit = {.tv_nsec = nanoseconds};
     eventfd_t rings;
     pthread_mutex_unlock(&self->lock);
-    poll(watched, MSCC_COUNT(watched), milliseconds);
+    if (nanoseconds == 0) sched_yield();
+    ppoll(watched, MSCC_COUNT(watched), nanoseconds < 0 ? NULL : &limit, NULL);
     if (watched[0].revents != 0) eventfd_read(self->wake_fd, &rings);
     pthread_mutex_lock(&self->lock);
     return !net->uses_sockets && watched[1].revents != 0;
@@ -137,6 +142,7 @@ void *mscc_net_progress(void *argument) {
     mscc_net_connection *self = argument;
     mscc_comm *comm = self->connection->comm;
     bool armed = false, will_announce = true, hung_up = false, drained = false;
+    int64_t moved_at = mscc_now();
     pthread_mutex_lock(&self->lock);
     while (!self->closing) {
         bool moved = pull(self, hung_up);
@@ -149,12 +155,14 @@ void *mscc_net_progress(void *argument) {
         drained = self->in_ended;
         if (moved) {
             pthread_cond_broadcast(&self->changed);
+            moved_at = mscc_now();
             armed = false;
         } else if (!armed && !self->net->uses_sockets) {
             will_announce = self->net->arm(&self->cq);
             armed = true;
         } else {
-            hung_up |= sleep_on(self, will_announce);
+            hung_up |=
+                sleep_on(self, will_announce ? -1 : mscc_fifo_backoff(mscc_now() - moved_at));
             armed = false;
         }
     }

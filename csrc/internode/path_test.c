@@ -7,7 +7,7 @@
 #include "transport/net/trial.h"
 
 /* Enough for a lost packet to be sent again twice. */
-enum { MOST_SECONDS = 10 };
+enum { MOST_MS = 10000 };
 
 /* What ranks tell each other at each step. One that has failed still takes every step. */
 typedef struct step_message {
@@ -79,8 +79,11 @@ static mscc_status connect_pair(const path_test *self, rail_peer *peer) {
     return MSCC_OK;
 }
 
+/* Ranks that have voted already must not time out meanwhile. */
 static mscc_status send_and_check(path_test *self) {
-    const int64_t since = mscc_now(), deadline = mscc_deadline_in(MOST_SECONDS * 1000LL);
+    const int64_t since = mscc_now();
+    const int64_t deadline =
+        mscc_deadline_in(MSCC_MIN_OF(mscc_timeout_of(self->comm, 0) / 3, MOST_MS));
     for (int done = 0; !self->is_pointless && done < self->count;) {
         mscc_trial_poll(&self->trial, 1);
         done = 0;

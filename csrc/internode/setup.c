@@ -80,7 +80,7 @@ static mscc_status learn_rail_peers(const setup_state *self) {
 }
 
 /* The most preferred net that every rank can use. */
-static mscc_status agree_on_net(const setup_state *self) {
+static mscc_status agree_on_net(setup_state *self) {
     mscc_net_vote vote;
     mscc_message message;
     for (mscc_net_vote_begin(self->comm, &vote);;) {
@@ -89,12 +89,13 @@ static mscc_status agree_on_net(const setup_state *self) {
         MSCC_TRY(await_root(self, MSCC_GO, &message));
         if (!mscc_needs_test(&message.go)) return mscc_net_vote_end(self->comm, &vote, &message.go);
         MSCC_TRY(mscc_net_vote_test(self->comm, &vote, mscc_best_net(&message.go)));
+        self->since = mscc_now();
     }
 }
 
 mscc_status mscc_internode_setup(mscc_comm *comm, mscc_link *root, uint64_t bootstrap_id,
                                  int64_t since) {
-    const setup_state self = {comm, root, bootstrap_id, since};
+    setup_state self = {comm, root, bootstrap_id, since};
     MSCC_TRY(mscc_service_check_net());
     MSCC_TRY(allocate(comm));
     MSCC_TRY(learn_nodes(&self));

@@ -179,9 +179,10 @@ mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
     return MSCC_OK;
 }
 
+/* Many groups have one rank on each node, so the position in the job says more. */
 mscc_nic_hints mscc_nic_hints_of(const mscc_comm *comm, const char *gpu) {
     return (mscc_nic_hints){.gpu = gpu,
-                            .local_rank = (uint32_t)comm->local_rank,
+                            .local_rank = (uint32_t)mscc_launched_local_rank(comm->local_rank),
                             .interface = mscc_service_net_interface()->interface,
                             .settings = &comm->settings};
 }

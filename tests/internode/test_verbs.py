@@ -56,9 +56,10 @@ SCRIPTS = {
     "group_left_out": "DEVICE_PREFIX=mlx5_ $NODES 1 2 100 1 1",
     "group_disabled": "NCCL_IB_DISABLE=1 $NODES 1 2 100 1 1",
     "group_unrouted": """
+        ip neigh flush all
         tc qdisc add dev sw1 root netem loss 100%
         trap 'tc qdisc del dev sw1 root' EXIT
-        MSCC_IB_TIMEOUT=15 $NODES 1 2 100 1 1""",
+        MSCC_TIMEOUT=15 MSCC_IB_QUEUE_PAIRS=8 $NODES 1 2 100 1 1""",
     "partition": "NCCL_IB_PKEY=999 $NET_CONNS verbs traffic",
     "group_cable": """
         export NCCL_IB_TIMEOUT=17

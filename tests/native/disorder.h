@@ -12,7 +12,7 @@
 #include "check.h"
 #include "transport/net/rdma/provider.h"
 
-enum { MOST_QUEUES = 256, MOST_HELD = 2 * MSCC_SEND_REQUESTS + MSCC_RECEIVE_REQUESTS };
+enum { MOST_QUEUES = 256, MOST_HELD = 2 * MSCC_SEND_REQUESTS + MSCC_MOST_RECEIVES };
 
 /* What is written to a GPU then shows only once its port is flushed. It must have no zero bytes. */
 static bool delays_gpu_writes;

@@ -15,7 +15,7 @@
 #include "disorder.h"
 #include "transport/net/trial.h"
 
-enum { KIB = 1 << 10, MIB = 1 << 20, GUARD = 4 * KIB, WORDS = 64, MOST_PUTS = 1000 };
+enum { KIB = 1 << 10, MIB = 1 << 20, GUARD = 4 * KIB, WORDS = 320, MOST_PUTS = 1000 };
 
 static const mscc_net *net;
 static mscc_settings settings;
@@ -245,7 +245,7 @@ static void a_put_may_exceed_a_message(void) {
 
 static void a_slow_receiver_loses_nothing(const memory *from, memory *to) {
     pair *own = connect_pair(from, to);
-    for (uint64_t i = 0; i < 20 * WORDS; i++) {
+    for (uint64_t i = 0; i < 4 * WORDS; i++) {
         queue(own, (mscc_put){.word = i % WORDS, .value = i});
     }
     bool moved = false;
@@ -254,7 +254,7 @@ static void a_slow_receiver_loses_nothing(const memory *from, memory *to) {
         OK(net->advance(&own->sender.conn, &moved));
     }
     deliver(own, (mscc_put){.word = 0, .value = 12345});
-    for (uint64_t i = 1; i < WORDS; i++) CHECK(to->words[i] == 19 * WORDS + i);
+    for (uint64_t i = 1; i < WORDS; i++) CHECK(to->words[i] == 3 * WORDS + i);
     close_pair(own);
 }
 
@@ -288,22 +288,45 @@ static void an_idle_conn_is_quiet(const memory *from, const memory *to) {
     close_pair(own);
 }
 
-/* Together they have more puts than a queue has work requests, or receives. */
+/* Together they have more puts than a queue has work requests, or receives. Where they are cheap,
+ * there are so many that some get no request at first. */
 static void conns_share_a_region_and_a_queue(const memory *from, const memory *to) {
-    enum { CONNS = 24, PUTS = 40 };
-    pair *many[CONNS];
-    for (uint64_t i = 0; i < CONNS; i++) many[i] = connect_pair(from, to);
-    for (uint64_t i = 0; i < CONNS; i++) {
+    enum { PUTS = 40 };
+    const uint64_t count = net == &mscc_libfabric ? WORDS : 24;
+    pair *many[WORDS];
+    for (uint64_t i = 0; i < count; i++) many[i] = connect_pair(from, to);
+    for (uint64_t i = 0; i < count; i++) {
         for (uint64_t k = 0; k < PUTS; k++)
             queue(many[i], (mscc_put){i + k, 100 * (i * PUTS + k), 100, i, 5000 + k, 0});
         many[i]->sender.is_due = false;
         OK(net->advance(&many[i]->sender.conn, &(bool){false}));
     }
-    for (uint64_t i = CONNS; i-- > 0; close_pair(many[i])) {
+    for (uint64_t i = count; i-- > 0; close_pair(many[i])) {
         while (!is_through(many[i]) || to->words[i] != 5000 + PUTS - 1) OK(step(many[i], BOTH));
         for (uint64_t k = 0; k < PUTS; k++)
             CHECK(has_arrived(many[i], &(mscc_put){i + k, 100 * (i * PUTS + k), 100, 0, 0, 0}));
     }
+}
+
+/* Their receiver's queue is never polled, as if its process were stopped. */
+static void stuck_conns_hold_no_other_up(void) {
+    enum { STUCK = 30 };
+    memory from, stopped, to;
+    OK(make_memory(&from, 0, 64 * KIB, false));
+    OK(make_memory(&stopped, 1, 64 * KIB, false));
+    OK(make_memory(&to, 1, 64 * KIB, false));
+    pair *stuck[STUCK], *healthy = connect_pair(&from, &to);
+    for (int i = 0; i < STUCK; i++) {
+        stuck[i] = connect_pair(&from, &stopped);
+        for (int k = 0; k < 64; k++) queue(stuck[i], (mscc_put){.word = 0, .value = 1});
+        OK(net->advance(&stuck[i]->sender.conn, &(bool){false}));
+    }
+    deliver(healthy, (mscc_put){0, 0, 50 * KIB, 0, 1, 0});
+    close_pair(healthy);
+    for (int i = 0; i < STUCK; i++) close_pair(stuck[i]);
+    free_memory(&from);
+    free_memory(&stopped);
+    free_memory(&to);
 }
 
 /* They agree on the lesser number of paths. */
@@ -478,6 +501,7 @@ int main(int argc, char **argv) {
         an_idle_conn_is_quiet(&from, &to);
         conns_share_a_region_and_a_queue(&from, &to);
         ends_may_differ_in_their_queue_pairs(&from);
+        stuck_conns_hold_no_other_up();
         a_region_may_have_only_words();
         gpu_memory_works_or_is_refused(3 * MIB);
         nothing_is_written_outside();

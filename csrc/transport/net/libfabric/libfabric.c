@@ -31,6 +31,10 @@ static mscc_nic_port describe(const struct fi_info *info) {
     return port;
 }
 
+static bool is_down(const struct fi_info *info) {
+    return info->nic && info->nic->link_attr && info->nic->link_attr->state == FI_LINK_DOWN;
+}
+
 static bool is_link_local(const struct fi_info *info) {
     const struct sockaddr_in6 *address = info->src_addr;
     return info->addr_format == FI_SOCKADDR_IN6 && address &&
@@ -50,7 +54,7 @@ static void list_ports(void) {
     mscc_fi_list(&first);
     for (struct fi_info *info = first; info && port_count < MOST_DOMAINS; info = info->next) {
         if (strcmp(info->fabric_attr->prov_name, first->fabric_attr->prov_name) == 0 &&
-            !is_link_local(info) && is_new(info)) {
+            !is_down(info) && !is_link_local(info) && is_new(info)) {
             ports[port_count++] = (mscc_fi_port){describe(info), info};
         }
     }
@@ -58,7 +62,7 @@ static void list_ports(void) {
 
 /* Its other providers do what the verbs and TCP nets do, so they serve only if it is demanded. */
 static mscc_status check_provider(const char *name, bool is_demanded) {
-    if (is_demanded || strcmp(name, "efa") == 0 || strcmp(name, "cxi") == 0) return MSCC_OK;
+    if (is_demanded || mscc_fi_is_for_adapter(name)) return MSCC_OK;
     return mscc_fail(MSCC_ERR_UNSUPPORTED,
                      "libfabric offers %s, and neither efa nor cxi; use the build that came with "
                      "the adapter, and check FI_PROVIDER",
@@ -75,7 +79,8 @@ static mscc_status choose_nic(mscc_nic_hints hints, const mscc_nic **nic) {
     MSCC_TRY(check_provider(first->fabric_attr->prov_name, is_demanded));
     pthread_once(&once, list_ports);
     if (port_count == 0)
-        return mscc_fail(MSCC_ERR_UNSUPPORTED, "libfabric has only link-local addresses");
+        return mscc_fail(MSCC_ERR_UNSUPPORTED,
+                         "each of libfabric's ports is down, or has no address");
 
     /* A provider that runs on sockets names its domains after their interfaces. */
     const mscc_nic_port *usable[MOST_DOMAINS];

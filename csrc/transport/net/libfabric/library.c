@@ -3,7 +3,10 @@
 #ifdef MSCC_WITH_LIBFABRIC
 #include <dlfcn.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "base/system.h"
 #include "transport/net/rdma/provider.h"
@@ -13,7 +16,30 @@ mscc_fi_functions mscc_fi;
 static struct fi_info *found;
 static char excuse[512];
 
+static atomic_int callers;
+static atomic_bool is_unloading;
+static pid_t loader; /* a forked child has none of the threads that `callers` counts */
+
+bool mscc_fi_enter(void) {
+    callers++;
+    return !is_unloading;
+}
+
+void mscc_fi_leave(const bool *entered) {
+    (void)entered;
+    callers--;
+}
+
+/* It runs after the program's own exit handlers, which may still communicate, and before the
+ * destructors of a library that was loaded later. */
+__attribute__((destructor)) static void stop_calling(void) {
+    is_unloading = true;
+    const int64_t deadline = mscc_deadline_in(1000);
+    while (callers != 0 && loader == getpid() && mscc_now() < deadline) mscc_sleep(MSCC_MS / 10);
+}
+
 static mscc_status load(void) {
+    loader = getpid();
     void *library = dlopen("libfabric.so.1", RTLD_NOW);
     if (!library) {
         return mscc_fail(MSCC_ERR_UNSUPPORTED,
@@ -29,6 +55,27 @@ static mscc_status load(void) {
     return MSCC_OK;
 }
 
+bool mscc_fi_is_for_adapter(const char *provider) {
+    return strcmp(provider, "efa") == 0 || strcmp(provider, "cxi") == 0;
+}
+
+/* libfabric lists verbs ahead of Slingshot, and a node may have both. Reaching GPUs is no reason to
+ * take a lesser provider. */
+static int search_best_of(struct fi_info *all, uint32_t version, struct fi_info *hints) {
+    const struct fi_info *best = all;
+    while (best && !mscc_fi_is_for_adapter(best->fabric_attr->prov_name)) best = best->next;
+    hints->fabric_attr->prov_name = (best ? best : all)->fabric_attr->prov_name;
+    int result = -FI_ENODATA;
+    hints->caps |= FI_HMEM;
+    if (version >= MSCC_FI_FOR_GPUS)
+        result = mscc_fi.getinfo(version, NULL, NULL, 0, hints, &found);
+    hints->caps &= ~FI_HMEM;
+    if (result != 0) result = mscc_fi.getinfo(version, NULL, NULL, 0, hints, &found);
+    hints->fabric_attr->prov_name = NULL;
+    mscc_fi.freeinfo(all);
+    return result;
+}
+
 /* We ask for no order, and accept every mode of registration that EFA or Slingshot needs. */
 static mscc_status search(void) {
     const uint32_t version = MSCC_MIN_OF(mscc_fi.version(), (uint32_t)MSCC_FI_HEADERS);
@@ -38,28 +85,17 @@ static mscc_status search(void) {
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
     hints->ep_attr->type = FI_EP_RDM;
     hints->tx_attr->size = MSCC_SEND_REQUESTS;
-    hints->rx_attr->size = MSCC_RECEIVE_REQUESTS;
+    hints->rx_attr->size = MSCC_FI_RECEIVES;
     hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
     hints->domain_attr->threading = FI_THREAD_DOMAIN;
     hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY |
                                   FI_MR_ENDPOINT | FI_MR_HMEM;
-    int result = mscc_fi.getinfo(version, NULL, NULL, 0, hints, &found);
-
-    /* Reaching GPUs is no reason to take a lesser provider. */
-    struct fi_info *for_gpus = NULL;
-    if (result == 0 && version >= MSCC_FI_FOR_GPUS) {
-        hints->caps |= FI_HMEM;
-        hints->fabric_attr->prov_name = found->fabric_attr->prov_name;
-        mscc_fi.getinfo(version, NULL, NULL, 0, hints, &for_gpus);
-        hints->fabric_attr->prov_name = NULL;
-    }
+    struct fi_info *all = NULL;
+    int result = mscc_fi.getinfo(version, NULL, NULL, 0, hints, &all);
+    if (result == 0) result = search_best_of(all, version, hints);
     mscc_fi.freeinfo(hints);
-    if (for_gpus) {
-        mscc_fi.freeinfo(found);
-        found = for_gpus;
-    }
     if (result == 0) return MSCC_OK;
     found = NULL;
     return mscc_fail(MSCC_ERR_UNSUPPORTED,

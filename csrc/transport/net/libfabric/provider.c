@@ -15,6 +15,12 @@ _Static_assert(sizeof(struct fi_context2) <= sizeof((mscc_work_request){0}.conte
 
 enum { EAGER_BYTES = 4 << 10, LARGEST_WRITE = 1 << 30 };
 
+typedef struct registration {
+    struct fid_mr *mr;
+    struct endpoint *written_through; /* or NULL */
+    struct registration *next;
+} registration;
+
 typedef struct endpoint {
     const struct fi_info *info;
     struct fid_fabric *fabric;
@@ -23,6 +29,7 @@ typedef struct endpoint {
     struct fid_av *addresses;
     struct fid_ep *ep;
     struct fid_mr *messages;
+    registration *retired; /* deregistered, but writes may still be under way */
     bool reaches_gpus;
 } endpoint;
 
@@ -66,10 +73,11 @@ static mscc_status register_gpu(const mscc_port_queue *queue, const mscc_region 
                                 struct fi_mr_attr attributes, struct fid_mr **mr) {
     const endpoint *own = queue->own;
     if (!own->reaches_gpus) {
-        return mscc_fail(MSCC_ERR_UNSUPPORTED,
-                         "%s does not reach GPU memory; that needs libfabric 1.20 or later, built "
-                         "with CUDA, both now and when torch_mscc is installed",
-                         queue->port->name);
+        return mscc_fail(
+            MSCC_ERR_UNSUPPORTED,
+            "%s does not reach GPU memory without CUDA calls; that needs libfabric 1.20 or later, "
+            "also when torch_mscc is installed, built with CUDA, and on Slingshot 2.0 with GDRCopy",
+            queue->port->name);
     }
     attributes.access |= FI_REMOTE_READ;
     attributes.iface = FI_HMEM_CUDA;
@@ -88,21 +96,37 @@ static mscc_status register_gpu(const mscc_port_queue *queue, const mscc_region 
 
 static mscc_status reg_mr(mscc_port_queue *queue, const mscc_region *region, mscc_port_mr *mr) {
     const endpoint *own = queue->own;
+    MSCC_FI_UNLESS_UNLOADED(MSCC_OK);
     const struct iovec range = {region->data, region->bytes};
     const struct fi_mr_attr attributes = {.mr_iov = &range, .access = FI_WRITE | FI_REMOTE_WRITE};
-    struct fid_mr *made = NULL;
-    const mscc_status status = region->on_gpu ? register_gpu(queue, region, attributes, &made)
-                                              : register_memory(queue, attributes, 0, &made);
-    mr->own = made;
-    MSCC_TRY(status);
+    registration *made = mr->own = calloc(1, sizeof *made);
+    if (!made) return mscc_fail_errno("register memory");
+    MSCC_TRY(region->on_gpu ? register_gpu(queue, region, attributes, &made->mr)
+                            : register_memory(queue, attributes, 0, &made->mr));
     mr->address = own->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)region->data : 0;
-    mr->key = fi_mr_key(made);
+    mr->key = fi_mr_key(made->mr);
     return MSCC_OK;
 }
 
+/* Writes cannot be cancelled, so their source stays registered until the endpoint is closed. */
 static void dereg_mr(mscc_port_mr *mr) {
-    CLOSE((struct fid_mr *)mr->own);
+    registration *own = mr->own;
     mr->own = NULL;
+    if (own && own->written_through) {
+        own->next = own->written_through->retired;
+        own->written_through->retired = own;
+    } else if (own) {
+        CLOSE(own->mr);
+        free(own);
+    }
+}
+
+static void close_memory(endpoint *own) {
+    for (registration *retired; (retired = own->retired); free(retired)) {
+        own->retired = retired->next;
+        CLOSE(retired->mr);
+    }
+    CLOSE(own->messages);
 }
 
 /* ---- Endpoints ------------------------------------------------------------------------------- */
@@ -110,7 +134,7 @@ static void dereg_mr(mscc_port_mr *mr) {
 /* Not every provider has a descriptor to sleep on; EFA long had none. */
 static mscc_status open_completions(mscc_port_queue *queue) {
     endpoint *own = queue->own;
-    struct fi_cq_attr attributes = {.size = MSCC_SEND_REQUESTS + MSCC_RECEIVE_REQUESTS,
+    struct fi_cq_attr attributes = {.size = MSCC_SEND_REQUESTS + MSCC_FI_RECEIVES,
                                     .format = FI_CQ_FORMAT_MSG,
                                     .wait_obj = FI_WAIT_FD};
     struct fid_cq *made = NULL;
@@ -124,19 +148,23 @@ static mscc_status open_completions(mscc_port_queue *queue) {
     return MSCC_OK;
 }
 
-/* A CUDA call could wait for the very kernel that waits for the proxy. And a flush must pass
- * through the adapter, and not through shared memory. A provider that knows neither option does
- * neither thing. */
+/* A CUDA call could wait for the very kernel that waits for the proxy, so the provider must promise
+ * to make none. And a flush must pass through the adapter, and not through shared memory, which a
+ * provider that lacks that option does not use. */
 static bool may_reach_gpus(const endpoint *own) {
 #if MSCC_FI_HEADERS >= MSCC_FI_FOR_GPUS
-    const int options[] = {FI_OPT_CUDA_API_PERMITTED, FI_OPT_SHARED_MEMORY_PERMITTED};
+    struct fid *ep = &own->ep->fid;
     const bool no = false;
-    for (size_t i = 0; own->info->caps & FI_HMEM && i < MSCC_COUNT(options); i++) {
-        const int result = fi_setopt(&own->ep->fid, FI_OPT_ENDPOINT, options[i], &no, sizeof no);
-        if (result != 0 && result != -FI_ENOPROTOOPT) return false;
-    }
+    if (!(own->info->caps & FI_HMEM)) return false;
+    if (fi_setopt(ep, FI_OPT_ENDPOINT, FI_OPT_CUDA_API_PERMITTED, &no, sizeof no) != 0)
+        return false;
+    const int result =
+        fi_setopt(ep, FI_OPT_ENDPOINT, FI_OPT_SHARED_MEMORY_PERMITTED, &no, sizeof no);
+    return result == 0 || result == -FI_ENOPROTOOPT;
+#else
+    (void)own;
+    return false;
 #endif
-    return own->info->caps & FI_HMEM;
 }
 
 static mscc_status open_queue(mscc_port_queue *queue) {
@@ -167,9 +195,9 @@ static void close_queue(mscc_port_queue *queue) {
     endpoint *own = queue->own;
     if (!own) return;
     const bool is_bound = own->info->domain_attr->mr_mode & FI_MR_ENDPOINT;
-    if (is_bound) CLOSE(own->messages);
+    if (is_bound) close_memory(own);
     CLOSE(own->ep);
-    if (!is_bound) CLOSE(own->messages);
+    if (!is_bound) close_memory(own);
     CLOSE(own->addresses);
     CLOSE(own->completions);
     CLOSE(own->domain);
@@ -204,24 +232,29 @@ static mscc_status explain(const mscc_port_queue *queue, int code, const char *d
                      detail ? detail : "");
 }
 
+static ssize_t read_error(const mscc_port_queue *queue, mscc_completion *done) {
+    const endpoint *own = queue->own;
+    struct fi_cq_err_entry error = {0};
+    char detail[256] = "";
+    const ssize_t result = fi_cq_readerr(own->completions, &error, 0);
+    if (result != 1) return result;
+    const char *text =
+        fi_cq_strerror(own->completions, error.prov_errno, error.err_data, detail, sizeof detail);
+    *done = (mscc_completion){.request = error.op_context,
+                              .status = explain(queue, abs(error.err), text)};
+    return result;
+}
+
 /* An error without a context is about a peer's request, whose sender learns of it. */
 static mscc_status poll_queue(mscc_port_queue *queue, mscc_completion *done, bool *found) {
     const endpoint *own = queue->own;
-    struct fi_cq_msg_entry entry;
-    ssize_t result = fi_cq_read(own->completions, &entry, 1);
-    if (result == 1) {
+    MSCC_FI_UNLESS_UNLOADED(MSCC_OK);
+    ssize_t result = 1;
+    for (done->request = NULL; result == 1 && !done->request;) {
+        struct fi_cq_msg_entry entry = {0};
+        result = fi_cq_read(own->completions, &entry, 1);
         *done = (mscc_completion){.request = entry.op_context, .bytes = (uint32_t)entry.len};
-    } else if (result == -FI_EAVAIL) {
-        struct fi_cq_err_entry error = {0};
-        char detail[256] = "";
-        result = fi_cq_readerr(own->completions, &error, 0);
-        if (result == 1 && !error.op_context) return MSCC_OK;
-        if (result == 1) {
-            const char *text = fi_cq_strerror(own->completions, error.prov_errno, error.err_data,
-                                              detail, sizeof detail);
-            *done = (mscc_completion){.request = error.op_context,
-                                      .status = explain(queue, abs(error.err), text)};
-        }
+        if (result == -FI_EAVAIL) result = read_error(queue, done);
     }
     *found = result == 1;
     if (*found || result == -FI_EAGAIN) return MSCC_OK;
@@ -231,6 +264,7 @@ static mscc_status poll_queue(mscc_port_queue *queue, mscc_completion *done, boo
 static bool arm(mscc_port_queue *queue) {
     const endpoint *own = queue->own;
     struct fid *watched = &own->completions->fid;
+    MSCC_FI_UNLESS_UNLOADED(true);
     return queue->descriptor >= 0 && fi_trywait(own->fabric, &watched, 1) == 0;
 }
 
@@ -241,6 +275,7 @@ static mscc_status open_path(mscc_path *path, mscc_path_handle *handle) {
     const endpoint *own = queue->own;
     destination *peer = path->own = calloc(1, sizeof *peer);
     if (!peer) return mscc_fail_errno("allocate a connection");
+    MSCC_FI_UNLESS_UNLOADED(MSCC_OK);
     size_t bytes = sizeof peer->own.name;
     TRY(fi_getname(&own->ep->fid, peer->own.name, &bytes), "read an endpoint's name");
     peer->own.name_bytes = (uint32_t)bytes;
@@ -255,6 +290,7 @@ static mscc_status connect_path(mscc_path *path, const mscc_path_handle *handle)
     const mscc_port_queue *queue = path->queue;
     const endpoint *own = queue->own;
     destination *peer = path->own;
+    MSCC_FI_UNLESS_UNLOADED(MSCC_OK);
     path_handle theirs;
     memcpy(&theirs, handle->bytes, sizeof theirs);
     if (theirs.provider != peer->own.provider || theirs.name_bytes != peer->own.name_bytes) {
@@ -271,8 +307,9 @@ static mscc_status connect_path(mscc_path *path, const mscc_path_handle *handle)
 }
 
 /* Sends and writes cannot be cancelled. */
-static void stop_path(mscc_path *path) {
+static bool stop_path(mscc_path *path) {
     (void)path;
+    return true;
 }
 
 static void close_path(mscc_path *path) {
@@ -282,7 +319,8 @@ static void close_path(mscc_path *path) {
 
 /* ---- Posting --------------------------------------------------------------------------------- */
 
-/* A put must arrive even if this process ends once it has finished. */
+/* A put must arrive even if this process ends once it has finished. A peer that sees that end reads
+ * only the completions that it has, so reaching its adapter is not enough. */
 static ssize_t post_message(const endpoint *own, mscc_work_request *request) {
     const destination *peer = request->path ? request->path->own : NULL;
     void *descriptor = fi_mr_desc(own->messages);
@@ -292,13 +330,15 @@ static ssize_t post_message(const endpoint *own, mscc_work_request *request) {
                                    .iov_count = 1,
                                    .addr = peer ? peer->address : FI_ADDR_UNSPEC,
                                    .context = request};
-    return peer ? fi_sendmsg(own->ep, &message, FI_COMPLETION | FI_TRANSMIT_COMPLETE)
+    return peer ? fi_sendmsg(own->ep, &message, FI_COMPLETION | FI_DELIVERY_COMPLETE)
                 : fi_recvmsg(own->ep, &message, FI_COMPLETION);
 }
 
-static ssize_t post_write(const endpoint *own, mscc_work_request *request) {
+static ssize_t post_write(endpoint *own, mscc_work_request *request) {
     const destination *peer = request->path->own;
-    void *descriptor = fi_mr_desc(request->mr->own);
+    registration *source = request->mr->own;
+    void *descriptor = fi_mr_desc(source->mr);
+    source->written_through = own;
     const struct iovec range = {request->data, request->bytes};
     const struct fi_rma_iov target = {request->remote_address, request->bytes, request->remote_key};
     const struct fi_msg_rma write = {.msg_iov = &range,
@@ -318,6 +358,7 @@ static ssize_t post_flush(const endpoint *own, mscc_work_request *request) {
 }
 
 static mscc_status post(mscc_port_queue *queue, mscc_work_request *request, bool *posted) {
+    MSCC_FI_UNLESS_UNLOADED(MSCC_OK);
     const bool flushes = request->path && request->path->role == MSCC_FLUSHER;
     const ssize_t result = flushes               ? post_flush(queue->own, request)
                            : request->bytes != 0 ? post_write(queue->own, request)
@@ -328,6 +369,7 @@ static mscc_status post(mscc_port_queue *queue, mscc_work_request *request, bool
 
 const mscc_rdma_provider mscc_libfabric_provider = {
     .eager_bytes = EAGER_BYTES,
+    .receives = MSCC_FI_RECEIVES,
     .open_queue = open_queue,
     .close_queue = close_queue,
     .poll = poll_queue,

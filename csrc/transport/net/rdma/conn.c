@@ -108,6 +108,8 @@ void mscc_rdma_close(mscc_net_conn *net) {
     if (!net->sends) free(conn->receiver.arrivals);
     conn->net = NULL;
     net->own = NULL;
-    if (conn->in_flight == 0) return mscc_rdma_free_conn(conn);
-    for (uint32_t i = 0; i < conn->path_count; i++) conn->cq->provider->stop_path(&conn->paths[i]);
+    bool is_idle = conn->in_flight == 0;
+    for (uint32_t i = 0; i < conn->path_count; i++)
+        is_idle &= conn->cq->provider->stop_path(&conn->paths[i]);
+    if (is_idle) mscc_rdma_free_conn(conn);
 }

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "transport/net/rdma/state.h"
 
 #define FOR_PORTS(port, self)                                                               \
@@ -30,11 +31,15 @@ static void fail_all(mscc_rdma_cq *self, mscc_status status) {
 
 /* ---- Work requests --------------------------------------------------------------------------- */
 
+/* Half are kept for paths that have none, so that those to stopped peers cannot take them all. */
 mscc_work_request *mscc_rdma_take_request(mscc_rdma_conn *conn, mscc_path *path) {
     mscc_rdma_port *port = (mscc_rdma_port *)path->queue;
-    mscc_work_request *request = path->in_flight < MSCC_PATH_DEPTH ? port->unused : NULL;
+    const bool may_have_more =
+        path->in_flight < MSCC_PATH_DEPTH && port->unused_count > MSCC_SEND_REQUESTS / 2;
+    mscc_work_request *request = path->in_flight == 0 || may_have_more ? port->unused : NULL;
     if (request) {
         port->unused = request->next;
+        port->unused_count--;
         const mscc_region *region = conn->net->region;
         const mscc_port_mr *mrs = region->registration;
         *request = (mscc_work_request){.path = path,
@@ -52,10 +57,14 @@ mscc_work_request *mscc_rdma_take_request(mscc_rdma_conn *conn, mscc_path *path)
     return request;
 }
 
-static void give_back(mscc_work_request *request) {
-    mscc_rdma_port *port = (mscc_rdma_port *)request->path->queue;
+static void add_unused(mscc_rdma_port *port, mscc_work_request *request) {
     request->next = port->unused;
     port->unused = request;
+    port->unused_count++;
+}
+
+static void give_back(mscc_work_request *request) {
+    add_unused((mscc_rdma_port *)request->path->queue, request);
     request->path->in_flight--;
     request->conn->in_flight--;
 }
@@ -112,7 +121,12 @@ static void finish(mscc_work_request *request) {
 static mscc_status on_completion(mscc_rdma_cq *self, mscc_rdma_port *port, mscc_completion done) {
     mscc_work_request *request = done.request;
     if (!request->path) {
-        if (done.status == MSCC_OK) on_message(self, request->message, done.bytes);
+        if (done.status == MSCC_OK) {
+            on_message(self, request->message, done.bytes);
+        } else if (done.status != MSCC_ERR_PEER) {
+            mscc_log(MSCC_LOG_WARNING, "%s has lost a peer's message: %s", port->queue.port->name,
+                     mscc_last_error());
+        }
         return post_receive(self, port, request);
     }
     mscc_rdma_note_fault(&request->conn->fault, done.status);
@@ -191,7 +205,7 @@ bool mscc_rdma_arm(mscc_cq *cq) {
 static mscc_status open_port(mscc_rdma_cq *self, mscc_rdma_port *port) {
     mscc_port_queue *queue = &port->queue;
     const size_t each = mscc_round_up(sizeof(mscc_put_notice) + self->provider->eager_bytes, 64);
-    const size_t bytes = each * MSCC_COUNT(port->requests);
+    const size_t count = MSCC_SEND_REQUESTS + self->provider->receives, bytes = each * count;
     char *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) return mscc_fail_errno("allocate a completion queue");
     queue->messages = pages;
@@ -203,13 +217,12 @@ static mscc_status open_port(mscc_rdma_cq *self, mscc_rdma_port *port) {
                                             &(struct epoll_event){.events = EPOLLIN}) != 0) {
         return mscc_fail_errno("watch a completion queue");
     }
-    for (size_t i = 0; i < MSCC_COUNT(port->requests); i++) {
+    for (size_t i = 0; i < count; i++) {
         mscc_work_request *request = &port->requests[i];
         *request =
             (mscc_work_request){.message = pages + i * each, .message_bytes = (uint32_t)each};
         if (i < MSCC_SEND_REQUESTS) {
-            request->next = port->unused;
-            port->unused = request;
+            add_unused(port, request);
         } else {
             MSCC_TRY(post_receive(self, port, request));
         }

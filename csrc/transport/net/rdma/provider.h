@@ -10,8 +10,8 @@
 
 /* Each port has a fixed number of work requests, however many peers there are. */
 enum {
-    MSCC_SEND_REQUESTS = 256,
-    MSCC_RECEIVE_REQUESTS = 512,
+    MSCC_SEND_REQUESTS = 512,
+    MSCC_MOST_RECEIVES = 512,
     MSCC_PATH_DEPTH = 31, /* the most that one path has in flight */
     MSCC_MOST_PATHS = 8,
 };
@@ -78,6 +78,7 @@ typedef struct mscc_rdma_provider {
     bool orders_messages;
     /* A put of at most this size travels within its notice, which saves that round trip. */
     uint32_t eager_bytes;
+    uint32_t receives; /* how many each port keeps posted */
 
     mscc_status (*open_queue)(mscc_port_queue *queue);
     void (*close_queue)(mscc_port_queue *queue);
@@ -91,10 +92,11 @@ typedef struct mscc_rdma_provider {
     void (*dereg_mr)(mscc_port_mr *mr);
 
     /* `theirs` may hold anything. After `stop_path` its requests complete as soon as they can. It
-     * is closed once they have, or just before its queue. */
+     * is closed once they have, or just before its queue: the latter if `stop_path` returns false,
+     * which says that closing it now would wait. */
     mscc_status (*open_path)(mscc_path *path, mscc_path_handle *own);
     mscc_status (*connect_path)(mscc_path *path, const mscc_path_handle *theirs);
-    void (*stop_path)(mscc_path *path);
+    bool (*stop_path)(mscc_path *path);
     void (*close_path)(mscc_path *path);
 
     /* Leaves `*posted` false if it must be tried again later. */

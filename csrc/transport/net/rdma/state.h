@@ -36,9 +36,10 @@ typedef struct mscc_rdma_fault {
 
 typedef struct mscc_rdma_port {
     mscc_port_queue queue; /* first, so that each converts to the other */
-    mscc_work_request requests[MSCC_SEND_REQUESTS + MSCC_RECEIVE_REQUESTS];
+    mscc_work_request requests[MSCC_SEND_REQUESTS + MSCC_MOST_RECEIVES];
     mscc_work_request *unused, *deferred; /* the latter the provider could not take yet */
-    mscc_path flusher;                    /* once a region is on a GPU */
+    uint32_t unused_count;
+    mscc_path flusher; /* once a region is on a GPU */
 } mscc_rdma_port;
 
 typedef struct mscc_rdma_cq {

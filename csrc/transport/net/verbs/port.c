@@ -157,7 +157,7 @@ static void survey_device(survey *found, struct ibv_device *device) {
     }
     const mscc_ib_events *events = events_of(context);
     if (events && events->fault) return excuse(found, device->name, "has failed for good");
-    if (limits.max_srq_wr < MSCC_RECEIVE_REQUESTS)
+    if (limits.max_srq_wr < MSCC_MOST_RECEIVES)
         return excuse(found, device->name, "has no shared receive queues");
     mscc_ib_port port = {.context = context, .options = found->options};
     for (int number = 1; number <= limits.phys_port_cnt; number++) {

@@ -33,11 +33,11 @@ static mscc_status open_queue(mscc_port_queue *queue) {
     if (!own->events || fcntl(own->events->fd, F_SETFL, O_NONBLOCK) != 0)
         return mscc_ibv_fail(errno, "make a completion channel", adapter);
     queue->descriptor = own->events->fd;
-    own->completions = mscc_ibv.create_cq(context, 2 * MSCC_SEND_REQUESTS + MSCC_RECEIVE_REQUESTS,
+    own->completions = mscc_ibv.create_cq(context, 2 * MSCC_SEND_REQUESTS + MSCC_MOST_RECEIVES,
                                           (void *)&own->fault, own->events, 0);
     if (!own->completions) return mscc_ibv_fail(errno, "make a completion queue", adapter);
     struct ibv_srq_init_attr init = {.srq_context = (void *)&own->fault,
-                                     .attr = {.max_wr = MSCC_RECEIVE_REQUESTS, .max_sge = 1}};
+                                     .attr = {.max_wr = MSCC_MOST_RECEIVES, .max_sge = 1}};
     own->receives = mscc_ibv.create_srq(own->domain, &init);
     if (!own->receives) return mscc_ibv_fail(errno, "make a shared receive queue", adapter);
     own->messages =
@@ -58,7 +58,10 @@ static void close_queue(mscc_port_queue *queue) {
 }
 
 static mscc_status explain(const mscc_work_request *request, const struct ibv_wc *done) {
-    if (!request->path) return MSCC_ERR_SYSTEM; /* its sender learns of it too */
+    if (!request->path) {
+        return mscc_fail(done->status == IBV_WC_WR_FLUSH_ERR ? MSCC_ERR_PEER : MSCC_ERR_SYSTEM,
+                         "%s", mscc_ibv.wc_status_str(done->status));
+    }
     const mscc_queue_pair *pair = request->path->own;
     const char *adapter = pair->port->common.name;
     const char *peer = mscc_say_gid(MSCC_TEXT(48), pair->theirs.gid);
@@ -251,6 +254,7 @@ static void dereg_mr(mscc_port_mr *mr) {
 
 const mscc_rdma_provider mscc_verbs_provider = {
     .orders_messages = true,
+    .receives = MSCC_MOST_RECEIVES,
     .open_queue = open_queue,
     .close_queue = close_queue,
     .poll = poll_queue,

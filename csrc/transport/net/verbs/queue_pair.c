@@ -160,12 +160,16 @@ static int start(const mscc_queue_pair *pair) {
                                   IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT);
 }
 
+/* While there are any, the fabric is in trouble, and so no caller waits for another first try. */
+static atomic_int trying_threads;
+
 static void *go_on_trying(void *argument) {
     mscc_queue_pair *pair = argument;
     int code = ETIMEDOUT;
     for (int tries = 1; tries < MOST_TRIES && code == ETIMEDOUT && !pair->is_stopping; tries++)
         code = start(pair);
     pair->outcome = code;
+    trying_threads--;
     return NULL;
 }
 
@@ -210,21 +214,24 @@ mscc_status mscc_queue_pair_connect(mscc_path *path, const mscc_path_handle *the
     }
     path->largest_write = MSCC_MIN_OF(pair->own.largest_message, pair->theirs.largest_message);
     MSCC_TRY(agree_on_ece(pair));
-    const int code = start(pair);
+    const int code = trying_threads == 0 ? start(pair) : ETIMEDOUT;
     pair->outcome = code == ETIMEDOUT ? EINPROGRESS : code;
     if (code != ETIMEDOUT) return mscc_queue_pair_check(pair, &(bool){false});
-    MSCC_TRY(mscc_thread_start(&pair->thread, "mscc-ib-path", go_on_trying, pair));
-    pair->has_thread = true;
-    return MSCC_OK;
+    const mscc_status status = mscc_thread_start(&pair->thread, "mscc-ib-path", go_on_trying, pair);
+    pair->has_thread = status == MSCC_OK;
+    trying_threads += pair->has_thread;
+    return status;
 }
 
 /* In the error state it completes all its requests. */
-void mscc_queue_pair_stop(mscc_path *path) {
+bool mscc_queue_pair_stop(mscc_path *path) {
     mscc_queue_pair *pair = path->own;
+    if (!pair || !pair->queues) return true;
     pair->is_stopping = true;
-    if (pair->outcome == 0)
-        mscc_ibv.modify_qp(pair->queues, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR},
-                           IBV_QP_STATE);
+    if (pair->outcome == EINPROGRESS) return false;
+    struct ibv_qp_attr stopped = {.qp_state = IBV_QPS_ERR};
+    if (path->in_flight != 0) mscc_ibv.modify_qp(pair->queues, &stopped, IBV_QP_STATE);
+    return true;
 }
 
 void mscc_queue_pair_close(mscc_path *path) {

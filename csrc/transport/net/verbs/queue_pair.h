@@ -46,7 +46,7 @@ typedef struct mscc_queue_pair {
 /* As in mscc_rdma_provider. */
 mscc_status mscc_queue_pair_open(mscc_path *path, mscc_path_handle *own);
 mscc_status mscc_queue_pair_connect(mscc_path *path, const mscc_path_handle *theirs);
-void mscc_queue_pair_stop(mscc_path *path);
+bool mscc_queue_pair_stop(mscc_path *path);
 void mscc_queue_pair_close(mscc_path *path);
 
 /* Says whether it can send yet, or fails if it never will. */
