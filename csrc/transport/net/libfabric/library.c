@@ -62,9 +62,13 @@ bool mscc_fi_is_for_adapter(const char *provider) {
 /* libfabric lists verbs ahead of Slingshot, and a node may have both. Reaching GPUs is no reason to
  * take a lesser provider. */
 static int search_best_of(struct fi_info *all, uint32_t version, struct fi_info *hints) {
-    const struct fi_info *best = all;
-    while (best && !mscc_fi_is_for_adapter(best->fabric_attr->prov_name)) best = best->next;
-    hints->fabric_attr->prov_name = (best ? best : all)->fabric_attr->prov_name;
+    char *best = all->fabric_attr->prov_name;
+    for (const struct fi_info *info = all; info && !mscc_fi_is_for_adapter(best);
+         info = info->next) {
+        if (mscc_fi_is_for_adapter(info->fabric_attr->prov_name))
+            best = info->fabric_attr->prov_name;
+    }
+    hints->fabric_attr->prov_name = best;
     int result = -FI_ENODATA;
     hints->caps |= FI_HMEM;
     if (version >= MSCC_FI_FOR_GPUS)

@@ -359,10 +359,10 @@ static ssize_t post_flush(const endpoint *own, mscc_work_request *request) {
 
 static mscc_status post(mscc_port_queue *queue, mscc_work_request *request, bool *posted) {
     MSCC_FI_UNLESS_UNLOADED(MSCC_OK);
-    const bool flushes = request->path && request->path->role == MSCC_FLUSHER;
-    const ssize_t result = flushes               ? post_flush(queue->own, request)
-                           : request->bytes != 0 ? post_write(queue->own, request)
-                                                 : post_message(queue->own, request);
+    const mscc_path *path = request->path;
+    const ssize_t result = path && path->role == MSCC_FLUSHER ? post_flush(queue->own, request)
+                           : path && request->bytes != 0      ? post_write(queue->own, request)
+                                                              : post_message(queue->own, request);
     *posted = result == 0;
     return *posted || result == -FI_EAGAIN ? MSCC_OK : explain(queue, (int)-result, NULL);
 }
