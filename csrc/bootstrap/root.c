@@ -183,24 +183,31 @@ static void form_nodes(bootstrap *self) {
     }
 }
 
-static void admit_node(bootstrap *self, const joiner *first, int node) {
-    joiner *const *members = self->by_host + first->node_at;
-    mscc_message message = {.kind = MSCC_RANK_TABLE,
-                            .rank_table = {.count = (uint32_t)first->node_size,
-                                           .on_machine = (uint32_t)first->on_machine,
-                                           .hash = self->hash}};
-    for (int i = 0; i < first->node_size; i++) {
-        message.rank_table.infos[i] = members[i]->info;
-        self->node_of[members[i]->info.rank] = (uint16_t)node;
+static int number_nodes(bootstrap *self) {
+    int nodes = 0;
+    for (const joiner *first = self->joiners; first < self->joiners + self->world; first++) {
+        for (int i = 0; i < first->node_size; i++)
+            self->node_of[self->by_host[first->node_at + i]->info.rank] = (uint16_t)nodes;
+        nodes += first->node_size > 0;
     }
-    for (int i = 0; i < first->node_size; i++) tell(members[i], &message);
+    return nodes;
 }
 
-static void tell_nodes(const bootstrap *self) {
-    for (int rank = 0; rank < self->world;) {
-        tell_all(self,
-                 &(mscc_message){.kind = MSCC_NODES,
-                                 .nodes = mscc_node_page_pack(self->node_of, self->world, &rank)});
+/* `messages` is room for the node's rank table, and then the pages of the list of nodes. */
+static void admit_node(const bootstrap *self, const joiner *first, mscc_message messages[],
+                       int count) {
+    joiner *const *members = self->by_host + first->node_at;
+    *messages = (mscc_message){.kind = MSCC_RANK_TABLE,
+                               .rank_table = {.count = (uint32_t)first->node_size,
+                                              .on_machine = (uint32_t)first->on_machine,
+                                              .hash = self->hash}};
+    for (int i = 0; i < first->node_size; i++) messages->rank_table.infos[i] = members[i]->info;
+    for (int i = 0; i < first->node_size; i++) {
+        for (mscc_message *message = messages; message < messages + count - 1; message++) {
+            message->to = members[i]->info.comm;
+            if (members[i]->link) mscc_link_send_with_next(members[i]->link, message);
+        }
+        tell(members[i], &messages[count - 1]);
     }
 }
 
@@ -208,14 +215,22 @@ static void admit_all(bootstrap *self) {
     const mscc_status status = compare_peer_infos(self);
     if (status != MSCC_OK) return cancel(self, status);
     form_nodes(self);
-    int nodes = 0;
-    for (int rank = 0; rank < self->world; rank++) {
-        if (self->joiners[rank].node_size > 0) admit_node(self, &self->joiners[rank], nodes++);
+    const bool spans_nodes = number_nodes(self) > 1;
+    const size_t most_pages = mscc_divide_up((uint64_t)self->world, MSCC_NODE_RUNS_A_PAGE);
+    mscc_message *messages = malloc((1 + most_pages) * sizeof *messages);
+    if (!messages) return cancel(self, mscc_fail_errno("allocate a bootstrap"));
+    int count = 1;
+    for (int rank = 0; spans_nodes && rank < self->world; count++) {
+        messages[count] = (mscc_message){
+            .kind = MSCC_NODES, .nodes = mscc_node_page_pack(self->node_of, self->world, &rank)};
     }
-    if (nodes == 1) return end(self, NULL);
+    for (const joiner *first = self->joiners; first < self->joiners + self->world; first++) {
+        if (first->node_size > 0) admit_node(self, first, messages, count);
+    }
+    free(messages);
+    if (!spans_nodes) return end(self, NULL);
     self->joined = true;
     await_all(self);
-    tell_nodes(self);
 }
 
 static const char *say_members(mscc_text *text, const mscc_membership *members, int world) {

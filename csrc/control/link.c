@@ -173,10 +173,10 @@ static void note_break(mscc_link *link) {
 }
 
 /* False if the socket has no room for it yet. */
-static bool try_send(mscc_link *link, const mscc_message *message, int descriptor) {
+static bool try_send(mscc_link *link, const mscc_message *message, int descriptor, bool more) {
     const size_t size = mscc_message_size((mscc_kind)message->kind);
     if (link->broken) return true;
-    const ssize_t sent = link->stream ? mscc_stream_send(link->socket, link->stream, message)
+    const ssize_t sent = link->stream ? mscc_stream_send(link->socket, link->stream, message, more)
                                       : mscc_socket_send(link->socket, message, size, descriptor);
     if (sent >= 0) return true;
     if (errno == EAGAIN || errno == ENOBUFS || errno == ETOOMANYREFS) return false;
@@ -184,9 +184,9 @@ static bool try_send(mscc_link *link, const mscc_message *message, int descripto
     return true;
 }
 
-void mscc_link_send(mscc_link *link, mscc_message *message, int descriptor) {
+static void send_or_keep(mscc_link *link, mscc_message *message, int descriptor, bool more) {
     message->version = MSCC_PROTOCOL_VERSION;
-    if (!link->first_unsent && try_send(link, message, descriptor)) return;
+    if (!link->first_unsent && try_send(link, message, descriptor, more)) return;
     unsent *entry = malloc(sizeof *entry);
     const int copy = entry && descriptor >= 0 ? fcntl(descriptor, F_DUPFD_CLOEXEC, 0) : -1;
     if (!entry || (descriptor >= 0 && copy < 0)) {
@@ -198,9 +198,17 @@ void mscc_link_send(mscc_link *link, mscc_message *message, int descriptor) {
     link->last_unsent = entry;
 }
 
+void mscc_link_send(mscc_link *link, mscc_message *message, int descriptor) {
+    send_or_keep(link, message, descriptor, false);
+}
+
+void mscc_link_send_with_next(mscc_link *link, mscc_message *message) {
+    send_or_keep(link, message, -1, true);
+}
+
 static void flush(mscc_link *link) {
     for (unsent *entry; (entry = link->first_unsent); free(entry)) {
-        if (!try_send(link, &entry->message, entry->descriptor)) return;
+        if (!try_send(link, &entry->message, entry->descriptor, false)) return;
         if (entry->descriptor >= 0) close(entry->descriptor);
         link->first_unsent = entry->next;
     }

@@ -69,6 +69,9 @@ bool mscc_link_is_stopped(const mscc_link *link);
  * delivered breaks the link. */
 void mscc_link_send(mscc_link *link, mscc_message *message, int descriptor);
 
+/* The same where another message follows at once, so that TCP sends them in the same packets. */
+void mscc_link_send_with_next(mscc_link *link, mscc_message *message);
+
 /* What the thread calls. A handler owns the descriptor. A loss is reported after all that the lost
  * process sent. */
 typedef struct mscc_service_handlers {

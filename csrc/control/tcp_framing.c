@@ -3,11 +3,13 @@
 #include <string.h>
 #include <sys/socket.h>
 
-ssize_t mscc_stream_send(int connection, mscc_stream *stream, const mscc_message *message) {
+ssize_t mscc_stream_send(int connection, mscc_stream *stream, const mscc_message *message,
+                         bool more) {
     const size_t size = mscc_message_size((mscc_kind)message->kind);
     while (stream->sent < size) {
-        const ssize_t sent = send(connection, (const char *)message + stream->sent,
-                                  size - stream->sent, MSG_NOSIGNAL | MSG_DONTWAIT);
+        const ssize_t sent =
+            send(connection, (const char *)message + stream->sent, size - stream->sent,
+                 MSG_NOSIGNAL | (more ? MSG_MORE : 0) | MSG_DONTWAIT);
         if (sent < 0) return -1;
         stream->sent += (size_t)sent;
     }
