@@ -168,7 +168,7 @@ def test_a_driver_that_waits_for_kernels_holds_nothing_up(play, mode):
 
 
 def test_a_group_that_was_set_up_beside_a_pending_receive_goes_direct_later(play):
-    said = play("switch", "processes", 4, "busy:1000000", "pause", SUM, "settle", SUM)
+    said = play("switch", "processes", 4, "busy:1000000", SUM, "until_direct", SUM)
     assert said["busy:1000000"]["paths"].split() == ["staged"]
     assert said[SUM]["paths"].split() == ["direct"] and not said["warnings"]
 

@@ -13,7 +13,7 @@
  *   busy:COUNT       a first all-reduce, while a receive of another group is pending
  *   connect          opens the links of the ring
  *   leave            the same, and replaces the group while its connector is in a slow driver call
- *   pause            for as long as a refused mapping is not asked for again
+ *   until_direct     repeats the step before it until it has once been direct
  *   regroup          replaces the group
  *   nodes            the same, with each half of the ranks as a node
  *   wait             makes the driver wait for kernels where it may
@@ -201,6 +201,17 @@ static void settle(self *me, mscc_operation operation, size_t count) {
     }
 }
 
+/* A mapping that was refused is asked for again after a time that doubles with each refusal. */
+static void repeat_until_direct(self *me, mscc_operation operation, size_t count) {
+    mscc_stats stats = {.struct_size = sizeof stats};
+    for (int round = 0; stats.calls[MSCC_CUDA].direct == 0; round++) {
+        CHECK(round < 300);
+        usleep(100000);
+        run_eagerly(me, operation, count);
+        OK(mscc_stats_get(&stats));
+    }
+}
+
 static void regroup(self *me, bool as_nodes) {
     mscc_comm_destroy(me->comm);
     CHECK(me->groups < GROUPS);
@@ -266,8 +277,8 @@ static void run_step(self *me, const char *step) {
         set_up_while_busy(me, strtoul(step + 5, NULL, 10));
     } else if (strncmp(step, "norm:", 5) == 0) {
         run_norm(me, strtoul(step + 5, NULL, 10));
-    } else if (strcmp(step, "pause") == 0) {
-        sleep(1);
+    } else if (strcmp(step, "until_direct") == 0) {
+        repeat_until_direct(me, operation, count);
     } else if (strcmp(step, "connect") == 0) {
         connect_ring(me);
     } else if (strcmp(step, "leave") == 0) {
