@@ -65,6 +65,7 @@ def test_a_group_gives_our_name_and_leaves_others_theirs():
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
         other = dist.new_group(backend="gloo")
     assert (dist.group.WORLD.name(), other.name()) == ("mscc", "gloo")
+    dist.barrier()  # gloo fails on a rank that is still connecting
     dist.destroy_process_group(other)
 
 

@@ -159,6 +159,7 @@ if sys.argv[2] == "collective":
     pending = rank or dist.all_reduce(tensor, async_op=True)
 else:
     pending = getattr(dist, sys.argv[2])(tensor, 1 - rank)
+    dist.all_reduce(torch.ones(1))  # a send to a rank that is exiting already would fail
 sys.exit(7)
 """
 

@@ -59,6 +59,7 @@ def caught_signals():
 @pytest.mark.ranks("1+1", env={"FI_PROVIDER": "tcp"})
 def test_it_is_loaded_only_when_needed_and_leaves_the_programs_signals_alone():
     assert "libfabric" not in Path("/proc/self/maps").read_text()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     before = caught_signals()
     with group_with(net="libfabric") as group:
         assert_sums("cpu", group=group)
