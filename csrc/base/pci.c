@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const mscc_pci_path unknown = {"", -1, -1};
+const mscc_pci_path mscc_unknown_pci_path = {"", -1, -1};
 
 mscc_line mscc_first_line(const char *path, mscc_line otherwise) {
     FILE *file = fopen(path, "re");
@@ -29,7 +29,7 @@ static int number_in(const char *path) {
 }
 
 mscc_pci_path mscc_pci_path_of(const char *sysfs, const char *device) {
-    mscc_pci_path pci = unknown;
+    mscc_pci_path pci = mscc_unknown_pci_path;
     char *path = realpath(device, NULL);
     if (!path) return pci;
     const char *devices = strstr(path, "/devices/");
@@ -43,8 +43,7 @@ mscc_pci_path mscc_pci_path_of(const char *sysfs, const char *device) {
     return pci;
 }
 
-mscc_pci_path mscc_pci_path_of_gpu(const char *sysfs, const char *address) {
-    if (!address) return unknown;
+mscc_pci_path mscc_pci_path_at(const char *sysfs, const char *address) {
     char lower[32] = "";
     for (size_t i = 0; address[i] && i + 1 < sizeof lower; i++) {
         lower[i] = (char)tolower((unsigned char)address[i]);

@@ -11,11 +11,13 @@ typedef struct mscc_pci_path {
     int socket;     /* of its CPU, or -1 */
 } mscc_pci_path;
 
+extern const mscc_pci_path mscc_unknown_pci_path;
+
 /* `sysfs` is "/sys" outside tests. `device` is a folder of it, or a link to one. */
 mscc_pci_path mscc_pci_path_of(const char *sysfs, const char *device);
 
-/* `address` is a PCI address in upper or lower case, or NULL. */
-mscc_pci_path mscc_pci_path_of_gpu(const char *sysfs, const char *address);
+/* `address` is a PCI address in upper or lower case. */
+mscc_pci_path mscc_pci_path_at(const char *sysfs, const char *address);
 
 typedef struct mscc_line {
     char text[32];

@@ -166,8 +166,8 @@ int64_t mscc_launched_local_rank(int64_t otherwise) {
     return text && mscc_parse_integer(text, &rank) && rank >= 0 ? rank : otherwise;
 }
 
-/* In NCCL any number above 0 turns a switch on, and a number may stand for a choice. One beyond the
- * last stands for that. */
+/* In NCCL any number above 0 turns a switch on, and a number may stand for a choice. A number that
+ * is too large means the last choice. */
 static bool parse_as_nccl(const row *setting, const char *text, int64_t *value) {
     if (!mscc_parse_nccl_number(text, value))
         return setting->syntax != AS_INTEGER && parse(setting, text, value);

@@ -26,19 +26,19 @@ typedef struct path_test {
     mscc_comm *comm;
     mscc_path_verdict *verdict;
     mscc_trial trial;
-    bool is_pointless; /* this rank or a peer has failed */
+    bool has_failed; /* this rank or a peer */
     int count;
     rail_peer peers[];
 } path_test;
 
 /* `peer` may be NULL. */
 static void note(path_test *self, const rail_peer *peer, mscc_status status) {
-    if (status == MSCC_OK || self->is_pointless) return;
+    if (status == MSCC_OK || self->has_failed) return;
     mscc_text text = {self->verdict->failure, sizeof self->verdict->failure, 0};
     if (peer) mscc_say(&text, "with rank %d, ", self->comm->members[peer->rank].global_rank);
     mscc_say(&text, "%s", mscc_last_error());
     self->verdict->peer = peer ? peer->rank : -1;
-    self->is_pointless = true;
+    self->has_failed = true;
 }
 
 /* Polls meanwhile, since a provider may acknowledge a peer's put only then. */
@@ -59,14 +59,14 @@ static mscc_status await_peer(path_test *self, rail_peer *peer) {
 static mscc_status meet_peers(path_test *self) {
     mscc_lock();
     for (const rail_peer *peer = self->peers; peer < self->peers + self->count; peer++) {
-        const step_message own = {self->is_pointless, (uint32_t)(peer - self->peers),
+        const step_message own = {self->has_failed, (uint32_t)(peer - self->peers),
                                   peer->pair.out_handle, peer->pair.in_handle};
         mscc_oob_post(self->comm, peer->rank, MSCC_OOB_PATH_TEST, &own, sizeof own, -1);
     }
     mscc_status status = MSCC_OK;
     for (int i = 0; i < self->count && status == MSCC_OK; i++) {
         status = await_peer(self, &self->peers[i]);
-        self->is_pointless |= self->peers[i].said.has_failed != 0;
+        self->has_failed |= self->peers[i].said.has_failed != 0;
     }
     mscc_unlock();
     return status;
@@ -84,7 +84,7 @@ static mscc_status send_and_check(path_test *self) {
     const int64_t since = mscc_now();
     const int64_t deadline =
         mscc_deadline_in(MSCC_MIN_OF(mscc_timeout_of(self->comm, 0) / 3, MOST_MS));
-    for (int done = 0; !self->is_pointless && done < self->count;) {
+    for (int done = 0; !self->has_failed && done < self->count;) {
         mscc_trial_poll(&self->trial, 1);
         done = 0;
         for (int i = 0; i < self->count; i++) {
@@ -107,10 +107,10 @@ static mscc_status send_and_check(path_test *self) {
 static mscc_status run(path_test *self, const mscc_net *net, const mscc_nic *nic) {
     note(self, NULL, mscc_trial_open(&self->trial, net, nic, (uint32_t)self->count));
     const mscc_region *region = &self->trial.region;
-    for (int i = 0; i < self->count && !self->is_pointless; i++)
+    for (int i = 0; i < self->count && !self->has_failed; i++)
         note(self, NULL, mscc_trial_open_pair(&self->trial, region, region, &self->peers[i].pair));
     MSCC_TRY(meet_peers(self));
-    for (int i = 0; i < self->count && !self->is_pointless; i++)
+    for (int i = 0; i < self->count && !self->has_failed; i++)
         note(self, &self->peers[i], connect_pair(self, &self->peers[i]));
     MSCC_TRY(meet_peers(self));
     MSCC_TRY(send_and_check(self));

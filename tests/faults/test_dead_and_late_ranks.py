@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import worlds
 from faults import (
+    assert_a_kill_among_calls_is_named,
     die_with_open_connections,
     fails,
     fork_and_die,
@@ -65,13 +66,7 @@ def test_a_rank_that_is_killed_in_the_middle_of_a_call_is_named(device):
     for _ in range(4):
         dist.all_reduce(tensor)
     synchronize(device)
-    meet("set up")
-    if rank() == 2:
-        threading.Timer(0.1, signal_self).start()
-    with fails(device, "rank 2 died or exited", seconds=1.1):
-        while True:
-            dist.all_reduce(tensor)
-            synchronize(device)
+    assert_a_kill_among_calls_is_named(device, tensor, victim=2)
     start_again(device, [0, 1])
 
 

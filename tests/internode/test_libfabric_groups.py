@@ -1,22 +1,19 @@
 """Process groups over libfabric, on its TCP provider."""
 
 import signal
-import threading
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from faults import fails, ones, signal_self
+from faults import assert_a_kill_among_calls_is_named, fails, ones
 from helpers import (
     MIB,
     assert_equal,
     assert_sums,
     group_with,
-    meet,
     needs_libfabric,
     rank,
-    synchronize,
 )
 from operations import SHAPES, calls
 
@@ -43,13 +40,7 @@ def test_every_operation_is_right(device):
 def test_a_rank_that_is_killed_in_the_middle_of_a_call_is_named(device):
     tensor = ones(device, 4 * MIB)
     assert_sums(device)
-    meet("set up")
-    if rank() == 1:
-        threading.Timer(0.1, signal_self).start()
-    with fails(device, "rank 1 died or exited", seconds=1.1):
-        while True:
-            dist.all_reduce(tensor)
-            synchronize(device)
+    assert_a_kill_among_calls_is_named(device, tensor, victim=1)
 
 
 def caught_signals():

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -85,3 +86,13 @@ def backend_maker():
     options = native.Options()
     options._timeout = worlds.TIMEOUT
     return lambda: native.create(worlds.store(), rank(), size(), options)
+
+
+def assert_a_kill_among_calls_is_named(device, tensor, victim):
+    meet("set up")
+    if rank() == victim:
+        threading.Timer(0.1, signal_self).start()
+    with fails(device, f"rank {victim} died or exited", seconds=1.1):
+        while True:
+            dist.all_reduce(tensor)
+            synchronize(device)

@@ -91,7 +91,7 @@ static int attribute_of(const mscc_gpu *gpu, CUdevice_attribute name) {
 
 static mscc_status describe(mscc_gpu *gpu) {
     MSCC_TRY(MSCC_CU(DeviceGetPCIBusId, gpu->bus_id, sizeof gpu->bus_id, gpu->device));
-    gpu->pci = mscc_pci_path_of_gpu("/sys", gpu->bus_id);
+    gpu->pci = mscc_pci_path_at("/sys", gpu->bus_id);
     gpu->major = attribute_of(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     gpu->has_virtual_memory =
         attribute_of(gpu, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&

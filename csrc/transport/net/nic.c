@@ -7,8 +7,7 @@
 
 #include "base/status.h"
 #include "base/system.h"
-
-enum { MOST_GPUS = 64 };
+#include "transport/mem/transport.h"
 
 /* Only ever pushed to, so it needs no lock, which a fork could leave held. */
 static _Atomic(mscc_nic *) nics;
@@ -86,7 +85,7 @@ mscc_status mscc_check_gpudirect_distance(const mscc_nic *nic, const mscc_pci_pa
 /* All of the machine's, whichever the process may see, so that a GPU has the same ports in every
  * group. */
 typedef struct gpu_list {
-    mscc_pci_path of[MOST_GPUS];
+    mscc_pci_path of[MSCC_MAX_GPUS];
     size_t count, own; /* `own` is `count` if sysfs does not show ours */
 } gpu_list;
 
@@ -107,8 +106,8 @@ static bool is_nvidia_gpu(const char *folder) {
 static void list_gpus(const char *sysfs, mscc_nic_hints hints, gpu_list *gpus) {
     glob_t devices;
     const bool found = glob(MSCC_PATH("%s/bus/pci/devices/*", sysfs), 0, NULL, &devices) == 0;
-    gpus->own = MOST_GPUS;
-    for (size_t i = 0; found && i < devices.gl_pathc && gpus->count < MOST_GPUS; i++) {
+    gpus->own = MSCC_MAX_GPUS;
+    for (size_t i = 0; found && i < devices.gl_pathc && gpus->count < MSCC_MAX_GPUS; i++) {
         const char *folder = devices.gl_pathv[i];
         if (!is_nvidia_gpu(folder)) continue;
         if (hints.gpu && strcasecmp(strrchr(folder, '/') + 1, hints.gpu) == 0)
@@ -153,9 +152,8 @@ static size_t first_best(const port_list *ports, const mscc_pci_path *gpu) {
  * switch, where all of them are surely meant for it. */
 static uint32_t choose(const port_list *ports, const gpu_list *gpus, uint32_t local_rank,
                        const mscc_nic_port *chosen[]) {
-    static const mscc_pci_path unknown = {"", -1, -1};
     const bool is_known = gpus->own < gpus->count;
-    const mscc_pci_path *gpu = is_known ? &gpus->of[gpus->own] : &unknown;
+    const mscc_pci_path *gpu = is_known ? &gpus->of[gpus->own] : &mscc_unknown_pci_path;
     const size_t first = first_best(ports, gpu);
     const long best = merit(ports, first, gpu);
     size_t equals = 1, sharers = 1, turn = is_known ? 0 : local_rank;

@@ -32,7 +32,7 @@ static void print_gpudirect(const char *sysfs, const char *gpu, bool is_coherent
                             const char *device) {
     const mscc_nic_port port = mscc_describe_verbs_port(sysfs, device, 1);
     const mscc_nic nic = {.port_count = 1, .ports = {&port}};
-    const mscc_pci_path pci = mscc_pci_path_of_gpu(sysfs, gpu);
+    const mscc_pci_path pci = mscc_pci_path_at(sysfs, gpu);
     const mscc_status status = mscc_check_gpudirect_distance(&nic, &pci, is_coherent, &settings);
     puts(status == MSCC_OK ? "yes" : mscc_last_error());
 }

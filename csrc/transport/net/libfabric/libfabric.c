@@ -17,16 +17,16 @@ static mscc_fi_port ports[MOST_DOMAINS];
 static size_t port_count;
 
 static mscc_nic_port describe(const struct fi_info *info) {
-    mscc_nic_port port = {.pci = mscc_pci_path_of_gpu("/sys", NULL), .paths = 1};
+    mscc_nic_port port = {.pci = mscc_unknown_pci_path, .paths = 1};
     mscc_say(&(mscc_text){port.name, sizeof port.name, 0}, "%s/%s", info->fabric_attr->prov_name,
              info->domain_attr->name);
     const struct fid_nic *nic = info->nic;
     if (nic && nic->link_attr) port.gigabits = (long)(nic->link_attr->speed / 1000000000);
     if (nic && nic->bus_attr && nic->bus_attr->bus_type == FI_BUS_PCI) {
         const struct fi_pci_attr *at = &nic->bus_attr->attr.pci;
-        const char *folder = MSCC_PATH("/sys/bus/pci/devices/%04x:%02x:%02x.%x", at->domain_id,
+        const char *address = mscc_say(MSCC_TEXT(32), "%04x:%02x:%02x.%x", at->domain_id,
                                        at->bus_id, at->device_id, at->function_id);
-        port.pci = mscc_true_place(mscc_pci_path_of("/sys", folder));
+        port.pci = mscc_true_place(mscc_pci_path_at("/sys", address));
     }
     return port;
 }
