@@ -14,7 +14,7 @@ typedef struct draft {
     mscc_comm *comm;
     mscc_call_options options;
     mscc_request request;
-    mscc_range *send, *recv; /* by rank of the group */
+    mscc_range *send, *recv; /* by rank of the group, unless the request `is_whole` */
 } draft;
 
 static void discard(draft *call) {
@@ -62,18 +62,24 @@ static mscc_status begin(draft *call, mscc_comm *comm, const mscc_call_options *
     request->steps = NULL;
     request->payload_bytes = 0;
     request->fused = (mscc_signature){0};
-    if (comm->internode) {
-        request->all_ranges = calloc(2 * (size_t)comm->size, sizeof(mscc_range));
-        if (!request->all_ranges)
-            return mscc_watchdog_fail_here(comm, mscc_fail_errno("queue a call"));
-        call->send = request->all_ranges;
-        call->recv = request->all_ranges + comm->size;
-        return MSCC_OK;
-    }
+    request->is_whole = comm->internode != NULL;
     call->send = request->send;
     call->recv = request->recv;
-    for (int rank = 0; rank < comm->size; rank++)
+    for (int rank = 0; rank < mscc_ranges_in(request, comm->size); rank++)
         call->send[rank] = call->recv[rank] = (mscc_range){0};
+    return MSCC_OK;
+}
+
+/* Follows `begin`, for a call that lists its blocks. */
+static mscc_status make_room_for_lists(draft *call) {
+    mscc_comm *comm = call->comm;
+    mscc_request *request = &call->request;
+    if (!request->is_whole) return MSCC_OK;
+    request->is_whole = false;
+    request->all_ranges = calloc(2 * (size_t)comm->size, sizeof(mscc_range));
+    if (!request->all_ranges) return mscc_watchdog_fail_here(comm, mscc_fail_errno("queue a call"));
+    call->send = request->all_ranges;
+    call->recv = request->all_ranges + comm->size;
     return MSCC_OK;
 }
 
@@ -84,8 +90,8 @@ static mscc_status put(draft *call, mscc_range ranges[], int rank, mscc_block bl
                        const char *name) {
     mscc_range range;
     MSCC_TRY(mscc_check_block(block, call->request.dtype, name, &range));
-    for (int peer = 0; peer < call->comm->size; peer++) {
-        if (rank == EVERY_RANK || rank == peer) ranges[peer] = range;
+    for (int peer = 0; peer < mscc_ranges_in(&call->request, call->comm->size); peer++) {
+        if (rank == EVERY_RANK || rank == peer || call->request.is_whole) ranges[peer] = range;
     }
     return MSCC_OK;
 }
@@ -111,6 +117,11 @@ static blocks flat(const void *data, size_t count) {
 
 static mscc_status put_each(draft *call, mscc_range ranges[], blocks given, const char *name) {
     if (given.listed && !given.list) return mscc_fail(MSCC_ERR_ARGUMENT, "%s is NULL", name);
+    if (call->request.is_whole) {
+        MSCC_TRY(mscc_check_block(given.first, call->request.dtype, name, ranges));
+        given.first.count *= (size_t)call->comm->size;
+        return mscc_check_block(given.first, call->request.dtype, name, ranges);
+    }
     for (int peer = 0; peer < call->comm->size; peer++) {
         MSCC_TRY(mscc_check_block(given.listed ? given.list[peer] : given.first,
                                   call->request.dtype, name, &ranges[peer]));
@@ -154,7 +165,7 @@ static mscc_status check_own_count(const draft *call, const mscc_range *own,
                                    const mscc_range ranges[], const char *name, const char *list) {
     const int rank = call->comm->rank;
     const uint64_t size = mscc_dtype_of(call->request.dtype)->size;
-    if (own[rank].bytes == ranges[rank].bytes) return MSCC_OK;
+    if (call->request.is_whole || own[rank].bytes == ranges[rank].bytes) return MSCC_OK;
     return mscc_fail(MSCC_ERR_ARGUMENT, "%s: the %s has %zu elements, but %s[%d] has %zu",
                      mscc_operation_of(call->request.operation)->name, name,
                      (size_t)(own[rank].bytes / size), list, rank,
@@ -223,6 +234,7 @@ static mscc_status reduce_scatter(mscc_comm *comm, blocks inputs, mscc_block out
                                   const mscc_call_options *options) {
     DRAFT(call);
     MSCC_TRY(begin(&call, comm, options, MSCC_OP_REDUCE_SCATTER, dtype, reduction, 0));
+    if (inputs.listed) MSCC_TRY(make_room_for_lists(&call));
     MSCC_TRY(put_each(&call, call.send, inputs, "inputs"));
     MSCC_TRY(put(&call, call.recv, EVERY_RANK, output, "output"));
     MSCC_TRY(check_own_count(&call, call.recv, call.send, "output", "inputs"));
@@ -234,6 +246,7 @@ static mscc_status all_gather(mscc_comm *comm, mscc_block input, blocks outputs,
                               const mscc_call_options *options) {
     DRAFT(call);
     MSCC_TRY(begin(&call, comm, options, MSCC_OP_ALL_GATHER, dtype, MSCC_SUM, 0));
+    if (outputs.listed) MSCC_TRY(make_room_for_lists(&call));
     MSCC_TRY(put(&call, call.send, EVERY_RANK, input, "input"));
     MSCC_TRY(put_each(&call, call.recv, outputs, "outputs"));
     MSCC_TRY(check_own_count(&call, call.send, call.recv, "input", "outputs"));
@@ -245,6 +258,7 @@ static mscc_status gather(mscc_comm *comm, mscc_block input, blocks outputs, msc
                           int root, const mscc_call_options *options) {
     DRAFT(call);
     MSCC_TRY(begin(&call, comm, options, MSCC_OP_GATHER, dtype, MSCC_SUM, root));
+    if (outputs.listed) MSCC_TRY(make_room_for_lists(&call));
     MSCC_TRY(put(&call, call.send, root, input, "input"));
     if (comm->rank == root) {
         MSCC_TRY(put_each(&call, call.recv, outputs, "outputs"));
@@ -258,6 +272,7 @@ static mscc_status scatter(mscc_comm *comm, blocks inputs, mscc_block output, ms
                            int root, const mscc_call_options *options) {
     DRAFT(call);
     MSCC_TRY(begin(&call, comm, options, MSCC_OP_SCATTER, dtype, MSCC_SUM, root));
+    if (inputs.listed) MSCC_TRY(make_room_for_lists(&call));
     MSCC_TRY(put(&call, call.recv, root, output, "output"));
     if (comm->rank == root) {
         MSCC_TRY(put_each(&call, call.send, inputs, "inputs"));
@@ -271,6 +286,7 @@ static mscc_status all_to_all(mscc_comm *comm, blocks inputs, blocks outputs, ms
                               const mscc_call_options *options) {
     DRAFT(call);
     MSCC_TRY(begin(&call, comm, options, MSCC_OP_ALL_TO_ALL, dtype, MSCC_SUM, 0));
+    if (inputs.listed) MSCC_TRY(make_room_for_lists(&call));
     MSCC_TRY(put_each(&call, call.send, inputs, "inputs"));
     MSCC_TRY(put_each(&call, call.recv, outputs, "outputs"));
     MSCC_TRY(check_own_count(&call, call.send, call.recv, "input for this rank", "outputs"));
@@ -339,6 +355,7 @@ mscc_status mscc_merge_roots(mscc_comm *comm, const mscc_grouped_call *calls, si
     DRAFT(call);
     MSCC_TRY(begin(&call, comm, options, gathers ? MSCC_OP_ALL_GATHER : MSCC_OP_REDUCE_SCATTER,
                    calls->dtype, calls->reduction, 0));
+    MSCC_TRY(make_room_for_lists(&call));
     for (const mscc_grouped_call *one = calls; one < calls + count; one++) {
         const mscc_block input = block_of(one->input, one->count),
                          output = block_of(one->output, one->count);

@@ -153,7 +153,7 @@ struct mscc_comm {
     mscc_timeouts timeouts;
     _Atomic uint64_t calls, bytes; /* but for barriers and graphs */
     /* By engine, or NULL: what its teams have counted. A GPU's are copies in host memory. The
-     * second is as mscc_exchange.waited. */
+     * second is as mscc_net_access.waited. */
     _Atomic(const mscc_tallies *) tallies[MSCC_ENGINES];
     _Atomic(const uint64_t *) net_waited[MSCC_ENGINES];
 

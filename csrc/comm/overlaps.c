@@ -33,9 +33,24 @@ static bool find_hull(const mscc_range ranges[], int count, mscc_range *hull) {
     return true;
 }
 
+/* Whether a whole input and output overlap, other than in this rank's own block or exactly. */
+static bool wholes_overlap(const mscc_request *request, int rank) {
+    const mscc_range input = request->send[0], output = request->recv[0];
+    const mscc_range smaller = input.bytes < output.bytes ? input : output;
+    const mscc_range larger = input.bytes < output.bytes ? output : input;
+    const uint64_t own_at = smaller.bytes == larger.bytes ? 0 : (uint64_t)rank * smaller.bytes;
+    const bool in_place = request->operation != MSCC_OP_ALL_TO_ALL &&
+                          (uintptr_t)smaller.at == (uintptr_t)larger.at + own_at;
+    return !in_place && mscc_overlap(input, output);
+}
+
 /* This rank's own block may stay where it is. Outputs that lie in order, as most do, need not be
  * compared pair by pair. */
 mscc_status mscc_check_overlaps(mscc_request *request, int rank, int size) {
+    if (MSCC_RARELY(request->is_whole)) {
+        request->copies_inputs = wholes_overlap(request, rank);
+        return MSCC_OK;
+    }
     const mscc_operation operation = request->operation;
     const mscc_range *send = request->all_ranges ? request->all_ranges : request->send;
     const mscc_range *recv = request->all_ranges ? request->all_ranges + size : request->recv;
@@ -71,7 +86,7 @@ mscc_status mscc_check_overlaps(mscc_request *request, int rank, int size) {
 size_t mscc_room_for_inputs(const mscc_request *request, int size) {
     const mscc_range *send = request->all_ranges ? request->all_ranges : request->send;
     size_t room = 0;
-    for (int peer = 0; peer < size; peer++)
+    for (int peer = 0; peer < mscc_ranges_in(request, size); peer++)
         room += peer > 0 && same_range(send[peer], send[peer - 1]) ? 0 : send[peer].bytes;
     return room;
 }
@@ -82,7 +97,7 @@ mscc_status mscc_move_inputs(mscc_request *request, int size, char *room, mscc_c
     mscc_range *send = request->all_ranges ? request->all_ranges : request->send;
     mscc_range run = {0}, previous = {0};
     request->invocation.input = room;
-    for (mscc_range *range = send; range < send + size; range++) {
+    for (mscc_range *range = send; range < send + mscc_ranges_in(request, size); range++) {
         const bool again = range > send && same_range(*range, previous);
         previous = *range;
         if (again) *range = range[-1];

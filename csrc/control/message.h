@@ -11,7 +11,7 @@
 #include "transport/net/net.h"
 
 enum {
-    MSCC_PROTOCOL_VERSION = 14,
+    MSCC_PROTOCOL_VERSION = 15,
     MSCC_SECRET_BYTES = 16,
     MSCC_OOB_PAYLOAD_BYTES = 96 + 2 * MSCC_CONN_HANDLE_BYTES,
     MSCC_LARGEST_GROUP = 1 << 15,

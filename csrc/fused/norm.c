@@ -19,7 +19,6 @@ typedef struct job {
     bool scatters;
     uint64_t rows, row_bytes, output_row_bytes;
     const char *own_input;
-    mscc_range *all_ranges; /* over several nodes */
     mscc_norm norm;
 } job;
 
@@ -50,8 +49,10 @@ static job job_of(const mscc_runner *runner, const mscc_request *request) {
 }
 
 static mscc_request sum_into(const job *self, void *sums) {
-    return mscc_sum_request(self->runner->comm, self->request, self->scatters, self->given->input,
-                            sums, self->rows * self->given->width, self->all_ranges);
+    return mscc_step_request(self->runner->comm, self->request,
+                             self->scatters ? MSCC_OP_REDUCE_SCATTER : MSCC_OP_ALL_REDUCE,
+                             self->request->dtype, self->given->input, sums,
+                             self->rows * self->given->width);
 }
 
 /* ---- One kernel ------------------------------------------------------------------------------ */
@@ -198,17 +199,9 @@ static mscc_status run_in_two_steps(const job *self) {
 static mscc_status gather(const job *self, void *whole, uint64_t count, mscc_dtype dtype) {
     const mscc_comm *comm = self->runner->comm;
     const uint64_t bytes = count * mscc_dtype_of(dtype)->size;
-    mscc_request request = {.operation = MSCC_OP_ALL_GATHER,
-                            .dtype = dtype,
-                            .count = count,
-                            .all_ranges = self->all_ranges,
-                            .fused = self->request->fused};
-    mscc_range *send = self->all_ranges ? self->all_ranges : request.send;
-    mscc_range *recv = self->all_ranges ? self->all_ranges + comm->size : request.recv;
-    for (int peer = 0; peer < comm->size; peer++) {
-        send[peer] = (mscc_range){(char *)whole + (uint64_t)comm->rank * bytes, bytes};
-        recv[peer] = (mscc_range){(char *)whole + (uint64_t)peer * bytes, bytes};
-    }
+    const mscc_request request =
+        mscc_step_request(comm, self->request, MSCC_OP_ALL_GATHER, dtype,
+                          (char *)whole + (uint64_t)comm->rank * bytes, whole, count);
     return self->runner->collective(self->runner->engine, &request);
 }
 
@@ -226,11 +219,5 @@ static mscc_status run(job *self) {
 
 mscc_status mscc_norm_steps(const mscc_runner *runner, const mscc_request *request) {
     job self = job_of(runner, request);
-    if (runner->comm->internode) {
-        self.all_ranges = calloc(2 * (size_t)runner->comm->size, sizeof(mscc_range));
-        if (!self.all_ranges) return mscc_fail_errno("queue a call");
-    }
-    const mscc_status status = run(&self);
-    free(self.all_ranges);
-    return status;
+    return run(&self);
 }

@@ -3,23 +3,25 @@
 #include "base/dtypes.h"
 #include "base/system.h"
 
-mscc_request mscc_sum_request(const mscc_comm *comm, const mscc_request *whole, bool scatters,
-                              const void *input, void *output, uint64_t count,
-                              mscc_range *all_ranges) {
-    const uint64_t bytes = count * mscc_dtype_of(whole->dtype)->size;
-    mscc_request sum = {.operation = scatters ? MSCC_OP_REDUCE_SCATTER : MSCC_OP_ALL_REDUCE,
-                        .dtype = whole->dtype,
-                        .count = count,
-                        .all_ranges = all_ranges,
-                        .fused = whole->fused};
-    mscc_range *send = all_ranges ? all_ranges : sum.send,
-               *recv = all_ranges ? all_ranges + comm->size : sum.recv;
-    for (int peer = 0; peer < comm->size; peer++) {
-        send[peer] = (mscc_range){
-            (char *)((uintptr_t)input + (scatters ? (uint64_t)peer * bytes : 0)), bytes};
-        recv[peer] = (mscc_range){output, bytes};
+mscc_request mscc_step_request(const mscc_comm *comm, const mscc_request *whole,
+                               mscc_operation operation, mscc_dtype dtype, const void *input,
+                               void *output, uint64_t count) {
+    const uint64_t bytes = count * mscc_dtype_of(dtype)->size;
+    const uint64_t input_step = operation == MSCC_OP_REDUCE_SCATTER ? bytes : 0;
+    const uint64_t output_step = operation == MSCC_OP_ALL_GATHER ? bytes : 0;
+    mscc_request step = {.operation = operation,
+                         .dtype = dtype,
+                         .count = count,
+                         .is_whole = comm->internode != NULL,
+                         .fused = whole->fused};
+    const uint64_t more = step.is_whole ? (uint64_t)comm->size - 1 : 0; /* blocks in a range */
+    for (uint64_t peer = 0; peer < (uint64_t)mscc_ranges_in(&step, comm->size); peer++) {
+        step.send[peer] =
+            (mscc_range){(char *)((uintptr_t)input + peer * input_step), bytes + more * input_step};
+        step.recv[peer] = (mscc_range){(char *)((uintptr_t)output + peer * output_step),
+                                       bytes + more * output_step};
     }
-    return sum;
+    return step;
 }
 
 void mscc_describe_reading(const mscc_select_context *context, const mscc_request *sum,

@@ -26,12 +26,11 @@ typedef struct mscc_runner {
     void (*free)(void *engine, void *memory);
 } mscc_runner;
 
-/* An all-reduce of `count` elements at `input` or, if it `scatters`, a reduce-scatter of blocks of
- * that many, with the dtype and the signature of `whole`. Over several nodes its ranges are in
- * `all_ranges`, which has room for twice the ranks. */
-mscc_request mscc_sum_request(const mscc_comm *comm, const mscc_request *whole, bool scatters,
-                              const void *input, void *output, uint64_t count,
-                              mscc_range *all_ranges);
+/* An all-reduce of `count` elements, or a reduce-scatter or all-gather of blocks of that many, with
+ * the signature of `whole`. */
+mscc_request mscc_step_request(const mscc_comm *comm, const mscc_request *whole,
+                               mscc_operation operation, mscc_dtype dtype, const void *input,
+                               void *output, uint64_t count);
 
 /* A call in which each rank reads the routes of a sum's request from all ranks, with `algo`. */
 void mscc_describe_reading(const mscc_select_context *context, const mscc_request *sum,

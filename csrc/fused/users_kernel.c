@@ -9,8 +9,9 @@ mscc_status mscc_users_kernel_steps(const mscc_runner *runner, const mscc_reques
     const mscc_collective_kernel *kernel = request->payload;
     const mscc_select_context *context = runner->context;
     const uint64_t row_bytes = kernel->row_count * mscc_dtype_of(kernel->dtype)->size;
-    const mscc_request sum = mscc_sum_request(runner->comm, request, false, kernel->input,
-                                              (void *)kernel->input, kernel->count, NULL);
+    const mscc_request sum =
+        mscc_step_request(runner->comm, request, MSCC_OP_ALL_REDUCE, request->dtype, kernel->input,
+                          (void *)kernel->input, kernel->count);
 
     /* A kernel of another layout may take a longer handle. */
     union {

@@ -1,218 +1,51 @@
 #include "internode/hierarchical.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 #include "base/dtypes.h"
 #include "base/status.h"
 #include "base/system.h"
-#include "internode/chunk_layout.h"
 
-typedef struct stage {
-    int level;
-    bool up;
-    bool runs_ahead; /* it shares no staging buffer, so posts a chunk before it takes the last */
-} stage;
+_Static_assert(sizeof(mscc_pipeline) <= 4096 && sizeof(mscc_list_upload) <= 4096,
+               "a kernel's arguments are limited");
 
-static void send(mscc_exchange *exchange, int member, mscc_range range) {
-    exchange->call.route[member].send = range.at;
-    exchange->call.route[member].send_bytes = range.bytes;
+enum {
+    PAIR_PAYLOAD = 128 << 10,
+    HOST_PAIR_BUFFERS = 8,
+    KEPT_SCHEDULES = 16, /* a step of training has a few sizes of each operation */
+};
+
+/* All that a schedule without a list depends on. */
+typedef struct schedule_key {
+    uint64_t count;
+    uint32_t kind, root;
+} schedule_key;
+
+typedef struct kept_schedule {
+    schedule_key key;
+    mscc_dtype dtype; /* of what travels */
+    mscc_pipeline pipeline;
+} kept_schedule;
+
+typedef struct mscc_schedule_cache {
+    uint32_t made;
+    kept_schedule kept[KEPT_SCHEDULES], listed;
+    mscc_listed_block lists[];
+} mscc_schedule_cache;
+
+size_t mscc_bytes_of_lists(const mscc_nodes *nodes) {
+    return 2 * (size_t)nodes->size * sizeof(mscc_listed_block);
 }
 
-static void receive(mscc_exchange *exchange, int member, mscc_range range) {
-    exchange->call.route[member].recv = range.at;
-    exchange->call.route[member].recv_bytes = range.bytes;
-}
-
-/* The part that `member` owns after going down. At the fold level (span 0), member 0 owns all. */
-static mscc_range part_of(const mscc_chunk_layout *layout, uint64_t chunk, const mscc_level *level,
-                          int member) {
-    const mscc_nodes *nodes = layout->nodes;
-    if (level->span == 0)
-        return member == 0 ? mscc_parts_of(layout, chunk, 0, nodes->count) : (mscc_range){0};
-    const bool whole = layout->swaps && level->span == 1;
-    const int unit = level->first_unit + (whole ? 0 : member * level->span);
-    return mscc_parts_of(layout, chunk, mscc_node_of_unit(nodes, unit),
-                         mscc_node_of_unit(nodes, unit + (whole ? level->count : level->span)));
-}
-
-/* The member that the root's data has reached, or -1. */
-static int holder_of(const mscc_chunk_layout *layout, const mscc_level *level) {
-    const mscc_nodes *nodes = layout->nodes;
-    const int node = nodes->node_of[layout->request->root], unit = mscc_unit_of_node(nodes, node);
-    if (level->span == 0) return unit == nodes->unit ? node - mscc_node_of_unit(nodes, unit) : -1;
-    return unit % level->span == nodes->unit % level->span ? unit / level->span % level->count : -1;
-}
-
-/* Moves the folded node's own blocks, from `sender` to the other member. */
-static void move_folded(const mscc_chunk_layout *layout, uint64_t chunk, int sender,
-                        mscc_exchange *exchange) {
-    const int folded = mscc_node_of_unit(layout->nodes, layout->nodes->unit) + 1;
-    const mscc_range parts = mscc_parts_of(layout, chunk, folded, folded + 1);
-    (exchange->call.rank == sender ? send : receive)(exchange, 1 - exchange->call.rank, parts);
-}
-
-static void route_down(const mscc_chunk_layout *layout, uint64_t chunk, const mscc_level *level,
-                       mscc_exchange *exchange) {
-    if (layout->gathers) {
-        if (level->span == 0) move_folded(layout, chunk, 1, exchange);
-        return;
-    }
-    const int source = layout->reduces ? level->own : holder_of(layout, level);
-    for (int member = 0; member < level->count && source == level->own; member++) {
-        send(exchange, member, part_of(layout, chunk, level, member));
-    }
-    if (layout->reduces) exchange->call.pattern = MSCC_REDUCE;
-    if (layout->reduces || (source >= 0 && source != level->own))
-        receive(exchange, source, part_of(layout, chunk, level, level->own));
-}
-
-static void route_up(const mscc_chunk_layout *layout, uint64_t chunk, const mscc_level *level,
-                     mscc_exchange *exchange) {
-    if (layout->in_blocks && !layout->gathers) return move_folded(layout, chunk, 0, exchange);
-    const mscc_range own = part_of(layout, chunk, level, level->own);
-    for (int member = 0; member < level->count; member++) {
-        if (member == level->own) continue;
-        send(exchange, member, own);
-        if (!layout->is_source) receive(exchange, member, part_of(layout, chunk, level, member));
-    }
-}
-
-static mscc_status run_stage(const mscc_chunk_layout *layout, stage now, uint64_t chunk, bool posts,
-                             bool takes) {
-    const mscc_level *level = &layout->nodes->level[now.level];
-    const bool only_agrees = layout->gathers && !now.up && level->span != 0;
-    if (level->own < 0 || (only_agrees && chunk != 0)) return MSCC_OK;
-    mscc_exchange exchange;
-    mscc_exchange_begin_level(layout->net_op, now.level, &exchange);
-    (now.up ? route_up : route_down)(layout, chunk, level, &exchange);
-    return mscc_step_between(layout->net_op, &exchange, posts, takes);
-}
-
-/* All ranks go through the same stages, with or without a part in them, so that their steps in the
- * node and at each staging buffer come in the same order. */
-static int list_stages(const mscc_chunk_layout *layout, stage stages[]) {
-    const mscc_nodes *nodes = layout->nodes;
-    int count = nodes->levels - layout->gathers;
-    for (int level = nodes->levels; level-- > 0;) {
-        const int span = nodes->level[level].span;
-        const bool complete = layout->small || (layout->swaps && span == 1);
-        const bool returns = span == 0 || layout->gathers || (!layout->in_blocks && !complete);
-        if (returns) stages[count++] = (stage){level, true, span != 0 && layout->gathers};
-        if (level < nodes->levels - layout->gathers)
-            stages[level] = (stage){level, false, !returns};
-    }
-    return count;
-}
-
-/* Takes chunk `chunk - 1` out of a stage, and posts `chunk`. Either may not exist. Stages
- * alternate, so a staging buffer always has a message in flight. */
-static mscc_status advance_stage(const mscc_chunk_layout *layout, stage now, uint64_t chunk) {
-    const bool posts = chunk < layout->chunks, takes = chunk - 1 < layout->chunks;
-    if (layout->chunks == 1) return posts ? run_stage(layout, now, chunk, true, true) : MSCC_OK;
-    if (posts && now.runs_ahead) MSCC_TRY(run_stage(layout, now, chunk, true, false));
-    if (takes) MSCC_TRY(run_stage(layout, now, chunk - 1, false, true));
-    if (posts && !now.runs_ahead) MSCC_TRY(run_stage(layout, now, chunk, true, false));
+mscc_status mscc_make_schedule_cache(mscc_net_runner *runner) {
+    runner->cache = calloc(1, sizeof *runner->cache + mscc_bytes_of_lists(runner->nodes));
+    if (!runner->cache) return mscc_fail_errno("allocate a communicator");
+    if (!runner->lists) runner->lists = runner->cache->lists;
     return MSCC_OK;
 }
 
-static mscc_status run_pipeline(mscc_internode_op *net_op, const mscc_request *request) {
-    mscc_chunk_layout layout;
-    stage stages[2 * MSCC_MOST_LEVELS];
-    mscc_chunk_layout_init(&layout, net_op, request);
-    const uint64_t count = (uint64_t)list_stages(&layout, stages);
-    for (uint64_t tick = 0; tick < layout.chunks + count; tick++) {
-        if (tick < layout.chunks) MSCC_TRY(mscc_chunk_layout_pack(&layout, tick));
-        for (uint64_t i = 0; i < count && i <= tick; i++)
-            MSCC_TRY(advance_stage(&layout, stages[i], tick - i));
-        if (tick >= count) MSCC_TRY(mscc_chunk_layout_unpack(&layout, tick - count));
-    }
-    return MSCC_OK;
-}
-
-mscc_status mscc_run_barrier(mscc_internode_op *net_op) {
-    const mscc_nodes *nodes = net_op->ops->nodes;
-    const bool folds = nodes->level[0].span == 0;
-    MSCC_TRY(mscc_step_within(net_op, &(mscc_request){.operation = MSCC_OP_BARRIER}));
-    for (int i = 0; i < nodes->levels + folds; i++) {
-        mscc_exchange exchange;
-        if (nodes->level[i % nodes->levels].own < 0) continue;
-        mscc_exchange_begin_level(net_op, i % nodes->levels, &exchange);
-        MSCC_TRY(mscc_step_between(net_op, &exchange, true, true));
-    }
-    if (mscc_ranks_on(nodes, nodes->node) == nodes->rails) return MSCC_OK;
-    return mscc_step_within(net_op, &(mscc_request){.operation = MSCC_OP_BARRIER});
-}
-
-static mscc_range piece_of(mscc_range range, uint64_t at, uint64_t most) {
-    if (at >= range.bytes) return (mscc_range){0};
-    return (mscc_range){range.at + at, MSCC_MIN_OF(range.bytes - at, most)};
-}
-
-/* The round's exchange number `message`. False if no pair has that many. */
-static bool describe(const mscc_internode_op *net_op, const mscc_request *request, int first_turn,
-                     uint64_t message, mscc_exchange *exchange) {
-    const mscc_nodes *nodes = net_op->ops->nodes;
-    const mscc_net_staging_layout *layout = &net_op->ops->layout;
-    const uint64_t most = layout->pairs.slot_bytes - MSCC_SLOT_HEADER, at = message * most;
-    const uint32_t size = mscc_dtype_of(request->dtype)->size;
-    mscc_exchange_begin(net_op, layout->pairs, 1, 0, exchange);
-    exchange->restarts = message == 0;
-    for (int buffer = 0; buffer < layout->pair_net_buffers && first_turn + buffer < nodes->size;
-         buffer++) {
-        const int peer = (first_turn + buffer + nodes->size - nodes->rank) % nodes->size;
-        const mscc_range send = request->all_ranges[peer];
-        const mscc_range recv = request->all_ranges[nodes->size + peer];
-        if (nodes->node_of[peer] == nodes->node) continue;
-        if (message != 0 && at >= MSCC_MAX_OF(send.bytes, recv.bytes)) continue;
-        const int member = exchange->call.world++;
-        const mscc_range out = piece_of(send, at, most), in = piece_of(recv, at, most);
-        mscc_exchange_add(exchange, member, peer, layout->pairs, nodes->net_buffers, buffer,
-                          buffer);
-        exchange->partner[member].says = send.bytes / size;
-        exchange->partner[member].expects = recv.bytes / size;
-        exchange->call.route[member] = (mscc_route){
-            .send = out.at, .send_bytes = out.bytes, .recv = in.at, .recv_bytes = in.bytes};
-    }
-    return exchange->call.world > 1;
-}
-
-static mscc_status run_within(mscc_internode_op *net_op, const mscc_request *request) {
-    const mscc_nodes *nodes = net_op->ops->nodes;
-    mscc_request step = {.operation = MSCC_OP_ALL_TO_ALL};
-    for (int local_rank = 0; local_rank < mscc_ranks_on(nodes, nodes->node); local_rank++) {
-        const int peer = mscc_rank_at(nodes, nodes->node, local_rank);
-        step.send[local_rank] = request->all_ranges[peer];
-        step.recv[local_rank] = request->all_ranges[nodes->size + peer];
-    }
-    return mscc_step_within(net_op, &step);
-}
-
-/* Each message is posted before the one ahead of it is taken. While the very first ones travel, a
- * barrier compares the ranks' signatures, and the pairs within the node exchange their data. */
-static mscc_status run_round(mscc_internode_op *net_op, const mscc_request *request,
-                             int first_turn) {
-    mscc_exchange exchanges[2];
-    bool open = describe(net_op, request, first_turn, 0, &exchanges[0]);
-    if (open) MSCC_TRY(mscc_step_between(net_op, &exchanges[0], true, false));
-    if (first_turn == 0) MSCC_TRY(mscc_run_barrier(net_op));
-    if (first_turn == 0) MSCC_TRY(run_within(net_op, request));
-    for (uint64_t next = 1; open; next++) {
-        open = describe(net_op, request, first_turn, next, &exchanges[next % 2]);
-        if (open) MSCC_TRY(mscc_step_between(net_op, &exchanges[next % 2], true, false));
-        MSCC_TRY(mscc_step_between(net_op, &exchanges[(next - 1) % 2], false, true));
-    }
-    return mscc_run_barrier(net_op);
-}
-
-/* All-to-all over several nodes. Only the two ranks of a pair know its size, so each pair exchanges
- * directly. Pairs share a few staging buffers: in turn t, rank r exchanges with rank t - r. A round
- * has as many turns as there are staging buffers, and a barrier ends it. The barrier shows that all
- * buffers are empty again, and that all pairs have agreed. */
-static mscc_status run_all_to_all(mscc_internode_op *net_op, const mscc_request *request) {
-    const mscc_step_ops *ops = net_op->ops;
-    for (int turn = 0; turn < ops->nodes->size; turn += ops->layout.pair_net_buffers) {
-        MSCC_TRY(run_round(net_op, request, turn));
-    }
-    return MSCC_OK;
-}
+/* ---- Lists of blocks ------------------------------------------------------------------------- */
 
 /* Where blocks differ in size, all ranks know all sizes, and compare a checksum of them. */
 static uint64_t checksum_of(const mscc_request *request, int size) {
@@ -225,23 +58,212 @@ static uint64_t checksum_of(const mscc_request *request, int size) {
     return sum >> (64 - MSCC_NET_ROOT_AT);
 }
 
-mscc_status mscc_run_over_nodes(const mscc_step_ops *ops, const mscc_request *request) {
+/* Brings the first `count` blocks of the cache's lists to the engine's. */
+static mscc_status upload_lists(const mscc_net_runner *runner, mscc_signature signature,
+                                uint32_t count) {
+    mscc_list_upload upload;
+    for (uint32_t first = 0; runner->upload && first < count; first += MSCC_BLOCKS_OF_UPLOAD) {
+        upload.node_state = runner->context->state;
+        upload.state = runner->access.state;
+        upload.status_block = &runner->context->control->status_block;
+        upload.signature = signature;
+        upload.to = runner->lists + first;
+        upload.count = MSCC_MIN_OF(count - first, (uint32_t)MSCC_BLOCKS_OF_UPLOAD);
+        upload.is_first = first == 0;
+        memcpy(upload.blocks, runner->cache->lists + first, upload.count * sizeof *upload.blocks);
+        MSCC_TRY(runner->upload(runner->engine, &upload));
+    }
+    return MSCC_OK;
+}
+
+/* One side of a request. `list` is where the engine finds its blocks, if those were listed. */
+static mscc_user_buffer buffer_of(const mscc_nodes *nodes, const mscc_request *request,
+                                  mscc_side side, bool has_blocks, const mscc_listed_block *list) {
+    mscc_range range = side == MSCC_INPUT_SIDE ? request->send[0] : request->recv[0];
+    if (request->all_ranges) range = request->all_ranges[side * nodes->size + request->root];
+    return (mscc_user_buffer){range.at, range.bytes / (has_blocks ? (uint64_t)nodes->size : 1),
+                              has_blocks ? list : NULL, has_blocks};
+}
+
+/* ---- Pipelines ------------------------------------------------------------------------------- */
+
+static mscc_pipeline_geometry geometry_of(const mscc_net_runner *runner) {
+    const mscc_nodes *nodes = runner->nodes;
+    const mscc_net_layout *layout = &runner->layout;
+    const uint32_t sums_at = runner->context->layout.staging_at + layout->sums_at;
+    mscc_pipeline_geometry geometry = {.ranks = (uint32_t)nodes->size,
+                                       .in_flight = layout->in_flight,
+                                       .slots_at = layout->slots_at,
+                                       .slot_bytes = layout->slot_bytes,
+                                       .share_bytes = layout->share_bytes,
+                                       .sums_at = runner->traits.is_across_bus ? sums_at : 0,
+                                       .order = runner->order};
+    memcpy(geometry.rail_first, nodes->rail_first, sizeof geometry.rail_first);
+    for (const mscc_level *level = nodes->level; level < nodes->level + nodes->levels; level++) {
+        for (int distance = 1; level->own >= 0 && distance < level->count; distance++) {
+            const int peer = level->first_peer + distance - 1;
+            geometry.peer_rank[peer] =
+                (uint16_t)level->members[(level->own + distance) % level->count];
+            geometry.their_index[peer] = (uint8_t)(level->first_peer + level->count - distance - 1);
+        }
+    }
+    return geometry;
+}
+
+/* Sets `*has_list` if it has filled the cache's first list. */
+static kept_schedule *schedule_for(const mscc_net_runner *runner, const mscc_request *request,
+                                   bool *has_list) {
+    mscc_schedule_cache *cache = runner->cache;
+    const schedule_key key = {
+        request->count,
+        mscc_pack_kind(request->operation, request->dtype, request->reduction, 0, false),
+        (uint32_t)request->root};
+    const uint32_t count = request->all_ranges ? 0 : MSCC_MIN_OF(cache->made, KEPT_SCHEDULES);
+    *has_list = false;
+    for (kept_schedule *kept = cache->kept; kept < cache->kept + count; kept++) {
+        if (memcmp(&kept->key, &key, sizeof key) == 0) return kept;
+    }
+    kept_schedule *kept =
+        request->all_ranges ? &cache->listed : &cache->kept[cache->made++ % KEPT_SCHEDULES];
+    const mscc_chunking chunking =
+        mscc_cut_into_chunks(runner->nodes, &runner->layout, request, cache->lists);
+    kept->key = key;
+    kept->dtype = chunking.dtype;
+    kept->pipeline.geometry = geometry_of(runner);
+    mscc_make_schedule(&chunking, request, runner->traits, &kept->pipeline.schedule);
+    *has_list = chunking.list != NULL;
+    return kept;
+}
+
+/* To a rank's local peers it is a staged call that has no routes. */
+static void describe_call(const mscc_net_runner *runner, const mscc_request *request,
+                          mscc_signature signature, mscc_call *call) {
+    mscc_describe_call(runner->context, request, (mscc_algo_choice){MSCC_ALGO_STAGED, MSCC_MOVE},
+                       call);
+    call->signature = signature;
+    call->per_pair = false;
+    for (int peer = 0; peer < call->world; peer++)
+        call->route[peer] = (mscc_route){.scratch = runner->context->scratch[peer]};
+    call->own = call->route[call->rank];
+}
+
+static mscc_pipeline *describe_pipeline(const mscc_net_runner *runner, const mscc_request *request,
+                                        mscc_signature signature, bool *has_list) {
+    kept_schedule *kept = schedule_for(runner, request, has_list);
+    mscc_pipeline *pipeline = &kept->pipeline;
+    describe_call(runner, request, signature, &pipeline->call);
+    pipeline->call.teams = pipeline->schedule.teams;
+    pipeline->call.longest = pipeline->schedule.longest_message;
+    pipeline->call.dtype = (uint8_t)kept->dtype;
+    if (mscc_is_mean(request->reduction)) pipeline->call.reduction = MSCC_SUM;
+    pipeline->net = runner->access;
+    return pipeline;
+}
+
+static mscc_status run_pipeline(const mscc_net_runner *runner, const mscc_request *request,
+                                mscc_signature signature) {
+    bool has_list = false;
+    mscc_pipeline *pipeline = describe_pipeline(runner, request, signature, &has_list);
+    if (has_list) MSCC_TRY(upload_lists(runner, signature, (uint32_t)runner->nodes->size));
+    mscc_user_buffer *input = &pipeline->schedule.buffer[MSCC_INPUT_SIDE].user;
+    mscc_user_buffer *output = &pipeline->schedule.buffer[MSCC_OUTPUT_SIDE].user;
+    const mscc_listed_block *list = has_list ? runner->lists : NULL;
+    *input = buffer_of(runner->nodes, request, MSCC_INPUT_SIDE, input->has_blocks, list);
+    *output = buffer_of(runner->nodes, request, MSCC_OUTPUT_SIDE, output->has_blocks, list);
+    /* A root's input is only read. */
+    if (request->operation == MSCC_OP_BROADCAST && input->at == output->at) output->bytes = 0;
+    return runner->launch(runner->engine, mscc_net_pipeline, &pipeline->call);
+}
+
+/* After a fault it fills `output` with the NaN of `whole`, if those are set. */
+static mscc_status run_barrier(const mscc_net_runner *runner, mscc_signature signature,
+                               const mscc_call *whole, mscc_user_buffer output) {
+    static const mscc_request barrier = {.operation = MSCC_OP_BARRIER};
+    mscc_pipeline *pipeline = describe_pipeline(runner, &barrier, signature, &(bool){false});
+    pipeline->call.nan = whole ? whole->nan : 0;
+    pipeline->schedule.buffer[MSCC_OUTPUT_SIDE].user = output;
+    return runner->launch(runner->engine, mscc_net_pipeline, &pipeline->call);
+}
+
+mscc_status mscc_run_barrier(const mscc_net_runner *runner, mscc_signature signature) {
+    return run_barrier(runner, signature, NULL, (mscc_user_buffer){0});
+}
+
+/* ---- All-to-all ------------------------------------------------------------------------------ */
+
+static mscc_range block_of(const mscc_nodes *nodes, const mscc_request *request, mscc_side side,
+                           int rank) {
+    if (request->all_ranges) return request->all_ranges[side * nodes->size + rank];
+    const mscc_user_buffer flat = buffer_of(nodes, request, side, true, NULL);
+    return (mscc_range){(char *)((uintptr_t)flat.at + (uint64_t)rank * flat.bytes), flat.bytes};
+}
+
+static mscc_status run_within(const mscc_net_runner *runner, const mscc_request *request,
+                              mscc_signature signature) {
+    const mscc_nodes *nodes = runner->nodes;
+    const int world = mscc_ranks_on(nodes, nodes->node);
+    mscc_request step = {.operation = MSCC_OP_ALL_TO_ALL,
+                         .dtype = request->dtype,
+                         .uneven = true,
+                         .part_of = &signature};
+    for (int local_rank = 0; local_rank < world; local_rank++) {
+        const int peer = mscc_rank_at(nodes, nodes->node, local_rank);
+        step.send[local_rank] = block_of(nodes, request, MSCC_INPUT_SIDE, peer);
+        step.recv[local_rank] = block_of(nodes, request, MSCC_OUTPUT_SIDE, peer);
+    }
+    return runner->within(runner->engine, &step);
+}
+
+/* A GPU has a team for each pair buffer. All ranks must cut the slots alike. */
+static void describe_pairs(const mscc_net_runner *runner, mscc_pairs_call *pairs) {
+    const mscc_nodes *nodes = runner->nodes;
+    const mscc_net_layout *layout = &runner->layout;
+    const bool on_host = runner->context->topology.fabric == MSCC_CPU_CACHES;
+    const uint32_t size = (uint32_t)nodes->size;
+    const uint32_t most = on_host ? HOST_PAIR_BUFFERS : MSCC_MOST_PAIR_BUFFERS;
+    pairs->net = runner->access;
+    pairs->rank = (uint32_t)nodes->rank;
+    pairs->size = size;
+    pairs->stripes = on_host ? 1 : MSCC_MAX_OF(most / size, 1u);
+    pairs->buffers = MSCC_MIN_OF(size * pairs->stripes, most);
+    pairs->at = layout->slots_at;
+    const uint32_t room = (layout->plans_at - layout->slots_at) / pairs->buffers / MSCC_PAIR_SLOTS;
+    pairs->slot_bytes =
+        MSCC_MIN_OF(room / MSCC_GRAIN * MSCC_GRAIN, (uint32_t)MSCC_PAIR_HEADER + PAIR_PAYLOAD);
+    pairs->call.teams = (uint8_t)MSCC_MIN_OF(pairs->buffers, runner->traits.most_teams);
+    for (int local_rank = 0; local_rank < pairs->call.world; local_rank++)
+        pairs->local_ranks[local_rank] = (uint16_t)mscc_rank_at(nodes, nodes->node, local_rank);
+}
+
+static mscc_status run_all_to_all(const mscc_net_runner *runner, const mscc_request *request,
+                                  mscc_signature signature) {
+    const mscc_nodes *nodes = runner->nodes;
+    const mscc_range *listed = request->all_ranges;
+    mscc_pairs_call pairs;
+    describe_call(runner, request, signature, &pairs.call);
+    describe_pairs(runner, &pairs);
+    pairs.input = buffer_of(nodes, request, MSCC_INPUT_SIDE, true, listed ? runner->lists : NULL);
+    pairs.output = buffer_of(nodes, request, MSCC_OUTPUT_SIDE, true,
+                             listed ? runner->lists + nodes->size : NULL);
+    pairs.call.longest = mscc_request_bytes(request, nodes->size) / (uint64_t)nodes->size;
+    MSCC_TRY(mscc_run_barrier(runner, signature));
+    for (int i = 0; listed && i < 2 * nodes->size; i++)
+        runner->cache->lists[i] = (mscc_listed_block){.at = listed[i].at, .bytes = listed[i].bytes};
+    if (listed) MSCC_TRY(upload_lists(runner, signature, 2 * (uint32_t)nodes->size));
+    MSCC_TRY(run_within(runner, request, signature));
+    MSCC_TRY(runner->launch(runner->engine, mscc_net_pairs, &pairs.call));
+    return run_barrier(runner, signature, &pairs.call, pairs.output);
+}
+
+mscc_status mscc_run_over_nodes(const mscc_net_runner *runner, const mscc_request *request) {
     const mscc_operation operation = request->operation;
-    const bool exact_mean = request->reduction == MSCC_AVG;
-    const bool scales = mscc_is_mean(request->reduction) || request->reduction == MSCC_PREMUL_SUM;
     const uint64_t count = request->uneven && operation != MSCC_OP_ALL_TO_ALL
-                               ? checksum_of(request, ops->nodes->size)
+                               ? checksum_of(request, runner->nodes->size)
                                : request->count;
-    mscc_internode_op net_op = {
-        .ops = ops,
-        .signature = {count | (uint64_t)request->root << MSCC_NET_ROOT_AT,
-                      mscc_pack_kind(operation, request->dtype, request->reduction, 0,
-                                     request->uneven)},
-        .dtype = exact_mean ? mscc_wide_dtype(request->dtype) : request->dtype,
-        .reduction = scales ? MSCC_SUM : request->reduction,
-        .nan = request->spares_output ? 0 : mscc_dtype_of(request->dtype)->nan};
-    if (request->fused.kind != 0) net_op.signature = request->fused;
-    if (operation == MSCC_OP_BARRIER) return mscc_run_barrier(&net_op);
-    if (operation == MSCC_OP_ALL_TO_ALL) return run_all_to_all(&net_op, request);
-    return run_pipeline(&net_op, request);
+    mscc_signature signature = {
+        count | (uint64_t)request->root << MSCC_NET_ROOT_AT,
+        mscc_pack_kind(operation, request->dtype, request->reduction, 0, request->uneven)};
+    if (request->fused.kind != 0) signature = request->fused;
+    return (operation == MSCC_OP_ALL_TO_ALL ? run_all_to_all : run_pipeline)(runner, request,
+                                                                             signature);
 }

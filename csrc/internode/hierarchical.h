@@ -1,23 +1,37 @@
-/* Collectives over several nodes, for either engine. select/topology.h defines rails and levels.
- * All but all-to-all move a vector through these steps, a chunk at a time:
- *
- *   step    where                what happens
- *   pack    within the node      the ranks reduce or collect it; each rail rank gets its share
- *   down    at each level        a group reduces or scatters its part; each member keeps less
- *   up      at each level, back  a group gathers the parts again
- *   unpack  within the node      the rail ranks hand their shares to the node's ranks
- *
- * An operation skips the steps that it does not need. A rail rank sends less than twice its share,
- * the minimum for an all-reduce. A small vector is not split: it goes down whole, and every node
- * has the result after one exchange per level. A last level of pairs does the same with any chunk.
- * All variants add the same numbers in the same order. Chunks are pipelined one stage apart, so
- * work within the nodes overlaps with the network.
- *
- * Every operation begins in the node and goes down the levels, if only with empty messages. So a
- * mismatch between ranks shows in some step, and no rank finishes unless all have agreed. */
+/* Collectives over several nodes, for either engine. Each is one kernel, which runs the schedule of
+ * schedule.h. An all-to-all is four: a barrier, its part within the node, its part between nodes,
+ * and another barrier, which shows that all pairs have agreed. */
 #pragma once
 
-#include "internode/steps.h"
+#include "internode/schedule.h"
+#include "select/kernel_table.h"
 
-mscc_status mscc_run_over_nodes(const mscc_step_ops *ops, const mscc_request *request);
-mscc_status mscc_run_barrier(mscc_internode_op *net_op);
+/* What an engine supplies. */
+typedef struct mscc_net_runner {
+    const mscc_nodes *nodes;
+    const mscc_select_context *context;
+    mscc_net_layout layout;
+    mscc_net_access access;
+    mscc_engine_traits traits;
+    /* In the engine's memory: a copy of `nodes->order`, and room for two lists of blocks. */
+    const uint16_t *order;
+    mscc_listed_block *lists;
+    struct mscc_schedule_cache *cache;
+
+    /* Each runs or enqueues one kernel. `call` is the start of its argument, and its `longest` is
+     * about the length of a message. */
+    void *engine;
+    mscc_status (*within)(void *engine, const mscc_request *request);
+    mscc_status (*launch)(void *engine, mscc_kernel kernel, mscc_call *call);
+    mscc_status (*upload)(void *engine, mscc_list_upload *upload); /* NULL on the host */
+} mscc_net_runner;
+
+/* The bytes of `lists`. */
+size_t mscc_bytes_of_lists(const mscc_nodes *nodes);
+
+/* Makes the runner's `cache`, which free() releases. On the host that has the `lists` too. */
+mscc_status mscc_make_schedule_cache(mscc_net_runner *runner);
+
+/* One call at a time. */
+mscc_status mscc_run_over_nodes(const mscc_net_runner *runner, const mscc_request *request);
+mscc_status mscc_run_barrier(const mscc_net_runner *runner, mscc_signature signature);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "comm/remote_status.h"
-#include "internode/steps.h"
+#include "internode/hierarchical.h"
 #include "proxy/proxy.h"
 
 typedef struct mscc_internode {
@@ -14,8 +14,8 @@ typedef struct mscc_internode {
     mscc_remote remote;
 
     /* The host engine's. */
-    mscc_step_ops ops;
-    mscc_net_staging_state state;
+    mscc_net_runner runner;
+    mscc_net_state state;
     uint64_t *waited;
     mscc_status_block status_block;
     mscc_watchdog_entry watch;
@@ -25,6 +25,10 @@ typedef struct mscc_internode {
  * rail peers, and agrees on a net. Under the service lock, which it releases meanwhile. */
 mscc_status mscc_internode_setup(mscc_comm *comm, mscc_link *root, uint64_t bootstrap_id,
                                  int64_t since);
+
+/* The size of a scratch for `engine`, which has `bytes` within one node. */
+size_t mscc_scratch_over_nodes(const mscc_comm *comm, mscc_engine engine,
+                               const mscc_select_context *context, size_t bytes);
 
 /* Starts the proxy, once the host engine exists. */
 mscc_status mscc_internode_start(mscc_comm *comm);

@@ -39,7 +39,9 @@ static mscc_status try_net(const mscc_comm *comm, const mscc_net *net, const msc
     if (net->uses_sockets) return MSCC_OK;
     size_t bytes = 0;
     for (int engine = 0; engine < MSCC_ENGINES; engine++)
-        bytes += mscc_lay_out_net_buffers(&comm->internode->nodes, (mscc_engine)engine).slots_bytes;
+        bytes += mscc_lay_out_net(&comm->internode->nodes, (mscc_engine)engine,
+                                  (size_t)comm->settings.staging_bytes)
+                     .bytes;
     mscc_segment memory;
     int descriptor = -1;
     MSCC_TRY(mscc_shm.create(0, bytes, &memory, &descriptor));
@@ -59,7 +61,7 @@ static bool is_allowed(const mscc_comm *comm, int net) {
 static mscc_status recall_test(const mscc_comm *comm, int net) {
     const struct failed_test *last = &failed_tests[net];
     if (last->at == 0 || mscc_now() - last->at > REMEMBERED_FOR) return MSCC_OK;
-    int peers[MSCC_NET_BUFFERS];
+    int peers[MSCC_MOST_RAIL_PEERS];
     for (int i = mscc_list_rail_peers(&comm->internode->nodes, peers); i-- > 0;) {
         if (comm->remote->addresses[peers[i]].service.node == last->node)
             return mscc_fail(MSCC_ERR_UNSUPPORTED, "%s", last->why);

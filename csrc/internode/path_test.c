@@ -119,7 +119,7 @@ static mscc_status run(path_test *self, const mscc_net *net, const mscc_nic *nic
 
 mscc_status mscc_test_paths(mscc_comm *comm, const mscc_net *net, const mscc_nic *nic,
                             mscc_path_verdict *verdict) {
-    int ranks[MSCC_NET_BUFFERS];
+    int ranks[MSCC_MOST_RAIL_PEERS];
     const int count = mscc_list_rail_peers(&comm->internode->nodes, ranks);
     *verdict = (mscc_path_verdict){.peer = -1};
     if (count == 0) return MSCC_OK;

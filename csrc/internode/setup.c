@@ -64,7 +64,7 @@ static mscc_status learn_nodes(const setup_state *self) {
 static mscc_status learn_rail_peers(const setup_state *self) {
     mscc_internode *internode = self->comm->internode;
     const mscc_nodes *nodes = &internode->nodes;
-    int peers[MSCC_NET_BUFFERS], count = mscc_list_rail_peers(nodes, peers);
+    int peers[MSCC_MOST_RAIL_PEERS], count = mscc_list_rail_peers(nodes, peers);
     /* A rank off the rails needs a way to tell other nodes that its rail rank has died. */
     if (count == 0) peers[count++] = mscc_rank_at(nodes, (nodes->node + 1) % nodes->count, 0);
     for (int first = 0; first < count; first += MSCC_MAX_RANKS) {
@@ -106,25 +106,34 @@ mscc_status mscc_internode_setup(mscc_comm *comm, mscc_link *root, uint64_t boot
     return MSCC_OK;
 }
 
-static mscc_status make_host_scratch(mscc_comm *comm) {
+size_t mscc_scratch_over_nodes(const mscc_comm *comm, mscc_engine engine,
+                               const mscc_select_context *context, size_t bytes) {
+    if (!comm->internode) return bytes;
+    const mscc_net_layout layout =
+        mscc_lay_out_net(&comm->internode->nodes, engine, (size_t)comm->settings.staging_bytes);
+    return MSCC_MAX_OF(bytes, context->layout.staging_at + layout.node_bytes);
+}
+
+static mscc_status make_host_runner(mscc_comm *comm) {
     mscc_internode *internode = comm->internode;
-    mscc_step_ops *ops = &internode->ops;
-    mscc_proxy_memory fifo, net_buffers;
-    *ops = (mscc_step_ops){.nodes = &internode->nodes,
-                           .layout = mscc_lay_out_net_buffers(&internode->nodes, MSCC_HOST),
-                           .most_teams = 1,
-                           .state = &internode->state,
-                           .status_block = &internode->status_block,
-                           .waited = internode->waited};
+    mscc_net_runner *runner = &internode->runner;
+    mscc_proxy_memory fifo, staging;
+    *runner = (mscc_net_runner){.nodes = &internode->nodes,
+                                .layout = mscc_lay_out_net(&internode->nodes, MSCC_HOST, 0),
+                                .traits.most_teams = 1,
+                                .order = internode->nodes.order};
+    MSCC_TRY(mscc_make_schedule_cache(runner));
     MSCC_TRY(mscc_proxy_fifo(internode->proxy, MSCC_HOST, &fifo));
-    MSCC_TRY(mscc_proxy_make_net_buffers(internode->proxy, MSCC_HOST, ops->layout.slots_bytes, NULL,
-                                         &net_buffers));
-    ops->port = (mscc_proxy_port){(mscc_fifo *)fifo.base, &internode->state.port, mscc_proxy_help,
-                                  internode->proxy};
-    ops->words = (uint64_t *)net_buffers.base;
-    ops->slots = (char *)(ops->words + MSCC_NET_STAGING_WORDS);
-    ops->work = aligned_alloc(MSCC_GRAIN, ops->layout.work_bytes);
-    if (!ops->work) return mscc_fail_errno("allocate a communicator");
+    MSCC_TRY(mscc_proxy_make_staging(internode->proxy, MSCC_HOST, runner->layout.words,
+                                     (mscc_region){.bytes = runner->layout.bytes, .dma_buf = -1},
+                                     &staging));
+    runner->access = (mscc_net_access){
+        .port = {(mscc_fifo *)fifo.base, &internode->state.port, mscc_proxy_help, internode->proxy},
+        .state = &internode->state,
+        .status_block = &internode->status_block,
+        .slots = staging.base + runner->layout.words * sizeof(uint64_t),
+        .words = (uint64_t *)staging.base,
+        .waited = internode->waited};
     mscc_watchdog_watch(comm, &internode->watch, &internode->status_block, NULL, MSCC_HOST,
                         MSCC_WATCHES_NET_PEERS);
     comm->net_waited[MSCC_HOST] = internode->waited;
@@ -134,7 +143,7 @@ static mscc_status make_host_scratch(mscc_comm *comm) {
 mscc_status mscc_internode_start(mscc_comm *comm) {
     mscc_internode *internode = comm->internode;
     MSCC_TRY(mscc_proxy_start(internode->proxy, internode->net, internode->nic));
-    MSCC_TRY(make_host_scratch(comm));
+    MSCC_TRY(make_host_runner(comm));
     const mscc_net_interface *iface = mscc_service_net_interface();
     mscc_log(MSCC_LOG_INFO, "rank %d is on node %d of %d, and reaches the others over %s (%s)",
              mscc_own_global_rank(comm), internode->nodes.node, internode->nodes.count,
@@ -148,7 +157,7 @@ void mscc_internode_destroy(mscc_comm *comm) {
     if (!internode) return;
     mscc_proxy_destroy(internode->proxy);
     mscc_nodes_destroy(&internode->nodes);
-    free(internode->ops.work);
+    free(internode->runner.cache);
     free(internode);
     comm->internode = NULL;
     comm->remote = NULL;

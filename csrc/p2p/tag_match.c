@@ -54,7 +54,7 @@ static void tell_peer(const mscc_matcher *matcher, mscc_direction direction, int
                       mscc_ring *ring, const mscc_ring_view *view) {
     const mscc_comm *comm = matcher->comm;
     if (!is_remote(matcher, peer)) return ring_doorbell(comm, peer);
-    mscc_ring_mirror(&comm->internode->ops.port, (uint32_t)peer, (const char *)ring, ring,
+    mscc_ring_mirror(&comm->internode->runner.access.port, (uint32_t)peer, (const char *)ring, ring,
                      mscc_p2p_link_capacity(comm, 0), direction, view);
 }
 
@@ -65,7 +65,7 @@ static void show_queued_tags(const mscc_matcher *matcher, int peer, mscc_ring *r
     if (mscc_load_relaxed(shown) == bits) return;
     mscc_store_relaxed(shown, bits);
     if (!is_remote(matcher, peer)) return ring_doorbell(matcher->comm, peer);
-    const mscc_proxy_port *port = &matcher->comm->internode->ops.port;
+    const mscc_proxy_port *port = &matcher->comm->internode->runner.access.port;
     mscc_port_post(port, (mscc_port_request){.peer = (uint32_t)peer,
                                              .region = MSCC_SEND,
                                              .signal = (uint64_t)(shown - (uint64_t *)ring),

@@ -28,9 +28,11 @@ static mscc_fifo *fifo_of(const mscc_proxy *proxy, mscc_engine engine) {
 }
 
 void mscc_proxy_ring(const mscc_proxy *proxy) {
+    mscc_shm_header *own = proxy->comm->shm_headers[proxy->comm->local_rank];
     mscc_fence();
     mscc_host_ring(&fifo_of(proxy, MSCC_HOST)->doorbell);
-    mscc_host_ring(&proxy->comm->shm_headers[proxy->comm->local_rank]->transfers_doorbell);
+    mscc_host_ring(&own->collectives_doorbell);
+    mscc_host_ring(&own->transfers_doorbell);
 }
 
 /* ---- One round ------------------------------------------------------------------------------- */

@@ -38,11 +38,10 @@ mscc_status mscc_proxy_fifo(mscc_proxy *proxy, mscc_engine engine, mscc_proxy_me
 mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
                                  const mscc_nic **chosen);
 
-/* An engine's staging buffers: MSCC_NET_STAGING_WORDS words and then `bytes` of slots. If `in_gpu`
- * is set, the slots lie in its memory instead, and a failure only means that the adapter cannot
- * reach that. */
-mscc_status mscc_proxy_make_net_buffers(mscc_proxy *proxy, mscc_engine engine, size_t bytes,
-                                        const mscc_region *in_gpu, mscc_proxy_memory *memory);
+/* An engine's staging buffer: `words` words and then the bytes of `like`. If that is on a GPU, they
+ * lie in its memory instead, and a failure only means that the adapter cannot reach that. */
+mscc_status mscc_proxy_make_staging(mscc_proxy *proxy, mscc_engine engine, size_t words,
+                                    mscc_region like, mscc_proxy_memory *memory);
 
 /* This rank's end of a p2p link. Made on first use, or by the peer's first message. */
 mscc_status mscc_proxy_p2p_link(mscc_proxy *proxy, mscc_engine engine, mscc_direction direction,

@@ -68,7 +68,7 @@ struct mscc_proxy {
     int net_index;
     mscc_cq cqs[MSCC_ENGINES], *cq_of[MSCC_ENGINES]; /* engines on one adapter share the first */
     int events, wake_fd;                             /* an epoll and an eventfd */
-    mscc_proxy_region *fifos[MSCC_ENGINES], *net_buffers[MSCC_ENGINES];
+    mscc_proxy_region *fifos[MSCC_ENGINES], *staging[MSCC_ENGINES];
     mscc_peer_conns **peers; /* by rank */
     mscc_proxy_conn *conns, *busy;
     uint32_t rounds;

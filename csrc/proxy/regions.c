@@ -6,7 +6,6 @@
 
 #include "base/log.h"
 #include "base/system.h"
-#include "kernels/args/internode.h"
 #include "proxy/proxy_state.h"
 #include "proxy/ring_sizes.h"
 
@@ -68,7 +67,7 @@ mscc_status mscc_peer_conns_of(mscc_proxy *proxy, int peer, mscc_peer_conns **pe
 mscc_status mscc_proxy_region_of(mscc_proxy *proxy, mscc_engine engine, mscc_region_kind kind,
                                  int peer, mscc_proxy_region **proxy_region) {
     mscc_peer_conns *peer_conns = NULL;
-    *proxy_region = proxy->net_buffers[engine];
+    *proxy_region = proxy->staging[engine];
     if (kind == MSCC_NET_STAGING_REGION) return MSCC_OK;
     MSCC_TRY(mscc_peer_conns_of(proxy, peer, &peer_conns));
     mscc_proxy_region **end = &peer_conns->ends[engine][kind];
@@ -106,7 +105,7 @@ static void for_each_region(const mscc_proxy *proxy,
                             void (*action)(const mscc_proxy *, mscc_proxy_region *)) {
     for (int engine = 0; engine < MSCC_ENGINES; engine++) {
         action(proxy, proxy->fifos[engine]);
-        action(proxy, proxy->net_buffers[engine]);
+        action(proxy, proxy->staging[engine]);
         for (int peer = 0; peer < proxy->comm->size; peer++) {
             for (int end = 0; end < 2 && proxy->peers[peer]; end++) {
                 action(proxy, proxy->peers[peer]->ends[engine][end]);
@@ -143,15 +142,14 @@ mscc_status mscc_proxy_fifo(mscc_proxy *proxy, mscc_engine engine, mscc_proxy_me
     return unlock_and_describe(proxy, status, *fifo, memory);
 }
 
-mscc_status mscc_proxy_make_net_buffers(mscc_proxy *proxy, mscc_engine engine, size_t bytes,
-                                        const mscc_region *in_gpu, mscc_proxy_memory *memory) {
-    const mscc_region region = in_gpu ? *in_gpu : (mscc_region){.bytes = bytes, .dma_buf = -1};
+mscc_status mscc_proxy_make_staging(mscc_proxy *proxy, mscc_engine engine, size_t words,
+                                    mscc_region like, mscc_proxy_memory *memory) {
     pthread_mutex_lock(&proxy->lock);
-    const mscc_status status = make(proxy, engine, MSCC_NET_STAGING_WORDS * sizeof(uint64_t),
-                                    region, &proxy->net_buffers[engine]);
+    const mscc_status status =
+        make(proxy, engine, words * sizeof(uint64_t), like, &proxy->staging[engine]);
     proxy->has_news = true; /* peers may be waiting to be let in */
     mscc_proxy_wake(proxy);
-    return unlock_and_describe(proxy, status, proxy->net_buffers[engine], memory);
+    return unlock_and_describe(proxy, status, proxy->staging[engine], memory);
 }
 
 mscc_status mscc_proxy_p2p_link(mscc_proxy *proxy, mscc_engine engine, mscc_direction direction,

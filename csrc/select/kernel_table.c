@@ -18,13 +18,13 @@ const mscc_kernel_info mscc_kernels[MSCC_KERNELS] = {
      MSCC_NORM_##form},
 #include "kernels/args/norm_kernels.def"
 #undef MSCC_NORM_KERNEL
-    {.name = "mscc_norm_locally"},    {.name = "mscc_grouped"},
-    {.name = "mscc_arrival"},         {.name = "mscc_pre_barrier"},
-    {.name = "mscc_transfers"},       {.name = "mscc_net_transfers"},
-    {.name = "mscc_net_exchange"},    {.name = "mscc_repack"},
-    {.name = "mscc_copy_word"},       {.name = "mscc_switch_float16"},
-    {.name = "mscc_switch_bfloat16"}, {.name = "mscc_switch_float32"},
-    {.name = "mscc_switch_probe"},
+    {.name = "mscc_norm_locally"},   {.name = "mscc_grouped"},
+    {.name = "mscc_arrival"},        {.name = "mscc_pre_barrier"},
+    {.name = "mscc_transfers"},      {.name = "mscc_net_transfers"},
+    {.name = "mscc_net_pipeline"},   {.name = "mscc_net_pairs"},
+    {.name = "mscc_net_upload"},     {.name = "mscc_copy_word"},
+    {.name = "mscc_switch_float16"}, {.name = "mscc_switch_bfloat16"},
+    {.name = "mscc_switch_float32"}, {.name = "mscc_switch_probe"},
 };
 
 /* What a kernel must be built for to serve `call`, unless it is for any work. */

@@ -19,8 +19,9 @@ typedef enum mscc_kernel {
     mscc_pre_barrier,
     mscc_transfers,
     mscc_net_transfers,
-    mscc_net_exchange,
-    mscc_repack,
+    mscc_net_pipeline,
+    mscc_net_pairs,
+    mscc_net_upload,
     mscc_copy_word,
     mscc_switch_float16, /* in the order of mscc_dtype */
     mscc_switch_bfloat16,

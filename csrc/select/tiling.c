@@ -324,6 +324,7 @@ static uint64_t distinct_bytes(const mscc_range ranges[], int size) {
 uint64_t mscc_request_bytes(const mscc_request *request, int size) {
     if (MSCC_RARELY(request->fused.kind != 0)) return mscc_fused_bytes(request->fused);
     const mscc_range *all = request->all_ranges;
+    size = mscc_ranges_in(request, size);
     const uint64_t sent = distinct_bytes(all ? all : request->send, size);
     const uint64_t received = distinct_bytes(all ? all + size : request->recv, size);
     return MSCC_MAX_OF(sent, received);

@@ -23,9 +23,12 @@ typedef struct mscc_request {
     const void *factor_at;
     /* What goes to each rank, and where what comes from it lands. Empty if nothing does. */
     mscc_range send[MSCC_MAX_RANKS], recv[MSCC_MAX_RANKS];
-    /* In their place, over several nodes: the sends for all ranks, and then the receives. */
+    /* Over several nodes those have too little room. If blocks were listed, this has the sends for
+     * all ranks, and then the receives. If not, the call `is_whole`: the first send is all of its
+     * input, and the first receive all of its output. */
     mscc_range *all_ranges;
-    /* For a step of such a collective within a node. */
+    bool is_whole;
+    /* For the part of such an all-to-all that is within a node. */
     const mscc_signature *part_of;
     bool spares_output; /* on giving up, since it may hold a broadcast's only copy */
     bool copies_inputs; /* first, because an output overlaps them */
@@ -60,6 +63,11 @@ static inline mscc_signature mscc_request_signature(const mscc_request *request)
                             mscc_pack_kind(request->operation, request->dtype, request->reduction,
                                            root, request->uneven) |
                                 (uint32_t)request->algo << MSCC_KIND_ALGO_AT};
+}
+
+/* How many sends a request has, and as many receives, in a group of `size` ranks. */
+static inline int mscc_ranges_in(const mscc_request *request, int size) {
+    return MSCC_RARELY(request->is_whole) ? 1 : size;
 }
 
 /* The size of a request in a group of `size` ranks: of its inputs or its outputs, whichever are

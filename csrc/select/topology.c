@@ -32,9 +32,8 @@ int mscc_local_rank_of(const mscc_nodes *nodes, int rank) {
 
 static mscc_level *add_level(mscc_nodes *nodes, int count, int span) {
     mscc_level *level = &nodes->level[nodes->levels++];
-    *level = (mscc_level){
-        .count = count, .span = span, .first_net_staging = nodes->net_buffers, .own = -1};
-    nodes->net_buffers += count - 1;
+    *level = (mscc_level){.count = count, .span = span, .first_peer = nodes->rail_peers, .own = -1};
+    nodes->rail_peers += count - 1;
     return level;
 }
 
@@ -72,6 +71,7 @@ static mscc_status sort_by_node(mscc_nodes *nodes) {
             return mscc_fail(MSCC_ERR_PEER, "the group's list of nodes is damaged");
         }
         nodes->rails = MSCC_MIN_OF(nodes->rails, nodes->first[node]);
+        nodes->widest = MSCC_MAX_OF(nodes->widest, nodes->first[node]);
         nodes->first[node] = end += nodes->first[node];
     }
     nodes->first[nodes->count] = nodes->size;
@@ -81,12 +81,27 @@ static mscc_status sort_by_node(mscc_nodes *nodes) {
     return MSCC_OK;
 }
 
+static void sort_by_rail(mscc_nodes *nodes) {
+    int place = 0;
+    for (int rail = 0; rail < nodes->rails; rail++) {
+        for (int node = 0; node < nodes->count; node++) {
+            for (int i = rail; i < mscc_ranks_on(nodes, node); i += nodes->rails)
+                nodes->order[place++] = (uint16_t)mscc_rank_at(nodes, node, i);
+            if (rail == nodes->local_rank % nodes->rails)
+                nodes->on_rail_before[node + 1] = place - nodes->rail_first[rail];
+        }
+        nodes->rail_first[rail + 1] = (uint16_t)place;
+    }
+}
+
 mscc_status mscc_nodes_create(mscc_nodes *nodes, const uint16_t *node_of, int size, int rank) {
     *nodes = (mscc_nodes){.size = size, .rank = rank, .node = node_of[rank], .node_of = node_of};
     for (int i = 0; i < size; i++) nodes->count = MSCC_MAX_OF(nodes->count, node_of[i] + 1);
-    nodes->first = calloc((size_t)nodes->count + 1 + (size_t)size, sizeof(int));
+    nodes->first = calloc(2 * ((size_t)nodes->count + 1 + (size_t)size), sizeof(int));
     if (!nodes->first) return mscc_fail_errno("allocate a communicator");
     nodes->ranks = nodes->first + nodes->count + 1;
+    nodes->on_rail_before = nodes->ranks + size;
+    nodes->order = (uint16_t *)(nodes->on_rail_before + nodes->count + 1);
     MSCC_TRY(sort_by_node(nodes));
     for (nodes->units = nodes->count; !has_small_factors(nodes->units);) nodes->units--;
     nodes->local_rank = mscc_local_rank_of(nodes, rank);
@@ -98,6 +113,7 @@ mscc_status mscc_nodes_create(mscc_nodes *nodes, const uint16_t *node_of, int si
         }
         nodes->fullest = MSCC_MAX_OF(nodes->fullest, ranks);
     }
+    sort_by_rail(nodes);
     add_levels(nodes);
     return MSCC_OK;
 }

@@ -9,14 +9,12 @@
  * unit is a node with the one that is folded into it, if any. */
 #pragma once
 
-#include "kernels/args/call.h"
-
-enum { MSCC_MOST_LEVELS = 12 };
+#include "kernels/args/internode.h"
 
 typedef struct mscc_level {
-    int count; /* of members */
-    int span;  /* the units that each member answers for; 0 in the fold */
-    int first_net_staging;
+    int count;      /* of members */
+    int span;       /* the units that each member answers for; 0 in the fold */
+    int first_peer; /* among the rail peers of a rank that is a member at every level */
     /* This rank's group. */
     int own; /* its position there, or -1 if it has none */
     int first_unit;
@@ -26,11 +24,16 @@ typedef struct mscc_level {
 typedef struct mscc_nodes {
     int size, count, rails, units;
     int fullest; /* the most ranks that a unit has for one rail */
+    int widest;  /* and that a node has */
     int rank, node, local_rank, unit;
     const uint16_t *node_of; /* by rank */
     int *first;              /* by node, and one more: where its ranks start in `ranks` */
     int *ranks;
-    int levels, net_buffers;
+    uint16_t *order;                         /* the ranks by rail, node and local rank */
+    uint16_t rail_first[MSCC_MAX_RANKS + 1]; /* where each rail starts there */
+    int *on_rail_before; /* by node, and one more: the ranks that earlier nodes have on this rank's
+                            rail */
+    int levels, rail_peers;
     mscc_level level[MSCC_MOST_LEVELS];
 } mscc_nodes;
 
@@ -53,5 +56,5 @@ static inline int mscc_rank_at(const mscc_nodes *nodes, int node, int local_rank
 
 int mscc_local_rank_of(const mscc_nodes *nodes, int rank);
 
-/* Returns their number, which is at most `nodes->net_buffers`. */
+/* Returns their number, which is at most `nodes->rail_peers`. */
 int mscc_list_rail_peers(const mscc_nodes *nodes, int peers[]);

@@ -64,19 +64,19 @@ static mscc_status measure(const mscc_plan_runner *runner, const mscc_request *r
     *out = (room){.scratch = staging,
                   .packets = 2 * (on_host ? MSCC_HOST_LL_SLOT_BYTES : MSCC_GPU_LL_SLOT_BYTES) -
                              2 * MSCC_MAX_RANKS * MSCC_GRAIN};
-    if (runner->ops) {
+    if (runner->net) {
         const mscc_settings *settings = &runner->comm->settings;
-        out->scratch = on_host ? (256u << 10) * MSCC_MIN_OF(runner->ops->nodes->rails, 2)
+        out->scratch = on_host ? (256u << 10) * MSCC_MIN_OF(runner->net->nodes->rails, 2)
                                : MSCC_MIN_OF(1 << 20, settings->staging_bytes / 4);
-        out->port = runner->ops->layout.plans.slot_bytes;
+        out->port = runner->net->layout.plans_bytes;
         blocks = settings->max_blocks != 0 ? (uint32_t)settings->max_blocks : COPIES_OVER_NODES;
         blocks = on_host ? 1 : MSCC_MIN_OF(blocks, (uint32_t)COPIES_OVER_NODES);
     }
     if (request->blocks != 0) blocks = MSCC_MIN_OF(blocks, request->blocks);
-    out->alone = runner->ops || blocks < teams;
+    out->alone = runner->net || blocks < teams;
     out->copies =
         MSCC_MIN_OF(out->alone ? blocks : blocks / teams, MSCC_MAX_TEAMS / (teams * teams));
-    if (!runner->ops) return MSCC_OK;
+    if (!runner->net) return MSCC_OK;
     out->copies = MSCC_MIN_OF(
         out->copies, MSCC_WORDS_OF_PLANS / (teams * teams * (uint32_t)schedule->sizes.ranks));
     if (out->scratch <= staging) return MSCC_OK;
@@ -121,31 +121,24 @@ static uint64_t cut(const mscc_schedule *schedule, room space, mscc_plan_call *p
 /* ---- Calls ----------------------------------------------------------------------------------- */
 
 static int rank_in_group(const mscc_plan_runner *runner, int rank) {
-    return runner->ops ? runner->ops->nodes->ranks[rank] : rank;
+    return runner->net ? runner->net->nodes->ranks[rank] : rank;
 }
 
 static int own_rank(const mscc_plan_runner *runner) {
-    const mscc_nodes *nodes = runner->ops ? runner->ops->nodes : NULL;
+    const mscc_nodes *nodes = runner->net ? runner->net->nodes : NULL;
     return nodes ? nodes->first[nodes->node] + nodes->local_rank : runner->context->rank;
 }
 
 static void describe_port(const mscc_plan_runner *runner, const mscc_schedule *schedule,
                           mscc_plan_call *plan) {
-    const mscc_step_ops *ops = runner->ops;
     const mscc_role *role = &schedule->roles[own_rank(runner)];
-    plan->net = (mscc_plan_port){.port = ops->port,
-                                 .state = ops->state,
-                                 .status_block = ops->status_block,
-                                 .slots = ops->slots,
-                                 .words = ops->words,
-                                 .at = ops->layout.plans.at,
+    plan->net = (mscc_plan_port){.access = runner->net->access,
+                                 .at = runner->net->layout.plans_at,
                                  .chunks = (uint8_t)schedule->counts[MSCC_PORT],
                                  .own = (uint8_t)own_rank(runner)};
     for (int i = 0; i < role->partners; i++) {
         plan->net.number_of[i] = role->partner[i];
-        plan->net.partner[i] =
-            (mscc_net_peer){.rank = (uint32_t)rank_in_group(runner, role->partner[i]),
-                            .expects = plan->call.signature.count};
+        plan->net.partner[i] = (uint16_t)rank_in_group(runner, role->partner[i]);
     }
 }
 
@@ -177,7 +170,7 @@ static void describe(const mscc_plan_runner *runner, const mscc_request *request
     plan->scratches = (uint8_t)schedule->counts[MSCC_SCRATCH];
     plan->sets = (uint8_t)schedule->sets;
     plan->pairs = (uint8_t)(schedule->teams * schedule->teams);
-    if (runner->ops) describe_port(runner, schedule, plan);
+    if (runner->net) describe_port(runner, schedule, plan);
 }
 
 /* If the first step sends an input on, lanes can load it while they wait for the epoch. */
@@ -241,8 +234,7 @@ mscc_status mscc_run_schedule(const mscc_plan_runner *runner, const mscc_request
     const uint64_t piece = capacity_of(schedule, space, &plan) * (uint64_t)schedule->chunks;
     for (uint64_t done = 0; done == 0 || done < bytes; done += piece) {
         /* It checks the signatures between nodes, and all have then finished the previous call. */
-        mscc_internode_op net_op = {.ops = runner->ops, .signature = plan.call.signature};
-        if (runner->ops) MSCC_TRY(mscc_run_barrier(&net_op));
+        if (runner->net) MSCC_TRY(mscc_run_barrier(runner->net, plan.call.signature));
         plan.input = (const char *)((uintptr_t)request->invocation.input + done);
         plan.output = (char *)((uintptr_t)request->invocation.output + done);
         plan.bytes = MSCC_MIN_OF(bytes - done, piece);

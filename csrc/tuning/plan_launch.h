@@ -3,7 +3,7 @@
 #pragma once
 
 #include "comm/comm.h"
-#include "internode/steps.h"
+#include "internode/hierarchical.h"
 #include "plans/plan.h"
 #include "select/kernel_table.h"
 
@@ -18,7 +18,7 @@ const char *mscc_plan_objection(const mscc_schedule *schedule, const mscc_reques
 typedef struct mscc_plan_runner {
     const mscc_comm *comm;
     const mscc_select_context *context;
-    const mscc_step_ops *ops; /* NULL within one node */
+    const mscc_net_runner *net; /* NULL within one node */
     void *engine;
     mscc_status (*run)(void *engine, mscc_plan_call *call, mscc_kernel kernel);
 } mscc_plan_runner;

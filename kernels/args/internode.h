@@ -1,84 +1,90 @@
-/* What the core hands to an engine for the steps of a collective that are not within a node, and
- * the memory that they use.
- *
- * A rank has a staging buffer for each rail peer (mscc_net_peer): slots for the messages to it,
- * slots for those from it, and two words a slot. A message fits a slot. In an exchange both peers
- * send one and receive one, and at most two exchanges are open on a buffer. So when a rank sends
- * message m it has received the peer's m - 2, and the peer had received m - 4 when it sent that:
- * four slots need no credits. */
+/* What every kernel that reaches other nodes is given. */
 #pragma once
 
 #include "kernels/args/fifo.h"
 
 enum {
-    MSCC_NET_BUFFERS = 64,
-    MSCC_NET_STAGING_SLOTS = 4,
-    MSCC_SLOT_HEADER = 128, /* holds the sender's signature */
-    MSCC_WORDS_OF_NET_BUFFERS = 2 * MSCC_NET_BUFFERS * MSCC_NET_STAGING_SLOTS,
-    MSCC_WORDS_OF_PLANS = 1024, /* twice: see plan.h */
-    MSCC_NET_STAGING_WORDS = MSCC_WORDS_OF_NET_BUFFERS + 2 * MSCC_WORDS_OF_PLANS,
+    MSCC_MOST_LEVELS = 10,     /* 3^9 nodes and a fold */
+    MSCC_MOST_RAIL_PEERS = 49, /* 13^4 nodes and a fold */
+    MSCC_MOST_STAGES = 4 + 3 * MSCC_MOST_LEVELS,
+    MSCC_MOST_IN_FLIGHT = 8, /* chunks */
+    MSCC_MOST_PAIR_BUFFERS = MSCC_MAX_RANKS,
+    MSCC_PAIR_OPEN = 2, /* the messages that a pair may have posted and not yet taken */
+    MSCC_PAIR_INCOMING =
+        2 * MSCC_PAIR_OPEN, /* the slots of a pair buffer, and then outgoing ones */
+    MSCC_PAIR_SLOTS = MSCC_PAIR_INCOMING + MSCC_PAIR_OPEN,
 };
 
-typedef enum mscc_phase { MSCC_POSTS, MSCC_TAKES, MSCC_PHASES } mscc_phase;
+/* The words that the proxy sets, in host memory. Most come in twos: a peer's message has arrived,
+ * and ours has left. */
+enum {
+    MSCC_RAIL_WORDS_AT = 0,                        /* by rail peer, and down or up */
+    MSCC_PAIR_WORDS_AT = 4 * MSCC_MOST_RAIL_PEERS, /* by pair buffer and incoming slot */
+    MSCC_PLAN_WORDS_AT = MSCC_PAIR_WORDS_AT + 2 * MSCC_PAIR_INCOMING * MSCC_MOST_PAIR_BUFFERS,
+    MSCC_WORDS_OF_PLANS = 1024,                                        /* twice: see plan.h */
+    MSCC_TURN_WORDS_AT = MSCC_PLAN_WORDS_AT + 2 * MSCC_WORDS_OF_PLANS, /* one for each rank */
+};
 
-/* In the engine's own memory. Only the last team through a phase changes it. */
-typedef struct mscc_net_staging_state {
+/* In the engine's own memory. */
+typedef struct mscc_net_state {
     mscc_port_state port;
-    uint64_t exchanges;
-    uint64_t through[MSCC_PHASES];                    /* the teams of this step, so far */
-    uint64_t messages[MSCC_PHASES][MSCC_NET_BUFFERS]; /* which choose the slots */
-} mscc_net_staging_state;
+    uint64_t chunks;                      /* of all calls so far, which choose the slots */
+    uint64_t list_is_taken, list_is_lost; /* see block_list.h */
 
-typedef struct mscc_net_peer {
-    uint32_t rank;
-    uint16_t staging, their_net_staging;
-    uint32_t at, their_at;  /* offsets of the two buffers' slots: incoming, then outgoing */
-    uint64_t says, expects; /* the count of its signature, in a message to it and in one from it */
-} mscc_net_peer;
+    /* These are 0 between calls. */
+    uint64_t plan_teams;             /* that have finished */
+    uint64_t done[MSCC_MOST_STAGES]; /* the chunks that have passed each stage */
+    uint64_t through[MSCC_MOST_STAGES][MSCC_MOST_IN_FLIGHT]; /* the teams that are done with one */
+} mscc_net_state;
 
-/* One exchange in a group of ranks of different nodes, or one of its two phases. */
-typedef struct mscc_exchange {
-    /* Its `world` is the group, and `route` what goes to and comes from each member. With
-     * MSCC_REDUCE all that comes is reduced into the rank's own range, in the members' order. */
-    mscc_call call;
+typedef struct mscc_net_access {
     mscc_proxy_port port;
-    mscc_net_staging_state *state;
+    mscc_net_state *state; /* NULL within one node */
     mscc_status_block *status_block;
-    char *slots;
-    uint64_t *words;  /* for each slot: its message has come, and ours of that number has left */
+    char *slots; /* the staging buffer, which is all that a put can start or end in */
+    uint64_t *words;
     uint64_t *waited; /* as in mscc_tallies, by the ranks of the whole group */
-    uint32_t slot_bytes;
-    bool does[MSCC_PHASES];
-    bool restarts; /* the staging buffers have new peers, and are empty */
-    mscc_net_peer partner[MSCC_MAX_RANKS];
-} mscc_exchange;
+} mscc_net_access;
 
-/* A mean over several nodes is a sum and one division. A sum that could overflow is taken in a
- * wider form: of an integer's two halves, or of a short float as float32. */
-typedef enum mscc_conversion {
-    MSCC_KEEP,
-    MSCC_WIDEN,
-    MSCC_DIVIDE,
-    MSCC_DIVIDE_WIDE
-} mscc_conversion;
+/* One rank's block, in a call that was given a list of them. */
+typedef struct mscc_listed_block {
+    char *at;
+    uint64_t bytes;
+    uint32_t offset, piece; /* in a pipeline: where in a share its piece lies, and how long it is */
+} mscc_listed_block;
 
-/* `times` ranges of `count` elements, at regular distances. */
-typedef struct mscc_stretch {
-    char *to;
-    const char *from;
-    int64_t to_step, from_step;
-    uint32_t count, times;
-} mscc_stretch;
+/* A call's input or output: one range, or a block for each rank. Those follow each other from `at`
+ * on, unless there is a `list`. */
+typedef struct mscc_user_buffer {
+    char *at;
+    uint64_t bytes; /* of the range, or of each block */
+    const mscc_listed_block *list;
+    bool has_blocks;
+} mscc_user_buffer;
 
-enum { MSCC_STRETCHES = 64 };
+enum { MSCC_BLOCKS_OF_UPLOAD = 160 };
 
-/* Copies within the rank, between the user's blocks and the order in which they travel. */
-typedef struct mscc_repacking {
-    const mscc_state *state;
-    uint32_t ranks; /* of the mean */
-    uint8_t teams, conversion, dtype;
-    uint8_t to_size, from_size; /* of an element */
-    uint8_t nan;                /* for the targets, once the communicator has failed */
-    uint8_t stretches;
-    mscc_stretch stretch[MSCC_STRETCHES];
-} mscc_repacking;
+/* Part of a list, on its way to a GPU's memory. */
+typedef struct mscc_list_upload {
+    mscc_state *node_state;
+    mscc_net_state *state;
+    mscc_status_block *status_block;
+    mscc_signature signature;
+    mscc_listed_block *to;
+    uint32_t count;
+    bool is_first;
+    mscc_listed_block blocks[MSCC_BLOCKS_OF_UPLOAD];
+} mscc_list_upload;
+
+enum { MSCC_PAIR_HEADER = 128 }; /* holds the sender's signature */
+
+/* The part of an all-to-all that is between nodes: see pairs.h. */
+typedef struct mscc_pairs_call {
+    mscc_call call;
+    mscc_net_access net;
+    mscc_user_buffer input, output;
+    uint32_t rank, size;
+    uint32_t buffers, stripes;
+    uint32_t at, slot_bytes; /* where the pair buffers lie in the staging buffer */
+    uint16_t local_ranks[MSCC_MAX_RANKS];
+} mscc_pairs_call;

@@ -77,18 +77,13 @@ typedef struct mscc_bytecode {
 /* What a kernel has the code for. */
 enum { MSCC_HAS_WORDS = 1, MSCC_HAS_RANGES = 2, MSCC_HAS_PORT = 4, MSCC_HAS_ALL = 7 };
 
-/* For a plan that spans nodes. Its words follow those of the staging buffers: signals, and then
- * flushes. */
+/* For a plan that spans nodes. Its words are signals, and then flushes. */
 typedef struct mscc_plan_port {
-    mscc_proxy_port port;
-    mscc_net_staging_state *state; /* NULL within one node */
-    mscc_status_block *status_block;
-    char *slots;
-    uint64_t *words;
+    mscc_net_access access;
     uint32_t at, slot; /* where the plan's chunks lie among the slots, and the room of each */
     uint8_t chunks, own;
     uint8_t number_of[MSCC_MAX_RANKS]; /* in the plan, of each partner */
-    mscc_net_peer partner[MSCC_MAX_RANKS];
+    uint16_t partner[MSCC_MAX_RANKS];  /* their ranks in the group */
 } mscc_plan_port;
 
 typedef struct mscc_plan_call {

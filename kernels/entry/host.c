@@ -1,8 +1,8 @@
 #include "kernels/entry/host.h"
 
 #include "kernels/entry/shared_gpu.h"
-#include "kernels/internode/exchange.h"
-#include "kernels/internode/repack.h"
+#include "kernels/internode/pairs.h"
+#include "kernels/internode/pipeline.h"
 #include "kernels/plan/executor.h"
 
 static const mscc_kernel_spec any_spec = MSCC_ANY_SPEC;
@@ -35,15 +35,19 @@ bool mscc_host_run_plan(const mscc_plan_call *plan, uint32_t index) {
     return run_plan(plan, index, any_spec, MSCC_HAS_ALL);
 }
 
-bool mscc_host_exchange(const mscc_exchange *step, uint32_t index) {
+bool mscc_host_run_pipeline(const mscc_pipeline *pipeline, uint32_t index) {
     mscc_team_shared shared;
-    mscc_team team = {.call = &step->call, .shared = &shared, .spec = any_spec, .index = index};
-    mscc_run_exchange(&team, step);
+    mscc_pipeline_shared stages;
+    mscc_team team = {.call = &pipeline->call, .shared = &shared, .spec = any_spec, .index = index};
+    mscc_run_pipeline(&team, pipeline, &stages);
     return !team.failed;
 }
 
-void mscc_host_repack(const mscc_repacking *step, uint32_t index) {
-    mscc_run_repacking(step, index);
+bool mscc_host_run_pairs(const mscc_pairs_call *pairs, uint32_t index) {
+    mscc_pairs_shared shared;
+    mscc_team team = {.call = &pairs->call, .spec = any_spec, .index = index};
+    mscc_run_pairs(&team, pairs, &shared);
+    return !team.failed;
 }
 
 #ifdef MSCC_TEST_SPECS

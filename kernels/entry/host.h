@@ -3,6 +3,7 @@
 
 #include "kernels/args/group.h"
 #include "kernels/args/norm.h"
+#include "kernels/args/pipeline.h"
 #include "kernels/args/plan.h"
 #include "kernels/prims/team.h"
 
@@ -10,8 +11,8 @@
  * must be over before any team of the rank's next call starts. */
 bool mscc_host_run(const mscc_call *call, uint32_t index);
 bool mscc_host_run_plan(const mscc_plan_call *plan, uint32_t index);
-bool mscc_host_exchange(const mscc_exchange *step, uint32_t index);
-void mscc_host_repack(const mscc_repacking *step, uint32_t index);
+bool mscc_host_run_pipeline(const mscc_pipeline *pipeline, uint32_t index);
+bool mscc_host_run_pairs(const mscc_pairs_call *pairs, uint32_t index);
 bool mscc_host_run_norm(const mscc_call *call, const mscc_norm *norm, uint32_t index);
 void mscc_host_norm_locally(const mscc_local_norm *step, uint32_t index);
 bool mscc_host_run_group(const mscc_call *call, const mscc_group_table *table, uint32_t index);

@@ -4,8 +4,8 @@
 #include "kernels/fused/norm_ll.h"
 #include "kernels/fused/norm_local.h"
 #include "kernels/fused/norm_simple.h"
-#include "kernels/internode/exchange.h"
-#include "kernels/internode/repack.h"
+#include "kernels/internode/pairs.h"
+#include "kernels/internode/pipeline.h"
 #include "kernels/nvls/all_reduce.h"
 #include "kernels/p2p/transfers.h"
 #include "kernels/plan/executor.h"
@@ -139,15 +139,24 @@ KERNEL mscc_net_transfers(const __grid_constant__ mscc_batch_call batch) {
     mscc_run_batch(&batch, &shared, blockIdx.x, true);
 }
 
-KERNEL mscc_net_exchange(const __grid_constant__ mscc_exchange step) {
+KERNEL mscc_net_pipeline(const __grid_constant__ mscc_pipeline pipeline) {
+    __shared__ mscc_pipeline_shared shared;
+    fetch_arguments(&pipeline.call, MSCC_MAX_RANKS, sizeof pipeline);
     mscc_await_stream();
-    mscc_team team = this_block(&step.call, MSCC_ANY_SPEC);
-    mscc_run_exchange(&team, &step);
+    mscc_team team = this_block(&pipeline.call, MSCC_ANY_SPEC);
+    mscc_run_pipeline(&team, &pipeline, &shared);
 }
 
-KERNEL mscc_repack(const __grid_constant__ mscc_repacking step) {
+KERNEL mscc_net_pairs(const __grid_constant__ mscc_pairs_call pairs) {
+    __shared__ mscc_pairs_shared shared;
     mscc_await_stream();
-    mscc_run_repacking(&step, blockIdx.x);
+    mscc_team team = this_block(&pairs.call, MSCC_ANY_SPEC);
+    mscc_run_pairs(&team, &pairs, &shared);
+}
+
+KERNEL mscc_net_upload(const __grid_constant__ mscc_list_upload upload) {
+    mscc_await_stream();
+    mscc_upload_list(&upload);
 }
 
 /* Set-up's test of peer access, which copies words to and from peers as the algorithms would. */

@@ -85,7 +85,8 @@ MSCC_FN void mscc_run_pass(mscc_team *team, const mscc_run_of_plan *run, uint32_
         } else if ((has & MSCC_HAS_WORDS) && (has == MSCC_HAS_WORDS || action <= MSCC_SUMS_WORDS)) {
             if (!team->failed) mscc_take_word_step(team, step, ahead);
         } else {
-            mscc_take_range_step(team, run, step, (has & MSCC_HAS_PORT) && run->plan->net.state);
+            mscc_take_range_step(team, run, step,
+                                 (has & MSCC_HAS_PORT) && run->plan->net.access.state);
         }
         ahead.is_read = false;
         next += 1 + MSCC_BYTE_OF(word, 2) + MSCC_BYTE_OF(word, 3);
@@ -122,7 +123,7 @@ MSCC_FN void mscc_run_plan(mscc_team *team, mscc_run_of_plan run, uint32_t has) 
             run.pass++;
             run.at += plan->call.stride;
         } while (has != MSCC_HAS_WORDS && run.at < plan->chunk && mscc_sync(team));
-        if ((has & MSCC_HAS_PORT) && plan->net.state) mscc_close_port(team, &run);
+        if ((has & MSCC_HAS_PORT) && plan->net.access.state) mscc_close_port(team, &run);
     }
     mscc_finish(team, MSCC_ALGO_PLAN);
     if (MSCC_RARELY(team->failed)) mscc_fill_nan_plan(plan, run.copy);

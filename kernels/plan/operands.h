@@ -32,7 +32,7 @@ MSCC_FN uint32_t mscc_tile_bytes(const mscc_plan_call *plan, uint32_t position, 
 
 /* Of the signal from rank `sender` of the plan, or of the flush for rank `sender`. */
 MSCC_FN uint64_t mscc_net_word(const mscc_plan_call *plan, uint32_t row, uint32_t sender) {
-    return MSCC_WORDS_OF_NET_BUFFERS + (uint64_t)row * plan->ranks + sender;
+    return MSCC_PLAN_WORDS_AT + (uint64_t)row * plan->ranks + sender;
 }
 
 MSCC_FN uint64_t mscc_address_of(const mscc_plan_call *plan, uint32_t copy, uint32_t word) {
@@ -66,7 +66,7 @@ MSCC_FN uint64_t mscc_net_address_of(const mscc_plan_call *plan, uint32_t copy, 
     const uint32_t index = MSCC_BYTE_OF(word, 2);
     const uint64_t slot = net->at + (uint64_t)(copy * plan->sets * net->chunks + index) * net->slot;
     switch (MSCC_KIND_OF(word)) {
-        case MSCC_A_PORT: return (uint64_t)net->slots + slot;
+        case MSCC_A_PORT: return (uint64_t)net->access.slots + slot;
         case MSCC_A_NET_PORT: return slot;
         case MSCC_A_NET_SIGNAL:
         case MSCC_A_NET_WAIT:

@@ -18,22 +18,23 @@ MSCC_FN void mscc_post_puts(const mscc_run_of_plan *run, const mscc_operand *fro
     const mscc_plan_port *net = &run->plan->net;
     MSCC_FOR_ENTRIES (i, count) {
         const mscc_operand *to = &from[count + i];
-        const mscc_port_request request = {net->partner[MSCC_HIGH_OF(to->word)].rank,
-                                           MSCC_NET_STAGING_REGION,
-                                           (uint64_t)(mscc_range_at(run, &from[i]) - net->slots),
-                                           (uint64_t)mscc_range_at(run, to),
-                                           mscc_range_bytes(run, to),
-                                           MSCC_NO_SIGNAL,
-                                           MSCC_NO_SIGNAL,
-                                           0};
-        if (request.bytes != 0) mscc_port_post(&net->port, request);
+        const mscc_port_request request = {
+            net->partner[MSCC_HIGH_OF(to->word)],
+            MSCC_NET_STAGING_REGION,
+            (uint64_t)(mscc_range_at(run, &from[i]) - net->access.slots),
+            (uint64_t)mscc_range_at(run, to),
+            mscc_range_bytes(run, to),
+            MSCC_NO_SIGNAL,
+            MSCC_NO_SIGNAL,
+            0};
+        if (request.bytes != 0) mscc_port_post(&net->access.port, request);
     }
 }
 
 MSCC_FN void mscc_signal_net(const mscc_run_of_plan *run, const mscc_operand *signal) {
     const mscc_plan_port *net = &run->plan->net;
     const uint32_t row = run->copy * run->plan->pairs + MSCC_BYTE_OF(signal->word, 2);
-    const mscc_port_request request = {net->partner[MSCC_HIGH_OF(signal->word)].rank,
+    const mscc_port_request request = {net->partner[MSCC_HIGH_OF(signal->word)],
                                        MSCC_NET_STAGING_REGION,
                                        0,
                                        0,
@@ -41,7 +42,7 @@ MSCC_FN void mscc_signal_net(const mscc_run_of_plan *run, const mscc_operand *si
                                        mscc_net_word(run->plan, row, net->own),
                                        signal->at + MSCC_WORDS_OF_PLANS,
                                        mscc_count_of(signal->word, run->pass)};
-    mscc_port_post(&net->port, request);
+    mscc_port_post(&net->access.port, request);
 }
 
 MSCC_FN void mscc_send_signals(const mscc_team *team, const mscc_run_of_plan *run,
@@ -55,7 +56,7 @@ MSCC_FN void mscc_send_signals(const mscc_team *team, const mscc_run_of_plan *ru
         }
     }
     mscc_notify(team->call, mscc_everyone(team->call));
-    if (reaches_net) mscc_port_nudge(&run->plan->net.port);
+    if (reaches_net) mscc_port_nudge(&run->plan->net.access.port);
 }
 
 MSCC_FN void mscc_await_local_peer(mscc_team *team, mscc_operand wait, uint32_t count) {
@@ -73,11 +74,12 @@ MSCC_FN void mscc_await_local_peer(mscc_team *team, mscc_operand wait, uint32_t 
 
 MSCC_FN void mscc_await_word(mscc_team *team, const mscc_plan_port *net, uint64_t word,
                              uint32_t member, uint32_t count) {
-    const mscc_partners partners = {team->call, net->state, net->status_block, net->partner};
+    const mscc_partners partners = {team->call, &net->access, net->partner};
+    const mscc_proxy_port *port = &net->access.port;
     mscc_spin spin = mscc_new_spin();
-    while (!team->failed && mscc_load_acquire(&net->words[word]) < count) {
-        if (!mscc_port_pause(&net->port, &spin)) continue;
-        spin.gone = mscc_look_for_partners(partners, 1u << member, spin.gone);
+    while (!team->failed && mscc_load_acquire(&net->access.words[word]) < count) {
+        if (!mscc_port_pause(port, &port->fifo->doorbell, &spin)) continue;
+        spin.gone = mscc_look_for_partners(partners, mscc_number(team), 1u << member, spin.gone);
         team->failed = spin.gone == MSCC_GIVE_UP;
     }
 }
@@ -104,11 +106,11 @@ MSCC_FN void mscc_close_port(mscc_team *team, const mscc_run_of_plan *run) {
         mscc_await_word(team, net, signal.at + MSCC_WORDS_OF_PLANS, MSCC_HIGH_OF(signal.word),
                         mscc_count_of(signal.word, run->pass - 1));
     }
-    if (!mscc_sync(team) || !mscc_is_last_through(net->state, MSCC_TAKES, plan->call.teams)) return;
+    if (!mscc_sync(team) || !mscc_is_last_through(&net->access.state->plan_teams, plan->call.teams))
+        return;
     MSCC_FOR_LANES (i,
                     (uint32_t)plan->call.teams / plan->bytecode.teams * plan->pairs * plan->ranks) {
-        mscc_store_relaxed(&net->words[MSCC_WORDS_OF_NET_BUFFERS + i], 0);
-        mscc_store_relaxed(&net->words[MSCC_WORDS_OF_NET_BUFFERS + MSCC_WORDS_OF_PLANS + i], 0);
+        mscc_store_relaxed(&net->access.words[MSCC_PLAN_WORDS_AT + i], 0);
+        mscc_store_relaxed(&net->access.words[MSCC_PLAN_WORDS_AT + MSCC_WORDS_OF_PLANS + i], 0);
     }
-    if (mscc_lane() == 0) mscc_add(&net->state->exchanges, 1);
 }

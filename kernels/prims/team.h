@@ -14,7 +14,8 @@
  *               mscc_port_pause, mscc_port_nudge
  *   ranges      mscc_copy, mscc_copy_by, mscc_copy_both_ways, mscc_fill, mscc_combine,
  *               mscc_copy_batch, mscc_open_copy_batch, mscc_collect, mscc_close_copy_batch
- *   lists       mscc_list, mscc_entry_lane and _lanes, mscc_open_list, mscc_combine_list */
+ *   lists       mscc_list, mscc_entry_lane and _lanes, mscc_open_list, mscc_combine_list,
+ *               mscc_reduce_list, mscc_copy_list */
 #pragma once
 
 #include "kernels/args/call.h"

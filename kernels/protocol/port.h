@@ -11,7 +11,9 @@ MSCC_COLD bool mscc_port_await_room(mscc_proxy_port port, uint64_t number) {
         const uint64_t taken = mscc_load_acquire(&port.fifo->taken);
         mscc_store_release(&port.state->taken, taken);
         if (number - taken < MSCC_FIFO_ENTRIES) return true;
-        if (mscc_port_pause(&port, &spin) && mscc_load_relaxed(&port.fifo->closed)) return false;
+        if (mscc_port_pause(&port, &port.fifo->doorbell, &spin) &&
+            mscc_load_relaxed(&port.fifo->closed))
+            return false;
     }
 }
 
@@ -21,14 +23,24 @@ MSCC_FN void mscc_port_write(mscc_fifo *fifo, uint64_t number, mscc_port_request
     mscc_store_release(&fifo->entries[number % MSCC_FIFO_ENTRIES].stamp, number + 1);
 }
 
+MSCC_FN bool mscc_port_has_room(const mscc_proxy_port *port, uint64_t number) {
+    return number - mscc_load_acquire(&port->state->taken) < MSCC_FIFO_ENTRIES ||
+           mscc_port_await_room(*port, number);
+}
+
 /* To the proxy of a communicator. */
 MSCC_FN void mscc_port_post(const mscc_proxy_port *port, mscc_port_request request) {
     const uint64_t number = mscc_add(&port->state->posted, 1);
-    if (number - mscc_load_acquire(&port->state->taken) >= MSCC_FIFO_ENTRIES &&
-        !mscc_port_await_room(*port, number)) {
-        return;
-    }
-    mscc_port_write(port->fifo, number, request);
+    if (mscc_port_has_room(port, number)) mscc_port_write(port->fifo, number, request);
+}
+
+/* The proxy finds these two together, and so can send them in one packet. */
+MSCC_FN void mscc_port_post_both(const mscc_proxy_port *port, mscc_port_request first,
+                                 mscc_port_request second) {
+    const uint64_t number = mscc_add(&port->state->posted, 2);
+    if (!mscc_port_has_room(port, number + 1)) return;
+    mscc_port_write(port->fifo, number + 1, second);
+    mscc_port_write(port->fifo, number, first);
 }
 
 /* A user's proxy service may not be running at all, so this wait can time out. */

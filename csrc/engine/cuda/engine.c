@@ -292,7 +292,7 @@ mscc_status mscc_cuda_engine_count(mscc_counters *counters) {
         if (!engine->ready) continue;
         status = add_counts(engine, counters->calls[MSCC_CUDA]);
         counters->host_scratch_bytes += engine->host_scratches[engine->context.rank].bytes;
-        counters->host_scratch_bytes += engine->net.net_buffers.bytes;
+        counters->host_scratch_bytes += engine->net.staging.bytes;
     }
     pthread_mutex_unlock(&lock);
     return status;
@@ -306,7 +306,8 @@ static mscc_status copy_tallies(const mscc_cuda_engine *engine, bool wait) {
     MSCC_TRY(mscc_copy_on_stream(&context->control->tallies, &context->state->tallies,
                                  sizeof(mscc_tallies), stream));
     if (engine->ready && net->waited_copy)
-        MSCC_TRY(mscc_copy_on_stream(net->waited_copy, net->ops.waited, net->waited_bytes, stream));
+        MSCC_TRY(mscc_copy_on_stream(net->waited_copy, net->runner.access.waited, net->waited_bytes,
+                                     stream));
     return wait ? MSCC_CU(StreamSynchronize, stream) : MSCC_OK;
 }
 

@@ -8,7 +8,7 @@
 #include "engine/cuda/peer_access.h"
 #include "engine/cuda/stream_order.h"
 #include "engine/engine.h"
-#include "internode/steps.h"
+#include "internode/hierarchical.h"
 #include "kernels/args/nvls.h"
 #include "kernels/args/p2p.h"
 #include "proxy/proxy.h"
@@ -44,11 +44,12 @@ typedef struct mscc_cuda_p2p_link {
 typedef struct mscc_cuda_net {
     pthread_mutex_t lock; /* for opening the port, which collectives and transfers share */
     const mscc_nic *nic;
-    mscc_step_ops ops;
+    mscc_net_runner runner;
     mscc_watchdog_entry watch;
-    mscc_segment fifo, net_buffers; /* the proxy's memory */
-    mscc_segment work, slots;       /* in the GPU; the second only with GPUDirect */
-    uint64_t *waited_copy;          /* of ops.waited, in pinned memory */
+    mscc_segment fifo, staging; /* the proxy's memory */
+    mscc_segment slots;         /* in the GPU, with GPUDirect */
+    size_t table_bytes;    /* of the runner's lists, `waited` and order, which lie in that order */
+    uint64_t *waited_copy; /* in pinned memory */
     size_t waited_bytes;
 } mscc_cuda_net;
 

@@ -68,14 +68,14 @@ static mscc_status launch_step(const queue *to, mscc_kernel kernel, unsigned tea
                               mscc_launch_of(to->comm, kernel, teams, to->stream), &step);
 }
 
-static mscc_status enqueue_between(void *argument, mscc_exchange *exchange) {
+static mscc_status enqueue_net_kernel(void *argument, mscc_kernel kernel, mscc_call *call) {
     const queue *to = argument;
-    exchange->call.replayed = mscc_take_replayed(to->engine);
-    return launch_step(to, mscc_net_exchange, exchange->call.teams, exchange);
+    call->replayed = mscc_take_replayed(to->engine);
+    return launch_step(to, kernel, call->teams, call);
 }
 
-static mscc_status enqueue_repacking(void *argument, mscc_repacking *repacking) {
-    return launch_step(argument, mscc_repack, repacking->teams, repacking);
+static mscc_status enqueue_upload(void *argument, mscc_list_upload *upload) {
+    return launch_step(argument, mscc_net_upload, 1, upload);
 }
 
 static mscc_status enqueue_plan(void *argument, mscc_plan_call *plan, mscc_kernel kernel) {
@@ -88,15 +88,15 @@ static mscc_status enqueue_steps(void *argument, const mscc_request *request) {
     if (!to->comm->internode)
         return request->schedule ? mscc_run_schedule(&runner, request)
                                  : enqueue_within(to, request);
-    mscc_step_ops ops = to->engine->net.ops;
-    ops.engine = to;
-    ops.within = enqueue_within;
-    ops.between = enqueue_between;
-    ops.repack = enqueue_repacking;
-    runner.ops = &ops;
+    mscc_net_runner net = to->engine->net.runner;
+    net.engine = to;
+    net.within = enqueue_within;
+    net.launch = enqueue_net_kernel;
+    net.upload = enqueue_upload;
+    runner.net = &net;
     if (!to->captured) mscc_proxy_expect(to->comm->internode->proxy);
     return request->schedule ? mscc_run_schedule(&runner, request)
-                             : mscc_run_over_nodes(&ops, request);
+                             : mscc_run_over_nodes(&net, request);
 }
 
 static mscc_status enqueue_local_norm(void *argument, mscc_local_norm *step) {

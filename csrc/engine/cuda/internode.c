@@ -1,5 +1,6 @@
 /* The CUDA engine's side of the network: its port, and the scratch of collectives over several
  * nodes. None of it waits for a peer. */
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/log.h"
@@ -10,8 +11,8 @@
 #include "transport/cuda/driver.h"
 #include "transport/net/trial.h"
 
-/* Enough to keep a PCIe link busy. */
-enum { MOST_TEAMS = 16 };
+/* Enough to keep the node's links busy, and for a rank that is alone there, a PCIe link. */
+enum { MOST_TEAMS = 64, MOST_TEAMS_ALONE = 16 };
 
 mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_proxy_memory memory,
                                    mscc_segment *segment) {
@@ -20,20 +21,21 @@ mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_proxy_memory memory
 
 static mscc_status open_port(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu) {
     const mscc_internode *internode = comm->internode;
-    mscc_step_ops *ops = &net->ops;
+    mscc_net_access *access = &net->runner.access;
     mscc_proxy_memory fifo;
     MSCC_TRY(mscc_proxy_serve_gpu(internode->proxy, gpu->bus_id, &net->nic));
     MSCC_TRY(mscc_proxy_fifo(internode->proxy, MSCC_CUDA, &fifo));
     MSCC_TRY(mscc_cuda_map_exported(gpu, fifo, &net->fifo));
-    MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof *ops->state, (void **)&ops->state));
-    ops->port = (mscc_proxy_port){.fifo = (mscc_fifo *)net->fifo.base, .state = &ops->state->port};
+    MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof *access->state, (void **)&access->state));
+    access->port =
+        (mscc_proxy_port){.fifo = (mscc_fifo *)net->fifo.base, .state = &access->state->port};
     return MSCC_OK;
 }
 
 mscc_status mscc_cuda_open_port(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
     mscc_cuda_net *net = &engine->net;
     pthread_mutex_lock(&net->lock);
-    const mscc_status status = net->ops.port.fifo ? MSCC_OK : open_port(comm, net, gpu);
+    const mscc_status status = net->runner.access.port.fifo ? MSCC_OK : open_port(comm, net, gpu);
     pthread_mutex_unlock(&net->lock);
     return status;
 }
@@ -43,23 +45,24 @@ static mscc_status read_gpu(const void *gpu, void *to, const void *from, size_t 
 }
 
 static mscc_status try_gpudirect(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu,
-                                 mscc_region *region, mscc_proxy_memory *net_buffers) {
+                                 mscc_region *region, mscc_proxy_memory *staging) {
     const mscc_internode *internode = comm->internode;
     MSCC_TRY(mscc_check_gpudirect_distance(net->nic, &gpu->pci, gpu->is_coherent, &comm->settings));
     MSCC_TRY(
-        mscc_cuda_create_for_nic(gpu, net->ops.layout.slots_bytes, &net->slots, &region->dma_buf));
+        mscc_cuda_create_for_nic(gpu, net->runner.layout.bytes, &net->slots, &region->dma_buf));
     region->data = net->slots.base;
     region->bytes = net->slots.bytes;
     MSCC_TRY(mscc_test_gpudirect(internode->net, net->nic, *region, read_gpu, gpu));
-    return mscc_proxy_make_net_buffers(internode->proxy, MSCC_CUDA, 0, region, net_buffers);
+    return mscc_proxy_make_staging(internode->proxy, MSCC_CUDA, net->runner.layout.words, *region,
+                                   staging);
 }
 
 /* Only a failure that is no matter of the machine's design is worth a warning. */
-static bool make_net_buffers_in_gpu(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu,
-                                    mscc_proxy_memory *net_buffers) {
+static bool make_staging_in_gpu(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu,
+                                mscc_proxy_memory *staging) {
     mscc_region region = {.on_gpu = true, .device = gpu->ordinal, .dma_buf = -1};
     if (!comm->settings.gpudirect || comm->internode->net->uses_sockets) return false;
-    const mscc_status status = try_gpudirect(comm, net, gpu, &region, net_buffers);
+    const mscc_status status = try_gpudirect(comm, net, gpu, &region, staging);
     if (region.dma_buf >= 0) close(region.dma_buf);
     if (status == MSCC_OK) return true;
     mscc_log(status == MSCC_ERR_UNSUPPORTED ? MSCC_LOG_INFO : MSCC_LOG_WARNING,
@@ -69,42 +72,66 @@ static bool make_net_buffers_in_gpu(const mscc_comm *comm, mscc_cuda_net *net, c
     return false;
 }
 
-mscc_status mscc_cuda_set_up_net(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
-    mscc_cuda_net *net = &engine->net;
-    mscc_step_ops *ops = &net->ops;
-    mscc_proxy_memory net_buffers;
-    MSCC_TRY(mscc_cuda_open_port(comm, engine, gpu));
-    ops->nodes = &comm->internode->nodes;
-    ops->layout = mscc_lay_out_net_buffers(ops->nodes, MSCC_CUDA);
-    ops->most_teams = MSCC_MIN_OF(engine->context.grid.waiting, (uint32_t)MOST_TEAMS);
-    ops->node_state = engine->context.state;
-    MSCC_TRY(mscc_make_private(gpu, ops->layout.work_bytes, &net->work));
-    net->waited_bytes = (size_t)comm->size * sizeof *ops->waited;
-    MSCC_TRY(mscc_pool_take_on_gpu(gpu, net->waited_bytes, (void **)&ops->waited));
+static mscc_status make_tables(mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu) {
+    mscc_net_runner *runner = &net->runner;
+    const size_t lists_bytes = mscc_bytes_of_lists(runner->nodes);
+    const size_t order_bytes = (size_t)comm->size * sizeof *runner->order;
+    net->waited_bytes = (size_t)comm->size * sizeof *net->waited_copy;
+    net->table_bytes = lists_bytes + net->waited_bytes + order_bytes;
+    MSCC_TRY(mscc_pool_take_on_gpu(gpu, net->table_bytes, (void **)&runner->lists));
+    runner->access.waited = (uint64_t *)((char *)runner->lists + lists_bytes);
+    uint16_t *order = (uint16_t *)(runner->access.waited + comm->size);
+    runner->order = order;
+    MSCC_TRY(mscc_gpu_copy(gpu, order, runner->nodes->order, order_bytes));
     MSCC_TRY(mscc_pool_take_pinned(gpu, net->waited_bytes, (void **)&net->waited_copy));
     comm->net_waited[MSCC_CUDA] = net->waited_copy;
-    MSCC_TRY(mscc_pool_take_pinned(gpu, sizeof(mscc_status_block), (void **)&ops->status_block));
-    if (!make_net_buffers_in_gpu(comm, net, gpu, &net_buffers)) {
-        MSCC_TRY(mscc_proxy_make_net_buffers(comm->internode->proxy, MSCC_CUDA,
-                                             ops->layout.slots_bytes, NULL, &net_buffers));
+    return mscc_make_schedule_cache(runner);
+}
+
+static mscc_status make_staging(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu) {
+    mscc_net_runner *runner = &net->runner;
+    mscc_proxy_memory staging;
+    runner->traits.is_across_bus = !make_staging_in_gpu(comm, net, gpu, &staging);
+    if (runner->traits.is_across_bus) {
+        MSCC_TRY(mscc_proxy_make_staging(
+            comm->internode->proxy, MSCC_CUDA, runner->layout.words,
+            (mscc_region){.bytes = runner->layout.bytes, .dma_buf = -1}, &staging));
     }
-    MSCC_TRY(mscc_cuda_map_exported(gpu, net_buffers, &net->net_buffers));
-    ops->work = net->work.base;
-    ops->words = (uint64_t *)net->net_buffers.base;
-    ops->slots = net->slots.base ? net->slots.base : (char *)(ops->words + MSCC_NET_STAGING_WORDS);
-    mscc_watchdog_watch(comm, &net->watch, ops->status_block, NULL, MSCC_CUDA,
+    MSCC_TRY(mscc_cuda_map_exported(gpu, staging, &net->staging));
+    runner->access.words = (uint64_t *)net->staging.base;
+    runner->access.slots = runner->traits.is_across_bus
+                               ? (char *)(runner->access.words + runner->layout.words)
+                               : net->slots.base;
+    return MSCC_OK;
+}
+
+mscc_status mscc_cuda_set_up_net(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
+    mscc_cuda_net *net = &engine->net;
+    mscc_net_runner *runner = &net->runner;
+    const uint32_t most_teams = comm->local_size > 1 ? MOST_TEAMS : MOST_TEAMS_ALONE;
+    MSCC_TRY(mscc_cuda_open_port(comm, engine, gpu));
+    runner->nodes = &comm->internode->nodes;
+    runner->context = &engine->context;
+    runner->layout =
+        mscc_lay_out_net(runner->nodes, MSCC_CUDA, (size_t)comm->settings.staging_bytes);
+    runner->traits.most_teams = MSCC_MIN_OF(engine->context.grid.waiting, most_teams);
+    MSCC_TRY(make_tables(comm, net, gpu));
+    MSCC_TRY(mscc_pool_take_pinned(gpu, sizeof(mscc_status_block),
+                                   (void **)&runner->access.status_block));
+    MSCC_TRY(make_staging(comm, net, gpu));
+    mscc_watchdog_watch(comm, &net->watch, runner->access.status_block, NULL, MSCC_CUDA,
                         MSCC_WATCHES_NET_PEERS);
     return MSCC_OK;
 }
 
 void mscc_cuda_release_net(mscc_cuda_net *net) {
     mscc_pinned_shm.release(&net->fifo);
-    mscc_pinned_shm.release(&net->net_buffers);
-    mscc_release_private(&net->work);
-    mscc_pool_return(net->ops.state);
-    mscc_pool_return(net->ops.waited);
-    mscc_pool_return(net->waited_copy);
+    mscc_pinned_shm.release(&net->staging);
     mscc_cuda_ipc.release(&net->slots);
-    mscc_pool_return(net->ops.status_block);
+    mscc_pool_return(net->runner.access.state);
+    mscc_pool_return(net->runner.access.status_block);
+    mscc_pool_return(net->runner.lists);
+    mscc_pool_return(net->waited_copy);
+    free(net->runner.cache);
     pthread_mutex_destroy(&net->lock);
 }

@@ -98,7 +98,7 @@ static mscc_status launch(draft *self) {
     for (int i = 0; i < call->channels; i++) net |= call->channel[i].net;
     call->gpu_rings = self->engine->gpu_rings;
     call->tallies = self->captured ? &self->engine->context.state->tallies : NULL;
-    if (net) call->port = self->engine->net.ops.port;
+    if (net) call->port = self->engine->net.runner.access.port;
     if (net && !self->captured) mscc_proxy_expect(self->comm->internode->proxy);
     call->teams = (uint8_t)mscc_teams_of_batch(self->comm, self->engine, call);
     const mscc_launch kernel = mscc_launch_of(self->comm, net ? mscc_net_transfers : mscc_transfers,

@@ -7,6 +7,7 @@
 #include "engine/cuda/engine.h"
 #include "engine/cuda/pool.h"
 #include "engine/cuda/shared_gpu.h"
+#include "internode/internode.h"
 #include "regcache/regcache.h"
 #include "tuning/tuning.h"
 
@@ -39,7 +40,7 @@ static size_t plan_for_links(const mscc_comm *comm, mscc_cuda_engine *engine) {
     const mscc_gpu_info *gpus = engine->links.gpus;
     context->topology = mscc_topology_of(&engine->links);
     context->grid = mscc_agree_on_grid(gpus, &context->topology, comm->settings.max_blocks);
-    /* Over several nodes steps are short, and the staging buffers need the room. */
+    /* Over several nodes the pipeline has its own need, and only all-to-all stages as here. */
     size_t staging = (size_t)comm->settings.staging_bytes / (comm->internode ? 2 : 1);
     if (context->topology.fabric == MSCC_HOST_MEMORY) {
         const size_t slots = (2 * (size_t)context->grid.most + 2) * (size_t)comm->local_size;
@@ -47,7 +48,8 @@ static size_t plan_for_links(const mscc_comm *comm, mscc_cuda_engine *engine) {
             MSCC_MIN_OF(staging, MSCC_MIN_OF(slots * MOST_HOST_SLOT, (size_t)MOST_HOST_STAGING));
     }
     staging = mscc_agree_on_staging(gpus, comm->local_size, context->grid, staging);
-    return mscc_lay_out_scratch(context, MSCC_GPU_LL_SLOT_BYTES, staging);
+    return mscc_scratch_over_nodes(comm, MSCC_CUDA, context,
+                                   mscc_lay_out_scratch(context, MSCC_GPU_LL_SLOT_BYTES, staging));
 }
 
 static mscc_status test_scratches(mscc_comm *comm, const mscc_cuda_engine *engine,

@@ -90,7 +90,6 @@ static mscc_status vacate(mscc_comm *comm, mscc_cuda_engine *engine, const uint3
     engine->is_vacant = true;
     MSCC_TRY(vacate_links(comm, engine, upgraded));
     for (int peer = 0; peer < comm->local_size; peer++) mscc_cuda_vacate(&engine->scratches[peer]);
-    MSCC_TRY(mscc_vacate_private(&engine->net.work));
     pthread_mutex_lock(&mscc_mappings_lock);
     const mscc_status status = mscc_vacate_private(&engine->mappings);
     pthread_mutex_unlock(&mscc_mappings_lock);
@@ -204,11 +203,9 @@ static mscc_status refill_scratch(mscc_comm *comm, mscc_cuda_engine *engine) {
 
 static mscc_status refill(mscc_comm *comm, mscc_cuda_engine *engine) {
     mscc_state *state = engine->context.state;
-    mscc_segment *work = &engine->net.work;
     MSCC_TRY_GUARD(guard, engine->device);
     MSCC_TRY(refill_scratch(comm, engine));
     MSCC_TRY(refill_links(comm, engine));
-    if (work->base) MSCC_TRY(mscc_make_private(guard.gpu, work->bytes, work));
     pthread_mutex_lock(&mscc_mappings_lock);
     const mscc_status status =
         engine->ready ? mscc_make_private(guard.gpu, sizeof(mscc_mappings), &engine->mappings)
@@ -238,8 +235,8 @@ mscc_gpu_memory mscc_cuda_memory_of(const mscc_cuda_engine *engine) {
     if (!engine->ready) return memory;
     memory.suspendable += engine->scratches[engine->context.rank].bytes;
     *(engine->module->gpu->has_virtual_memory ? &memory.suspendable : &memory.persistent) +=
-        engine->mappings.bytes + net->work.bytes;
-    memory.persistent += net->slots.bytes + net->waited_bytes + engine->multicast.bound_bytes;
+        engine->mappings.bytes;
+    memory.persistent += net->slots.bytes + net->table_bytes + engine->multicast.bound_bytes;
     return memory;
 }
 

@@ -71,16 +71,16 @@ static mscc_status run_within(void *argument, const mscc_request *request) {
     return MSCC_OK;
 }
 
-static mscc_status run_between(void *engine, mscc_exchange *exchange) {
+static mscc_status run_net_kernel(void *engine, mscc_kernel kernel, mscc_call *call) {
     (void)engine;
-    if (exchange->call.longest >= MSCC_LARGE_PUT) exchange->port.help = mscc_proxy_delegate;
-    return mscc_host_exchange(exchange, 0) ? MSCC_OK : MSCC_ERR_PEER;
-}
-
-static mscc_status run_repacking(void *engine, mscc_repacking *repacking) {
-    (void)engine;
-    mscc_host_repack(repacking, 0);
-    return MSCC_OK;
+    if (kernel == mscc_net_pairs) {
+        mscc_pairs_call *pairs = (mscc_pairs_call *)call;
+        if (pairs->call.longest >= MSCC_LARGE_PUT) pairs->net.port.help = mscc_proxy_delegate;
+        return mscc_host_run_pairs(pairs, 0) ? MSCC_OK : MSCC_ERR_PEER;
+    }
+    mscc_pipeline *pipeline = (mscc_pipeline *)call;
+    if (pipeline->call.longest >= MSCC_LARGE_PUT) pipeline->net.port.help = mscc_proxy_delegate;
+    return mscc_host_run_pipeline(pipeline, 0) ? MSCC_OK : MSCC_ERR_PEER;
 }
 
 static mscc_status run_plan(void *engine, mscc_plan_call *plan, mscc_kernel kernel) {
@@ -88,17 +88,18 @@ static mscc_status run_plan(void *engine, mscc_plan_call *plan, mscc_kernel kern
     return mscc_host_run_plan(plan, 0) ? MSCC_OK : MSCC_ERR_PEER;
 }
 
-static mscc_status run_schedule(mscc_host_engine *engine, const mscc_step_ops *ops,
+static mscc_status run_schedule(mscc_host_engine *engine, const mscc_net_runner *net,
                                 const mscc_request *request) {
-    const mscc_plan_runner runner = {engine->comm, &engine->context, ops, engine, run_plan};
+    const mscc_plan_runner runner = {engine->comm, &engine->context, net, engine, run_plan};
     return mscc_run_schedule(&runner, request);
 }
 
 static void fill_nan_outputs(const mscc_comm *comm, const mscc_request *request) {
     const uint8_t nan = mscc_dtype_of(request->dtype)->nan;
-    const mscc_range *outputs = request->all_ranges + comm->size;
+    const mscc_range *outputs =
+        request->is_whole ? request->recv : request->all_ranges + comm->size;
     if (request->spares_output) return;
-    for (int rank = 0; nan != 0 && rank < comm->size; rank++) {
+    for (int rank = 0; nan != 0 && rank < mscc_ranges_in(request, comm->size); rank++) {
         const bool again =
             rank > 0 && outputs[rank].at == outputs[rank - 1].at && outputs[rank - 1].bytes != 0;
         if (outputs[rank].bytes != 0 && !again) memset(outputs[rank].at, nan, outputs[rank].bytes);
@@ -107,15 +108,14 @@ static void fill_nan_outputs(const mscc_comm *comm, const mscc_request *request)
 
 static bool run_over_nodes(mscc_host_engine *engine, const mscc_request *request) {
     mscc_internode *internode = engine->comm->internode;
-    mscc_step_ops *ops = &internode->ops;
-    ops->engine = engine;
-    ops->node_state = engine->context.state;
-    ops->within = run_within;
-    ops->between = run_between;
-    ops->repack = run_repacking;
+    mscc_net_runner *net = &internode->runner;
+    net->context = &engine->context;
+    net->engine = engine;
+    net->within = run_within;
+    net->launch = run_net_kernel;
     internode->watch.timeout_ms = engine->watch.timeout_ms;
     const mscc_status status =
-        request->schedule ? run_schedule(engine, ops, request) : mscc_run_over_nodes(ops, request);
+        request->schedule ? run_schedule(engine, net, request) : mscc_run_over_nodes(net, request);
     if (status == MSCC_OK) return true;
     fill_nan_outputs(engine->comm, request);
     return false;
@@ -338,7 +338,8 @@ mscc_status mscc_host_engine_create(mscc_comm *comm) {
                               .control = &engine->control};
     const size_t staging =
         MSCC_MIN_OF((size_t)STAGING_BYTES, 4 * (size_t)comm->local_size * LARGEST_SLOT);
-    const size_t bytes = mscc_lay_out_scratch(context, MSCC_HOST_LL_SLOT_BYTES, staging);
+    const size_t bytes = mscc_scratch_over_nodes(
+        comm, MSCC_HOST, context, mscc_lay_out_scratch(context, MSCC_HOST_LL_SLOT_BYTES, staging));
     const mscc_status status =
         mscc_oob_share_segments(comm, MSCC_OOB_HOST, &mscc_shm, 0, bytes, engine->scratches, NULL);
     for (int rank = 0; rank < comm->local_size; rank++) {
@@ -393,10 +394,9 @@ void mscc_host_engine_count(mscc_counters *counters) {
         if (!comm->host) continue;
         mscc_add_calls(counters->calls[MSCC_HOST], comm->host->state.calls);
         counters->host_scratch_bytes += comm->host->scratches[comm->local_rank].bytes;
-        if (!comm->internode) continue;
-        const mscc_net_staging_layout layout =
-            mscc_lay_out_net_buffers(&comm->internode->nodes, MSCC_HOST);
-        counters->host_scratch_bytes += layout.slots_bytes + layout.work_bytes;
+        if (comm->internode)
+            counters->host_scratch_bytes +=
+                mscc_lay_out_net(&comm->internode->nodes, MSCC_HOST, 0).bytes;
     }
     mscc_unlock();
 }

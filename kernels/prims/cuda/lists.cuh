@@ -55,7 +55,7 @@ MSCC_FN void sum_list(mscc_listed listed, float scale, uint32_t end) {
 }
 
 template <int kDtype>
-MSCC_FN void sum_any_list(const mscc_call *call, mscc_listed listed, uint32_t bytes) {
+MSCC_FN void sum_any_list(mscc_listed listed, uint32_t reduction, float scale, uint32_t bytes) {
     const uint32_t lane = mscc_entry_lane();
     const char *own = lane < listed.sources ? my_ranges().from[lane]
                       : lane < listed.sources + listed.targets
@@ -63,7 +63,6 @@ MSCC_FN void sum_any_list(const mscc_call *call, mscc_listed listed, uint32_t by
                           : nullptr;
     const bool fast = __all_sync(~0U, mscc_is_aligned<ulonglong2>(own)) && listed.sources <= 8;
     const uint32_t end = fast ? bytes - bytes % kVector : 0;
-    const float scale = listed.ranks > 1 ? call->scale : 1;
     if (listed.sources <= 2) {
         sum_list<kDtype, 2>(listed, scale, end);
     } else if (listed.sources <= 4) {
@@ -72,20 +71,47 @@ MSCC_FN void sum_any_list(const mscc_call *call, mscc_listed listed, uint32_t by
         sum_list<kDtype, 8>(listed, scale, end);
     }
     if (MSCC_USUALLY(end == bytes)) return;
-    reduce_any<kDtype>(listed.sources, listed.targets, call->reduction, listed.ranks, end, bytes);
+    reduce_any<kDtype>(listed.sources, listed.targets, reduction, listed.ranks, end, bytes);
 }
 
 /* Reduces the list's sources in their order into each of its targets. One may be a source. */
 MSCC_FN void mscc_combine_list(const mscc_team *team, mscc_list *, mscc_listed listed,
                                uint32_t bytes) {
     const mscc_call *call = team->call;
+    const float scale = listed.ranks > 1 ? call->scale : 1;
     __syncwarp();
     switch (team->spec.work) {
-        case MSCC_BFLOAT16: return sum_any_list<MSCC_BFLOAT16>(call, listed, bytes);
-        case MSCC_FLOAT16: return sum_any_list<MSCC_FLOAT16>(call, listed, bytes);
-        case MSCC_FLOAT32: return sum_any_list<MSCC_FLOAT32>(call, listed, bytes);
+        case MSCC_BFLOAT16:
+            return sum_any_list<MSCC_BFLOAT16>(listed, call->reduction, scale, bytes);
+        case MSCC_FLOAT16: return sum_any_list<MSCC_FLOAT16>(listed, call->reduction, scale, bytes);
+        case MSCC_FLOAT32: return sum_any_list<MSCC_FLOAT32>(listed, call->reduction, scale, bytes);
         default:
             reduce_as(call->dtype, listed.sources, listed.targets, call->reduction, listed.ranks,
                       bytes);
     }
+}
+
+template <int kDtype>
+static __device__ __noinline__ void sum_list_apart(mscc_listed listed, uint32_t bytes) {
+    sum_any_list<kDtype>(listed, MSCC_SUM, 1, bytes);
+}
+
+/* The same with any reduction, in a kernel for any work. */
+MSCC_FN void mscc_reduce_list(const mscc_team *team, mscc_list *, mscc_listed listed,
+                              uint32_t reduction, uint32_t bytes) {
+    const uint32_t dtype = team->call->dtype;
+    __syncwarp();
+    switch (reduction == MSCC_SUM ? (int)dtype : MSCC_ANY_WORK) {
+        case MSCC_BFLOAT16: return sum_list_apart<MSCC_BFLOAT16>(listed, bytes);
+        case MSCC_FLOAT16: return sum_list_apart<MSCC_FLOAT16>(listed, bytes);
+        case MSCC_FLOAT32: return sum_list_apart<MSCC_FLOAT32>(listed, bytes);
+        default: reduce_as(dtype, listed.sources, listed.targets, reduction, listed.ranks, bytes);
+    }
+}
+
+/* Copies the list's only source to its `targets` targets. All are aligned slots. */
+static __device__ __noinline__ void mscc_copy_list(const mscc_list *, uint32_t targets,
+                                                   uint32_t bytes) {
+    __syncwarp();
+    fan_out(targets, true, bytes);
 }

@@ -234,7 +234,7 @@ MSCC_FN void mscc_notify(const mscc_call *, uint32_t) {}
 MSCC_FN void mscc_wake(uint32_t *) {}
 
 /* Each poll of a proxy's words crosses the bus. */
-MSCC_FN bool mscc_port_pause(const mscc_proxy_port *, mscc_spin *spin) {
+MSCC_FN bool mscc_port_pause(const mscc_proxy_port *, void *, mscc_spin *spin) {
     return ++spin->spins % 128 == 0;
 }
 

@@ -239,9 +239,10 @@ MSCC_FN void mscc_notify(const mscc_call *call, uint32_t mask) {
     }
 }
 
-/* mscc_pause, in a wait for what a proxy brings. */
-MSCC_FN bool mscc_port_pause(const mscc_proxy_port *port, mscc_spin *spin) {
-    if (!port->help(port->proxy, spin->armed)) return mscc_host_pause(&port->fifo->doorbell, spin);
+/* mscc_pause, in a wait for what a proxy brings. It rings its FIFO's doorbell, and that of the
+ * rank's scratch. */
+MSCC_FN bool mscc_port_pause(const mscc_proxy_port *port, void *doorbell, mscc_spin *spin) {
+    if (!port->help(port->proxy, spin->armed)) return mscc_pause(doorbell, spin);
     *spin = (mscc_spin){.gone = spin->gone};
     return false;
 }
@@ -341,17 +342,30 @@ MSCC_FN mscc_list *mscc_open_list(mscc_list *spare) {
 
 void mscc_host_reduce(const mscc_ranges *work, uint32_t dtype, uint32_t bytes);
 
-/* Reduces the list's sources in their order into each of its targets. One may be a source. */
-MSCC_FN void mscc_combine_list(const mscc_team *team, mscc_list *list, mscc_listed listed,
-                               uint32_t bytes) {
+/* Reduces the list's sources in their order into each of its targets. One may be a source. A
+ * pre-multiplied sum takes the factors of the headers. */
+MSCC_FN void mscc_reduce_list(const mscc_team *team, mscc_list *list, mscc_listed listed,
+                              uint32_t reduction, uint32_t bytes) {
     mscc_test_jitter();
     list->slots = listed.leaves ? 0 : 1;
-    list->factors = NULL;
+    list->factors = team->shared->peer_header[MSCC_HDR_FACTOR];
     list->sources = listed.sources;
     list->targets = listed.targets;
     list->ranks = listed.ranks;
-    list->reduction = team->call->reduction;
+    list->reduction = reduction;
     mscc_host_reduce(list, team->call->dtype, bytes);
+}
+
+/* The same with the call's reduction, in a kernel that may be built for it. */
+MSCC_FN void mscc_combine_list(const mscc_team *team, mscc_list *list, mscc_listed listed,
+                               uint32_t bytes) {
+    mscc_reduce_list(team, list, listed, team->call->reduction, bytes);
+}
+
+/* Copies the list's only source to its `targets` targets. All are aligned slots. */
+MSCC_FN void mscc_copy_list(const mscc_list *list, uint32_t targets, uint32_t bytes) {
+    for (uint32_t i = 0; i < targets; i++)
+        mscc_copy(mscc_first_warp_group(1), list->to[i], list->from[0], bytes, MSCC_INTO_STAGING);
 }
 
 /* The sum of the first `count` words times `scale`, which is 1 over a power of two. */

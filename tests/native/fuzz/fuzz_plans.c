@@ -15,7 +15,7 @@ enum { INPUT = 1, OUTPUT, SLOTS, SCRATCHES };
 
 typedef struct bounds {
     uint64_t input, output, scratch; /* bytes */
-    struct mscc_net_staging_row port;
+    mscc_extent port;
 } bounds;
 
 static void check_within(uint64_t at, uint64_t bytes, uint64_t base, uint64_t first, uint64_t end) {
@@ -29,7 +29,7 @@ static void check_operand(const bounds *given, const mscc_run_of_plan *run,
                    bytes = mscc_range_bytes(run, operand);
     const uint32_t kind = MSCC_KIND_OF(operand->word), peer = MSCC_HIGH_OF(operand->word);
     const uint64_t own = (uint64_t)call->own.scratch, theirs = (uint64_t)call->route[peer].scratch;
-    const uint64_t port_end = (uint64_t)given->port.at + given->port.slot_bytes;
+    const uint64_t port_end = (uint64_t)given->port.at + given->port.bytes;
     switch (kind) {
         case MSCC_AN_INPUT: return check_within(at, bytes, ADDRESS(INPUT), 0, given->input);
         case MSCC_AN_OUTPUT: return check_within(at, bytes, ADDRESS(OUTPUT), 0, given->output);
@@ -81,13 +81,8 @@ static mscc_status check_call(void *given, mscc_plan_call *plan, mscc_kernel ker
     return MSCC_OK;
 }
 
-static mscc_status skip_within(void *engine, const mscc_request *request) {
-    (void)engine, (void)request;
-    return MSCC_OK;
-}
-
-static mscc_status skip_between(void *engine, mscc_exchange *exchange) {
-    (void)engine, (void)exchange;
+static mscc_status skip_barrier(void *engine, mscc_kernel kernel, mscc_call *call) {
+    (void)engine, (void)kernel, (void)call;
     return MSCC_OK;
 }
 
@@ -110,14 +105,16 @@ static void check_rank(const mscc_schedule *schedule, int rank, uint64_t random)
     mscc_nodes nodes;
     for (int i = 0; i < ranks; i++) node_of[i] = schedule->node_of[i];
     OK(mscc_nodes_create(&nodes, node_of, ranks, rank));
-    mscc_step_ops ops = {.nodes = &nodes,
-
-                         .most_teams = 1,
-                         .slots = (char *)ADDRESS(SLOTS),
-                         .within = skip_within,
-                         .between = skip_between};
-    if (nodes.count > 1)
-        ops.layout = mscc_lay_out_net_buffers(&nodes, on_host ? MSCC_HOST : MSCC_CUDA);
+    mscc_net_runner net = {.nodes = &nodes,
+                           .context = &context,
+                           .traits.most_teams = 1,
+                           .access.slots = (char *)ADDRESS(SLOTS),
+                           .launch = skip_barrier};
+    if (nodes.count > 1) {
+        net.layout = mscc_lay_out_net(&nodes, on_host ? MSCC_HOST : MSCC_CUDA,
+                                      (size_t)comm.settings.staging_bytes);
+        OK(mscc_make_schedule_cache(&net));
+    }
 
     const mscc_request request = {
         .operation = (mscc_operation)schedule->algorithm.collective,
@@ -131,10 +128,11 @@ static void check_rank(const mscc_schedule *schedule, int rank, uint64_t random)
         2 * request.count * (request.operation == MSCC_OP_ALL_GATHER ? ranks : 1),
         mscc_lay_out_scratch(&context, on_host ? MSCC_HOST_LL_SLOT_BYTES : MSCC_GPU_LL_SLOT_BYTES,
                              comm.settings.staging_bytes),
-        ops.layout.plans};
-    const mscc_plan_runner runner = {&comm, &context, nodes.count > 1 ? &ops : NULL, &given,
+        {net.layout.plans_at, net.layout.plans_bytes}};
+    const mscc_plan_runner runner = {&comm, &context, nodes.count > 1 ? &net : NULL, &given,
                                      check_call};
     CHECK(mscc_run_schedule(&runner, &request) == MSCC_OK || strstr(mscc_last_error(), "too many"));
+    free(net.cache);
     mscc_nodes_destroy(&nodes);
 }
 

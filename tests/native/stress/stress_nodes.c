@@ -1,6 +1,6 @@
 /* Groups that span nodes, through mscc.h: random calls of every operation with every value checked.
- * Ranks are threads, dealt out to their nodes in a random order. Half of them cut their steps
- * between nodes into several teams, as a GPU does.
+ * Ranks are threads, dealt out to their nodes in a random order. Half of them have several teams,
+ * as a GPU does.
  *
  * usage: stress_nodes SEED CALLS MOST_ELEMENTS RANKS_OF_NODE...
  * With DEVICE_PREFIX set, each node is a process, and node n uses only the verbs device of that
@@ -15,7 +15,7 @@
 #include "internode/net_vote.h"
 #include "kernels/entry/host.h"
 
-enum { MOST_RANKS = 512, MOST_TEAMS = 3 };
+enum { MOST_RANKS = 512, MOST_TEAMS = 4 };
 
 static uint64_t seed, calls, most_elements;
 static int world, node_of[MOST_RANKS];
@@ -27,11 +27,12 @@ static _Atomic(const char *) net_name;
 /* ---- Teams ----------------------------------------------------------------------------------- */
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
-bool __real_mscc_host_exchange(const mscc_exchange *step, uint32_t index);
-void __real_mscc_host_repack(const mscc_repacking *step, uint32_t index);
+__typeof__(mscc_host_run_pipeline) __real_mscc_host_run_pipeline;
+__typeof__(mscc_host_run_pairs) __real_mscc_host_run_pairs;
 
 typedef struct team {
-    const mscc_exchange *step;
+    const mscc_pipeline *pipeline; /* or else */
+    const mscc_pairs_call *pairs;
     uint32_t index;
     bool succeeded;
     pthread_t thread;
@@ -39,30 +40,32 @@ typedef struct team {
 
 static void *run_team(void *argument) {
     team *self = argument;
-    self->succeeded = __real_mscc_host_exchange(self->step, self->index);
+    self->succeeded = self->pipeline ? __real_mscc_host_run_pipeline(self->pipeline, self->index)
+                                     : __real_mscc_host_run_pairs(self->pairs, self->index);
     return NULL;
 }
 
-bool __wrap_mscc_host_exchange(const mscc_exchange *step, uint32_t first) {
+static bool run_teams(team like, uint32_t count) {
     team teams[MOST_TEAMS];
-    for (uint32_t i = first + 1; i < step->call.teams; i++) {
-        teams[i] = (team){.step = step, .index = i};
+    for (uint32_t i = 1; i < count; i++) {
+        teams[i] = like;
+        teams[i].index = i;
         CHECK(pthread_create(&teams[i].thread, NULL, run_team, &teams[i]) == 0);
     }
-    bool succeeded = __real_mscc_host_exchange(step, first);
-    for (uint32_t i = first + 1; i < step->call.teams; i++) {
+    run_team(&like);
+    for (uint32_t i = 1; i < count; i++) {
         pthread_join(teams[i].thread, NULL);
-        succeeded &= teams[i].succeeded;
+        like.succeeded &= teams[i].succeeded;
     }
-    /* A barrier frees these staging buffers, by a way that ThreadSanitizer cannot follow: a local
-     * peer maps our scratch at another address. */
-    if (mscc_unpack_kind(step->call.signature.kind).operation == MSCC_OP_ALL_TO_ALL)
-        mscc_proxy_help(step->port.proxy, false);
-    return succeeded;
+    return like.succeeded;
 }
 
-void __wrap_mscc_host_repack(const mscc_repacking *step, uint32_t first) {
-    for (uint32_t i = first; i < step->teams; i++) __real_mscc_host_repack(step, i);
+bool __wrap_mscc_host_run_pipeline(const mscc_pipeline *pipeline, uint32_t index) {
+    return run_teams((team){.pipeline = pipeline, .index = index}, pipeline->call.teams);
+}
+
+bool __wrap_mscc_host_run_pairs(const mscc_pairs_call *pairs, uint32_t index) {
+    return run_teams((team){.pairs = pairs, .index = index}, pairs->call.teams);
 }
 
 /* Odd seeds get TCP senders, however few cores there are. */
@@ -267,7 +270,8 @@ static void *play(void *argument) {
     jitter_state = seed * 1000 + (uint64_t)rank;
     OK(mscc_comm_create(&options, &comm));
     net_name = comm->internode->net->name;
-    comm->internode->ops.most_teams = rank % 2 ? MOST_TEAMS : 1;
+    comm->internode->runner.traits.most_teams =
+        rank % 2 ? 2 + (uint32_t)rank / 2 % (MOST_TEAMS - 1) : 1;
     for (uint64_t number = 0; number < calls; number++) {
         make_call(comm, rank, number);
         if (number != MSCC_OP_ALL_REDUCE) continue;

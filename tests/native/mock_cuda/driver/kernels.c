@@ -6,8 +6,8 @@
 #include "driver.h"
 #include "kernels/entry/host.h"
 #include "kernels/entry/shared_gpu.h"
-#include "kernels/internode/exchange.h"
-#include "kernels/internode/repack.h"
+#include "kernels/internode/pairs.h"
+#include "kernels/internode/pipeline.h"
 #include "kernels/nvls/all_reduce.h"
 #include "kernels/p2p/transfers.h"
 #include "kernels/plan/executor.h"
@@ -100,8 +100,9 @@ typedef struct kernel {
         mscc_plan_call plan;
         mscc_switch_call through_switch;
         mscc_batch_call batch;
-        mscc_exchange exchange;
-        mscc_repacking repacking;
+        mscc_pipeline pipeline;
+        mscc_pairs_call pairs;
+        mscc_list_upload upload;
         uint64_t *words[2];
         struct {
             mscc_switch_channel channel;
@@ -152,10 +153,12 @@ static void *run_block(void *argument) {
     } else if (is(self, "transfers")) {
         mscc_batch_shared batch_shared;
         mscc_run_batch(&self->batch, &batch_shared, team.index, is(self, "net"));
-    } else if (is(self, "exchange")) {
-        mscc_run_exchange(&team, &self->exchange);
-    } else if (is(self, "repack")) {
-        mscc_run_repacking(&self->repacking, team.index);
+    } else if (is(self, "pipeline")) {
+        mscc_run_pipeline(&team, &self->pipeline, &(mscc_pipeline_shared){0});
+    } else if (is(self, "pairs")) {
+        mscc_run_pairs(&team, &self->pairs, &(mscc_pairs_shared){0});
+    } else if (is(self, "upload")) {
+        mscc_upload_list(&self->upload);
     } else if (is(self, "norm_locally")) {
         mscc_host_norm_locally(&self->local_norm, team.index);
     } else if (is(self, "norm")) {
@@ -200,11 +203,14 @@ static void take_arguments(kernel *self, void **arguments) {
     } else if (is(self, "transfers")) {
         self->batch = *(const mscc_batch_call *)arguments[0];
         self->batch.port.help = never_helps;
-    } else if (is(self, "exchange")) {
-        self->exchange = *(const mscc_exchange *)arguments[0];
-        self->exchange.port.help = never_helps;
-    } else if (is(self, "repack")) {
-        self->repacking = *(const mscc_repacking *)arguments[0];
+    } else if (is(self, "pipeline")) {
+        self->pipeline = *(const mscc_pipeline *)arguments[0];
+        self->pipeline.net.port.help = never_helps;
+    } else if (is(self, "pairs")) {
+        self->pairs = *(const mscc_pairs_call *)arguments[0];
+        self->pairs.net.port.help = never_helps;
+    } else if (is(self, "upload")) {
+        self->upload = *(const mscc_list_upload *)arguments[0];
     } else if (is(self, "norm_locally")) {
         self->local_norm = *(const mscc_local_norm *)arguments[0];
     } else {
