@@ -29,6 +29,7 @@ RANKS_OF_PARTS = {  # that do not have just the usual
 BY_BLOCK = ("all_reduce", "all_gather")
 CROWDED_RANKS, CROWDED_CORES = 4, 2
 NODES = 2
+AFTER_COMPUTE = "_after_compute"  # ends the name of a part
 OTHERS = ("all_gather", "reduce_scatter", "all_to_all", "broadcast")
 TRAINING, END_TO_END = ("DDP", "FSDP2"), ("decode", "train", "train_expandable")
 PLANS, PACKETS, STAGED = "plans", "packets", "staged"  # contenders of our own
@@ -113,6 +114,8 @@ C_ABI = tuple(_sweep("c_abi", ["all_reduce"], SMALL_SIZES, ("Open MPI",), False)
 NODES_UNDER_MPS = (
     *_sweep("nodes_eager", ["all_reduce"], FEW_SIZES, NCCL, False),
     *_sweep("nodes_graph", ["all_reduce"], FEW_SIZES, NCCL, True),
+    Task("nodes_eager_after_compute", "all_reduce", FEW_SIZES[0], ()),
+    Task("nodes_graph_after_compute", "all_reduce", FEW_SIZES[0], (), graph=True),
 )
 NODES_ON_CPU = tuple(_sweep("nodes_cpu", ["all_reduce"], FEW_SIZES, GLOO, False))
 TASKS = UNDER_MPS + WITHOUT_MPS + CROWDED + ON_CPU + C_ABI + NODES_UNDER_MPS + NODES_ON_CPU

@@ -18,7 +18,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from benchmarks import cases, flashinfer, fused, usage
+from benchmarks import after_compute, cases, flashinfer, fused, usage
 from benchmarks.results import LINK_RATE, Log
 from torch_mscc import _launch, ext
 from torch_mscc._bench import command, contenders, cores, gpu
@@ -199,6 +199,8 @@ class Rank:
                 self.log.add("setup", **{LINK_RATE: round(rate, 1)})
         if task.part == "startup":
             timings = self._start_up(task)
+        elif task.part.endswith(cases.AFTER_COMPUTE):
+            timings = [after_compute.measure(self.ours, task.size, task.graph)]
         elif end_to_end:
             timings = self._end_to_end(task)
         else:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from benchmarks.cases import (
+    AFTER_COMPUTE,
     BLOCKS_OF,
     FEW_BLOCKS,
     FEW_TOKENS,
@@ -25,7 +26,7 @@ from torch_mscc._bench.peers import KINDS
 
 # Yardsticks that are not contenders.
 CEILING, CEILING_US, DEFAULT_ALLOCATOR = "allowed", 400.0, "default allocator"
-SMALLEST, FLOOR = "mscc at 1 KiB", "floor"
+SMALLEST, FLOOR, IN_A_STREAM = "mscc at 1 KiB", "floor", "in a stream of calls"
 MPI = ("Open MPI",)
 
 
@@ -121,9 +122,13 @@ def targets(part: str, size: int) -> list[Target]:
         case "crowded":
             return [Target("CPU, on 2 cores", 0.5, GLOO)]
         case "nodes_eager":
-            return [Target("Two equal nodes over TCP, eager", 1.0, NCCL)]
+            return [Target("Two equal nodes over TCP, eager", 0.6, NCCL)]
         case "nodes_graph":
-            return [Target("Two equal nodes over TCP, in a graph", 1.0, NCCL)]
+            return [Target("Two equal nodes over TCP, in a graph", 0.6, NCCL)]
+        case "nodes_eager_after_compute":
+            return [Target("Two nodes, after 0.5 s of compute, eager", 1.5, (IN_A_STREAM,))]
+        case "nodes_graph_after_compute":
+            return [Target("Two nodes, after 0.5 s of compute, in a graph", 1.5, (IN_A_STREAM,))]
         case "nodes_cpu":
             limit = 0.5 if size <= 16 * KIB else 0.8 if size >= 4 * MIB else 1.0
             return [Target("Two equal nodes over TCP, CPU", limit, GLOO)]
@@ -138,6 +143,9 @@ def verdicts(results: Results) -> list[Verdict]:
             times[DEFAULT_ALLOCATOR] = ours
         if ours := results.times.get(key._replace(size=KIB), {}).get(OURS):
             times[SMALLEST] = ours
+        back_to_back = key._replace(part=key.part.removesuffix(AFTER_COMPUTE))
+        if ours := results.times.get(back_to_back, {}).get(OURS):
+            times[IN_A_STREAM] = ours
         if rate := results.setup.get(LINK_RATE):  # all ranks' reads share the one link
             times[FLOOR] = 2 * (key.ranks - 1) * key.size / rate / 1000
         for target in targets(key.part, key.size):

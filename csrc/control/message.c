@@ -108,7 +108,7 @@ bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
                    chain_is_sound(&message->status_reply.chain);
         case MSCC_CONN:
             return message->conn.engine < MSCC_ENGINES &&
-                   (message->conn.region <= MSCC_NET_STAGING_REGION ||
+                   (message->conn.region <= MSCC_FOR_COLLECTIVES ||
                     message->conn.region == MSCC_FOR_A_NET_CONNECTION) &&
                    message->conn.socket < message->conn.sockets &&
                    message->conn.sockets <= MSCC_MOST_SOCKETS;

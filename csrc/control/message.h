@@ -17,8 +17,16 @@ enum {
     MSCC_LARGEST_GROUP = 1 << 15,
     MSCC_NODE_RUNS_A_PAGE = 1022,
     MSCC_ENGINES = 2,
-    MSCC_FOR_A_NET_CONNECTION = 255, /* as a region: see channels/net_connection.h */
 };
+
+/* What one end of a connection between two proxies is for. */
+typedef enum mscc_conn_kind {
+    MSCC_SENDING_END = MSCC_SEND, /* of a p2p link */
+    MSCC_RECEIVING_END = MSCC_RECV,
+    MSCC_FOR_COLLECTIVES,
+    MSCC_CONN_KINDS,
+    MSCC_FOR_A_NET_CONNECTION = 255, /* see channels/net_connection.h */
+} mscc_conn_kind;
 
 /* What we know of a peer. */
 typedef enum mscc_presence {
@@ -198,7 +206,7 @@ typedef struct mscc_inquiry {
 /* First on a socket of a connection, and in place of a HELLO. */
 typedef struct mscc_conn_request {
     mscc_hello hello;
-    uint32_t engine, region; /* the sender's mscc_region_kind */
+    uint32_t engine, region; /* the sender's mscc_conn_kind */
     uint32_t socket, sockets;
     mscc_conn_handle info;
 } mscc_conn_request;

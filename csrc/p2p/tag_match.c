@@ -28,8 +28,12 @@ static mscc_status open_net(mscc_matcher *matcher, mscc_direction direction, int
     mscc_proxy_memory memory;
     matcher->reaches_net = true;
     if (direction == MSCC_RECV && !internode->remote.has_sent[peer]) return MSCC_OK;
-    MSCC_TRY(mscc_proxy_p2p_link(internode->proxy, MSCC_HOST, direction, peer, &memory));
-    mscc_segment_of(matcher, direction, peer)->base = memory.base;
+    MSCC_TRY(mscc_proxy_pool(internode->proxy, MSCC_HOST, &memory));
+    const mscc_pool_sizes sizes = mscc_pool_sizes_of(matcher->comm, MSCC_HOST);
+    matcher->pool = mscc_pool_access_of(memory.base, &sizes, internode->runner.access.port,
+                                        &internode->state.pool);
+    mscc_segment_of(matcher, direction, peer)->base =
+        (char *)mscc_rings_in_pool(memory.base, &sizes, peer);
     return MSCC_OK;
 }
 
@@ -49,13 +53,54 @@ static void ring_doorbell(const mscc_comm *comm, int peer) {
     mscc_host_ring(&comm->shm_headers[comm->members[peer].local_rank]->transfers_doorbell);
 }
 
-/* Tells the peer that the ring has advanced since `view`. */
-static void tell_peer(const mscc_matcher *matcher, mscc_direction direction, int peer,
-                      mscc_ring *ring, const mscc_ring_view *view) {
+static mscc_net_ring net_ring_of(const mscc_matcher *matcher, int peer, mscc_ring *ring) {
+    return (mscc_net_ring){&matcher->pool, ring, (uint32_t)peer, 0,
+                           mscc_p2p_link_capacity(matcher->comm, 0)};
+}
+
+mscc_p2p_header mscc_header_at(const mscc_matcher *matcher, int peer, mscc_ring *ring,
+                               uint64_t position) {
     const mscc_comm *comm = matcher->comm;
-    if (!is_remote(matcher, peer)) return ring_doorbell(comm, peer);
-    mscc_ring_mirror(&comm->internode->runner.access.port, (uint32_t)peer, (const char *)ring, ring,
-                     mscc_p2p_link_capacity(comm, 0), direction, view);
+    if (is_remote(matcher, peer))
+        return mscc_proxy_header_at(comm->internode->proxy, peer, position);
+    const uint32_t offset = (uint32_t)(position % mscc_p2p_link_capacity(comm, 0));
+    return *(const mscc_p2p_header *)mscc_ring_data(ring, offset);
+}
+
+uint64_t mscc_tags_queued_by(const mscc_matcher *matcher, int peer, const mscc_ring *ring) {
+    return mscc_load_relaxed(&ring->end[is_remote(matcher, peer) ? MSCC_RECV : MSCC_SEND].queued);
+}
+
+/* As mscc_ring_look, for any peer. */
+static uint64_t look(const mscc_matcher *matcher, mscc_direction direction, int peer,
+                     mscc_ring *ring, bool between_messages, mscc_ring_view *view) {
+    const mscc_net_ring net = net_ring_of(matcher, peer, ring);
+    if (!is_remote(matcher, peer))
+        return mscc_ring_look(ring, net.capacity, direction, between_messages, view);
+    if (direction == MSCC_SEND) return mscc_net_ring_room(net);
+    view->bytes[MSCC_RECV] = mscc_load_relaxed(&ring->end[MSCC_RECV].bytes);
+    view->bytes[MSCC_SEND] = mscc_load_acquire(&ring->end[MSCC_RECV].theirs);
+    const uint64_t arrived = view->bytes[MSCC_SEND] - view->bytes[MSCC_RECV];
+    if (between_messages && arrived != 0)
+        view->p2p_header = mscc_header_at(matcher, peer, ring, view->bytes[MSCC_RECV]);
+    return arrived;
+}
+
+/* Follows a look. False if a link between nodes has no page for it yet. */
+static bool move(const mscc_matcher *matcher, mscc_direction direction, int peer, mscc_ring *ring,
+                 mscc_ring_view *view, uint64_t possible, mscc_posting *posting) {
+    const mscc_transfer *transfer = &posting->transfer;
+    const mscc_p2p_header header = {transfer->block.count, transfer->dtype, transfer->tag};
+    const mscc_net_ring net = net_ring_of(matcher, peer, ring);
+    if (!is_remote(matcher, peer)) {
+        mscc_ring_move(ring, ring, net.capacity, direction, view, possible, header,
+                       &posting->stripe);
+        ring_doorbell(matcher->comm, peer);
+        return true;
+    }
+    if (!mscc_net_ring_look(net, direction, &posting->stripe, view)) return false;
+    mscc_net_ring_move(net, direction, view, header, &posting->stripe);
+    return true;
 }
 
 /* Publishes the tags of queued sends, which the receiver reads in unexpected.c. */
@@ -65,13 +110,7 @@ static void show_queued_tags(const mscc_matcher *matcher, int peer, mscc_ring *r
     if (mscc_load_relaxed(shown) == bits) return;
     mscc_store_relaxed(shown, bits);
     if (!is_remote(matcher, peer)) return ring_doorbell(matcher->comm, peer);
-    const mscc_proxy_port *port = &matcher->comm->internode->runner.access.port;
-    mscc_port_post(port, (mscc_port_request){.peer = (uint32_t)peer,
-                                             .region = MSCC_SEND,
-                                             .signal = (uint64_t)(shown - (uint64_t *)ring),
-                                             .flush = MSCC_NO_SIGNAL,
-                                             .value = bits});
-    mscc_port_nudge(port);
+    mscc_tell_proxy(net_ring_of(matcher, peer, ring), MSCC_HAS_QUEUED, 0, bits);
 }
 
 /* ---- Pending transfers ----------------------------------------------------------------------- */
@@ -254,7 +293,7 @@ static mscc_status advance_one(mscc_matcher *matcher, mscc_direction direction, 
 
     const uint32_t capacity = mscc_p2p_link_capacity(matcher->comm, 0);
     mscc_ring_view view = {0};
-    const uint64_t possible = mscc_ring_look(ring, capacity, direction, !posting, &view);
+    const uint64_t possible = look(matcher, direction, peer, ring, !posting, &view);
     if (possible == 0 && sends) show_queued_tags(matcher, peer, ring);
     if (possible == 0) return MSCC_OK;
     if (possible > capacity) {
@@ -265,11 +304,9 @@ static mscc_status advance_one(mscc_matcher *matcher, mscc_direction direction, 
     if (!sends) posting = pair->arriving;
     if (!posting) return MSCC_OK;
 
-    const mscc_transfer *transfer = &posting->transfer;
-    const mscc_p2p_header header = {transfer->block.count, transfer->dtype, transfer->tag};
-    if (sends && posting->stripe.done == 0) count_unbegun(matcher, transfer, -1);
-    mscc_ring_move(ring, ring, capacity, direction, &view, possible, header, &posting->stripe);
-    tell_peer(matcher, direction, peer, ring, &view);
+    const bool begins = posting->stripe.done == 0;
+    if (!move(matcher, direction, peer, ring, &view, possible, posting)) return MSCC_OK;
+    if (sends && begins) count_unbegun(matcher, &posting->transfer, -1);
     if (sends && mscc_load_relaxed(&ring->end[MSCC_SEND].queued) != 0)
         show_queued_tags(matcher, peer, ring);
     *moved = true;

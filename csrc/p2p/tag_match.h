@@ -31,9 +31,10 @@ typedef struct mscc_matcher {
     int64_t starved_since;    /* a receive has been waited for, and none has been served; or 0 */
     uint64_t oldest_moved;    /* the least serial of a batch that has moved since the last look */
     int64_t next_look;
-    int waits_noted;     /* in this look */
-    bool reaches_net;    /* it has used the proxy */
-    mscc_queue finished; /* for the caller to take */
+    int waits_noted;       /* in this look */
+    bool reaches_net;      /* it has used the proxy */
+    mscc_pool_access pool; /* once it has a link there */
+    mscc_queue finished;   /* for the caller to take */
 } mscc_matcher;
 
 /* If one of these three fails, so does the communicator. */
@@ -57,6 +58,11 @@ static inline mscc_segment *mscc_segment_of(const mscc_matcher *matcher, mscc_di
                                             int peer) {
     return &matcher->pairs[peer].segments[peer == matcher->comm->rank ? MSCC_SEND : direction];
 }
+
+/* These two are of the ring from `peer`. A message must have begun to arrive at `position`. */
+mscc_p2p_header mscc_header_at(const mscc_matcher *matcher, int peer, mscc_ring *ring,
+                               uint64_t position);
+uint64_t mscc_tags_queued_by(const mscc_matcher *matcher, int peer, const mscc_ring *ring);
 
 /* The oldest receive that would take this message, or NULL. */
 mscc_posting *mscc_receive_for(const mscc_matcher *matcher, int peer, int tag);

@@ -45,6 +45,14 @@ typedef struct prospects {
     int blamed; /* if none is present; -1 if there are no ranks */
 } prospects;
 
+/* Whether more of the message from a rank on another node has come, but has no page yet. */
+static bool awaits_own_proxy(const mscc_matcher *matcher, const mscc_transfer *transfer, int rank) {
+    const mscc_ring *ring = (const mscc_ring *)mscc_segment_of(matcher, MSCC_RECV, rank)->base;
+    return transfer->direction == MSCC_RECV && matcher->pairs[rank].arriving &&
+           mscc_load_relaxed(&ring->end[MSCC_RECV].theirs) >
+               mscc_load_relaxed(&ring->end[MSCC_RECV].bytes);
+}
+
 static prospects prospects_of(const mscc_matcher *matcher, const mscc_transfer *transfer,
                               int gone) {
     const mscc_comm *comm = matcher->comm;
@@ -55,7 +63,8 @@ static prospects prospects_of(const mscc_matcher *matcher, const mscc_transfer *
          rank++) {
         if (any && rank == comm->rank) continue;
         const int gone_as = comm->members[rank].gone_as[needed];
-        found.present += gone_as == 0 || gone_as > gone;
+        found.present +=
+            gone_as == 0 || gone_as > gone || awaits_own_proxy(matcher, transfer, rank);
         mscc_ranks_add(&found.ranks, rank);
         if (found.blamed < 0 || guilt_of(comm, rank) > guilt_of(comm, found.blamed))
             found.blamed = rank;

@@ -16,15 +16,13 @@ static bool ring_has_wanted(mscc_matcher *matcher, int peer, mscc_ring *ring,
                             const mscc_ring_view *view) {
     mscc_pairing *pair = &matcher->pairs[peer];
     const uint64_t next = view->bytes[MSCC_RECV];
-    const uint32_t capacity = mscc_p2p_link_capacity(matcher->comm, 0);
     if (next < pair->wanted_at) return true;
     if (pair->searched_for < matcher->newest->serial || pair->searched_to < next) {
         pair->searched_for = matcher->newest->serial;
         pair->searched_to = next;
     }
     while (pair->searched_to < view->bytes[MSCC_SEND]) {
-        const mscc_p2p_header header = *(const mscc_p2p_header *)mscc_ring_data(
-            ring, (uint32_t)(pair->searched_to % capacity));
+        const mscc_p2p_header header = mscc_header_at(matcher, peer, ring, pair->searched_to);
         if (mscc_receive_for(matcher, peer, header.tag)) {
             pair->wanted_at = pair->searched_to;
             return true;
@@ -39,7 +37,7 @@ bool mscc_backlog_admits(mscc_matcher *matcher, int peer, mscc_ring *ring,
                          const mscc_ring_view *view) {
     const uint64_t wanted = matcher->pairs[peer].unbegun[MSCC_RECV].bits | matcher->from_any.bits;
     if (matcher->comm->closing_since != 0 || /* the peer's sends may be all that holds it up */
-        mscc_may_share_a_tag(wanted, mscc_load_relaxed(&ring->end[MSCC_SEND].queued)) ||
+        mscc_may_share_a_tag(wanted, mscc_tags_queued_by(matcher, peer, ring)) ||
         ring_has_wanted(matcher, peer, ring, view)) {
         return true;
     }

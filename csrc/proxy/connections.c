@@ -24,6 +24,7 @@ static _Atomic uint64_t connections, bytes_sent[MSCC_NETS];
 
 void mscc_proxy_count(mscc_counters *counters) {
     counters->connections = connections;
+    counters->host_scratch_bytes += mscc_bytes_of_pools;
     for (int net = 0; net < MSCC_NETS; net++) counters->bytes_sent[net] = bytes_sent[net];
 }
 
@@ -64,17 +65,21 @@ void mscc_conn_flush(const mscc_net_conn *net_conn, uint64_t first, uint64_t end
     }
 }
 
-static void flush_up_to(mscc_proxy_conn *conn, uint64_t end) {
-    mscc_conn_flush(&conn->net, conn->flushed, end);
-    conn->flushed = end;
+/* Follows a change of the connection's `finished`. */
+static void flush(const mscc_proxy *proxy, mscc_proxy_conn *conn) {
+    mscc_conn_flush(&conn->net, conn->flushed, conn->net.finished);
+    conn->flushed = conn->net.finished;
+    if (conn->kind == MSCC_SENDING_END)
+        mscc_sender_retire(proxy->peers[conn->peer]->links[conn->engine]);
 }
 
 /* A peer may take our last message and exit before its acknowledgement has reached us. So puts
  * still queued on an open connection count as sent: if it was needed, the peer's absence will
  * show. */
-static void drop_puts(mscc_proxy_conn *conn) {
-    if (conn->was_open) flush_up_to(conn, conn->net.queued);
-    conn->flushed = conn->net.finished = conn->net.queued;
+static void drop_puts(const mscc_proxy *proxy, mscc_proxy_conn *conn) {
+    conn->net.finished = conn->net.queued;
+    if (conn->was_open) flush(proxy, conn);
+    conn->flushed = conn->net.finished;
 }
 
 static void shut(mscc_proxy *proxy, mscc_proxy_conn *conn) {
@@ -121,7 +126,7 @@ static void end(mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_status status) {
         conn->was_open = false;
     }
     shut(proxy, conn);
-    drop_puts(conn);
+    drop_puts(proxy, conn);
 }
 
 void mscc_proxy_conns_release(mscc_proxy *proxy) {
@@ -151,15 +156,14 @@ static mscc_status queue(const mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_pu
     return MSCC_OK;
 }
 
-static mscc_status post(mscc_proxy *proxy, mscc_engine engine, const mscc_port_request *request) {
+static mscc_status post(mscc_proxy *proxy, mscc_engine engine, mscc_conn_kind kind, int peer,
+                        mscc_put put) {
     mscc_peer_conns *peer_conns = NULL;
-    MSCC_TRY(mscc_peer_conns_of(proxy, (int)request->peer, &peer_conns));
-    mscc_proxy_conn **known = &peer_conns->conns[1][engine][request->region];
+    MSCC_TRY(mscc_peer_conns_of(proxy, peer, &peer_conns));
+    mscc_proxy_conn **known = &peer_conns->conns[1][engine][kind];
     if (!*known) {
-        const mscc_proxy_conn like = {.net.sends = true,
-                                      .peer = (int)request->peer,
-                                      .engine = engine,
-                                      .kind = (mscc_region_kind)request->region};
+        const mscc_proxy_conn like = {
+            .net.sends = true, .peer = peer, .engine = engine, .kind = kind};
         MSCC_TRY(mscc_proxy_conn_add(proxy, like, known));
         connections++;
         const mscc_status status = mscc_proxy_conn_dial(proxy, *known);
@@ -168,26 +172,24 @@ static mscc_status post(mscc_proxy *proxy, mscc_engine engine, const mscc_port_r
     mscc_proxy_conn *conn = *known;
     const mscc_region *region = conn->net.region;
     if (!region) return MSCC_OK;
-    if (request->from > region->bytes || request->bytes > region->bytes - request->from)
+    if (put.from > region->bytes || put.bytes > region->bytes - put.from)
         return mscc_fail(MSCC_ERR_SYSTEM, "a put starts outside its buffer");
-    MSCC_TRY(queue(proxy, conn,
-                   (mscc_put){request->from, request->to, request->bytes, request->signal,
-                              request->value, request->flush}));
-    bytes_sent[proxy->net_index] += request->bytes;
-    if (conn->state == MSCC_PROXY_CONN_CLOSED) drop_puts(conn);
+    MSCC_TRY(queue(proxy, conn, put));
+    bytes_sent[proxy->net_index] += put.bytes;
+    if (conn->state == MSCC_PROXY_CONN_CLOSED) drop_puts(proxy, conn);
     mscc_proxy_conn_make_busy(proxy, conn);
     return MSCC_OK;
 }
 
-void mscc_proxy_conns_post(mscc_proxy *proxy, mscc_engine engine,
-                           const mscc_port_request *request) {
-    const mscc_status status = post(proxy, engine, request);
-    if (status != MSCC_OK) mscc_proxy_conn_fail(proxy, status, (int)request->peer, true);
+void mscc_proxy_put(mscc_proxy *proxy, mscc_engine engine, mscc_conn_kind kind, int peer,
+                    mscc_put put) {
+    const mscc_status status = post(proxy, engine, kind, peer, put);
+    if (status != MSCC_OK) mscc_proxy_conn_fail(proxy, status, peer, true);
 }
 
 /* After a sender has advanced. */
 static mscc_status after_send(const mscc_proxy *proxy, mscc_proxy_conn *conn) {
-    flush_up_to(conn, conn->net.finished);
+    flush(proxy, conn);
     const bool has_more = proxy->net->uses_sockets && conn->net.finished < conn->net.queued;
     return mscc_proxy_conn_watch(proxy, conn, has_more ? EPOLLIN | EPOLLOUT : EPOLLIN);
 }
@@ -217,6 +219,8 @@ static mscc_status carry(mscc_proxy *proxy, mscc_proxy_conn *conn, bool readable
 void mscc_proxy_conn_take_back(mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_status status,
                                bool moved) {
     conn->carried = false;
+    flush(proxy, conn);
+    mscc_proxy_ring(proxy);
     if (status == MSCC_OK && moved && mscc_tcp_sender_take(proxy, conn)) return;
     if (status == MSCC_OK) status = after_send(proxy, conn);
     if (status == MSCC_OK) return;

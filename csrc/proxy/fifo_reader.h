@@ -16,5 +16,5 @@ static inline const mscc_port_request *mscc_fifo_peek(const mscc_fifo *fifo, uin
 /* Nothing tells the host that a kernel has posted, so a GPU's FIFO is polled: continuously just
  * after a request, then with a short back-off, and finally with a long one. */
 static inline int64_t mscc_fifo_backoff(int64_t idle_for) {
-    return idle_for < 2 * MSCC_MS ? 0 : idle_for < 200 * MSCC_MS ? MSCC_MS / 20 : MSCC_LONG_BACKOFF;
+    return idle_for < 3 * MSCC_MS ? 0 : idle_for < 200 * MSCC_MS ? MSCC_MS / 20 : MSCC_LONG_BACKOFF;
 }

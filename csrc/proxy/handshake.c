@@ -50,7 +50,7 @@ static mscc_status dial(const mscc_proxy *proxy, mscc_proxy_conn *conn) {
 
 mscc_status mscc_proxy_conn_dial(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     mscc_proxy_region *proxy_region = NULL;
-    MSCC_TRY(mscc_proxy_region_of(proxy, conn->engine, conn->kind, conn->peer, &proxy_region));
+    MSCC_TRY(mscc_proxy_region_of(proxy, conn->engine, conn->kind, &proxy_region));
     conn->net.region = &proxy_region->region;
     mscc_lock();
     const mscc_status status = dial(proxy, conn);
@@ -100,11 +100,12 @@ mscc_status mscc_proxy_conn_handshake(mscc_proxy *proxy, mscc_proxy_conn *conn) 
 mscc_status mscc_proxy_conn_answer(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     mscc_proxy_region *proxy_region = NULL;
     if (conn->sockets_done != (1u << conn->net.socket_count) - 1) return MSCC_OK;
-    MSCC_TRY(mscc_proxy_region_of(proxy, conn->engine, conn->kind, conn->peer, &proxy_region));
+    MSCC_TRY(mscc_proxy_region_of(proxy, conn->engine, conn->kind, &proxy_region));
     if (!proxy_region) return MSCC_OK;
     if (conn->engine == MSCC_HOST && conn->kind == MSCC_RECEIVING_END)
         proxy->comm->remote->has_sent[conn->peer] = true;
     conn->net.region = &proxy_region->region;
+    if (conn->kind != MSCC_FOR_COLLECTIVES) conn->net.on_signal = mscc_pool_on_signal;
     MSCC_TRY(proxy->net->open(&conn->net, &conn->ours));
     MSCC_TRY(become_open(proxy, conn));
     if (send(conn->net.sockets[0], &conn->ours, sizeof conn->ours, MSG_NOSIGNAL) < 0)
@@ -115,9 +116,9 @@ mscc_status mscc_proxy_conn_answer(mscc_proxy *proxy, mscc_proxy_conn *conn) {
 static mscc_status find_incoming(mscc_proxy *proxy, const mscc_pending_accept *accepted,
                                  mscc_proxy_conn **out) {
     const mscc_conn_request *request = &accepted->request;
-    const mscc_region_kind kind =
-        (mscc_region_kind)(request->region == MSCC_NET_STAGING_REGION ? request->region
-                                                                      : 1 - request->region);
+    const mscc_conn_kind kind =
+        (mscc_conn_kind)(request->region == MSCC_FOR_COLLECTIVES ? request->region
+                                                                 : 1 - request->region);
     mscc_peer_conns *peer_conns = NULL;
     MSCC_TRY(mscc_peer_conns_of(proxy, accepted->peer, &peer_conns));
     mscc_proxy_conn **conn = &peer_conns->conns[0][request->engine][kind];

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include "base/system.h"
@@ -18,6 +19,9 @@
 
 /* A connection that lacks one stripe stays readable on its other sockets. */
 enum { MOST_IDLE_WAKINGS = 256 };
+
+/* In nanoseconds. The default would double a short back-off. */
+#define TIMER_SLACK 1000UL
 
 void mscc_proxy_wake(mscc_proxy *proxy) {
     eventfd_write(proxy->wake_fd, 1);
@@ -37,13 +41,24 @@ void mscc_proxy_ring(const mscc_proxy *proxy) {
 
 /* ---- One round ------------------------------------------------------------------------------- */
 
+static void carry_out(mscc_proxy *proxy, mscc_engine engine, const mscc_port_request *request) {
+    if (request->region == MSCC_P2P_POOL) return mscc_pool_on_request(proxy, engine, request);
+    mscc_proxy_put(proxy, engine, MSCC_FOR_COLLECTIVES, (int)request->peer,
+                   (mscc_put){request->from, request->to, request->bytes, request->signal,
+                              request->value, request->flush});
+}
+
 static bool read_fifo(mscc_proxy *proxy, mscc_engine engine) {
     mscc_fifo *fifo = fifo_of(proxy, engine);
     if (!fifo) return false;
+    if (__atomic_load_n(&fifo->is_expected, __ATOMIC_RELAXED) != 0) {
+        __atomic_store_n(&fifo->is_expected, 0, __ATOMIC_RELAXED);
+        proxy->gpu_busy_at = mscc_now();
+    }
     const uint64_t first = mscc_load_relaxed(&fifo->taken);
     uint64_t next = first;
     for (const mscc_port_request *request; (request = mscc_fifo_peek(fifo, next)); next++)
-        mscc_proxy_conns_post(proxy, engine, request);
+        carry_out(proxy, engine, request);
     if (next == first) return false;
     mscc_store_release(&fifo->taken, next);
     if (engine == MSCC_CUDA) proxy->gpu_busy_at = mscc_now();
@@ -78,11 +93,18 @@ static void count_the_gone(mscc_proxy *proxy) {
     mscc_unlock();
 }
 
+static bool advance_pools(mscc_proxy *proxy) {
+    const bool moved = mscc_pool_advance(&proxy->pools[MSCC_HOST]);
+    return mscc_pool_advance(&proxy->pools[MSCC_CUDA]) || moved;
+}
+
 static bool do_round(mscc_proxy *proxy) {
     bool moved = read_news(proxy);
     moved |= read_fifo(proxy, MSCC_HOST);
     moved |= read_fifo(proxy, MSCC_CUDA);
+    moved |= advance_pools(proxy);
     moved |= mscc_proxy_conns_advance(proxy);
+    moved |= advance_pools(proxy);
     if (proxy->recount) count_the_gone(proxy);
     if (moved) mscc_proxy_ring(proxy);
     return moved;
@@ -133,6 +155,7 @@ static bool sleep_for(mscc_proxy *proxy, int64_t nanoseconds, bool watches_conns
 static void *serve(void *argument) {
     mscc_proxy *proxy = argument;
     int64_t moved_at = 0;
+    prctl(PR_SET_TIMERSLACK, TIMER_SLACK);
     pthread_mutex_lock(&proxy->lock);
     while (!proxy->stopping) {
         const bool moved = do_round(proxy);

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "comm/comm.h"
-#include "kernels/args/fifo.h"
+#include "kernels/args/p2p.h"
 #include "transport/net/net.h"
 
 typedef struct mscc_proxy mscc_proxy;
@@ -43,9 +43,12 @@ mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
 mscc_status mscc_proxy_make_staging(mscc_proxy *proxy, mscc_engine engine, size_t words,
                                     mscc_region like, mscc_proxy_memory *memory);
 
-/* This rank's end of a p2p link. Made on first use, or by the peer's first message. */
-mscc_status mscc_proxy_p2p_link(mscc_proxy *proxy, mscc_engine engine, mscc_direction direction,
-                                int peer, mscc_proxy_memory *memory);
+/* An engine's pool for sends: see ring_sizes.h. Made on first use, or by a peer's first message. */
+mscc_status mscc_proxy_pool(mscc_proxy *proxy, mscc_engine engine, mscc_proxy_memory *memory);
+
+/* Of the message that starts at `position` of the host's ring from `peer`, and has begun to arrive.
+ */
+mscc_p2p_header mscc_proxy_header_at(mscc_proxy *proxy, int peer, uint64_t position);
 
 enum { MSCC_LARGE_PUT = 64 << 10 };
 

@@ -3,9 +3,7 @@
 
 #include <pthread.h>
 
-#include "proxy/proxy.h"
-
-enum { MSCC_REGION_KINDS = MSCC_NET_STAGING_REGION + 1 };
+#include "proxy/p2p_pool.h"
 
 typedef struct mscc_proxy_region {
     mscc_region region;
@@ -27,9 +25,9 @@ typedef struct mscc_proxy_conn {
     mscc_proxy_conn_state state;
     int peer;
     mscc_engine engine;
-    mscc_region_kind kind; /* of our region */
-    bool busy;             /* in the list of those that are advanced in the next round */
-    bool carried;          /* the TCP sender has it, and nobody else advances or closes it */
+    mscc_conn_kind kind; /* of our end */
+    bool busy;           /* in the list of those that are advanced in the next round */
+    bool carried;        /* the TCP sender has it, and nobody else advances or closes it */
     bool was_open;
     uint32_t events;       /* that its sockets are watched for */
     uint32_t sockets_done; /* a mask of those whose request has been sent or received */
@@ -40,9 +38,9 @@ typedef struct mscc_proxy_conn {
 } mscc_proxy_conn;
 
 typedef struct mscc_peer_conns {
-    mscc_proxy_region *ends[MSCC_ENGINES][2]; /* of p2p links, by mscc_direction */
-    mscc_proxy_conn *conns[2][MSCC_ENGINES][MSCC_REGION_KINDS]; /* [0] receive, [1] send */
-    int incoming;                                               /* open connections that receive */
+    mscc_net_link *links[MSCC_ENGINES];
+    mscc_proxy_conn *conns[2][MSCC_ENGINES][MSCC_CONN_KINDS]; /* [0] receive, [1] send */
+    int incoming;                                             /* open connections that receive */
 } mscc_peer_conns;
 
 /* A socket that the service thread has handed over. */
@@ -68,7 +66,8 @@ struct mscc_proxy {
     int net_index;
     mscc_cq cqs[MSCC_ENGINES], *cq_of[MSCC_ENGINES]; /* engines on one adapter share the first */
     int events, wake_fd;                             /* an epoll and an eventfd */
-    mscc_proxy_region *fifos[MSCC_ENGINES], *staging[MSCC_ENGINES];
+    mscc_proxy_region *fifos[MSCC_ENGINES], *staging[MSCC_ENGINES], *pool_regions[MSCC_ENGINES];
+    mscc_p2p_pool pools[MSCC_ENGINES];
     mscc_peer_conns **peers; /* by rank */
     mscc_proxy_conn *conns, *busy;
     uint32_t rounds;
@@ -102,11 +101,13 @@ bool mscc_tcp_sender_take(mscc_proxy *proxy, mscc_proxy_conn *conn);
 
 /* ---- regions.c ------------------------------------------------------------------------------- */
 
+extern _Atomic uint64_t mscc_bytes_of_pools; /* of all proxies */
+
 mscc_status mscc_peer_conns_of(mscc_proxy *proxy, int peer, mscc_peer_conns **peer_conns);
 
 /* `*proxy_region` is NULL for staging buffers that the engine has not made yet. */
-mscc_status mscc_proxy_region_of(mscc_proxy *proxy, mscc_engine engine, mscc_region_kind kind,
-                                 int peer, mscc_proxy_region **proxy_region);
+mscc_status mscc_proxy_region_of(mscc_proxy *proxy, mscc_engine engine, mscc_conn_kind kind,
+                                 mscc_proxy_region **proxy_region);
 
 /* Opens the engine's completion queue, unless the host's is on the same adapter. */
 mscc_status mscc_proxy_open_cq(mscc_proxy *proxy, mscc_engine engine, const mscc_nic *nic);
@@ -116,7 +117,8 @@ void mscc_proxy_regions_release(mscc_proxy *proxy);
 
 /* ---- connections.c. These report their own failures to the communicator. --------------------- */
 
-void mscc_proxy_conns_post(mscc_proxy *proxy, mscc_engine engine, const mscc_port_request *request);
+void mscc_proxy_put(mscc_proxy *proxy, mscc_engine engine, mscc_conn_kind kind, int peer,
+                    mscc_put put);
 
 /* Polls the completion queues, and advances the connections that have work. Returns whether
  * anything happened. */

@@ -1,4 +1,4 @@
-/* The proxy's memory: FIFOs, staging buffers, and the ends of p2p links, with the completion queues
+/* The proxy's memory: FIFOs, staging buffers and pools for sends, with the completion queues
  * that serve them. */
 #include <stdlib.h>
 #include <sys/epoll.h>
@@ -7,7 +7,8 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "proxy/proxy_state.h"
-#include "proxy/ring_sizes.h"
+
+_Atomic uint64_t mscc_bytes_of_pools;
 
 static void deregister(const mscc_proxy *proxy, mscc_proxy_region *proxy_region) {
     if (proxy_region && proxy_region->region.data) proxy->net->dereg_mr(&proxy_region->region);
@@ -46,7 +47,7 @@ static mscc_status make(mscc_proxy *proxy, mscc_engine engine, size_t word_bytes
     MSCC_TRY(allocate(engine, bytes, &proxy_region));
     if (!region.on_gpu) region.data = proxy_region->segment.base + word_bytes;
     region.words = (uint64_t *)proxy_region->segment.base;
-    region.word_count = (word_bytes != 0 ? word_bytes : bytes) / sizeof(uint64_t);
+    region.word_count = word_bytes / sizeof(uint64_t);
     region.cq = proxy->cq_of[engine];
     proxy_region->region = region;
     const mscc_status status = proxy->net->reg_mr(&proxy_region->region);
@@ -64,17 +65,21 @@ mscc_status mscc_peer_conns_of(mscc_proxy *proxy, int peer, mscc_peer_conns **pe
     return *peer_conns ? MSCC_OK : mscc_fail_errno("allocate a connection");
 }
 
-mscc_status mscc_proxy_region_of(mscc_proxy *proxy, mscc_engine engine, mscc_region_kind kind,
-                                 int peer, mscc_proxy_region **proxy_region) {
-    mscc_peer_conns *peer_conns = NULL;
-    *proxy_region = proxy->staging[engine];
-    if (kind == MSCC_NET_STAGING_REGION) return MSCC_OK;
-    MSCC_TRY(mscc_peer_conns_of(proxy, peer, &peer_conns));
-    mscc_proxy_region **end = &peer_conns->ends[engine][kind];
-    const mscc_region like = {
-        .bytes = mscc_p2p_link_bytes(proxy->comm, mscc_net_ring_shift(engine)), .dma_buf = -1};
-    if (!*end) MSCC_TRY(make(proxy, engine, 0, like, end));
-    *proxy_region = *end;
+static mscc_status make_pool(mscc_proxy *proxy, mscc_engine engine) {
+    const mscc_pool_sizes sizes = mscc_pool_sizes_of(proxy->comm, engine);
+    mscc_proxy_region **pool = &proxy->pool_regions[engine];
+    if (*pool) return MSCC_OK;
+    MSCC_TRY(make(proxy, engine, sizes.pages_at,
+                  (mscc_region){.bytes = sizes.pages_bytes, .dma_buf = -1}, pool));
+    mscc_pool_init(&proxy->pools[engine], proxy, engine, (*pool)->segment.base);
+    mscc_bytes_of_pools += (*pool)->segment.bytes;
+    return MSCC_OK;
+}
+
+mscc_status mscc_proxy_region_of(mscc_proxy *proxy, mscc_engine engine, mscc_conn_kind kind,
+                                 mscc_proxy_region **proxy_region) {
+    if (kind != MSCC_FOR_COLLECTIVES) MSCC_TRY(make_pool(proxy, engine));
+    *proxy_region = (kind == MSCC_FOR_COLLECTIVES ? proxy->staging : proxy->pool_regions)[engine];
     return MSCC_OK;
 }
 
@@ -106,11 +111,7 @@ static void for_each_region(const mscc_proxy *proxy,
     for (int engine = 0; engine < MSCC_ENGINES; engine++) {
         action(proxy, proxy->fifos[engine]);
         action(proxy, proxy->staging[engine]);
-        for (int peer = 0; peer < proxy->comm->size; peer++) {
-            for (int end = 0; end < 2 && proxy->peers[peer]; end++) {
-                action(proxy, proxy->peers[peer]->ends[engine][end]);
-            }
-        }
+        action(proxy, proxy->pool_regions[engine]);
     }
 }
 
@@ -119,8 +120,16 @@ void mscc_proxy_regions_release(mscc_proxy *proxy) {
     for (mscc_cq *cq = proxy->cqs; cq < proxy->cqs + MSCC_ENGINES; cq++) {
         if (cq->nic) proxy->net->close_cq(cq);
     }
+    for (int engine = 0; engine < MSCC_ENGINES; engine++) {
+        const mscc_proxy_region *pool = proxy->pool_regions[engine];
+        mscc_bytes_of_pools -= pool ? pool->segment.bytes : 0;
+    }
     for_each_region(proxy, release);
-    for (int peer = 0; peer < proxy->comm->size; peer++) free(proxy->peers[peer]);
+    for (int peer = 0; peer < proxy->comm->size; peer++) {
+        for (int engine = 0; proxy->peers[peer] && engine < MSCC_ENGINES; engine++)
+            mscc_net_link_release(proxy->peers[peer]->links[engine]);
+        free(proxy->peers[peer]);
+    }
 }
 
 /* Fills in `memory`, and releases the lock that the caller took. */
@@ -152,13 +161,10 @@ mscc_status mscc_proxy_make_staging(mscc_proxy *proxy, mscc_engine engine, size_
     return unlock_and_describe(proxy, status, proxy->staging[engine], memory);
 }
 
-mscc_status mscc_proxy_p2p_link(mscc_proxy *proxy, mscc_engine engine, mscc_direction direction,
-                                int peer, mscc_proxy_memory *memory) {
-    mscc_proxy_region *proxy_region = NULL;
+mscc_status mscc_proxy_pool(mscc_proxy *proxy, mscc_engine engine, mscc_proxy_memory *memory) {
     pthread_mutex_lock(&proxy->lock);
-    const mscc_status status =
-        mscc_proxy_region_of(proxy, engine, (mscc_region_kind)direction, peer, &proxy_region);
-    return unlock_and_describe(proxy, status, proxy_region, memory);
+    const mscc_status status = make_pool(proxy, engine);
+    return unlock_and_describe(proxy, status, proxy->pool_regions[engine], memory);
 }
 
 mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,

@@ -1,12 +1,8 @@
-/* The ring sizes of a p2p link. Between nodes the proxy allocates it; within one, either end. */
+/* The ring sizes of a p2p link, and the layout of the pool that those between nodes share. */
 #pragma once
 
 #include "comm/comm.h"
 #include "kernels/args/p2p.h"
-
-/* For p2p headers and padding, beside MSCC_PAIR_BYTES of data. With the ring's header that is 32
- * KiB, so that a link of the default size fits two of a GPU's pages. */
-enum { MSCC_RING_SPARE_BYTES = (32 << 10) - sizeof(mscc_ring) };
 
 /* The data bytes of each of a link's rings. */
 static inline uint32_t mscc_p2p_link_capacity(const mscc_comm *comm, uint32_t ring_shift) {
@@ -18,7 +14,42 @@ static inline size_t mscc_p2p_link_bytes(const mscc_comm *comm, uint32_t ring_sh
     return (sizeof(mscc_ring) + mscc_p2p_link_capacity(comm, ring_shift)) << ring_shift;
 }
 
-/* Between nodes the number of rings is fixed. */
-static inline uint32_t mscc_net_ring_shift(mscc_engine engine) {
-    return engine == MSCC_HOST ? 0 : 2;
+enum { MSCC_MOST_NET_RINGS = 4, MSCC_RECEIVING_PAGES = 48 };
+
+/* A pool has the counts of mscc_pool_access.freed, the rings of each rank, and the pages. */
+typedef struct mscc_pool_sizes {
+    uint32_t ring_shift, capacity; /* of a link */
+    uint32_t page_bytes;
+    uint16_t sending_pages;
+    size_t pages_at, pages_bytes;
+} mscc_pool_sizes;
+
+#define MSCC_POOL_RINGS_AT (MSCC_MOST_SENDING_PAGES * sizeof(uint64_t))
+
+static inline mscc_pool_sizes mscc_pool_sizes_of(const mscc_comm *comm, mscc_engine engine) {
+    const bool on_host = engine == MSCC_HOST;
+    mscc_pool_sizes sizes = {.ring_shift = on_host ? 0 : __builtin_ctz(MSCC_MOST_NET_RINGS),
+                             .capacity = mscc_p2p_link_capacity(comm, 0),
+                             .page_bytes = on_host ? 128 << 10 : 256 << 10,
+                             .sending_pages = MSCC_MOST_SENDING_PAGES / (on_host ? 2 : 1)};
+    const size_t rings = (size_t)comm->size << sizes.ring_shift;
+    sizes.pages_at = mscc_round_up(MSCC_POOL_RINGS_AT + rings * sizeof(mscc_ring), 4096);
+    sizes.pages_bytes = ((size_t)sizes.sending_pages + MSCC_RECEIVING_PAGES) * sizes.page_bytes;
+    return sizes;
+}
+
+static inline mscc_ring *mscc_rings_in_pool(void *pool, const mscc_pool_sizes *sizes, int peer) {
+    return (mscc_ring *)((char *)pool + MSCC_POOL_RINGS_AT) + ((size_t)peer << sizes->ring_shift);
+}
+
+/* A link may have half of the pages for sending. */
+static inline mscc_pool_access mscc_pool_access_of(void *pool, const mscc_pool_sizes *sizes,
+                                                   mscc_proxy_port port, mscc_pool_state *state) {
+    return (mscc_pool_access){port,
+                              state,
+                              pool,
+                              (char *)pool + sizes->pages_at,
+                              sizes->page_bytes,
+                              sizes->sending_pages,
+                              (uint16_t)(sizes->sending_pages / 2 >> sizes->ring_shift)};
 }

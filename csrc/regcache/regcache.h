@@ -55,6 +55,8 @@ void mscc_cache_leave(mscc_comm *comm);
  * under the lock until that finds no work, and again after any news. */
 typedef bool mscc_serve_next(void);
 mscc_status mscc_start_connector(mscc_serve_next *serve_next);
+/* Another, for work that must not wait behind those calls. */
+mscc_status mscc_start_waker(mscc_serve_next *serve_next);
 
 void mscc_exports_on_message(mscc_link *link, mscc_comm *comm, const mscc_message *message);
 void mscc_imports_on_message(mscc_link *link, const mscc_message *message, int *descriptor);

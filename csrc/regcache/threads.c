@@ -25,7 +25,7 @@ const mscc_cache_driver *mscc_cache_gpu;
 static pthread_rwlock_t launches = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 
 static struct {
-    bool has_mapper, has_closer, has_connector, stops_at_exit, is_exiting;
+    bool has_mapper, has_closer, has_connector, has_waker, stops_at_exit, is_exiting;
     bool closer_has_work;
     int working; /* threads that may be in the driver */
 } threads;
@@ -198,6 +198,10 @@ static mscc_status start_threads(void) {
 
 mscc_status mscc_start_connector(mscc_serve_next *serve_next) {
     return start_once(&threads.has_connector, "mscc-connect", serve_for_ever, (void *)serve_next);
+}
+
+mscc_status mscc_start_waker(mscc_serve_next *serve_next) {
+    return start_once(&threads.has_waker, "mscc-waker", serve_for_ever, (void *)serve_next);
 }
 
 bool mscc_hold_launches(int device, int64_t deadline) {

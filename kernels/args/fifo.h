@@ -5,12 +5,8 @@
 
 enum { MSCC_FIFO_ENTRIES = 256 };
 
-/* Where a request starts. It ends in the peer's staging buffers, or at the link's other end. */
-typedef enum mscc_region_kind {
-    MSCC_SENDING_END = MSCC_SEND,
-    MSCC_RECEIVING_END = MSCC_RECV,
-    MSCC_NET_STAGING_REGION,
-} mscc_region_kind;
+/* Where a request to a communicator's proxy starts and ends. See p2p.h for those of the second. */
+enum { MSCC_NET_STAGING_REGION, MSCC_P2P_POOL };
 
 #define MSCC_NO_SIGNAL UINT64_MAX
 
@@ -31,7 +27,8 @@ typedef struct mscc_fifo {
     uint32_t doorbell;       /* set while a team of the host sleeps */
     uint32_t proxy_doorbell; /* and while a proxy service does */
     uint64_t has_gap;        /* a user's kernel took a number, and gave up before it had room */
-    uint32_t padding[24];
+    uint32_t is_expected;    /* from the host: a kernel that may post has been launched */
+    uint32_t padding[23];
     struct {
         mscc_port_request request;
         uint64_t stamp; /* 1 + its number, written last */

@@ -1,7 +1,7 @@
 /* What every kernel that reaches other nodes is given. */
 #pragma once
 
-#include "kernels/args/fifo.h"
+#include "kernels/args/p2p.h"
 
 enum {
     MSCC_MOST_LEVELS = 10,     /* 3^9 nodes and a fold */
@@ -28,6 +28,7 @@ enum {
 /* In the engine's own memory. */
 typedef struct mscc_net_state {
     mscc_port_state port;
+    mscc_pool_state pool;
     uint64_t chunks;                      /* of all calls so far, which choose the slots */
     uint64_t list_is_taken, list_is_lost; /* see block_list.h */
 

@@ -4,7 +4,8 @@
  * so that several teams can share the work: every message is cut into one stripe for each ring.
  *
  * A link between two GPUs of a node starts in pinned host memory, since the peer may not even have
- * chosen its GPU. Its rings move to the GPUs once peer access has been tested. */
+ * chosen its GPU. Its rings move to the GPUs once peer access has been tested. A link between
+ * nodes has no memory for data: see net_ring.h. */
 #pragma once
 
 #include "kernels/args/fifo.h"
@@ -17,21 +18,64 @@ enum {
     MSCC_TAGGED_OPS = 147, /* and beside their tags */
 };
 
+enum {
+    MSCC_SHOWN_PACKETS = 4,  /* of a ring between nodes, each as its bytes, */
+    MSCC_SHOWN_PAGE_AT = 24, /* its page, and 1 + its number */
+    MSCC_SHOWN_NUMBER_AT = 32,
+    MSCC_MOST_SENDING_PAGES = 32,
+};
+
 /* Bytes and messages since the link was made. Each end writes only its own. */
 typedef struct mscc_ring_end {
     uint64_t bytes, messages;
-    uint64_t broken;  /* this end gave up, perhaps in mid-message, and must never move again */
-    uint64_t flushed; /* between nodes, from the proxy: the sender's bytes that have left */
-    uint64_t queued;  /* on the host: an mscc_tag_filter of the sends that wait for room */
-    uint64_t moved;   /* the sender has gone on to the rings in the GPUs */
-    uint64_t probe;   /* for the test of peer access */
-    uint64_t padding[9];
+    uint64_t broken; /* this end gave up, perhaps in mid-message, and must never move again */
+    uint64_t queued; /* on the host: an mscc_tag_filter of the sends that wait for room */
+    uint64_t moved;  /* the sender has gone on to the rings in the GPUs */
+    uint64_t probe;  /* for the test of peer access */
+
+    /* Between nodes. */
+    uint64_t packets;
+    uint64_t asked;   /* the receiver has asked for the packets up to this position */
+    uint64_t theirs;  /* from the proxy, like the rest: the other end's `bytes` */
+    uint64_t flushed; /* the sender's packets that have left */
+    uint64_t shown[MSCC_SHOWN_PACKETS];
+    uint64_t padding[2];
 } mscc_ring_end;
 
-/* Its data follows. */
+/* Within a node its data follows. */
 typedef struct mscc_ring {
     mscc_ring_end end[2]; /* by mscc_direction */
 } mscc_ring;
+
+/* For p2p headers and padding, beside MSCC_PAIR_BYTES of data. With the ring's header that is 32
+ * KiB, so that a link of the default size fits two of a GPU's pages. */
+enum { MSCC_RING_SPARE_BYTES = (32 << 10) - sizeof(mscc_ring) };
+
+/* What a team tells the proxy of a ring between nodes. A request to MSCC_P2P_POOL has this as its
+ * `signal`, the ring as `to`, and any page as `from`. */
+typedef enum mscc_p2p_news {
+    MSCC_HAS_FILLED,   /* the page, up to the position in `value` */
+    MSCC_HAS_QUEUED,   /* sends, whose tags are in `value` */
+    MSCC_AWAITS_BYTES, /* up to that position */
+    MSCC_HAS_TAKEN,    /* its next packet, which ends there */
+} mscc_p2p_news;
+
+/* In the engine's own memory. A page for sending is free when it has been freed as often as taken.
+ */
+typedef struct mscc_pool_state {
+    uint64_t next_page;
+    uint64_t taken[MSCC_MOST_SENDING_PAGES];
+} mscc_pool_state;
+
+/* The pages that a rank's links to other nodes share, those for sending first. */
+typedef struct mscc_pool_access {
+    mscc_proxy_port port;
+    mscc_pool_state *state;
+    const uint64_t *freed; /* from the proxy */
+    char *pages;
+    uint32_t page_bytes;
+    uint16_t sending_pages, pages_of_ring;
+} mscc_pool_access;
 
 /* How one end finds a link's rings in the GPUs. Each end has a copy, which the other writes its
  * position to, so that both poll their own memory. Only the receiver's has the data. */
@@ -58,7 +102,7 @@ typedef struct mscc_p2p_op {
 typedef struct mscc_batch_link {
     char *rings;
     mscc_status_block *status_block; /* its index 0 stands for the peer */
-    uint32_t capacity;               /* of a ring's data */
+    uint32_t capacity;               /* of a ring's data; between nodes, of the first ring's */
     uint32_t peer;
     uint8_t ring_shift; /* it has 1 << ring_shift rings */
     uint8_t direction, first_op, ops;
@@ -67,7 +111,7 @@ typedef struct mscc_batch_link {
 } mscc_batch_link;
 
 typedef struct mscc_batch_call {
-    mscc_proxy_port port; /* if a link goes to another node */
+    mscc_pool_access pool; /* if a link goes to another node */
     uint8_t teams;
     uint8_t most_rings; /* of any of its links */
     uint8_t channels;   /* how many of the following are in use */

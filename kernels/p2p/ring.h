@@ -15,6 +15,9 @@ typedef struct mscc_ring_view {
     uint32_t offset; /* of this end's position in the ring's data */
     bool broken;
     mscc_p2p_header p2p_header; /* if the receiver is between two messages and another has begun */
+    char *packet;               /* between nodes: the next one, or NULL */
+    uint32_t packet_bytes;
+    bool has_arrived; /* the next packet, though the proxy may have yet to show it */
 } mscc_ring_view;
 
 /* One stripe on its way. `done` counts the message header and the padding too. */

@@ -59,7 +59,8 @@ MSCC_FN void mscc_point_at_gpu_rings(const mscc_track *track, uint64_t senders,
 }
 
 MSCC_FN void mscc_begin_track(const mscc_batch_call *batch, const mscc_track *track) {
-    mscc_ring *on_host = mscc_ring_at((uint64_t)track->channel->rings, track);
+    mscc_ring *on_host = track->channel->net ? (mscc_ring *)track->channel->rings + track->stripe
+                                             : mscc_ring_at((uint64_t)track->channel->rings, track);
     const mscc_cursor start = {on_host, on_host, 0, 0, 0};
     *track->cursor = start;
     if (track->channel->net) return;
@@ -96,11 +97,21 @@ MSCC_COLD bool mscc_move_to_gpu_rings(const mscc_batch_call *batch, mscc_track t
     for (uint32_t i = (team); (i) < (uint32_t)(batch)->channels * (batch)->most_rings; \
          (i) += (batch)->teams)
 
-MSCC_FN mscc_stripe mscc_stripe_of(const mscc_track *track, uint32_t op, uint64_t done) {
-    const uint64_t total = (uint64_t)track->ops[op].count * track->ops[op].element_bytes;
-    const uint64_t round = (uint64_t)MSCC_RING_UNIT << track->ring_shift;
-    const uint64_t each =
-        ((total + round - 1) / MSCC_RING_UNIT >> track->ring_shift) * MSCC_RING_UNIT;
+MSCC_FN uint64_t mscc_bytes_of_op(const mscc_track *track, uint32_t op) {
+    return (uint64_t)track->ops[op].count * track->ops[op].element_bytes;
+}
+
+/* Between nodes each packet has a cost, so a short message takes only the first ring. */
+MSCC_FN bool mscc_is_unstriped(const mscc_track *track, uint32_t op, bool net) {
+    enum { SHORT_MESSAGE = 128 << 10 };
+    return net && mscc_bytes_of_op(track, op) <= SHORT_MESSAGE;
+}
+
+MSCC_FN mscc_stripe mscc_stripe_of(const mscc_track *track, uint32_t op, uint64_t done, bool net) {
+    const uint64_t total = mscc_bytes_of_op(track, op);
+    const uint32_t shift = mscc_is_unstriped(track, op, net) ? 0 : track->ring_shift;
+    const uint64_t round = (uint64_t)MSCC_RING_UNIT << shift;
+    const uint64_t each = ((total + round - 1) / MSCC_RING_UNIT >> shift) * MSCC_RING_UNIT;
     const uint64_t start = track->stripe * each < total ? track->stripe * each : total;
     const mscc_stripe stripe = {track->ops[op].data + start,
                                 total - start < each ? total - start : each, done};
@@ -146,54 +157,83 @@ MSCC_COLD void mscc_report_transfer(const mscc_batch_call *batch, mscc_track tra
 
 typedef enum mscc_progress { MSCC_FINISHED, MSCC_BLOCKED, MSCC_MOVED, MSCC_REFUSED } mscc_progress;
 
-MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_shared *shared,
-                                   const mscc_track *track, bool net) {
-    const mscc_cursor cursor = *track->cursor;
-    if (cursor.op == track->op_count) return MSCC_FINISHED;
-    if (net && cursor.done == MSCC_FLUSHING) {
+/* True, with a fault reported, if the view shows a broken ring or another message than is due. */
+MSCC_FN bool mscc_refuses(const mscc_batch_call *batch, const mscc_track *track,
+                          const mscc_ring_view *view, mscc_cursor cursor, bool can_move) {
+    const mscc_p2p_header ours = mscc_p2p_header_of(batch, track, cursor.op);
+    const mscc_p2p_header theirs = view->p2p_header;
+    const bool differs =
+        can_move && track->direction == MSCC_RECV && cursor.done == 0 &&
+        (theirs.count != ours.count || theirs.dtype != ours.dtype || theirs.tag != ours.tag);
+    if (!view->broken && !differs) return false;
+    if (mscc_lane() == 0) {
+        mscc_report_transfer(batch, *track, view->broken ? MSCC_FAULT_ABORTED : MSCC_FAULT_MISMATCH,
+                             theirs);
+    }
+    return true;
+}
+
+/* For lane 0, after a move. `flushes` says that the message must leave before the batch is over. */
+MSCC_FN void mscc_note_move(const mscc_track *track, uint64_t done, bool is_done, bool flushes) {
+    track->cursor->gone = 0;
+    track->cursor->done = !is_done ? done : flushes ? MSCC_FLUSHING : 0;
+    track->cursor->op += is_done && !flushes;
+}
+
+MSCC_FN mscc_progress mscc_advance_within(const mscc_batch_call *batch, mscc_ring_view *view,
+                                          const mscc_track *track, mscc_cursor cursor) {
+    const uint64_t possible =
+        mscc_ring_look(cursor.ring, track->capacity, track->direction, cursor.done == 0, view);
+    if (!view->broken && cursor.ring == cursor.remote &&
+        mscc_any(mscc_lane() == 0 && mscc_move_to_gpu_rings(batch, *track))) {
+        return MSCC_MOVED;
+    }
+    if (mscc_refuses(batch, track, view, cursor, possible != 0)) return MSCC_REFUSED;
+    if (possible == 0) return MSCC_BLOCKED;
+    mscc_stripe stripe = mscc_stripe_of(track, cursor.op, cursor.done, false);
+    mscc_ring_move(cursor.ring, cursor.remote, track->capacity, track->direction, view, possible,
+                   mscc_p2p_header_of(batch, track, cursor.op), &stripe);
+    if (mscc_lane() == 0) mscc_note_move(track, stripe.done, mscc_stripe_is_done(&stripe), false);
+    return MSCC_MOVED;
+}
+
+MSCC_FN mscc_progress mscc_advance_between(const mscc_batch_call *batch, mscc_ring_view *view,
+                                           const mscc_track *track, mscc_cursor cursor) {
+    if (cursor.done == MSCC_FLUSHING) {
         if (!mscc_ring_is_flushed(cursor.ring)) return MSCC_BLOCKED;
         if (mscc_lane() == 0) track->cursor->op++;
         return MSCC_MOVED;
     }
-    const uint64_t possible = mscc_ring_look(cursor.ring, track->capacity, track->direction,
-                                             cursor.done == 0, &shared->view);
-    if (shared->view.broken) {
-        if (mscc_lane() == 0)
-            mscc_report_transfer(batch, *track, MSCC_FAULT_ABORTED, shared->view.p2p_header);
-        return MSCC_REFUSED;
-    }
-    if (!net && cursor.ring == cursor.remote &&
-        mscc_any(mscc_lane() == 0 && mscc_move_to_gpu_rings(batch, *track))) {
+    const bool flushes = track->direction == MSCC_SEND && cursor.op + 1 == track->op_count;
+    if (track->stripe != 0 && mscc_is_unstriped(track, cursor.op, true)) {
+        uint64_t *messages = &cursor.ring->end[track->direction].messages;
+        mscc_any(false); /* every lane has read the cursor */
+        if (mscc_lane() != 0) return MSCC_MOVED;
+        mscc_store_relaxed(messages, mscc_load_relaxed(messages) + 1);
+        mscc_note_move(track, 0, true, flushes);
         return MSCC_MOVED;
     }
-    if (possible == 0) return MSCC_BLOCKED;
-
-    const mscc_p2p_header ours = mscc_p2p_header_of(batch, track, cursor.op);
-    if (track->direction == MSCC_RECV && cursor.done == 0) {
-        const mscc_p2p_header theirs = shared->view.p2p_header;
-        if (theirs.count != ours.count || theirs.dtype != ours.dtype || theirs.tag != ours.tag) {
-            if (mscc_lane() == 0) mscc_report_transfer(batch, *track, MSCC_FAULT_MISMATCH, theirs);
-            return MSCC_REFUSED;
-        }
-    }
-    mscc_stripe stripe = mscc_stripe_of(track, cursor.op, cursor.done);
-    mscc_ring_move(cursor.ring, cursor.remote, track->capacity, track->direction, &shared->view,
-                   possible, ours, &stripe);
-    if (mscc_lane() != 0) return MSCC_MOVED;
-    track->cursor->gone = 0;
-    if (net) {
-        mscc_ring_mirror(&batch->port, track->channel->peer, track->channel->rings, cursor.ring,
-                         track->capacity, track->direction, &shared->view);
-    }
-    if (!mscc_stripe_is_done(&stripe)) {
-        track->cursor->done = stripe.done;
-    } else if (net && track->direction == MSCC_SEND && cursor.op + 1 == track->op_count) {
-        track->cursor->done = MSCC_FLUSHING;
-    } else {
-        track->cursor->op++;
-        track->cursor->done = 0;
-    }
+    const mscc_net_ring net = {
+        &batch->pool, cursor.ring, track->channel->peer, track->stripe,
+        mscc_net_ring_capacity(track->capacity, track->stripe, track->ring_shift)};
+    mscc_stripe stripe = mscc_stripe_of(track, cursor.op, cursor.done, true);
+    const bool can_move = mscc_net_ring_look(net, track->direction, &stripe, view);
+    if (mscc_refuses(batch, track, view, cursor, can_move)) return MSCC_REFUSED;
+    /* What has come counts, though its sender may have gone. */
+    if (mscc_lane() == 0 && view->has_arrived) track->cursor->gone &= MSCC_HAS_LOOKED;
+    if (!can_move) return MSCC_BLOCKED;
+    mscc_net_ring_move(net, track->direction, view, mscc_p2p_header_of(batch, track, cursor.op),
+                       &stripe);
+    if (mscc_lane() == 0) mscc_note_move(track, stripe.done, mscc_stripe_is_done(&stripe), flushes);
     return MSCC_MOVED;
+}
+
+MSCC_FN mscc_progress mscc_advance(const mscc_batch_call *batch, mscc_batch_shared *shared,
+                                   const mscc_track *track, bool net) {
+    const mscc_cursor cursor = *track->cursor;
+    if (cursor.op == track->op_count) return MSCC_FINISHED;
+    return net ? mscc_advance_between(batch, &shared->view, track, cursor)
+               : mscc_advance_within(batch, &shared->view, track, cursor);
 }
 
 /* For lane 0, when all of the team's rings are blocked. */
@@ -236,7 +276,7 @@ MSCC_COLD void mscc_abandon_batch(const mscc_batch_call *batch, mscc_batch_share
         }
         for (uint32_t op = track.cursor->op; track.direction == MSCC_RECV && op < track.op_count;
              op++) {
-            const mscc_stripe stripe = mscc_stripe_of(&track, op, 0);
+            const mscc_stripe stripe = mscc_stripe_of(&track, op, 0, track.channel->net);
             const uint8_t nan = mscc_nan_of((uint32_t)track.ops[op].dtype);
             for (uint64_t at = 0; nan != 0 && at < stripe.bytes; at += PIECE) {
                 mscc_fill(stripe.data + at, nan, mscc_clip(stripe.bytes, at, PIECE));

@@ -6,7 +6,8 @@
  *   lanes       mscc_lane, mscc_lanes, mscc_any, mscc_any_apart, mscc_all, mscc_in_control_warp,
  *               mscc_sum_over_peers, mscc_first_warp_group, mscc_next_warp_group
  *   words       mscc_load_relaxed and _acquire, mscc_store_relaxed, _release and _after_reads,
- *               mscc_add, mscc_add_ordered, mscc_tally, mscc_draw, mscc_atomic_exchange, mscc_fence
+ *               mscc_add, mscc_add_ordered, mscc_tally, mscc_draw, mscc_atomic_exchange,
+ *               mscc_compare_exchange, mscc_fence
  *   packets     mscc_ll16_store, _if and _on_entry, mscc_ll16_load, _if and _acquire,
  *               mscc_read_word, mscc_write_word, mscc_sum_some
  *   streams     mscc_await_stream, mscc_launch_dependents

@@ -149,6 +149,13 @@ def test_a_c_program_gets_right_values(ranks, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
+def test_one_thread_drives_two_ranks_of_each_node_through_a_gibibyte_in_few_kernels(tmp_path):
+    print(output := run_gpu_program("gpu_nodes", tmp_path))
+    assert "passed\n" in output, output
+
+
+@pytest.mark.gpu
 def test_a_c_program_that_captures_replays_and_destroys_always_ends_cleanly(tmp_path):
     output = run_gpu_program("gpu_exit", tmp_path, "clean", 200, 4)
     assert "400 of 400 ranks ended cleanly" in output and "error" not in output, output

@@ -174,6 +174,29 @@ def test_an_idle_proxy_sleeps(device):
     assert time.process_time() - began < 0.1
 
 
+@pytest.mark.gpu
+@pytest.mark.ranks("1+1")
+@pytest.mark.parametrize("how", ["eager", "replayed"])
+def test_a_proxy_is_awake_while_a_call_waits_behind_other_work(device, how):
+    def share_of_a_core():
+        began = time.process_time()
+        time.sleep(0.2)
+        return (time.process_time() - began) / 0.2
+
+    tensor = ones(device)
+    assert_sums(device)
+    call = functools.partial(dist.all_reduce, tensor)
+    if how == "replayed":
+        call = capture(call).replay
+    time.sleep(0.3)
+    torch.cuda._sleep(2_000_000_000)
+    call()
+    awake = share_of_a_core()
+    torch.cuda.synchronize()
+    time.sleep(0.3)
+    assert share_of_a_core() < 0.25 < awake
+
+
 @pytest.mark.kills
 @pytest.mark.ranks("2+2", victims=[3])
 def test_a_stopped_rank_is_named_on_every_node(device):

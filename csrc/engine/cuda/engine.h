@@ -32,7 +32,8 @@ typedef struct mscc_cuda_p2p_link {
     mscc_status_block *status_block;
     bool owns_status_blocks; /* its status block starts a pool allocation */
     CUstream stream;
-    mscc_segment segment; /* in pinned host memory */
+    bool is_remote;
+    mscc_segment segment; /* in pinned host memory, unless it is */
     uint32_t ring_shift;
     mscc_link_upgrade upgrade; /* within a node */
     mscc_order order;
@@ -46,8 +47,9 @@ typedef struct mscc_cuda_net {
     const mscc_nic *nic;
     mscc_net_runner runner;
     mscc_watchdog_entry watch;
-    mscc_segment fifo, staging; /* the proxy's memory */
-    mscc_segment slots;         /* in the GPU, with GPUDirect */
+    mscc_segment fifo, staging, pool; /* the proxy's memory */
+    _Atomic(mscc_fifo *) host_fifo;   /* once the port is open */
+    mscc_segment slots;               /* in the GPU, with GPUDirect */
     size_t table_bytes;    /* of the runner's lists, `waited` and order, which lie in that order */
     uint64_t *waited_copy; /* in pinned memory */
     size_t waited_bytes;
@@ -141,6 +143,12 @@ mscc_status mscc_cuda_set_up_net(mscc_comm *comm, mscc_cuda_engine *engine, cons
 mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_proxy_memory memory,
                                    mscc_segment *segment);
 void mscc_cuda_release_net(mscc_cuda_net *net);
+
+/* Nothing tells the proxy that a kernel has posted, so it must poll. This one keeps it doing so at
+ * full speed while a call or a replay is outstanding. It is the work of a thread: see
+ * mscc_start_waker. */
+bool mscc_cuda_keep_proxies_awake(void);
+extern atomic_bool mscc_has_opened_port; /* since that last found none */
 
 /* The two phases of an NVLS all-reduce, under a device guard. The first touches no stream. */
 mscc_status mscc_switch_prepare(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,

@@ -8,6 +8,7 @@
 #include "engine/cuda/engine.h"
 #include "engine/cuda/pool.h"
 #include "internode/internode.h"
+#include "regcache/regcache.h"
 #include "transport/cuda/driver.h"
 #include "transport/net/trial.h"
 
@@ -29,7 +30,13 @@ static mscc_status open_port(const mscc_comm *comm, mscc_cuda_net *net, const ms
     MSCC_TRY(mscc_pool_take_on_gpu(gpu, sizeof *access->state, (void **)&access->state));
     access->port =
         (mscc_proxy_port){.fifo = (mscc_fifo *)net->fifo.base, .state = &access->state->port};
-    return MSCC_OK;
+    net->host_fifo = net->fifo.host_base;
+    mscc_has_opened_port = true;
+    mscc_lock();
+    const mscc_status status = mscc_start_waker(mscc_cuda_keep_proxies_awake);
+    mscc_announce_news();
+    mscc_unlock();
+    return status;
 }
 
 mscc_status mscc_cuda_open_port(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
@@ -127,6 +134,7 @@ mscc_status mscc_cuda_set_up_net(mscc_comm *comm, mscc_cuda_engine *engine, cons
 void mscc_cuda_release_net(mscc_cuda_net *net) {
     mscc_pinned_shm.release(&net->fifo);
     mscc_pinned_shm.release(&net->staging);
+    mscc_pinned_shm.release(&net->pool);
     mscc_cuda_ipc.release(&net->slots);
     mscc_pool_return(net->runner.access.state);
     mscc_pool_return(net->runner.access.status_block);

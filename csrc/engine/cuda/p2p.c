@@ -78,18 +78,28 @@ static void add_channel(draft *self, run ops) {
     const mscc_transfer *like = &ops.first->transfer;
     const mscc_cuda_p2p_link *holder = mscc_cuda_holder_of(self->comm, self->engine, like);
     const int local_rank = self->comm->members[like->peer].local_rank;
+    const mscc_pool_sizes pool = mscc_pool_sizes_of(self->comm, MSCC_CUDA);
+    const bool net = holder->is_remote;
     call->most_rings = (uint8_t)MSCC_MAX_OF((int)call->most_rings, 1 << holder->ring_shift);
-    call->channel[call->channels++] =
-        (mscc_batch_link){.rings = holder->segment.base,
-                          .status_block = channel_of(self->engine, like)->status_block,
-                          .capacity = mscc_p2p_link_capacity(self->comm, holder->ring_shift),
-                          .peer = (uint32_t)like->peer,
-                          .ring_shift = (uint8_t)holder->ring_shift,
-                          .direction = (uint8_t)like->direction,
-                          .first_op = first_op,
-                          .ops = (uint8_t)ops.count,
-                          .net = local_rank < 0,
-                          .gpu_rings = mscc_gpu_rings_index(local_rank, like->direction)};
+    call->channel[call->channels++] = (mscc_batch_link){
+        .rings = net ? (char *)mscc_rings_in_pool(self->engine->net.pool.base, &pool, like->peer)
+                     : holder->segment.base,
+        .status_block = channel_of(self->engine, like)->status_block,
+        .capacity = net ? pool.capacity : mscc_p2p_link_capacity(self->comm, holder->ring_shift),
+        .peer = (uint32_t)like->peer,
+        .ring_shift = (uint8_t)holder->ring_shift,
+        .direction = (uint8_t)like->direction,
+        .first_op = first_op,
+        .ops = (uint8_t)ops.count,
+        .net = net,
+        .gpu_rings = mscc_gpu_rings_index(local_rank, like->direction)};
+}
+
+static mscc_pool_access pool_of(const draft *self) {
+    const mscc_cuda_net *net = &self->engine->net;
+    const mscc_pool_sizes sizes = mscc_pool_sizes_of(self->comm, MSCC_CUDA);
+    return mscc_pool_access_of(net->pool.base, &sizes, net->runner.access.port,
+                               &net->runner.access.state->pool);
 }
 
 static mscc_status launch(draft *self) {
@@ -98,7 +108,7 @@ static mscc_status launch(draft *self) {
     for (int i = 0; i < call->channels; i++) net |= call->channel[i].net;
     call->gpu_rings = self->engine->gpu_rings;
     call->tallies = self->captured ? &self->engine->context.state->tallies : NULL;
-    if (net) call->port = self->engine->net.runner.access.port;
+    if (net) call->pool = pool_of(self);
     if (net && !self->captured) mscc_proxy_expect(self->comm->internode->proxy);
     call->teams = (uint8_t)mscc_teams_of_batch(self->comm, self->engine, call);
     const mscc_launch kernel = mscc_launch_of(self->comm, net ? mscc_net_transfers : mscc_transfers,

@@ -87,15 +87,12 @@ static mscc_status map_local(mscc_comm *comm, const mscc_cuda_engine *engine, co
     return mscc_p2p_link_open(comm, &spec, &channel->ring_shift, &channel->segment);
 }
 
-static mscc_status map_net(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,
-                           mscc_cuda_p2p_link *channel) {
-    mscc_proxy_memory rings;
+static mscc_status map_pool(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu) {
+    mscc_proxy_memory pool;
     MSCC_TRY(mscc_cuda_open_port(comm, engine, gpu));
-    MSCC_TRY(mscc_proxy_p2p_link(comm->internode->proxy, MSCC_CUDA, channel->direction,
-                                 channel->peer, &rings));
-    MSCC_TRY(mscc_cuda_map_exported(gpu, rings, &channel->segment));
-    channel->ring_shift = mscc_net_ring_shift(MSCC_CUDA);
-    return MSCC_OK;
+    if (engine->net.pool.base) return MSCC_OK;
+    MSCC_TRY(mscc_proxy_pool(comm->internode->proxy, MSCC_CUDA, &pool));
+    return mscc_cuda_map_exported(gpu, pool, &engine->net.pool);
 }
 
 /* Both ends of a rank's link to itself use the memory that the receiving end holds. */
@@ -111,12 +108,15 @@ mscc_status mscc_cuda_open_channel(mscc_comm *comm, mscc_cuda_engine *engine, co
     if (channel->ready) return MSCC_OK;
     MSCC_TRY(mscc_cuda_find_channel(engine, holding_end(comm, transfer), peer, &holder));
     MSCC_TRY(give_status_block(engine, gpu, channel));
-    if (!holder->segment.base) {
-        MSCC_TRY(comm->members[peer].local_rank < 0 ? map_net(comm, engine, gpu, holder)
-                                                    : map_local(comm, engine, gpu, holder));
+    channel->is_remote = comm->members[peer].local_rank < 0;
+    if (channel->is_remote) {
+        MSCC_TRY(map_pool(comm, engine, gpu));
+        channel->ring_shift = mscc_pool_sizes_of(comm, MSCC_CUDA).ring_shift;
+    } else {
+        if (!holder->segment.base) MSCC_TRY(map_local(comm, engine, gpu, holder));
+        channel->ring_shift = holder->ring_shift;
+        MSCC_TRY(mscc_begin_upgrade(comm, engine, channel));
     }
-    channel->ring_shift = holder->ring_shift;
-    if (comm->members[peer].local_rank >= 0) MSCC_TRY(mscc_begin_upgrade(comm, engine, channel));
     MSCC_TRY(mscc_order_create(&channel->order, comm->settings.order_graphs));
     mscc_watchdog_watch_transfers(comm, &channel->watch, channel->status_block, peer,
                                   transfer->direction);

@@ -102,7 +102,9 @@ mscc_status mscc_order_after(mscc_order *order, CUstream stream, bool captured) 
     if (!captured) {
         order->stream = stream;
         order->used = true;
-        return MSCC_CU(EventRecord, order->done, stream);
+        MSCC_TRY(MSCC_CU(EventRecord, order->done, stream));
+        atomic_store_explicit(&order->may_be_pending, true, memory_order_release);
+        return MSCC_OK;
     }
     order->capture_stream = stream;
     if (order->across_graphs) MSCC_TRY(move_record_node(order, stream));
@@ -111,4 +113,11 @@ mscc_status mscc_order_after(mscc_order *order, CUstream stream, bool captured) 
 
 bool mscc_order_is_idle(const mscc_order *order) {
     return !order->done || mscc_cu.EventQuery(order->done) != CUDA_ERROR_NOT_READY;
+}
+
+bool mscc_order_is_outstanding(mscc_order *order, int device) {
+    if (!atomic_exchange(&order->may_be_pending, false) && order->graphs == 0) return false;
+    MSCC_GUARD(guard, device);
+    if (!guard.gpu || mscc_order_is_idle(order)) return false;
+    return order->may_be_pending = true;
 }

@@ -21,7 +21,8 @@ typedef struct mscc_order {
     CUstream stream; /* of the latest eager call */
     bool used;
     atomic_bool ever_captured;
-    atomic_int graphs; /* how many of those that were counted still exist */
+    atomic_bool may_be_pending; /* an eager call, for mscc_order_is_outstanding */
+    atomic_int graphs;          /* how many of those that were counted still exist */
 
     /* The capture that the latest captured call was part of. */
     cuuint64_t capture;
@@ -48,6 +49,10 @@ mscc_status mscc_order_count_graph(mscc_order *order, CUstream stream);
 
 /* Whether all calls that the host can know of are over. Any thread may ask. */
 bool mscc_order_is_idle(const mscc_order *order);
+
+/* The opposite, for one thread that keeps asking, and under no guard. It leaves the driver alone
+ * while there is neither a counted graph nor a recent call. */
+bool mscc_order_is_outstanding(mscc_order *order, int device);
 
 /* Programmatic (PDL) edges. In a graph, a non-SIMPLE kernel of ours that follows another of ours
  * may start as soon as that has started, and wait on the GPU for its end. That hides more launch

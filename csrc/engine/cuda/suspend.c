@@ -27,9 +27,13 @@ static mscc_status meet(mscc_comm *comm) {
 static void set_broken(const mscc_comm *comm, const mscc_cuda_p2p_link *channel, bool broken) {
     const mscc_transfer like = {.direction = channel->direction, .peer = channel->peer};
     const mscc_cuda_p2p_link *holder = mscc_cuda_holder_of(comm, comm->cuda, &like);
+    const mscc_pool_sizes pool = mscc_pool_sizes_of(comm, MSCC_CUDA);
     const size_t step = sizeof(mscc_ring) + mscc_p2p_link_capacity(comm, holder->ring_shift);
     for (size_t i = 0; i < (size_t)1 << holder->ring_shift; i++) {
-        mscc_ring *ring = (mscc_ring *)((char *)holder->segment.host_base + i * step);
+        mscc_ring *ring =
+            channel->is_remote
+                ? mscc_rings_in_pool(comm->cuda->net.pool.host_base, &pool, channel->peer) + i
+                : (mscc_ring *)((char *)holder->segment.host_base + i * step);
         __atomic_store_n(&ring->end[channel->direction].broken, broken, __ATOMIC_RELAXED);
     }
 }

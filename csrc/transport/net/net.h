@@ -70,6 +70,10 @@ typedef struct mscc_net_conn {
     uint64_t capacity; /* a power of two */
     uint64_t queued, finished;
 
+    /* At the receiving end, during `advance`: it gets each signal in place of the region's words,
+     * unless it is NULL. */
+    void (*on_signal)(struct mscc_net_conn *conn, uint64_t word, uint64_t value);
+
     void *own; /* the net's */
 } mscc_net_conn;
 
@@ -77,11 +81,15 @@ static inline mscc_put *mscc_conn_put(const mscc_net_conn *conn, uint64_t number
     return &conn->puts[number & (conn->capacity - 1)];
 }
 
-/* For the receiving end. False, and nothing is written, if the region has no such word. */
-static inline bool mscc_region_signal(const mscc_region *region, uint64_t word, uint64_t value) {
-    if (word >= region->word_count) return false;
-    __atomic_store_n(&region->words[word], value, __ATOMIC_RELEASE);
-    return true;
+/* Nothing is written if the region has no such word. */
+static inline void mscc_region_signal(const mscc_region *region, uint64_t word, uint64_t value) {
+    if (word < region->word_count) __atomic_store_n(&region->words[word], value, __ATOMIC_RELEASE);
+}
+
+/* For the receiving end. */
+static inline void mscc_conn_signal(mscc_net_conn *conn, uint64_t word, uint64_t value) {
+    if (!conn->on_signal) return mscc_region_signal(conn->region, word, value);
+    if (word != MSCC_NO_WORD) conn->on_signal(conn, word, value);
 }
 
 /* MSCC_ERR_PEER from `connect` or `advance` means that the other end has closed the connection or

@@ -93,7 +93,7 @@ MSCC_FN void mscc_store_after_reads(uint64_t *at, uint64_t value) {
     mscc_store_relaxed(at, value);
 }
 
-/* These work only on mscc_state, so no link needs to support atomics. */
+/* These work only on the GPU's own memory, so no link needs to support atomics. */
 MSCC_FN uint64_t mscc_add(uint64_t *at, uint64_t value) {
     uint64_t earlier; /* for atomicAdd the compiler would first gather the warp's additions */
     asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
@@ -114,6 +114,10 @@ MSCC_FN uint32_t mscc_draw(uint32_t *at, uint32_t last) {
 
 MSCC_FN uint64_t mscc_atomic_exchange(uint64_t *at, uint64_t value) {
     return atomicExch(reinterpret_cast<unsigned long long *>(at), value);
+}
+
+MSCC_FN bool mscc_compare_exchange(uint64_t *at, uint64_t expected, uint64_t value) {
+    return atomicCAS(reinterpret_cast<unsigned long long *>(at), expected, value) == expected;
 }
 
 MSCC_FN uint64_t mscc_add_ordered(uint64_t *at, uint64_t value) {

@@ -95,7 +95,8 @@ MSCC_FN void mscc_store_after_reads(uint64_t *at, uint64_t value) {
     mscc_store_release(at, value);
 }
 
-/* These two return the earlier value. They and the next three work only on mscc_state. */
+/* These two return the earlier value. They and the next four work only on an engine's own memory.
+ */
 MSCC_FN uint64_t mscc_add(uint64_t *at, uint64_t value) {
     mscc_test_jitter();
     return __atomic_fetch_add(at, value, __ATOMIC_RELAXED);
@@ -103,6 +104,12 @@ MSCC_FN uint64_t mscc_add(uint64_t *at, uint64_t value) {
 
 MSCC_FN uint64_t mscc_atomic_exchange(uint64_t *at, uint64_t value) {
     return __atomic_exchange_n(at, value, __ATOMIC_RELAXED);
+}
+
+/* True if the word was `expected`, and now is `value`. */
+MSCC_FN bool mscc_compare_exchange(uint64_t *at, uint64_t expected, uint64_t value) {
+    return __atomic_compare_exchange_n(at, &expected, value, false, __ATOMIC_RELAXED,
+                                       __ATOMIC_RELAXED);
 }
 
 /* mscc_add, for a caller that needs no answer. */

@@ -63,7 +63,7 @@ static bool has_landed(const mscc_rdma_receiver *receiver, uint64_t put) {
 static void store_words(mscc_rdma_conn *conn, uint64_t end, bool *moved) {
     for (mscc_rdma_receiver *receiver = &conn->receiver; receiver->stored < end;) {
         mscc_arrival *arrival = arrival_of(receiver, receiver->stored++);
-        mscc_region_signal(conn->net->region, arrival->word, arrival->value);
+        mscc_conn_signal(conn->net, arrival->word, arrival->value);
         *arrival = (mscc_arrival){0};
         *moved = true;
     }

@@ -208,7 +208,7 @@ static mscc_status deliver(turn *now) {
         own->start += here;
         own->done[0] += here;
         if (here < missing || !stripes_are_through(now, put->bytes)) return MSCC_OK;
-        if (put->word != MSCC_NO_WORD) mscc_region_signal(region, put->word, put->value);
+        mscc_conn_signal(now->conn, put->word, put->value);
         own->in_put = false;
     }
 }

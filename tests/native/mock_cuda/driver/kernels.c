@@ -202,7 +202,7 @@ static void take_arguments(kernel *self, void **arguments) {
         counts.switch_launches++;
     } else if (is(self, "transfers")) {
         self->batch = *(const mscc_batch_call *)arguments[0];
-        self->batch.port.help = never_helps;
+        self->batch.pool.port.help = never_helps;
     } else if (is(self, "pipeline")) {
         self->pipeline = *(const mscc_pipeline *)arguments[0];
         self->pipeline.net.port.help = never_helps;

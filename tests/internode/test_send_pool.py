@@ -1,0 +1,87 @@
+"""Sends between nodes share one pool of pages."""
+
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import worlds
+from helpers import MIB, assert_equal, data, group_with, meet, rank, size, synchronize
+
+SHAPE = "1+6"
+FITS = 3 * MIB // 4  # elements; six such messages are more than a pool holds
+
+
+def shared_memory():
+    """The bytes of it that this process has mapped."""
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:" in line]
+    ranges = [line.split()[0].split("-") for line in lines]
+    return sum(int(end, 16) - int(start, 16) for start, end in ranges)
+
+
+def swap_with(peer, device, group):
+    got, sent = data(rank(), FITS, device=device), data(rank(), FITS, device=device)
+    for work in (dist.isend(sent, peer, group), dist.irecv(got, peer, group)):
+        work.wait()
+    assert_equal(got, data(peer, FITS, device=device))
+
+
+@pytest.mark.ranks(SHAPE)
+def test_memory_does_not_grow_with_the_peers(device):
+    with group_with() as group:
+        if rank() != 0:
+            swap_with(0, device, group)
+        else:
+            swap_with(1, device, group)
+            with_one = shared_memory()
+            for peer in range(2, size()):
+                swap_with(peer, device, group)
+            assert 0 < shared_memory() < with_one + MIB
+        meet("swapped")
+
+
+@pytest.mark.ranks(SHAPE)
+@pytest.mark.parametrize("counts", [[FITS], [7] * 150 + [20_000] * 30], ids=["long", "many"])
+def test_sends_that_fit_need_no_receiver_however_many_senders_there_are(device, counts):
+    with group_with() as group:
+        for turn in range(2):
+            for key, count in enumerate(counts if rank() != 0 else []):
+                dist.send(data(rank(), count, key=key + turn, device=device), 0, group)
+            synchronize(device)
+            meet(f"sent {turn}")
+            for peer in reversed(range(1, size()) if rank() == 0 else []):
+                for key, count in enumerate(counts):
+                    dist.recv(got := torch.empty(count, device=device), peer, group)
+                    assert_equal(got, data(peer, count, key=key + turn, device=device))
+            meet(f"received {turn}")
+
+
+@pytest.mark.ranks(SHAPE)
+def test_long_messages_from_and_to_all_peers_share_the_pages(device):
+    with group_with() as group:
+        peers = range(1, size()) if rank() == 0 else [0]
+        sent = data(rank(), 5 * MIB + 3, device=device)
+        got = {peer: torch.empty_like(sent) for peer in peers}
+        transfers = [dist.P2POp(dist.isend, sent, peer, group) for peer in peers]
+        transfers += [dist.P2POp(dist.irecv, got[peer], peer, group) for peer in peers]
+        for work in dist.batch_isend_irecv(transfers):
+            work.wait()
+        for peer in peers:
+            assert_equal(got[peer], data(peer, len(sent), device=device))
+
+
+@pytest.mark.ranks(SHAPE)
+def test_messages_outside_the_pool_outlast_their_senders_groups(device):
+    group = dist.new_group(timeout=worlds.TIMEOUT)
+    if rank() != 0:
+        dist.send(data(rank(), FITS, device=device), 0, group)
+        synchronize(device)
+        dist.destroy_process_group(group)
+    meet("left")
+    if rank() == 0:
+        time.sleep(0.2)
+        for peer in range(1, size()):
+            dist.recv(got := torch.empty(FITS, device=device), peer, group)
+            assert_equal(got, data(peer, FITS, device=device))
+        dist.destroy_process_group(group)
