@@ -138,6 +138,16 @@ void mscc_gpu_share_in_process(const mscc_segment *segment) {}
 
 void mscc_gpu_drain(int device) {}
 
+mscc_status mscc_gpu_try_adapter(int device, const mscc_net *net, const mscc_nic *nic,
+                                 const mscc_settings *settings, mscc_segment *segment,
+                                 mscc_region *region) {
+    return refuse();
+}
+
+mscc_region mscc_gpu_region_of(int device, char *data, size_t bytes) {
+    return (mscc_region){.dma_buf = -1};
+}
+
 mscc_status mscc_copier_open(mscc_copier *copier, int device) {
     return refuse();
 }

@@ -116,7 +116,7 @@ mscc_status mscc_check_connection(const mscc_connection *connection) {
 }
 
 static mscc_status copy(mscc_connection *connection, const mscc_memory *to, uint64_t to_offset,
-                        const mscc_memory *from, uint64_t from_offset, uint64_t bytes) {
+                        mscc_memory *from, uint64_t from_offset, uint64_t bytes) {
     if (connection->conn)
         return mscc_net_connection_write(connection->conn, to, to_offset, from, from_offset, bytes);
     if (connection->device == MSCC_CPU) {

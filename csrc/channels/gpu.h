@@ -2,6 +2,7 @@
 #pragma once
 
 #include "transport/mem/transport.h"
+#include "transport/net/net.h"
 
 /* For memory of a GPU, or for host memory that it can reach. */
 mscc_status mscc_gpu_transport(bool pinned, const mscc_transport **transport);
@@ -15,6 +16,14 @@ void mscc_gpu_share_in_process(const mscc_segment *segment);
 
 /* Waits for all its work. Accepts MSCC_CPU. */
 void mscc_gpu_drain(int device);
+
+/* As mscc_make_gpudirect_region, for the least memory that can be tested. */
+mscc_status mscc_gpu_try_adapter(int device, const mscc_net *net, const mscc_nic *nic,
+                                 const mscc_settings *settings, mscc_segment *segment,
+                                 mscc_region *region);
+
+/* Describes a user's GPU memory for `reg_mr`. The caller closes any `dma_buf`. */
+mscc_region mscc_gpu_region_of(int device, char *data, size_t bytes);
 
 /* Copies on a stream of its own. One thread at a time uses it. */
 typedef struct mscc_copier {

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "channels/objects.h"
+#include "channels/registration.h"
 #include "comm/arguments.h"
 #include "comm/oob.h"
 #include "comm/watchdog.h"
@@ -171,6 +171,7 @@ void mscc_memory_destroy(mscc_memory *memory) {
     if (!memory || memory->comm->inherited || --memory->refcount != 0) return;
     if (memory->mapping != 0 || memory->holds_heap) mscc_gpu_drain(memory->device);
     if (!memory->is_received) deregister(memory);
+    mscc_deregister_from_adapters(memory);
     if (memory->mapping != 0) memory->transport->close_import(memory->device, memory->mapping);
     if (memory->holds_heap) mscc_heap_drop(memory->data);
     mscc_comm_release(memory->comm);

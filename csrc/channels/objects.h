@@ -4,6 +4,7 @@
 #include "channels/gpu.h"
 #include "comm/comm.h"
 #include "kernels/args/semaphore.h"
+#include "proxy/client.h"
 
 enum { MSCC_SEMAPHORE_KINDS = 3, MSCC_SEMAPHORES = 4096 };
 
@@ -22,7 +23,8 @@ struct mscc_memory {
     const mscc_transport *transport; /* that peers map it through, or that mapped it here */
     mscc_allocation allocation;
     bool holds_heap;
-    uint64_t mapping; /* the import to close, or 0 */
+    uint64_t mapping;                        /* the import to close, or 0 */
+    struct mscc_registration *registrations; /* with adapters */
 };
 
 /* The states of a connection's semaphores of one kind. */
@@ -69,7 +71,15 @@ typedef struct mscc_channel_state {
     mscc_memory *memories;
     pthread_mutex_t statuses_lock;
     struct mscc_status_entry *statuses;
+
+    pthread_mutex_t adapters_lock; /* for the next two, and memories' registrations */
+    mscc_proxy *proxy;             /* of a communicator within one node */
+    struct mscc_gpu_path *gpu_paths;
+    struct mscc_net_connection *net_connections; /* under the proxy's lock */
 } mscc_channel_state;
+
+/* The communicator's proxy. Within one node it is started by the first call. */
+mscc_status mscc_proxy_for_channels(mscc_comm *comm, mscc_proxy **proxy);
 
 mscc_channel_state *mscc_channel_state_create(void);
 /* After the communicator has left the service's list. Accepts NULL. */

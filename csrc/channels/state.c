@@ -2,8 +2,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "channels/objects.h"
+#include "channels/registration.h"
 #include "comm/watchdog.h"
+#include "internode/internode.h"
 
 typedef struct mscc_status_entry {
     struct mscc_status_entry *next;
@@ -64,11 +65,34 @@ mscc_status mscc_channel_status_for(mscc_comm *comm, int peer, int device,
     return status;
 }
 
+static mscc_status start_proxy(mscc_comm *comm) {
+    mscc_proxy *proxy = NULL;
+    const mscc_nic *nic = NULL;
+    MSCC_TRY(mscc_tcp.choose_nic(mscc_nic_hints_of(comm, NULL), &nic));
+    mscc_status status = mscc_proxy_create(comm, &proxy);
+    if (status == MSCC_OK) status = mscc_proxy_start(proxy, &mscc_tcp, nic);
+    if (status == MSCC_OK) {
+        comm->state->proxy = proxy;
+    } else {
+        mscc_proxy_destroy(proxy);
+    }
+    return status;
+}
+
+mscc_status mscc_proxy_for_channels(mscc_comm *comm, mscc_proxy **proxy) {
+    pthread_mutex_lock(&comm->state->adapters_lock);
+    const mscc_status status = comm->internode || comm->state->proxy ? MSCC_OK : start_proxy(comm);
+    *proxy = comm->internode ? comm->internode->proxy : comm->state->proxy;
+    pthread_mutex_unlock(&comm->state->adapters_lock);
+    return status;
+}
+
 mscc_channel_state *mscc_channel_state_create(void) {
     mscc_channel_state *state = calloc(1, sizeof *state);
     if (!state) return NULL;
     pthread_rwlock_init(&state->memories_lock, NULL);
     pthread_mutex_init(&state->statuses_lock, NULL);
+    pthread_mutex_init(&state->adapters_lock, NULL);
     return state;
 }
 
@@ -78,6 +102,10 @@ void mscc_channel_state_release(mscc_channel_state *state) {
         state->statuses = entry->next;
         entry->transport->release(&entry->segment);
     }
+    mscc_proxy_stop(state->proxy);
+    mscc_gpu_paths_release(state);
+    mscc_proxy_destroy(state->proxy);
+    pthread_mutex_destroy(&state->adapters_lock);
     pthread_mutex_destroy(&state->statuses_lock);
     pthread_rwlock_destroy(&state->memories_lock);
     free(state);

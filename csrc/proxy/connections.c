@@ -15,10 +15,7 @@ _Static_assert(MSCC_NO_SIGNAL == MSCC_NO_WORD, "a request's words pass to the ne
 
 #define LAST_FLUSH_WITHIN (50 * MSCC_MS) /* to flush data received for a GPU */
 
-enum {
-    FIRST_PUTS = 16,
-    SOCKETS_EVERY = 64, /* rounds, where sockets only say that a peer has come or gone */
-};
+enum { FIRST_PUTS = 16 };
 
 static _Atomic uint64_t connections, bytes_sent[MSCC_NETS];
 
@@ -28,17 +25,14 @@ void mscc_proxy_count(mscc_counters *counters) {
     for (int net = 0; net < MSCC_NETS; net++) counters->bytes_sent[net] = bytes_sent[net];
 }
 
-void mscc_proxy_conn_make_busy(mscc_proxy *proxy, mscc_proxy_conn *conn) {
-    if (conn->busy) return;
-    conn->busy = true;
-    conn->next_busy = proxy->busy;
-    proxy->busy = conn;
-}
+static bool advance(mscc_proxy *proxy, mscc_proxy_task *task, bool readable);
 
 mscc_status mscc_proxy_conn_add(mscc_proxy *proxy, mscc_proxy_conn like, mscc_proxy_conn **out) {
     mscc_proxy_conn *conn = malloc(sizeof *conn);
     if (!conn) return mscc_fail_errno("allocate a connection");
     *conn = like;
+    conn->task.advance = advance;
+    conn->net.owner = conn;
     memset(conn->net.sockets, -1, sizeof conn->net.sockets);
     conn->next = proxy->conns;
     proxy->conns = *out = conn;
@@ -46,11 +40,9 @@ mscc_status mscc_proxy_conn_add(mscc_proxy *proxy, mscc_proxy_conn like, mscc_pr
 }
 
 mscc_status mscc_proxy_conn_watch(const mscc_proxy *proxy, mscc_proxy_conn *conn, uint32_t events) {
-    struct epoll_event event = {.events = events, .data.ptr = conn};
-    for (uint32_t i = 0; events != conn->events && i < conn->net.socket_count; i++) {
-        const int change = conn->events == 0 ? EPOLL_CTL_ADD : EPOLL_CTL_MOD;
-        if (epoll_ctl(proxy->events, change, conn->net.sockets[i], &event) != 0)
-            return mscc_fail_errno("watch a connection");
+    for (uint32_t i = 0; i < conn->net.socket_count; i++) {
+        MSCC_TRY(mscc_proxy_watch(proxy, &conn->task, conn->net.sockets[i],
+                                  &(uint32_t){conn->events}, events));
     }
     conn->events = events;
     return MSCC_OK;
@@ -177,7 +169,7 @@ static mscc_status post(mscc_proxy *proxy, mscc_engine engine, mscc_conn_kind ki
     MSCC_TRY(queue(proxy, conn, put));
     bytes_sent[proxy->net_index] += put.bytes;
     if (conn->state == MSCC_PROXY_CONN_CLOSED) drop_puts(proxy, conn);
-    mscc_proxy_conn_make_busy(proxy, conn);
+    mscc_proxy_make_due(proxy, &conn->task);
     return MSCC_OK;
 }
 
@@ -229,7 +221,9 @@ void mscc_proxy_conn_take_back(mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_st
     mscc_proxy_wake(proxy);
 }
 
-static bool advance(mscc_proxy *proxy, mscc_proxy_conn *conn, bool readable) {
+/* No event announces the region that an accepted connection waits for, so that one stays due. */
+static bool advance(mscc_proxy *proxy, mscc_proxy_task *task, bool readable) {
+    mscc_proxy_conn *conn = (mscc_proxy_conn *)task;
     const mscc_proxy_conn_state before = conn->state;
     mscc_status status = MSCC_OK;
     bool moved = false;
@@ -238,41 +232,6 @@ static bool advance(mscc_proxy *proxy, mscc_proxy_conn *conn, bool readable) {
     if (conn->state == MSCC_PROXY_CONN_OPEN && status == MSCC_OK && !conn->carried)
         status = carry(proxy, conn, readable, &moved);
     if (status != MSCC_OK) end(proxy, conn, status);
+    if (conn->state == MSCC_PROXY_CONN_ACCEPTING) mscc_proxy_make_due(proxy, task);
     return moved || conn->state != before;
-}
-
-/* No event announces the region that an accepted connection waits for, so that one stays busy. */
-static bool advance_and_keep(mscc_proxy *proxy, mscc_proxy_conn *conn, bool readable) {
-    const bool moved = advance(proxy, conn, readable);
-    if (conn->state == MSCC_PROXY_CONN_ACCEPTING) mscc_proxy_conn_make_busy(proxy, conn);
-    return moved;
-}
-
-bool mscc_proxy_conns_advance(mscc_proxy *proxy) {
-    bool moved = false;
-    for (mscc_cq *cq = proxy->cqs; cq < proxy->cqs + MSCC_ENGINES; cq++)
-        moved |= cq->nic && proxy->net->poll(cq);
-    mscc_proxy_conn *busy = proxy->busy;
-    proxy->busy = NULL;
-    for (mscc_proxy_conn *conn; (conn = busy);) {
-        busy = conn->next_busy;
-        conn->busy = false;
-        moved |= advance_and_keep(proxy, conn, false);
-    }
-    if (!proxy->net->uses_sockets && proxy->rounds++ % SOCKETS_EVERY != 0) return moved;
-    struct epoll_event events[32];
-    const int count = epoll_wait(proxy->events, events, MSCC_COUNT(events), 0);
-    for (int i = 0; i < count; i++) {
-        mscc_proxy_conn *conn = events[i].data.ptr;
-        if (conn) moved |= advance_and_keep(proxy, conn, (events[i].events & ~EPOLLOUT) != 0);
-    }
-    return moved;
-}
-
-bool mscc_proxy_conns_arm(mscc_proxy *proxy) {
-    bool will_announce = true;
-    proxy->rounds = 0;
-    for (mscc_cq *cq = proxy->cqs; cq < proxy->cqs + MSCC_ENGINES; cq++)
-        will_announce &= !cq->nic || proxy->net->arm(cq);
-    return will_announce;
 }

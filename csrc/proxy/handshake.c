@@ -144,7 +144,7 @@ void mscc_proxy_conns_admit(mscc_proxy *proxy, const mscc_pending_accept *accept
     if (status == MSCC_OK) {
         conn->net.sockets[accepted->request.socket] = accepted->socket;
         conn->sockets_done |= 1u << accepted->request.socket;
-        mscc_proxy_conn_make_busy(proxy, conn);
+        mscc_proxy_make_due(proxy, &conn->task);
         return;
     }
     mscc_proxy_conn_fail(proxy, status, accepted->peer, false);

@@ -110,7 +110,7 @@ static mscc_status on_signal(mscc_net_link *link, uint64_t word, uint64_t value)
 }
 
 void mscc_pool_on_signal(mscc_net_conn *net_conn, uint64_t word, uint64_t value) {
-    const mscc_proxy_conn *conn = (mscc_proxy_conn *)net_conn;
+    const mscc_proxy_conn *conn = net_conn->owner;
     mscc_proxy *proxy = net_conn->region->cq->owner;
     mscc_net_link *link = NULL;
     mscc_status status = link_of(proxy, conn->engine, conn->peer, &link);

@@ -45,7 +45,7 @@ static void carry_out(mscc_proxy *proxy, mscc_engine engine, const mscc_port_req
     if (request->region == MSCC_P2P_POOL) return mscc_pool_on_request(proxy, engine, request);
     mscc_proxy_put(proxy, engine, MSCC_FOR_COLLECTIVES, (int)request->peer,
                    (mscc_put){request->from, request->to, request->bytes, request->signal,
-                              request->value, request->flush});
+                              request->value, request->flush, NULL});
 }
 
 static bool read_fifo(mscc_proxy *proxy, mscc_engine engine) {
@@ -103,7 +103,7 @@ static bool do_round(mscc_proxy *proxy) {
     moved |= read_fifo(proxy, MSCC_HOST);
     moved |= read_fifo(proxy, MSCC_CUDA);
     moved |= advance_pools(proxy);
-    moved |= mscc_proxy_conns_advance(proxy);
+    moved |= mscc_proxy_advance_tasks(proxy);
     moved |= advance_pools(proxy);
     if (proxy->recount) count_the_gone(proxy);
     if (moved) mscc_proxy_ring(proxy);
@@ -151,7 +151,8 @@ static bool sleep_for(mscc_proxy *proxy, int64_t nanoseconds, bool watches_conns
 }
 
 /* While a host team drives progress (mscc_proxy_help), the thread does not watch the connections,
- * or each packet would wake it. It notices after one long back-off that the team has stopped. */
+ * or each packet would wake it. It notices after one long back-off that the team has stopped,
+ * which would be too late for users' channels. */
 static void *serve(void *argument) {
     mscc_proxy *proxy = argument;
     int64_t moved_at = 0;
@@ -163,7 +164,7 @@ static void *serve(void *argument) {
         const int64_t now = mscc_now();
         if (moved || proxy->helped_at != 0) moved_at = now;
         if (now - proxy->helped_at > MSCC_LONG_BACKOFF) proxy->helped_at = 0;
-        const bool helped = proxy->helped_at != 0;
+        const bool helped = proxy->helped_at != 0 && proxy->clients == 0;
         proxy->asleep = true; /* before we look at the GPU's time: see mscc_proxy_expect */
         int64_t backoff =
             proxy->fifos[MSCC_CUDA] ? mscc_fifo_backoff(now - proxy->gpu_busy_at) : FOR_EVER;
@@ -171,9 +172,9 @@ static void *serve(void *argument) {
         if (moved && !helped) backoff = 0;
         if (backoff != 0 && !helped) {
             const int64_t polled = mscc_fifo_backoff(now - moved_at);
-            if (!mscc_proxy_conns_arm(proxy) && (backoff == FOR_EVER || polled < backoff))
+            if (!mscc_proxy_arm(proxy) && (backoff == FOR_EVER || polled < backoff))
                 backoff = polled;
-            if (!proxy->net->uses_sockets && do_round(proxy)) backoff = 0;
+            if (proxy->has_adapter && do_round(proxy)) backoff = 0;
         }
         if (backoff == 0) proxy->asleep = false;
         const bool in_vain = backoff != 0 && proxy->idle_wakings > MOST_IDLE_WAKINGS;
@@ -222,8 +223,10 @@ mscc_status mscc_proxy_create(mscc_comm *comm, mscc_proxy **out) {
     *out = proxy;
     proxy->comm = comm;
     proxy->peers = peers;
-    comm->remote->on_departure = on_news;
-    comm->remote->proxy = proxy;
+    if (comm->remote) {
+        comm->remote->on_departure = on_news;
+        comm->remote->proxy = proxy;
+    }
     pthread_mutex_init(&proxy->lock, NULL);
     pthread_cond_init(&proxy->sender.changed, NULL);
     proxy->events = epoll_create1(EPOLL_CLOEXEC);
@@ -236,7 +239,8 @@ mscc_status mscc_proxy_start(mscc_proxy *proxy, const mscc_net *net, const mscc_
     proxy->net = net;
     proxy->net_index = mscc_net_index(net->name);
     proxy->has_cores = net->uses_sockets && mscc_has_cores_to_spare();
-    MSCC_TRY(mscc_proxy_open_cq(proxy, MSCC_HOST, nic));
+    MSCC_TRY(mscc_proxy_cq(proxy, net, nic, &proxy->cq_of[MSCC_HOST]));
+    proxy->cq_of[MSCC_CUDA] = proxy->cq_of[MSCC_HOST];
     MSCC_TRY(mscc_proxy_fifo(proxy, MSCC_HOST, &fifo));
     MSCC_TRY(mscc_thread_start(&proxy->thread, "mscc-proxy", serve, proxy));
     proxy->has_thread = true;

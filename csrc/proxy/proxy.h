@@ -1,6 +1,7 @@
-/* The proxy of a communicator that spans nodes: a thread that carries out what teams post to their
+/* The proxy of a communicator: a thread that carries out what teams post to their
  * FIFOs, and delivers what peers send. It makes no CUDA call, so no kernel can hold it up. It owns
- * all memory that peers can write to, and connects to a peer only when there is something to send.
+ * the memory of collectives and sends that peers can write to, and connects to a peer only when
+ * there is something to send. It also drives users' connections: see client.h.
  *
  * Its lock comes before the service lock. */
 #pragma once

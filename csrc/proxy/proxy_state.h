@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include "proxy/client.h"
 #include "proxy/p2p_pool.h"
 
 typedef struct mscc_proxy_region {
@@ -20,13 +21,13 @@ typedef enum mscc_proxy_conn_state {
 
 /* A net's connection, and the proxy's state for it. */
 typedef struct mscc_proxy_conn {
-    mscc_net_conn net; /* first, so that each converts to the other */
-    struct mscc_proxy_conn *next, *next_busy, *next_carried;
+    mscc_proxy_task task; /* first, so that each converts to the other */
+    mscc_net_conn net;
+    struct mscc_proxy_conn *next, *next_carried;
     mscc_proxy_conn_state state;
     int peer;
     mscc_engine engine;
     mscc_conn_kind kind; /* of our end */
-    bool busy;           /* in the list of those that are advanced in the next round */
     bool carried;        /* the TCP sender has it, and nobody else advances or closes it */
     bool was_open;
     uint32_t events;       /* that its sockets are watched for */
@@ -59,17 +60,30 @@ typedef struct mscc_tcp_sender {
     const mscc_put *puts; /* the queue that it is reading, and frees if that is replaced */
 } mscc_tcp_sender;
 
+typedef struct mscc_proxy_queue {
+    const mscc_net *net;
+    mscc_cq cq;
+} mscc_proxy_queue;
+
+/* Those of both engines, and of users' channels: TCP, and each port that they can name. */
+enum { MSCC_MOST_PROXY_QUEUES = MSCC_ENGINES + 9 };
+
 struct mscc_proxy {
     mscc_comm *comm;
     pthread_mutex_t lock;
     const mscc_net *net;
     int net_index;
-    mscc_cq cqs[MSCC_ENGINES], *cq_of[MSCC_ENGINES]; /* engines on one adapter share the first */
-    int events, wake_fd;                             /* an epoll and an eventfd */
+    mscc_proxy_queue queues[MSCC_MOST_PROXY_QUEUES]; /* one for each adapter in use */
+    uint32_t queue_count;
+    bool has_data_on_sockets, has_adapter; /* among those */
+    mscc_cq *cq_of[MSCC_ENGINES];
+    int events, wake_fd; /* an epoll and an eventfd */
     mscc_proxy_region *fifos[MSCC_ENGINES], *staging[MSCC_ENGINES], *pool_regions[MSCC_ENGINES];
     mscc_p2p_pool pools[MSCC_ENGINES];
     mscc_peer_conns **peers; /* by rank */
-    mscc_proxy_conn *conns, *busy;
+    mscc_proxy_conn *conns;
+    mscc_proxy_task *due;
+    uint32_t clients;
     uint32_t rounds;
     uint32_t idle_wakings; /* by connections, since anything last moved */
     bool recount;          /* a peer may have gone */
@@ -86,11 +100,19 @@ struct mscc_proxy {
     atomic_bool has_news;
 };
 
-/* Ends a sleep of the thread. Needs no lock. */
-void mscc_proxy_wake(mscc_proxy *proxy);
-
 /* Rings the host teams' doorbells. */
 void mscc_proxy_ring(const mscc_proxy *proxy);
+
+/* ---- tasks.c --------------------------------------------------------------------------------- */
+
+/* Polls the completion queues and the sockets, and advances the tasks that have work. Returns
+ * whether anything happened. */
+bool mscc_proxy_advance_tasks(mscc_proxy *proxy);
+
+/* Makes `events` readable as soon as a task has work. False if that is not certain. */
+bool mscc_proxy_arm(mscc_proxy *proxy);
+
+void mscc_proxy_close_cqs(mscc_proxy *proxy);
 
 /* ---- tcp_sender.c ---------------------------------------------------------------------------- */
 
@@ -109,9 +131,6 @@ mscc_status mscc_peer_conns_of(mscc_proxy *proxy, int peer, mscc_peer_conns **pe
 mscc_status mscc_proxy_region_of(mscc_proxy *proxy, mscc_engine engine, mscc_conn_kind kind,
                                  mscc_proxy_region **proxy_region);
 
-/* Opens the engine's completion queue, unless the host's is on the same adapter. */
-mscc_status mscc_proxy_open_cq(mscc_proxy *proxy, mscc_engine engine, const mscc_nic *nic);
-
 /* Also closes the completion queues. */
 void mscc_proxy_regions_release(mscc_proxy *proxy);
 
@@ -120,10 +139,6 @@ void mscc_proxy_regions_release(mscc_proxy *proxy);
 void mscc_proxy_put(mscc_proxy *proxy, mscc_engine engine, mscc_conn_kind kind, int peer,
                     mscc_put put);
 
-/* Polls the completion queues, and advances the connections that have work. Returns whether
- * anything happened. */
-bool mscc_proxy_conns_advance(mscc_proxy *proxy);
-
 /* Sets the flush words of the puts from `first` up to `end`. */
 void mscc_conn_flush(const mscc_net_conn *net_conn, uint64_t first, uint64_t end);
 
@@ -131,12 +146,9 @@ void mscc_conn_flush(const mscc_net_conn *net_conn, uint64_t first, uint64_t end
 void mscc_proxy_conn_take_back(mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_status status,
                                bool moved);
 
-/* Makes `events` readable as soon as a connection has work. False if that is not certain. */
-bool mscc_proxy_conns_arm(mscc_proxy *proxy);
 void mscc_proxy_conns_release(mscc_proxy *proxy);
 
 mscc_status mscc_proxy_conn_add(mscc_proxy *proxy, mscc_proxy_conn like, mscc_proxy_conn **out);
-void mscc_proxy_conn_make_busy(mscc_proxy *proxy, mscc_proxy_conn *conn);
 mscc_status mscc_proxy_conn_watch(const mscc_proxy *proxy, mscc_proxy_conn *conn, uint32_t events);
 void mscc_proxy_conn_fail(const mscc_proxy *proxy, mscc_status status, int peer, bool sends);
 

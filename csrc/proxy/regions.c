@@ -1,7 +1,5 @@
-/* The proxy's memory: FIFOs, staging buffers and pools for sends, with the completion queues
- * that serve them. */
+/* The proxy's memory: FIFOs, staging buffers and pools for sends. */
 #include <stdlib.h>
-#include <sys/epoll.h>
 #include <unistd.h>
 
 #include "base/log.h"
@@ -83,29 +81,6 @@ mscc_status mscc_proxy_region_of(mscc_proxy *proxy, mscc_engine engine, mscc_con
     return MSCC_OK;
 }
 
-static void note_work(void *proxy, mscc_net_conn *conn) {
-    mscc_proxy_conn_make_busy(proxy, (mscc_proxy_conn *)conn);
-}
-
-mscc_status mscc_proxy_open_cq(mscc_proxy *proxy, mscc_engine engine, const mscc_nic *nic) {
-    mscc_cq *cq = &proxy->cqs[engine];
-    if (cq->nic || proxy->cqs[MSCC_HOST].nic == nic) return MSCC_OK;
-    *cq = (mscc_cq){.nic = nic, .has_work = note_work, .owner = proxy};
-    mscc_status status = proxy->net->open_cq(cq);
-    if (status == MSCC_OK && cq->descriptor >= 0 &&
-        epoll_ctl(proxy->events, EPOLL_CTL_ADD, cq->descriptor,
-                  &(struct epoll_event){.events = EPOLLIN}) != 0) {
-        status = mscc_fail_errno("watch a completion queue");
-    }
-    if (status == MSCC_OK) {
-        proxy->cq_of[engine] = proxy->cq_of[MSCC_CUDA] = cq;
-    } else {
-        proxy->net->close_cq(cq);
-        cq->nic = NULL;
-    }
-    return status;
-}
-
 static void for_each_region(const mscc_proxy *proxy,
                             void (*action)(const mscc_proxy *, mscc_proxy_region *)) {
     for (int engine = 0; engine < MSCC_ENGINES; engine++) {
@@ -117,9 +92,7 @@ static void for_each_region(const mscc_proxy *proxy,
 
 void mscc_proxy_regions_release(mscc_proxy *proxy) {
     for_each_region(proxy, deregister);
-    for (mscc_cq *cq = proxy->cqs; cq < proxy->cqs + MSCC_ENGINES; cq++) {
-        if (cq->nic) proxy->net->close_cq(cq);
-    }
+    mscc_proxy_close_cqs(proxy);
     for (int engine = 0; engine < MSCC_ENGINES; engine++) {
         const mscc_proxy_region *pool = proxy->pool_regions[engine];
         mscc_bytes_of_pools -= pool ? pool->segment.bytes : 0;
@@ -173,8 +146,9 @@ mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
     MSCC_TRY(proxy->net->choose_nic(mscc_nic_hints_of(comm, pci_address), chosen));
     const mscc_nic *nic = *chosen;
     pthread_mutex_lock(&proxy->lock);
-    const mscc_status status = mscc_proxy_open_cq(proxy, MSCC_CUDA, nic);
-    mscc_proxy_wake(proxy); /* to arm it */
+    mscc_cq *cq = NULL;
+    const mscc_status status = mscc_proxy_cq(proxy, proxy->net, nic, &cq);
+    if (status == MSCC_OK) proxy->cq_of[MSCC_CUDA] = cq;
     pthread_mutex_unlock(&proxy->lock);
     MSCC_TRY(status);
     mscc_thread_keep_near(proxy->thread, nic->numa_node);

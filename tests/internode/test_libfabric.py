@@ -35,3 +35,11 @@ def test_collectives_need_no_order_of_writes_or_completions(output_of):
 
 def test_users_channels_work_over_libfabric(output_of):
     assert output_of("channels", "ib", 3) == "passed\n"
+
+
+def test_users_channels_take_gpudirect_where_it_is_allowed(output_of):
+    def copied_kib(level):
+        return int(output_of("driver_channels", "ib", DISORDER="4", MSCC_GPUDIRECT_LEVEL=level))
+
+    assert copied_kib("sys") <= 128  # the test of each GPU's path
+    assert copied_kib("pxb") > 2048

@@ -194,7 +194,8 @@ def test_a_proxy_is_awake_while_a_call_waits_behind_other_work(device, how):
     awake = share_of_a_core()
     torch.cuda.synchronize()
     time.sleep(0.3)
-    assert share_of_a_core() < 0.25 < awake
+    asleep = share_of_a_core()
+    assert asleep < 0.25 < awake, (asleep, awake)
 
 
 @pytest.mark.kills

@@ -59,6 +59,19 @@ static void use_connection(end *self) {
           MSCC_ERR_ARGUMENT);
 }
 
+/* Of two writes to the same bytes the later one counts, with no flush between them. */
+static void overwrite(end *self) {
+    enum { BYTES = HALF / 2 };
+    barrier(self);
+    memset(self->data, 1, BYTES);
+    memset(self->data + BYTES, 2, BYTES);
+    for (uint64_t from = 0; from < HALF; from += BYTES)
+        OK(mscc_connection_write(self->connection, self->peers, HALF, self->own, from, BYTES));
+    OK(mscc_connection_flush(self->connection));
+    barrier(self);
+    CHECK(memcmp(self->data + HALF, self->data + BYTES, BYTES) == 0);
+}
+
 static void use_port_channel(end *self) {
     uint32_t semaphore = 0, remote = 0, local = 0;
     mscc_port_channel channel;
@@ -123,6 +136,7 @@ static void *run_end(void *argument) {
     OK(mscc_semaphore_create(self.connection, MSCC_HOST_TO_HOST, &self.semaphores[0]));
     OK(mscc_semaphore_create(self.connection, MSCC_HOST_TO_KERNEL, &self.semaphores[1]));
     use_connection(&self);
+    overwrite(&self);
     use_port_channel(&self);
     if (medium < MSCC_ETHERNET) use_memory_channel(&self);
     barrier(&self);

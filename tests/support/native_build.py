@@ -23,6 +23,7 @@ FUZZER = ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 LINK_FLAGS = {
     "cache": ["-Wl,--wrap=mscc_redirect_import"],
     "driver": ["-Wl,--wrap=realpath"],
+    "driver_channels": ["-Wl,--wrap=realpath,--wrap=mscc_nic_of"],
     "driver_machines": ["-Wl,--wrap=realpath,--wrap=mscc_nic_of"],
     "fuzz_store": ["-Wl,--wrap=mscc_socket_connect,--wrap=mscc_tcp_connect"],
     "large_schedules": ["-Wl,--wrap=mscc_host_engine_submit"],

@@ -1,9 +1,12 @@
 /* The CUDA side of users' channels and kernels. */
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include "channels/objects.h"
+#include "engine/cuda/gpudirect.h"
 #include "engine/cuda/module.h"
 #include "engine/cuda/pool.h"
+#include "transport/net/trial.h"
 
 mscc_status mscc_gpu_transport(bool pinned, const mscc_transport **transport) {
     *transport = pinned ? &mscc_pinned_shm : &mscc_cuda_ipc;
@@ -39,6 +42,27 @@ void mscc_gpu_drain(int device) {
     if (device == MSCC_CPU) return;
     MSCC_GUARD(guard, device);
     if (guard.gpu) mscc_cu.CtxSynchronize();
+}
+
+mscc_status mscc_gpu_try_adapter(int device, const mscc_net *net, const mscc_nic *nic,
+                                 const mscc_settings *settings, mscc_segment *segment,
+                                 mscc_region *region) {
+    MSCC_TRY_GUARD(guard, device);
+    return mscc_make_gpudirect_region(guard.gpu, net, nic, settings, 2 * (size_t)MSCC_TRIAL_BYTES,
+                                      segment, region);
+}
+
+/* CUDA exports whole pages of the host's size. */
+mscc_region mscc_gpu_region_of(int device, char *data, size_t bytes) {
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE), offset = (uintptr_t)data % page;
+    mscc_region region = {
+        .bytes = bytes, .on_gpu = true, .device = device, .dma_buf = -1, .dma_buf_offset = offset};
+    region.data = data;
+    MSCC_GUARD(guard, device);
+    if (guard.gpu)
+        region.dma_buf =
+            mscc_cuda_dma_buf(guard.gpu, data - offset, mscc_round_up(offset + bytes, page));
+    return region;
 }
 
 mscc_status mscc_copier_open(mscc_copier *copier, int device) {

@@ -6,11 +6,11 @@
 #include "base/log.h"
 #include "comm/watchdog.h"
 #include "engine/cuda/engine.h"
+#include "engine/cuda/gpudirect.h"
 #include "engine/cuda/pool.h"
 #include "internode/internode.h"
 #include "regcache/regcache.h"
 #include "transport/cuda/driver.h"
-#include "transport/net/trial.h"
 
 /* Enough to keep the node's links busy, and for a rank that is alone there, a PCIe link. */
 enum { MOST_TEAMS = 64, MOST_TEAMS_ALONE = 16 };
@@ -47,29 +47,18 @@ mscc_status mscc_cuda_open_port(mscc_comm *comm, mscc_cuda_engine *engine, const
     return status;
 }
 
-static mscc_status read_gpu(const void *gpu, void *to, const void *from, size_t bytes) {
-    return mscc_gpu_copy(gpu, to, from, bytes);
-}
-
-static mscc_status try_gpudirect(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu,
-                                 mscc_region *region, mscc_proxy_memory *staging) {
-    const mscc_internode *internode = comm->internode;
-    MSCC_TRY(mscc_check_gpudirect_distance(net->nic, &gpu->pci, gpu->is_coherent, &comm->settings));
-    MSCC_TRY(
-        mscc_cuda_create_for_nic(gpu, net->runner.layout.bytes, &net->slots, &region->dma_buf));
-    region->data = net->slots.base;
-    region->bytes = net->slots.bytes;
-    MSCC_TRY(mscc_test_gpudirect(internode->net, net->nic, *region, read_gpu, gpu));
-    return mscc_proxy_make_staging(internode->proxy, MSCC_CUDA, net->runner.layout.words, *region,
-                                   staging);
-}
-
 /* Only a failure that is no matter of the machine's design is worth a warning. */
 static bool make_staging_in_gpu(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu,
                                 mscc_proxy_memory *staging) {
-    mscc_region region = {.on_gpu = true, .device = gpu->ordinal, .dma_buf = -1};
-    if (!comm->settings.gpudirect || comm->internode->net->uses_sockets) return false;
-    const mscc_status status = try_gpudirect(comm, net, gpu, &region, staging);
+    const mscc_internode *internode = comm->internode;
+    const mscc_net_layout *layout = &net->runner.layout;
+    mscc_region region;
+    if (!comm->settings.gpudirect || internode->net->uses_sockets) return false;
+    mscc_status status = mscc_make_gpudirect_region(gpu, internode->net, net->nic, &comm->settings,
+                                                    layout->bytes, &net->slots, &region);
+    if (status == MSCC_OK)
+        status =
+            mscc_proxy_make_staging(internode->proxy, MSCC_CUDA, layout->words, region, staging);
     if (region.dma_buf >= 0) close(region.dma_buf);
     if (status == MSCC_OK) return true;
     mscc_log(status == MSCC_ERR_UNSUPPORTED ? MSCC_LOG_INFO : MSCC_LOG_WARNING,

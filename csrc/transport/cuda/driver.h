@@ -92,3 +92,6 @@ mscc_status mscc_cuda_create_for_nic(const mscc_gpu *gpu, size_t bytes, mscc_seg
  * kernels may still touch those addresses: all lead to one granule that the process keeps. */
 void mscc_cuda_vacate(mscc_segment *segment);
 mscc_status mscc_cuda_vacate_to_placeholder(mscc_segment *segment);
+
+/* A dma-buf for whole pages of GPU memory, or -1 if there can be none. */
+int mscc_cuda_dma_buf(const mscc_gpu *gpu, const char *data, size_t bytes);

@@ -110,12 +110,20 @@ static mscc_status ipc_create(int device, size_t bytes, mscc_segment *segment, i
     return status;
 }
 
+int mscc_cuda_dma_buf(const mscc_gpu *gpu, const char *data, size_t bytes) {
+    int has_dma_buf = 0, descriptor = -1;
+    mscc_cu.DeviceGetAttribute(&has_dma_buf, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, gpu->device);
+    const bool is_exported =
+        has_dma_buf &&
+        mscc_cu.MemGetHandleForAddressRange(&descriptor, (CUdeviceptr)data, bytes,
+                                            CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0) == CUDA_SUCCESS;
+    return is_exported ? descriptor : -1;
+}
+
 mscc_status mscc_cuda_create_for_nic(const mscc_gpu *gpu, size_t bytes, mscc_segment *segment,
                                      int *dma_buf) {
     const CUmemAllocationProp properties = properties_for(gpu);
     CUmemGenericAllocationHandle memory = 0;
-    int has_dma_buf = 0, descriptor = -1;
-    mscc_cu.DeviceGetAttribute(&has_dma_buf, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, gpu->device);
     if (!gpu->has_rdma) return mscc_fail(MSCC_ERR_UNSUPPORTED, "this GPU has no GPUDirect RDMA");
     MSCC_TRY(round_to_granules(gpu, &bytes));
     MSCC_TRY(MSCC_CU(MemCreate, &memory, bytes, &properties, 0));
@@ -123,11 +131,7 @@ mscc_status mscc_cuda_create_for_nic(const mscc_gpu *gpu, size_t bytes, mscc_seg
     mscc_cu.MemRelease(memory);
     MSCC_TRY(status);
     MSCC_TRY(mscc_gpu_zero(gpu, segment->base, bytes));
-    if (has_dma_buf && mscc_cu.MemGetHandleForAddressRange(
-                           &descriptor, (CUdeviceptr)segment->base, bytes,
-                           CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0) == CUDA_SUCCESS) {
-        *dma_buf = descriptor;
-    }
+    *dma_buf = mscc_cuda_dma_buf(gpu, segment->base, bytes);
     return MSCC_OK;
 }
 

@@ -12,7 +12,7 @@
 #include "base/counters.h"
 #include "transport/net/nic.h"
 
-enum { MSCC_MOST_SOCKETS = 8, MSCC_CONN_HANDLE_BYTES = 544 };
+enum { MSCC_MOST_SOCKETS = 8, MSCC_MOST_PATHS = 8, MSCC_CONN_HANDLE_BYTES = 544 };
 
 #define MSCC_NO_WORD UINT64_MAX
 
@@ -36,12 +36,24 @@ typedef struct mscc_region {
     uint64_t bytes;
     uint64_t *words; /* in host memory */
     uint64_t word_count;
-    bool on_gpu; /* `data` is a device address, which only the NIC may touch */
-    int device;  /* with `on_gpu`: its ordinal */
-    int dma_buf; /* with `on_gpu`: a descriptor for it during `reg_mr`, or -1 */
+    bool on_gpu;             /* `data` is a device address, which only the NIC may touch */
+    int device;              /* with `on_gpu`: its ordinal */
+    int dma_buf;             /* with `on_gpu`: a descriptor for it during `reg_mr`, or -1 */
+    uint64_t dma_buf_offset; /* of `data` in that */
     mscc_cq *cq;
     void *registration; /* the net's */
 } mscc_region;
+
+/* What lets a peer write to a region other than its connection's. Little-endian. */
+typedef struct mscc_region_key {
+    uint64_t address, keys[MSCC_MOST_PATHS];
+} mscc_region_key;
+
+/* Two regions of the connection's completion queues, for a put that does not use its own. */
+typedef struct mscc_direct_put {
+    const mscc_region *source;
+    mscc_region_key target;
+} mscc_direct_put;
 
 /* Copies `bytes` bytes, perhaps none, from offset `from` of the sender's region to offset `to` of
  * the receiver's. When they and those of all earlier puts are there, the receiver's word number
@@ -49,7 +61,8 @@ typedef struct mscc_region {
  * puts may overlap only if the receiver has seen a word between them. */
 typedef struct mscc_put {
     uint64_t from, to, bytes, word, value;
-    uint64_t flush_word; /* the core's */
+    uint64_t flush_word;           /* the core's */
+    const mscc_direct_put *direct; /* or NULL; only where the net has `describe_mr` */
 } mscc_put;
 
 /* What one end of a connection sends to the other, so that it can connect. */
@@ -74,7 +87,12 @@ typedef struct mscc_net_conn {
      * unless it is NULL. */
     void (*on_signal)(struct mscc_net_conn *conn, uint64_t word, uint64_t value);
 
-    void *own; /* the net's */
+    /* There, if direct puts may land in a GPU: any registered region of that GPU. It is read before
+     * a word is stored, as the connection's own would be. */
+    const mscc_region *flushed_through;
+
+    void *owner; /* the core's */
+    void *own;   /* the net's */
 } mscc_net_conn;
 
 static inline mscc_put *mscc_conn_put(const mscc_net_conn *conn, uint64_t number) {
@@ -124,6 +142,10 @@ typedef struct mscc_net {
      * connections are closed, and accepts any region. */
     mscc_status (*reg_mr)(mscc_region *region);
     void (*dereg_mr)(mscc_region *region);
+
+    /* NULL for a net that has no direct puts. One whose key is out of date fails its connection, as
+     * does deregistering its source before it has finished. */
+    void (*describe_mr)(const mscc_region *region, mscc_region_key *key);
 
     /* The sender opens its end. The receiver opens its own, connects it and answers; then the
      * sender connects. `theirs` comes from a peer, and may hold anything. */

@@ -1,6 +1,4 @@
 /* The slots that a user's connection over a network brings, and the memory that they name. */
-#include <sys/eventfd.h>
-
 #include "channels/net_connection_state.h"
 #include "fuzz.h"
 
@@ -14,7 +12,7 @@ static mscc_net_connection_header take_header(input *from, const mscc_memory *me
     if (hints & 1) header.memory = memory->id;
     if (hints & 2) header.offset %= BYTES + 2;
     if (hints & 4) header.bytes %= BYTES + 2;
-    if (hints & 8) header.signal = 0;
+    if (hints & 8) header.kind %= MSCC_SLOT_FLUSH + 1;
     return header;
 }
 
@@ -30,14 +28,16 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
 
     mscc_net_connection *conn = connection->conn;
     const uint64_t slots = 1 + take_below(&from, 3);
-    pthread_mutex_lock(&conn->lock);
-    for (uint64_t i = 0; i < slots; i++) conn->memory->in[i].header = take_header(&from, memory);
+    pthread_mutex_lock(conn->lock);
+    for (uint64_t i = 0; i < slots; i++)
+        conn->memory->in.slots[i].header = take_header(&from, memory);
     __atomic_store_n(&conn->memory->words[MSCC_NET_CONNECTION_ARRIVED], slots, __ATOMIC_RELEASE);
-    eventfd_write(conn->wake_fd, 1);
+    mscc_proxy_make_due(conn->proxy, &conn->task);
+    mscc_proxy_wake(conn->proxy);
     while (conn->delivered < slots && comm->status == MSCC_OK) {
-        mscc_wait_until(&conn->changed, &conn->lock, mscc_now() + MSCC_MS / 10);
+        mscc_wait_until(&conn->changed, conn->lock, mscc_now() + MSCC_MS / 10);
     }
-    pthread_mutex_unlock(&conn->lock);
+    pthread_mutex_unlock(conn->lock);
 
     mscc_comm_abort(comm);
     mscc_connection_destroy(connection);

@@ -31,6 +31,7 @@ typedef struct stand_in_counts {
     atomic_int handles, ranges, bindings, pins; /* that are live */
     atomic_int streams, switch_launches, pre_barriers;
     atomic_int enabled_beside_kernels; /* peer access, while a kernel was running */
+    atomic_ulong copied_bytes;         /* by copy engines */
     atomic_uint latest_blocks;
     atomic_int slow_calls; /* that are under way */
 } stand_in_counts;

@@ -205,8 +205,8 @@ static void run_round(pair *own, uint64_t *seed, uint32_t count, uint32_t larges
         const uint32_t sizes[] = {0, below(seed, 130), below(seed, largest), below(seed, largest)};
         const uint32_t bytes = sizes[below(seed, 4)];
         const uint64_t word = i + 1 == count || below(seed, 4) ? 0 : MSCC_NO_WORD;
-        puts[i] =
-            (mscc_put){below(seed, (uint32_t)from->bytes - bytes), used, bytes, word, i + 1, 0};
+        puts[i] = (mscc_put){
+            below(seed, (uint32_t)from->bytes - bytes), used, bytes, word, i + 1, 0, NULL};
         CHECK((used += bytes + 1) <= to->bytes);
     }
     uint32_t queued = 0, checked = 0;
@@ -237,7 +237,7 @@ static void a_put_may_exceed_a_message(void) {
     OK(make_memory(&to, 1, bytes, false));
     fill(&from, 2);
     pair *own = connect_pair(&from, &to);
-    deliver(own, (mscc_put){3, 3, bytes - 3, WORDS - 1, UINT64_MAX, 0});
+    deliver(own, (mscc_put){3, 3, bytes - 3, WORDS - 1, UINT64_MAX, 0, NULL});
     close_pair(own);
     free_memory(&from);
     free_memory(&to);
@@ -259,7 +259,7 @@ static void a_slow_receiver_loses_nothing(const memory *from, memory *to) {
 }
 
 static void finished_puts_outlive_their_sender(const memory *from, memory *to) {
-    const mscc_put put = {5, 7, 3000, 1, 77, 0};
+    const mscc_put put = {5, 7, 3000, 1, 77, 0, NULL};
     pair *own = connect_pair(from, to);
     queue(own, put);
     while (own->sender.conn.finished == 0) OK(step(own, SENDER));
@@ -272,7 +272,7 @@ static void finished_puts_outlive_their_sender(const memory *from, memory *to) {
 
 static void an_idle_conn_is_quiet(const memory *from, const memory *to) {
     pair *own = connect_pair(from, to);
-    deliver(own, (mscc_put){0, 0, 100, 2, 88, 0});
+    deliver(own, (mscc_put){0, 0, 100, 2, 88, 0, NULL});
     end *const ends[] = {&own->sender, &own->receiver};
     for (int i = 0; i < 50; i++, mscc_sleep(MSCC_MS)) {
         net->arm(ends[i % 2]->conn.region->cq);
@@ -297,14 +297,15 @@ static void conns_share_a_region_and_a_queue(const memory *from, const memory *t
     for (uint64_t i = 0; i < count; i++) many[i] = connect_pair(from, to);
     for (uint64_t i = 0; i < count; i++) {
         for (uint64_t k = 0; k < PUTS; k++)
-            queue(many[i], (mscc_put){i + k, 100 * (i * PUTS + k), 100, i, 5000 + k, 0});
+            queue(many[i], (mscc_put){i + k, 100 * (i * PUTS + k), 100, i, 5000 + k, 0, NULL});
         many[i]->sender.is_due = false;
         OK(net->advance(&many[i]->sender.conn, &(bool){false}));
     }
     for (uint64_t i = count; i-- > 0; close_pair(many[i])) {
         while (!is_through(many[i]) || to->words[i] != 5000 + PUTS - 1) OK(step(many[i], BOTH));
         for (uint64_t k = 0; k < PUTS; k++)
-            CHECK(has_arrived(many[i], &(mscc_put){i + k, 100 * (i * PUTS + k), 100, 0, 0, 0}));
+            CHECK(
+                has_arrived(many[i], &(mscc_put){i + k, 100 * (i * PUTS + k), 100, 0, 0, 0, NULL}));
     }
 }
 
@@ -321,7 +322,7 @@ static void stuck_conns_hold_no_other_up(void) {
         for (int k = 0; k < 64; k++) queue(stuck[i], (mscc_put){.word = 0, .value = 1});
         OK(net->advance(&stuck[i]->sender.conn, &(bool){false}));
     }
-    deliver(healthy, (mscc_put){0, 0, 50 * KIB, 0, 1, 0});
+    deliver(healthy, (mscc_put){0, 0, 50 * KIB, 0, 1, 0, NULL});
     close_pair(healthy);
     for (int i = 0; i < STUCK; i++) close_pair(stuck[i]);
     free_memory(&from);
@@ -337,8 +338,8 @@ static void ends_may_differ_in_their_queue_pairs(const memory *from) {
     OK(make_memory(&to, 1, 3 * MIB, false));
     settings.ib_queue_pairs = before;
     pair *there = connect_pair(from, &to), *back = connect_pair(&to, from);
-    deliver(there, (mscc_put){0, 0, MIB, 0, 1, 0});
-    deliver(back, (mscc_put){0, MIB, MIB, 0, 1, 0});
+    deliver(there, (mscc_put){0, 0, MIB, 0, 1, 0, NULL});
+    deliver(back, (mscc_put){0, MIB, MIB, 0, 1, 0, NULL});
     close_pair(there);
     close_pair(back);
     free_memory(&to);
@@ -387,13 +388,47 @@ static void gpu_memory_works_or_is_refused(uint64_t bytes) {
     free_memory(&to);
 }
 
+/* The connection's own regions have only words. A key that is out of date writes nothing. */
+static void a_direct_put_goes_between_other_regions(void) {
+    const bool on_gpu = net == &mscc_verbs || getenv("DISORDER");
+    if (!net->describe_mr) return;
+    static char source[MIB], target[MIB];
+    memory from, to;
+    OK(make_memory(&from, 0, 0, false));
+    OK(make_memory(&to, 1, 0, false));
+    mscc_region regions[] = {{source, MIB, .on_gpu = on_gpu, .dma_buf = -1, .cq = &from.cq},
+                             {target, MIB, .on_gpu = on_gpu, .dma_buf = -1, .cq = &to.cq}};
+    mscc_direct_put direct = {.source = &regions[0]};
+    for (int i = 0; i < 2; i++) OK(net->reg_mr(&regions[i]));
+    net->describe_mr(&regions[1], &direct.target);
+    pair *own = connect_pair(&from, &to);
+    if (on_gpu) own->receiver.conn.flushed_through = &regions[1];
+    for (uint64_t round = 1, seed = 5; round <= 6; round++) {
+        const uint64_t bytes = 1 + below(&seed, round % 2 ? 100 : MIB - 16);
+        memset(source + 3, (int)round, bytes);
+        memset(target, 0, MIB);
+        queue(own, (mscc_put){3, 9, bytes, MSCC_NO_WORD, 0, 0, &direct});
+        deliver(own, (mscc_put){.word = 0, .value = round});
+        CHECK(memcmp(target + 9, source + 3, bytes) == 0 && !target[8] && !target[9 + bytes]);
+    }
+    own->receiver.conn.flushed_through = NULL;
+    net->dereg_mr(&regions[1]);
+    queue(own, (mscc_put){3, 0, 4 * KIB, 0, 7, 0, &direct});
+    CHECK(first_failure(own) != MSCC_OK && target[0] == 0 && to.words[0] == 6);
+    close_pair(own);
+    net->dereg_mr(&regions[0]);
+    free_memory(&from);
+    free_memory(&to);
+}
+
 /* The guards are checked when the memory is freed. libfabric may answer such a write by hanging up,
  * which takes every connection to that peer with it. */
 static void nothing_is_written_outside(void) {
     enum { BYTES = 64 * KIB };
-    const mscc_put puts[] = {{0, 0, 8, WORDS, 1, 0},           {0, 0, 0, (uint64_t)1 << 61, 1, 0},
-                             {0, BYTES - 8, 9, 0, 1, 0},       {0, BYTES + 8, 2000, 0, 1, 0},
-                             {0, BYTES - 7000, 9000, 0, 1, 0}, {0, (uint64_t)-8, 16, 0, 1, 0}};
+    const mscc_put puts[] = {
+        {0, 0, 8, WORDS, 1, 0, NULL},           {0, 0, 0, (uint64_t)1 << 61, 1, 0, NULL},
+        {0, BYTES - 8, 9, 0, 1, 0, NULL},       {0, BYTES + 8, 2000, 0, 1, 0, NULL},
+        {0, BYTES - 7000, 9000, 0, 1, 0, NULL}, {0, (uint64_t)-8, 16, 0, 1, 0, NULL}};
     for (size_t i = 0; i < MSCC_COUNT(puts); i++) {
         memory from, to;
         OK(make_memory(&from, 0, BYTES, false));
@@ -432,7 +467,8 @@ static void conns_close_at_any_time(const memory *from, const memory *to) {
     net->close_cq(&(mscc_cq){0});
     for (int steps = 0; steps < 4; steps++) {
         pair *own = connect_pair(from, to);
-        for (uint64_t i = 0; i < 300; i++) queue(own, (mscc_put){0, i * 8 * KIB, 8 * KIB, 0, 1, 0});
+        for (uint64_t i = 0; i < 300; i++)
+            queue(own, (mscc_put){0, i * 8 * KIB, 8 * KIB, 0, 1, 0, NULL});
         for (int i = 0; i < steps; i++) OK(step(own, BOTH));
         close_end(steps % 2 ? &own->sender : &own->receiver);
         close_pair(own);
@@ -461,17 +497,17 @@ static void a_fork_harms_neither_side(const memory *from, const memory *to) {
         _Exit(0);
     }
     int status = -1;
-    deliver(own, (mscc_put){11, 13, 5000, 4, 1, 0});
+    deliver(own, (mscc_put){11, 13, 5000, 4, 1, 0, NULL});
     CHECK(waitpid(child, &status, 0) == child && status == 0);
-    deliver(own, (mscc_put){17, 19, 5000, 4, 2, 0});
+    deliver(own, (mscc_put){17, 19, 5000, 4, 2, 0, NULL});
     close_pair(own);
 }
 
 static void a_cut_is_a_time_out(const memory *from, const memory *to, const char *command) {
     pair *own = connect_pair(from, to);
-    deliver(own, (mscc_put){0, 0, 5000, 0, 1, 0});
+    deliver(own, (mscc_put){0, 0, 5000, 0, 1, 0, NULL});
     CHECK(system(command) == 0); /* NOLINT(bugprone-command-processor) */
-    queue(own, (mscc_put){0, 0, 5000, 0, 2, 0});
+    queue(own, (mscc_put){0, 0, 5000, 0, 2, 0, NULL});
     CHECK(first_failure(own) == MSCC_ERR_TIMEOUT);
     CHECK(own->sender.conn.finished == 1 && to->words[0] == 1);
     printf("%s\n", mscc_last_error());
@@ -504,6 +540,7 @@ int main(int argc, char **argv) {
         stuck_conns_hold_no_other_up();
         a_region_may_have_only_words();
         gpu_memory_works_or_is_refused(3 * MIB);
+        a_direct_put_goes_between_other_regions();
         nothing_is_written_outside();
         garbage_handles_are_refused(&from, &to);
         a_fork_harms_neither_side(&from, &to);

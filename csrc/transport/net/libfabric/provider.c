@@ -83,7 +83,8 @@ static mscc_status register_gpu(const mscc_port_queue *queue, const mscc_region 
     attributes.iface = FI_HMEM_CUDA;
     attributes.device.cuda = region->device;
 #if MSCC_FI_HEADERS >= MSCC_FI_FOR_GPUS
-    const struct fi_mr_dmabuf dma_buf = {region->dma_buf, 0, region->bytes, region->data};
+    const struct fi_mr_dmabuf dma_buf = {region->dma_buf, region->dma_buf_offset, region->bytes,
+                                         region->data - region->dma_buf_offset};
     struct fi_mr_attr by_descriptor = attributes;
     by_descriptor.dmabuf = &dma_buf;
     if (region->dma_buf >= 0) {
@@ -108,11 +109,12 @@ static mscc_status reg_mr(mscc_port_queue *queue, const mscc_region *region, msc
     return MSCC_OK;
 }
 
-/* Writes cannot be cancelled, so their source stays registered until the endpoint is closed. */
+/* Writes cannot be cancelled, so the source of an unfinished one stays registered until the
+ * endpoint is closed. */
 static void dereg_mr(mscc_port_mr *mr) {
     registration *own = mr->own;
     mr->own = NULL;
-    if (own && own->written_through) {
+    if (own && own->written_through && mr->is_in_use) {
         own->next = own->written_through->retired;
         own->written_through->retired = own;
     } else if (own) {

@@ -32,7 +32,8 @@ static void fail_all(mscc_rdma_cq *self, mscc_status status) {
 /* ---- Work requests --------------------------------------------------------------------------- */
 
 /* Half are kept for paths that have none, so that those to stopped peers cannot take them all. */
-mscc_work_request *mscc_rdma_take_request(mscc_rdma_conn *conn, mscc_path *path) {
+mscc_work_request *mscc_rdma_take_request(mscc_rdma_conn *conn, mscc_path *path,
+                                          const mscc_region *region) {
     mscc_rdma_port *port = (mscc_rdma_port *)path->queue;
     const bool may_have_more =
         path->in_flight < MSCC_PATH_DEPTH && port->unused_count > MSCC_SEND_REQUESTS / 2;
@@ -40,7 +41,6 @@ mscc_work_request *mscc_rdma_take_request(mscc_rdma_conn *conn, mscc_path *path)
     if (request) {
         port->unused = request->next;
         port->unused_count--;
-        const mscc_region *region = conn->net->region;
         const mscc_port_mr *mrs = region->registration;
         *request = (mscc_work_request){.path = path,
                                        .mr = &mrs[port - conn->cq->ports],
@@ -67,6 +67,7 @@ static void give_back(mscc_work_request *request) {
     add_unused((mscc_rdma_port *)request->path->queue, request);
     request->path->in_flight--;
     request->conn->in_flight--;
+    request->mr = NULL;
 }
 
 static void defer(mscc_rdma_port *port, mscc_work_request *request) {

@@ -13,7 +13,6 @@ enum {
     MSCC_SEND_REQUESTS = 512,
     MSCC_MOST_RECEIVES = 512,
     MSCC_PATH_DEPTH = 31, /* the most that one path has in flight */
-    MSCC_MOST_PATHS = 8,
 };
 
 /* One port's share of a completion queue. */
@@ -28,6 +27,7 @@ typedef struct mscc_port_queue {
 /* A region as one port knows it. A peer writes to its start at `address`. */
 typedef struct mscc_port_mr {
     uint64_t address, key;
+    bool is_in_use; /* for `dereg_mr`: a request that has not completed has it */
     void *own;
 } mscc_port_mr;
 
@@ -51,7 +51,7 @@ typedef struct mscc_path_handle {
 typedef struct mscc_work_request {
     void *context[8]; /* the provider's */
     mscc_path *path;
-    const mscc_port_mr *mr; /* only during `post` */
+    const mscc_port_mr *mr; /* for the provider only during `post` */
     char *data;
     bool on_gpu;
     uint64_t remote_address, remote_key;
@@ -116,6 +116,7 @@ bool mscc_rdma_arm(mscc_cq *cq);
 void mscc_rdma_close_cq(mscc_cq *cq);
 mscc_status mscc_rdma_reg_mr(mscc_region *region);
 void mscc_rdma_dereg_mr(mscc_region *region);
+void mscc_rdma_describe_mr(const mscc_region *region, mscc_region_key *key);
 mscc_status mscc_rdma_open(mscc_net_conn *conn, mscc_conn_handle *own);
 mscc_status mscc_rdma_connect(mscc_net_conn *conn, const mscc_conn_handle *theirs);
 mscc_status mscc_rdma_advance(mscc_net_conn *conn, bool *moved);
@@ -125,5 +126,5 @@ void mscc_rdma_close(mscc_net_conn *conn);
 #define MSCC_RDMA_FUNCTIONS                                                                     \
     .open_cq = mscc_rdma_open_cq, .poll = mscc_rdma_poll, .arm = mscc_rdma_arm,                 \
     .close_cq = mscc_rdma_close_cq, .reg_mr = mscc_rdma_reg_mr, .dereg_mr = mscc_rdma_dereg_mr, \
-    .open = mscc_rdma_open, .connect = mscc_rdma_connect, .advance = mscc_rdma_advance,         \
-    .close = mscc_rdma_close
+    .describe_mr = mscc_rdma_describe_mr, .open = mscc_rdma_open, .connect = mscc_rdma_connect, \
+    .advance = mscc_rdma_advance, .close = mscc_rdma_close

@@ -72,7 +72,7 @@ static void store_words(mscc_rdma_conn *conn, uint64_t end, bool *moved) {
 /* A notice goes to host memory, and may get there while the data is still on its way to the GPU. On
  * PCIe a read does not pass the same device's earlier writes, so each port reads a byte back. One
  * flush serves all puts that have landed so far. */
-static void flush_and_store(mscc_rdma_conn *conn, bool *moved) {
+static void flush_and_store(mscc_rdma_conn *conn, const mscc_region *on_gpu, bool *moved) {
     mscc_rdma_receiver *receiver = &conn->receiver;
     if (receiver->ports_to_flush == 0 && conn->in_flight == 0) {
         store_words(conn, receiver->flushing, moved);
@@ -82,7 +82,7 @@ static void flush_and_store(mscc_rdma_conn *conn, bool *moved) {
     }
     for (; receiver->ports_to_flush > 0; receiver->ports_to_flush--) {
         mscc_path *flusher = &conn->cq->ports[receiver->ports_to_flush - 1].flusher;
-        mscc_work_request *request = mscc_rdma_take_request(conn, flusher);
+        mscc_work_request *request = mscc_rdma_take_request(conn, flusher, on_gpu);
         if (!request) return;
         mscc_rdma_submit(conn->cq, request);
         *moved = true;
@@ -91,11 +91,13 @@ static void flush_and_store(mscc_rdma_conn *conn, bool *moved) {
 
 void mscc_rdma_advance_receiver(mscc_rdma_conn *conn, bool *moved) {
     mscc_rdma_receiver *receiver = &conn->receiver;
-    const mscc_region *region = conn->net->region;
+    const mscc_net_conn *net = conn->net;
+    const mscc_region *region = net->flushed_through ? net->flushed_through : net->region;
     while (has_landed(receiver, receiver->landed)) receiver->landed++;
     if (!region->on_gpu || region->bytes == 0) {
         store_words(conn, receiver->landed, moved);
+        receiver->flushing = receiver->landed;
     } else if (conn->fault.status == MSCC_OK) {
-        flush_and_store(conn, moved);
+        flush_and_store(conn, region, moved);
     }
 }

@@ -16,11 +16,13 @@ static uint64_t part_bytes_of(const mscc_rdma_conn *conn, uint64_t bytes) {
 static bool post_next_part(mscc_rdma_conn *conn) {
     mscc_rdma_sender *sender = &conn->sender;
     const uint64_t path = (sender->next_put + sender->next_part) % conn->path_count;
-    mscc_work_request *request = mscc_rdma_take_request(conn, &conn->paths[path]);
+    const mscc_put *put = mscc_conn_put(conn->net, sender->next_put);
+    const mscc_direct_put *direct = put->direct;
+    const mscc_region *source = direct ? direct->source : conn->net->region;
+    mscc_work_request *request = mscc_rdma_take_request(conn, &conn->paths[path], source);
     if (!request) return false;
 
-    const mscc_put *put = mscc_conn_put(conn->net, sender->next_put);
-    const bool is_eager = put->bytes <= sender->eager_bytes;
+    const bool is_eager = put->bytes <= (direct ? 0 : sender->eager_bytes);
     const uint64_t each = part_bytes_of(conn, put->bytes), at = sender->next_part * each;
     const uint32_t parts = is_eager ? 1 : (uint32_t)mscc_divide_up(put->bytes, each);
     const mscc_put_notice notice = {sender->token, sender->their_conn, parts,     sender->next_put,
@@ -29,12 +31,13 @@ static bool post_next_part(mscc_rdma_conn *conn) {
     request->message_bytes = sizeof notice;
     request->put = sender->next_put;
     if (!is_eager) {
-        request->data = conn->net->region->data + put->from + at;
+        request->data = source->data + put->from + at;
         request->bytes = (uint32_t)MSCC_MIN_OF(put->bytes - at, each);
-        request->remote_address = sender->address + put->to + at;
-        request->remote_key = sender->keys[path];
+        request->remote_address =
+            (direct ? direct->target.address : sender->address) + put->to + at;
+        request->remote_key = (direct ? direct->target.keys : sender->keys)[path];
     } else if (put->bytes != 0) {
-        memcpy(request->message + sizeof notice, conn->net->region->data + put->from, put->bytes);
+        memcpy(request->message + sizeof notice, source->data + put->from, put->bytes);
         request->message_bytes += (uint32_t)put->bytes;
     }
     if (sender->next_part == 0) sender->unfinished[sender->next_put % MSCC_PUTS_IN_FLIGHT] = parts;

@@ -99,7 +99,8 @@ typedef struct mscc_rdma_conn {
 void mscc_rdma_note_fault(mscc_rdma_fault *fault, mscc_status status);
 
 /* NULL if there is no room. The connection is then named to `has_work` once there may be. */
-mscc_work_request *mscc_rdma_take_request(mscc_rdma_conn *conn, mscc_path *path);
+mscc_work_request *mscc_rdma_take_request(mscc_rdma_conn *conn, mscc_path *path,
+                                          const mscc_region *region);
 
 /* Posts it, now or later. A failure becomes its connection's. */
 void mscc_rdma_submit(mscc_rdma_cq *cq, mscc_work_request *request);

@@ -198,8 +198,8 @@ static mscc_status register_gpu(const mscc_port_queue *queue, const mscc_region 
     char texts[2][128];
     const char *excuse = region->dma_buf < 0 ? "CUDA gave none" : "libibverbs is too old";
     if (region->dma_buf >= 0 && mscc_ibv.reg_dmabuf_mr) {
-        *mr = mscc_ibv.reg_dmabuf_mr(domain, 0, bytes, (uintptr_t)region->data, region->dma_buf,
-                                     access);
+        *mr = mscc_ibv.reg_dmabuf_mr(domain, region->dma_buf_offset, bytes, (uintptr_t)region->data,
+                                     region->dma_buf, access);
         if (*mr) return MSCC_OK;
         excuse = strerror_r(errno, texts[0], sizeof texts[0]);
     }

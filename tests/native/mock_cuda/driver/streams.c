@@ -153,6 +153,7 @@ static void run_copy(void *argument) {
 }
 
 EXPORT(cuMemcpyAsync, char *to, const char *from, size_t bytes, CUstream given) {
+    counts.copied_bytes += bytes;
     enqueue(given, run_copy, &(copy){to, from, bytes}, sizeof(copy));
     return CUDA_SUCCESS;
 }
