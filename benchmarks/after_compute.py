@@ -17,7 +17,9 @@ from torch_mscc._bench.timing import Timing
 
 COMPUTE_NANOSECONDS, ROUNDS = 500_000_000, 7
 SOURCE = r"""
-__global__ void wait_and_stamp(const long long *until, long long *stamp) {
+#include <mscc_device.h>
+
+MSCC_GLOBAL wait_and_stamp(const long long *until, long long *stamp) {
     long long now;
     const long long end = until ? *until : 0;
     do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (now < end);

@@ -5,10 +5,11 @@
 
 enum { PAGE = 4096 };
 
-/* A GPU has enough in flight to keep 400 Gb/s busy across four levels (docs/nodes.md). The host's
- * slots should stay in its caches. */
+/* A GPU has enough in flight to keep 400 Gb/s busy (docs/nodes.md), which takes a chunk more for
+ * each level. The host's slots should stay in its caches. */
+enum { IN_FLIGHT_WITHOUT_LEVELS = 3 };
 static const struct {
-    uint32_t in_flight, slot_bytes, plans_bytes, node_bytes;
+    uint32_t most_in_flight, slot_bytes, plans_bytes, node_bytes;
 } sizes[] = {
     [MSCC_HOST] = {3, 512 << 10, 1 << 20, 4 << 20}, [MSCC_CUDA] = {6, 2 << 20, 2 << 20, 0}};
 
@@ -24,7 +25,8 @@ mscc_net_layout mscc_lay_out_net(const mscc_nodes *nodes, mscc_engine engine,
     const size_t share = MSCC_MAX_OF(most / PAGE * PAGE, mscc_round_up(least, PAGE));
     const size_t small_slot = (size_t)(nodes->rail_peers + 1) * MSCC_SMALL_BYTES;
     mscc_net_layout layout = {
-        .in_flight = sizes[engine].in_flight,
+        .in_flight = MSCC_MIN_OF(IN_FLIGHT_WITHOUT_LEVELS + (uint32_t)nodes->levels,
+                                 sizes[engine].most_in_flight),
         .share_bytes = (uint32_t)share,
         .slots_at = (uint32_t)mscc_round_up(sizeof(mscc_rail_headers), PAGE),
         .slot_bytes = (uint32_t)MSCC_MAX_OF(shares_in_slot * share, small_slot),

@@ -13,7 +13,7 @@
 #include "kernels/args/p2p.h"
 #include "proxy/proxy.h"
 
-/* One end's part in moving a p2p link to the GPUs: see p2p_upgrade.c. Only the connector thread
+/* One end's part in moving a p2p link to the GPUs: see p2p/upgrade.c. Only the connector thread
  * touches it, once it has begun. */
 typedef struct mscc_link_upgrade {
     atomic_int next_message; /* the one that it waits for, from 1; 0 if it is not under way */

@@ -6,8 +6,8 @@
 #include <unistd.h>
 
 #include "comm/oob.h"
-#include "engine/cuda/p2p_links.h"
-#include "engine/cuda/p2p_upgrade.h"
+#include "engine/cuda/p2p/links.h"
+#include "engine/cuda/p2p/upgrade.h"
 #include "engine/cuda/pool.h"
 #include "p2p/link.h"
 

@@ -5,7 +5,7 @@
  *   ANSWER    from the receiver: its GPU and its rings. It has written a word to the sender
  *   WRITTEN   that word has arrived, and the sender has written one too
  *   READY     so has that one, and the receiver's kernels know the rings. Now the sender's may */
-#include "engine/cuda/p2p_upgrade.h"
+#include "engine/cuda/p2p/upgrade.h"
 
 #include <unistd.h>
 

@@ -1,9 +1,9 @@
-#include "engine/cuda/p2p_links.h"
+#include "engine/cuda/p2p/links.h"
 
 #include <stdlib.h>
 
 #include "comm/watchdog.h"
-#include "engine/cuda/p2p_upgrade.h"
+#include "engine/cuda/p2p/upgrade.h"
 #include "engine/cuda/pool.h"
 #include "engine/cuda/shared_gpu.h"
 #include "internode/internode.h"
