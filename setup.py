@@ -46,7 +46,7 @@ def files(*patterns: str) -> list[Path]:
 def c_sources(with_cuda: bool) -> list[Path]:
     """Of libmscc.so."""
     every = {*files("kernels/**/*.c", "csrc/**/*.c")} - {*files("csrc/nccl/*.c")}
-    return sorted(every - {*files("csrc/api/cuda_stub.c" if with_cuda else "csrc/*/cuda/*.c")})
+    return sorted(every - {*files("csrc/api/cuda_stub.c" if with_cuda else "csrc/*/cuda/**/*.c")})
 
 
 def algorithm_headers() -> list[str]:

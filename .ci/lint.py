@@ -30,7 +30,9 @@ def commands() -> list[list[object]]:
     suffixes = ("c", "h", "cpp", "hpp", "cu", "cuh")
     native = files(*(f"{folder}/**/*.{suffix}" for folder in folders for suffix in suffixes))
     flags = [*description.C_FLAGS, f"-I{description.ROOT}/tests/native", '-DMSCC_FATBIN=""']
-    for_driver = files("csrc/*/cuda/*.c", "tests/native/mock_cuda/**/*.c", "tests/native/gpu/*.c")
+    for_driver = files(
+        "csrc/*/cuda/**/*.c", "tests/native/mock_cuda/**/*.c", "tests/native/gpu/*.c"
+    )
     programs = files(
         "csrc/nccl/*.c", "tests/native/*/*.c", "benchmarks/prediction.c", "examples/c/*.c"
     )

@@ -117,7 +117,7 @@ def build(program, sanitizer, overlay=None):
 
     def compile_c(source):
         name, extra, where = "-".join(source.relative_to(ROOT).parts) + ".o", [], folder
-        if source == main or source.parent.name == "cuda":
+        if source == main or "cuda" in source.relative_to(ROOT).parts:
             extra = for_main if source == main else for_driver
         if kind in HOOKS and source in (main, ROOT / "kernels/entry/host.c", ROOT / FUSED):
             name, extra = f"{kind}-{name}", [*HOOKS[kind], *in_overlay]
