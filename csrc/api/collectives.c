@@ -117,7 +117,7 @@ static blocks flat(const void *data, size_t count) {
 
 static mscc_status put_each(draft *call, mscc_range ranges[], blocks given, const char *name) {
     if (given.listed && !given.list) return mscc_fail(MSCC_ERR_ARGUMENT, "%s is NULL", name);
-    if (call->request.is_whole) {
+    if (call->request.is_whole) { /* one block first, so that the product cannot overflow */
         MSCC_TRY(mscc_check_block(given.first, call->request.dtype, name, ranges));
         given.first.count *= (size_t)call->comm->size;
         return mscc_check_block(given.first, call->request.dtype, name, ranges);

@@ -69,7 +69,7 @@ struct mscc_net_connection {
     uint32_t out_events, in_events; /* that their sockets are watched for */
     bool out_ended, in_ended, has_hung_up, is_drained;
     mscc_put puts[MSCC_NET_CONNECTION_PUTS];
-    mscc_direct_put directs[MSCC_NET_CONNECTION_PUTS]; /* of those that are */
+    mscc_direct_put directs[MSCC_NET_CONNECTION_PUTS]; /* for those of `puts` that are direct */
     mscc_memory_key keys[MSCC_NET_CONNECTION_KEYS];    /* the peer's, by their ids' remainders */
     uint64_t posted, last_write;                       /* counts of our slots */
     bool ends_in_direct_put;                           /* no slot has followed it yet */

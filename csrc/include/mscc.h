@@ -731,7 +731,7 @@ typedef struct mscc_stats {
     uint64_t hits;               /* allocations that all peers had mapped when a call was made */
     uint64_t misses;             /* and those that they had not */
     uint64_t scratch_bytes[2];   /* held by live communicators, by mscc_engine */
-    mscc_path_counts calls[2];   /* by mscc_engine; over several nodes, the steps within this one */
+    mscc_path_counts calls[2];   /* by mscc_engine */
     uint64_t connections;        /* made to other nodes, for data */
     uint64_t tcp_bytes, verbs_bytes; /* sent on them */
 } mscc_stats;

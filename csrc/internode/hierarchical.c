@@ -175,12 +175,12 @@ static mscc_status run_pipeline(const mscc_net_runner *runner, const mscc_reques
     return runner->launch(runner->engine, mscc_net_pipeline, &pipeline->call);
 }
 
-/* After a fault it fills `output` with the NaN of `whole`, if those are set. */
+/* After a fault it fills `output` with the NaN of `call`, if those are set. */
 static mscc_status run_barrier(const mscc_net_runner *runner, mscc_signature signature,
-                               const mscc_call *whole, mscc_user_buffer output) {
+                               const mscc_call *call, mscc_user_buffer output) {
     static const mscc_request barrier = {.operation = MSCC_OP_BARRIER};
     mscc_pipeline *pipeline = describe_pipeline(runner, &barrier, signature, &(bool){false});
-    pipeline->call.nan = whole ? whole->nan : 0;
+    pipeline->call.nan = call ? call->nan : 0;
     pipeline->schedule.buffer[MSCC_OUTPUT_SIDE].user = output;
     return runner->launch(runner->engine, mscc_net_pipeline, &pipeline->call);
 }

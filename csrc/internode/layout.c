@@ -20,13 +20,15 @@ mscc_net_layout mscc_lay_out_net(const mscc_nodes *nodes, mscc_engine engine,
     const size_t for_node = engine == MSCC_HOST ? sizes[engine].node_bytes : staging_bytes;
     const size_t least = MSCC_MAX_OF(
         (size_t)nodes->units * (size_t)nodes->fullest * MSCC_LEAST_PIECE, (size_t)MSCC_SMALL_BYTES);
+    const uint32_t in_flight = MSCC_MIN_OF(IN_FLIGHT_WITHOUT_LEVELS + (uint32_t)nodes->levels,
+                                           sizes[engine].most_in_flight);
+    const size_t sums = engine == MSCC_HOST ? 0 : in_flight;
     const size_t most = MSCC_MIN_OF(sizes[engine].slot_bytes / shares_in_slot,
-                                    for_node / node_slots / (size_t)nodes->widest);
+                                    for_node / (node_slots * (size_t)nodes->widest + sums));
     const size_t share = MSCC_MAX_OF(most / PAGE * PAGE, mscc_round_up(least, PAGE));
     const size_t small_slot = (size_t)(nodes->rail_peers + 1) * MSCC_SMALL_BYTES;
     mscc_net_layout layout = {
-        .in_flight = MSCC_MIN_OF(IN_FLIGHT_WITHOUT_LEVELS + (uint32_t)nodes->levels,
-                                 sizes[engine].most_in_flight),
+        .in_flight = in_flight,
         .share_bytes = (uint32_t)share,
         .slots_at = (uint32_t)mscc_round_up(sizeof(mscc_rail_headers), PAGE),
         .slot_bytes = (uint32_t)MSCC_MAX_OF(shares_in_slot * share, small_slot),
@@ -35,6 +37,6 @@ mscc_net_layout mscc_lay_out_net(const mscc_nodes *nodes, mscc_engine engine,
         .sums_at = (uint32_t)(node_slots * (size_t)mscc_ranks_on(nodes, nodes->node) * share)};
     layout.plans_at = layout.slots_at + 2 * layout.in_flight * layout.slot_bytes;
     layout.bytes = (size_t)layout.plans_at + layout.plans_bytes;
-    layout.node_bytes = layout.sums_at + (engine == MSCC_HOST ? 0 : layout.in_flight * share);
+    layout.node_bytes = layout.sums_at + sums * share;
     return layout;
 }

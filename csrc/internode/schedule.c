@@ -251,25 +251,47 @@ static void route_sums(mscc_pipeline_schedule *schedule) {
     }
 }
 
-/* Stages take their teams in turn, and the one that wants most gets all. Exchanges have team 0. */
-static void deal_out_teams(const planner *self) {
-    mscc_pipeline_schedule *schedule = self->schedule;
-    uint32_t wanted = 1;
-    for (int i = 0; i < schedule->stages; i++) wanted = MSCC_MAX_OF(wanted, self->wanted_teams[i]);
-    const bool is_on_rail = self->nodes->local_rank < self->nodes->rails;
-    const uint32_t pollers =
-        is_on_rail && wanted > 1 && self->engine.most_teams >= TEAMS_WITH_POLLER;
-    const uint32_t teams = MSCC_MIN_OF(pollers + wanted, self->engine.most_teams);
-    uint32_t next = pollers;
-    for (int i = 0; i < schedule->stages; i++) {
-        mscc_pipeline_stage *stage = &schedule->stage[i];
-        stage->teams = (uint8_t)MSCC_MIN_OF(self->wanted_teams[i], teams - pollers);
-        if (stage->part.bytes == 0) continue;
-        if (next + stage->teams > teams) next = pollers;
+_Static_assert(MSCC_MOST_STAGES <= 64, "stages fit a mask");
+
+/* The stages in a mask take up to `most` teams from `first` on in turn, and the one that wants most
+ * gets all. Returns the end of those teams. */
+static uint32_t share_teams(const planner *self, uint64_t stages, uint32_t first, uint32_t most) {
+    uint32_t next = first, end = first;
+    for (uint64_t rest = stages; rest != 0; rest &= rest - 1) {
+        const int i = __builtin_ctzll(rest);
+        self->schedule->stage[i].teams = (uint8_t)MSCC_MIN_OF(self->wanted_teams[i], most);
+        end = MSCC_MAX_OF(end, first + self->schedule->stage[i].teams);
+    }
+    for (uint64_t rest = stages; rest != 0; rest &= rest - 1) {
+        mscc_pipeline_stage *stage = &self->schedule->stage[__builtin_ctzll(rest)];
+        if (next + stage->teams > end) next = first;
         stage->first_team = (uint8_t)next;
         next += stage->teams;
     }
-    schedule->teams = (uint8_t)teams;
+    return end;
+}
+
+/* Exchanges have team 0. Where there are too few teams, pushes get half of them for themselves, or
+ * all would wait for the node's link together while the network runs dry. */
+static void deal_out_teams(const planner *self) {
+    mscc_pipeline_schedule *schedule = self->schedule;
+    uint32_t wanted = 1;
+    uint64_t working = 0, pushing = 0;
+    for (int i = 0; i < schedule->stages; i++) {
+        mscc_pipeline_stage *stage = &schedule->stage[i];
+        wanted = MSCC_MAX_OF(wanted, self->wanted_teams[i]);
+        stage->teams = 1;
+        if (stage->part.bytes == 0) continue;
+        working |= 1ull << i;
+        pushing |= (uint64_t)mscc_pushes(stage) << i;
+    }
+    const uint32_t most = self->engine.most_teams;
+    const bool is_on_rail = self->nodes->local_rank < self->nodes->rails;
+    uint32_t teams = is_on_rail && wanted > 1 && most >= TEAMS_WITH_POLLER;
+    if (teams == 0 || wanted < most) pushing = 0;
+    teams = share_teams(self, pushing, teams, most / 2);
+    teams = share_teams(self, working & ~pushing, teams, most - teams);
+    schedule->teams = (uint8_t)MSCC_MAX_OF(teams, 1u);
 }
 
 void mscc_make_schedule(const mscc_chunking *chunking, const mscc_request *request,

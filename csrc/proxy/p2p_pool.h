@@ -80,7 +80,7 @@ typedef struct mscc_p2p_pool {
 
     /* Of the pages for receiving. */
     uint8_t unused[MSCC_RECEIVING_PAGES];
-    uint32_t unused_count, shown, in_advance;
+    uint32_t unused_count, shown, granted, in_advance;
     mscc_p2p_packets unshown; /* those that have a page, oldest first */
 } mscc_p2p_pool;
 

@@ -5,17 +5,17 @@
 #include "base/system.h"
 #include "proxy/proxy_state.h"
 
-/* Two kinds of page may stay in use for ever, and each gets a third of the pool: those granted in
- * advance, and those shown to teams that have not asked for them. */
-enum { THIRD = MSCC_RECEIVING_PAGES / 3, NO_PAGE = UINT8_MAX };
+/* Some pages may stay in use for ever. Those shown to teams that have not asked for them get a
+ * third of the pool, and so do those granted in advance. A sender may also stop before it fills its
+ * grants, so once half of the pool is granted, a sender gets one page at a time. */
+enum { THIRD = MSCC_RECEIVING_PAGES / 3, HALF = MSCC_RECEIVING_PAGES / 2, NO_PAGE = UINT8_MAX };
 
 static char *data_of(const mscc_p2p_pool *pool, const mscc_p2p_packet *packet) {
     if (packet->spilled) return packet->spilled;
     return pool->base + pool->sizes.pages_at + (size_t)packet->page * pool->sizes.page_bytes;
 }
 
-/* The newest packet is the last that anybody will need. Sets `*page` to NO_PAGE if there is none.
- */
+/* The newest packet is the last that anybody will need. `*page` is NO_PAGE if there is none. */
 static mscc_status take_page(mscc_p2p_pool *pool, uint32_t *page) {
     mscc_p2p_packet *newest = TAILQ_LAST(&pool->unshown, mscc_p2p_packets);
     *page = pool->unused_count != 0 ? pool->unused[--pool->unused_count] : NO_PAGE;
@@ -95,6 +95,7 @@ mscc_status mscc_receiver_on_packet(mscc_net_link *link, uint32_t index, uint64_
     *packet = (mscc_p2p_packet){.bytes = (uint32_t)bytes,
                                 .page = receiver->pages[receiver->arrived++ % MSCC_MOST_GRANTS],
                                 .end = ring->arrived += bytes};
+    pool->granted--;
     TAILQ_INSERT_TAIL(&ring->packets, packet, in_order);
     TAILQ_INSERT_TAIL(&pool->unshown, packet, in_pool);
     if (!ring->unshown) ring->unshown = packet;
@@ -122,6 +123,7 @@ static mscc_status grant_pages(mscc_net_link *link, bool *moved) {
     const uint64_t asked_for = MSCC_MAX_OF(receiver->wanted, receiver->arrived) - receiver->arrived;
     const uint64_t open = MSCC_MIN_OF(asked_for + receiver->in_advance, (uint64_t)MSCC_MOST_GRANTS);
     while (receiver->granted - receiver->arrived < open) {
+        if (receiver->granted != receiver->arrived && link->pool->granted >= HALF) break;
         uint32_t page = NO_PAGE;
         MSCC_TRY(take_page(link->pool, &page));
         if (page == NO_PAGE) {
@@ -129,6 +131,7 @@ static mscc_status grant_pages(mscc_net_link *link, bool *moved) {
             break;
         }
         receiver->pages[receiver->granted++ % MSCC_MOST_GRANTS] = (uint8_t)page;
+        link->pool->granted++;
         mscc_net_link_tell(link, MSCC_PAGE_GRANTED, 0, page, (mscc_put){0});
         *moved = true;
     }

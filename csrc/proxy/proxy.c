@@ -151,8 +151,8 @@ static bool sleep_for(mscc_proxy *proxy, int64_t nanoseconds, bool watches_conns
 }
 
 /* While a host team drives progress (mscc_proxy_help), the thread does not watch the connections,
- * or each packet would wake it. It notices after one long back-off that the team has stopped,
- * which would be too late for users' channels. */
+ * or each packet would wake it. It notices after one long back-off that the team has stopped, and
+ * sends what that left queued. Users' channels cannot wait so long, so theirs are watched. */
 static void *serve(void *argument) {
     mscc_proxy *proxy = argument;
     int64_t moved_at = 0;
@@ -168,7 +168,7 @@ static void *serve(void *argument) {
         proxy->asleep = true; /* before we look at the GPU's time: see mscc_proxy_expect */
         int64_t backoff =
             proxy->fifos[MSCC_CUDA] ? mscc_fifo_backoff(now - proxy->gpu_busy_at) : FOR_EVER;
-        if (helped && backoff == FOR_EVER) backoff = MSCC_LONG_BACKOFF;
+        if (proxy->helped_at != 0 && backoff == FOR_EVER) backoff = MSCC_LONG_BACKOFF;
         if (moved && !helped) backoff = 0;
         if (backoff != 0 && !helped) {
             const int64_t polled = mscc_fifo_backoff(now - moved_at);

@@ -1,5 +1,5 @@
-/* The cache's two threads. A CUDA call can be held up by the very kernel that the service thread
- * must be able to stop, so that thread leaves all of them to these.
+/* The process's threads for CUDA calls. Such a call can be held up by the very kernel that the
+ * service thread must be able to stop, so that thread leaves all of them to these.
  *
  * The mapper makes the calls that do not wait for the GPU. The closer makes those that do: closing
  * a cudaMalloc mapping, and a cudaFree that had to be deferred. Such a call also stalls the

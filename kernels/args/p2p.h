@@ -60,8 +60,7 @@ typedef enum mscc_p2p_news {
     MSCC_HAS_TAKEN,    /* its next packet, which ends there */
 } mscc_p2p_news;
 
-/* In the engine's own memory. A page for sending is free when it has been freed as often as taken.
- */
+/* In the engine's own memory. A page for sending is free once it is freed as often as taken. */
 typedef struct mscc_pool_state {
     uint64_t next_page;
     uint64_t taken[MSCC_MOST_SENDING_PAGES];

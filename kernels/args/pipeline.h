@@ -29,7 +29,7 @@ typedef struct mscc_pipeline_stage {
 
     /* Of a level. Its members are this rank, at position `own`, and the rail peers after it. */
     uint8_t first_peer, peers, own;
-    uint8_t headers; /* how many rail peers, up to its last, now get the call's signature */
+    uint8_t headers; /* this many rail peers, ending with the level's, now get the signature */
     bool up;
     bool overwrites; /* the next stage reduces into what this one sends */
 
@@ -39,6 +39,10 @@ typedef struct mscc_pipeline_stage {
     mscc_extent part;  /* what its teams cut into tiles */
     uint32_t inbox_at; /* where the peers' terms of that part lie, one after another */
 } mscc_pipeline_stage;
+
+MSCC_FN bool mscc_pushes(const mscc_pipeline_stage *stage) {
+    return stage->kind == MSCC_PUSH_INPUT || stage->kind == MSCC_PUSH_RESULT;
+}
 
 /* A put, by offsets in the two ranks' slots. */
 typedef struct mscc_rail_message {
@@ -86,8 +90,7 @@ typedef struct mscc_pipeline_geometry {
     uint32_t in_flight; /* chunks; the staging buffer has twice as many slots */
     uint32_t slots_at, slot_bytes;
     uint32_t share_bytes; /* at most, and the room of a slot in a node's scratch */
-    /* Where partial sums lie in this rank's scratch, if the staging buffer is across a bus; or 0.
-     */
+    /* Where this rank's scratch has partial sums, if the staging buffer is across a bus; or 0. */
     uint32_t sums_at;
     const uint16_t *order;                   /* the ranks by rail, node and local rank */
     uint16_t rail_first[MSCC_MAX_RANKS + 1]; /* where each rail starts there, and in a list */

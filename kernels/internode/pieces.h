@@ -64,8 +64,9 @@ MSCC_FN void mscc_copy_piece(mscc_warp_group group, mscc_pieces pieces, char *us
     if (schedule->widening == 0)
         return mscc_copy(group, to, from, bytes,
                          is_input ? MSCC_INTO_STAGING : MSCC_OUT_OF_STAGING);
-    mscc_convert(group, schedule->user_dtype, is_input ? 0 : pieces.pipeline->geometry.ranks, to,
-                 from, bytes >> schedule->widening);
+    mscc_convert(group, schedule->user_dtype,
+                 is_input ? MSCC_WIDEN : pieces.pipeline->geometry.ranks, to, from,
+                 bytes >> schedule->widening);
 }
 
 /* Copies `tile` of the share at `share` from the input, or to the output. A warp has enough loads

@@ -105,8 +105,7 @@ MSCC_FN void mscc_end_step(const mscc_team *team, mscc_pipeline_shared *shared, 
 }
 
 /* For one lane of the control warp, when none of the team's stages could go on. Only the wait of
- * the rank's oldest chunk is reported: it is at one stage, and would not be held up by a later one.
- */
+ * the rank's oldest chunk is reported: it is at one stage, and no later chunk holds it up. */
 MSCC_FN void mscc_idle_in_pipeline(mscc_team *team, const mscc_pipeline *pipeline,
                                    const mscc_pipeline_shared *shared, mscc_blocked blocked,
                                    mscc_idle *idle) {

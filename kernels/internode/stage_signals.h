@@ -4,9 +4,8 @@
  * it has emptied. These are packets of the call's LL buffer. Every one is awaited (see finish.h).
  *
  * Between nodes there are no credits. Each chunk has a message to and from every member of a level,
- * if only an empty one, and a rank starts chunk c only once c - in_flight has left its pipeline. By
- * then the peer had started that one, and so was done with c - 2 * in_flight, whose slot c takes.
- */
+ * if only an empty one, and a rank starts chunk c only once c - in_flight has left its pipeline.
+ * The peer had started that one, and so was done with c - 2 * in_flight, whose slot c takes. */
 #pragma once
 
 #include "kernels/internode/rail_peers.h"
@@ -140,10 +139,6 @@ MSCC_FN void mscc_post_level(mscc_pipeline_step step) {
 
 MSCC_FN mscc_side mscc_side_of(const mscc_pipeline_stage *stage) {
     return stage->kind <= MSCC_TAKE_INPUT ? MSCC_INPUT_SIDE : MSCC_OUTPUT_SIDE;
-}
-
-MSCC_FN bool mscc_pushes(const mscc_pipeline_stage *stage) {
-    return stage->kind == MSCC_PUSH_INPUT || stage->kind == MSCC_PUSH_RESULT;
 }
 
 /* For the control warp: a mask of the local ranks, or of the level's members, among this lane's,

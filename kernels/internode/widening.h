@@ -5,6 +5,8 @@
 #include "kernels/prims/arithmetic.h"
 #include "kernels/prims/primitives.h"
 
+enum { MSCC_WIDEN = 0 }; /* as the `ranks` of mscc_convert, for the other direction */
+
 /* Each half of an integer adds up in 64 bits, for up to 2^31 ranks. */
 typedef struct mscc_halves {
     int64_t high, low;
@@ -34,7 +36,7 @@ MSCC_FN void mscc_write_element(char *at, const void *element, uint32_t size) {
 
 #define MSCC_CONVERT_LOGICAL(name, stored, wide)
 #define MSCC_CONVERT_INTEGER(name, stored, wide)                                                \
-    if (ranks == 0) {                                                                           \
+    if (ranks == MSCC_WIDEN) {                                                                  \
         MSCC_EACH_ELEMENT(stored, mscc_halves, stored,                                          \
                           {(int64_t)((__int128_t)given >> 32), (int64_t)(uint32_t)given})       \
     } else {                                                                                    \
@@ -43,7 +45,7 @@ MSCC_FN void mscc_write_element(char *at, const void *element, uint32_t size) {
     }
 #define MSCC_CONVERT_COMPLEX MSCC_CONVERT_REAL
 #define MSCC_CONVERT_REAL(name, stored, wide)                                 \
-    if (ranks == 0) {                                                         \
+    if (ranks == MSCC_WIDEN) {                                                \
         MSCC_EACH_ELEMENT(stored, wide, stored, mscc_widen_##name(given))     \
     } else {                                                                  \
         MSCC_EACH_ELEMENT(wide, stored, stored,                               \
@@ -59,8 +61,7 @@ MSCC_FN void mscc_write_element(char *at, const void *element, uint32_t size) {
 #include "base/dtypes.def"
 #undef MSCC_DTYPE
 
-/* Widens elements of `dtype` if `ranks` is 0. Otherwise divides wide sums by it, and narrows them.
- */
+/* Divides wide sums by `ranks`, and narrows them to `dtype`. */
 MSCC_OUTLINED void mscc_convert(mscc_warp_group group, uint32_t dtype, uint32_t ranks, char *to,
                                 const char *from, uint32_t user_bytes) {
 #define MSCC_DTYPE(name, ...) \

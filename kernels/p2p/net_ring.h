@@ -29,12 +29,12 @@ MSCC_FN void mscc_tell_proxy(mscc_net_ring net, mscc_p2p_news news, uint64_t pag
     mscc_port_nudge(&net.pool->port);
 }
 
-/* For lane 0. NULL if all pages for sending are in use. */
-MSCC_FN char *mscc_take_page(const mscc_pool_access *pool) {
+/* For lane 0. One of the first `pages`, or NULL if they are all in use. */
+MSCC_FN char *mscc_take_page(const mscc_pool_access *pool, uint32_t pages) {
     const uint32_t first = (uint32_t)mscc_add(&pool->state->next_page, 1);
     MSCC_ROLLED
-    for (uint32_t i = 0; i < pool->sending_pages; i++) {
-        const uint32_t page = (first + i) % pool->sending_pages;
+    for (uint32_t i = 0; i < pages; i++) {
+        const uint32_t page = (first + i) % pages;
         const uint64_t uses = mscc_load_acquire(&pool->freed[page]);
         if (mscc_compare_exchange(&pool->state->taken[page], uses, uses + 1))
             return pool->pages + (size_t)page * pool->page_bytes;
@@ -48,14 +48,15 @@ MSCC_FN uint64_t mscc_net_ring_room(mscc_net_ring net) {
     return net.capacity - (mscc_load_relaxed(&end->bytes) - mscc_load_relaxed(&end->theirs));
 }
 
-/* For lane 0. A link that cannot send must not hold all pages, so each ring has only a few. */
+/* For lane 0. Links that cannot send must not hold all pages. So each ring has only a few, and half
+ * of them are kept for rings that have none. */
 MSCC_FN void mscc_open_packet(mscc_net_ring net, uint64_t rest, mscc_ring_view *view) {
     const mscc_ring_end *end = &net.ring->end[MSCC_SEND];
     const uint64_t unsent = mscc_load_relaxed(&end->packets) - mscc_load_relaxed(&end->flushed);
     view->packet_bytes = mscc_clip(mscc_net_ring_room(net), 0, net.pool->page_bytes);
     view->packet_bytes = mscc_clip(rest, 0, view->packet_bytes);
     if (view->packet_bytes != 0 && unsent < net.pool->pages_of_ring)
-        view->packet = mscc_take_page(net.pool);
+        view->packet = mscc_take_page(net.pool, net.pool->sending_pages / (unsent == 0 ? 1 : 2));
 }
 
 /* For lane 0. A packet that has come may be out of the pool, until the proxy is asked for it. */

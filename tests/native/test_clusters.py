@@ -6,9 +6,10 @@ import native_build
 import pytest
 
 
-@pytest.mark.parametrize("nodes", [2, 16, 128])
-def test_the_schedules_keep_a_simulated_wire_busy(nodes):
-    said = native_build.output_of("line_rate", "plain", nodes, 400, 5, 0)
+@pytest.mark.parametrize(("nodes", "node_gbyte"), [(2, 0), (16, 450), (128, 450)])
+def test_the_schedules_keep_a_simulated_wire_busy(nodes, node_gbyte):
+    """Two nodes have so little to send that NVLink's rate would be the limit."""
+    said = native_build.output_of("line_rate", "plain", nodes, 400, 5, node_gbyte)
     busy = [float(line.split()[1]) for line in said.splitlines()]
     assert len(busy) == 3 and all(0.9 <= share <= 1 for share in busy), said
 

@@ -78,7 +78,7 @@ class Connection(Owned):
         expect(dst, RegisteredMemory, "the destination")
         expect(src, RegisteredMemory, "the source")
         _abi.call("connection_write", self, dst, dst_offset, src, src_offset, size)
-        if self._transport is Transport.CudaIpc:  # the others have copied it by now
+        if self._transport is Transport.CudaIpc:  # over a net, releasing `src` waits for it
             self._unflushed.update((dst, src))
 
     def flush(self) -> None:

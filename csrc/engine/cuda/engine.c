@@ -12,7 +12,7 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 pthread_mutex_t mscc_mappings_lock = PTHREAD_MUTEX_INITIALIZER;
-atomic_bool mscc_has_opened_port;
+atomic_bool mscc_has_new_port;
 static mscc_cuda_engine *engines, *remains;
 static uint64_t counts_of_freed[MSCC_ALGOS];
 static _Atomic pid_t owner; /* the child of a fork must keep away from CUDA, and from the lock */
@@ -138,13 +138,12 @@ bool mscc_cuda_has_pending(const mscc_comm *comm, int kind, int peer) {
     return guard.gpu && !mscc_order_is_idle(channel ? &channel->order : &engine->order);
 }
 
-/* A receive posts nothing until its data has come, which wakes the proxy. */
 static bool may_post(mscc_cuda_engine *engine) {
     bool is_outstanding = mscc_order_is_outstanding(&engine->order, engine->device);
     MSCC_FOR_P2P_LINKS (channel, engine) {
-        is_outstanding = is_outstanding ||
-                         (channel->ready && channel->is_remote && channel->direction == MSCC_SEND &&
-                          mscc_order_is_outstanding(&channel->order, engine->device));
+        is_outstanding =
+            is_outstanding || (channel->ready && channel->is_remote &&
+                               mscc_order_is_outstanding(&channel->order, engine->device));
     }
     return is_outstanding;
 }
@@ -161,7 +160,7 @@ bool mscc_cuda_keep_proxies_awake(void) {
     pthread_mutex_unlock(&lock);
     if (has_any) mscc_sleep(MSCC_MS);
     mscc_lock();
-    return has_any || atomic_exchange(&mscc_has_opened_port, false);
+    return has_any || atomic_exchange(&mscc_has_new_port, false);
 }
 
 static bool is_in_graphs(const mscc_cuda_engine *engine) {

@@ -148,7 +148,7 @@ void mscc_cuda_release_net(mscc_cuda_net *net);
  * full speed while a call or a replay is outstanding. It is the work of a thread: see
  * mscc_start_waker. */
 bool mscc_cuda_keep_proxies_awake(void);
-extern atomic_bool mscc_has_opened_port; /* since that last found none */
+extern atomic_bool mscc_has_new_port; /* since that last found none */
 
 /* The two phases of an NVLS all-reduce, under a device guard. The first touches no stream. */
 mscc_status mscc_switch_prepare(mscc_comm *comm, mscc_cuda_engine *engine, const mscc_gpu *gpu,

@@ -14,6 +14,7 @@
 
 /* Enough to keep the node's links busy, and for a rank that is alone there, a PCIe link. */
 enum { MOST_TEAMS = 64, MOST_TEAMS_ALONE = 16 };
+_Static_assert(MOST_TEAMS <= MSCC_MAX_TEAMS - 2 * MSCC_SIDES, "see mscc_signal_row");
 
 mscc_status mscc_cuda_map_exported(const mscc_gpu *gpu, mscc_proxy_memory memory,
                                    mscc_segment *segment) {
@@ -31,7 +32,7 @@ static mscc_status open_port(const mscc_comm *comm, mscc_cuda_net *net, const ms
     access->port =
         (mscc_proxy_port){.fifo = (mscc_fifo *)net->fifo.base, .state = &access->state->port};
     net->host_fifo = net->fifo.host_base;
-    mscc_has_opened_port = true;
+    mscc_has_new_port = true;
     mscc_lock();
     const mscc_status status = mscc_start_waker(mscc_cuda_keep_proxies_awake);
     mscc_announce_news();
