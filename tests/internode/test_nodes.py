@@ -175,6 +175,7 @@ def test_an_idle_proxy_sleeps(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.ranks("1+1")
 @pytest.mark.parametrize("how", ["eager", "replayed"])
 def test_a_proxy_is_awake_while_a_call_waits_behind_other_work(device, how):

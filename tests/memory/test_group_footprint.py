@@ -16,9 +16,15 @@ pytestmark = pytest.mark.alone
 
 
 def host_bytes():
-    """Shared pages count in full, for every rank that has touched them."""
+    """Shared pages count in full, for every rank that has touched them. Those that a rank maps
+    twice, for its proxy and for its GPU, count once."""
     ctypes.CDLL(None).malloc_trim(0)  # the free pages that malloc keeps vary by over 10 MiB
-    return int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    mapping = r"^(\w+-\w+) \S+ (\w+ \S+ \d+) (.*)\n(?:.*\n)*?Rss: +(\d+)"
+    resident = {}
+    for at, pages, name, kib in re.findall(mapping, Path("/proc/self/smaps").read_text(), re.M):
+        key = pages if "memfd:" in name else at
+        resident[key] = max(resident.get(key, 0), int(kib))
+    return sum(resident.values()) * 1024
 
 
 def free_gpu_bytes(device, name):
