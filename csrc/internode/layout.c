@@ -33,7 +33,8 @@ mscc_net_layout mscc_lay_out_net(const mscc_nodes *nodes, mscc_engine engine,
         .slots_at = (uint32_t)mscc_round_up(sizeof(mscc_rail_headers), PAGE),
         .slot_bytes = (uint32_t)MSCC_MAX_OF(shares_in_slot * share, small_slot),
         .plans_bytes = sizes[engine].plans_bytes,
-        .words = mscc_round_up(MSCC_TURN_WORDS_AT + (size_t)nodes->size, PAGE / sizeof(uint64_t)),
+        .words =
+            mscc_round_up(MSCC_TURN_WORDS_AT + (size_t)nodes->size + 1, PAGE / sizeof(uint64_t)),
         .sums_at = (uint32_t)(node_slots * (size_t)mscc_ranks_on(nodes, nodes->node) * share)};
     layout.plans_at = layout.slots_at + 2 * layout.in_flight * layout.slot_bytes;
     layout.bytes = (size_t)layout.plans_at + layout.plans_bytes;

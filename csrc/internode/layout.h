@@ -20,7 +20,7 @@ typedef struct mscc_net_layout {
     uint32_t slots_at, slot_bytes;
     uint32_t plans_at, plans_bytes;
     size_t bytes;
-    size_t words;
+    size_t words; /* the teams', and one for the proxy */
 
     /* In the staging area of each rank's scratch: the slots of the node's two exchanges, and from
      * `sums_at` on a share for each chunk in flight. */

@@ -204,7 +204,8 @@ static mscc_status carry(mscc_proxy *proxy, mscc_proxy_conn *conn, bool readable
     } while (ended && now);
     if (ended) return MSCC_ERR_PEER;
     if (net_conn->sends) return after_send(proxy, conn);
-    if (*moved) proxy->comm->members[conn->peer].heard_at = mscc_roughly_now();
+    if (*moved && !mscc_take_keepalive(conn))
+        proxy->comm->members[conn->peer].heard_at = mscc_roughly_now();
     return MSCC_OK;
 }
 

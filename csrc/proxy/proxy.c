@@ -46,6 +46,7 @@ static void carry_out(mscc_proxy *proxy, mscc_engine engine, const mscc_port_req
     mscc_proxy_put(proxy, engine, MSCC_FOR_COLLECTIVES, (int)request->peer,
                    (mscc_put){request->from, request->to, request->bytes, request->signal,
                               request->value, request->flush, NULL});
+    if (engine == MSCC_CUDA) mscc_proxy_put_off_keepalive(proxy, (int)request->peer);
 }
 
 static bool read_fifo(mscc_proxy *proxy, mscc_engine engine) {
@@ -168,6 +169,7 @@ static void *serve(void *argument) {
         proxy->asleep = true; /* before we look at the GPU's time: see mscc_proxy_expect */
         int64_t backoff =
             proxy->fifos[MSCC_CUDA] ? mscc_fifo_backoff(now - proxy->gpu_busy_at) : FOR_EVER;
+        if (backoff == 0) mscc_proxy_keep_alive(proxy, now);
         if (proxy->helped_at != 0 && backoff == FOR_EVER) backoff = MSCC_LONG_BACKOFF;
         if (moved && !helped) backoff = 0;
         if (backoff != 0 && !helped) {

@@ -39,16 +39,16 @@ mscc_status mscc_proxy_fifo(mscc_proxy *proxy, mscc_engine engine, mscc_proxy_me
 mscc_status mscc_proxy_serve_gpu(mscc_proxy *proxy, const char *pci_address,
                                  const mscc_nic **chosen);
 
-/* An engine's staging buffer: `words` words and then the bytes of `like`. If that is on a GPU, they
- * lie in its memory instead, and a failure only means that the adapter cannot reach that. */
+/* An engine's staging buffer: `words` words, of which the last is for keepalives, and then the
+ * bytes of `like`. If that is on a GPU, they lie in its memory instead, and a failure only means
+ * that the adapter cannot reach that. */
 mscc_status mscc_proxy_make_staging(mscc_proxy *proxy, mscc_engine engine, size_t words,
                                     mscc_region like, mscc_proxy_memory *memory);
 
 /* An engine's pool for sends: see ring_sizes.h. Made on first use, or by a peer's first message. */
 mscc_status mscc_proxy_pool(mscc_proxy *proxy, mscc_engine engine, mscc_proxy_memory *memory);
 
-/* Of the message that starts at `position` of the host's ring from `peer`, and has begun to arrive.
- */
+/* Of the arriving message that starts at `position` of the host's ring from `peer`. */
 mscc_p2p_header mscc_proxy_header_at(mscc_proxy *proxy, int peer, uint64_t position);
 
 enum { MSCC_LARGE_PUT = 64 << 10 };

@@ -92,6 +92,8 @@ struct mscc_proxy {
     bool has_thread, stopping;
     bool has_cores; /* there are spare cores, and the net can use them */
     mscc_tcp_sender sender;
+    const mscc_proxy_conn *kept_alive;
+    int64_t keepalive_at;
     _Atomic int64_t helped_at;
     _Atomic int64_t gpu_busy_at;
     atomic_bool asleep; /* and would not look again soon enough by itself */
@@ -120,6 +122,17 @@ bool mscc_has_cores_to_spare(void);
 
 /* Hands an open connection to the TCP sender. False if its next put is not worth that. */
 bool mscc_tcp_sender_take(mscc_proxy *proxy, mscc_proxy_conn *conn);
+
+/* ---- keepalive.c ----------------------------------------------------------------------------- */
+
+/* Follows a put of a GPU's collective. */
+void mscc_proxy_put_off_keepalive(mscc_proxy *proxy, int peer);
+
+/* Sends one if it is due. For as long as the proxy polls a GPU without a pause. */
+void mscc_proxy_keep_alive(mscc_proxy *proxy, int64_t now);
+
+/* Whether one has come on a connection that has just advanced. All data before it has come too. */
+bool mscc_take_keepalive(const mscc_proxy_conn *conn);
 
 /* ---- regions.c ------------------------------------------------------------------------------- */
 
