@@ -214,6 +214,10 @@ static mscc_status lock_and_join(attempt *self, const root_address *id) {
 
 /* `store` may be NULL. */
 static mscc_status open_and_join(attempt *self, const root_address *own, const mscc_store *store) {
+    const mscc_membership members = members_of(self->comm);
+    mscc_lock();
+    mscc_bootstrap_note_attempt(own->bootstrap_id, &members, false);
+    mscc_unlock();
     MSCC_TRY(open_root(own));
     const mscc_status status =
         !store || store->set(store->context, MSCC_ROOT_ADDRESS_KEY, own, sizeof *own) == 0
@@ -226,6 +230,7 @@ static mscc_status open_and_join(attempt *self, const root_address *own, const m
     mscc_message cancel = mscc_message_of_comm_error(self->comm, MSCC_CANCEL);
     cancel.to = own->bootstrap_id;
     mscc_bootstrap_on_cancel(NULL, &cancel);
+    mscc_bootstrap_note_attempt(own->bootstrap_id, &members, true);
     mscc_unlock();
     return status;
 }

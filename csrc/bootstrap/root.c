@@ -5,10 +5,13 @@
 
 #include "base/text.h"
 #include "bootstrap/node_list.h"
+#include "select/signature.h"
 
 #define REMIND_EVERY (200 * MSCC_MS)
 /* A larger group is reminded less often, so that the root's work does not grow with it. */
 #define REMINDER_FOR_A_RANK MSCC_MS
+
+enum { GIVEN_UP_KEPT = 16 };
 
 typedef struct joiner {
     mscc_link *link; /* NULL until its rank has joined */
@@ -78,6 +81,28 @@ mscc_status mscc_bootstrap_open(uint64_t id) {
     self->next = bootstraps;
     bootstraps = self;
     return MSCC_OK;
+}
+
+/* Attempts to shrink a group share a bootstrap id, so a join may be meant for an earlier one. */
+static uint64_t given_up[GIVEN_UP_KEPT];
+
+static uint64_t attempt_of(uint64_t id, const mscc_membership *members) {
+    return mscc_hash_more(id, &members->hash, sizeof members->hash);
+}
+
+void mscc_bootstrap_note_attempt(uint64_t id, const mscc_membership *members, bool has_failed) {
+    static unsigned next;
+    const uint64_t attempt = attempt_of(id, members);
+    for (int i = 0; i < GIVEN_UP_KEPT; i++) {
+        if (given_up[i] == attempt) given_up[i] = 0;
+    }
+    if (has_failed) given_up[next++ % GIVEN_UP_KEPT] = attempt;
+}
+
+static bool is_given_up(uint64_t id, const mscc_membership *members) {
+    bool found = false;
+    for (int i = 0; i < GIVEN_UP_KEPT; i++) found |= given_up[i] == attempt_of(id, members);
+    return found;
 }
 
 /* ---- Who is missing -------------------------------------------------------------------------- */
@@ -269,6 +294,7 @@ static mscc_status admit(bootstrap *self, const mscc_join *join) {
 }
 
 static void on_join(bootstrap *self, mscc_link *link, const mscc_join *join) {
+    if (self && is_given_up(self->id, &join->members)) self = NULL;
     const mscc_status status = self ? admit(self, join) : MSCC_OK;
     if (!self || status != MSCC_OK) {
         mscc_message refusal = self ? cancellation(status) : (mscc_message){.kind = MSCC_UNKNOWN};
@@ -319,7 +345,7 @@ void mscc_bootstrap_on_message(mscc_link *link, const mscc_message *message) {
     on_look_up(self, rank, &message->look_up);
 }
 
-/* Attempts to shrink a group share a bootstrap id, so this may be meant for an earlier one. */
+/* A cancellation may be meant for an earlier attempt too. */
 static bool is_from_joiner(const bootstrap *self, const mscc_link *link, uint32_t rank) {
     return (int)rank < self->world && self->joiners[rank].link == link;
 }

@@ -8,6 +8,10 @@
 
 mscc_status mscc_bootstrap_open(uint64_t id);
 
+/* For rank 0, when it begins an attempt and if that fails. Late joins of a failed one are refused,
+ * and leave the next alone. */
+void mscc_bootstrap_note_attempt(uint64_t id, const mscc_membership *members, bool has_failed);
+
 /* A JOIN, a LOOK_UP or a READY. */
 void mscc_bootstrap_on_message(mscc_link *link, const mscc_message *message);
 /* False if this process is not the root of that bootstrap. The root itself gives no link. */

@@ -130,6 +130,18 @@ def test_shrinking_to_a_rank_that_has_died_too_fails_at_once_and_can_be_tried_ag
 
 
 @pytest.mark.kills
+@pytest.mark.ranks(4, "2+2", victims=[0, 3])
+def test_a_late_ranks_failed_attempt_leaves_the_next_one_alone():
+    meet("joined")
+    strike(0), strike(3)
+    time.sleep(0.3 * (rank() == 2))
+    with fails("cpu", "rank 3 (died|has ended)"):
+        dist.shrink_group([0])
+    dist.shrink_group([0, 3])
+    assert_sum_of_old_ranks("cpu", [1, 2])
+
+
+@pytest.mark.kills
 @pytest.mark.ranks("2+2", victims=[1, 2])
 def test_survivors_agree_on_a_rank_that_dies_while_they_shrink():
     meet("joined")
