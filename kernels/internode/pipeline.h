@@ -166,7 +166,7 @@ MSCC_COLD void mscc_fill_nan_pipeline(mscc_team team, const mscc_pipeline *pipel
 }
 
 MSCC_FN void mscc_begin_stages(const mscc_pipeline *pipeline, mscc_pipeline_shared *shared) {
-    MSCC_FOR_LANES (index, pipeline->schedule.stages) shared->next[index] = 0;
+    MSCC_FOR_LANES (index, MSCC_MOST_STAGES) shared->next[index] = 0;
     if (mscc_lane() == 0) shared->first_number = mscc_load_relaxed(&pipeline->net.state->chunks);
 }
 

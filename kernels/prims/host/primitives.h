@@ -360,6 +360,8 @@ MSCC_FN void mscc_reduce_list(const mscc_team *team, mscc_list *list, mscc_liste
     list->targets = listed.targets;
     list->ranks = listed.ranks;
     list->reduction = reduction;
+    for (uint32_t i = 0; i < listed.sources; i++) mscc_test_traffic(list->from[i], bytes, false);
+    for (uint32_t i = 0; i < listed.targets; i++) mscc_test_traffic(list->to[i], bytes, true);
     mscc_host_reduce(list, team->call->dtype, bytes);
 }
 

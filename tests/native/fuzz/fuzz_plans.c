@@ -55,7 +55,7 @@ static void check_operand(const bounds *given, const mscc_run_of_plan *run,
                 offsetof(mscc_ll_buffer, signal) + sizeof((mscc_ll_buffer *)0)->signal);
         case MSCC_A_NET_SIGNAL:
         case MSCC_A_NET_WAIT:
-            return check_within(operand->at, 1, MSCC_WORDS_OF_NET_BUFFERS, 0, MSCC_WORDS_OF_PLANS);
+            return check_within(operand->at, 1, MSCC_PLAN_WORDS_AT, 0, MSCC_WORDS_OF_PLANS);
         default: CHECK(kind == MSCC_A_STEP);
     }
 }
