@@ -120,8 +120,9 @@ def build(program, sanitizer, overlay=None):
         if source == main or "cuda" in source.relative_to(ROOT).parts:
             extra = for_main if source == main else for_driver
         if kind in HOOKS and source in (main, ROOT / "kernels/entry/host.c", ROOT / FUSED):
-            name, extra = f"{kind}-{name}", [*HOOKS[kind], *in_overlay]
-            where = overlay or folder
+            name, extra = f"{kind}-{name}", HOOKS[kind]
+            if overlay and (source != ROOT / FUSED or "fused" in program):  # it compiles slowly
+                extra, where = [*extra, *in_overlay], overlay
         if source == ROOT / "kernels/entry/host.c":
             extra = [*extra, *description.algorithm_headers()]
         return description.make(
