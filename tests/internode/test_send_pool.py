@@ -1,5 +1,6 @@
 """Sends between nodes share one pool of pages."""
 
+import contextlib
 import os
 import random
 import signal
@@ -94,6 +95,17 @@ def test_messages_outside_the_pool_outlast_their_senders_groups(device):
         dist.destroy_process_group(group)
 
 
+@contextlib.contextmanager
+def connected_group():
+    """Rank 0 has exchanged messages with every other rank, and all can signal each other."""
+    share_pids()
+    with group_with() as group:
+        for peer in [0] if rank() else range(1, size()):
+            swap_with(peer, "cpu", group)
+        meet("connected")
+        yield group
+
+
 def send_signal(number, peers):
     for peer in peers:
         os.kill(pid_of(peer), number)
@@ -106,11 +118,7 @@ def send_signal(number, peers):
 @pytest.mark.ranks(SHAPE)
 def test_stopped_receivers_hold_up_no_send_to_another():
     stopped, healthy, got = range(1, size() - 1), size() - 1, torch.empty(FITS)
-    share_pids()
-    with group_with() as group:
-        for peer in [0] if rank() else range(1, size()):
-            swap_with(peer, "cpu", group)
-        meet("connected")
+    with connected_group() as group:
         if rank() == 0:
             send_signal(signal.SIGSTOP, stopped)
             held_up = [dist.isend(data(0, FITS), peer, group) for peer in stopped]
@@ -131,11 +139,7 @@ def test_stopped_receivers_hold_up_no_send_to_another():
 def test_stopped_senders_hold_up_no_receive_from_another():
     """They ask for pages while the receiver is stopped, and never fill those that they get."""
     stopped, healthy, got = range(1, size() - 1), size() - 1, torch.empty(FITS)
-    share_pids()
-    with group_with() as group:
-        for peer in [0] if rank() else range(1, size()):
-            swap_with(peer, "cpu", group)
-        meet("connected")
+    with connected_group() as group:
         if rank() == 0:
             for peer in (healthy, *stopped):
                 dist.recv(got, peer, group)
