@@ -35,7 +35,7 @@ C_FLAGS = [
 C_WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes"]
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", *INCLUDES]
 ARCHITECTURES = (80, 90, 100, 120)
-HOST_HEADERS = ("csrc/include/mscc.h", "csrc/include/mscc_channels.h")
+HOST_HEADERS = ("csrc/include/mscc.h", "csrc/include/mscc_channels.h", "csrc/include/mscc_moe.h")
 DEVICE_HEADER, OUR_NAME = "csrc/include/mscc_device.h", r"\b(?:mscc|MSCC)_\w+"
 
 

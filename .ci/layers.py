@@ -10,11 +10,19 @@ from pathlib import Path
 LAYERS = (
     *("csrc/c10d", "csrc/nccl", "csrc/api", "csrc/channels"),
     *("csrc/engine/cuda", "csrc/engine/host", "csrc/engine"),
-    *("csrc/fused", "csrc/p2p", "csrc/tuning", "csrc/internode", "csrc/proxy", "csrc/regcache"),
+    *(
+        "csrc/moe",
+        "csrc/fused",
+        "csrc/p2p",
+        "csrc/tuning",
+        "csrc/internode",
+        "csrc/proxy",
+        "csrc/regcache",
+    ),
     *("csrc/bootstrap", "csrc/comm", "csrc/control", "csrc/select", "csrc/plans"),
     *("csrc/transport/net", "csrc/transport/cuda", "csrc/transport/mem"),
     *("kernels/entry", "kernels/nvls", "kernels/algorithms"),
-    *("kernels/p2p", "kernels/plan", "kernels/internode"),
+    *("kernels/moe", "kernels/p2p", "kernels/plan", "kernels/internode"),
     *("csrc/include/mscc_device.h", "kernels/fused", "kernels/protocol", "kernels/prims"),
     *("csrc/base", "kernels/args", "csrc/include"),
 )

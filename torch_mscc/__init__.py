@@ -52,6 +52,7 @@ __all__ = [
     "ext",
     "lost_ranks",
     "memory_stats",
+    "moe",
     "ops",
     "plans",
     "resume",
@@ -65,13 +66,13 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
-    from torch_mscc import ext, ops, plans, utils
+    from torch_mscc import ext, moe, ops, plans, utils
     from torch_mscc._channels import *  # noqa: F403
     from torch_mscc._elastic import create_group, lost_ranks, memory_stats, resume, suspend
 else:
     # Every `import torch` comes here, and should not pay for the rest.
     def __getattr__(name: str) -> object:
-        if name in ("ext", "ops", "plans", "utils"):
+        if name in ("ext", "moe", "ops", "plans", "utils"):
             return _importlib.import_module(f"torch_mscc.{name}")
         if name in ("create_group", "lost_ranks", "memory_stats", "resume", "suspend"):
             return getattr(_importlib.import_module("torch_mscc._elastic"), name)

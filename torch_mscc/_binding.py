@@ -24,7 +24,8 @@ IN_PACKAGE = _library.PATH.parent
 @functools.cache
 def _names() -> tuple[str, str]:
     """What tells one torch and Python from another, and one version of our source from another."""
-    sources = [*sorted(SOURCES.rglob("*.[ch]pp")), _library.INCLUDE / "mscc.h"]
+    headers = (_library.INCLUDE / name for name in ("mscc.h", "mscc_moe.h"))
+    sources = [*sorted(SOURCES.rglob("*.[ch]pp")), *headers]
     digest = hashlib.sha256(str(torch.version.git_version).encode())
     for source in sources:
         digest.update(source.read_bytes())

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_mscc._errors import ArgumentError
 from torch_mscc._ops import library
 from torch_mscc._ops.norm import Norm, Sharding, expect
 
@@ -23,20 +22,6 @@ __all__ = [
 ]
 
 
-def _group_or_default(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
-    group = dist.group.WORLD if group is None else group
-    if not isinstance(group, dist.ProcessGroup):
-        raise ArgumentError("mscc: there is no process group, or this rank is not a member of it")
-    return group
-
-
-def _is_traced(*tensors: Tensor | None) -> bool:
-    """Whether a compiler or autograd must see the call, which then goes through torch.ops.mscc."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return True
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
 def _into(given: Tensor | None, result: Tensor) -> Tensor:
     return result if given is None else given.copy_(result)
 
@@ -45,8 +30,8 @@ def _run(
     norm: Norm, group: dist.ProcessGroup, out: Tensor | None, residual_out: Tensor | None
 ) -> tuple[Tensor, Tensor, Any]:
     norm.check(out, residual_out)
-    if not _is_traced(norm.input, norm.residual, norm.weight):
-        return norm.run(library.backend_for(group, norm.input), out, residual_out)
+    if not library.is_traced(norm.input, norm.residual, norm.weight):
+        return norm.run(library.backend_for(group, norm.input.device), out, residual_out)
     common = (norm.input, norm.residual, norm.weight, norm.eps, norm.weight_bias, group.group_name)
     if norm.sharding:
         gathers = norm.sharding == Sharding.GATHERED_ROWS
@@ -76,7 +61,7 @@ def all_reduce_rms_norm(
 
     Tensors are bfloat16, float16 or float32, and `weight` may also be float32. Outputs may alias
     inputs."""
-    group = _group_or_default(group)
+    group = library.group_or_default(group)
     norm = Norm(input, residual, weight, eps, weight_bias, group.size())
     return _run(norm, group, out, residual_out)[:2]
 
@@ -98,7 +83,7 @@ def all_reduce_rms_norm_fp8(
 
     `scale` is one float32 on the input's device. Without it each token gets the scale that makes
     its largest magnitude 448, and they are returned with the shape [..., 1]."""
-    group = _group_or_default(group)
+    group = library.group_or_default(group)
     norm = Norm(input, residual, weight, eps, weight_bias, group.size(), fp8=True, scale=scale)
     out, residual_out, scales = _run(norm, group, out, residual_out)
     return out, residual_out, scales if scale is None else scale
@@ -119,7 +104,7 @@ def reduce_scatter_rms_norm(
     """The sequence-parallel form of `all_reduce_rms_norm`, with the same bits. The ranks share the
     first dimension equally. `residual` and `residual_out` have this rank's share, and so has `out`,
     unless `all_gather` makes it whole."""
-    group = _group_or_default(group)
+    group = library.group_or_default(group)
     sharding = Sharding.GATHERED_ROWS if all_gather else Sharding.OWN_ROWS
     norm = Norm(input, residual, weight, eps, weight_bias, group.size(), sharding.value)
     return _run(norm, group, out, residual_out)[:2]
@@ -129,15 +114,15 @@ def all_reduce(
     input: Tensor, *, group: dist.ProcessGroup | None = None, out: Tensor | None = None
 ) -> Tensor:
     """The sum of all ranks' inputs, which it leaves as they are, with no copy."""
-    group = _group_or_default(group)
+    group = library.group_or_default(group)
     if not isinstance(input, Tensor):
         raise TypeError(f"mscc: all_reduce: input must be a tensor, not a {type(input).__name__}")
     if out is not None:
         expect("all_reduce", "out", out, tuple(input.shape), input.dtype, input)
-    if _is_traced(input):
+    if library.is_traced(input):
         return _into(out, torch.ops.mscc.all_reduce(input, group.group_name))
     out = input.new_empty(input.shape) if out is None else out
-    library.backend_for(group, input)._all_reduce_into(out, input)
+    library.backend_for(group, input.device)._all_reduce_into(out, input)
     return out
 
 

@@ -156,6 +156,19 @@ class Backend : public c10d::Backend {
     // `kernel` has all but its input.
     void launchCollective(const at::Tensor &input, mscc_collective_kernel kernel, int blocks);
 
+    // ---- moe.cpp. These do the same, and Python has checked shapes and dtypes too.
+
+    struct MoeRows {
+        at::Tensor input, output, routes;
+    };
+    struct MoeRouting {
+        at::Tensor expertIds, weights, scales, gotExpertIds, gotWeights, gotScales, gotCounts;
+    };
+    void dispatchTokens(const MoeRows &given, const MoeRouting &tensors, size_t experts,
+                        bool zeroesEmptyRows);
+    // A combine, or a dispatch by the routes of an earlier one.
+    void followRoutes(const MoeRows &given, bool combines);
+
     // ---- transfers.cpp: point to point
 
     WorkPtr send(TensorList &tensors, int peer, int tag) override;

@@ -4,11 +4,6 @@
 namespace mscc {
 namespace {
 
-struct BlockingOptions {
-    bool asyncOp = false;
-    std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
-};
-
 constexpr size_t kNormAlignment = 16;
 
 void *inputOrNull(Operation &op, const at::Tensor &tensor, const char *argument) {
@@ -23,7 +18,7 @@ bool isSameRange(const at::Tensor &one, const at::Tensor &other) {
 }  // namespace
 
 void Backend::allReduceInto(const at::Tensor &output, const at::Tensor &input) {
-    Operation op("all_reduce", c10d::OpType::ALLREDUCE, BlockingOptions{});
+    Operation op("all_reduce", c10d::OpType::ALLREDUCE, Blocking{});
     const mscc_reduction how = op.reduceWith(c10d::ReduceOp::SUM, input);
     const Buffer from = op.tensors.input(input, "input"), to = op.tensors.output(output, "out");
     op.steps.emplace_back([=](mscc_comm *comm, const mscc_call_options *options) {
@@ -36,7 +31,7 @@ void Backend::allReduceInto(const at::Tensor &output, const at::Tensor &input) {
 void Backend::rmsNorm(const NormTensors &given, mscc_norm_sharding sharding, float eps,
                       float weightBias) {
     Operation op(sharding == MSCC_ALL_ROWS ? "all_reduce_rms_norm" : "reduce_scatter_rms_norm",
-                 c10d::OpType::ALLREDUCE, BlockingOptions{});
+                 c10d::OpType::ALLREDUCE, Blocking{});
     op.require(!overlap(given.output, given.residualOutput), "out and residual_out overlap");
     const auto outputOf = [&](const at::Tensor &tensor, const char *argument) {
         const auto clashes = [&](const at::Tensor &read) {
@@ -75,7 +70,7 @@ void Backend::rmsNorm(const NormTensors &given, mscc_norm_sharding sharding, flo
 }
 
 void Backend::launchCollective(const at::Tensor &input, mscc_collective_kernel kernel, int blocks) {
-    Operation op("collective_kernel", c10d::OpType::UNKNOWN, BlockingOptions{});
+    Operation op("collective_kernel", c10d::OpType::UNKNOWN, Blocking{});
     op.require(outputAsItIs(input).has_value(),
                "input must be a contiguous tensor on the CPU or a CUDA device");
     const Buffer from = op.tensors.input(input, "input");

@@ -83,6 +83,20 @@ void rmsNorm(Backend &backend, const at::Tensor &input, const MaybeTensor &resid
                     static_cast<mscc_norm_sharding>(sharding), eps, weightBias);
 }
 
+// Both lists have the fields of the structs, in their order.
+void dispatchTokens(Backend &backend, const std::array<at::Tensor, 3> &rows,
+                    const std::array<at::Tensor, 7> &routing, size_t experts, bool zeroes) {
+    const auto &[ids, weights, scales, gotIds, gotWeights, gotScales, gotCounts] = routing;
+    backend.dispatchTokens({rows[0], rows[1], rows[2]},
+                           {ids, weights, scales, gotIds, gotWeights, gotScales, gotCounts},
+                           experts, zeroes);
+}
+
+void followRoutes(Backend &backend, const at::Tensor &input, const at::Tensor &output,
+                  const at::Tensor &routes, bool combines) {
+    backend.followRoutes({input, output, routes}, combines);
+}
+
 // `kernel` is the address of a struct that ctypes has made.
 void launchCollective(Backend &backend, const at::Tensor &input, uintptr_t kernel, int blocks) {
     backend.launchCollective(input, *reinterpret_cast<const mscc_collective_kernel *>(kernel),
@@ -197,6 +211,8 @@ PYBIND11_MODULE(_c10d, module) {
         .def("_drain", &Backend::waitForPendingWorks, WithoutGil())
         .def("_all_reduce_into", &Backend::allReduceInto, WithoutGil())
         .def("_rms_norm", rmsNorm, WithoutGil())
+        .def("_dispatch_tokens", dispatchTokens, WithoutGil())
+        .def("_follow_routes", followRoutes, WithoutGil())
         .def("_launch_collective", launchCollective, WithoutGil())
         .def("_set_selector", setSelector)
         .def("_communicator", addressOfCommunicator)

@@ -13,6 +13,11 @@ struct Asynchronous {
     std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
 };
 
+struct Blocking {
+    bool asyncOp = false;
+    std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+};
+
 struct Operation {
     using Step = std::function<mscc_status(mscc_comm *, const mscc_call_options *)>;
 

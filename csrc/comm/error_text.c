@@ -71,6 +71,18 @@ static const char *say_address(mscc_text *text, const mscc_comm *comm, int peer)
         mscc_service_spell(&comm->remote->addresses[peer].service, (char[MSCC_ENDPOINT_TEXT]){""}));
 }
 
+static const char *say_moe(mscc_text *text, mscc_signature signature) {
+    const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
+    const mscc_moe_sizes sizes = mscc_moe_sizes_in(signature);
+    mscc_say(text, "%s(", mscc_operation_of(kind.operation)->name);
+    if (sizes.experts != 0)
+        mscc_say(text, "experts=%" PRIu64 ", top_k=%" PRIu64 ", ", sizes.experts, sizes.top_k);
+    mscc_say(text, "hidden=%" PRIu64 ", max_tokens=%" PRIu64 ", dtype=%s", sizes.hidden,
+             sizes.max_tokens, mscc_dtype_of(kind.dtype)->name);
+    if (sizes.scale_bytes != 0) mscc_say(text, ", %" PRIu64 " bytes of scales", sizes.scale_bytes);
+    return mscc_say(text, ")");
+}
+
 /* See mscc_fused_signature. */
 static const char *say_fused(mscc_text *text, mscc_signature signature) {
     const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
@@ -100,6 +112,7 @@ static const char *say_signature(mscc_text *text, mscc_signature signature, int 
     const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
     const mscc_operation_info *operation = mscc_operation_of(kind.operation);
     if (kind.operation == MSCC_OP_BARRIER) return mscc_say(text, "%s", operation->name);
+    if (mscc_is_moe(kind.operation)) return say_moe(text, signature);
     if (mscc_is_fused(kind.operation)) return say_fused(text, signature);
     const unsigned variant = (unsigned)(signature.count >> MSCC_VARIANT_AT);
     signature.count -= (uint64_t)variant << MSCC_VARIANT_AT;
@@ -418,6 +431,18 @@ mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
                              "MSCC_LAYOUT_VERSION is %" PRIu64
                              ", but this library's is %d; compile it again",
                              mscc_own_global_rank(comm), fault->number, MSCC_LAYOUT_VERSION);
+        case MSCC_FAULT_EXPERT_ID:
+            return mscc_fail(MSCC_ERR_PEER,
+                             "token %" PRIu64 " of rank %d has the expert id %" PRId64
+                             " in %s; an id must be from 0 to %u, or -1",
+                             fault->ours.count, mscc_own_global_rank(comm),
+                             (int64_t)fault->theirs.count, call, fault->theirs.kind - 1);
+        case MSCC_FAULT_ROUTES:
+            return mscc_fail(MSCC_ERR_MISMATCH,
+                             "ranks disagree in %s: the routes of rank %d and rank %d are not from "
+                             "the same dispatch; combine results in the same order on all ranks",
+                             call, mscc_own_global_rank(comm),
+                             global_rank(comm, (int)(fault->theirs.count % (uint64_t)comm->size)));
         case MSCC_FAULT_RANGE:
         case MSCC_FAULT_UNALIGNED:
         case MSCC_FAULT_NOT_OURS: return describe_misuse(comm, fault, peer);

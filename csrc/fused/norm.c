@@ -188,7 +188,9 @@ static mscc_status run_in_two_steps(const job *self) {
     mscc_local_norm step = {self->norm, sums, self->rows, self->row_bytes,
                             (uint32_t)MSCC_MIN_OF(self->rows, (uint64_t)runner->resident_teams)};
     const mscc_status normed =
-        self->rows != 0 ? runner->norm_locally(runner->engine, &step) : MSCC_OK;
+        self->rows != 0
+            ? runner->launch_locally(runner->engine, mscc_norm_locally, step.teams, &step)
+            : MSCC_OK;
     if (own) runner->free(runner->engine, own);
     return summed != MSCC_OK ? summed : normed;
 }

@@ -7,8 +7,9 @@ mscc_request mscc_step_request(const mscc_comm *comm, const mscc_request *whole,
                                mscc_operation operation, mscc_dtype dtype, const void *input,
                                void *output, uint64_t count) {
     const uint64_t bytes = count * mscc_dtype_of(dtype)->size;
-    const uint64_t input_step = operation == MSCC_OP_REDUCE_SCATTER ? bytes : 0;
-    const uint64_t output_step = operation == MSCC_OP_ALL_GATHER ? bytes : 0;
+    const bool exchanges = operation == MSCC_OP_ALL_TO_ALL;
+    const uint64_t input_step = exchanges || operation == MSCC_OP_REDUCE_SCATTER ? bytes : 0;
+    const uint64_t output_step = exchanges || operation == MSCC_OP_ALL_GATHER ? bytes : 0;
     mscc_request step = {.operation = operation,
                          .dtype = dtype,
                          .count = count,

@@ -1,5 +1,6 @@
-/* Fused operators, groups and users' collective kernels are requests whose `steps` function turns
- * them into calls. It runs in the request's turn, on either engine, through this table. */
+/* Fused operators, groups, users' collective kernels, dispatch and combine are requests whose
+ * `steps` function turns them into calls. It runs in the request's turn, on either engine, through
+ * this table. */
 #pragma once
 
 #include "comm/comm.h"
@@ -17,7 +18,8 @@ typedef struct mscc_runner {
     mscc_status (*collective)(void *engine, const mscc_request *request);
     /* `more` is the kernel's second argument. */
     mscc_status (*launch)(void *engine, mscc_kernel kernel, mscc_call *call, void *more);
-    mscc_status (*norm_locally)(void *engine, mscc_local_norm *step);
+    /* For a kernel that waits for nobody, whose argument is `step`. */
+    mscc_status (*launch_locally)(void *engine, mscc_kernel kernel, uint32_t teams, void *step);
     mscc_status (*launch_users)(void *engine, const mscc_collective_kernel *kernel,
                                 mscc_collective_handle *handle, void **arguments);
 
@@ -26,8 +28,8 @@ typedef struct mscc_runner {
     void (*free)(void *engine, void *memory);
 } mscc_runner;
 
-/* An all-reduce of `count` elements, or a reduce-scatter or all-gather of blocks of that many, with
- * the signature of `whole`. */
+/* An all-reduce of `count` elements, or a reduce-scatter, all-gather or all-to-all of blocks of
+ * that many, with the signature of `whole`. */
 mscc_request mscc_step_request(const mscc_comm *comm, const mscc_request *whole,
                                mscc_operation operation, mscc_dtype dtype, const void *input,
                                void *output, uint64_t count);

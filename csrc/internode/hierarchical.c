@@ -246,7 +246,11 @@ static mscc_status run_all_to_all(const mscc_net_runner *runner, const mscc_requ
     pairs.output = buffer_of(nodes, request, MSCC_OUTPUT_SIDE, true,
                              listed ? runner->lists + nodes->size : NULL);
     pairs.call.longest = mscc_request_bytes(request, nodes->size) / (uint64_t)nodes->size;
-    MSCC_TRY(mscc_run_barrier(runner, signature));
+    const mscc_row_counts *rows = request->row_counts;
+    pairs.input_rows = rows ? rows[MSCC_INPUT_SIDE] : (mscc_row_counts){0};
+    pairs.output_rows = rows ? rows[MSCC_OUTPUT_SIDE] : (mscc_row_counts){0};
+    /* With counts, the all-to-all before this one has just ended in such a barrier. */
+    if (!rows) MSCC_TRY(mscc_run_barrier(runner, signature));
     for (int i = 0; listed && i < 2 * nodes->size; i++)
         runner->cache->lists[i] = (mscc_listed_block){.at = listed[i].at, .bytes = listed[i].bytes};
     if (listed) MSCC_TRY(upload_lists(runner, signature, 2 * (uint32_t)nodes->size));

@@ -18,13 +18,17 @@ const mscc_kernel_info mscc_kernels[MSCC_KERNELS] = {
      MSCC_NORM_##form},
 #include "kernels/args/norm_kernels.def"
 #undef MSCC_NORM_KERNEL
-    {.name = "mscc_norm_locally"},   {.name = "mscc_grouped"},
-    {.name = "mscc_arrival"},        {.name = "mscc_pre_barrier"},
-    {.name = "mscc_transfers"},      {.name = "mscc_net_transfers"},
-    {.name = "mscc_net_pipeline"},   {.name = "mscc_net_pairs"},
-    {.name = "mscc_net_upload"},     {.name = "mscc_copy_word"},
-    {.name = "mscc_switch_float16"}, {.name = "mscc_switch_bfloat16"},
-    {.name = "mscc_switch_float32"}, {.name = "mscc_switch_probe"},
+#define MSCC_MOE_KERNEL(name, ...) {#name, MSCC_SERVES_SIMPLE, {__VA_ARGS__, MSCC_RAGGED}, 0},
+#include "kernels/args/moe_kernels.def"
+#undef MSCC_MOE_KERNEL
+    {.name = "mscc_moe_locally"},     {.name = "mscc_norm_locally"},
+    {.name = "mscc_grouped"},         {.name = "mscc_arrival"},
+    {.name = "mscc_pre_barrier"},     {.name = "mscc_transfers"},
+    {.name = "mscc_net_transfers"},   {.name = "mscc_net_pipeline"},
+    {.name = "mscc_net_pairs"},       {.name = "mscc_net_upload"},
+    {.name = "mscc_copy_word"},       {.name = "mscc_switch_float16"},
+    {.name = "mscc_switch_bfloat16"}, {.name = "mscc_switch_float32"},
+    {.name = "mscc_switch_probe"},
 };
 
 /* What a kernel must be built for to serve `call`, unless it is for any work. */
@@ -77,6 +81,14 @@ mscc_kernel mscc_norm_kernel_for(const mscc_call *call, const mscc_norm *norm) {
             info->spec.level <= level && has_ranks_for(info->spec, call))
             return kernel;
     }
+}
+
+mscc_kernel mscc_moe_kernel_for(const mscc_call *call, int work) {
+    mscc_kernel kernel = mscc_moe_move;
+    while (mscc_kernels[kernel].spec.work != work ||
+           !has_ranks_for(mscc_kernels[kernel].spec, call))
+        kernel++;
+    return kernel;
 }
 
 mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_kernel_spec spec) {

@@ -13,6 +13,10 @@ typedef enum mscc_kernel {
 #define MSCC_NORM_KERNEL(name, ...) name,
 #include "kernels/args/norm_kernels.def"
 #undef MSCC_NORM_KERNEL
+#define MSCC_MOE_KERNEL(name, ...) name,
+#include "kernels/args/moe_kernels.def"
+#undef MSCC_MOE_KERNEL
+    mscc_moe_locally,
     mscc_norm_locally,
     mscc_grouped,
     mscc_arrival,
@@ -46,3 +50,10 @@ mscc_kernel mscc_plan_kernel_for(uint32_t needs, mscc_kernel_spec spec);
 
 /* For a sum that is fused with a norm, of which there is one for every form and dtype. */
 mscc_kernel mscc_norm_kernel_for(const mscc_call *call, const mscc_norm *norm);
+
+/* `work` is MSCC_MOVES for a dispatch, and the dtype for a combine. */
+mscc_kernel mscc_moe_kernel_for(const mscc_call *call, int work);
+
+static inline bool mscc_is_moe_kernel(mscc_kernel kernel) {
+    return kernel >= mscc_moe_move && kernel < mscc_moe_locally;
+}

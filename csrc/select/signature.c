@@ -22,6 +22,8 @@ const mscc_operation_info *mscc_operation_of(unsigned operation) {
         [MSCC_OP_REDUCE_SCATTER_NORM] = {.name = "reduce_scatter_rms_norm"},
         [MSCC_OP_USERS_KERNEL] = {.name = "collective_kernel"},
         [MSCC_OP_GROUP] = {.name = "grouped_collectives"},
+        [MSCC_OP_DISPATCH] = {.name = "moe_dispatch"},
+        [MSCC_OP_COMBINE] = {.name = "moe_combine"},
     };
     return operation < MSCC_COUNT(table) ? &table[operation] : &unknown;
 }
@@ -41,8 +43,34 @@ mscc_signature mscc_transfer_signature(const mscc_transfer *transfer) {
                             mscc_pack_kind(operation, transfer->dtype & 0xff, MSCC_SUM, 0, false)};
 }
 
+enum {
+    HIDDEN_AT = MSCC_MOE_SIZE_BITS,
+    EXPERTS_AT = HIDDEN_AT + MSCC_MOE_SIZE_BITS,
+    TOP_K_AT = EXPERTS_AT + MSCC_EXPERTS_BITS,
+};
+
+mscc_signature mscc_moe_signature(mscc_operation operation, mscc_dtype dtype,
+                                  mscc_moe_sizes sizes) {
+    return (mscc_signature){sizes.max_tokens | sizes.hidden << HIDDEN_AT |
+                                sizes.experts << EXPERTS_AT | sizes.top_k << TOP_K_AT,
+                            mscc_pack_kind(operation, dtype, MSCC_SUM, 0, false) |
+                                (uint32_t)sizes.scale_bytes << MSCC_KIND_REDUCTION_AT};
+}
+
+mscc_moe_sizes mscc_moe_sizes_in(mscc_signature signature) {
+    const uint64_t count = signature.count;
+    return (mscc_moe_sizes){count % (1 << MSCC_MOE_SIZE_BITS),
+                            (count >> HIDDEN_AT) % (1 << MSCC_MOE_SIZE_BITS),
+                            (count >> EXPERTS_AT) % (1 << MSCC_EXPERTS_BITS), count >> TOP_K_AT,
+                            signature.kind >> MSCC_KIND_REDUCTION_AT};
+}
+
 uint64_t mscc_fused_bytes(mscc_signature signature) {
     const mscc_kind_fields kind = mscc_unpack_kind(signature.kind);
+    if (mscc_is_moe(kind.operation)) {
+        const mscc_moe_sizes sizes = mscc_moe_sizes_in(signature);
+        return sizes.max_tokens * sizes.hidden * mscc_dtype_of(kind.dtype)->size;
+    }
     const int bits = kind.operation == MSCC_OP_GROUP ? MSCC_GROUP_BYTES_BITS : MSCC_VARIANT_AT;
     return signature.count % (1ull << bits) * mscc_dtype_of(kind.dtype)->size;
 }

@@ -21,6 +21,9 @@ typedef enum mscc_operation {
     MSCC_OP_REDUCE_SCATTER_NORM,
     MSCC_OP_USERS_KERNEL,
     MSCC_OP_GROUP,
+    /* Those of csrc/moe/: see mscc_moe_signature. */
+    MSCC_OP_DISPATCH,
+    MSCC_OP_COMBINE,
 } mscc_operation;
 
 typedef struct mscc_operation_info {
@@ -67,8 +70,23 @@ static inline mscc_signature mscc_fused_signature(mscc_operation operation, mscc
 enum { MSCC_GROUP_BYTES_BITS = 24 };
 
 static inline bool mscc_is_fused(unsigned operation) {
-    return operation >= MSCC_OP_ALL_REDUCE_NORM && operation <= MSCC_OP_GROUP;
+    return operation >= MSCC_OP_ALL_REDUCE_NORM && operation <= MSCC_OP_COMBINE;
 }
+
+static inline bool mscc_is_moe(unsigned operation) {
+    return operation == MSCC_OP_DISPATCH || operation == MSCC_OP_COMBINE;
+}
+
+/* A signature has room for all of these exactly. The last three are 0 in a call without a routing.
+ */
+typedef struct mscc_moe_sizes {
+    uint64_t max_tokens, hidden, experts, top_k, scale_bytes;
+} mscc_moe_sizes;
+
+enum { MSCC_MOE_SIZE_BITS = 20, MSCC_EXPERTS_BITS = 16, MSCC_TOP_K_BITS = 8 };
+
+mscc_signature mscc_moe_signature(mscc_operation operation, mscc_dtype dtype, mscc_moe_sizes sizes);
+mscc_moe_sizes mscc_moe_sizes_in(mscc_signature signature);
 
 uint64_t mscc_fused_bytes(mscc_signature signature);
 

@@ -30,6 +30,9 @@ typedef struct mscc_request {
     bool is_whole;
     /* For the part of such an all-to-all that is within a node. */
     const mscc_signature *part_of;
+    /* For one that comes right after another, and has its counts from that: the rows of its input
+     * and of its output that travel between nodes. Within a node whole blocks do. */
+    const struct mscc_row_counts *row_counts;
     bool spares_output; /* on giving up, since it may hold a broadcast's only copy */
     bool copies_inputs; /* first, because an output overlaps them */
     /* In place of all else, with `context`: see mscc_run_in_turn. */

@@ -145,7 +145,10 @@ typedef enum mscc_fault_kind {
     /* Of users' channels. The first has the offset as `number`, and two sizes as counts. */
     MSCC_FAULT_RANGE,
     MSCC_FAULT_UNALIGNED,
-    MSCC_FAULT_NOT_OURS,    /* a kernel has signalled where the host should */
+    MSCC_FAULT_NOT_OURS, /* a kernel has signalled where the host should */
+    /* Of dispatch and combine. */
+    MSCC_FAULT_EXPERT_ID,   /* our count has the token, theirs the id, and their kind the experts */
+    MSCC_FAULT_ROUTES,      /* their count has the rank of the group whose copy differs from ours */
     MSCC_FAULT_LAYOUT = 64, /* a user's kernel has the MSCC_LAYOUT_VERSION in `number` */
 } mscc_fault_kind;
 

@@ -79,11 +79,19 @@ typedef struct mscc_list_upload {
 
 enum { MSCC_PAIR_HEADER = 128 }; /* holds the sender's signature */
 
+/* How many rows of each rank's block travel, where only the engine's memory says so. */
+typedef struct mscc_row_counts {
+    const uint32_t *first; /* NULL: all */
+    uint64_t stride;       /* from one rank's count to the next */
+    uint64_t row_bytes;
+} mscc_row_counts;
+
 /* The part of an all-to-all that is between nodes: see pairs.h. */
 typedef struct mscc_pairs_call {
     mscc_call call;
     mscc_net_access net;
     mscc_user_buffer input, output;
+    mscc_row_counts input_rows, output_rows;
     uint32_t rank, size;
     uint32_t buffers, stripes;
     uint32_t at, slot_bytes; /* where the pair buffers lie in the staging buffer */

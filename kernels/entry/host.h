@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/args/group.h"
+#include "kernels/args/moe.h"
 #include "kernels/args/norm.h"
 #include "kernels/args/pipeline.h"
 #include "kernels/args/plan.h"
@@ -16,6 +17,8 @@ bool mscc_host_run_pairs(const mscc_pairs_call *pairs, uint32_t index);
 bool mscc_host_run_norm(const mscc_call *call, const mscc_norm *norm, uint32_t index);
 void mscc_host_norm_locally(const mscc_local_norm *step, uint32_t index);
 bool mscc_host_run_group(const mscc_call *call, const mscc_group_table *table, uint32_t index);
+bool mscc_host_run_moe(const mscc_call *call, const mscc_moe *moe, uint32_t index);
+bool mscc_host_moe_locally(const mscc_local_moe *step, uint32_t index);
 
 /* The same for a plan's special kernels, and for the kernel before a stream barrier (or, with NULL,
  * the pre-barrier kernel). Only a GPU needs those, so they exist only with MSCC_TEST_SPECS. */

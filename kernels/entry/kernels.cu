@@ -6,6 +6,8 @@
 #include "kernels/fused/norm_simple.h"
 #include "kernels/internode/pairs.h"
 #include "kernels/internode/pipeline.h"
+#include "kernels/moe/local.h"
+#include "kernels/moe/node.h"
 #include "kernels/nvls/all_reduce.h"
 #include "kernels/p2p/transfers.h"
 #include "kernels/plan/executor.h"
@@ -114,6 +116,24 @@ KERNEL mscc_grouped(const __grid_constant__ StartOf<CALL_BYTES(MSCC_GROUP_RANKS)
     fetch_second(table);
     mscc_team team = this_block(call, {MSCC_MOVES, MSCC_GROUP_RANKS, MSCC_RAGGED});
     mscc_run_group(&team, &table);
+}
+
+#define MSCC_MOE_KERNEL(name, work, ranks)                                       \
+    KERNEL name(const __grid_constant__ StartOf<CALL_BYTES(ranks)> arguments,    \
+                const __grid_constant__ mscc_moe moe) {                          \
+        __shared__ mscc_moe_shared shared;                                       \
+        const mscc_call *call = reinterpret_cast<const mscc_call *>(&arguments); \
+        fetch_arguments(call, ranks, sizeof arguments);                          \
+        fetch_second(moe);                                                       \
+        mscc_team team = this_block(call, {work, ranks, MSCC_RAGGED});           \
+        mscc_run_moe(&team, &moe, &shared);                                      \
+    }
+#include "kernels/args/moe_kernels.def"
+
+KERNEL mscc_moe_locally(const __grid_constant__ mscc_local_moe step) {
+    __shared__ mscc_route_table table;
+    mscc_await_stream();
+    mscc_run_local_moe(&step, blockIdx.x, &table);
 }
 
 KERNEL mscc_arrival(const __grid_constant__ mscc_call call,

@@ -1,5 +1,5 @@
 /* The prologue of a kernel that reads all ranks' inputs and does its own work on them. The fused
- * norm is built on it, and mscc_device.h offers it to users.
+ * norm, dispatch and combine are built on it, and mscc_device.h offers it to users.
  *
  * It hands a team its tiles one by one, with a pointer to each rank's. Those point into the ranks'
  * own tensors if all peers have mapped them, and otherwise to copies in staging slots.
@@ -26,23 +26,30 @@ MSCC_FN bool mscc_pushes_tiles(const mscc_team *team) {
     return team->spec.level == MSCC_RAGGED && team->call->algo == MSCC_ALGO_PUSH;
 }
 
+/* The first step of mscc_open_tiles. False if the call is refused. */
+MSCC_FN bool mscc_enter_tiles(mscc_team *team) {
+    const mscc_call *call = team->call;
+    if (!mscc_open_simple(team, mscc_enter_simple(team, call->pre_entered))) return false;
+    MSCC_FOR_PEERS (peer, team) {
+        const char *scratch =
+            mscc_pushes_tiles(team) ? mscc_inbox(team, peer) : call->route[peer].scratch;
+        const uint32_t slot = mscc_pushes_tiles(team) ? peer : mscc_slot_for(call, call->rank);
+        team->shared->scratch[peer] = (uint64_t)scratch + mscc_slot(team, 0, slot);
+    }
+    return true;
+}
+
+/* And its last. */
+MSCC_FN mscc_tile_reader mscc_begin_tiles(mscc_team *team, uint32_t peer_flags) {
+    mscc_tile_reader reader = {0, 0, 0, false, false};
+    mscc_share_headers(team, &peer_flags);
+    reader.direct = team->call->may_map && peer_flags % MSCC_UNALIGNED == 0;
+    return reader;
+}
+
 /* Enters the call, and exchanges and checks its headers. */
 MSCC_FN mscc_tile_reader mscc_open_tiles(mscc_team *team) {
-    const mscc_call *call = team->call;
-    mscc_tile_reader reader = {0, 0, 0, false, false};
-    uint32_t peer_flags = 0;
-    if (mscc_open_simple(team, mscc_enter_simple(team, call->pre_entered))) {
-        MSCC_FOR_PEERS (peer, team) {
-            const char *scratch =
-                mscc_pushes_tiles(team) ? mscc_inbox(team, peer) : call->route[peer].scratch;
-            const uint32_t slot = mscc_pushes_tiles(team) ? peer : mscc_slot_for(call, call->rank);
-            team->shared->scratch[peer] = (uint64_t)scratch + mscc_slot(team, 0, slot);
-        }
-        peer_flags = mscc_wait_simple_headers(team);
-    }
-    mscc_share_headers(team, &peer_flags);
-    reader.direct = call->may_map && peer_flags % MSCC_UNALIGNED == 0;
-    return reader;
+    return mscc_begin_tiles(team, mscc_enter_tiles(team) ? mscc_wait_simple_headers(team) : 0);
 }
 
 /* From a team's first set of staging slots to that of `step`. */
@@ -87,19 +94,30 @@ MSCC_OUTLINED void mscc_copy_tile(char *slot, const char *tile, uint32_t bytes) 
     mscc_copy_by(mscc_lane(), mscc_lanes(), slot, tile, bytes);
 }
 
+/* Where this rank stages the current tile for `peer`. */
+MSCC_FN char *mscc_slot_for_reader(const mscc_team *team, const mscc_tile_reader *reader,
+                                   uint32_t peer) {
+    const mscc_call *call = team->call;
+    return mscc_pushes_tiles(team)
+               ? call->route[peer].scratch + mscc_slot(team, reader->step, call->rank)
+               : mscc_own_slot(team, reader->step, mscc_slot_for(call, peer));
+}
+
+/* After that, all ranks' slots have it. */
+MSCC_FN void mscc_publish_tile(mscc_team *team, const mscc_tile_reader *reader) {
+    mscc_peer_barrier(team, mscc_everyone(team->call), reader->step, true);
+    mscc_sync(team);
+}
+
 MSCC_FN void mscc_stage_tile(mscc_team *team, const mscc_tile_reader *reader) {
     const mscc_call *call = team->call;
     uint32_t readers = mscc_other_ranks(team);
     if (call->same_send && !mscc_pushes_tiles(team)) readers &= 0u - readers;
     MSCC_FOR_RANKS (peer, readers) {
-        const mscc_route *route = &call->route[peer];
-        char *slot = mscc_pushes_tiles(team)
-                         ? route->scratch + mscc_slot(team, reader->step, call->rank)
-                         : mscc_own_slot(team, reader->step, mscc_slot_for(call, peer));
-        mscc_copy_tile(slot, route->send + reader->at, reader->bytes);
+        mscc_copy_tile(mscc_slot_for_reader(team, reader, peer),
+                       call->route[peer].send + reader->at, reader->bytes);
     }
-    mscc_peer_barrier(team, mscc_everyone(call), reader->step, true);
-    mscc_sync(team);
+    mscc_publish_tile(team, reader);
 }
 
 /* The offset of this team's tile number `number`, from 0. */
@@ -108,13 +126,19 @@ MSCC_FN uint64_t mscc_tile_at(const mscc_team *team, uint32_t number) {
 }
 
 /* Goes on to the team's next tile. False if there is none, or the team has given up. */
-MSCC_FN bool mscc_advance_tile(mscc_team *team, mscc_tile_reader *reader) {
+MSCC_FN bool mscc_step_to_tile(const mscc_team *team, mscc_tile_reader *reader) {
     const mscc_call *call = team->call;
-    if (reader->holds_tile) mscc_release_inputs(team, reader, true);
     reader->at = mscc_tile_at(team, reader->step);
     if (team->failed || reader->at >= call->longest) return false;
     reader->bytes = mscc_clip(call->longest, reader->at, call->tile);
     reader->step++;
+    return true;
+}
+
+/* The same, which also releases the tile before it, and stages this one if need be. */
+MSCC_FN bool mscc_advance_tile(mscc_team *team, mscc_tile_reader *reader) {
+    if (reader->holds_tile) mscc_release_inputs(team, reader, true);
+    if (!mscc_step_to_tile(team, reader)) return false;
     if (!reader->direct) mscc_stage_tile(team, reader);
     reader->holds_tile = !team->failed;
     return reader->holds_tile;

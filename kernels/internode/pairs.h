@@ -56,6 +56,15 @@ MSCC_FN bool mscc_is_local(const mscc_pairs_call *pairs, uint32_t rank) {
     return is_local;
 }
 
+MSCC_FN mscc_listed_block mscc_counted_block(const mscc_user_buffer *buffer,
+                                             const mscc_row_counts *rows, uint32_t rank) {
+    mscc_listed_block block = mscc_block_at(buffer, rank);
+    if (!rows->first) return block;
+    const uint64_t bytes = rows->first[rank * rows->stride] * rows->row_bytes;
+    if (bytes < block.bytes) block.bytes = bytes;
+    return block;
+}
+
 /* For lane 0. Moves a buffer on to the first of its items, from `item` on, that has a message. If
  * there is none, it has 0 messages. The first stripe always has one, for its header. */
 MSCC_FN void mscc_begin_pair(const mscc_pairs_call *pairs, mscc_pairs_shared *shared,
@@ -66,8 +75,8 @@ MSCC_FN void mscc_begin_pair(const mscc_pairs_call *pairs, mscc_pairs_shared *sh
         const uint32_t turn = item / pairs->stripes;
         const uint32_t peer = (turn + pairs->size - pairs->rank) % pairs->size;
         if (mscc_is_local(pairs, peer)) continue;
-        cursor->input = mscc_block_at(&pairs->input, peer);
-        cursor->output = mscc_block_at(&pairs->output, peer);
+        cursor->input = mscc_counted_block(&pairs->input, &pairs->input_rows, peer);
+        cursor->output = mscc_counted_block(&pairs->output, &pairs->output_rows, peer);
         const uint64_t longer =
             cursor->input.bytes > cursor->output.bytes ? cursor->input.bytes : cursor->output.bytes;
         const uint64_t all = longer == 0 ? 1 : (longer - 1) / mscc_pair_payload(pairs) + 1;

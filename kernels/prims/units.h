@@ -90,6 +90,19 @@ MSCC_FN uint32_t mscc_warp_max(uint32_t mine) {
     return __reduce_max_sync(~0U, mine);
 }
 
+MSCC_FN uint32_t mscc_warp_or(uint32_t mine) {
+    return __reduce_or_sync(~0U, mine);
+}
+
+/* The value of the first lane among `lanes`, on every lane. */
+MSCC_FN uint64_t mscc_warp_read(uint64_t mine, uint32_t lanes) {
+    return __shfl_sync(~0U, mine, __ffs((int)lanes) - 1);
+}
+
+MSCC_FN uint32_t mscc_count_bits(uint32_t word) {
+    return (uint32_t)__popc(word);
+}
+
 #else
 
 MSCC_FN uint32_t mscc_anew(uint32_t value) {
@@ -131,6 +144,19 @@ MSCC_FN float mscc_warp_sum(float mine) {
 
 MSCC_FN uint32_t mscc_warp_max(uint32_t mine) {
     return mine;
+}
+
+MSCC_FN uint32_t mscc_warp_or(uint32_t mine) {
+    return mine;
+}
+
+MSCC_FN uint64_t mscc_warp_read(uint64_t mine, uint32_t lanes) {
+    (void)lanes;
+    return mine;
+}
+
+MSCC_FN uint32_t mscc_count_bits(uint32_t word) {
+    return (uint32_t)__builtin_popcount(word);
 }
 
 #endif

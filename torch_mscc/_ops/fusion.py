@@ -145,7 +145,7 @@ def _fuse(graph: Graph, rsqrt: Node) -> None:
     values = (_value(input), _value(residual), _value(weight), float(eps), bias)
     try:
         Norm(*values, process_group.size()).check()
-        library.backend_for(process_group, _value(input))
+        library.backend_for(process_group, _value(input).device)
     except (ArgumentError, TypeError):
         raise NoMatch from None
 

@@ -13,10 +13,10 @@ from torch_mscc._errors import ArgumentError
 from torch_mscc._ops.norm import Norm, Sharding
 
 
-def backend_for(group: dist.ProcessGroup, tensor: Tensor) -> Any:
-    if ours := _adapters.backends_of(group, tensor.device.type):
+def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
+    if ours := _adapters.backends_of(group, device.type):
         return ours[0]
-    raise ArgumentError(f'mscc: the group has no "mscc" backend for {tensor.device.type} tensors')
+    raise ArgumentError(f'mscc: the group has no "mscc" backend for {device.type} tensors')
 
 
 def group_named(name: Any) -> dist.ProcessGroup:
@@ -24,9 +24,27 @@ def group_named(name: Any) -> dist.ProcessGroup:
     return group
 
 
+def group_or_default(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise ArgumentError("mscc: there is no process group, or this rank is not a member of it")
+    return group
+
+
+def is_traced(*tensors: Tensor | None) -> bool:
+    """Whether a compiler or autograd must see the call, which then goes through an operator."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
 def _outputs(norm: Norm, group_name: str, is_fake: bool) -> tuple[Tensor, ...]:
     norm.check()
-    made = norm.outputs() if is_fake else norm.run(backend_for(group_named(group_name), norm.input))
+    made = (
+        norm.outputs()
+        if is_fake
+        else norm.run(backend_for(group_named(group_name), norm.input.device))
+    )
     return tuple(tensor for tensor in made if tensor is not None)
 
 
@@ -70,7 +88,7 @@ _define(
 @torch.library.custom_op("mscc::all_reduce", mutates_args=())
 def _all_reduce(input: Tensor, group_name: str) -> Tensor:
     out = input.new_empty(input.shape)
-    backend_for(group_named(group_name), input)._all_reduce_into(out, input)
+    backend_for(group_named(group_name), input.device)._all_reduce_into(out, input)
     return out
 
 

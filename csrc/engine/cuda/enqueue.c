@@ -63,7 +63,8 @@ static mscc_status enqueue_within(void *argument, const mscc_request *request) {
     return MSCC_OK;
 }
 
-static mscc_status launch_step(const queue *to, mscc_kernel kernel, unsigned teams, void *step) {
+static mscc_status launch_step(void *argument, mscc_kernel kernel, uint32_t teams, void *step) {
+    const queue *to = argument;
     return mscc_module_launch(to->engine->module,
                               mscc_launch_of(to->comm, kernel, teams, to->stream), &step);
 }
@@ -71,7 +72,7 @@ static mscc_status launch_step(const queue *to, mscc_kernel kernel, unsigned tea
 static mscc_status enqueue_net_kernel(void *argument, mscc_kernel kernel, mscc_call *call) {
     const queue *to = argument;
     call->replayed = mscc_take_replayed(to->engine);
-    return launch_step(to, kernel, call->teams, call);
+    return launch_step(argument, kernel, call->teams, call);
 }
 
 static mscc_status enqueue_upload(void *argument, mscc_list_upload *upload) {
@@ -99,10 +100,6 @@ static mscc_status enqueue_steps(void *argument, const mscc_request *request) {
                              : mscc_run_over_nodes(&net, request);
 }
 
-static mscc_status enqueue_local_norm(void *argument, mscc_local_norm *step) {
-    return launch_step(argument, mscc_norm_locally, step->teams, step);
-}
-
 static mscc_status enqueue_users_kernel(void *argument, const mscc_collective_kernel *kernel,
                                         mscc_collective_handle *handle, void **arguments) {
     queue *to = argument;
@@ -128,16 +125,11 @@ static void release(void *argument, void *memory) {
 }
 
 static mscc_status enqueue_fused(queue *to, const mscc_request *request) {
-    const mscc_runner runner = {to->comm,
-                                &to->engine->context,
-                                (uint32_t)to->engine->module->resident_blocks,
-                                to,
-                                enqueue_steps,
-                                launch_call,
-                                enqueue_local_norm,
-                                enqueue_users_kernel,
-                                allocate,
-                                release};
+    const mscc_runner runner = {
+        to->comm,    &to->engine->context, (uint32_t)to->engine->module->resident_blocks,
+        to,          enqueue_steps,        launch_call,
+        launch_step, enqueue_users_kernel, allocate,
+        release};
     return request->steps(&runner, request);
 }
 

@@ -129,13 +129,15 @@ static mscc_status run_built_in(void *argument, const mscc_request *request) {
 
 static mscc_status run_kernel(void *engine, mscc_kernel kernel, mscc_call *call, void *more) {
     (void)engine;
-    const bool succeeded = kernel == mscc_grouped ? mscc_host_run_group(call, more, 0)
-                                                  : mscc_host_run_norm(call, more, 0);
+    const bool succeeded = kernel == mscc_grouped       ? mscc_host_run_group(call, more, 0)
+                           : mscc_is_moe_kernel(kernel) ? mscc_host_run_moe(call, more, 0)
+                                                        : mscc_host_run_norm(call, more, 0);
     return succeeded ? MSCC_OK : MSCC_ERR_PEER;
 }
 
-static mscc_status norm_locally(void *engine, mscc_local_norm *step) {
-    (void)engine;
+static mscc_status run_locally(void *engine, mscc_kernel kernel, uint32_t teams, void *step) {
+    (void)engine, (void)teams;
+    if (kernel == mscc_moe_locally) return mscc_host_moe_locally(step, 0) ? MSCC_OK : MSCC_ERR_PEER;
     mscc_host_norm_locally(step, 0);
     return MSCC_OK;
 }
@@ -160,9 +162,9 @@ static void release(void *engine, void *memory) {
 }
 
 static bool run_steps(mscc_host_engine *engine, const mscc_request *request) {
-    const mscc_runner runner = {
-        engine->comm, &engine->context, 1,        engine, run_built_in, run_kernel,
-        norm_locally, run_users_kernel, allocate, release};
+    const mscc_runner runner = {engine->comm, &engine->context, 1,           engine,
+                                run_built_in, run_kernel,       run_locally, run_users_kernel,
+                                allocate,     release};
     const mscc_status status = request->steps(&runner, request);
     if (status == MSCC_ERR_SYSTEM) mscc_watchdog_report(engine->comm, status);
     return status == MSCC_OK;

@@ -1,0 +1,121 @@
+"""A fault in dispatch or combine is an error on every rank, and names the one that caused it."""
+
+import pytest
+import torch
+from faults import fails, shorten_time_out, strike
+from helpers import assert_sums, capture, group_with, meet, rank, size
+from routings import FP8, Routing
+
+
+def routing_of(**sizes):
+    return Routing([6] * size(), **sizes)
+
+
+@pytest.mark.ranks(3, "1+2")
+def test_an_id_out_of_range_names_its_rank_and_token(device):
+    routing = routing_of()
+    for bad in (routing.experts, -2, 1 << 32):
+        tokens, ids, weights = routing.on(device)
+        ids[4, 1] = bad if rank() == 1 else 0
+        with group_with() as group:
+            assert_sums(device, group=group)
+            with fails(
+                device, f"token 4 of rank 1 has the expert id {bad} ", "from 0 to 11, or -1"
+            ):
+                routing.dispatcher(device, group).dispatch(tokens, ids, weights)
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2, "1+1")
+def test_in_a_replay_too_and_it_leaves_no_id_to_index_with(device):
+    routing, made = routing_of(kind="full"), []
+    inputs = routing.on(device)
+    with group_with() as group:
+        dispatcher = routing.dispatcher(device, group)
+
+        def step():
+            got = dispatcher.dispatch(*inputs)
+            made.extend([got, dispatcher.combine(got.tokens, got)])
+
+        graph = capture(step)
+        graph.replay()
+        routing.check(made[0])
+        meet("checked")
+        inputs[1][5, 0] = 99 * rank()
+        with fails(device, "token 5 of rank 1 has the expert id 99"):
+            graph.replay()
+        torch.cuda.synchronize()
+        got, out = made
+        assert got.expert_ids.eq(-1).all() and not got.counts.any()
+        assert got.tokens.isnan().all() and out.isnan().all()
+        del graph
+
+
+DISAGREEMENTS = {  # rank 1's sizes, and what the message shows of them
+    "rank_experts": (5, r"\(experts=15,"),
+    "top_k": (3, "top_k=3"),
+    "hidden": (65, "hidden=65"),
+    "max_tokens": (2000, "max_tokens=2000"),
+    "dtype": (FP8, "dtype=float8_e4m3fn"),
+    "scales": ((2,), "8 bytes of scales"),
+}
+
+
+@pytest.mark.ranks(3, "1+2")
+def test_ranks_that_disagree_get_an_error_that_shows_both_sides(device):
+    usual = r"moe_dispatch\(experts=12, top_k=2, hidden=64, max_tokens=16, dtype=bfloat16\)"
+    for name, (value, words) in DISAGREEMENTS.items():
+        routing = routing_of(**{name: value} if rank() == 1 else {})
+        inputs = routing.on(device)
+        with group_with() as group:
+            assert_sums(device, group=group)
+            with fails(device, "ranks disagree", "rank 1 has", usual, words):
+                routing.dispatcher(device, group).dispatch(*inputs)
+
+
+@pytest.mark.ranks(2, "1+1")
+def test_results_of_different_dispatches_are_not_combined(device):
+    """The two routings have the same counts."""
+    tokens, _, weights = routing_of().on(device)
+    ids = torch.tensor([[0, 4], [-1, -1]], device=device).repeat(3, 1)
+    with group_with() as group:
+        dispatcher = routing_of().dispatcher(device, group)
+        both = [dispatcher.dispatch(tokens, each, weights) for each in (ids, ids.flip(0))]
+        with fails(device, "the routes of rank . and rank . are not from the same dispatch"):
+            dispatcher.combine(both[rank()].tokens, both[rank()])
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_with_too_many_tokens_is_named_on_both_sides(device):
+    routing = Routing([6, 17])
+    inputs = routing.on(device)
+    with group_with() as group:
+        assert_sums(device, group=group)
+        shorten_time_out(group, device)
+        dispatcher = routing.dispatcher(device, group)
+        if rank() == 1:
+            with pytest.raises(ValueError, match="rank 1 has 17 tokens, but max_tokens is 16"):
+                dispatcher.dispatch(*inputs)
+        else:
+            with fails(device, "for rank 1 in moe_dispatch", seconds=2):
+                dispatcher.dispatch(*inputs)
+        meet("told")
+
+
+@pytest.mark.kills
+@pytest.mark.ranks(3, "1+2", victims=[1])
+def test_a_lost_rank_is_named_in_a_graph_too(device):
+    routing = routing_of()
+    dispatcher, inputs = routing.dispatcher(device), routing.on(device)
+
+    def step():
+        got = dispatcher.dispatch(*inputs)
+        dispatcher.combine(got.tokens, got)
+
+    run = capture(step).replay if device == "cuda" else step
+    run()
+    assert_sums(device)
+    meet("set up")
+    strike(1)
+    with fails(device, "rank 1 died or exited"):
+        run()
