@@ -2,7 +2,7 @@
 # make test   build and run the tests (TEST_ARGS go to pytest)
 # make lint   run the linters
 # make prediction   print what the cost model expects of eight GPUs on NVLink
-# make flashinfer   download FlashInfer and build its all-reduce, as a peer for python -m benchmarks
+# make flashinfer   download FlashInfer and build its all-reduce and all-to-all, as peers for python -m benchmarks
 #
 # The first three use PYTHON, or else the active Python if it has torch, and then build in place and
 # install nothing into it. Otherwise they create .venv. They compile kernels for this machine's GPUs;
@@ -48,11 +48,17 @@ prediction:
 	@build/prediction
 
 flashinfer: DATA = build/flashinfer/wheel/flashinfer/data
+flashinfer: TRTLLM = $(DATA)/csrc/nv_internal
 flashinfer:
 	$(PYTHON) -m pip install -q --no-deps --no-compile --upgrade --target build/flashinfer/wheel flashinfer-python==0.7.8
 	nvcc -std=c++17 -O3 -use_fast_math -DNDEBUG -arch=sm_90a --expt-relaxed-constexpr -w -shared -Xcompiler -fPIC \
 		-DFLASHINFER_ENABLE_F16 -DFLASHINFER_ENABLE_BF16 -DFLASHINFER_ENABLE_FP8_E4M3 -DFLASHINFER_ENABLE_FP8_E5M2 \
 		-I$(DATA)/include -I$(DATA)/spdlog/include benchmarks/flashinfer.cu -o build/flashinfer/flashinfer.so
+	nvcc -std=c++17 -O3 -use_fast_math -DNDEBUG -arch=sm_90a --expt-relaxed-constexpr -w -shared -Xcompiler -fPIC \
+		-DENABLE_BF16 -DENABLE_FP8 -DFLASHINFER_ENABLE_BF16 -DFLASHINFER_ENABLE_FP8_E4M3 \
+		-I$(DATA)/include -I$(DATA)/cutlass/include -I$(TRTLLM) -I$(TRTLLM)/include \
+		benchmarks/flashinfer_moe.cu $(TRTLLM)/tensorrt_llm/kernels/moe/communication/moeAlltoAllKernels.cu \
+		$(addprefix $(TRTLLM)/cpp/common/,envUtils.cpp logger.cpp stringUtils.cpp tllmException.cpp) -o build/flashinfer/flashinfer_moe.so
 	rm -r build/flashinfer/wheel
 
 clean:

@@ -92,7 +92,8 @@ def _jobs(arguments: argparse.Namespace, gpu: bool) -> list[cases.Job]:
         for job in cases.jobs(gpu)
         if not arguments.ranks or str(job.ranks) in arguments.ranks
     ]
-    barred = [*KINDS["cuda"], *KINDS["cpu"], cases.FLASHINFER] if arguments.alone else []
+    peers = [*KINDS["cuda"], *KINDS["cpu"], cases.FLASHINFER, cases.FLASHINFER_MOE]
+    barred = peers if arguments.alone else []
     return [_without(job, barred) for job in jobs if job.tasks]
 
 

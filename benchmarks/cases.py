@@ -18,11 +18,12 @@ HOST_SIZES = (KIB, 16 * KIB, 256 * KIB, 4 * MIB, 32 * MIB)
 BATCHES = (1, 8, 64)
 WIDTH_OF = {"rows of 4,096": 4096, "rows of 8,192": 8192}  # the operations of the part "norm"
 FEW_TOKENS, MANY_TOKENS = (1, 4, 16, 64), (512, 4096)
+MOE, MOE_TOKENS = "dispatch and combine", (1, 8, 32, 128, 4096)
 GROUPED, GROUPED_CALLS, GROUPED_SIZES = "32 broadcasts", 32, (16 * KIB, 128 * KIB)
 RANKS, CPU_RANKS = (2, 4, 8), (2, 8)
 USUAL_RANKS = 4
 RANKS_OF_PARTS = {  # that do not have just the usual
-    **dict.fromkeys(("eager", "all_reduce", "decode", "norm", "grouped"), RANKS),
+    **dict.fromkeys(("eager", "all_reduce", "decode", "norm", "grouped", "moe"), RANKS),
     **dict.fromkeys(BLOCKS_OF, (2,)),
     "host_memory": (2, 4),
 }
@@ -35,13 +36,14 @@ TRAINING, END_TO_END = ("DDP", "FSDP2"), ("decode", "train", "train_expandable")
 PLANS, PACKETS, STAGED = "plans", "packets", "staged"  # contenders of our own
 NCCL, GLOO = ("NCCL",), ("gloo",)
 FLASHINFER, FLASHINFER_LARGEST = "FlashInfer", 4 * MIB  # engines use NCCL for more
+FLASHINFER_MOE, COPY = "FlashInfer one-sided", "at the copy rate"
 
 
 @dataclass(frozen=True)
 class Task:
     part: str
     op: str
-    size: int  # bytes; for decoding and the norm the tokens, and for training 0
+    size: int  # bytes; for decoding, the norm and MoE the tokens, and for training 0
     peers: tuple[str, ...]
     graph: bool = False
 
@@ -90,6 +92,7 @@ UNDER_MPS = (
     *_sweep("norm", WIDTH_OF, FEW_TOKENS, (FLASHINFER,), True),
     *_sweep("norm", WIDTH_OF, MANY_TOKENS, (), True),
     *_sweep("grouped", ["all_gather"], GROUPED_SIZES, (), True),
+    *_sweep("moe", [MOE], MOE_TOKENS, (*NCCL, FLASHINFER_MOE), True),
     *_sweep("few_blocks", ["all_reduce"], LARGE_SIZES, NCCL, True),
     *(task for part in BLOCKS_OF for task in _sweep(part, BY_BLOCK, LARGE_SIZES[1:], NCCL, True)),
     *_sweep("host_memory", ["all_reduce"], HOST_SIZES, (), True),

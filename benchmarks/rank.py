@@ -18,7 +18,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from benchmarks import after_compute, cases, flashinfer, fused, usage
+from benchmarks import after_compute, cases, flashinfer, fused, moe, usage
 from benchmarks.results import LINK_RATE, Log
 from torch_mscc import _launch, ext
 from torch_mscc._bench import command, contenders, cores, gpu
@@ -85,6 +85,7 @@ class Rank:
         self.peers = peers()
         self.peers_with = {n: peers(n) for n in (cases.FEW_BLOCKS, *cases.BLOCKS_OF.values())}
         self.peers.makers[cases.FLASHINFER] = partial(flashinfer.FlashInfer, self.device)
+        self.peers.makers[cases.FLASHINFER_MOE] = partial(moe.OneSided, self.device)
         # Blocks that wait for a late rank must leave room for that rank's matrix products.
         self.peers_in_decoding = peers(64 // self.job.ranks if self.job.ranks > 2 else 0)
         self.timer = Timer(self.device, self.watchdog, self._note, ROUND_SECONDS[self.device.type])
@@ -174,6 +175,14 @@ class Rank:
         assert not self.expandable or _is_expandable(case.buffers.input)
         return self._timer_for(task).measure(case, field, task.graph)
 
+    def _dispatch_and_combine(self, task: cases.Task) -> list[Timing]:
+        peers = self.peers.get(task.peers)
+        field = [moe.GatherAndScatter(peer) if isinstance(peer, Group) else peer for peer in peers]
+        self.watchdog.turn(OURS)
+        case = moe.MoeCase(task.size, self.device)
+        timings = self.timer.measure(case, [moe.Dispatching(self.ours), *field], task.graph)
+        return [*timings, case.as_a_copy(self.ours)]
+
     def _end_to_end(self, task: cases.Task) -> list[Timing]:
         from benchmarks import decoding, training  # seconds of imports that others do not need
 
@@ -201,6 +210,8 @@ class Rank:
             timings = self._start_up(task)
         elif task.part.endswith(cases.AFTER_COMPUTE):
             timings = [after_compute.measure(self.ours, task.size, task.graph)]
+        elif task.part == "moe":
+            timings = self._dispatch_and_combine(task)
         elif end_to_end:
             timings = self._end_to_end(task)
         else:
@@ -210,7 +221,7 @@ class Rank:
                 kind, name = timing.contender.kind, timing.contender.name
                 self.log.add_time(task, self.job.ranks, kind, name, timing.rounds_us, timing.path)
         gc.collect()  # never by itself: within a capture, it could destroy another graph
-        if self.job.on_gpu and (end_to_end or task.size >= RELEASE_FROM):
+        if self.job.on_gpu and (end_to_end or task.part == "moe" or task.size >= RELEASE_FROM):
             torch.cuda.empty_cache()
 
     def run(self) -> None:

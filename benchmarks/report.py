@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.cases import FLASHINFER, WIDTH_OF
+from benchmarks.cases import FLASHINFER, MOE, WIDTH_OF
 from benchmarks.results import Key, Results
 from benchmarks.targets import Verdict, verdicts
 from torch_mscc._bench.contenders import OURS
@@ -21,6 +21,8 @@ def _figure(microseconds: float) -> str:
 def _case(key: Key) -> str:
     if key.op == "decode":
         return f"batch {key.size}"
+    if key.op == MOE:
+        return f"{key.size:,} token{'s' * (key.size > 1)}"
     if key.op in WIDTH_OF:
         return f"{key.size:,} × {WIDTH_OF[key.op]:,}"
     size = spell_bytes(key.size) if key.size else ""

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from benchmarks.cases import (
     AFTER_COMPUTE,
     BLOCKS_OF,
+    COPY,
     FEW_BLOCKS,
     FEW_TOKENS,
     FLASHINFER,
     FLASHINFER_LARGEST,
+    FLASHINFER_MOE,
     GLOO,
     GROUPED,
     KIB,
@@ -74,6 +76,12 @@ def targets(part: str, size: int) -> list[Target]:
         case "grouped":
             table = "32 uneven broadcasts in a group, and one all-gather, in a graph"
             return [Target(table, 2.0, (OURS,), GROUPED)]
+        case "moe" if size <= 128:
+            table = "Dispatch and combine, in a graph"
+            return [Target(table, 0.4, NCCL), Target(table, 1.0, (FLASHINFER_MOE,))]
+        case "moe":
+            table = "Dispatch and combine of many tokens, in a graph"
+            return [Target(table, math.inf, NCCL), Target(table, 1 / 0.8, (COPY,))]
         case "few_blocks":
             return [Target(f"With {FEW_BLOCKS} blocks for both, in a graph", 1.0, NCCL)]
         case _ if part in BLOCKS_OF:

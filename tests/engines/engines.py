@@ -44,7 +44,7 @@ def load_plugins(engine):
 
 
 def start(engine, scratch, device):
-    os.environ[SWITCHES[engine]] = "1"
+    os.environ[SWITCHES[engine]] = os.environ["TORCH_MSCC_VLLM_ALL2ALL"] = "1"
     import_engine(engine, scratch, device)
     gpu = torch.cuda.current_device() if device == "cuda" else rank()
     (_start_vllm if engine == "vllm" else _start_sglang)(device, gpu)

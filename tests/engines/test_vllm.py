@@ -100,6 +100,62 @@ def test_the_default_all_to_all_of_moe_layers_runs_on_our_collectives(device):
     experts.destroy()
 
 
+def moe_layer(**changes):
+    """What vLLM makes to go around the experts of a layer, with its default backend."""
+    from vllm.model_executor.layers.fused_moe import all2all_utils, config
+
+    ranks = {"tp_size": 1, "pcp_size": 1, "dp_size": 2, "ep_size": 2, "sp_size": 1}
+    ranks |= {"tp_rank": 0, "pcp_rank": 0, "dp_rank": rank(), "ep_rank": rank()}
+    parallel = config.FusedMoEParallelConfig(
+        **ranks, use_ep=True, all2all_backend="allgather_reducescatter", enable_eplb=False
+    )
+    moe = config.FusedMoEConfig.__new__(config.FusedMoEConfig)
+    moe.moe_parallel_config, moe.is_lora_enabled = parallel, changes.pop("lora", False)
+    manager = SimpleNamespace(world_size=2)
+    return all2all_utils.maybe_make_prepare_finalize(
+        moe, None, allow_new_interface=True, all2all_manager=manager, **changes
+    )
+
+
+def test_moe_layers_dispatch_and_combine_with_ours_if_asked(device):
+    from vllm import forward_context
+    from vllm.distributed import parallel_state
+    from vllm.model_executor.layers.fused_moe import config, topk_weight_and_reduce
+    from vllm.model_executor.layers.fused_moe.prepare_finalize import naive_dp_ep
+
+    with pytest.raises(RuntimeError, match="Monolithic, which torch_mscc cannot take the place"):
+        moe_layer(use_monolithic=True)
+    with pytest.raises(RuntimeError, match="no LoRA ids"):
+        moe_layer(lora=True)
+
+    def to_fp8(tokens, *_, **__):
+        scales = 2.0 ** torch.arange(len(tokens), device=device)[:, None]
+        return (tokens / scales).to(torch.float8_e4m3fn), scales
+
+    layer, counts = moe_layer(), [2, 5]
+    tokens = rows(rank(), counts[rank()], device)
+    ids = torch.tensor([[0, 3], [1, 0], [2, 3], [3, 2], [1, 2]], device=device)[: len(tokens)].int()
+    weights = (ids + 1) / 4
+    metadata = SimpleNamespace(get_chunk_sizes_across_dp_rank=lambda: counts)
+    for quantise in (naive_dp_ep.moe_kernel_quantize_input, to_fp8):
+        with (
+            mock.patch.object(parallel_state, "_EP", tp_group()),
+            mock.patch.object(naive_dp_ep, "moe_kernel_quantize_input", quantise),
+            forward_context.override_forward_context(SimpleNamespace(dp_metadata=metadata)),
+            served(device, calls=2),
+        ):
+            got, scales, _, got_ids, got_weights = layer.prepare(
+                tokens, weights, ids, 4, None, False, config.FUSED_MOE_UNQUANTIZED_CONFIG
+            )
+            assert got_ids.ge(0).all() and (scales is None) == (quantise is not to_fp8)
+            factors = (got_weights * (got_ids // 2 == rank())).sum(1, keepdim=True)
+            results = (got.float() * (1 if scales is None else scales) * factors).bfloat16()
+            summing = topk_weight_and_reduce.TopKWeightAndReduceNoOP()
+            out = torch.empty_like(tokens)
+            layer.finalize(out, results, got_weights, got_ids, False, summing)
+        assert_equal(out, (tokens * weights.sum(1, keepdim=True)).bfloat16())
+
+
 def test_broadcast_send_and_recv(device):
     with served(device):
         result = tp_group().device_communicator.broadcast(rows(rank(), 3, device), src=1)

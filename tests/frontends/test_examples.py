@@ -35,6 +35,13 @@ def test_every_replay_of_the_inference_example_goes_direct(expandable):
     assert "by algorithm: {'direct': 20}" in output
 
 
+def test_a_mixture_of_experts_trains_like_one_process_and_then_decodes(device):
+    example = "examples/mixture_of_experts.py"
+    output = launch(3, example, preload="torch._dynamo", env=only(device)).stdout
+    assert f"3 ranks on {device} have one process's weights" in output
+    assert f"decoding are right{', in a graph' * (device == 'cuda')}" in output
+
+
 @pytest.mark.gpu
 def test_tensor_parallel_decoding_matches_one_process():
     assert (

@@ -35,7 +35,7 @@ LINK_FLAGS = {
         "-Wl,--wrap=mscc_has_cores_to_spare,--wrap=mscc_nic_of,--wrap=mscc_net_vote_begin",
     ],
 }
-FUSED = "kernels/entry/host_fused.c"
+FUSED, MOE = "kernels/entry/host_fused.c", "kernels/entry/host_moe.c"
 HOOKS = {  # for the algorithms, by the first word of a program's name
     "stress": ["-DMSCC_TEST_JITTER", "-DMSCC_TEST_SPECS", "-DMSCC_FLAG_PERIOD=6u"],
     "traffic": ["-DMSCC_TEST_TRAFFIC"],
@@ -90,7 +90,7 @@ def stand_in(sanitizer):
         command = [*flags, *forced, "-c", source]
         return description.make(folder / f"{source.stem}.o", [source, *headers()], command)
 
-    sources = ("tests/native/mock_cuda/driver/*.c", "kernels/prims/host/co*.c", FUSED)
+    sources = ("tests/native/mock_cuda/driver/*.c", "kernels/prims/host/co*.c", FUSED, MOE)
     objects = compile_all(compile_c, description.files(*sources))
     link = [*flags, "-shared", "-Wl,-soname,libcuda.so.1,-Bsymbolic-functions", *objects, "-ldl"]
     description.make(folder / "libcuda.so.1", objects, link)
@@ -114,14 +114,15 @@ def build(program, sanitizer, overlay=None):
         for_main = [*for_driver, "-isystem", nccl_folder() / "include"]
 
     in_overlay = [f"-I{overlay}", f"-I{overlay}/kernels"] if overlay else []
+    fused = (ROOT / FUSED, ROOT / MOE)
 
     def compile_c(source):
         name, extra, where = "-".join(source.relative_to(ROOT).parts) + ".o", [], folder
         if source == main or "cuda" in source.relative_to(ROOT).parts:
             extra = for_main if source == main else for_driver
-        if kind in HOOKS and source in (main, ROOT / "kernels/entry/host.c", ROOT / FUSED):
+        if kind in HOOKS and source in (main, ROOT / "kernels/entry/host.c", *fused):
             name, extra = f"{kind}-{name}", HOOKS[kind]
-            if overlay and (source != ROOT / FUSED or "fused" in program):  # it compiles slowly
+            if overlay and (source not in fused or "fused" in program):  # they compile slowly
                 extra, where = [*extra, *in_overlay], overlay
         if source == ROOT / "kernels/entry/host.c":
             extra = [*extra, *description.algorithm_headers()]

@@ -8,7 +8,7 @@ from vllm import envs
 from vllm.platforms import current_platform
 
 from torch_mscc import _groups, _library
-from torch_mscc._engines import patching, vllm_fusion
+from torch_mscc._engines import is_on, patching, vllm_fusion
 from torch_mscc._engines.patching import Patch, UnsupportedError, around, by, returning
 
 RELEASES = ("0.32.0", "0.36.0")
@@ -18,6 +18,7 @@ _RAY_PREFIXES = {"MSCC_", "TORCH_MSCC_"}  # of the variables that Ray's workers 
 _OURS = "torch_mscc._engines.vllm_communicators"
 _COMMUNICATORS = "vllm.distributed.device_communicators"
 _WORKSPACES = f"{_COMMUNICATORS}.flashinfer_all_reduce"
+_MOE = "vllm.model_executor.layers.fused_moe"
 _PASS = "vllm.compilation.passes.fusion.allreduce_rms_fusion"
 
 
@@ -30,7 +31,7 @@ def install() -> None:
     for variable in NEEDING_NCCL:
         if getattr(envs, variable):
             raise UnsupportedError(f"{variable} is set, and works only with NCCL")
-    patching.install(vllm, [*_collectives(), *_fusion(release), *_environment()])
+    patching.install(vllm, [*_collectives(), *_fusion(release), *_all_to_all(), *_environment()])
 
 
 def _collectives() -> list[Patch]:
@@ -90,6 +91,26 @@ def _fusion(release: str) -> list[Patch]:
         helper = "vllm.models.common.ops.fused_allreduce_rms_norm"
         patches.append(Patch(helper, "_zero_residual", by(vllm_fusion.no_residual)))
     return patches
+
+
+def _all_to_all() -> list[Patch]:
+    """vLLM's names for its backends are fixed, so a variable chooses ours."""
+    if not is_on("TORCH_MSCC_VLLM_ALL2ALL"):
+        return []
+    gathering = f"{_MOE}.prepare_finalize.naive_dp_ep"
+    return [
+        Patch(f"{_MOE}.all2all_utils", "maybe_make_prepare_finalize", around(_prepare_finalize)),
+        Patch(gathering, "MoEPrepareAndFinalizeNaiveDPEPModular"),
+        Patch(gathering, "_quantize_and_setup_dispatch"),
+        Patch(gathering, "_unwrap_scale_and_prepare_for_moe"),
+    ]
+
+
+def _prepare_finalize(original: Callable[..., Any], moe: Any, *args: Any, **kwargs: Any) -> Any:
+    from torch_mscc._engines import vllm_moe  # it imports vLLM's layers
+
+    theirs = original(moe, *args, **kwargs)
+    return None if theirs is None else vllm_moe.in_place_of(theirs, moe)
 
 
 def _environment() -> list[Patch]:

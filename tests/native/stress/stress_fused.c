@@ -1,6 +1,6 @@
-/* The fused norm and grouped collectives as a GPU runs them, but with ranks and teams as threads:
- * random shapes, forms, grids and aliases, random delays, and mappings that come and go. Each
- * result is compared with that of a plain sum and the local norm.
+/* The fused norm, grouped collectives, dispatch and combine as a GPU runs them, but with ranks and
+ * teams as threads: random shapes, forms, grids and aliases, random delays, and mappings that come
+ * and go. A norm's result is compared with that of a plain sum and the local norm.
  *
  * usage: stress_fused SEED RANKS TEAMS CALLS */
 #include <string.h>
@@ -10,6 +10,7 @@
 #include "hooks.h"
 #include "kernels/entry/host.h"
 #include "kernels/prims/floats.h"
+#include "moe/moe.h"
 
 enum { LL_SLOT_BYTES = 96 << 10, STAGING_SLOT = 4 << 10, MEMBERS = 12 };
 
@@ -32,9 +33,10 @@ static bool run_team(struct rank *self, uint32_t team) {
     pthread_barrier_wait(&self->launch);
     if (!self->call) return false;
     if (team < self->call->teams) {
-        CHECK(self->kernel == mscc_grouped ? mscc_host_run_group(self->call, self->more, team)
-              : self->more                 ? mscc_host_run_norm(self->call, self->more, team)
-                                           : mscc_host_run(self->call, team));
+        CHECK(self->kernel == mscc_grouped       ? mscc_host_run_group(self->call, self->more, team)
+              : mscc_is_moe_kernel(self->kernel) ? mscc_host_run_moe(self->call, self->more, team)
+              : self->more                       ? mscc_host_run_norm(self->call, self->more, team)
+                                                 : mscc_host_run(self->call, team));
     }
     pthread_barrier_wait(&self->launch);
     return true;
@@ -46,7 +48,7 @@ static mscc_status launch(void *engine, mscc_kernel kernel, mscc_call *call, voi
     const uint32_t ref = below(&jitter_state, 4 * (uint32_t)world) == 0 ? 2 : 1;
     for (int peer = 0; peer < world; peer++)
         call->route[peer].send_ref = call->route[peer].recv_ref = ref;
-    if (self == ranks && more && kernel != mscc_grouped) forms[((const mscc_norm *)more)->form]++;
+    if (self == ranks && more && kernel < mscc_moe_move) forms[((const mscc_norm *)more)->form]++;
     self->kernel = kernel;
     self->call = call;
     self->more = more;
@@ -62,9 +64,9 @@ static mscc_status collective(void *engine, const mscc_request *request) {
     return MSCC_OK;
 }
 
-static mscc_status norm_locally(void *engine, mscc_local_norm *step) {
-    (void)engine;
-    for (uint32_t team = 0; team < step->teams; team++) mscc_host_norm_locally(step, team);
+static mscc_status norm_locally(void *engine, mscc_kernel kernel, uint32_t count, void *step) {
+    (void)engine, (void)kernel;
+    for (uint32_t team = 0; team < count; team++) mscc_host_norm_locally(step, team);
     return MSCC_OK;
 }
 
@@ -175,6 +177,97 @@ static void check_group(struct rank *self, uint64_t *random) {
     }
 }
 
+enum { TOP_K = 2, RANK_EXPERTS = 2 };
+
+static int32_t expert_of(uint32_t key, int rank, size_t index) {
+    return value_of(key, rank, index) % (RANK_EXPERTS * world + 1) - 1;
+}
+
+static bool goes_to(uint32_t key, int sender, size_t token, int receiver) {
+    bool goes = false;
+    for (size_t k = 0; k < TOP_K; k++) {
+        const int32_t id = expert_of(key, sender, token * TOP_K + k);
+        goes |= id >= 0 && id / RANK_EXPERTS == receiver;
+    }
+    return goes;
+}
+
+static size_t tokens_of(uint32_t key, int rank, size_t most) {
+    return value_of(key, rank, 0) % 3 == 0 ? most : value_of(key, rank, 1) % (most + 1);
+}
+
+static void run_moe(struct rank *self, const mscc_moe_job *job) {
+    const mscc_operation operation = job->kind == MSCC_COMBINE ? MSCC_OP_COMBINE : MSCC_OP_DISPATCH;
+    const mscc_moe_sizes sizes = {job->rows.max_tokens, job->rows.hidden};
+    run_steps(self, &(mscc_request){.operation = operation,
+                                    .steps = mscc_moe_within_node,
+                                    .payload = job,
+                                    .fused = mscc_moe_signature(operation, MSCC_BFLOAT16, sizes)});
+}
+
+static void check_received(uint32_t key, int rank, const mscc_moe_job *job) {
+    const size_t most = job->rows.max_tokens, hidden = job->rows.hidden;
+    for (int sender = 0; sender < world; sender++) {
+        const uint16_t *row = (const uint16_t *)job->rows.output + (size_t)sender * most * hidden;
+        const int32_t *ids =
+            (const int32_t *)job->routing.got_expert_ids + (size_t)sender * most * TOP_K;
+        size_t count = 0;
+        for (size_t token = 0; token < tokens_of(key, sender, most); token++) {
+            if (!goes_to(key, sender, token, rank)) continue;
+            for (size_t i = 0; i < hidden; i++)
+                CHECK(*row++ == value_of(key, sender, token * hidden + i));
+            for (size_t k = 0; k < TOP_K; k++) {
+                const int32_t id = expert_of(key, sender, token * TOP_K + k);
+                CHECK(*ids++ == (id / RANK_EXPERTS == rank ? id : -1));
+            }
+            count++;
+        }
+        CHECK((size_t)job->routing.got_counts[sender] == count);
+        for (size_t i = 0; i < (most - count) * hidden; i++) CHECK(row[i] == 0);
+        for (size_t i = 0; i < (most - count) * TOP_K; i++) CHECK(ids[i] == -1);
+    }
+}
+
+/* A dispatch, the same again by its routes, and a combine of what has come. */
+static void check_moe(struct rank *self, uint64_t *random) {
+    const int rank = self->comm.rank;
+    const uint32_t key = (uint32_t)next_random(random);
+    const size_t hidden = (size_t[]){3, 8, 300, 2100}[below(random, 4)];
+    const size_t most = 1 + below(random, hidden < 10 ? 1200 : 6000 / (uint32_t)hidden);
+    const size_t own = tokens_of(key, rank, most), all = (size_t)world * most;
+    uint16_t *tokens = values(key, rank, own * hidden), *got = values(0, 0, all * hidden);
+    int32_t *ids = calloc(own * TOP_K, sizeof *ids), *got_ids = calloc(all * TOP_K, sizeof *ids);
+    float *weights = calloc(own * TOP_K, sizeof *weights),
+          *got_weights = calloc(all * TOP_K, sizeof *weights);
+    void *routes = calloc(1, mscc_moe_routes_bytes(&self->comm, most));
+    int32_t counts[MSCC_WIDEST_BATCH];
+    for (size_t i = 0; i < own * TOP_K; i++) ids[i] = expert_of(key, rank, i);
+    mscc_moe_job job = {MSCC_DISPATCH,
+                        {0, MSCC_BFLOAT16, hidden, most, own, tokens, got, routes},
+                        {0, MSCC_INT32, RANK_EXPERTS * (size_t)world, TOP_K, 0, ids, weights, NULL,
+                         got_ids, got_weights, NULL, counts}};
+    for (; job.kind != MSCC_COMBINE; job.kind++) {
+        memset(got, 1, all * hidden * sizeof *got);
+        run_moe(self, &job);
+        check_received(key, rank, &job);
+    }
+    job.rows.input = got;
+    job.rows.output = tokens;
+    job.routing = (mscc_moe_routing){0};
+    run_moe(self, &job);
+    for (size_t token = 0; token < own; token++) {
+        float copies = 0;
+        for (int peer = 0; peer < world; peer++) copies += goes_to(key, rank, token, peer);
+        for (size_t i = token * hidden; i < (token + 1) * hidden; i++) {
+            CHECK(mscc_widen_BFLOAT16(tokens[i]) ==
+                  mscc_widen_BFLOAT16(
+                      mscc_narrow_BFLOAT16(copies * mscc_widen_BFLOAT16(value_of(key, rank, i)))));
+        }
+    }
+    void *buffers[] = {tokens, got, ids, got_ids, weights, got_weights, routes};
+    for (size_t i = 0; i < MSCC_COUNT(buffers); i++) free(buffers[i]);
+}
+
 static void *play(void *argument) {
     const int index = (int)(intptr_t)argument;
     struct rank *self = &ranks[index / teams];
@@ -192,6 +285,9 @@ static void *play(void *argument) {
         context->grid.most = context->grid.waiting = 1 + below(&random, (uint32_t)teams);
         context->latest.bytes = 0;
         (below(&random, 4) == 0 ? check_group : check_norm)(self, &random);
+        if (made % 8 != 0) continue;
+        if (below(&random, 3) == 0) context->algorithm = MSCC_ALGO_PUSH;
+        check_moe(self, &random);
     }
     self->call = NULL;
     run_team(self, 0);

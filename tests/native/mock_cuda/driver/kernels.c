@@ -109,10 +109,12 @@ typedef struct kernel {
             uint64_t offset;
         } probe;
         mscc_local_norm local_norm;
+        mscc_local_moe local_moe;
     };
     union {
         mscc_norm norm;
         mscc_group_table table;
+        mscc_moe moe;
     };
 } kernel;
 
@@ -159,6 +161,10 @@ static void *run_block(void *argument) {
         mscc_run_pairs(&team, &self->pairs, &(mscc_pairs_shared){0});
     } else if (is(self, "upload")) {
         mscc_upload_list(&self->upload);
+    } else if (is(self, "moe_locally")) {
+        mscc_host_moe_locally(&self->local_moe, team.index);
+    } else if (is(self, "moe")) {
+        mscc_host_run_moe(&self->call, &self->moe, team.index);
     } else if (is(self, "norm_locally")) {
         mscc_host_norm_locally(&self->local_norm, team.index);
     } else if (is(self, "norm")) {
@@ -213,7 +219,10 @@ static void take_arguments(kernel *self, void **arguments) {
         self->upload = *(const mscc_list_upload *)arguments[0];
     } else if (is(self, "norm_locally")) {
         self->local_norm = *(const mscc_local_norm *)arguments[0];
+    } else if (is(self, "moe_locally")) {
+        self->local_moe = *(const mscc_local_moe *)arguments[0];
     } else {
+        if (is(self, "moe")) self->moe = *(const mscc_moe *)arguments[1];
         if (is(self, "norm")) self->norm = *(const mscc_norm *)arguments[1];
         if (is(self, "grouped")) self->table = *(const mscc_group_table *)arguments[1];
         memcpy(&self->call, arguments[0], is(self, "plan") ? sizeof self->plan : sizeof self->call);
