@@ -28,6 +28,7 @@ _copy_rate = functools.cache(gpu.copy_rate)
 @dataclass
 class _Checked(Buffers):
     expected: Tensor
+    is_captured: bool = False
 
 
 class MoeCase(Case):
@@ -73,7 +74,9 @@ class Dispatching(Group):
 
         def call() -> None:
             got = dispatcher.dispatch(buffers.input, case.ids, case.weights)
-            buffers.output = dispatcher.combine(got.tokens, got)
+            out = dispatcher.combine(got.tokens, got)
+            if not buffers.is_captured:  # the first graph is the one that is checked
+                buffers.output, buffers.is_captured = out, torch.cuda.is_current_stream_capturing()
 
         return [Method(buffers, call)]
 

@@ -12,14 +12,19 @@ uint64_t mscc_record_entries(const mscc_moe_routing *routing) {
     return routing->top_k + mscc_divide_up(routing->scale_bytes, sizeof(uint64_t));
 }
 
-/* On a GPU, as much as a warp has in flight. In a sum the ranks share that, as in mscc_sum_tiles.
- */
-static uint32_t runs_of_piece(const mscc_runner *runner, mscc_moe_kind kind) {
+/* On a GPU, what a warp has in flight in a copy. In a sum the ranks share that (mscc_sum_tiles), so
+ * a piece takes several rounds, and is shorter where warps would otherwise be idle. */
+static uint32_t runs_of_piece(const mscc_runner *runner, const mscc_moe *moe) {
     enum { ON_HOST = 32 };
-    const int ranks = runner->comm->size;
     if (runner->context->topology.fabric == MSCC_CPU_CACHES) return ON_HOST;
-    if (kind != MSCC_COMBINE) return MSCC_RUNS_IN_FLIGHT;
-    return MSCC_RUNS_IN_FLIGHT / (ranks <= 2 ? 2 : ranks <= 4 ? 4 : MSCC_RUNS_IN_FLIGHT);
+    if (moe->kind != MSCC_COMBINE) return MSCC_RUNS_IN_FLIGHT;
+    const uint64_t warps = (uint64_t)runner->context->grid.waiting * MSCC_LL_WARPS;
+    const uint64_t runs = moe->max_tokens * mscc_divide_up(moe->row_bytes, MSCC_RUN);
+    const uint64_t round = MSCC_RUNS_IN_FLIGHT / (moe->ranks <= 2   ? 2
+                                                  : moe->ranks <= 4 ? 4
+                                                                    : MSCC_RUNS_IN_FLIGHT);
+    return (uint32_t)MSCC_MIN_OF(mscc_round_up(mscc_divide_up(runs, warps), round),
+                                 (uint64_t)MSCC_RUNS_IN_FLIGHT);
 }
 
 static void cut_rows(uint32_t most_bytes, mscc_moe *moe) {
@@ -67,7 +72,7 @@ mscc_moe mscc_describe_moe(const mscc_runner *runner, const mscc_moe_job *job,
     const uintptr_t addresses =
         (uintptr_t)rows->input | (uintptr_t)rows->output | (uintptr_t)rows->workspace;
     moe.is_aligned = (addresses | moe.row_bytes) % MSCC_VECTOR == 0;
-    cut_rows(MSCC_MIN_OF(runs_of_piece(runner, job->kind) * MSCC_RUN, most_piece_bytes), &moe);
+    cut_rows(MSCC_MIN_OF(runs_of_piece(runner, &moe) * MSCC_RUN, most_piece_bytes), &moe);
     if (job->kind == MSCC_DISPATCH) describe_routing(&job->routing, &moe);
     return moe;
 }

@@ -5,7 +5,7 @@
 
 enum {
     MSCC_WORD_TOKENS = 32,
-    MSCC_SPAN_WORDS = 32,
+    MSCC_SPAN_WORDS = 64,
     MSCC_SPAN_TOKENS = MSCC_SPAN_WORDS * MSCC_WORD_TOKENS,
     MSCC_RUNS_IN_FLIGHT = 8, /* the loads that a GPU's lane makes before it uses the first */
 };

@@ -108,6 +108,7 @@ MSCC_FN void mscc_post_records(const mscc_team *team, const mscc_moe *moe) {
     MSCC_FOR_LANES (i, share.count) {
         const uint32_t at = share.first + i;
         const uint64_t entry = mscc_read_entry(moe, moe->span.first * moe->entries + at);
+        MSCC_ROLLED
         for (uint32_t peer = 0; peer < moe->ranks; peer++)
             mscc_post_word(team, peer, MSCC_SPAN_WORDS + at, entry);
     }
@@ -154,7 +155,7 @@ MSCC_FN void mscc_stage_pieces(mscc_team *team, const mscc_moe *moe, const mscc_
 /* `bases` has each sender's tokens, or its slots if it is among the `staged`. */
 MSCC_FN void mscc_fetch_pieces(const mscc_moe *moe, const mscc_route_table *received,
                                const uint64_t *bases, uint32_t staged, uint64_t set_offset,
-                               mscc_piece_tiles tiles) {
+                               bool is_aligned, mscc_piece_tiles tiles) {
     MSCC_FOR_PIECE_TILES (at, count, tiles) {
         MSCC_FOR_WARPS (i, count * moe->ranks) {
             const uint32_t peer = i % moe->ranks, place = i / moe->ranks;
@@ -165,12 +166,9 @@ MSCC_FN void mscc_fetch_pieces(const mscc_moe *moe, const mscc_route_table *rece
             const uint64_t offset = staged >> peer & 1
                                         ? set_offset + (uint64_t)place * moe->piece_bytes
                                         : mscc_offset_of(moe, piece.token, piece);
-            if (mscc_travels(word, piece.token)) {
-                mscc_copy_in_warp(to, (const char *)(bases[peer] + offset), piece.bytes,
-                                  staged != 0 ? MSCC_OUT_OF_STAGING : MSCC_UNSTAGED);
-            } else if (moe->zeroes) {
-                mscc_zero_in_warp(to, piece.bytes);
-            }
+            const char *from =
+                mscc_travels(word, piece.token) ? (const char *)(bases[peer] + offset) : NULL;
+            if (from || moe->zeroes) mscc_deliver_piece(to, from, piece.bytes, is_aligned);
         }
     }
 }
@@ -180,14 +178,15 @@ MSCC_FN void mscc_read_rows_of(const mscc_team *team, const mscc_moe *moe,
                                mscc_piece_tiles tiles) {
     const mscc_pointer_set inputs = mscc_tile_inputs(team, reader);
     const uint32_t staged = reader->direct ? 0 : mscc_other_ranks(team);
+    const bool is_aligned =
+        moe->is_aligned && (staged != 0 || team->shared->peer_flags % MSCC_UNSTARTED == 0);
     if (!mscc_reduces(team))
-        return mscc_fetch_pieces(moe, &shared->received, inputs.base, staged, inputs.offset, tiles);
+        return mscc_fetch_pieces(moe, &shared->received, inputs.base, staged, inputs.offset,
+                                 is_aligned, tiles);
     const mscc_results results = {shared->sent.of[0], moe->span.first, MSCC_SPAN_WORDS, inputs.base,
                                   inputs.offset,      staged,          tiles.first};
     const uint32_t own = mscc_clip(moe->token_count, moe->span.first, moe->span.tokens);
     if (tiles.end > own * moe->pieces) tiles.end = own * moe->pieces;
-    const bool is_aligned =
-        moe->is_aligned && (staged != 0 || team->shared->peer_flags % MSCC_UNSTARTED == 0);
     mscc_sum_tiles(moe, team->spec, results, is_aligned, tiles);
 }
 

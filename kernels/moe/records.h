@@ -10,7 +10,8 @@ MSCC_FN uint64_t mscc_read_entry(const mscc_moe *moe, uint32_t index) {
     if (token >= moe->token_count) return 0;
     if (k < moe->top_k) {
         const uint32_t at = token * moe->top_k + k;
-        return (uint64_t)mscc_bits_of(moe->weights[at]) << 32 | (uint32_t)mscc_id_at(moe, at);
+        return (uint64_t)mscc_bits_of(moe->weights[at]) << 32 |
+               (uint32_t)mscc_read_id(moe, moe->has_wide_ids, at);
     }
     const uint32_t at = 8 * (k - moe->top_k);
     return mscc_read_word(moe->scales + (uint64_t)token * moe->scale_bytes + at,

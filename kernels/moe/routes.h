@@ -73,33 +73,35 @@ MSCC_FN bool mscc_check_word(const mscc_call *call, uint64_t number, uint32_t ra
 
 /* ---- From expert ids to routes --------------------------------------------------------------- */
 
-MSCC_FN int64_t mscc_id_at(const mscc_moe *moe, uint64_t index) {
-    return moe->has_wide_ids ? ((const int64_t *)moe->ids)[index]
-                             : ((const int32_t *)moe->ids)[index];
+MSCC_FN int64_t mscc_read_id(const mscc_moe *moe, bool is_wide, uint64_t index) {
+    return is_wide ? ((const int64_t *)moe->ids)[index] : ((const int32_t *)moe->ids)[index];
+}
+
+MSCC_FN bool mscc_is_bad_id(const mscc_moe *moe, int64_t id) {
+    return (uint64_t)id + 1 > moe->experts;
 }
 
 /* Beside a mask of ranks: an id is neither an expert's nor -1. */
 enum { MSCC_HAS_BAD_ID = 1 << MSCC_MAX_RANKS };
 
-/* Those of the MSCC_MAX_RANKS ranks from `first_rank` on that have any of a token's experts. */
-MSCC_FN uint32_t mscc_ranks_for(const mscc_moe *moe, uint32_t token, uint32_t first_rank) {
+/* Those of the MSCC_MAX_RANKS ranks from `first_rank` on that have any of a token's experts. An id
+ * of -1 comes out as a rank beyond all. */
+MSCC_FN uint32_t mscc_ranks_for(const mscc_moe *moe, bool is_wide, uint32_t token,
+                                uint32_t first_rank) {
     uint32_t ranks = 0;
     MSCC_ROLLED
-    for (uint32_t first = 0; token < moe->token_count && first < moe->top_k;
-         first += MSCC_RUNS_IN_FLIGHT) {
+    for (uint32_t first = 0; first < moe->top_k; first += MSCC_RUNS_IN_FLIGHT) {
+        const uint64_t at = token * moe->top_k + first;
         int64_t ids[MSCC_RUNS_IN_FLIGHT];
         MSCC_UNROLLED
         for (uint32_t i = 0; i < MSCC_RUNS_IN_FLIGHT; i++)
-            ids[i] = first + i < moe->top_k ? mscc_id_at(moe, token * moe->top_k + first + i) : -1;
+            ids[i] = i < moe->top_k - first ? mscc_read_id(moe, is_wide, at + i) : -1;
         MSCC_UNROLLED
         for (uint32_t i = 0; i < MSCC_RUNS_IN_FLIGHT; i++) {
             const uint32_t rank =
                 (uint32_t)((uint32_t)ids[i] * moe->ranks_per_expert >> 32) - first_rank;
-            if ((uint64_t)ids[i] < moe->experts) {
-                ranks |= rank < MSCC_MAX_RANKS ? 1u << rank : 0;
-            } else if (ids[i] != -1) {
-                ranks |= MSCC_HAS_BAD_ID;
-            }
+            ranks |= (rank < MSCC_MAX_RANKS ? 1u << rank : 0) |
+                     (mscc_is_bad_id(moe, ids[i]) ? (uint32_t)MSCC_HAS_BAD_ID : 0);
         }
     }
     return ranks;
@@ -108,8 +110,8 @@ MSCC_FN uint32_t mscc_ranks_for(const mscc_moe *moe, uint32_t token, uint32_t fi
 MSCC_COLD void mscc_report_bad_id(const mscc_call *call, uint64_t number, const mscc_moe *moe,
                                   uint32_t token) {
     int64_t id = -1;
-    for (uint32_t k = 0; k < moe->top_k && (id == -1 || (uint64_t)id < moe->experts); k++)
-        id = mscc_id_at(moe, token * moe->top_k + k);
+    for (uint32_t k = 0; k < moe->top_k && !mscc_is_bad_id(moe, id); k++)
+        id = mscc_read_id(moe, moe->has_wide_ids, token * moe->top_k + k);
     const mscc_signature bad = {(uint64_t)id, moe->experts};
     mscc_report_with(call, number, MSCC_FAULT_EXPERT_ID, call->rank, token, bad);
 }
@@ -126,9 +128,12 @@ MSCC_FN uint32_t mscc_mark_tokens(const mscc_moe *moe, mscc_token_span span, uin
         const uint32_t token = (mscc_first_word_of(span) + word) * MSCC_WORD_TOKENS + own;
         uint32_t targets[EACH];
         for (uint32_t i = 0; i < EACH; i++) {
-            targets[i] = mscc_ranks_for(moe, token + i, first_rank);
+            targets[i] = token + i >= moe->token_count ? 0
+                         : moe->has_wide_ids ? mscc_ranks_for(moe, true, token + i, first_rank)
+                                             : mscc_ranks_for(moe, false, token + i, first_rank);
             if (bad == 0 && targets[i] & MSCC_HAS_BAD_ID) bad = 1 + token + i;
         }
+        MSCC_ROLLED
         for (uint32_t rank = 0; rank < ranks; rank++) {
             uint32_t tokens = 0;
             for (uint32_t i = 0; i < EACH; i++) tokens |= (targets[i] >> rank & 1) << (own + i);
@@ -146,6 +151,7 @@ MSCC_FN mscc_route_word mscc_keep_sent(const mscc_moe *moe, mscc_token_span span
     mscc_route_word *kept = moe->sent + (uint64_t)rank * moe->words + mscc_first_word_of(span);
     mscc_route_word word = {marked[index].tokens,
                             mscc_first_word_of(span) == 0 ? 0 : kept[-1].through};
+    MSCC_ROLLED
     for (uint32_t i = 0; i <= index; i++) word.through += mscc_count_bits(marked[i].tokens);
     return kept[index] = word;
 }

@@ -31,6 +31,33 @@ MSCC_FN void mscc_zero_in_warp(char *to, uint32_t bytes) {
         mscc_store_unit(to + at, &zeros, mscc_clip(bytes, at, MSCC_UNIT), false);
 }
 
+/* How much of `bytes` the unit at `at` has. An aligned one is there or not. */
+MSCC_FN uint32_t mscc_unit_bytes(uint32_t bytes, uint32_t at, bool is_aligned) {
+    return is_aligned ? (at < bytes ? (uint32_t)MSCC_UNIT : 0) : mscc_clip(bytes, at, MSCC_UNIT);
+}
+
+/* Writes a piece of the output: a copy, or zeros if `from` is NULL. Other ranks are about to read
+ * the same source, so on a GPU that stays in the cache, and the output leaves it first. */
+MSCC_FN void mscc_deliver_piece(char *to, const char *from, uint32_t bytes, bool is_aligned) {
+    if (mscc_lanes() == 1 || !is_aligned)
+        return from ? mscc_copy_in_warp(to, from, bytes, MSCC_UNSTAGED)
+                    : mscc_zero_in_warp(to, bytes);
+    const uint32_t at = mscc_warp_lane() * MSCC_UNIT, there = from ? bytes : 0;
+    mscc_unit units[MSCC_RUNS_IN_FLIGHT];
+    MSCC_UNROLLED
+    for (uint32_t run = 0; run < MSCC_RUNS_IN_FLIGHT; run++) {
+        const uint32_t skipped = run * MSCC_RUN;
+        mscc_load_cached_unit(&units[run], (const char *)((uint64_t)from + at + skipped),
+                              mscc_unit_bytes(there, at + skipped, true), true);
+    }
+    MSCC_UNROLLED
+    for (uint32_t run = 0; run < MSCC_RUNS_IN_FLIGHT; run++) {
+        const uint32_t skipped = run * MSCC_RUN;
+        mscc_store_unit(to + at + skipped, &units[run], mscc_unit_bytes(bytes, at + skipped, true),
+                        true);
+    }
+}
+
 /* After a fault: NaN in the rows of the output from `first` on, at every `every`. */
 MSCC_COLD void mscc_withhold_rows(const mscc_moe *moe, uint32_t first, uint32_t every) {
     const uint64_t rows =
@@ -75,60 +102,85 @@ typedef struct mscc_sum_form {
     bool is_aligned, has_bases;
 } mscc_sum_form;
 
-/* Adds the results of the first `batch` lanes among `holders` to `totals`, and returns the rest.
- * Where there are fewer it adds zeros, which change no bit of a total that has begun as +0. */
-MSCC_FN uint32_t mscc_add_results(mscc_sum_form form, uint32_t holders, const char *result,
-                                  uint32_t at, uint32_t bytes,
-                                  float totals[][2 * MSCC_UNIT_WORDS]) {
-    mscc_unit units[MSCC_WARP_LANES == 1 ? 1 : MSCC_RUNS_IN_FLIGHT];
-    MSCC_UNROLLED
-    for (uint32_t i = 0; i < form.batch; i++, holders &= holders - 1) {
-        const uint64_t from = mscc_warp_read((uint64_t)result, holders) + at;
-        MSCC_UNROLLED
-        for (uint32_t run = 0; run < form.runs; run++) {
-            mscc_load_unit(&units[run * form.batch + i], (const char *)from + run * MSCC_RUN,
-                           holders != 0 ? mscc_clip(bytes, at + run * MSCC_RUN, MSCC_UNIT) : 0,
-                           form.is_aligned);
-        }
-    }
-    MSCC_UNROLLED
-    for (uint32_t i = 0; i < form.runs * form.batch; i++) {
-        float terms[2 * MSCC_UNIT_WORDS];
-        mscc_widen_words(form.dtype, terms, units[i].word, MSCC_UNIT_WORDS);
-        MSCC_UNROLLED
-        for (uint32_t k = 0; k < mscc_floats_in(form.dtype, MSCC_UNIT_WORDS); k++)
-            totals[i / form.batch][k] += terms[k];
-    }
-    return holders;
+/* The results that some ranks have for a piece: lane i of a warp has the i-th, of `count`. */
+typedef struct mscc_terms {
+    const char *at;
+    uint32_t count;
+} mscc_terms;
+
+/* Each lane asks for one rank, from `first_rank` on. */
+MSCC_FN mscc_terms mscc_find_terms(const mscc_moe *moe, const mscc_results *results, bool has_bases,
+                                   uint32_t first_rank, uint32_t index, mscc_row_piece piece) {
+    const uint32_t rank = first_rank + mscc_warp_lane();
+    const char *result =
+        rank < moe->ranks ? mscc_result_of(moe, results, has_bases, rank, index, piece) : NULL;
+    const uint32_t holders = mscc_warp_or((uint32_t)(result != NULL) << mscc_warp_lane());
+    uint32_t rest = holders;
+    MSCC_ROLLED
+    for (uint32_t i = 0; i < mscc_warp_lane() && rest != 0; i++) rest &= rest - 1;
+    const mscc_terms terms = {
+        (const char *)mscc_warp_read((uint64_t)result, mscc_count_bits(~rest & (rest - 1))),
+        mscc_count_bits(holders)};
+    return terms;
 }
 
-/* The runs from `start` on. Each lane of a warp finds one rank's result. */
-MSCC_FN void mscc_sum_runs(const mscc_moe *moe, const mscc_results *results, mscc_sum_form form,
-                           uint32_t index, mscc_row_piece piece, uint32_t start) {
-    const uint32_t at = start + mscc_warp_lane() * MSCC_UNIT;
-    float totals[MSCC_WARP_LANES == 1 ? 1 : MSCC_RUNS_IN_FLIGHT / 2][2 * MSCC_UNIT_WORDS] = {{0}};
-    uint32_t rank = mscc_warp_lane();
-    MSCC_ROLLED
-    do {
-        const char *result = rank < moe->ranks
-                                 ? mscc_result_of(moe, results, form.has_bases, rank, index, piece)
-                                 : NULL;
-        uint32_t holders = mscc_warp_or((uint32_t)(result != NULL) << mscc_warp_lane());
-        if (form.runs > 1) {
-            mscc_add_results(form, holders, result, at, piece.bytes, totals);
-            break;
-        }
-        MSCC_ROLLED
-        while (holders != 0)
-            holders = mscc_add_results(form, holders, result, at, piece.bytes, totals);
-    } while ((rank += MSCC_WARP_LANES) - mscc_warp_lane() < moe->ranks);
-    char *to = moe->output + mscc_offset_of(moe, piece.token, piece) + at;
+/* Adds a batch of terms, from number `first` on, to `totals`.
+ *
+ * Aligned loads have no condition: that would cost registers, and the compiler would then make each
+ * wait for the one before. A load that is not wanted reads `spare`, and is not used. */
+MSCC_FN void mscc_add_terms(mscc_sum_form form, mscc_terms terms, uint32_t first, uint32_t at,
+                            uint32_t bytes, const char *spare,
+                            float totals[][2 * MSCC_UNIT_WORDS]) {
+    mscc_unit units[MSCC_WARP_LANES == 1 ? 1 : MSCC_RUNS_IN_FLIGHT];
     MSCC_UNROLLED
-    for (uint32_t run = 0; run < form.runs; run++) {
-        mscc_unit sum;
-        mscc_narrow_words(form.dtype, sum.word, totals[run], MSCC_UNIT_WORDS);
-        mscc_store_unit(to + run * MSCC_RUN, &sum,
-                        mscc_clip(piece.bytes, at + run * MSCC_RUN, MSCC_UNIT), form.is_aligned);
+    for (uint32_t i = 0; i < form.batch * form.runs; i++) {
+        const uint32_t term = first + i / form.runs, column = at + i % form.runs * MSCC_RUN;
+        const char *from = (const char *)(mscc_warp_read((uint64_t)terms.at, term) + column);
+        if (form.is_aligned) {
+            mscc_load_unit(&units[i], term < terms.count && column < bytes ? from : spare,
+                           MSCC_UNIT, true);
+        } else {
+            mscc_load_unit(&units[i], from, mscc_clip(bytes, column, MSCC_UNIT), false);
+        }
+    }
+    MSCC_UNROLLED
+    for (uint32_t i = 0; i < form.batch * form.runs; i++) {
+        float values[2 * MSCC_UNIT_WORDS];
+        mscc_widen_words(form.dtype, values, units[i].word, MSCC_UNIT_WORDS);
+        MSCC_UNROLLED
+        for (uint32_t k = 0; k < mscc_floats_in(form.dtype, MSCC_UNIT_WORDS); k++)
+            if (first + i / form.runs < terms.count) totals[i % form.runs][k] += values[k];
+    }
+}
+
+MSCC_FN void mscc_sum_piece(const mscc_moe *moe, const mscc_results *results, mscc_sum_form form,
+                            uint32_t index) {
+    const mscc_row_piece piece = mscc_row_piece_at(moe, results->first, index);
+    const mscc_terms first_terms = mscc_find_terms(moe, results, form.has_bases, 0, index, piece);
+    const bool has_all = form.has_bases && MSCC_WARP_LANES > 1;
+    char *to = moe->output + mscc_offset_of(moe, piece.token, piece);
+    MSCC_ROLLED
+    for (uint32_t start = 0; start < piece.bytes; start += form.runs * MSCC_RUN) {
+        const uint32_t at = start + mscc_warp_lane() * MSCC_UNIT;
+        float totals[MSCC_WARP_LANES == 1 ? 1 : MSCC_RUNS_IN_FLIGHT / 2][2 * MSCC_UNIT_WORDS] = {
+            {0}};
+        MSCC_ROLLED
+        for (uint32_t rank = 0; rank < (has_all ? 1 : moe->ranks); rank += MSCC_WARP_LANES) {
+            const mscc_terms terms =
+                rank == 0 ? first_terms
+                          : mscc_find_terms(moe, results, form.has_bases, rank, index, piece);
+            MSCC_ROLLED
+            for (uint32_t i = 0; i < (form.runs > 1 ? 1 : terms.count); i += form.batch)
+                mscc_add_terms(form, terms, i, at, piece.bytes, to, totals);
+        }
+        MSCC_UNROLLED
+        for (uint32_t run = 0; run < form.runs; run++) {
+            const uint32_t column = at + run * MSCC_RUN;
+            mscc_unit sum;
+            mscc_narrow_words(form.dtype, sum.word, totals[run], MSCC_UNIT_WORDS);
+            mscc_store_unit(to + column, &sum,
+                            mscc_unit_bytes(piece.bytes, column, form.is_aligned), form.is_aligned);
+        }
     }
 }
 
@@ -150,12 +202,7 @@ typedef struct mscc_piece_tiles {
 MSCC_FN void mscc_sum_tiles_as(const mscc_moe *moe, const mscc_results *results, mscc_sum_form form,
                                mscc_piece_tiles tiles) {
     MSCC_FOR_PIECE_TILES (at, count, tiles) {
-        MSCC_FOR_WARPS (i, count) {
-            const mscc_row_piece piece = mscc_row_piece_at(moe, results->first, at + i);
-            MSCC_ROLLED
-            for (uint32_t start = 0; start < piece.bytes; start += form.runs * MSCC_RUN)
-                mscc_sum_runs(moe, results, form, at + i, piece, start);
-        }
+        MSCC_FOR_WARPS (i, count) mscc_sum_piece(moe, results, form, at + i);
     }
 }
 

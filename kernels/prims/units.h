@@ -94,9 +94,9 @@ MSCC_FN uint32_t mscc_warp_or(uint32_t mine) {
     return __reduce_or_sync(~0U, mine);
 }
 
-/* The value of the first lane among `lanes`, on every lane. */
-MSCC_FN uint64_t mscc_warp_read(uint64_t mine, uint32_t lanes) {
-    return __shfl_sync(~0U, mine, __ffs((int)lanes) - 1);
+/* The value of another lane, whose number is taken modulo the warp's size. */
+MSCC_FN uint64_t mscc_warp_read(uint64_t mine, uint32_t lane) {
+    return __shfl_sync(~0U, mine, (int)lane);
 }
 
 MSCC_FN uint32_t mscc_count_bits(uint32_t word) {
@@ -150,8 +150,8 @@ MSCC_FN uint32_t mscc_warp_or(uint32_t mine) {
     return mine;
 }
 
-MSCC_FN uint64_t mscc_warp_read(uint64_t mine, uint32_t lanes) {
-    (void)lanes;
+MSCC_FN uint64_t mscc_warp_read(uint64_t mine, uint32_t lane) {
+    (void)lane;
     return mine;
 }
 

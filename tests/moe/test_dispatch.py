@@ -145,7 +145,7 @@ def test_one_graph_serves_changing_routings(device, world):
     for sizes in (
         {"max_tokens": 2, "hidden": 7168, "top_k": 8, "rank_experts": 32},
         {"max_tokens": 37, "hidden": 2880, "dtype": FP8, "scales": (23,)},
-        {"max_tokens": 1100, "hidden": 136, "top_k": 3},
+        {"max_tokens": 2100, "hidden": 136, "top_k": 3},
         {"max_tokens": 50, "hidden": 77},
     ):
         replay = check_replays(**sizes)

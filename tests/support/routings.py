@@ -116,7 +116,7 @@ class Routing:
 def random_routing(seed, hidden=(1, 3, 8, 100, 520, 2880, 7168), **given):
     choose = random.Random(seed)
     width = choose.choice(hidden)
-    sizes = (1, 5, 32, 33, 130, 1100, 2100)
+    sizes = (1, 5, 32, 33, 130, 1100, 4200)
     most = choose.choice([n for n in sizes if n * width * size() <= 1 << 19 or n == 1])
     kind, dtype = (
         KINDS[seed % len(KINDS)],

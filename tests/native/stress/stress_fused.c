@@ -233,7 +233,7 @@ static void check_moe(struct rank *self, uint64_t *random) {
     const int rank = self->comm.rank;
     const uint32_t key = (uint32_t)next_random(random);
     const size_t hidden = (size_t[]){3, 8, 300, 2100}[below(random, 4)];
-    const size_t most = 1 + below(random, hidden < 10 ? 1200 : 6000 / (uint32_t)hidden);
+    const size_t most = 1 + below(random, hidden < 10 ? 2400 : 6000 / (uint32_t)hidden);
     const size_t own = tokens_of(key, rank, most), all = (size_t)world * most;
     uint16_t *tokens = values(key, rank, own * hidden), *got = values(0, 0, all * hidden);
     int32_t *ids = calloc(own * TOP_K, sizeof *ids), *got_ids = calloc(all * TOP_K, sizeof *ids);
