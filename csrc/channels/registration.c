@@ -29,10 +29,9 @@ static void deregister_region(const mscc_gpu_path *path, mscc_region *region) {
     pthread_mutex_unlock(mscc_proxy_lock(path->proxy));
 }
 
-/* Only a failure that is no matter of the machine's design is worth a warning. */
 static bool works(const mscc_comm *comm, mscc_status status) {
     if (status == MSCC_OK) return true;
-    mscc_log(status == MSCC_ERR_UNSUPPORTED ? MSCC_LOG_INFO : MSCC_LOG_WARNING,
+    mscc_log(mscc_level_of_fallback(status),
              "a channel of rank %d goes through host memory, without GPUDirect: %s",
              mscc_own_global_rank(comm), mscc_last_error());
     return false;

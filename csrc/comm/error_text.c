@@ -179,7 +179,7 @@ const char *mscc_say_call(mscc_text *text, const mscc_comm *comm, mscc_stalled_c
     const bool is_p2p = mscc_is_transfer(operation);
     const char *group = mscc_say_label(PHRASE, comm);
     if (is_set_up(wait) && wait.number < MSCC_COUNT(stages))
-        return mscc_say(text, "a wait for ranks to %s %s", stages[wait.number].what, group);
+        return mscc_say(text, "the step where ranks %s %s", stages[wait.number].what, group);
     if (comm->creation) return mscc_say(text, "the set-up of %s", group);
     if (operation >= MSCC_AWAITS_SIGNAL) {
         return mscc_say(text, "a channel's wait for %s (on the %s, in %s)",

@@ -30,6 +30,6 @@ void mscc_proxy_keep_alive(mscc_proxy *proxy, int64_t now) {
 }
 
 bool mscc_take_keepalive(const mscc_proxy_conn *conn) {
-    if (conn->kind != MSCC_FOR_COLLECTIVES) return false;
+    if (conn->kind != MSCC_FOR_COLLECTIVES || conn->engine != MSCC_CUDA) return false;
     return __atomic_exchange_n(&conn->net.region->words[word_of(conn)], 0, __ATOMIC_RELAXED) != 0;
 }

@@ -116,9 +116,9 @@ MSCC_FN void mscc_post_to_pair(const mscc_pairs_call *pairs, uint32_t buffer, ui
                                        mscc_pair_word(buffer, message) + 1,
                                        1};
     char *slot = pairs->net.slots + request.from;
-    const mscc_warp_group all = {0, mscc_lane(), mscc_lanes(), 0};
     if (bytes != 0)
-        mscc_copy(all, slot + MSCC_PAIR_HEADER, cursor->input.at + start, bytes, MSCC_UNSTAGED);
+        mscc_copy(mscc_whole_team(), slot + MSCC_PAIR_HEADER, cursor->input.at + start, bytes,
+                  MSCC_UNSTAGED);
     mscc_any(false);
     if (mscc_lane() != 0) return;
     const mscc_ll16 header = {cursor->input.bytes >> pairs->call.element_shift,
@@ -143,9 +143,9 @@ MSCC_FN bool mscc_take_from_pair(mscc_team *team, const mscc_pairs_call *pairs,
     if (!mscc_any(has_come && !team->failed)) return false;
     const uint64_t start = mscc_message_start(pairs, cursor->item, cursor->taken);
     const uint32_t bytes = mscc_clip(cursor->output.bytes, start, mscc_pair_payload(pairs));
-    const mscc_warp_group all = {0, mscc_lane(), mscc_lanes(), 0};
     if (bytes != 0)
-        mscc_copy(all, cursor->output.at + start, slot + MSCC_PAIR_HEADER, bytes, MSCC_UNSTAGED);
+        mscc_copy(mscc_whole_team(), cursor->output.at + start, slot + MSCC_PAIR_HEADER, bytes,
+                  MSCC_UNSTAGED);
     mscc_any(false);
     const mscc_ll16 cleared = {0, 0};
     if (mscc_lane() == 0) mscc_ll16_store(words, cleared);

@@ -106,9 +106,9 @@ MSCC_FN void mscc_net_ring_move(mscc_net_ring net, uint32_t direction, const msc
         *(mscc_p2p_header *)view->packet = p2p_header;
     const uint64_t at = stripe->done + header - MSCC_RING_UNIT;
     char *slot = view->packet + header, *data = (char *)((uint64_t)stripe->data + at);
-    const mscc_warp_group all = {0, mscc_lane(), mscc_lanes(), 0};
-    mscc_copy(all, direction == MSCC_SEND ? slot : data, direction == MSCC_SEND ? data : slot,
-              mscc_clip(stripe->bytes, at, bytes - header), MSCC_UNSTAGED);
+    mscc_copy(mscc_whole_team(), direction == MSCC_SEND ? slot : data,
+              direction == MSCC_SEND ? data : slot, mscc_clip(stripe->bytes, at, bytes - header),
+              MSCC_UNSTAGED);
     stripe->done += bytes;
     mscc_any(false);
     if (mscc_lane() != 0) return;

@@ -84,9 +84,9 @@ MSCC_FN void mscc_ring_move(mscc_ring *ring, mscc_ring *remote, uint32_t capacit
     const uint64_t at = stripe->done - MSCC_RING_UNIT;
     char *slot = mscc_ring_data(direction == MSCC_SEND ? remote : ring, offset);
     char *data = stripe->data + at;
-    const mscc_warp_group all = {0, mscc_lane(), mscc_lanes(), 0};
-    mscc_copy(all, direction == MSCC_SEND ? slot : data, direction == MSCC_SEND ? data : slot,
-              mscc_clip(stripe->bytes, at, step), MSCC_UNSTAGED);
+    mscc_copy(mscc_whole_team(), direction == MSCC_SEND ? slot : data,
+              direction == MSCC_SEND ? data : slot, mscc_clip(stripe->bytes, at, step),
+              MSCC_UNSTAGED);
     stripe->done += step;
     mscc_any(false);
     if (mscc_lane() != 0) return;

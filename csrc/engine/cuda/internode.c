@@ -48,7 +48,6 @@ mscc_status mscc_cuda_open_port(mscc_comm *comm, mscc_cuda_engine *engine, const
     return status;
 }
 
-/* Only a failure that is no matter of the machine's design is worth a warning. */
 static bool make_staging_in_gpu(const mscc_comm *comm, mscc_cuda_net *net, const mscc_gpu *gpu,
                                 mscc_proxy_memory *staging) {
     const mscc_internode *internode = comm->internode;
@@ -62,9 +61,8 @@ static bool make_staging_in_gpu(const mscc_comm *comm, mscc_cuda_net *net, const
             mscc_proxy_make_staging(internode->proxy, MSCC_CUDA, layout->words, region, staging);
     if (region.dma_buf >= 0) close(region.dma_buf);
     if (status == MSCC_OK) return true;
-    mscc_log(status == MSCC_ERR_UNSUPPORTED ? MSCC_LOG_INFO : MSCC_LOG_WARNING,
-             "rank %d stages in host memory, without GPUDirect: %s", mscc_own_global_rank(comm),
-             mscc_last_error());
+    mscc_log(mscc_level_of_fallback(status), "rank %d stages in host memory, without GPUDirect: %s",
+             mscc_own_global_rank(comm), mscc_last_error());
     mscc_cuda_ipc.release(&net->slots);
     return false;
 }
