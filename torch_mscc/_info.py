@@ -45,6 +45,10 @@ def settings_page() -> str:
         "and an unknown `MSCC_*` name gets a warning.",
         "`python -m torch_mscc info --settings` prints this page.",
         "",
+        "A group fails at set-up unless its ranks agree on `MSCC_ALGORITHM`, `MSCC_TUNING`,",
+        "`MSCC_PLANS`, `MSCC_STAGING_BYTES`, `MSCC_PAIR_BYTES`, `MSCC_MAX_BLOCKS`,",
+        "`MSCC_PEER_ACCESS`, `MSCC_P2P_LEVEL`, `MSCC_NVLS` and `MSCC_NET`.",
+        "",
         "| Name | Values | Default | Meaning |",
         "|---|---|---|---|",
     ]

@@ -1,8 +1,9 @@
 """Dispatch and combine, for a mixture of experts (docs/moe.md)."""
 
+import functools
 import math
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -37,11 +38,14 @@ class Dispatched(NamedTuple):
     token_count: int
 
 
-def _size(name: str, given: int) -> int:
+def _size(name: str, given: int, bits: int) -> int:
+    """The limits are those of mscc_moe.h."""
     if isinstance(given, bool) or not hasattr(given, "__index__"):
         raise TypeError(f"mscc: Dispatcher: {name} must be an int, not {type(given).__name__}")
-    if given < 1:
-        raise ArgumentError(f"mscc: Dispatcher: {name} is {given}; it must be at least 1")
+    if not 1 <= given < 2**bits:
+        raise ArgumentError(
+            f"mscc: Dispatcher: {name} is {given}; it must be from 1 to {2**bits - 1}"
+        )
     return operator.index(given)
 
 
@@ -64,8 +68,9 @@ class Dispatcher:
         *,
         zero_empty_rows: bool = True,
     ) -> None:
-        self.experts, self.top_k = _size("experts", experts), _size("top_k", top_k)
-        self.hidden, self.max_tokens = _size("hidden", hidden), _size("max_tokens", max_tokens)
+        self.experts, self.top_k = _size("experts", experts, 16), _size("top_k", top_k, 8)
+        self.hidden = _size("hidden", hidden, 20)
+        self.max_tokens = _size("max_tokens", max_tokens, 20)
         self.dtype, self.device = dtype, torch.device(device)
         self.group, self.zero_empty_rows = library.group_or_default(group), bool(zero_empty_rows)
         self.ranks = self.group.size()
@@ -81,6 +86,16 @@ class Dispatcher:
                 f"mscc: Dispatcher: {experts} experts do not divide among {self.ranks} ranks"
             )
         self.local_experts = range(self.group.rank() * each, (self.group.rank() + 1) * each)
+
+    def __deepcopy__(self, _memo: object) -> "Dispatcher":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the default group can be found again."""
+        group = None if self.group is dist.group.WORLD else self.group
+        make = functools.partial(Dispatcher, zero_empty_rows=self.zero_empty_rows)
+        sizes = (self.experts, self.top_k, self.hidden, self.max_tokens)
+        return make, (*sizes, self.dtype, self.device, group)
 
     def dispatch(
         self, tokens: Tensor, expert_ids: Tensor, weights: Tensor, scales: Tensor | None = None

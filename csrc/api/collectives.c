@@ -1,5 +1,6 @@
 /* The collectives of mscc.h: each checks its arguments, and says what goes to and from whom. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "api/calls.h"
 #include "base/dtypes.h"
@@ -34,34 +35,21 @@ mscc_status mscc_begin_call(mscc_comm *comm, const mscc_call_options *given,
 static mscc_status begin(draft *call, mscc_comm *comm, const mscc_call_options *options,
                          mscc_operation operation, mscc_dtype dtype, mscc_reduction reduction,
                          int root) {
-    call->request.all_ranges = NULL;
+    /* Clearing the ranges of all possible ranks would be a tenth of a small call on the host. */
+    mscc_request *request = memset(&call->request, 0, offsetof(mscc_request, invocation));
     MSCC_TRY(mscc_begin_call(comm, options, &call->options));
     MSCC_TRY(mscc_check_dtype(dtype));
     MSCC_TRY(mscc_check_reduction(dtype, reduction));
     MSCC_TRY(mscc_check_rank(comm, root, "root"));
     call->comm = comm;
-    /* Clearing the ranges of all possible ranks would be a tenth of a small call on the host. */
-    mscc_request *request = &call->request;
     request->operation = operation;
     request->dtype = dtype;
     request->reduction = reduction;
     request->root = root;
-    request->uneven = false;
-    request->factor = 0;
     request->factor_at = call->options.factor_at;
     if (reduction == MSCC_PREMUL_SUM && !request->factor_at)
         MSCC_TRY(mscc_check_factor(&call->options, dtype, &request->factor));
-    request->part_of = NULL;
     request->spares_output = operation == MSCC_OP_BROADCAST && root == comm->rank;
-    request->is_chosen = request->is_flat = false;
-    request->algo = MSCC_ALGO_AUTO;
-    request->blocks = 0;
-    request->schedule = NULL;
-    request->run = NULL;
-    request->function = NULL;
-    request->steps = NULL;
-    request->payload_bytes = 0;
-    request->fused = (mscc_signature){0};
     request->is_whole = comm->internode != NULL;
     call->send = request->send;
     call->recv = request->recv;

@@ -48,6 +48,7 @@ static mscc_status check_routing(const mscc_comm *comm, const mscc_moe_routing *
     MSCC_TRY(check_size(call, "top_k", routing->top_k, 1, (1 << MSCC_TOP_K_BITS) - 1));
     MSCC_TRY(check_size(call, "the size of a token's scales, in bytes,", routing->scale_bytes, 0,
                         MSCC_MOST_SCALE_BYTES));
+    MSCC_TRY(mscc_check_dtype(routing->scale_dtype));
     if (routing->experts % (size_t)comm->size != 0)
         return mscc_fail(MSCC_ERR_ARGUMENT, "%s: %zu experts do not divide among %d ranks", call,
                          routing->experts, comm->size);
@@ -118,8 +119,10 @@ static mscc_status submit(mscc_comm *comm, mscc_operation operation, const mscc_
     MSCC_TRY(check_rows(comm, &job, call));
     if (routing) MSCC_TRY(check_routing(comm, &job.routing, call));
     MSCC_TRY(check_buffers(comm, &job, call));
-    const mscc_moe_sizes sizes = {job.rows.max_tokens, job.rows.hidden, job.routing.experts,
-                                  job.routing.top_k, job.routing.scale_bytes};
+    const mscc_moe_sizes sizes = {
+        job.rows.max_tokens,     job.rows.hidden,
+        job.routing.experts,     job.routing.top_k,
+        job.routing.scale_bytes, job.routing.scale_bytes != 0 ? job.routing.scale_dtype : 0};
     const mscc_request request = {
         .operation = operation,
         .dtype = job.rows.dtype,

@@ -50,6 +50,7 @@ void Backend::dispatchTokens(const MoeRows &given, const MoeRouting &tensors, si
     routing.experts = experts;
     routing.top_k = tensors.expertIds.size(1);
     routing.scale_bytes = tensors.scales.size(1) * tensors.scales.itemsize();
+    routing.scale_dtype = travelsAs(tensors.scales);
     routing.expert_ids = input(tensors.expertIds, "expert_ids");
     routing.weights = static_cast<const float *>(input(tensors.weights, "weights"));
     routing.scales = input(tensors.scales, "scales");

@@ -79,7 +79,11 @@ static const char *say_moe(mscc_text *text, mscc_signature signature) {
         mscc_say(text, "experts=%" PRIu64 ", top_k=%" PRIu64 ", ", sizes.experts, sizes.top_k);
     mscc_say(text, "hidden=%" PRIu64 ", max_tokens=%" PRIu64 ", dtype=%s", sizes.hidden,
              sizes.max_tokens, mscc_dtype_of(kind.dtype)->name);
-    if (sizes.scale_bytes != 0) mscc_say(text, ", %" PRIu64 " bytes of scales", sizes.scale_bytes);
+    if (sizes.scale_bytes != 0)
+        mscc_say(text, ", %" PRIu64 " bytes of %s scales", sizes.scale_bytes,
+                 mscc_dtype_of((unsigned)sizes.scale_dtype)->name);
+    if (kind.operation == MSCC_OP_DISPATCH && sizes.experts == 0)
+        mscc_say(text, ", by earlier routes as in a combine's backward pass");
     return mscc_say(text, ")");
 }
 
@@ -440,7 +444,8 @@ mscc_status mscc_describe_fault(const mscc_comm *comm, const mscc_fault *fault,
         case MSCC_FAULT_ROUTES:
             return mscc_fail(MSCC_ERR_MISMATCH,
                              "ranks disagree in %s: the routes of rank %d and rank %d are not from "
-                             "the same dispatch; combine results in the same order on all ranks",
+                             "the same dispatch; combine results in the same order on all ranks, "
+                             "and for as many tokens as were dispatched",
                              call, mscc_own_global_rank(comm),
                              global_rank(comm, (int)(fault->theirs.count % (uint64_t)comm->size)));
         case MSCC_FAULT_RANGE:

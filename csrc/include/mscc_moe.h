@@ -35,13 +35,14 @@ typedef struct mscc_moe_rows {
     int leaves_empty_rows; /* of a dispatch's `output`, which otherwise get zeros */
 } mscc_moe_rows;
 
-/* Ranks must agree on `experts`, `top_k` and `scale_bytes`. */
+/* Ranks must agree on `experts`, `top_k`, `scale_bytes` and `scale_dtype`. */
 typedef struct mscc_moe_routing {
     uint32_t struct_size;
-    mscc_dtype id_dtype; /* MSCC_INT32 or MSCC_INT64 */
-    size_t experts;      /* a multiple of the ranks, below 2^16 */
-    size_t top_k;        /* below 2^8 */
-    size_t scale_bytes;  /* what else travels with each token: at most 1,024, and perhaps 0 */
+    mscc_dtype id_dtype;    /* MSCC_INT32 or MSCC_INT64 */
+    size_t experts;         /* a multiple of the ranks, below 2^16 */
+    size_t top_k;           /* below 2^8 */
+    size_t scale_bytes;     /* what else travels with each token: at most 1,024, and perhaps 0 */
+    mscc_dtype scale_dtype; /* only compared */
 
     /* [token_count][top_k], or [token_count][scale_bytes]. An id of -1 is skipped. Any other that
      * is no expert's fails the communicator. */

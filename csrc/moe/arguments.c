@@ -5,7 +5,7 @@
 #include "moe/moe.h"
 
 uint64_t mscc_route_words(uint64_t max_tokens) {
-    return mscc_divide_up(max_tokens, MSCC_WORD_TOKENS);
+    return mscc_divide_up(max_tokens, MSCC_WORD_TOKENS) + 1;
 }
 
 uint64_t mscc_record_entries(const mscc_moe_routing *routing) {

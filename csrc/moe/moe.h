@@ -17,7 +17,7 @@ typedef struct mscc_moe_job {
 mscc_status mscc_moe_within_node(const mscc_runner *runner, const mscc_request *request);
 mscc_status mscc_moe_over_nodes(const mscc_runner *runner, const mscc_request *request);
 
-uint64_t mscc_route_words(uint64_t max_tokens);
+uint64_t mscc_route_words(uint64_t max_tokens); /* with the stamp */
 uint64_t mscc_record_entries(const mscc_moe_routing *routing);
 
 /* Over several nodes. */

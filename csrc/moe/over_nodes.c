@@ -49,10 +49,10 @@ static mscc_status exchange(const mscc_runner *runner, const mscc_request *reque
     return runner->collective(runner->engine, &step);
 }
 
-/* The last word of a manifest's route has its count. */
+/* The word before a route's stamp has its count. */
 static mscc_row_counts counts_in(const mscc_local_moe *step, const uint64_t *manifests) {
     const mscc_route_word *route = (const mscc_route_word *)manifests;
-    return (mscc_row_counts){&route[step->moe.words - 1].through,
+    return (mscc_row_counts){&route[step->moe.words - 2].through,
                              step->manifest_words * (sizeof *manifests / sizeof route->through),
                              step->moe.row_bytes};
 }

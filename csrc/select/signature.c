@@ -47,22 +47,27 @@ enum {
     HIDDEN_AT = MSCC_MOE_SIZE_BITS,
     EXPERTS_AT = HIDDEN_AT + MSCC_MOE_SIZE_BITS,
     TOP_K_AT = EXPERTS_AT + MSCC_EXPERTS_BITS,
+    SCALE_BYTES_BITS = 11, /* in the kind, below the scales' dtype */
 };
 
 mscc_signature mscc_moe_signature(mscc_operation operation, mscc_dtype dtype,
                                   mscc_moe_sizes sizes) {
-    return (mscc_signature){sizes.max_tokens | sizes.hidden << HIDDEN_AT |
-                                sizes.experts << EXPERTS_AT | sizes.top_k << TOP_K_AT,
-                            mscc_pack_kind(operation, dtype, MSCC_SUM, 0, false) |
-                                (uint32_t)sizes.scale_bytes << MSCC_KIND_REDUCTION_AT};
+    return (mscc_signature){
+        sizes.max_tokens | sizes.hidden << HIDDEN_AT | sizes.experts << EXPERTS_AT |
+            sizes.top_k << TOP_K_AT,
+        mscc_pack_kind(operation, dtype, MSCC_SUM, 0, false) |
+            (uint32_t)(sizes.scale_bytes | sizes.scale_dtype << SCALE_BYTES_BITS)
+                << MSCC_KIND_REDUCTION_AT};
 }
 
 mscc_moe_sizes mscc_moe_sizes_in(mscc_signature signature) {
-    const uint64_t count = signature.count;
+    const uint64_t count = signature.count, scales = signature.kind >> MSCC_KIND_REDUCTION_AT;
     return (mscc_moe_sizes){count % (1 << MSCC_MOE_SIZE_BITS),
                             (count >> HIDDEN_AT) % (1 << MSCC_MOE_SIZE_BITS),
-                            (count >> EXPERTS_AT) % (1 << MSCC_EXPERTS_BITS), count >> TOP_K_AT,
-                            signature.kind >> MSCC_KIND_REDUCTION_AT};
+                            (count >> EXPERTS_AT) % (1 << MSCC_EXPERTS_BITS),
+                            count >> TOP_K_AT,
+                            scales % (1 << SCALE_BYTES_BITS),
+                            scales >> SCALE_BYTES_BITS};
 }
 
 uint64_t mscc_fused_bytes(mscc_signature signature) {

@@ -21,11 +21,9 @@ typedef struct mscc_request {
     uint64_t count;  /* of a block, unless uneven */
     uint64_t factor; /* as in mscc_call */
     const void *factor_at;
-    /* What goes to each rank, and where what comes from it lands. Empty if nothing does. */
-    mscc_range send[MSCC_MAX_RANKS], recv[MSCC_MAX_RANKS];
-    /* Over several nodes those have too little room. If blocks were listed, this has the sends for
-     * all ranks, and then the receives. If not, the call `is_whole`: the first send is all of its
-     * input, and the first receive all of its output. */
+    /* Over several nodes `send` and `recv` have too little room. If blocks were listed, this has
+     * the sends for all ranks, and then the receives. If not, the call `is_whole`: the first send
+     * is all of its input, and the first receive all of its output. */
     mscc_range *all_ranges;
     bool is_whole;
     /* For the part of such an all-to-all that is within a node. */
@@ -51,7 +49,11 @@ typedef struct mscc_request {
     const struct mscc_schedule *schedule;
     mscc_status (*run)(void *context, const mscc_invocation *call);
     void *context;
+
+    /* These come last, since a new request clears only what it needs of them. */
     mscc_invocation invocation;
+    /* What goes to each rank, and where what comes from it lands. Empty if nothing does. */
+    mscc_range send[MSCC_MAX_RANKS], recv[MSCC_MAX_RANKS];
 } mscc_request;
 
 /* A hash of 24 bits: see MSCC_VARIANT_AT. */

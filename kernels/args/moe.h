@@ -10,7 +10,9 @@ enum {
     MSCC_RUNS_IN_FLIGHT = 8, /* the loads that a GPU's lane makes before it uses the first */
 };
 
-/* Which of 32 consecutive tokens go from one rank to another. A route is a row of these. */
+/* Which of 32 consecutive tokens go from one rank to another. A route is a row of these.
+ * It ends with a stamp: a word without tokens, whose `through` is the sender's epoch in the
+ * dispatch. Two dispatches may have the same routing, but not the same stamps. */
 typedef struct __attribute__((aligned(8))) mscc_route_word {
     uint32_t tokens;  /* a bit for each */
     uint32_t through; /* how many do, with those of all earlier words */

@@ -117,7 +117,7 @@ MSCC_FN void mscc_post_to_pair(const mscc_pairs_call *pairs, uint32_t buffer, ui
                                        1};
     char *slot = pairs->net.slots + request.from;
     if (bytes != 0)
-        mscc_copy(mscc_whole_team(), slot + MSCC_PAIR_HEADER, cursor->input.at + start, bytes,
+        mscc_copy(MSCC_WHOLE_TEAM, slot + MSCC_PAIR_HEADER, cursor->input.at + start, bytes,
                   MSCC_UNSTAGED);
     mscc_any(false);
     if (mscc_lane() != 0) return;
@@ -144,7 +144,7 @@ MSCC_FN bool mscc_take_from_pair(mscc_team *team, const mscc_pairs_call *pairs,
     const uint64_t start = mscc_message_start(pairs, cursor->item, cursor->taken);
     const uint32_t bytes = mscc_clip(cursor->output.bytes, start, mscc_pair_payload(pairs));
     if (bytes != 0)
-        mscc_copy(mscc_whole_team(), cursor->output.at + start, slot + MSCC_PAIR_HEADER, bytes,
+        mscc_copy(MSCC_WHOLE_TEAM, cursor->output.at + start, slot + MSCC_PAIR_HEADER, bytes,
                   MSCC_UNSTAGED);
     mscc_any(false);
     const mscc_ll16 cleared = {0, 0};

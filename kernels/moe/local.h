@@ -20,9 +20,11 @@
 MSCC_FN bool mscc_route_locally(const mscc_local_moe *step, uint32_t index,
                                 mscc_route_table *table) {
     const mscc_moe *moe = &step->moe;
+    const uint64_t epoch = mscc_load_relaxed(&step->call.state->left) / MSCC_EPOCH_UNIT;
     for (uint32_t first_rank = index * MSCC_MAX_RANKS; first_rank < moe->ranks;
          first_rank += step->teams * MSCC_MAX_RANKS) {
         const uint32_t ranks = mscc_clip(moe->ranks, first_rank, MSCC_MAX_RANKS);
+        MSCC_FOR_LANES (rank, ranks) mscc_stamp_route(moe, moe->sent, first_rank + rank, epoch);
         for (uint32_t first = 0; first < moe->max_tokens; first += MSCC_SPAN_TOKENS) {
             const mscc_token_span span = {first,
                                           mscc_clip(moe->max_tokens, first, MSCC_SPAN_TOKENS)};
@@ -91,7 +93,7 @@ MSCC_FN void mscc_zero_empty_rows(const mscc_local_moe *step, uint32_t index) {
     const mscc_moe *moe = &step->moe;
     MSCC_FOR_ALL_WARPS (row, step, index, (uint64_t)moe->ranks * moe->max_tokens) {
         const uint32_t rank = (uint32_t)(row / moe->max_tokens);
-        if (row % moe->max_tokens >= mscc_word_from(step, rank, moe->words - 1).through)
+        if (row % moe->max_tokens >= mscc_word_from(step, rank, moe->words - 2).through)
             mscc_zero_in_warp(moe->output + row * moe->row_bytes, moe->row_bytes);
     }
 }

@@ -5,7 +5,7 @@
  * at a time. So a rank writes only to its own outputs, and to scratch.
  *
  * Where the routes are those of an earlier dispatch, both ends of each have it. One sends its copy,
- * and the other compares.
+ * and the other compares. A node's ranks have the same stamps, which are mixed into each word.
  *
  * Cost, direct: two trips over the link, and each row crosses it once. */
 #pragma once
@@ -17,6 +17,7 @@
 
 typedef struct mscc_moe_shared {
     mscc_route_table sent, received;
+    uint64_t stamp; /* of an earlier dispatch, spread over all bits */
 } mscc_moe_shared;
 
 /* Whether the routes are new. A combine is the kernel that reduces. */
@@ -53,6 +54,7 @@ MSCC_FN void mscc_fill_tables(mscc_team *team, const mscc_moe *moe, mscc_moe_sha
         team->failed = true;
         return;
     }
+    if (mscc_is_leader()) shared->stamp = moe->sent[moe->words - 1].through * 0x9e3779b97f4a7c15;
     MSCC_FOR_ROUTE_WORDS (peer, word, moe) {
         const uint32_t index = mscc_first_word_of(moe->span) + word;
         shared->sent.of[peer][word] = mscc_recall_sent(moe, peer, index);
@@ -66,10 +68,15 @@ MSCC_FN void mscc_post_routes(const mscc_team *team, const mscc_moe *moe,
     MSCC_FOR_ROUTE_WORDS (peer, word, moe) {
         const mscc_route_word *route =
             (mscc_reduces(team) ? &shared->received : &shared->sent)->of[peer];
-        const bool is_new = mscc_has_routing(team, moe);
+        if (!mscc_has_routing(team, moe)) {
+            mscc_post_word(team, peer, word, mscc_bits_of_word(route[word]) ^ shared->stamp);
+            continue;
+        }
         mscc_post_word(team, peer, word,
-                       mscc_bits_of_word(is_new ? mscc_keep_sent(moe, moe->span, peer, route, word)
-                                                : route[word]));
+                       mscc_bits_of_word(mscc_keep_sent(moe, moe->span, peer, route, word)));
+        if (word != 0) continue;
+        mscc_stamp_route(moe, moe->sent, peer, mscc_number(team));
+        mscc_stamp_route(moe, moe->received, peer, mscc_number(team));
     }
 }
 
@@ -80,7 +87,8 @@ MSCC_FN void mscc_take_routes(mscc_team *team, const mscc_moe *moe, mscc_moe_sha
         const uint64_t said = team->failed ? 0 : mscc_await_word(team, peer, word);
         if (team->failed) return;
         if (!mscc_has_routing(team, moe)) {
-            team->failed |= !mscc_check_word(team->call, mscc_number(team), peer, said, *own);
+            team->failed |=
+                !mscc_check_word(team->call, mscc_number(team), peer, said ^ shared->stamp, *own);
             continue;
         }
         *own = mscc_word_of_bits(said);
@@ -213,6 +221,13 @@ MSCC_FN void mscc_move_rows(mscc_team *team, const mscc_moe *moe, const mscc_moe
 
 /* ---- The whole call -------------------------------------------------------------------------- */
 
+/* A team's pieces lie all over the outputs, so one team waits for the rest, and fills them all. */
+MSCC_COLD void mscc_withhold_outputs(mscc_team team, const mscc_moe *moe) {
+    if (!mscc_any_apart(mscc_lane() == 0 && mscc_outwait_teams(&team))) return;
+    mscc_withhold_records(moe, 0, 1);
+    mscc_withhold_rows(moe, 0, 1);
+}
+
 MSCC_FN void mscc_run_moe(mscc_team *team, const mscc_moe *moe, mscc_moe_shared *shared) {
     const bool has_records = mscc_has_routing(team, moe);
     uint32_t peer_flags = 0;
@@ -226,7 +241,9 @@ MSCC_FN void mscc_run_moe(mscc_team *team, const mscc_moe *moe, mscc_moe_shared 
             if (team->index == 0) mscc_post_routes(team, moe, shared);
             if (has_records) mscc_post_records(team, moe);
             peer_flags = mscc_wait_simple_headers(team);
-            if (!mscc_reduces(team)) mscc_take_routes(team, moe, shared);
+            /* Words are compared only once the headers have shown that they are routes. */
+            if (has_records || (!mscc_reduces(team) && mscc_sync(team)))
+                mscc_take_routes(team, moe, shared);
         }
     }
     mscc_tile_reader reader = mscc_begin_tiles(team, peer_flags);
@@ -236,7 +253,5 @@ MSCC_FN void mscc_run_moe(mscc_team *team, const mscc_moe *moe, mscc_moe_shared 
     if (has_records && !team->failed) mscc_take_records(team, moe, &shared->received);
     if (mscc_reduces(team)) mscc_take_routes(team, moe, shared);
     const mscc_algo algo = mscc_close_tiles(team, &reader);
-    MSCC_FINISH_OR_FILL(team, algo,
-                        (mscc_withhold_records(moe, 0, 1),
-                         mscc_withhold_rows(moe, team->index, team->call->teams)));
+    MSCC_FINISH_OR_FILL(team, algo, mscc_withhold_outputs(*team, moe));
 }

@@ -20,8 +20,7 @@ MSCC_FN uint64_t mscc_offset_of(const mscc_moe *moe, uint64_t row, mscc_row_piec
 }
 
 MSCC_FN void mscc_copy_in_warp(char *to, const char *from, uint32_t bytes, mscc_cache_hint hint) {
-    const mscc_warp_group warp = {0, mscc_warp_lane(), MSCC_WARP_LANES, 0};
-    mscc_copy(warp, to, from, bytes, hint);
+    mscc_copy(mscc_warp_group_of(mscc_warp_lane(), MSCC_WARP_LANES), to, from, bytes, hint);
 }
 
 MSCC_FN void mscc_zero_in_warp(char *to, uint32_t bytes) {

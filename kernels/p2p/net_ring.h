@@ -106,7 +106,7 @@ MSCC_FN void mscc_net_ring_move(mscc_net_ring net, uint32_t direction, const msc
         *(mscc_p2p_header *)view->packet = p2p_header;
     const uint64_t at = stripe->done + header - MSCC_RING_UNIT;
     char *slot = view->packet + header, *data = (char *)((uint64_t)stripe->data + at);
-    mscc_copy(mscc_whole_team(), direction == MSCC_SEND ? slot : data,
+    mscc_copy(MSCC_WHOLE_TEAM, direction == MSCC_SEND ? slot : data,
               direction == MSCC_SEND ? data : slot, mscc_clip(stripe->bytes, at, bytes - header),
               MSCC_UNSTAGED);
     stripe->done += bytes;

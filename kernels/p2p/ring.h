@@ -84,7 +84,7 @@ MSCC_FN void mscc_ring_move(mscc_ring *ring, mscc_ring *remote, uint32_t capacit
     const uint64_t at = stripe->done - MSCC_RING_UNIT;
     char *slot = mscc_ring_data(direction == MSCC_SEND ? remote : ring, offset);
     char *data = stripe->data + at;
-    mscc_copy(mscc_whole_team(), direction == MSCC_SEND ? slot : data,
+    mscc_copy(MSCC_WHOLE_TEAM, direction == MSCC_SEND ? slot : data,
               direction == MSCC_SEND ? data : slot, mscc_clip(stripe->bytes, at, step),
               MSCC_UNSTAGED);
     stripe->done += step;

@@ -82,6 +82,14 @@ typedef struct mscc_warp_group {
     uint32_t rest; /* the peers that are still to come */
 } mscc_warp_group;
 
+/* All lanes, as one warp group. */
+#define MSCC_WHOLE_TEAM mscc_warp_group_of(mscc_lane(), mscc_lanes())
+
+MSCC_FN mscc_warp_group mscc_warp_group_of(uint32_t lane, uint32_t lanes) {
+    const mscc_warp_group group = {0, lane, lanes, 0};
+    return group;
+}
+
 /* One range on each of several ranks: `offset` past the rank's `base`, but `own`, if that is set,
  * on this rank. A GPU sums fastest if just the `staged` sets have an `own`, and a staged set of
  * targets has no other rank. */

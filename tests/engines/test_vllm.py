@@ -150,10 +150,11 @@ def test_moe_layers_dispatch_and_combine_with_ours_if_asked(device):
             assert got_ids.ge(0).all() and (scales is None) == (quantise is not to_fp8)
             factors = (got_weights * (got_ids // 2 == rank())).sum(1, keepdim=True)
             results = (got.float() * (1 if scales is None else scales) * factors).bfloat16()
+            results = results[:, :-8]  # as from a kernel that drops the tokens' padding
             summing = topk_weight_and_reduce.TopKWeightAndReduceNoOP()
-            out = torch.empty_like(tokens)
+            out = torch.empty_like(tokens[:, :-8])
             layer.finalize(out, results, got_weights, got_ids, False, summing)
-        assert_equal(out, (tokens * weights.sum(1, keepdim=True)).bfloat16())
+        assert_equal(out, (tokens[:, :-8] * weights.sum(1, keepdim=True)).bfloat16())
 
 
 def test_broadcast_send_and_recv(device):

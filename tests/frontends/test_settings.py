@@ -84,3 +84,7 @@ def test_a_setting_is_suggested_only_for_a_name_like_its_own():
 
 def test_the_reference_page_is_up_to_date():
     assert (ROOT / "docs" / "settings.md").read_text() == _info.settings_page() + os.linesep
+    rows = (ROOT / "csrc/base/settings.def").read_text()
+    agreed = re.findall(r"^MSCC_SETTING\((\w+),.*\bAGREED,", rows, re.MULTILINE)
+    listed = _info.settings_page().partition("agree on")[2].partition("\n\n")[0]
+    assert re.findall(r"`MSCC_(\w+)`", listed) == agreed

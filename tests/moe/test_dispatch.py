@@ -1,5 +1,8 @@
 """Dispatch and combine on both devices, bit for bit against one dense reference."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from helpers import assert_sums, capture, eventually, group_with, paths_taken, rank, size
@@ -79,6 +82,14 @@ def test_empty_rows_may_be_left_alone(device):
     got = routing.dispatcher(device, zero_empty_rows=False).dispatch(*routing.on(device))
     is_used = torch.arange(16, device=device) < got.counts[:, None]
     routing.check(got._replace(tokens=got.tokens.where(is_used[..., None], 0)))
+
+
+@pytest.mark.ranks(2)
+def test_a_module_that_holds_a_dispatcher_can_be_copied_and_saved():
+    routing, module = Routing([4, 9]), torch.nn.Module()
+    module.moe = routing.dispatcher("cpu")
+    for other in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        routing.check(other.moe.dispatch(*routing.on("cpu")))
 
 
 @pytest.mark.ranks("1+1")
@@ -161,6 +172,7 @@ def test_bad_input_is_refused_and_the_group_still_works(device):
     for error, words, sizes in [
         (ValueError, "7 experts do not divide among 2 ranks", (7, 2, 64, 16)),
         (ValueError, "max_tokens is 0", (8, 2, 64, 0)),
+        (ValueError, "top_k is 256; it must be from 1 to 255", (8, 256, 64, 16)),
         (TypeError, "hidden must be an int, not float", (8, 2, 64.0, 16)),
         (ValueError, "dtype is torch.float64", (8, 2, 64, 16, torch.float64)),
     ]:

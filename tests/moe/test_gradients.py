@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from helpers import rank, size
 from routings import FP8, KINDS, Routing, random_routing
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 
@@ -85,6 +86,24 @@ def test_fp8_tokens_and_their_scales_get_gradients_and_so_does_a_gradient(device
     each = (scales**2).detach().to(FP8).float().expand_as(tokens)
     assert of_tokens.float().equal(size() * each)
     torch.testing.assert_close(torch.autograd.grad(of_scales.sum(), scales)[0], 2 * size() * sums)
+
+
+@pytest.mark.ranks(2)
+def test_sorted_fp8_tokens_get_gradients_too(device):
+    routing = Routing([5, 7], "full", dtype=FP8)
+    dispatcher, (tokens, ids, weights) = routing.dispatcher(device), routing.on(device)
+    got = dispatcher.dispatch(tokens.requires_grad_(), ids, torch.ones_like(weights))
+    rows = dispatcher.sort_by_expert(got)
+    dispatcher.combine(rows.unsort(rows.tokens.float()), got).sum().backward()
+    assert tokens.grad.float().eq(routing.top_k).all()
+
+
+@pytest.mark.ranks(1)
+def test_forward_mode_gradients_are_refused_and_not_dropped():
+    routing = Routing([5], dtype=torch.float32)
+    tokens, *rest = routing.on("cpu")
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="no forward-mode gradients"):
+        routing.dispatcher("cpu").dispatch(forward_ad.make_dual(tokens, tokens), *rest)
 
 
 @pytest.mark.ranks(2)

@@ -57,7 +57,7 @@ DISAGREEMENTS = {  # rank 1's sizes, and what the message shows of them
     "hidden": (65, "hidden=65"),
     "max_tokens": (2000, "max_tokens=2000"),
     "dtype": (FP8, "dtype=float8_e4m3fn"),
-    "scales": ((2,), "8 bytes of scales"),
+    "scales": ((2,), "8 bytes of float32 scales"),
 }
 
 
@@ -73,16 +73,31 @@ def test_ranks_that_disagree_get_an_error_that_shows_both_sides(device):
                 routing.dispatcher(device, group).dispatch(*inputs)
 
 
-@pytest.mark.ranks(2, "1+1")
-def test_results_of_different_dispatches_are_not_combined(device):
-    """The two routings have the same counts."""
-    tokens, _, weights = routing_of().on(device)
-    ids = torch.tensor([[0, 4], [-1, -1]], device=device).repeat(3, 1)
-    with group_with() as group:
-        dispatcher = routing_of().dispatcher(device, group)
-        both = [dispatcher.dispatch(tokens, each, weights) for each in (ids, ids.flip(0))]
-        with fails(device, "the routes of rank . and rank . are not from the same dispatch"):
-            dispatcher.combine(both[rank()].tokens, both[rank()])
+@pytest.mark.ranks(2)
+def test_scales_of_one_size_must_also_have_one_dtype(device):
+    *inputs, scales = (routing := routing_of(scales=(2,))).on(device)
+    scales = scales.bfloat16() if rank() == 0 else scales.half()
+    with group_with() as group, fails(device, "of bfloat16 scales", "of float16 scales", seconds=5):
+        routing.dispatcher(device, group).dispatch(*inputs, scales)
+
+
+@pytest.mark.ranks(3, "1+2")
+def test_results_of_different_dispatches_are_combined_on_no_rank(device):
+    """The two have the same routing, and no token comes to the rank that mixes them up."""
+    routing = routing_of(kind="one expert")
+    inputs = routing.on(device)
+    for backward in (False, True):
+        with group_with() as group:
+            dispatcher = routing.dispatcher(device, group)
+            both = [dispatcher.dispatch(*inputs) for _ in range(2)]
+            outs = [dispatcher.combine(got.tokens, got) for got in both]
+            got, out = both[rank() == 2], outs[rank() == 2]
+            assert_sums(device, group=group)
+            with fails(device, "the routes of rank . and rank . are not from the same dispatch"):
+                if backward:
+                    torch.ops.mscc.moe_dispatch_again(out, got.routes, 16, group.group_name)
+                else:
+                    dispatcher.combine(got.tokens, got)
 
 
 @pytest.mark.ranks(2)

@@ -42,6 +42,11 @@ def _most_tokens(own: int) -> int:
     return max(1, *(metadata.get_chunk_sizes_across_dp_rank() if metadata else [own]))
 
 
+def _dispatcher_for(rows: Tensor, experts: int, ids: Tensor, max_tokens: int) -> Dispatcher:
+    sizes = (experts, ids.shape[1], rows.shape[1], max_tokens)
+    return Dispatcher(*sizes, rows.dtype, rows.device, get_ep_group().device_group)
+
+
 class MsccPrepareAndFinalize(modular_kernel.FusedMoEPrepareAndFinalizeModular):  # type: ignore[misc]
     def __init__(self, dispatchers: int) -> None:
         super().__init__()
@@ -86,14 +91,9 @@ class MsccPrepareAndFinalize(modular_kernel.FusedMoEPrepareAndFinalizeModular): 
                 "this model makes one scale for all of a rank's tokens, which torch_mscc cannot "
                 "dispatch; unset TORCH_MSCC_VLLM_ALL2ALL"
             )
-
-        def dispatcher_for(rows: Tensor) -> Dispatcher:
-            sizes = (num_experts, topk_ids.shape[1], rows.shape[1], _most_tokens(len(a1)))
-            return Dispatcher(*sizes, rows.dtype, rows.device, get_ep_group().device_group)
-
-        moe = dispatcher_for(tokens)
+        moe = _dispatcher_for(tokens, num_experts, topk_ids, _most_tokens(len(a1)))
         got = moe.dispatch(tokens, topk_ids, topk_weights, scales if is_by_token else None)
-        self._pending = (dispatcher_for(a1), got)  # packed tokens are narrower than results
+        self._pending = (moe, got)
         if got.scales is not None:
             scales = naive_dp_ep._unwrap_scale_and_prepare_for_moe(
                 [got.scales.flatten(0, 1)], quant_config
@@ -122,4 +122,6 @@ class MsccPrepareAndFinalize(modular_kernel.FusedMoEPrepareAndFinalizeModular): 
         )
         assert self._pending
         (moe, got), self._pending = self._pending, None
+        # Tokens may be packed or padded, and so have another width than results.
+        moe = _dispatcher_for(results, moe.experts, topk_ids, moe.max_tokens)
         output.copy_(moe.combine(results.unflatten(0, got.expert_ids.shape[:2]), got))

@@ -28,10 +28,16 @@ class ByExpert(NamedTuple):
 
 def _pick(received: Tensor, rows: Tensor, is_used: Tensor) -> Tensor:
     """A grouped product leaves garbage in the gradients of unused rows, which stops here."""
-    flat = received.flatten(0, 1)
-    picked = (flat.view(torch.uint8) if flat.dtype.itemsize == 1 else flat)[rows]
-    picked = picked.where(is_used.view(-1, *[1] * (flat.dim() - 1)), 0)
-    return picked.view(flat.dtype) if flat.dtype.itemsize == 1 else picked
+
+    def pick(values: Tensor) -> Tensor:
+        return values.flatten(0, 1)[rows].where(is_used.view(-1, *[1] * (values.dim() - 2)), 0)
+
+    if received.dtype.itemsize > 1:
+        return pick(received)
+    # torch cannot index every 8-bit dtype, and a view as bytes has no gradient.
+    if received.requires_grad:
+        return pick(received.bfloat16()).to(received.dtype)
+    return pick(received.view(torch.uint8)).view(received.dtype)
 
 
 def sort_by_expert(

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._library.effects import EffectType
+from torch.autograd import forward_ad
 
 from torch_mscc import _adapters
 from torch_mscc._errors import ArgumentError
@@ -35,6 +36,10 @@ def is_traced(*tensors: Tensor | None) -> bool:
     """Whether a compiler or autograd must see the call, which then goes through an operator."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
+    if forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    ):
+        raise ArgumentError("mscc: these operators have no forward-mode gradients")
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 

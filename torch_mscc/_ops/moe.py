@@ -23,7 +23,8 @@ Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 def _outputs(given: tuple[Tensor, Tensor, Tensor, Tensor], ranks: int, max_tokens: int) -> Outputs:
     tokens, ids, weights, scales = (one.new_empty(ranks, max_tokens, one.shape[1]) for one in given)
     counts = tokens.new_empty(ranks, dtype=torch.int32)
-    routes = tokens.new_empty(2, ranks, -(-max_tokens // WORD_TOKENS), dtype=torch.int64)
+    words = -(-max_tokens // WORD_TOKENS) + 1  # as mscc_route_words
+    routes = tokens.new_empty(2, ranks, words, dtype=torch.int64)
     return tokens, ids, weights, scales, counts, routes, weights.new_empty(0)
 
 
@@ -107,7 +108,7 @@ def _dispatch_backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...
     def home(number: int, gradient: Tensor) -> Tensor | None:
         if not ctx.needs_input_grad[number]:
             return None
-        wide = gradient if gradient.dtype in FLOATS else gradient.float()
+        wide = gradient if gradient.dtype in FLOATS else gradient.bfloat16()
         total: Tensor = _combine(wide, routes, None, ctx.token_count, ctx.group_name)
         return total.to(gradient.dtype)
 

@@ -244,8 +244,8 @@ static void check_moe(struct rank *self, uint64_t *random) {
     for (size_t i = 0; i < own * TOP_K; i++) ids[i] = expert_of(key, rank, i);
     mscc_moe_job job = {MSCC_DISPATCH,
                         {0, MSCC_BFLOAT16, hidden, most, own, tokens, got, routes},
-                        {0, MSCC_INT32, RANK_EXPERTS * (size_t)world, TOP_K, 0, ids, weights, NULL,
-                         got_ids, got_weights, NULL, counts}};
+                        {0, MSCC_INT32, RANK_EXPERTS * (size_t)world, TOP_K, 0, MSCC_UINT8, ids,
+                         weights, NULL, got_ids, got_weights, NULL, counts}};
     for (; job.kind != MSCC_COMBINE; job.kind++) {
         memset(got, 1, all * hidden * sizeof *got);
         run_moe(self, &job);
