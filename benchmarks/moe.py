@@ -46,7 +46,7 @@ class MoeCase(Case):
         has_any = torch.zeros(tokens, self.world, device=device)
         self.copies = has_any.scatter_(1, ids // (EXPERTS // self.world), 1).sum(1, keepdim=True)
 
-    def new_buffers(self, copies: Tensor | int) -> Buffers:
+    def new_buffers(self, copies: Tensor | int) -> _Checked:
         """For a method that sums that many copies of each token."""
         expected = (self.values.float() * copies).bfloat16()
         return _Checked(self.values.clone(), torch.empty_like(expected), expected)

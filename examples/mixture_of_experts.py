@@ -73,7 +73,7 @@ def train(model: nn.Module, ranks: list[int], device: torch.device, is_sharded: 
         functional.cross_entropy(model(tokens), successor(tokens), reduction="sum").backward()
         for name, parameter in model.named_parameters():
             # An expert's gradient is already that of all ranks' tokens.
-            if is_sharded and not name.endswith("experts"):
+            if is_sharded and parameter.grad is not None and not name.endswith("experts"):
                 dist.all_reduce(parameter.grad)
         optimizer.step()
 

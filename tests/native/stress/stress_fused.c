@@ -257,7 +257,7 @@ static void check_moe(struct rank *self, uint64_t *random) {
     run_moe(self, &job);
     for (size_t token = 0; token < own; token++) {
         float copies = 0;
-        for (int peer = 0; peer < world; peer++) copies += goes_to(key, rank, token, peer);
+        for (int peer = 0; peer < world; peer++) copies += (float)goes_to(key, rank, token, peer);
         for (size_t i = token * hidden; i < (token + 1) * hidden; i++) {
             CHECK(mscc_widen_BFLOAT16(tokens[i]) ==
                   mscc_widen_BFLOAT16(
