@@ -120,6 +120,7 @@ def build_libraries(folder: Path, pool: ThreadPoolExecutor, strict: bool) -> lis
         print(f"CUDA kernels for sm_{', sm_'.join(map(str, wanted))}: a minute or two for each")
         flags += ["-isystem", str(cuda_include(nvcc)), f'-DMSCC_FATBIN="{fatbin}"']
         command = [nvcc, *NVCC_FLAGS, *gencodes(wanted), "--threads=0", "-Xfatbin=-compress-all"]
+        command += shlex.split(os.environ.get("CUDAFLAGS", ""))
         command += [*["--Werror=all-warnings"] * strict, *algorithm_headers(), "-fatbin", entries]
         kernels = pool.submit(make, fatbin, [entries, *for_kernels], command)
     else:

@@ -86,7 +86,7 @@ def test_a_stand_in_that_drops_data_fails(tmp_path):
 
 
 def test_a_build_that_sends_a_flag_before_its_data_fails(tmp_path):
-    ring, before = "kernels/p2p/ring.h", "    mscc_copy(all, direction == MSCC_SEND"
+    ring, before = "kernels/p2p/ring.h", "    mscc_copy(MSCC_WHOLE_TEAM, "
     early = (
         "if (direction == MSCC_SEND) mscc_store_release(&remote->end[0].bytes, position + step);"
     )
