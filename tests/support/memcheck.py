@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from helpers import ALGORITHMS, assert_equal, capture, data, group_with, rank, total
 from planning import group_running
+from routings import FP8, Routing, assert_same_bits
 
 import torch_mscc
 from torch_mscc import _launch
@@ -40,6 +41,15 @@ def exercise(group, count, dtype):
     torch.cuda.synchronize()
 
 
+def exercise_moe(group):
+    for sizes in ({"hidden": 77, "dtype": FP8, "scales": (3,)}, {"hidden": 2888}):
+        routing = Routing([37, 5], "skewed", max_tokens=37, **sizes)
+        dispatcher = routing.dispatcher("cuda", group)
+        routing.check(got := dispatcher.dispatch(*routing.on("cuda")))
+        out = dispatcher.combine(routing.results(torch.bfloat16).cuda(), got)
+        assert_same_bits(out, routing.combined(torch.bfloat16))
+
+
 def exercise_plan(name, **settings):
     with group_running(name, **settings, max_blocks=4, staging_bytes="1M") as group:
         for count, dtype in CASES:
@@ -62,6 +72,7 @@ if __name__ == "__main__":
         with group_with(**setting, max_blocks=4, staging_bytes="1M") as group:
             for count, dtype in CASES:
                 exercise(group, count, dtype)
+            exercise_moe(group)
     exercise_plan("all_pairs")
     exercise_plan("all_pairs_packets")
     exercise_plan("two_level", host_id=rank())
