@@ -37,6 +37,8 @@ def commands() -> list[list[object]]:
         "csrc/nccl/*.c", "tests/native/*/*.c", "benchmarks/prediction.c", "examples/c/*.c"
     )
     sources = description.c_sources(with_cuda=False) + sorted({*programs} - {*for_driver})
+    # By default the analyser follows 225,000 states of each function, which takes six minutes.
+    flags += ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=30000"]
     if nvcc := description.find_nvcc():
         flags += ["-isystem", description.cuda_include(nvcc), "-isystem", nccl_include()]
         sources += for_driver

@@ -1,5 +1,7 @@
 """A fault in dispatch or combine is an error on every rank, and names the one that caused it."""
 
+from functools import partial
+
 import pytest
 import torch
 from faults import fails, shorten_time_out, strike
@@ -90,12 +92,13 @@ def test_results_of_different_dispatches_are_combined_on_no_rank(device):
         with group_with() as group:
             dispatcher = routing.dispatcher(device, group)
             both = [dispatcher.dispatch(*inputs) for _ in range(2)]
-            outs = [dispatcher.combine(got.tokens, got) for got in both]
-            got, out = both[rank() == 2], outs[rank() == 2]
+            got = both[rank() == 2]
+            again = partial(torch.ops.mscc.moe_dispatch_again, inputs[0])
+            again(both[0].routes, 16, group.group_name)  # an operator's first call imports much
             assert_sums(device, group=group)
             with fails(device, "the routes of rank . and rank . are not from the same dispatch"):
                 if backward:
-                    torch.ops.mscc.moe_dispatch_again(out, got.routes, 16, group.group_name)
+                    again(got.routes, 16, group.group_name)
                 else:
                     dispatcher.combine(got.tokens, got)
 

@@ -19,7 +19,7 @@ from torch_mscc import _launch
 
 TIMEOUT = timedelta(seconds=30)
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "pytest"])
+CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "torch._dynamo", "pytest"])
 
 _store = None
 
