@@ -221,9 +221,7 @@ static mscc_status exchange_addresses(mscc_comm *comm) {
     mscc_status status = mscc_service_start(&own.service);
     mscc_unlock();
     if (status == MSCC_OK) status = mscc_all_gather(comm, &own, all, sizeof own, MSCC_UINT8, NULL);
-    mscc_lock();
-    if (status == MSCC_OK) memcpy(comm->remote->addresses, all, (size_t)comm->size * sizeof own);
-    mscc_unlock();
+    if (status == MSCC_OK) mscc_internode_set_addresses(comm, all);
     free(all);
     return status;
 }

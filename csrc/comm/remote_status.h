@@ -13,8 +13,9 @@ typedef struct mscc_peer_status {
 
 /* For a communicator that spans nodes. */
 typedef struct mscc_remote {
-    mscc_rank_address *addresses; /* by rank */
-    atomic_bool *has_sent;        /* by rank: it has opened a p2p link to us on the host */
+    mscc_rank_address *addresses; /* by rank; at first only those of rail peers */
+    atomic_bool has_all_addresses;
+    atomic_bool *has_sent; /* by rank: it has opened a p2p link to us on the host */
     bool has_doubts;
 
     /* As in mscc_status_reply: graphs make collectives that the host cannot count. */

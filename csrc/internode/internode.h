@@ -33,5 +33,8 @@ size_t mscc_scratch_over_nodes(const mscc_comm *comm, mscc_engine engine,
 /* Starts the proxy, once the host engine exists. */
 mscc_status mscc_internode_start(mscc_comm *comm);
 
+/* Takes every rank's address, and lets in the peers' sends that have waited for it. */
+void mscc_internode_set_addresses(mscc_comm *comm, const mscc_rank_address all[]);
+
 /* After the communicator has left the service's list, and before its engines go. */
 void mscc_internode_destroy(mscc_comm *comm);

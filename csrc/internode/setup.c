@@ -8,6 +8,7 @@
 #include "comm/oob.h"
 #include "comm/watchdog.h"
 #include "internode/net_vote.h"
+#include "proxy/client.h"
 
 typedef struct setup_state {
     mscc_comm *comm;
@@ -150,6 +151,14 @@ mscc_status mscc_internode_start(mscc_comm *comm) {
              internode->net->name,
              internode->net->uses_sockets ? iface->interface : internode->nic->name);
     return MSCC_OK;
+}
+
+void mscc_internode_set_addresses(mscc_comm *comm, const mscc_rank_address all[]) {
+    mscc_lock();
+    memcpy(comm->remote->addresses, all, (size_t)comm->size * sizeof *all);
+    comm->remote->has_all_addresses = true;
+    mscc_unlock();
+    mscc_proxy_wake(comm->internode->proxy);
 }
 
 void mscc_internode_destroy(mscc_comm *comm) {

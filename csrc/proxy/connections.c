@@ -222,7 +222,7 @@ void mscc_proxy_conn_take_back(mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_st
     mscc_proxy_wake(proxy);
 }
 
-/* No event announces the region that an accepted connection waits for, so that one stays due. */
+/* No event announces what an accepted connection waits for, so that one stays due. */
 static bool advance(mscc_proxy *proxy, mscc_proxy_task *task, bool readable) {
     mscc_proxy_conn *conn = (mscc_proxy_conn *)task;
     const mscc_proxy_conn_state before = conn->state;

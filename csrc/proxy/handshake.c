@@ -100,6 +100,9 @@ mscc_status mscc_proxy_conn_handshake(mscc_proxy *proxy, mscc_proxy_conn *conn) 
 mscc_status mscc_proxy_conn_answer(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     mscc_proxy_region *proxy_region = NULL;
     if (conn->sockets_done != (1u << conn->net.socket_count) - 1) return MSCC_OK;
+    /* A peer may send before we have finished creating the group, and our grants dial it back. */
+    if (conn->kind != MSCC_FOR_COLLECTIVES && !proxy->comm->remote->has_all_addresses)
+        return MSCC_OK;
     MSCC_TRY(mscc_proxy_region_of(proxy, conn->engine, conn->kind, &proxy_region));
     if (!proxy_region) return MSCC_OK;
     if (conn->engine == MSCC_HOST && conn->kind == MSCC_RECEIVING_END)

@@ -14,7 +14,7 @@ typedef struct mscc_proxy_region {
 
 typedef enum mscc_proxy_conn_state {
     MSCC_PROXY_CONN_CONNECTING, /* the sender has requests to send, or awaits the answer */
-    MSCC_PROXY_CONN_ACCEPTING,  /* the receiver lacks some socket, or the region */
+    MSCC_PROXY_CONN_ACCEPTING,  /* the receiver lacks a socket, the region or addresses */
     MSCC_PROXY_CONN_OPEN,
     MSCC_PROXY_CONN_CLOSED,
 } mscc_proxy_conn_state;

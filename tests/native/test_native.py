@@ -71,6 +71,11 @@ def test_groups_that_span_nodes_survive_stress(passes, seed, elements, nodes):
     assert passes("stress_nodes", seed, 40, elements, *nodes).startswith("40 calls over tcp")
 
 
+@pytest.mark.parametrize("nodes", ["aa", "abbb"])
+def test_first_calls_may_reach_a_rank_that_is_still_creating_the_group(passes, nodes):
+    assert passes("late_rank", *nodes) == "passed\n"
+
+
 def test_256_ranks_on_32_nodes_connect_only_to_their_partners(tmp_path):
     native_build.require("address", tmp_path)
     if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 16384:

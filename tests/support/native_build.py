@@ -27,6 +27,7 @@ LINK_FLAGS = {
     "driver_machines": ["-Wl,--wrap=realpath,--wrap=mscc_nic_of"],
     "fuzz_store": ["-Wl,--wrap=mscc_socket_connect,--wrap=mscc_tcp_connect"],
     "large_schedules": ["-Wl,--wrap=mscc_host_engine_submit"],
+    "late_rank": ["-Wl,--wrap=mscc_lock"],
     "net_conns": ["-Wl,--wrap=mscc_nic_of"],
     "stress_collectives": ["-Wl,--wrap=mscc_futex_wait"],
     "stress_transfers": ["-Wl,--wrap=mscc_futex_wait"],
