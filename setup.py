@@ -35,7 +35,6 @@ C_FLAGS = [
 C_WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes"]
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", *INCLUDES]
 ARCHITECTURES = (80, 90, 100, 120)
-HOST_HEADERS = ("csrc/include/mscc.h", "csrc/include/mscc_channels.h", "csrc/include/mscc_moe.h")
 DEVICE_HEADER, OUR_NAME = "csrc/include/mscc_device.h", r"\b(?:mscc|MSCC)_\w+"
 
 
@@ -162,7 +161,8 @@ def private_names(private: list[str]) -> set[str]:
     def names_in(*texts: str) -> set[str]:
         return set(re.findall(OUR_NAME, re.sub(r"/\*.*?\*/", "", "".join(texts), flags=re.S)))
 
-    host_headers = (path.read_text() for path in files(*HOST_HEADERS))
+    for_host = {*files("csrc/include/*.h")} - {ROOT / DEVICE_HEADER}
+    host_headers = (path.read_text() for path in for_host)
     listed = re.findall(r"Also public:(.*?)\*/", (ROOT / DEVICE_HEADER).read_text(), re.S)
     exported = re.findall(r"MSCC_API \w+ (\w+)", "".join(private))
     return names_in(*private) - names_in(*host_headers, *listed) - {*exported}

@@ -24,8 +24,7 @@ IN_PACKAGE = _library.PATH.parent
 @functools.cache
 def _names() -> tuple[str, str]:
     """What tells one torch and Python from another, and one version of our source from another."""
-    headers = (_library.INCLUDE / name for name in ("mscc.h", "mscc_moe.h"))
-    sources = [*sorted(SOURCES.rglob("*.[ch]pp")), *headers]
+    sources = [*sorted(SOURCES.rglob("*.[ch]pp")), *sorted(_library.INCLUDE.glob("*.h"))]
     digest = hashlib.sha256(str(torch.version.git_version).encode())
     for source in sources:
         digest.update(source.read_bytes())

@@ -1,4 +1,4 @@
-/* Dispatch and combine, for a mixture of experts (docs/moe.md). Both are collectives, as in mscc.h.
+/* The part of mscc.h for a mixture of experts (docs/moe.md): two collectives, dispatch and combine.
  *
  * Experts are dealt to the ranks in equal, consecutive runs. A rank has up to `max_tokens` tokens,
  * and a token travels once to each rank that has any of its experts. What a rank gets is

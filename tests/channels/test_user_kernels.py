@@ -185,6 +185,15 @@ def test_python_has_the_layout_of_every_struct(tmp_path):
     subprocess.run(command, input="\n".join(lines), text=True, check=True)
 
 
+@pytest.mark.parametrize("language", ["c", "c++"])
+def test_each_public_header_compiles_by_itself(language):
+    headers = sorted(_library.INCLUDE.glob("mscc*.h"))
+    assert _library.INCLUDE / "mscc.h" in headers
+    command = [os.environ.get("CC", "cc"), "-fsyntax-only", f"-I{_library.INCLUDE}", "-x", language]
+    for header in headers:
+        subprocess.run([*command, "-include", header, os.devnull], check=True)
+
+
 def test_python_has_the_parameters_of_every_function():
     headers = "".join(path.read_text() for path in _library.INCLUDE.glob("mscc*.h"))
     declared = dict(re.findall(r"MSCC_API [^(;]*?\bmscc_(\w+)\(([^;]*?)\);", headers))
