@@ -73,7 +73,7 @@ static uint64_t runs_of(const job *self) {
 }
 
 static uint32_t most_team_runs(const mscc_select_context *context) {
-    return context->topology.fabric == MSCC_CPU_CACHES ? MSCC_ROUND_RUNS : MSCC_LL_WARPS;
+    return context->topology.fabric == MSCC_CPU_CACHES ? MSCC_ROUND_RUNS : MSCC_BLOCK_WARPS;
 }
 
 static uint64_t most_tile_bytes(const mscc_select_context *context, bool sliced) {

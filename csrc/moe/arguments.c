@@ -18,7 +18,7 @@ static uint32_t runs_of_piece(const mscc_runner *runner, const mscc_moe *moe) {
     enum { ON_HOST = 32 };
     if (runner->context->topology.fabric == MSCC_CPU_CACHES) return ON_HOST;
     if (moe->kind != MSCC_COMBINE) return MSCC_RUNS_IN_FLIGHT;
-    const uint64_t warps = (uint64_t)runner->context->grid.waiting * MSCC_LL_WARPS;
+    const uint64_t warps = (uint64_t)runner->context->grid.waiting * MSCC_BLOCK_WARPS;
     const uint64_t runs = moe->max_tokens * mscc_divide_up(moe->row_bytes, MSCC_RUN);
     const uint64_t round = MSCC_RUNS_IN_FLIGHT / (moe->ranks <= 2   ? 2
                                                   : moe->ranks <= 4 ? 4

@@ -49,10 +49,9 @@ static mscc_status exchange(const mscc_runner *runner, const mscc_request *reque
     return runner->collective(runner->engine, &step);
 }
 
-/* The word before a route's stamp has its count. */
 static mscc_row_counts counts_in(const mscc_local_moe *step, const uint64_t *manifests) {
     const mscc_route_word *route = (const mscc_route_word *)manifests;
-    return (mscc_row_counts){&route[step->moe.words - 2].through,
+    return (mscc_row_counts){&route[step->moe.words - MSCC_ROUTE_COUNT].through,
                              step->manifest_words * (sizeof *manifests / sizeof route->through),
                              step->moe.row_bytes};
 }

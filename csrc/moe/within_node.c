@@ -5,10 +5,7 @@
 #include "moe/moe.h"
 #include "select/selection.h"
 
-enum {
-    TILE_PIECES = MSCC_BLOCK_THREADS / 32, /* one for each warp */
-    MOST_ENTRIES = (1 << MSCC_TOP_K_BITS) + MSCC_MOST_SCALE_BYTES / 8,
-};
+enum { MOST_ENTRIES = (1 << MSCC_TOP_K_BITS) + MSCC_MOST_SCALE_BYTES / 8 };
 _Static_assert(8 * (MSCC_SPAN_WORDS + MOST_ENTRIES) <= 2 * MSCC_HOST_LL_SLOT_BYTES / MSCC_MAX_RANKS,
                "every LL slot has room for a token's record");
 
@@ -46,13 +43,13 @@ static void cut_span(const mscc_select_context *context, mscc_moe *moe, mscc_cal
     const uint32_t most = mscc_simple_teams(context, MSCC_OP_ALL_TO_ALL,
                                             (mscc_algo_choice){(mscc_algo)call->algo, MSCC_MOVE},
                                             (uint64_t)moe->span.tokens * moe->row_bytes);
-    const uint64_t wanted = mscc_divide_up(pieces * warps_of_piece, TILE_PIECES / 4);
+    const uint64_t wanted = mscc_divide_up(pieces * warps_of_piece, MSCC_BLOCK_WARPS / 4);
     const uint64_t each = mscc_divide_up(pieces, MSCC_MIN_OF(wanted, (uint64_t)most));
     call->teams = (uint8_t)mscc_divide_up(pieces, each);
     call->tile = (uint32_t)MSCC_MIN_OF(each, context->layout.staging_slot / moe->piece_bytes);
     call->stride = (uint64_t)call->teams * call->tile;
     call->longest = pieces;
-    moe->direct_tile = (uint32_t)MSCC_MIN_OF(each, (uint64_t)TILE_PIECES);
+    moe->direct_tile = (uint32_t)MSCC_MIN_OF(each, (uint64_t)MSCC_BLOCK_WARPS);
 }
 
 mscc_status mscc_moe_within_node(const mscc_runner *runner, const mscc_request *request) {

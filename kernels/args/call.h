@@ -33,7 +33,8 @@
 enum {
     MSCC_MAX_RANKS = 16, /* of a node, and of one step between nodes */
     MSCC_MAX_TEAMS = 128,
-    MSCC_BLOCK_THREADS = 512, /* a warp for each of MSCC_MAX_RANKS */
+    MSCC_BLOCK_WARPS = MSCC_MAX_RANKS, /* every peer needs at least one */
+    MSCC_BLOCK_THREADS = 32 * MSCC_BLOCK_WARPS,
     MSCC_CACHE_SLOTS = 4096,
     MSCC_HDR_WORDS = 8,
 };

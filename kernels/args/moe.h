@@ -18,6 +18,9 @@ typedef struct __attribute__((aligned(8))) mscc_route_word {
     uint32_t through; /* how many do, with those of all earlier words */
 } mscc_route_word;
 
+/* From a route's end: its last word of tokens, whose `through` is their count, and its stamp. */
+enum { MSCC_ROUTE_COUNT = 2, MSCC_ROUTE_STAMP = 1 };
+
 typedef enum mscc_moe_kind {
     MSCC_DISPATCH,
     MSCC_DISPATCH_AGAIN, /* by the routes of an earlier one */

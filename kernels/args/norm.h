@@ -7,7 +7,6 @@ enum {
     MSCC_RUN = 512, /* the bytes of a row that one warp holds. A row's last run may be short */
     MSCC_ROUND_RUNS = 64, /* a team holds this many at once, and a fused kernel's row has no more */
     MSCC_RUNS_SHIFT = 20,
-    MSCC_LL_WARPS = MSCC_BLOCK_THREADS / 32,
 };
 
 /* Of the fused kernels: see kernels/fused/norm_ll.h and norm_simple.h. */

@@ -36,7 +36,7 @@ struct alignas(mscc_plan_call) StartOf {
  * small calls leave idle, and one of what follows it, up to `bytes`. The comparison only keeps the
  * loads alive. */
 MSCC_FN void fetch_arguments(const mscc_call *call, uint32_t ranks, uint32_t bytes) {
-    constexpr uint32_t kLastIdleWarp = MSCC_WARPS - 3;
+    constexpr uint32_t kLastIdleWarp = MSCC_BLOCK_WARPS - 3;
     const uint32_t warp = threadIdx.x / MSCC_WARP;
     uint32_t word = word_of_line(call, 0, CALL_BYTES(ranks), kLastIdleWarp - warp);
     if (bytes > sizeof *call) word &= word_of_line(call, sizeof *call, bytes, warp);
@@ -82,22 +82,23 @@ struct PlanSize {
     }
 #include "kernels/args/plan_kernels.def"
 
-/* The same as fetch_arguments, for a second argument. */
-template <class Argument>
-MSCC_FN void fetch_second(const Argument &argument) {
-    const mscc_call *start = reinterpret_cast<const mscc_call *>(&argument);
-    if (word_of_line(start, 0, sizeof argument, threadIdx.x / MSCC_WARP) == MSCC_POISON)
+/* How a kernel with a second argument begins: it fetches both, as fetch_arguments does. */
+template <uint32_t kBytes, class Second>
+MSCC_FN mscc_team begin_with(const StartOf<kBytes> &arguments, const Second &second,
+                             mscc_kernel_spec spec) {
+    const mscc_call *call = reinterpret_cast<const mscc_call *>(&arguments);
+    const mscc_call *start = reinterpret_cast<const mscc_call *>(&second);
+    fetch_arguments(call, spec.ranks, sizeof arguments);
+    if (word_of_line(start, 0, sizeof second, threadIdx.x / MSCC_WARP) == MSCC_POISON)
         block_shared.peer_flags = 0;
+    return this_block(call, spec);
 }
 
 #define MSCC_NORM_KERNEL(name, form, work, ranks, level)                                   \
     KERNEL name(const __grid_constant__ StartOf<CALL_BYTES(ranks)> arguments,              \
                 const __grid_constant__ mscc_norm norm) {                                  \
         __shared__ mscc_norm_shared shared;                                                \
-        const mscc_call *call = reinterpret_cast<const mscc_call *>(&arguments);           \
-        fetch_arguments(call, ranks, sizeof arguments);                                    \
-        fetch_second(norm);                                                                \
-        mscc_team team = this_block(call, {work, ranks, level});                           \
+        mscc_team team = begin_with(arguments, norm, {work, ranks, level});                \
         if (MSCC_NORM_##form == MSCC_NORM_PACKETS) return mscc_run_norm_ll(&team, &norm);  \
         mscc_run_norm_simple(&team, &norm, MSCC_NORM_##form == MSCC_NORM_SLICED, &shared); \
     }
@@ -111,10 +112,7 @@ KERNEL mscc_norm_locally(const __grid_constant__ mscc_local_norm step) {
 
 KERNEL mscc_grouped(const __grid_constant__ StartOf<CALL_BYTES(MSCC_GROUP_RANKS)> arguments,
                     const __grid_constant__ mscc_group_table table) {
-    const mscc_call *call = reinterpret_cast<const mscc_call *>(&arguments);
-    fetch_arguments(call, MSCC_GROUP_RANKS, sizeof arguments);
-    fetch_second(table);
-    mscc_team team = this_block(call, {MSCC_MOVES, MSCC_GROUP_RANKS, MSCC_RAGGED});
+    mscc_team team = begin_with(arguments, table, {MSCC_MOVES, MSCC_GROUP_RANKS, MSCC_RAGGED});
     mscc_run_group(&team, &table);
 }
 
@@ -122,10 +120,7 @@ KERNEL mscc_grouped(const __grid_constant__ StartOf<CALL_BYTES(MSCC_GROUP_RANKS)
     KERNEL name(const __grid_constant__ StartOf<CALL_BYTES(ranks)> arguments,    \
                 const __grid_constant__ mscc_moe moe) {                          \
         __shared__ mscc_moe_shared shared;                                       \
-        const mscc_call *call = reinterpret_cast<const mscc_call *>(&arguments); \
-        fetch_arguments(call, ranks, sizeof arguments);                          \
-        fetch_second(moe);                                                       \
-        mscc_team team = this_block(call, {work, ranks, MSCC_RAGGED});           \
+        mscc_team team = begin_with(arguments, moe, {work, ranks, MSCC_RAGGED}); \
         mscc_run_moe(&team, &moe, &shared);                                      \
     }
 #include "kernels/args/moe_kernels.def"

@@ -93,7 +93,8 @@ MSCC_FN void mscc_zero_empty_rows(const mscc_local_moe *step, uint32_t index) {
     const mscc_moe *moe = &step->moe;
     MSCC_FOR_ALL_WARPS (row, step, index, (uint64_t)moe->ranks * moe->max_tokens) {
         const uint32_t rank = (uint32_t)(row / moe->max_tokens);
-        if (row % moe->max_tokens >= mscc_word_from(step, rank, moe->words - 2).through)
+        const uint32_t count = mscc_word_from(step, rank, moe->words - MSCC_ROUTE_COUNT).through;
+        if (row % moe->max_tokens >= count)
             mscc_zero_in_warp(moe->output + row * moe->row_bytes, moe->row_bytes);
     }
 }

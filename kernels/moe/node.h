@@ -54,7 +54,8 @@ MSCC_FN void mscc_fill_tables(mscc_team *team, const mscc_moe *moe, mscc_moe_sha
         team->failed = true;
         return;
     }
-    if (mscc_is_leader()) shared->stamp = moe->sent[moe->words - 1].through * 0x9e3779b97f4a7c15;
+    if (mscc_is_leader())
+        shared->stamp = moe->sent[moe->words - MSCC_ROUTE_STAMP].through * 0x9e3779b97f4a7c15;
     MSCC_FOR_ROUTE_WORDS (peer, word, moe) {
         const uint32_t index = mscc_first_word_of(moe->span) + word;
         shared->sent.of[peer][word] = mscc_recall_sent(moe, peer, index);

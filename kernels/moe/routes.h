@@ -159,11 +159,11 @@ MSCC_FN mscc_route_word mscc_keep_sent(const mscc_moe *moe, mscc_token_span span
 MSCC_FN void mscc_stamp_route(const mscc_moe *moe, mscc_route_word *routes, uint32_t rank,
                               uint64_t epoch) {
     const mscc_route_word stamp = {0, (uint32_t)epoch};
-    routes[(uint64_t)(rank + 1) * moe->words - 1] = stamp;
+    routes[(uint64_t)(rank + 1) * moe->words - MSCC_ROUTE_STAMP] = stamp;
 }
 
 MSCC_FN void mscc_keep_received(const mscc_moe *moe, uint32_t rank, uint32_t index,
                                 mscc_route_word word) {
     moe->received[(uint64_t)rank * moe->words + index] = word;
-    if (index + 2 == moe->words) moe->got_counts[rank] = (int32_t)word.through;
+    if (index + MSCC_ROUTE_COUNT == moe->words) moe->got_counts[rank] = (int32_t)word.through;
 }

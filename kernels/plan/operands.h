@@ -78,7 +78,7 @@ MSCC_FN uint64_t mscc_net_address_of(const mscc_plan_call *plan, uint32_t copy, 
 
 /* A warp reads arguments one address at a time, so neighbouring words of bytecode go to different
  * warps; but none to the last two, which claim the epoch and send the header. */
-enum { MSCC_BYTECODE_WARPS = MSCC_BLOCK_THREADS / 32 - 2 };
+enum { MSCC_BYTECODE_WARPS = MSCC_BLOCK_WARPS - 2 };
 
 #define MSCC_FOR_BYTECODE(i, length)                                             \
     MSCC_ROLLED                                                                  \

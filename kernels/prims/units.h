@@ -12,7 +12,7 @@
 #include "kernels/prims/floats.h"
 
 #ifdef __CUDACC__
-enum { MSCC_WARP_LANES = MSCC_WARP, MSCC_TEAM_WARPS = MSCC_WARPS };
+enum { MSCC_WARP_LANES = MSCC_WARP, MSCC_TEAM_WARPS = MSCC_BLOCK_WARPS };
 #else
 enum { MSCC_WARP_LANES = 1, MSCC_TEAM_WARPS = 1 };
 #endif

@@ -101,7 +101,7 @@ struct Ranges {
     const char *from[MSCC_MAX_RANKS];
     char *to[MSCC_MAX_RANKS + 1];
 };
-static __shared__ Ranges warp_ranges[MSCC_WARPS];
+static __shared__ Ranges warp_ranges[MSCC_BLOCK_WARPS];
 static __shared__ mscc_team_shared block_shared;
 
 MSCC_FN const Ranges &my_ranges() {

@@ -5,8 +5,7 @@
 #include "kernels/args/fifo.h"
 #include "kernels/prims/team.h"
 
-constexpr uint32_t MSCC_WARP = 32, MSCC_WARPS = MSCC_BLOCK_THREADS / MSCC_WARP;
-static_assert(MSCC_WARPS >= MSCC_MAX_RANKS, "every peer needs a group of at least one warp");
+constexpr uint32_t MSCC_WARP = 32;
 
 /* ---- Lanes ----------------------------------------------------------------------------------- */
 
@@ -52,7 +51,7 @@ MSCC_FN mscc_warp_group mscc_first_warp_group(uint32_t mask) {
     if (mask == 0) return {0, 0, 0, 0};
     const float per_peer = __frcp_rn((float)__popc(mask)); /* exact enough for numbers up to 16 */
     const uint32_t warp = threadIdx.x / MSCC_WARP;
-    const uint32_t warps = (uint32_t)((MSCC_WARPS + 0.5F) * per_peer);
+    const uint32_t warps = (uint32_t)((MSCC_BLOCK_WARPS + 0.5F) * per_peer);
     const uint32_t round = (uint32_t)(((float)warp + 0.5F) * per_peer);
     if (round >= warps) return {0, 0, 0, 0};
 #pragma unroll 1
