@@ -144,7 +144,7 @@ MSCC_FN bool mscc_poll(const mscc_semaphore_handle *semaphore) {
 /* Others of the block see the peer's writes after the next mscc_sync_block. */
 MSCC_FN bool mscc_wait(const mscc_semaphore_handle *semaphore) {
     if (!mscc_is_usable(semaphore)) return false;
-    mscc_spin spin = {0, 0, false, 0};
+    mscc_spin spin = mscc_new_spin();
     while (!mscc_poll(semaphore)) {
         if (!mscc_wait_on(semaphore, MSCC_AWAITS_SIGNAL, &semaphore->own->doorbell, &spin))
             return false;
@@ -195,7 +195,7 @@ MSCC_FN bool mscc_channel_await_packet(const mscc_memory_channel *channel, uint6
                                        uint32_t flag, uint32_t *data) {
     const mscc_semaphore_handle *semaphore = &channel->semaphore;
     if (!mscc_has_packet(semaphore, channel->scratch, index)) return false;
-    mscc_spin spin = {0, 0, false, 0};
+    mscc_spin spin = mscc_new_spin();
     for (;;) {
         const mscc_packet packet = mscc_load_relaxed((mscc_packet *)channel->scratch.data + index);
         *data = (uint32_t)packet;

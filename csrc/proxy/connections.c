@@ -212,6 +212,11 @@ static mscc_status carry(mscc_proxy *proxy, mscc_proxy_conn *conn, bool readable
 void mscc_proxy_conn_take_back(mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_status status,
                                bool moved) {
     conn->carried = false;
+    proxy->peers[conn->peer]->carried--;
+    if (proxy->comm->members[conn->peer].presence != MSCC_IS_HERE) {
+        proxy->recount = true;
+        mscc_proxy_wake(proxy);
+    }
     flush(proxy, conn);
     mscc_proxy_ring(proxy);
     if (status == MSCC_OK && moved && mscc_tcp_sender_take(proxy, conn)) return;

@@ -80,7 +80,8 @@ static bool read_news(mscc_proxy *proxy) {
     return proxy->recount = true;
 }
 
-/* A peer that has left counts as gone only once all that it sent has been delivered. */
+/* A peer that has left counts as gone only once all that it sent has been delivered, and all
+ * that it may have received has been noted as sent. */
 static void count_the_gone(mscc_proxy *proxy) {
     mscc_comm *comm = proxy->comm;
     proxy->recount = false;
@@ -88,7 +89,7 @@ static void count_the_gone(mscc_proxy *proxy) {
     for (int peer = 0; peer < comm->size; peer++) {
         const mscc_peer_conns *peer_conns = proxy->peers[peer];
         if (comm->members[peer].presence != MSCC_IS_HERE &&
-            (!peer_conns || peer_conns->incoming == 0))
+            (!peer_conns || peer_conns->incoming + peer_conns->carried == 0))
             mscc_watchdog_on_gone(comm, peer);
     }
     mscc_unlock();

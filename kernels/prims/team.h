@@ -127,10 +127,16 @@ typedef struct mscc_copying {
 /* How long one wait has lasted. */
 typedef struct mscc_spin {
     uint32_t spins;
-    uint32_t gone; /* the ranks that had gone before the latest poll */
-    bool armed;    /* host: the doorbell is set */
-    int64_t since; /* see mscc_slow_since */
+    uint32_t gone;    /* the ranks that had gone before the latest poll */
+    bool armed;       /* host: the doorbell is set */
+    uint8_t restarts; /* host: see mscc_restart_spin */
+    int64_t since;    /* see mscc_slow_since */
 } mscc_spin;
+
+MSCC_FN mscc_spin mscc_new_spin(void) {
+    const mscc_spin spin = {0, 0, false, 0, 0};
+    return spin;
+}
 
 #define MSCC_FOR_LANES(i, count) for (uint32_t i = mscc_lane(); (i) < (count); (i) += mscc_lanes())
 

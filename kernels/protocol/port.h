@@ -6,7 +6,7 @@
 
 /* Back-pressure. The proxy never waits for a peer, so room comes unless the proxy has stopped. */
 MSCC_COLD bool mscc_port_await_room(mscc_proxy_port port, uint64_t number) {
-    mscc_spin spin = {0, 0, false, 0};
+    mscc_spin spin = mscc_new_spin();
     for (;;) {
         const uint64_t taken = mscc_load_acquire(&port.fifo->taken);
         mscc_store_release(&port.state->taken, taken);
@@ -45,7 +45,7 @@ MSCC_FN void mscc_port_post_both(const mscc_proxy_port *port, mscc_port_request 
 
 /* A user's proxy service may not be running at all, so this wait can time out. */
 MSCC_FN bool mscc_port_await_taken(const mscc_port_channel *channel, uint64_t count) {
-    mscc_spin spin = {0, 0, false, 0};
+    mscc_spin spin = mscc_new_spin();
     uint64_t taken;
     while ((taken = mscc_load_acquire(&channel->fifo->taken)) < count) {
         if (!mscc_wait_on(&channel->semaphore, MSCC_AWAITS_PROXY, &channel->fifo->doorbell,

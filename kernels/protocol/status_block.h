@@ -37,7 +37,7 @@ MSCC_FN mscc_fault_kind mscc_check_status_block(mscc_status_block *status_block,
 /* For one lane of a team that has given up. Its kernel, and so its stream, goes on only once the
  * program has been told: see comm/stream_holds.h. */
 MSCC_COLD void mscc_hold_stream(mscc_status_block *status_block, uint64_t ticket) {
-    mscc_spin spin = {0, 0, false, 0};
+    mscc_spin spin = mscc_new_spin();
     uint32_t doorbell = 0; /* nobody rings it */
     for (uint64_t least;
          (least = mscc_load_relaxed(&status_block->holds_from)) != 0 && least <= ticket;) {

@@ -46,11 +46,6 @@ MSCC_FN bool mscc_keep_waiting(mscc_team *team, mscc_spin *spin, uint32_t missin
            mscc_may_wait_on(team, spin, missing);
 }
 
-MSCC_FN mscc_spin mscc_new_spin(void) {
-    const mscc_spin spin = {0, 0, false, 0};
-    return spin;
-}
-
 /* mscc_any, also in a single-word kernel, whose control warp reaches it by another code path. */
 MSCC_FN bool mscc_any_of(const mscc_team *team, bool mine) {
     return team->spec.level == MSCC_SINGLE_WORD ? mscc_any_apart(mine) : mscc_any(mine);

@@ -95,18 +95,21 @@ static void *work(void *argument) {
             spin = (mscc_spin){0};
             continue;
         }
-        bool moved = self->matcher.reaches_net &&
-                     mscc_proxy_help(self->matcher.comm->internode->proxy, spin.armed);
+        const bool proxy_moved = self->matcher.reaches_net &&
+                                 mscc_proxy_help(self->matcher.comm->internode->proxy, spin.armed);
         const int gone = self->matcher.comm->gone;
+        bool moved = false;
         mscc_status status = mscc_matcher_advance(&self->matcher, &moved);
-        if (status == MSCC_OK && !moved && look)
+        if (status == MSCC_OK && !moved && look) {
             status = mscc_matcher_look_for_faults(&self->matcher, gone);
+            look = false;
+        }
         settle(self, status);
         report(self);
-        if (moved) spin = (mscc_spin){0};
+        moved |= proxy_moved;
         if (moved && self->matcher.comm->closing_since != 0) self->moved_at = mscc_now();
         pthread_mutex_unlock(&self->lock);
-        look = !moved && mscc_host_pause(doorbell_of(self), &spin);
+        look |= moved ? mscc_restart_spin(&spin) : mscc_host_pause(doorbell_of(self), &spin);
         pthread_mutex_lock(&self->lock);
     }
     pthread_mutex_unlock(&self->lock);

@@ -246,12 +246,19 @@ MSCC_FN void mscc_notify(const mscc_call *call, uint32_t mask) {
     }
 }
 
+/* In place of mscc_pause, when something has moved that may not be what is awaited. The wait stays
+ * at full speed, but traffic that never pauses must not keep it from looking for faults. */
+MSCC_FN bool mscc_restart_spin(mscc_spin *spin) {
+    enum { LOOK_EVERY = 64 };
+    *spin = (mscc_spin){.gone = spin->gone, .restarts = (uint8_t)(spin->restarts + 1)};
+    return spin->restarts % LOOK_EVERY == 0;
+}
+
 /* mscc_pause, in a wait for what a proxy brings. It rings its FIFO's doorbell, and that of the
  * rank's scratch. */
 MSCC_FN bool mscc_port_pause(const mscc_proxy_port *port, void *doorbell, mscc_spin *spin) {
-    if (!port->help(port->proxy, spin->armed)) return mscc_pause(doorbell, spin);
-    *spin = (mscc_spin){.gone = spin->gone};
-    return false;
+    return port->help(port->proxy, spin->armed) ? mscc_restart_spin(spin)
+                                                : mscc_pause(doorbell, spin);
 }
 
 /* Follows posts. */
