@@ -34,9 +34,9 @@ static mscc_status make_root_address(root_address *made) {
     return status;
 }
 
-static mscc_status open_root(const root_address *own) {
+static mscc_status open_root(const root_address *own, const mscc_membership *of_child) {
     mscc_lock();
-    const mscc_status status = mscc_bootstrap_open(own->bootstrap_id);
+    const mscc_status status = mscc_bootstrap_open(own->bootstrap_id, of_child);
     mscc_unlock();
     return status;
 }
@@ -58,7 +58,7 @@ static mscc_status create_id(mscc_unique_id *out, bool opens) {
     root_address made;
     mscc_service_listen_net(NULL, NULL);
     MSCC_TRY(make_root_address(&made));
-    if (opens) MSCC_TRY(open_root(&made));
+    if (opens) MSCC_TRY(open_root(&made, NULL));
     memset(out, 0, sizeof *out);
     memcpy(out, &made, sizeof made);
     return MSCC_OK;
@@ -218,7 +218,7 @@ static mscc_status open_and_join(attempt *self, const root_address *own, const m
     mscc_lock();
     mscc_bootstrap_note_attempt(own->bootstrap_id, &members, false);
     mscc_unlock();
-    MSCC_TRY(open_root(own));
+    MSCC_TRY(open_root(own, self->comm->creation->options->parent ? &members : NULL));
     const mscc_status status =
         !store || store->set(store->context, MSCC_ROOT_ADDRESS_KEY, own, sizeof *own) == 0
             ? lock_and_join(self, own)

@@ -11,6 +11,8 @@
 /* A larger group is reminded less often, so that the root's work does not grow with it. */
 #define REMINDER_FOR_A_RANK MSCC_MS
 
+#define ATTEMPTS_DIFFER_FOR (1000 * MSCC_MS)
+
 enum { GIVEN_UP_KEPT = 16 };
 
 typedef struct joiner {
@@ -26,9 +28,11 @@ typedef struct bootstrap {
     uint64_t id, hash;
     int world, first; /* from the first rank to join: its world size and its global rank */
     mscc_membership members;
-    joiner *joiners;   /* by rank; the next two share its allocation */
-    joiner **by_host;  /* in the order of compare_places */
-    uint16_t *node_of; /* by rank */
+    bool is_of_child;
+    int64_t first_differed_at, differed_at; /* of the latest run of joins with other members */
+    joiner *joiners;                        /* by rank; the next two share its allocation */
+    joiner **by_host;                       /* in the order of compare_places */
+    uint16_t *node_of;                      /* by rank */
     int awaited, awaited_when_told, awaited_when_all_told;
     int64_t told_at, all_told_at;
     bool joined; /* all have their rank tables, and the root awaits their READY */
@@ -71,13 +75,15 @@ static void cancel(bootstrap *self, mscc_status status) {
     end(self, &outcome);
 }
 
-mscc_status mscc_bootstrap_open(uint64_t id) {
+mscc_status mscc_bootstrap_open(uint64_t id, const mscc_membership *of_child) {
     uint64_t hash = 0;
     MSCC_TRY(mscc_random(&hash, sizeof hash));
     bootstrap *self = calloc(1, sizeof *self);
     if (!self) return mscc_fail_errno("allocate a bootstrap");
     self->id = id;
     self->hash = hash;
+    self->is_of_child = of_child != NULL;
+    if (of_child) self->members = *of_child;
     self->next = bootstraps;
     bootstraps = self;
     return MSCC_OK;
@@ -103,6 +109,17 @@ static bool is_given_up(uint64_t id, const mscc_membership *members) {
     bool found = false;
     for (int i = 0; i < GIVEN_UP_KEPT; i++) found |= given_up[i] == attempt_of(id, members);
     return found;
+}
+
+/* Survivors hear of a death at different times, so a rank may be an attempt ahead of rank 0, or
+ * behind it. It is turned away and asks again. Only a difference that lasts is a disagreement. */
+static bool is_of_another_attempt(bootstrap *self, const mscc_membership *members) {
+    if (is_given_up(self->id, members)) return true;
+    if (!self->is_of_child || members->hash == self->members.hash) return false;
+    const int64_t now = mscc_now();
+    if (now - self->differed_at > ATTEMPTS_DIFFER_FOR) self->first_differed_at = now;
+    self->differed_at = now;
+    return now - self->first_differed_at < ATTEMPTS_DIFFER_FOR;
 }
 
 /* ---- Who is missing -------------------------------------------------------------------------- */
@@ -294,7 +311,7 @@ static mscc_status admit(bootstrap *self, const mscc_join *join) {
 }
 
 static void on_join(bootstrap *self, mscc_link *link, const mscc_join *join) {
-    if (self && is_given_up(self->id, &join->members)) self = NULL;
+    if (self && is_of_another_attempt(self, &join->members)) self = NULL;
     const mscc_status status = self ? admit(self, join) : MSCC_OK;
     if (!self || status != MSCC_OK) {
         mscc_message refusal = self ? cancellation(status) : (mscc_message){.kind = MSCC_UNKNOWN};

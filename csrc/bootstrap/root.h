@@ -6,7 +6,8 @@
 
 #include "control/service.h"
 
-mscc_status mscc_bootstrap_open(uint64_t id);
+/* `of_child` has rank 0's members, if the group is made from a parent. Otherwise it is NULL. */
+mscc_status mscc_bootstrap_open(uint64_t id, const mscc_membership *of_child);
 
 /* For rank 0, when it begins an attempt and if that fails. Late joins of a failed one are refused,
  * and leave the next alone. */

@@ -155,14 +155,16 @@ static void tell_other_nodes(mscc_comm *comm, int peer, mscc_presence presence, 
     if (comm->remote && (*told)++ < MOST_TOLD) mscc_comm_send_to_all(comm, &message, -1);
 }
 
-/* For the groups that are yet to be made. A rank that has only aborted may still join those. */
+/* For the groups that are yet to be made. A rank that has only aborted may still join those. Only
+ * the whole job's notes are read, but a child becomes the whole job only once it is created. */
 static void note_departure(mscc_comm *comm, int peer, mscc_presence presence) {
-    if (comm->scope != MSCC_WHOLE_JOB || comm->members[peer].departure_kind != MSCC_IS_HERE ||
+    if (comm->members[peer].departure_kind != MSCC_IS_HERE ||
         !(mscc_left_in_order(presence) || presence == MSCC_HAS_ABORTED_AND_EXITED)) {
         return;
     }
     comm->members[peer].departure_kind = presence;
-    tell_other_nodes(comm, peer, presence, &comm->faults->departures_told);
+    if (comm->scope == MSCC_WHOLE_JOB)
+        tell_other_nodes(comm, peer, presence, &comm->faults->departures_told);
 }
 
 /* A rank that left may have sent us messages that are still on their way, so only its own word

@@ -142,6 +142,21 @@ def test_a_late_ranks_failed_attempt_leaves_the_next_one_alone():
 
 
 @pytest.mark.kills
+@pytest.mark.ranks(4, "2+2", victims=[0, 3])
+def test_a_rank_may_be_an_attempt_ahead_of_the_new_rank_0():
+    meet("joined")
+    strike(0)
+    if rank() == 1:
+        with fails("cpu", "rank 3 (died|has ended)", seconds=2):
+            dist.shrink_group([0])
+    if rank() == 3:
+        time.sleep(0.3)
+        strike(3)
+    dist.shrink_group([0, 3])
+    assert_sum_of_old_ranks("cpu", [1, 2])
+
+
+@pytest.mark.kills
 @pytest.mark.ranks("2+2", victims=[1, 2])
 def test_survivors_agree_on_a_rank_that_dies_while_they_shrink():
     meet("joined")

@@ -76,6 +76,19 @@ def test_first_calls_may_reach_a_rank_that_is_still_creating_the_group(passes, n
     assert passes("late_rank", *nodes) == "passed\n"
 
 
+@pytest.mark.parametrize("nodes", ["aaa", "abb"])
+def test_a_rank_that_leaves_while_another_is_still_shrinking_is_known_to_have_left(passes, nodes):
+    assert passes("late_child", *nodes) == "passed\n"
+
+
+def test_a_call_succeeds_though_its_peer_leaves_before_the_last_put_is_noted_as_sent(passes):
+    assert passes("proxy_timing", "slow") == "passed\n"
+
+
+def test_a_call_times_out_though_other_traffic_never_pauses(passes):
+    assert passes("proxy_timing", "busy") == "passed\n"
+
+
 def test_256_ranks_on_32_nodes_connect_only_to_their_partners(tmp_path):
     native_build.require("address", tmp_path)
     if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 16384:

@@ -27,8 +27,11 @@ LINK_FLAGS = {
     "driver_machines": ["-Wl,--wrap=realpath,--wrap=mscc_nic_of"],
     "fuzz_store": ["-Wl,--wrap=mscc_socket_connect,--wrap=mscc_tcp_connect"],
     "large_schedules": ["-Wl,--wrap=mscc_host_engine_submit"],
-    "late_rank": ["-Wl,--wrap=mscc_lock"],
+    "late": ["-Wl,--wrap=mscc_lock"],
     "net_conns": ["-Wl,--wrap=mscc_nic_of"],
+    "proxy_timing": [
+        "-Wl,--wrap=mscc_has_cores_to_spare,--wrap=mscc_proxy_help,--wrap=mscc_conn_flush"
+    ],
     "stress_collectives": ["-Wl,--wrap=mscc_futex_wait"],
     "stress_transfers": ["-Wl,--wrap=mscc_futex_wait"],
     "stress_nodes": [

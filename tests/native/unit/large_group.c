@@ -130,7 +130,7 @@ int main(int argc, char **argv) {
     mscc_service_listen_net(NULL, "lo");
     mscc_lock();
     OK(mscc_service_start(&root));
-    OK(mscc_bootstrap_open(BOOTSTRAP));
+    OK(mscc_bootstrap_open(BOOTSTRAP, NULL));
     const mscc_net_interface interface = *mscc_service_net_interface();
     mscc_unlock();
     if (fork() == 0) {
