@@ -32,10 +32,11 @@ class Dispatched(NamedTuple):
     counts: Tensor  # [ranks], int32
     scales: Tensor | None  # [ranks, max_tokens, ...]
 
-    # For `combine`.
+    # For `combine` and `sort_by_expert`.
     routes: Tensor
     link: Tensor
     token_count: int
+    experts: int
 
 
 def _size(name: str, given: int, bits: int) -> int:
@@ -73,7 +74,7 @@ class Dispatcher:
         self.max_tokens = _size("max_tokens", max_tokens, 20)
         self.dtype, self.device = dtype, torch.device(device)
         self.group, self.zero_empty_rows = library.group_or_default(group), bool(zero_empty_rows)
-        self.ranks = self.group.size()
+        self.rank, self.ranks = self.group.rank(), self.group.size()
         library.backend_for(self.group, self.device)
         if dtype not in _DTYPES:
             raise ArgumentError(
@@ -85,7 +86,7 @@ class Dispatcher:
             raise ArgumentError(
                 f"mscc: Dispatcher: {experts} experts do not divide among {self.ranks} ranks"
             )
-        self.local_experts = range(self.group.rank() * each, (self.group.rank() + 1) * each)
+        self.local_experts = range(self.rank * each, (self.rank + 1) * each)
 
     def __deepcopy__(self, _memo: object) -> "Dispatcher":
         return self
@@ -117,44 +118,67 @@ class Dispatcher:
             flat = scales.reshape(count, math.prod(rest))
 
         given = (tokens, expert_ids, weights.float(), flat)
-        sizes = (self.experts, self.max_tokens, self.zero_empty_rows)
+        sizes = (self.rank, self.ranks, self.experts, self.max_tokens, self.zero_empty_rows)
         if library.is_traced(*given):
-            made = torch.ops.mscc.moe_dispatch(*given, *sizes, self.group.group_name)
+            made = torch.ops.mscc.moe_dispatch(*given, *sizes, library.name_of(self.group))
         else:
             made = _operators.run_dispatch(self.group, given, *sizes)
         rows, ids, got_weights, got_scales, counts, routes, link = made
         shaped = None if scales is None else got_scales.view(self.ranks, self.max_tokens, *rest)
         return Dispatched(
-            rows, ids, got_weights.to(weights.dtype), counts, shaped, routes, link, count
+            rows,
+            ids,
+            got_weights.to(weights.dtype),
+            counts,
+            shaped,
+            routes,
+            link,
+            count,
+            self.experts,
         )
 
     def combine(self, results: Tensor, got: Dispatched) -> Tensor:
         """Returns [T, hidden]: for each token, the sum of its rows in the `results` of the ranks
         that got it, in rank order, in float32, and rounded once. A token that went nowhere gets
         zeros. `results` is shaped like `got.tokens`, and its empty rows are not used."""
-        if not isinstance(got, Dispatched):
-            raise TypeError(
-                f"mscc: combine: got must be what dispatch returned, not a {type(got).__name__}"
-            )
+        self._expect_dispatched("combine", got)
         shape = (self.ranks, self.max_tokens, self.hidden)
         self._expect("combine", "results", results, shape, FLOATS)
-        if got.expert_ids.shape[:2] != shape[:2]:
-            raise ArgumentError(
-                f"mscc: combine: got is from a dispatch among {got.expert_ids.shape[0]} ranks with "
-                f"max_tokens {got.expert_ids.shape[1]}, but this has {shape[0]} and {shape[1]}"
-            )
         if not library.is_traced(results, got.link):
             return _operators.run_combine(self.group, results, got.routes, got.token_count)
         out: Tensor = torch.ops.mscc.moe_combine(
-            results, got.routes, got.link, got.token_count, self.group.group_name
+            results,
+            got.routes,
+            got.link,
+            got.token_count,
+            _operators.RESULTS,
+            library.name_of(self.group),
         )
         return out
 
     def sort_by_expert(self, got: Dispatched) -> ByExpert:
         """The received rows, once for each of their experts here, for a grouped product."""
+        self._expect_dispatched("sort_by_expert", got)
+        if got.experts != self.experts:
+            raise ArgumentError(
+                f"mscc: sort_by_expert: got is from a dispatch to {got.experts} experts, but this "
+                f"has {self.experts}"
+            )
         return expert_order.sort_by_expert(
             got.tokens, got.scales, got.expert_ids, got.weights, self.local_experts
         )
+
+    def _expect_dispatched(self, call: str, got: object) -> None:
+        if not isinstance(got, Dispatched):
+            raise TypeError(
+                f"mscc: {call}: got must be what dispatch returned, not a {type(got).__name__}"
+            )
+        ranks, max_tokens, _ = got.expert_ids.shape
+        if (ranks, max_tokens) != (self.ranks, self.max_tokens):
+            raise ArgumentError(
+                f"mscc: {call}: got is from a dispatch among {ranks} ranks with max_tokens "
+                f"{max_tokens}, but this has {self.ranks} and {self.max_tokens}"
+            )
 
     def _expect(
         self,

@@ -32,7 +32,8 @@ def _run(
     norm.check(out, residual_out)
     if not library.is_traced(norm.input, norm.residual, norm.weight):
         return norm.run(library.backend_for(group, norm.input.device), out, residual_out)
-    common = (norm.input, norm.residual, norm.weight, norm.eps, norm.weight_bias, group.group_name)
+    name = library.name_of(group)
+    common = (norm.input, norm.residual, norm.weight, norm.eps, norm.weight_bias, name)
     if norm.sharding:
         gathers = norm.sharding == Sharding.GATHERED_ROWS
         made = torch.ops.mscc.reduce_scatter_rms_norm(*common, gathers)
@@ -120,7 +121,7 @@ def all_reduce(
     if out is not None:
         expect("all_reduce", "out", out, tuple(input.shape), input.dtype, input)
     if library.is_traced(input):
-        return _into(out, torch.ops.mscc.all_reduce(input, group.group_name))
+        return _into(out, torch.ops.mscc.all_reduce(input, library.name_of(group)))
     out = input.new_empty(input.shape) if out is None else out
     library.backend_for(group, input.device)._all_reduce_into(out, input)
     return out

@@ -34,6 +34,7 @@ static mscc_status check_rows(const mscc_comm *comm, const mscc_moe_job *job, co
     const size_t row_bytes = rows->hidden * mscc_dtype_of(rows->dtype)->size;
     MSCC_TRY(check_size(call, "max_tokens", rows->max_tokens, 1,
                         MSCC_MIN_OF(most, most_block_bytes / row_bytes)));
+    MSCC_TRY(check_size(call, "contents", rows->contents, 0, MSCC_MOE_SCALE_GRADIENTS));
     if (rows->token_count > rows->max_tokens)
         return mscc_fail(MSCC_ERR_ARGUMENT, "%s: rank %d has %zu tokens, but max_tokens is %zu",
                          call, mscc_own_global_rank(comm), rows->token_count, rows->max_tokens);
@@ -119,10 +120,13 @@ static mscc_status submit(mscc_comm *comm, mscc_operation operation, const mscc_
     MSCC_TRY(check_rows(comm, &job, call));
     if (routing) MSCC_TRY(check_routing(comm, &job.routing, call));
     MSCC_TRY(check_buffers(comm, &job, call));
-    const mscc_moe_sizes sizes = {
-        job.rows.max_tokens,     job.rows.hidden,
-        job.routing.experts,     job.routing.top_k,
-        job.routing.scale_bytes, job.routing.scale_bytes != 0 ? job.routing.scale_dtype : 0};
+    const mscc_moe_sizes sizes = {job.rows.max_tokens,
+                                  job.rows.hidden,
+                                  job.routing.experts,
+                                  job.routing.top_k,
+                                  job.routing.scale_bytes,
+                                  job.routing.scale_bytes != 0 ? job.routing.scale_dtype : 0,
+                                  job.kind == MSCC_COMBINE ? job.rows.contents : 0};
     const mscc_request request = {
         .operation = operation,
         .dtype = job.rows.dtype,

@@ -167,7 +167,7 @@ class Backend : public c10d::Backend {
     void dispatchTokens(const MoeRows &given, const MoeRouting &tensors, size_t experts,
                         bool zeroesEmptyRows);
     // A combine, or a dispatch by the routes of an earlier one.
-    void followRoutes(const MoeRows &given, bool combines);
+    void followRoutes(const MoeRows &given, bool combines, mscc_moe_contents contents);
 
     // ---- transfers.cpp: point to point
 

@@ -93,8 +93,9 @@ void dispatchTokens(Backend &backend, const std::array<at::Tensor, 3> &rows,
 }
 
 void followRoutes(Backend &backend, const at::Tensor &input, const at::Tensor &output,
-                  const at::Tensor &routes, bool combines) {
-    backend.followRoutes({input, output, routes}, combines);
+                  const at::Tensor &routes, bool combines, int contents) {
+    backend.followRoutes({input, output, routes}, combines,
+                         static_cast<mscc_moe_contents>(contents));
 }
 
 // `kernel` is the address of a struct that ctypes has made.

@@ -65,9 +65,10 @@ void Backend::dispatchTokens(const MoeRows &given, const MoeRouting &tensors, si
     submitUnrecorded(std::move(op));
 }
 
-void Backend::followRoutes(const MoeRows &given, bool combines) {
+void Backend::followRoutes(const MoeRows &given, bool combines, mscc_moe_contents contents) {
     Operation op(combines ? "moe_combine" : "moe_dispatch", c10d::OpType::ALLTOALL, Blocking{});
     mscc_moe_rows rows = rowsOf(op, given, combines);
+    rows.contents = contents;
     const auto own = handle_->get();
     op.require(given.routes.nbytes() == mscc_moe_routes_bytes(own.get(), rows.max_tokens),
                "the routes are of another group, or another max_tokens");

@@ -84,6 +84,11 @@ static const char *say_moe(mscc_text *text, mscc_signature signature) {
                  mscc_dtype_of((unsigned)sizes.scale_dtype)->name);
     if (kind.operation == MSCC_OP_DISPATCH && sizes.experts == 0)
         mscc_say(text, ", by earlier routes as in a combine's backward pass");
+    static const char *const GRADIENTS[] = {[MSCC_MOE_TOKEN_GRADIENTS] = "tokens",
+                                            [MSCC_MOE_WEIGHT_GRADIENTS] = "weights",
+                                            [MSCC_MOE_SCALE_GRADIENTS] = "scales"};
+    if (sizes.contents != MSCC_MOE_RESULTS && sizes.contents < MSCC_COUNT(GRADIENTS))
+        mscc_say(text, ", for the gradient of the dispatched %s", GRADIENTS[sizes.contents]);
     return mscc_say(text, ")");
 }
 

@@ -16,7 +16,15 @@
 extern "C" {
 #endif
 
-/* Ranks must agree on `dtype`, `hidden` and `max_tokens`. */
+/* What a combine sums: the experts' results, or the gradient of something that was dispatched. */
+typedef enum mscc_moe_contents {
+    MSCC_MOE_RESULTS = 0,
+    MSCC_MOE_TOKEN_GRADIENTS = 1,
+    MSCC_MOE_WEIGHT_GRADIENTS = 2,
+    MSCC_MOE_SCALE_GRADIENTS = 3,
+} mscc_moe_contents;
+
+/* Ranks must agree on `dtype`, `hidden`, `max_tokens` and `contents`. */
 typedef struct mscc_moe_rows {
     uint32_t struct_size;
     mscc_dtype dtype;
@@ -32,7 +40,8 @@ typedef struct mscc_moe_rows {
     void *routes;
     void *workspace; /* the call's until it is over */
 
-    int leaves_empty_rows; /* of a dispatch's `output`, which otherwise get zeros */
+    int leaves_empty_rows;      /* of a dispatch's `output`, which otherwise get zeros */
+    mscc_moe_contents contents; /* of a combine; only compared */
 } mscc_moe_rows;
 
 /* Ranks must agree on `experts`, `top_k`, `scale_bytes` and `scale_dtype`. */

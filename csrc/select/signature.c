@@ -54,7 +54,7 @@ mscc_signature mscc_moe_signature(mscc_operation operation, mscc_dtype dtype,
                                   mscc_moe_sizes sizes) {
     return (mscc_signature){
         sizes.max_tokens | sizes.hidden << HIDDEN_AT | sizes.experts << EXPERTS_AT |
-            sizes.top_k << TOP_K_AT,
+            (sizes.top_k | sizes.contents) << TOP_K_AT,
         mscc_pack_kind(operation, dtype, MSCC_SUM, 0, false) |
             (uint32_t)(sizes.scale_bytes | sizes.scale_dtype << SCALE_BYTES_BITS)
                 << MSCC_KIND_REDUCTION_AT};
@@ -62,12 +62,14 @@ mscc_signature mscc_moe_signature(mscc_operation operation, mscc_dtype dtype,
 
 mscc_moe_sizes mscc_moe_sizes_in(mscc_signature signature) {
     const uint64_t count = signature.count, scales = signature.kind >> MSCC_KIND_REDUCTION_AT;
+    const bool combines = mscc_unpack_kind(signature.kind).operation == MSCC_OP_COMBINE;
     return (mscc_moe_sizes){count % (1 << MSCC_MOE_SIZE_BITS),
                             (count >> HIDDEN_AT) % (1 << MSCC_MOE_SIZE_BITS),
                             (count >> EXPERTS_AT) % (1 << MSCC_EXPERTS_BITS),
-                            count >> TOP_K_AT,
+                            combines ? 0 : count >> TOP_K_AT,
                             scales % (1 << SCALE_BYTES_BITS),
-                            scales >> SCALE_BYTES_BITS};
+                            scales >> SCALE_BYTES_BITS,
+                            combines ? count >> TOP_K_AT : 0};
 }
 
 uint64_t mscc_fused_bytes(mscc_signature signature) {

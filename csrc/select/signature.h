@@ -77,10 +77,11 @@ static inline bool mscc_is_moe(unsigned operation) {
     return operation == MSCC_OP_DISPATCH || operation == MSCC_OP_COMBINE;
 }
 
-/* A signature has room for all of these exactly. The last four are 0 in a call without a routing.
- */
+/* A signature has room for all of these exactly, as `contents` takes the place of `top_k`. */
 typedef struct mscc_moe_sizes {
-    uint64_t max_tokens, hidden, experts, top_k, scale_bytes, scale_dtype;
+    uint64_t max_tokens, hidden;
+    uint64_t experts, top_k, scale_bytes, scale_dtype; /* 0 in a call without a routing */
+    uint64_t contents;                                 /* 0 but in a combine */
 } mscc_moe_sizes;
 
 enum { MSCC_MOE_SIZE_BITS = 20, MSCC_EXPERTS_BITS = 16, MSCC_TOP_K_BITS = 8 };

@@ -67,18 +67,28 @@ MSCC_FN mscc_route_word mscc_word_from(const mscc_local_moe *step, uint32_t rank
     return mscc_word_of_bits(step->incoming[rank * step->manifest_words + index]);
 }
 
-/* Keeps the routes that have come, or compares them with this rank's copies. */
-MSCC_FN bool mscc_take_manifests(const mscc_local_moe *step, uint32_t index) {
+/* Compares the routes that have come with this rank's copies. Each team compares all of them, so
+ * that none writes results where another withholds them. */
+MSCC_FN bool mscc_routes_agree(const mscc_local_moe *step) {
     const mscc_moe *moe = &step->moe;
     bool differs = false;
+    MSCC_ROLLED
+    MSCC_FOR_LANES (i, moe->ranks * moe->words) {
+        const uint32_t rank = i / moe->words;
+        const mscc_route_word kept = moe->kind == MSCC_COMBINE
+                                         ? mscc_recall_sent(moe, rank, i % moe->words)
+                                         : moe->received[i];
+        differs |= !mscc_check_word(&step->call, 0, rank, step->incoming[i], kept);
+    }
+    return !mscc_any(differs);
+}
+
+MSCC_FN void mscc_take_manifests(const mscc_local_moe *step, uint32_t index) {
+    const mscc_moe *moe = &step->moe;
     MSCC_FOR_ALL_LANES (i, step, index, moe->ranks * step->manifest_words) {
         const uint32_t rank = (uint32_t)(i / step->manifest_words);
         const uint32_t at = (uint32_t)(i % step->manifest_words);
-        if (moe->kind != MSCC_DISPATCH) {
-            const mscc_route_word kept =
-                moe->kind == MSCC_COMBINE ? mscc_recall_sent(moe, rank, at) : moe->received[i];
-            differs |= !mscc_check_word(&step->call, 0, rank, step->incoming[i], kept);
-        } else if (at < moe->words) {
+        if (at < moe->words) {
             mscc_keep_received(moe, rank, at, mscc_word_from(step, rank, at));
         } else {
             const uint32_t entry = at - moe->words, token = entry / moe->entries;
@@ -86,7 +96,6 @@ MSCC_FN bool mscc_take_manifests(const mscc_local_moe *step, uint32_t index) {
                              step->incoming[i]);
         }
     }
-    return !mscc_any(differs);
 }
 
 MSCC_FN void mscc_zero_empty_rows(const mscc_local_moe *step, uint32_t index) {
@@ -118,7 +127,8 @@ MSCC_FN bool mscc_run_local_moe(const mscc_local_moe *step, uint32_t index,
         if (is_sound) mscc_pack_locally(step, index);
         return is_sound;
     }
-    if (is_sound && mscc_take_manifests(step, index)) {
+    if (is_sound && (moe->kind == MSCC_DISPATCH || mscc_routes_agree(step))) {
+        if (moe->kind == MSCC_DISPATCH) mscc_take_manifests(step, index);
         if (step->stage == MSCC_MOE_SUM) mscc_sum_locally(step, index);
         if (moe->zeroes) mscc_zero_empty_rows(step, index);
         return true;

@@ -115,3 +115,12 @@ def test_a_layer_compiles_whole_for_any_number_of_tokens(device):
     for seed, counts in enumerate(([5, 9], [16, 3], [0, 7])):
         routing = Routing(counts, KINDS[seed], seed, dtype=torch.float32)
         check_gradients(routing, device, compiled, dispatcher)
+
+
+@pytest.mark.ranks(1)
+def test_the_transforms_of_torch_func_are_refused_by_name():
+    routing = Routing([5], dtype=torch.float32)
+    dispatcher, (tokens, *rest) = routing.dispatcher("cpu"), routing.on("cpu")
+    for transform, given in ((torch.func.grad, tokens), (torch.func.vmap, tokens[None])):
+        with pytest.raises(ValueError, match=r"do not work under torch\.func"):
+            transform(lambda rows: dispatcher.dispatch(rows, *rest).tokens.sum())(given)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_mscc._errors import ArgumentError
+
 
 class ByExpert(NamedTuple):
     """A row for each of the `ranks * max_tokens * top_k` ids that a rank gets. Those of its own
@@ -19,6 +21,11 @@ class ByExpert(NamedTuple):
     def unsort(self, outputs: Tensor) -> Tensor:
         """From the experts' [rows, hidden] to the results for `combine`. It adds each token's
         weighted outputs in the order of its ids, in float32, and ignores rows of no expert."""
+        if outputs.dim() != 2 or outputs.shape[0] != self.tokens.shape[0]:
+            raise ArgumentError(
+                f"mscc: unsort: outputs has shape {list(outputs.shape)}; it must have "
+                f"[{self.tokens.shape[0]}, hidden], with the rows of no expert too"
+            )
         terms = outputs[self.places].where((self.places < self.offsets[-1])[..., None], 0)
         total = terms.new_zeros((), dtype=torch.float32)
         for term, weight in zip(terms.unbind(2), self.weights.unbind(2), strict=True):

@@ -13,6 +13,8 @@ from torch_mscc import _adapters
 from torch_mscc._errors import ArgumentError
 from torch_mscc._ops.norm import Norm, Sharding
 
+_DESTROYED = "the group has been destroyed"
+
 
 def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
     if ours := _adapters.backends_of(group, device.type):
@@ -21,21 +23,38 @@ def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
 
 
 def group_named(name: Any) -> dist.ProcessGroup:
-    group: dist.ProcessGroup = dist.distributed_c10d._resolve_process_group(name)
+    try:
+        group: dist.ProcessGroup = dist.distributed_c10d._resolve_process_group(name)
+    except RuntimeError:
+        raise dist.DistBackendError(f"mscc: no group is named {name}; {_DESTROYED}") from None
     return group
+
+
+def name_of(group: dist.ProcessGroup) -> str:
+    """After another init_process_group, a destroyed group's name is that of a new one."""
+    name: str = group.group_name
+    if not torch.compiler.is_compiling() and group_named(name) is not group:
+        raise dist.DistBackendError(f"mscc: another group is now named {name}; {_DESTROYED}")
+    return name
 
 
 def group_or_default(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     group = dist.group.WORLD if group is None else group
-    if not isinstance(group, dist.ProcessGroup):
+    if isinstance(group, dist.ProcessGroup):
+        return group
+    if group is None or group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ArgumentError("mscc: there is no process group, or this rank is not a member of it")
-    return group
+    raise TypeError(f"mscc: group must be a ProcessGroup, not a {type(group).__name__}")
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
     """Whether a compiler or autograd must see the call, which then goes through an operator."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
+    if torch._C._are_functorch_transforms_active() and any(
+        t is not None and torch._C._functorch.is_functorch_wrapped_tensor(t) for t in tensors
+    ):
+        raise ArgumentError("mscc: these operators do not work under torch.func's transforms")
     if forward_ad._current_level >= 0 and any(
         t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
     ):

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 
+from torch_mscc._errors import ArgumentError
 from torch_mscc._ops.library import backend_for, group_named
 from torch_mscc._ops.norm import FLOATS
 
 WORD_TOKENS = 32  # MSCC_WORD_TOKENS
+RESULTS, TOKEN_GRADIENTS, WEIGHT_GRADIENTS, SCALE_GRADIENTS = range(4)  # mscc_moe_contents
 
 # Tokens, expert ids, weights, scales, counts, routes and the link.
 Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -31,21 +33,31 @@ def _outputs(given: tuple[Tensor, Tensor, Tensor, Tensor], ranks: int, max_token
 def run_dispatch(
     group: Any,
     given: tuple[Tensor, Tensor, Tensor, Tensor],
+    rank: int,
+    ranks: int,
     experts: int,
     max_tokens: int,
     zero_empty_rows: bool,
 ) -> Outputs:
-    """`given` has the tokens, expert ids, weights and scales, each with two dimensions."""
-    made = tokens, *routing, routes, _ = _outputs(given, group.size(), max_tokens)
+    """`given` has the tokens, expert ids, weights and scales, each with two dimensions. `rank` and
+    `ranks` are those that the experts were dealt by: a group can be reconfigured."""
+    if (rank, ranks) != (group.rank(), group.size()):
+        raise ArgumentError(
+            f"mscc: dispatch: the dispatcher was made for rank {rank} of {ranks}, but this is now "
+            f"rank {group.rank()} of {group.size()}; make a new one, and deal the experts again"
+        )
+    made = tokens, *routing, routes, _ = _outputs(given, ranks, max_tokens)
     backend_for(group, tokens.device)._dispatch_tokens(
         (given[0], tokens, routes), (*given[1:], *routing), experts, zero_empty_rows
     )
     return made
 
 
-def run_combine(group: Any, results: Tensor, routes: Tensor, token_count: int) -> Tensor:
+def run_combine(
+    group: Any, results: Tensor, routes: Tensor, token_count: int, contents: int = RESULTS
+) -> Tensor:
     out = results.new_empty(token_count, results.shape[2])
-    backend_for(group, results.device)._follow_routes(results, out, routes, True)
+    backend_for(group, results.device)._follow_routes(results, out, routes, True, contents)
     return out
 
 
@@ -55,38 +67,48 @@ def _dispatch(
     expert_ids: Tensor,
     weights: Tensor,
     scales: Tensor,
+    rank: int,
+    ranks: int,
     experts: int,
     max_tokens: int,
     zero_empty_rows: bool,
     group_name: str,
 ) -> Outputs:
     given = (tokens, expert_ids, weights, scales)
-    return run_dispatch(group_named(group_name), given, experts, max_tokens, zero_empty_rows)
+    return run_dispatch(
+        group_named(group_name), given, rank, ranks, experts, max_tokens, zero_empty_rows
+    )
 
 
 @_dispatch.register_fake
 def _(*arguments: Any) -> Outputs:
-    tokens, expert_ids, weights, scales, _, max_tokens, _, group_name = arguments
-    ranks = group_named(group_name).size()
+    tokens, expert_ids, weights, scales, _, ranks, _, max_tokens, *_ = arguments
     return _outputs((tokens, expert_ids, weights, scales), ranks, max_tokens)
 
 
 @torch.library.custom_op("mscc::moe_combine", mutates_args=())
 def _combine(
-    results: Tensor, routes: Tensor, link: Tensor | None, token_count: int, group_name: str
+    results: Tensor,
+    routes: Tensor,
+    link: Tensor | None,
+    token_count: int,
+    contents: int,
+    group_name: str,
 ) -> Tensor:
-    return run_combine(group_named(group_name), results, routes, token_count)
+    return run_combine(group_named(group_name), results, routes, token_count, contents)
 
 
 @_combine.register_fake
-def _(results: Tensor, routes: Tensor, link: Tensor | None, token_count: int, name: str) -> Tensor:
+def _(results: Tensor, routes: Tensor, link: Tensor | None, token_count: int, *_: Any) -> Tensor:
     return results.new_empty(token_count, results.shape[2])
 
 
 @torch.library.custom_op("mscc::moe_dispatch_again", mutates_args=())
 def _dispatch_again(rows: Tensor, routes: Tensor, max_tokens: int, group_name: str) -> Tensor:
     out = rows.new_empty(routes.shape[1], max_tokens, rows.shape[1])
-    backend_for(group_named(group_name), rows.device)._follow_routes(rows, out, routes, False)
+    backend_for(group_named(group_name), rows.device)._follow_routes(
+        rows, out, routes, False, RESULTS
+    )
     return out
 
 
@@ -105,15 +127,21 @@ def _dispatch_backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...
     of_tokens, _, of_weights, of_scales, *_ = gradients
     expert_ids, routes = ctx.saved_tensors
 
-    def home(number: int, gradient: Tensor) -> Tensor | None:
+    def home(number: int, gradient: Tensor, contents: int) -> Tensor | None:
         if not ctx.needs_input_grad[number]:
             return None
         wide = gradient if gradient.dtype in FLOATS else gradient.bfloat16()
-        total: Tensor = _combine(wide, routes, None, ctx.token_count, ctx.group_name)
+        total: Tensor = _combine(wide, routes, None, ctx.token_count, contents, ctx.group_name)
         return total.to(gradient.dtype)
 
     ours = of_weights.where(expert_ids >= 0, 0)
-    return home(0, of_tokens), None, home(2, ours), home(3, of_scales), None, None, None, None
+    return (
+        home(0, of_tokens, TOKEN_GRADIENTS),
+        None,
+        home(2, ours, WEIGHT_GRADIENTS),
+        home(3, of_scales, SCALE_GRADIENTS),
+        *[None] * 6,
+    )
 
 
 def _after_following(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -125,11 +153,11 @@ def _after_following(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _combine_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     of_results = _dispatch_again(gradient, *ctx.saved_tensors, ctx.row_count, ctx.group_name)
     of_link = gradient.new_empty(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-    return of_results, None, of_link, None, None
+    return of_results, None, of_link, None, None, None
 
 
 def _dispatch_again_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    of_rows = _combine(gradient, *ctx.saved_tensors, None, ctx.row_count, ctx.group_name)
+    of_rows = _combine(gradient, *ctx.saved_tensors, None, ctx.row_count, RESULTS, ctx.group_name)
     return of_rows, None, None, None
 
 
