@@ -3,8 +3,8 @@
     torchrun --standalone --nproc-per-node 2 examples/graph_inference.py [BACKEND]
 
 Between the two, rank 0 alone moves to another buffer. All buffers are ordinary tensors, and the
-counters show that the replays still take the direct path. Ranks may share a GPU. The same holds
-for the backend "nccl" under `python -m torch_mscc run`.
+counters show that the replays still take the direct path. The same holds for the backend "nccl"
+under `python -m torch_mscc run`. It needs a GPU, which ranks may share.
 """
 
 import os

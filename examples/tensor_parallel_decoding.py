@@ -4,7 +4,7 @@
 
 Each rank has some of the attention heads, of the MLP's width and of the vocabulary. A step makes
 two small all-reduces for each layer, each fused with the residual add and the next norm, and one
-all-gather. Ranks may share a GPU.
+all-gather. It needs a GPU, which ranks may share.
 """
 
 import os
