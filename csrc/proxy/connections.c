@@ -84,7 +84,7 @@ static void shut(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     }
     mscc_unlock();
     proxy->net->close(&conn->net);
-    proxy->peers[conn->peer]->incoming -= conn->state == MSCC_PROXY_CONN_OPEN && !conn->net.sends;
+    proxy->peers[conn->peer]->open -= conn->state == MSCC_PROXY_CONN_OPEN;
     conn->state = MSCC_PROXY_CONN_CLOSED;
     proxy->recount = true;
 }
@@ -212,11 +212,6 @@ static mscc_status carry(mscc_proxy *proxy, mscc_proxy_conn *conn, bool readable
 void mscc_proxy_conn_take_back(mscc_proxy *proxy, mscc_proxy_conn *conn, mscc_status status,
                                bool moved) {
     conn->carried = false;
-    proxy->peers[conn->peer]->carried--;
-    if (proxy->comm->members[conn->peer].presence != MSCC_IS_HERE) {
-        proxy->recount = true;
-        mscc_proxy_wake(proxy);
-    }
     flush(proxy, conn);
     mscc_proxy_ring(proxy);
     if (status == MSCC_OK && moved && mscc_tcp_sender_take(proxy, conn)) return;

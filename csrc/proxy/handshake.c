@@ -29,7 +29,7 @@ static mscc_status become_open(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     MSCC_TRY(proxy->net->connect(&conn->net, &conn->theirs));
     conn->state = MSCC_PROXY_CONN_OPEN;
     conn->was_open = true;
-    proxy->peers[conn->peer]->incoming += !conn->net.sends;
+    proxy->peers[conn->peer]->open++;
     return mscc_proxy_conn_watch(proxy, conn, EPOLLIN);
 }
 

@@ -88,8 +88,7 @@ static void count_the_gone(mscc_proxy *proxy) {
     mscc_lock();
     for (int peer = 0; peer < comm->size; peer++) {
         const mscc_peer_conns *peer_conns = proxy->peers[peer];
-        if (comm->members[peer].presence != MSCC_IS_HERE &&
-            (!peer_conns || peer_conns->incoming + peer_conns->carried == 0))
+        if (comm->members[peer].presence != MSCC_IS_HERE && (!peer_conns || peer_conns->open == 0))
             mscc_watchdog_on_gone(comm, peer);
     }
     mscc_unlock();

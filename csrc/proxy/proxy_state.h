@@ -41,8 +41,7 @@ typedef struct mscc_proxy_conn {
 typedef struct mscc_peer_conns {
     mscc_net_link *links[MSCC_ENGINES];
     mscc_proxy_conn *conns[2][MSCC_ENGINES][MSCC_CONN_KINDS]; /* [0] receive, [1] send */
-    int incoming;                                             /* open connections that receive */
-    int carried;                                              /* those that the TCP sender has */
+    int open;                                                 /* how many of those are */
 } mscc_peer_conns;
 
 /* A socket that the service thread has handed over. */

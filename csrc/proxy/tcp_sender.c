@@ -106,7 +106,6 @@ bool mscc_tcp_sender_take(mscc_proxy *proxy, mscc_proxy_conn *conn) {
     }
     if (mscc_proxy_conn_watch(proxy, conn, NO_EVENTS) != MSCC_OK) return false;
     conn->carried = true;
-    proxy->peers[conn->peer]->carried++;
     conn->next_carried = NULL;
     if (sender->first) {
         sender->last->next_carried = conn;

@@ -43,3 +43,7 @@ def test_users_channels_take_gpudirect_where_it_is_allowed(output_of):
 
     assert copied_kib("sys") <= 128  # the test of each GPU's path
     assert copied_kib("pxb") > 2048
+
+
+def test_a_send_succeeds_though_its_receiver_leaves_before_it_is_acknowledged(output_of):
+    assert output_of("proxy_timing", "lossy") == "passed\n"

@@ -1,22 +1,64 @@
-/* Two nodes of one rank each, whose proxies are as slow or as busy as a large machine's can be.
- * Ranks are threads. */
+/* Two nodes, whose proxies are as slow or as busy as a large machine's can be.
+ * Ranks are threads.
+ *
+ * usage: proxy_timing slow | busy | lossy, the last over an RDMA net */
 #include <stdatomic.h>
 #include <string.h>
 
 #include "base/system.h"
 #include "check.h"
 #include "proxy/proxy_state.h"
+#include "transport/net/rdma/provider.h"
 
-enum { BYTES = 512 << 10 };
+enum { FEW_BYTES = 1000, BYTES = 512 << 10 };
 
+static int world = 2;
 static mscc_unique_id id;
 static void (*scene)(mscc_comm *comm, int rank);
 static atomic_bool has_other_traffic, is_over;
 static atomic_int flushes;
+static _Thread_local bool is_leaving;
+
+static const mscc_rdma_provider *_Atomic real;
+static mscc_rdma_provider lossy;
+static atomic_int lost;
+
+/* The acknowledgement of the one message with data never comes. */
+static mscc_status lossy_poll(mscc_port_queue *queue, mscc_completion *done, bool *found) {
+    for (;; lost++) {
+        MSCC_TRY(real->poll(queue, done, found));
+        if (!*found || !done->request->path || done->request->message_bytes < FEW_BYTES)
+            return MSCC_OK;
+    }
+}
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
 bool __real_mscc_proxy_help(void *proxy, bool leaving);
 void __real_mscc_conn_flush(const mscc_net_conn *conn, uint64_t first, uint64_t end);
+
+__typeof__(mscc_nic_of) __real_mscc_nic_of;
+void __real_mscc_socket_close(int socket);
+
+mscc_status __wrap_mscc_nic_of(const mscc_rdma_provider *provider,
+                               const mscc_nic_port *const ports[], uint32_t count,
+                               const mscc_nic **nic) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&lock);
+    if (!real) {
+        lossy = *(real = provider);
+        lossy.poll = lossy_poll;
+    }
+    pthread_mutex_unlock(&lock);
+    return __real_mscc_nic_of(&lossy, ports, count, nic);
+}
+
+void __wrap_mscc_socket_close(int socket) {
+    __real_mscc_socket_close(socket);
+    if (!is_leaving) return;
+    mscc_unlock(); /* which the other ranks share */
+    mscc_sleep(50 * MSCC_MS);
+    mscc_lock();
+}
 
 bool __wrap_mscc_has_cores_to_spare(void) {
     return true;
@@ -41,6 +83,13 @@ static char inputs[2][BYTES], outputs[2][2 * BYTES];
 static void send_and_leave(mscc_comm *comm, int rank) {
     if (rank == 0) OK(mscc_send(comm, inputs[0], MSCC_LARGE_PUT, MSCC_UINT8, 1, NULL));
     if (rank == 1) OK(mscc_recv(comm, outputs[1], MSCC_LARGE_PUT, MSCC_UINT8, 0, NULL));
+}
+
+/* Between two ranks that no connection for collectives joins. */
+static void send_little_and_leave(mscc_comm *comm, int rank) {
+    if (rank == 0) OK(mscc_send(comm, inputs[0], FEW_BYTES, MSCC_UINT8, 3, NULL));
+    if (rank == 3) OK(mscc_recv(comm, outputs[1], FEW_BYTES, MSCC_UINT8, 0, NULL));
+    is_leaving = rank == 3;
 }
 
 static void gather_and_leave(mscc_comm *comm, int rank) {
@@ -85,10 +134,10 @@ static void *run_rank(void *argument) {
     const int rank = (int)(intptr_t)argument;
     const mscc_comm_options options = {.struct_size = sizeof options,
                                        .rank = rank,
-                                       .world_size = 2,
+                                       .world_size = world,
                                        .timeout_ms = 30000,
                                        .id = &id,
-                                       .host_id = rank == 0 ? "a" : "b"};
+                                       .host_id = rank < world / 2 ? "a" : "b"};
     mscc_comm *comm = NULL;
     OK(mscc_comm_create(&options, &comm));
     scene(comm, rank);
@@ -101,7 +150,7 @@ static void play(__typeof__(scene) next) {
     is_over = false;
     flushes = 0;
     OK(mscc_unique_id_create(&id));
-    on_threads(2, run_rank);
+    on_threads(world, run_rank);
 }
 
 int main(int argc, char **argv) {
@@ -111,6 +160,10 @@ int main(int argc, char **argv) {
         CHECK(flushes > 0);
         play(gather_and_leave);
         CHECK(flushes > 0);
+    } else if (strcmp(argv[1], "lossy") == 0) {
+        world = 4;
+        play(send_little_and_leave);
+        CHECK(lost > 0);
     } else {
         play(receive_in_vain);
         play(sum_in_vain);
