@@ -113,6 +113,16 @@ static mscc_status dial_peer(mscc_net_connection *self, const mscc_address *serv
     return MSCC_OK;
 }
 
+/* After a dial has failed. A peer's last message may be a moment behind its exit. */
+static bool has_peer_left(const mscc_net_connection *self) {
+    const mscc_member *peer = &self->connection->comm->members[self->connection->peer];
+    const int64_t deadline = mscc_now() + MSCC_CAUSE_WITHIN;
+    mscc_lock();
+    while (peer->presence == MSCC_IS_HERE && mscc_now() < deadline) mscc_await_news(deadline);
+    mscc_unlock();
+    return mscc_left_in_order(peer->presence);
+}
+
 /* Under the lock. */
 static mscc_status connect_ends(mscc_net_connection *self,
                                 const mscc_net_connection_handle *theirs) {
@@ -126,12 +136,16 @@ mscc_status mscc_net_connection_connect(mscc_net_connection *self,
     mscc_status status = connect_ends(self, theirs);
     pthread_mutex_unlock(self->lock);
     MSCC_TRY(status);
-    MSCC_TRY(dial_peer(self, &theirs->service));
+    /* A peer that has left is a fault only for those who use the connection. */
+    const mscc_status dialled = dial_peer(self, &theirs->service);
+    if (dialled != MSCC_OK && !has_peer_left(self)) return dialled;
     mscc_watchdog_count_net_connection(self->connection->comm, self->connection->peer, 1);
     pthread_mutex_lock(self->lock);
     self->is_connected = true;
-    status =
-        mscc_proxy_watch(self->proxy, &self->task, self->in.sockets[0], &self->in_events, EPOLLIN);
+    self->in_ended = self->out_ended = dialled != MSCC_OK;
+    if (dialled == MSCC_OK)
+        status = mscc_proxy_watch(self->proxy, &self->task, self->in.sockets[0], &self->in_events,
+                                  EPOLLIN);
     mscc_proxy_make_due(self->proxy, &self->task);
     mscc_proxy_wake(self->proxy);
     pthread_mutex_unlock(self->lock);

@@ -69,6 +69,10 @@ static bool owes_puts(const mscc_net_connection *self) {
     return !self->out_ended && self->out.finished < self->out.queued;
 }
 
+static bool lacks_socket(const mscc_net_connection *self) {
+    return owes_puts(self) && self->out.sockets[0] < 0;
+}
+
 static bool send_puts(mscc_net_connection *self) {
     bool moved = false;
     queue_replies(self);
@@ -107,16 +111,21 @@ static bool has_undelivered(const mscc_net_connection *self) {
            self->delivered < mscc_net_connection_word(self, MSCC_NET_CONNECTION_ARRIVED);
 }
 
+/* A process may exit as soon as it has a signal, so the count of earlier slots goes first. False
+ * while the socket for that has yet to reach the proxy. */
+static bool acknowledge_before_signal(mscc_net_connection *self) {
+    const uint64_t next = self->delivered % MSCC_NET_CONNECTION_SLOTS;
+    if (self->memory->in.slots[next].header.kind != MSCC_SLOT_SIGNAL) return true;
+    send_puts(self);
+    return !lacks_socket(self) || self->in_ended;
+}
+
 bool mscc_net_connection_advance(mscc_proxy *proxy, mscc_proxy_task *task, bool readable) {
     mscc_net_connection *self = (mscc_net_connection *)task;
     if (!self->is_connected) return false;
     bool moved = receive_puts(self, readable), must_retry = false;
     while (!self->is_copying && !must_retry && has_undelivered(self)) {
-        /* A process may exit as soon as it has a signal, so the count of earlier slots goes first.
-         */
-        const uint64_t next = self->delivered % MSCC_NET_CONNECTION_SLOTS;
-        if (self->memory->in.slots[next].header.kind == MSCC_SLOT_SIGNAL) send_puts(self);
-        must_retry = !mscc_net_connection_deliver(self);
+        must_retry = !acknowledge_before_signal(self) || !mscc_net_connection_deliver(self);
         moved |= !must_retry;
     }
     moved |= send_puts(self);
@@ -124,7 +133,7 @@ bool mscc_net_connection_advance(mscc_proxy *proxy, mscc_proxy_task *task, bool 
         mscc_watchdog_count_net_connection(self->connection->comm, self->connection->peer, -1);
         self->is_drained = true;
     }
-    task->is_polled = must_retry || (owes_puts(self) && self->out.sockets[0] < 0);
+    task->is_polled = must_retry || lacks_socket(self);
     if (!moved) return false;
     pthread_cond_broadcast(&self->changed);
     if (self->told != self->delivered || self->has_hung_up) mscc_proxy_make_due(proxy, task);

@@ -85,6 +85,11 @@ def test_a_call_succeeds_though_its_peer_leaves_before_the_last_put_is_noted_as_
     assert passes("proxy_timing", "slow") == "passed\n"
 
 
+@pytest.mark.parametrize("after", ["signal", "finish"])
+def test_one_end_of_a_users_connection_may_exit_as_soon_as_it_is_done(passes, after):
+    assert passes("leaving_peers", after) == "passed\n"
+
+
 def test_a_call_times_out_though_other_traffic_never_pauses(passes):
     assert passes("proxy_timing", "busy") == "passed\n"
 

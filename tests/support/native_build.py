@@ -28,9 +28,11 @@ LINK_FLAGS = {
     "fuzz_store": ["-Wl,--wrap=mscc_socket_connect,--wrap=mscc_tcp_connect"],
     "large_schedules": ["-Wl,--wrap=mscc_host_engine_submit"],
     "late": ["-Wl,--wrap=mscc_lock"],
+    "leaving_peers": ["-Wl,--wrap=mscc_oob_take"],
     "net_conns": ["-Wl,--wrap=mscc_nic_of"],
     "proxy_timing": [
-        "-Wl,--wrap=mscc_has_cores_to_spare,--wrap=mscc_proxy_help,--wrap=mscc_conn_flush"
+        "-Wl,--wrap=mscc_has_cores_to_spare,--wrap=mscc_proxy_help,--wrap=mscc_conn_flush",
+        "-Wl,--wrap=mscc_nic_of,--wrap=mscc_socket_close",
     ],
     "stress_collectives": ["-Wl,--wrap=mscc_futex_wait"],
     "stress_transfers": ["-Wl,--wrap=mscc_futex_wait"],

@@ -1,17 +1,13 @@
 /* A job of three shrinks to two. Rank 0 destroys the new communicator while rank 1 is still
- * creating it, and rank 1 must then know that no later group can have rank 0. Ranks are processes,
- * since each has one job.
+ * creating it, and rank 1 must then know that no later group can have rank 0.
  *
  * usage: late_child NODE NODE NODE */
 #include <stdatomic.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "base/system.h"
 #include "bootstrap/bootstrap.h"
-#include "check.h"
+#include "processes.h"
 
 static struct {
     char root[sizeof(mscc_unique_id)];
@@ -19,6 +15,7 @@ static struct {
     atomic_bool is_over;
 } *shared;
 
+static char **nodes;
 static _Thread_local bool is_slow;
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
@@ -53,7 +50,8 @@ static mscc_status create(mscc_comm_options options, const char *node, mscc_comm
     return mscc_comm_create(&options, out);
 }
 
-static void run_rank(int rank, const char *node) {
+static void run_rank(int rank) {
+    const char *node = nodes[rank];
     const mscc_store store = {NULL, set, get};
     const int32_t survivors[] = {0, 1}, reversed[] = {1, 0};
     mscc_comm *job = NULL, *child = NULL, *later = NULL;
@@ -80,15 +78,9 @@ static void run_rank(int rank, const char *node) {
 
 int main(int argc, char **argv) {
     CHECK(argc == 4);
-    shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(shared != MAP_FAILED);
-    for (int rank = 0; rank < 3; rank++) {
-        if (fork() != 0) continue;
-        alarm(60);
-        run_rank(rank, argv[1 + rank]);
-        return 0;
-    }
-    for (int status = 0; wait(&status) > 0;) CHECK(status == 0);
+    nodes = argv + 1;
+    shared = shared_memory(sizeof *shared);
+    in_processes(3, run_rank);
     puts("passed");
     return 0;
 }
