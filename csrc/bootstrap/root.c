@@ -23,16 +23,26 @@ typedef struct joiner {
     int node_at, node_size, on_machine;
 } joiner;
 
+/* Survivors hear of a death at different times, so a rank may be an attempt ahead of rank 0, or
+ * behind it. Its join waits until one of the two gives up. Only a difference that lasts is a fault.
+ */
+typedef struct held_join {
+    struct held_join *next;
+    mscc_link *link;
+    mscc_join join;
+    int64_t since;
+} held_join;
+
 typedef struct bootstrap {
     struct bootstrap *next;
     uint64_t id, hash;
     int world, first; /* from the first rank to join: its world size and its global rank */
     mscc_membership members;
     bool is_of_child;
-    int64_t first_differed_at, differed_at; /* of the latest run of joins with other members */
-    joiner *joiners;                        /* by rank; the next two share its allocation */
-    joiner **by_host;                       /* in the order of compare_places */
-    uint16_t *node_of;                      /* by rank */
+    held_join *held;   /* oldest first */
+    joiner *joiners;   /* by rank; the next two share its allocation */
+    joiner **by_host;  /* in the order of compare_places */
+    uint16_t *node_of; /* by rank */
     int awaited, awaited_when_told, awaited_when_all_told;
     int64_t told_at, all_told_at;
     bool joined; /* all have their rank tables, and the root awaits their READY */
@@ -56,7 +66,17 @@ static void tell_all(const bootstrap *self, mscc_message *message) {
     for (int rank = 0; rank < self->world; rank++) tell(&self->joiners[rank], message);
 }
 
+/* `answer` may be NULL. */
+static void release_held(held_join **at, mscc_message *answer) {
+    held_join *held = *at;
+    *at = held->next;
+    if (answer) tell(&(joiner){.link = held->link, .info = held->join.info}, answer);
+    mscc_link_release(held->link);
+    free(held);
+}
+
 static void end(bootstrap *self, mscc_message *outcome) {
+    while (self->held) release_held(&self->held, &(mscc_message){.kind = MSCC_UNKNOWN});
     if (outcome) tell_all(self, outcome);
     for (int rank = 0; rank < self->world; rank++) mscc_link_release(self->joiners[rank].link);
     bootstrap **at = &bootstraps;
@@ -111,17 +131,6 @@ static bool is_given_up(uint64_t id, const mscc_membership *members) {
     return found;
 }
 
-/* Survivors hear of a death at different times, so a rank may be an attempt ahead of rank 0, or
- * behind it. It is turned away and asks again. Only a difference that lasts is a disagreement. */
-static bool is_of_another_attempt(bootstrap *self, const mscc_membership *members) {
-    if (is_given_up(self->id, members)) return true;
-    if (!self->is_of_child || members->hash == self->members.hash) return false;
-    const int64_t now = mscc_now();
-    if (now - self->differed_at > ATTEMPTS_DIFFER_FOR) self->first_differed_at = now;
-    self->differed_at = now;
-    return now - self->first_differed_at < ATTEMPTS_DIFFER_FOR;
-}
-
 /* ---- Who is missing -------------------------------------------------------------------------- */
 
 static void await_all(bootstrap *self) {
@@ -155,14 +164,11 @@ static bool check_off(bootstrap *self, int rank) {
     return false;
 }
 
-void mscc_bootstrap_tick(void) {
-    const int64_t now = mscc_now();
-    for (bootstrap *self = bootstraps; self; self = self->next) {
-        if (now - self->told_at < REMIND_EVERY) continue;
-        const bool all = self->awaited != self->awaited_when_all_told &&
-                         now - self->all_told_at >= self->world * REMINDER_FOR_A_RANK;
-        if (all || self->awaited != self->awaited_when_told) tell_absent(self, all);
-    }
+static void remind(bootstrap *self, int64_t now) {
+    if (now - self->told_at < REMIND_EVERY) return;
+    const bool all = self->awaited != self->awaited_when_all_told &&
+                     now - self->all_told_at >= self->world * REMINDER_FOR_A_RANK;
+    if (all || self->awaited != self->awaited_when_told) tell_absent(self, all);
 }
 
 /* ---- Assigning ranks to nodes ---------------------------------------------------------------- */
@@ -310,8 +316,41 @@ static mscc_status admit(bootstrap *self, const mscc_join *join) {
     return MSCC_OK;
 }
 
+static void hold(bootstrap *self, mscc_link *link, const mscc_join *join) {
+    held_join **at = &self->held;
+    while (*at) at = &(*at)->next;
+    if (!(*at = malloc(sizeof **at))) return cancel(self, mscc_fail_errno("allocate a bootstrap"));
+    **at = (held_join){NULL, mscc_link_retain(link), *join, mscc_now()};
+}
+
+/* With a `rank` of -1, all that came through the link. */
+static void drop_held(bootstrap *self, const mscc_link *link, int rank) {
+    for (held_join **at = &self->held; *at;) {
+        if ((*at)->link == link && (rank < 0 || (int)(*at)->join.info.rank == rank)) {
+            release_held(at, NULL);
+        } else {
+            at = &(*at)->next;
+        }
+    }
+}
+
+void mscc_bootstrap_tick(void) {
+    const int64_t now = mscc_now();
+    for (bootstrap *self = bootstraps, *next; self; self = next) {
+        next = self->next;
+        remind(self, now);
+        if (!self->held || !self->joiners || now - self->held->since < ATTEMPTS_DIFFER_FOR)
+            continue;
+        mscc_message refusal = cancellation(admit(self, &self->held->join));
+        while (self->held) release_held(&self->held, &refusal);
+        end(self, &refusal);
+    }
+}
+
 static void on_join(bootstrap *self, mscc_link *link, const mscc_join *join) {
-    if (self && is_of_another_attempt(self, &join->members)) self = NULL;
+    if (self && is_given_up(self->id, &join->members)) self = NULL;
+    if (self && self->is_of_child && join->members.hash != self->members.hash)
+        return hold(self, link, join);
     const mscc_status status = self ? admit(self, join) : MSCC_OK;
     if (!self || status != MSCC_OK) {
         mscc_message refusal = self ? cancellation(status) : (mscc_message){.kind = MSCC_UNKNOWN};
@@ -369,6 +408,7 @@ static bool is_from_joiner(const bootstrap *self, const mscc_link *link, uint32_
 
 bool mscc_bootstrap_on_cancel(const mscc_link *link, const mscc_message *message) {
     bootstrap *self = find(message->to);
+    if (self) drop_held(self, link, (int)message->from);
     if (self && (!link || is_from_joiner(self, link, message->from)))
         end(self, &(mscc_message){.kind = MSCC_CANCEL, .cancel = message->cancel});
     return self != NULL;
@@ -377,6 +417,7 @@ bool mscc_bootstrap_on_cancel(const mscc_link *link, const mscc_message *message
 void mscc_bootstrap_on_lost_link(const mscc_link *link) {
     for (bootstrap *self = bootstraps, *next; self; self = next) {
         next = self->next;
+        drop_held(self, link, -1);
         for (int rank = 0; rank < self->world; rank++) {
             if (self->joiners[rank].link != link) continue;
             cancel(self, mscc_fail(MSCC_ERR_PEER,

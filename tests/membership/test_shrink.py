@@ -1,5 +1,6 @@
 """Going on without some ranks."""
 
+import threading
 import time
 
 import pytest
@@ -107,11 +108,11 @@ def test_shrinking_with_abort_ends_a_call_that_waits_for_the_excluded_rank(devic
     meet("shrunk")
 
 
-@pytest.mark.ranks(4, fresh=True)
-def test_ranks_that_exclude_different_ranks_get_an_error():
-    if rank() < 2:
+@pytest.mark.ranks(5, fresh=True)
+def test_ranks_that_exclude_different_ranks_all_get_an_error():
+    if rank() < 3:
         with fails("cpu", "ranks disagree on the members", seconds=5):
-            dist.shrink_group([2 + rank()])
+            dist.shrink_group([3 if rank() == 0 else 4])
     meet("tried")
 
 
@@ -143,10 +144,11 @@ def test_a_late_ranks_failed_attempt_leaves_the_next_one_alone():
 
 @pytest.mark.kills
 @pytest.mark.ranks(4, "2+2", victims=[0, 3])
-def test_a_rank_may_be_an_attempt_ahead_of_the_new_rank_0():
+@pytest.mark.parametrize("behind", [1, 2])
+def test_a_rank_may_be_an_attempt_ahead_of_the_new_rank_0_or_behind_it(behind):
     meet("joined")
     strike(0)
-    if rank() == 1:
+    if rank() == behind:
         with fails("cpu", "rank 3 (died|has ended)", seconds=2):
             dist.shrink_group([0])
     if rank() == 3:
@@ -154,6 +156,25 @@ def test_a_rank_may_be_an_attempt_ahead_of_the_new_rank_0():
         strike(3)
     dist.shrink_group([0, 3])
     assert_sum_of_old_ranks("cpu", [1, 2])
+
+
+@pytest.mark.kills
+@pytest.mark.ranks(4, "2+1+1", victims=[2])
+def test_the_death_of_a_rank_that_has_aborted_the_group_is_noticed_too():
+    def abort_and_die():
+        threading.Timer(0.3, signal_self).start()
+        dist.shrink_group([3], shrink_flags=abort)
+
+    abort = dist.distributed_c10d.SHRINK_ABORT
+    meet("joined")
+    strike(2, abort_and_die)
+    if rank() < 2:
+        with fails("cpu", "rank 2 (died|has ended)", seconds=2):
+            dist.shrink_group([3], shrink_flags=abort)
+        dist.shrink_group([2, 3])
+        assert_sum_of_old_ranks("cpu", [0, 1])
+        worlds.store().set(f"done {rank()}", "")
+    worlds.store().wait(["done 0", "done 1"])
 
 
 @pytest.mark.kills

@@ -122,7 +122,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
 
     uint64_t bootstrap_id = 0;
     mscc_lock();
-    OK(mscc_bootstrap_open(++bootstrap_id, NULL));
+    OK(mscc_bootstrap_open(++bootstrap_id, size % 2 ? &(mscc_membership){0} : NULL));
     while (from.left != 0) come_as_peer(&from, comm, bootstrap_id, export);
     read_oob(comm);
     mscc_handlers.on_lost_link(link_to_self);
