@@ -23,9 +23,8 @@ typedef struct joiner {
     int node_at, node_size, on_machine;
 } joiner;
 
-/* Survivors hear of a death at different times, so a rank may be an attempt ahead of rank 0, or
- * behind it. Its join waits until one of the two gives up. Only a difference that lasts is a fault.
- */
+/* Survivors hear of a death at different times, so a rank may be an attempt ahead of rank 0 or
+ * behind it. Its join waits until one of the two gives up. Only a lasting difference is a fault. */
 typedef struct held_join {
     struct held_join *next;
     mscc_link *link;
@@ -39,7 +38,7 @@ typedef struct bootstrap {
     int world, first; /* from the first rank to join: its world size and its global rank */
     mscc_membership members;
     bool is_of_child;
-    held_join *held;   /* oldest first */
+    held_join *held;
     joiner *joiners;   /* by rank; the next two share its allocation */
     joiner **by_host;  /* in the order of compare_places */
     uint16_t *node_of; /* by rank */
@@ -317,10 +316,10 @@ static mscc_status admit(bootstrap *self, const mscc_join *join) {
 }
 
 static void hold(bootstrap *self, mscc_link *link, const mscc_join *join) {
-    held_join **at = &self->held;
-    while (*at) at = &(*at)->next;
-    if (!(*at = malloc(sizeof **at))) return cancel(self, mscc_fail_errno("allocate a bootstrap"));
-    **at = (held_join){NULL, mscc_link_retain(link), *join, mscc_now()};
+    held_join *held = malloc(sizeof *held);
+    if (!held) return cancel(self, mscc_fail_errno("allocate a bootstrap"));
+    *held = (held_join){self->held, mscc_link_retain(link), *join, mscc_now()};
+    self->held = held;
 }
 
 /* With a `rank` of -1, all that came through the link. */
@@ -339,9 +338,10 @@ void mscc_bootstrap_tick(void) {
     for (bootstrap *self = bootstraps, *next; self; self = next) {
         next = self->next;
         remind(self, now);
-        if (!self->held || !self->joiners || now - self->held->since < ATTEMPTS_DIFFER_FOR)
-            continue;
-        mscc_message refusal = cancellation(admit(self, &self->held->join));
+        const held_join *overdue = self->held;
+        while (overdue && now - overdue->since < ATTEMPTS_DIFFER_FOR) overdue = overdue->next;
+        if (!overdue || !self->joiners) continue;
+        mscc_message refusal = cancellation(admit(self, &overdue->join));
         while (self->held) release_held(&self->held, &refusal);
         end(self, &refusal);
     }
