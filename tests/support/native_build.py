@@ -118,6 +118,10 @@ def build(program, sanitizer, overlay=None):
     if program == "driver_nccl":  # the loader would look for NVIDIA's library
         sources += [path for path in description.files("csrc/nccl/*.c") if path.stem != "loader"]
         for_main = [*for_driver, "-isystem", nccl_folder() / "include"]
+    link_flags = LINK_FLAGS.get(program, LINK_FLAGS.get(kind, []))
+    if sanitizer == "thread":
+        sources.append(ROOT / "tests/native/stress/sendmsg_order.c")
+        link_flags = [*link_flags, "-Wl,--wrap=sendmsg"]
 
     in_overlay = [f"-I{overlay}", f"-I{overlay}/kernels"] if overlay else []
     fused = (ROOT / FUSED, ROOT / MOE)
@@ -139,7 +143,7 @@ def build(program, sanitizer, overlay=None):
     objects = compile_all(compile_c, sources)
     if with_driver:
         objects.append(stand_in(sanitizer) / "libcuda.so.1")
-    link = [compiler, *flags, *LINK_FLAGS.get(program, LINK_FLAGS.get(kind, [])), *objects]
+    link = [compiler, *flags, *link_flags, *objects]
     return description.make((overlay or folder) / program, objects, link)
 
 

@@ -10,7 +10,9 @@
 #include "proxy/proxy_state.h"
 #include "transport/net/rdma/provider.h"
 
-enum { FEW_BYTES = 1000, BYTES = 512 << 10 };
+/* The proxy itself sends up to four large puts that are queued behind a small one. BYTES takes more
+ * than four, so the last is the TCP sender's however the threads are scheduled. */
+enum { FEW_BYTES = 1000, BYTES = 1 << 20 };
 
 static int world = 2;
 static mscc_unique_id id;
