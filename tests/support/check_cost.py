@@ -69,7 +69,7 @@ GROUPS = 6
 
 
 def build(folder, without):
-    tree = ROOT / "build/unchecked"
+    tree = ROOT / f"build/without_{without}"
     for part in ("csrc", "kernels"):
         shutil.copytree(ROOT / part, tree / part, dirs_exist_ok=True)
     shutil.copy(ROOT / "setup.py", tree)
