@@ -106,6 +106,10 @@ def _vllm_kernels():
         "(Tensor input, Tensor input_scale, bool is_sf_swizzled_layout, *, Tensor(a!) output, "
         "Tensor(b!) output_scale) -> ()",
     )
+    for kind in ("fp8", "block_fp8"):  # on a GPU, vLLM's layers ask when they are imported
+        query = f"_C::cutlass_scaled_mm_supports_{kind}"
+        torch.library.define(query, "(int capability) -> bool")
+        torch.library.impl(query, "default", lambda _: False)
     torch.library.impl("_C::static_scaled_fp8_quant", ("cpu", "cuda"), _fp8_quant)
     torch.library.impl("_C::scaled_fp4_quant.out", ("cpu", "cuda"), _fp4_quant)
 

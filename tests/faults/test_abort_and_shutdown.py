@@ -145,7 +145,10 @@ def test_ctrl_c_ends_the_wait_for(device, wait):
     use_default_handler()
     with group_with() as group:
         assert_sums(device, group=group)
-        if rank() == 0:
+        if rank() == 0 and device == "cuda" and wait in ("a receive", "a send"):
+            WAITS[wait](device, group)  # only enqueues, but may outlast the timer as it pins memory
+            assert_interrupted(device, torch.cuda.synchronize)
+        elif rank() == 0:
             assert_interrupted(device, lambda: WAITS[wait](device, group))
         meet("interrupted")
         if rank() == 1:
