@@ -43,6 +43,7 @@ class CommOptions(Growable):
         *((name, pointer) for name in ("parent", "parent_ranks")),
         ("key", ctypes.c_uint64),
         ("prepare_device", c_int64),
+        ("replaces_parent", c_int64),
     )
 
 

@@ -8,6 +8,7 @@
 #include "channels/objects.h"
 #include "comm/arguments.h"
 #include "comm/oob.h"
+#include "comm/shrinking.h"
 #include "comm/store_errors.h"
 #include "comm/stream_holds.h"
 #include "comm/watchdog.h"
@@ -60,6 +61,8 @@ static mscc_status check_options(const mscc_comm_options *options) {
         if (options->job_ranks[rank] >= 0) continue;
         return mscc_fail(MSCC_ERR_ARGUMENT, "job_ranks[%d] is negative", rank);
     }
+    if (options->replaces_parent && !options->parent)
+        return mscc_fail(MSCC_ERR_ARGUMENT, "replaces_parent is set, but parent is NULL");
     return options->parent ? check_parent(options) : MSCC_OK;
 }
 
@@ -88,7 +91,7 @@ static void destroy(mscc_comm *comm) {
     mscc_comm **at = &mscc_comms;
     while (*at != comm) at = &(*at)->next;
     *at = comm->next;
-    mscc_message leave = mscc_message_of_leaving(false);
+    mscc_message leave = mscc_message_of_leaving(comm->id, false);
     mscc_comm_send_to_all(comm, &leave, -1);
     mscc_oob_discard(comm);
     for (int peer = 0; peer < comm->size; peer++) {
@@ -184,6 +187,7 @@ static mscc_status allocate(const mscc_comm_options *options, mscc_creation *cre
         comm->members[rank].global_rank = global_rank_of(options, rank);
         comm->members[rank].local_rank = -1;
     }
+    mscc_set_origin(comm, options);
     comm->scope = scope_at_first(options);
     comm->high_priority = options->high_priority != 0;
     comm->settings = settings;
@@ -226,6 +230,17 @@ static mscc_status exchange_addresses(mscc_comm *comm) {
     return status;
 }
 
+static mscc_status finish_creation(mscc_comm *comm) {
+    const mscc_creation *creation = comm->creation;
+    mscc_lock();
+    comm->creation = NULL;
+    mscc_unlock();
+    if (!creation->all_prepare) return MSCC_OK;
+    const mscc_status status = mscc_comm_prepare(comm, (int)creation->options->prepare_device - 1);
+    if (status != MSCC_OK) mscc_watchdog_fail_here(comm, status); /* peers may not know */
+    return status;
+}
+
 static mscc_status create(const mscc_comm_options *options, const char *interface,
                           mscc_store_errors *errors, mscc_comm **out) {
     mscc_comm *comm = NULL;
@@ -246,23 +261,17 @@ static mscc_status create(const mscc_comm_options *options, const char *interfac
     if (status == MSCC_OK && comm->internode) status = exchange_addresses(comm);
     if (status == MSCC_OK && comm->tuning)
         status = mscc_tuning_settle(comm, MSCC_HOST, mscc_hardware_of(comm, NULL, NULL));
+    status = status == MSCC_OK ? finish_creation(comm) : fail_to_create(comm, status);
+    mscc_end_shrinking(comm, options, status != MSCC_OK);
     if (status != MSCC_OK) {
-        status = fail_to_create(comm, status);
         mscc_comm_destroy(comm);
         return status;
     }
     mscc_lock();
-    comm->creation = NULL;
     if (options->parent) renumber_child(comm, options);
     const bool is_a_job = comm->scope != MSCC_PART_OF_JOB && comm->scope != MSCC_BEYOND_JOB;
     mscc_unlock();
     if (is_a_job) mscc_store_errors_forget_before(joined_at);
-    if (creation.all_prepare) status = mscc_comm_prepare(comm, (int)options->prepare_device - 1);
-    if (status != MSCC_OK) {
-        mscc_watchdog_fail_here(comm, status); /* peers may not know */
-        mscc_comm_destroy(comm);
-        return status;
-    }
     mscc_log(MSCC_LOG_INFO, "rank %d has joined group %s, which has %d", mscc_own_global_rank(comm),
              comm->name, comm->size);
     *out = comm;

@@ -5,6 +5,7 @@
 
 #include "bootstrap/root.h"
 #include "comm/oob.h"
+#include "comm/shrinking.h"
 #include "comm/store_errors.h"
 #include "comm/watchdog.h"
 #include "select/signature.h"
@@ -108,9 +109,10 @@ static mscc_status apply_rank_table(attempt *self) {
 static mscc_membership members_of(const mscc_comm *comm) {
     mscc_membership members = {0};
     for (int rank = 0; rank < comm->size; rank++) {
-        const int32_t global_rank = comm->members[rank].global_rank;
-        members.hash = mscc_hash_more(members.hash, &global_rank, sizeof global_rank);
-        if (rank < (int)MSCC_COUNT(members.first)) members.first[rank] = global_rank;
+        const mscc_member *member = &comm->members[rank];
+        const int32_t number = comm->origin_hash != 0 ? member->origin_rank : member->global_rank;
+        members.hash = mscc_hash_more(members.hash, &number, sizeof number);
+        if (rank < (int)MSCC_COUNT(members.first)) members.first[rank] = member->global_rank;
     }
     return members;
 }
@@ -267,7 +269,7 @@ static mscc_status derive_root(const mscc_comm_options *options, root_address *r
     const mscc_comm *parent = options->parent;
     if (parent) {
         mscc_lock();
-        *root = (root_address){MAGIC, MSCC_PROTOCOL_VERSION, parent->hash,
+        *root = (root_address){MAGIC, MSCC_PROTOCOL_VERSION, mscc_hash_for_child(options),
                                *mscc_service_address_of(parent, options->parent_ranks[0])};
         mscc_unlock();
     } else {

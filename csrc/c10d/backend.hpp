@@ -38,10 +38,10 @@ class Backend : public c10d::Backend {
         int device = -1;                    // a GPU to set up at once
     };
 
-    // The first is made through a store, and the second from some of a group's ranks. The third
-    // has no ranks until it is reconfigured.
+    // The first is made through a store, and the second from some of a group's ranks: with no key
+    // it replaces that group. The third has no ranks until it is reconfigured.
     Backend(c10d::Store &store, int rank, int size, const Options &options);
-    Backend(const Backend &parent, const std::vector<int32_t> &ranks, uint64_t key,
+    Backend(const Backend &parent, const std::vector<int32_t> &ranks, std::optional<uint64_t> key,
             const Options &options);
     Backend(int rank, int size, const Options &options);
     ~Backend() override;

@@ -58,15 +58,16 @@ Backend::Backend(c10d::Store &store, int rank, int size, const Options &options)
     adopt(connect(&store, placeOf(rank, size), options));
 }
 
-Backend::Backend(const Backend &parent, const std::vector<int32_t> &ranks, uint64_t key,
-                 const Options &options)
+Backend::Backend(const Backend &parent, const std::vector<int32_t> &ranks,
+                 std::optional<uint64_t> key, const Options &options)
     : c10d::Backend(positionOf(ranks, parent.rank_), static_cast<int>(ranks.size())),
       options_(options) {
     const auto comm = parent.handle_->get();
     mscc_comm_options place = placeOf(rank_, size_);
     place.parent = comm.get();
     place.parent_ranks = ranks.data();
-    place.key = key;
+    place.key = key.value_or(0);
+    place.replaces_parent = key ? 0 : 1;
     adopt(connect(nullptr, place, options));
 }
 
@@ -126,7 +127,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(
     if (!options.global_ranks_in_group.empty())
         options.global_ranks_in_group = globalRanksOf(ranks, options_.global_ranks_in_group);
     handle_->acknowledge((flags & kShrinkAborts) != 0);
-    return c10::make_intrusive<Backend>(*this, ranks, 0, options);
+    return c10::make_intrusive<Backend>(*this, ranks, std::nullopt, options);
 }
 
 std::vector<int32_t> Backend::lostRanks() const {

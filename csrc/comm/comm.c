@@ -56,14 +56,14 @@ mscc_presence mscc_departure_of(const mscc_comm *comm, int peer) {
     return job && rank < job->size ? job->members[rank].departure_kind : MSCC_IS_HERE;
 }
 
-/* A rank that has only aborted keeps its links. Of its later death, and of that of a rank which we
+/* A rank that may be back keeps its links. Of its later death, and of that of a rank which we
  * have no link to, we may hear only as a loss. */
 mscc_presence mscc_end_of(const mscc_comm *comm, int peer) {
     const mscc_member *member = &comm->members[peer];
     if (member->presence == MSCC_HAS_LEFT) return MSCC_IS_HERE;
-    if (member->presence != MSCC_IS_HERE && member->presence != MSCC_HAS_ABORTED)
+    if (member->presence != MSCC_IS_HERE && !mscc_may_be_back(member->presence))
         return member->presence;
-    const bool has_lost_link = member->presence == MSCC_HAS_ABORTED && member->local_rank >= 0 &&
+    const bool has_lost_link = mscc_may_be_back(member->presence) && member->local_rank >= 0 &&
                                member->link && mscc_link_is_lost(member->link);
     return member->is_lost || has_lost_link ? MSCC_HAS_DIED : MSCC_IS_HERE;
 }

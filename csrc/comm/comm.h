@@ -26,6 +26,7 @@ static inline int mscc_matching_class(mscc_engine engine, int kind) {
 /* One rank of the group. Under the service lock, but for what is fixed or atomic. */
 typedef struct mscc_member {
     int global_rank; /* its number in error messages */
+    int origin_rank; /* its rank before any shrinking */
     /* By call class: 0 while more may come, then the value of mscc_comm.gone when that ended. */
     _Atomic int gone_as[MSCC_CALL_CLASSES];
     _Atomic int64_t heard_at; /* when data last came from it, if it is on another node */
@@ -106,6 +107,8 @@ struct mscc_comm {
     /* Its identity, which is fixed once it has been created. */
     uint64_t id;   /* random, and different on each rank */
     uint64_t hash; /* random, and the same on all ranks */
+    /* If it has replaced its parent, the hash of the communicator before any shrinking. Or 0. */
+    uint64_t origin_hash;
     char name[MSCC_NAME_BYTES];
     int rank, size;
     mscc_member *members;

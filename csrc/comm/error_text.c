@@ -28,6 +28,7 @@ static const char *departure(mscc_presence presence) {
     static const char *const texts[] = {
         [MSCC_IS_HERE] = "gave up",
         [MSCC_HAS_LEFT] = "destroyed its group",
+        [MSCC_HAS_LEFT_BY_SHRINKING] = "destroyed its group in shrinking",
         [MSCC_HAS_EXITED] = "exited",
         [MSCC_HAS_ABORTED] = "aborted its group",
         [MSCC_HAS_ABORTED_AND_EXITED] = "aborted its group and exited",

@@ -92,6 +92,12 @@ static bool has_died_elsewhere(const mscc_comm *comm, int peer) {
     return other != NULL;
 }
 
+static mscc_presence departure_from_job(const mscc_comm *comm, int peer) {
+    const mscc_presence presence = mscc_departure_of(comm, peer);
+    return comm->creation->options->replaces_parent && mscc_may_be_back(presence) ? MSCC_IS_HERE
+                                                                                  : presence;
+}
+
 static mscc_presence end_in_parent(const mscc_comm *comm, int peer) {
     const mscc_comm_options *options = comm->creation->options;
     return options->parent ? mscc_end_of(options->parent, options->parent_ranks[peer])
@@ -100,7 +106,8 @@ static mscc_presence end_in_parent(const mscc_comm *comm, int peer) {
 
 static mscc_status check_presence(const mscc_comm *comm, int peer, mscc_stage stage) {
     mscc_presence presence = comm->members[peer].presence;
-    if (presence == MSCC_IS_HERE && stage == MSCC_JOINING) presence = mscc_departure_of(comm, peer);
+    if (presence == MSCC_IS_HERE && stage == MSCC_JOINING)
+        presence = departure_from_job(comm, peer);
     if (presence == MSCC_IS_HERE && stage == MSCC_JOINING) presence = end_in_parent(comm, peer);
     if (presence == MSCC_IS_HERE && has_died_elsewhere(comm, peer)) presence = MSCC_HAS_DIED;
     if (presence == MSCC_IS_HERE) return MSCC_OK;

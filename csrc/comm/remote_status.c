@@ -90,7 +90,7 @@ const mscc_status_reply *mscc_remote_status_reply(const mscc_comm *comm, int pee
 }
 
 static void answer(mscc_link *link, mscc_comm *comm, const mscc_message *asked) {
-    mscc_message message = mscc_message_of_leaving(comm != NULL);
+    mscc_message message = mscc_message_of_leaving(asked->to, comm != NULL);
     if (comm && comm->status == MSCC_OK) {
         message = (mscc_message){.kind = MSCC_STATUS_REPLY};
         mscc_make_status_reply(comm, &message.status_reply);

@@ -7,6 +7,7 @@
 #include "comm/error_text.h"
 #include "comm/fault_state.h"
 #include "comm/remote_status.h"
+#include "comm/shrinking.h"
 #include "comm/stream_holds.h"
 
 enum { CALLS_PRINTED = 16 };
@@ -181,7 +182,7 @@ void mscc_watchdog_on_report(mscc_comm *comm, mscc_departure departure) {
 static bool is_loss(const mscc_comm *comm, const mscc_member *member, mscc_presence presence) {
     if (member->presence != MSCC_IS_HERE)
         return member->link && mscc_link_is_lost(member->link) && mscc_link_is_ours(member->link);
-    return presence == MSCC_HAS_LEFT ? comm->status == MSCC_OK : presence != MSCC_HAS_ABORTED;
+    return presence == MSCC_HAS_LEFT ? comm->status == MSCC_OK : !mscc_may_be_back(presence);
 }
 
 void mscc_watchdog_on_departure(mscc_comm *comm, int peer, mscc_presence presence) {
@@ -273,10 +274,13 @@ void mscc_announce_exit(void) {
     mscc_unlock();
 }
 
-mscc_message mscc_message_of_leaving(bool aborted) {
+mscc_message mscc_message_of_leaving(uint64_t id, bool aborted) {
     static const mscc_presence presences[2][2] = {{MSCC_HAS_LEFT, MSCC_HAS_EXITED},
                                                   {MSCC_HAS_ABORTED, MSCC_HAS_ABORTED_AND_EXITED}};
-    return (mscc_message){.kind = MSCC_LEAVE, .presence = presences[aborted][is_exiting]};
+    mscc_presence presence = presences[aborted][is_exiting];
+    if (presence == MSCC_HAS_LEFT && mscc_is_left_by_shrinking(id))
+        presence = MSCC_HAS_LEFT_BY_SHRINKING;
+    return (mscc_message){.kind = MSCC_LEAVE, .presence = presence};
 }
 
 void mscc_watchdog_work_for_kernels(void) {
@@ -346,7 +350,7 @@ void mscc_comm_abort(mscc_comm *comm) {
     if (!comm || comm->inherited) return;
     mscc_lock();
     mscc_set_error("rank %d aborted its group", mscc_own_global_rank(comm));
-    mscc_message leave = mscc_message_of_leaving(true);
+    mscc_message leave = mscc_message_of_leaving(comm->id, true);
     if (record(comm, MSCC_ERR_ABORTED, mscc_last_error())) mscc_comm_send_to_all(comm, &leave, -1);
     comm->faults->collected = true;
     mscc_unlock();

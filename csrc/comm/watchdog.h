@@ -76,8 +76,8 @@ bool mscc_watchdog_was_interrupted(const mscc_comm *comm);
 
 void mscc_tell_observer(mscc_notice notice);
 
-/* A LEAVE. */
-mscc_message mscc_message_of_leaving(bool aborted);
+/* A LEAVE, from the communicator with this id. */
+mscc_message mscc_message_of_leaving(uint64_t id, bool aborted);
 
 void mscc_watchdog_on_comm_error(mscc_comm *comm, const mscc_comm_error *error);
 void mscc_watchdog_on_departure(mscc_comm *comm, int peer, mscc_presence presence);

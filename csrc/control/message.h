@@ -11,7 +11,7 @@
 #include "transport/net/net.h"
 
 enum {
-    MSCC_PROTOCOL_VERSION = 15,
+    MSCC_PROTOCOL_VERSION = 16,
     MSCC_SECRET_BYTES = 16,
     MSCC_OOB_PAYLOAD_BYTES = 96 + 2 * MSCC_CONN_HANDLE_BYTES,
     MSCC_LARGEST_GROUP = 1 << 15,
@@ -32,6 +32,7 @@ typedef enum mscc_conn_kind {
 typedef enum mscc_presence {
     MSCC_IS_HERE,
     MSCC_HAS_LEFT,
+    MSCC_HAS_LEFT_BY_SHRINKING, /* see shrinking.h */
     MSCC_HAS_EXITED,
     MSCC_HAS_ABORTED,
     MSCC_HAS_ABORTED_AND_EXITED,
@@ -40,7 +41,13 @@ typedef enum mscc_presence {
 } mscc_presence;
 
 static inline bool mscc_left_in_order(mscc_presence presence) {
-    return presence == MSCC_HAS_LEFT || presence == MSCC_HAS_EXITED;
+    return presence == MSCC_HAS_LEFT || presence == MSCC_HAS_LEFT_BY_SHRINKING ||
+           presence == MSCC_HAS_EXITED;
+}
+
+/* It is done with the group, but may take part in shrinking it. */
+static inline bool mscc_may_be_back(mscc_presence presence) {
+    return presence == MSCC_HAS_ABORTED || presence == MSCC_HAS_LEFT_BY_SHRINKING;
 }
 
 /* Some of a group's ranks. It counts them all, and lists the first. */

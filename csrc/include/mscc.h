@@ -194,6 +194,11 @@ typedef struct mscc_comm_options {
 
     /* 1 + a GPU. If all ranks of this node give one, creation ends with mscc_comm_prepare. */
     int64_t prepare_device;
+
+    /* Nonzero on all ranks: the new communicator takes the place of `parent`, from which nothing
+     * more is made. If a rank dies meanwhile, creation may succeed on only some survivors. Each
+     * then replaces the one that it has, with the same `key`, and all get one communicator. */
+    int64_t replaces_parent;
 } mscc_comm_options;
 
 /* Waits until all ranks have joined. By default it touches no GPU. Sets `*out` only on success. A

@@ -178,6 +178,32 @@ def test_the_death_of_a_rank_that_has_aborted_the_group_is_noticed_too():
 
 
 @pytest.mark.kills
+@pytest.mark.ranks(5, "2+3", victims=[0, 3])
+@pytest.mark.parametrize("behind", [1, 2])
+def test_a_rank_that_has_kept_the_old_group_rejoins_those_that_have_the_new_one(device, behind):
+    """As when a rank dies at the very end of shrinking."""
+    meet("joined")
+    strike(0)
+    if rank() == behind:
+        child = dist.group.WORLD._get_backend(torch.device("cpu")).shrink([0])
+    else:
+        dist.shrink_group([0])
+    worlds.store().set(f"shrunk {rank()}", "")
+    worlds.store().wait([f"shrunk {peer}" for peer in range(1, 5)])
+    strike(3)
+    if rank() == behind:
+        child.abort()
+        del child
+    with pytest.raises(dist.DistBackendError):
+        dist.all_reduce(ones("cpu"))
+    dead = [0, 3] if rank() == behind else [2]
+    assert set(torch_mscc.lost_ranks()) <= set(dead)
+    dist.shrink_group(dead)
+    assert_sum_of_old_ranks(device, [1, 2, 4])
+    assert_sum_of_old_ranks(device, [1, 2, 4], dist.new_group())
+
+
+@pytest.mark.kills
 @pytest.mark.ranks("2+2", victims=[1, 2])
 def test_survivors_agree_on_a_rank_that_dies_while_they_shrink():
     meet("joined")

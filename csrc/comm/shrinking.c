@@ -1,0 +1,43 @@
+#include "comm/shrinking.h"
+
+#include "comm/watchdog.h"
+
+enum { LEFT_KEPT = 64 };
+
+/* A rank of another node may ask after a communicator that has been destroyed. */
+static uint64_t left[LEFT_KEPT];
+
+uint64_t mscc_hash_for_child(const mscc_comm_options *options) {
+    const mscc_comm *parent = options->parent;
+    return options->replaces_parent && parent->origin_hash != 0 ? parent->origin_hash
+                                                                : parent->hash;
+}
+
+void mscc_set_origin(mscc_comm *comm, const mscc_comm_options *options) {
+    if (options->replaces_parent) comm->origin_hash = mscc_hash_for_child(options);
+    for (int rank = 0; rank < comm->size; rank++) {
+        comm->members[rank].origin_rank =
+            options->replaces_parent
+                ? options->parent->members[options->parent_ranks[rank]].origin_rank
+                : rank;
+    }
+}
+
+void mscc_end_shrinking(const mscc_comm *child, const mscc_comm_options *options, bool has_failed) {
+    static unsigned next;
+    if (!options->replaces_parent) return;
+    mscc_lock();
+    left[next++ % LEFT_KEPT] = has_failed ? child->id : options->parent->id;
+    /* Ranks that have left the parent tell of deaths only in the child. */
+    for (int rank = 0; has_failed && rank < child->size; rank++) {
+        if (child->members[rank].is_lost)
+            mscc_watchdog_on_loss(options->parent, options->parent_ranks[rank]);
+    }
+    mscc_unlock();
+}
+
+bool mscc_is_left_by_shrinking(uint64_t id) {
+    bool found = false;
+    for (int i = 0; i < LEFT_KEPT; i++) found |= left[i] == id;
+    return found;
+}
