@@ -57,7 +57,9 @@ def _create(
 ) -> dist.ProcessGroup:
     if not isinstance(backend, _backend_type):
         return original(backend, ranks, metadata, is_default)
-    name, description = metadata["new_group_name"], backend.options.group_desc
+    # torch's name follows from the old group, and survivors may come from different ones.
+    name = metadata["new_group_name"] = f"{backend._hash():016x}"
+    description = backend.options.group_desc
     backend._rename(name)
     store = dist.PrefixStore(f"{name}/", metadata["store"])
     return _groups.group_of(backend, store, name, description, metadata["bound_device_id"])

@@ -7,6 +7,7 @@
 #include "bootstrap/root.h"
 #include "comm/closing.h"
 #include "comm/oob.h"
+#include "comm/shrinking.h"
 #include "comm/stream_holds.h"
 #include "comm/waits.h"
 #include "comm/watchdog.h"
@@ -48,6 +49,7 @@ static void on_message(mscc_link *link, const mscc_message *message, int descrip
         case MSCC_READY: mscc_bootstrap_on_message(link, message); break;
         case MSCC_ASK:
         case MSCC_STATUS_REPLY: mscc_remote_on_message(link, comm, message); break;
+        case MSCC_LOSSES: mscc_on_losses(link, comm, &message->losses); break;
         case MSCC_PRINT_STACK: mscc_waits_on_stack_request(message->print_stack); break;
         case MSCC_MAP:
         case MSCC_REVOKE:

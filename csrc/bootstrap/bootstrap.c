@@ -290,6 +290,9 @@ static mscc_status join_known_root(attempt *self, const mscc_comm_options *optio
         const mscc_status status = lock_and_join(self, &root);
         if (status == MSCC_OK || !self->may_be_stale) return status;
         if (status != MSCC_ERR_ARGUMENT && status != MSCC_ERR_TIMEOUT) {
+            mscc_lock();
+            mscc_watchdog_on_loss(self->comm, 0);
+            mscc_unlock();
             return mscc_fail(status,
                              "rank %d has ended or cannot be reached, so no group can have it",
                              self->comm->members[0].global_rank);

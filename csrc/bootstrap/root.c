@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "bootstrap/node_list.h"
+#include "comm/shrinking.h"
 #include "select/signature.h"
 
 #define REMIND_EVERY (200 * MSCC_MS)
@@ -30,6 +31,7 @@ typedef struct held_join {
     mscc_link *link;
     mscc_join join;
     int64_t since;
+    bool is_told_losses;
 } held_join;
 
 typedef struct bootstrap {
@@ -318,7 +320,7 @@ static mscc_status admit(bootstrap *self, const mscc_join *join) {
 static void hold(bootstrap *self, mscc_link *link, const mscc_join *join) {
     held_join *held = malloc(sizeof *held);
     if (!held) return cancel(self, mscc_fail_errno("allocate a bootstrap"));
-    *held = (held_join){self->held, mscc_link_retain(link), *join, mscc_now()};
+    *held = (held_join){self->held, mscc_link_retain(link), *join, mscc_now(), false};
     self->held = held;
 }
 
@@ -333,11 +335,22 @@ static void drop_held(bootstrap *self, const mscc_link *link, int rank) {
     }
 }
 
+static void exchange_losses(const bootstrap *self) {
+    if (!self->joiners || !self->joiners[0].link) return;
+    for (held_join *held = self->held; held; held = held->next) {
+        if (held->is_told_losses) continue;
+        mscc_exchange_losses(mscc_comm_find(self->joiners[0].info.comm), held->link,
+                             held->join.info.comm);
+        held->is_told_losses = true;
+    }
+}
+
 void mscc_bootstrap_tick(void) {
     const int64_t now = mscc_now();
     for (bootstrap *self = bootstraps, *next; self; self = next) {
         next = self->next;
         remind(self, now);
+        exchange_losses(self);
         const held_join *overdue = self->held;
         while (overdue && now - overdue->since < ATTEMPTS_DIFFER_FOR) overdue = overdue->next;
         if (!overdue || !self->joiners) continue;

@@ -100,6 +100,7 @@ class Backend : public c10d::Backend {
     WorkPtr reconfigure(const c10d::ReconfigureOptions &opts) override;
 #endif
     std::vector<int32_t> lostRanks() const;
+    uint64_t hash() const;  // the same on all ranks
     bool hasStore() const {
         return hasStore_;
     }  // its ranks have met through one, which may so be used again

@@ -136,6 +136,10 @@ std::vector<int32_t> Backend::lostRanks() const {
     return ranks;
 }
 
+uint64_t Backend::hash() const {
+    return mscc_comm_hash(handle_->get().get());
+}
+
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
 // An mscc_root_id_create in hexadecimal.
 c10d::ReconfigureHandle Backend::get_reconfigure_handle() const {

@@ -208,6 +208,7 @@ PYBIND11_MODULE(_c10d, module) {
         .def("resume", &Backend::resume, WithoutGil())
         .def("memory_stats", &Backend::getMemoryStats)
         .def("_lost_ranks", &Backend::lostRanks, WithoutGil())
+        .def("_hash", &Backend::hash)
         .def("_rename", &Backend::rename)
         .def("_drain", &Backend::waitForPendingWorks, WithoutGil())
         .def("_all_reduce_into", &Backend::allReduceInto, WithoutGil())

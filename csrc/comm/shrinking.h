@@ -14,6 +14,12 @@ uint64_t mscc_hash_for_child(const mscc_comm_options *options);
 /* Ends the creation of `child`, if it replaces its parent. Takes the lock itself. */
 void mscc_end_shrinking(const mscc_comm *child, const mscc_comm_options *options, bool has_failed);
 
+/* A rank that has kept the parent hears of no later death in the child. So the root and a rank
+ * whose attempt differs from its own tell each other their parents' lost ranks. `child` is being
+ * created, or else nothing happens, and `to` is the other's id. Under the lock. */
+void mscc_exchange_losses(const mscc_comm *child, mscc_link *link, uint64_t to);
+void mscc_on_losses(mscc_link *link, const mscc_comm *child, const mscc_losses *losses);
+
 /* Whether the communicator with this id, which may be gone, is such a parent, or such a child that
  * could not be created. Under the lock. */
 bool mscc_is_left_by_shrinking(uint64_t id);

@@ -95,6 +95,7 @@ bool mscc_message_is_sound(const mscc_message *message, size_t bytes) {
                    (uint64_t)message->join.info.rank < message->join.world;
         case MSCC_ABSENT: return ranks_are_sound(&message->absent);
         case MSCC_LOOK_UP: return ranks_are_sound(&message->look_up);
+        case MSCC_LOSSES: return ranks_are_sound(&message->losses.origin_ranks);
         case MSCC_LEAVE: return is_departure(message->presence);
         case MSCC_DEPARTURE: return is_departure(message->departure.presence);
         case MSCC_MAP: return map_request_is_sound(&message->map);

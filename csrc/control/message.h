@@ -160,6 +160,11 @@ typedef struct mscc_departure {
     uint32_t rank, presence;
 } mscc_departure;
 
+typedef struct mscc_losses {
+    uint64_t reply_to; /* the communicator that wants the receiver's losses, or 0 */
+    mscc_ranks origin_ranks;
+} mscc_losses;
+
 typedef struct mscc_status_query {
     uint64_t comm; /* the asker's */
     uint64_t rank; /* whom it asks */
@@ -270,6 +275,7 @@ typedef struct mscc_revocation {
     X(STATUS_REPLY, mscc_status_reply, status_reply) /* or LEAVE or COMM_ERROR */                  \
     X(DEPARTURE, mscc_departure, departure) /* of another rank, whose links may still be open */   \
     X(LOST, uint64_t, lost)                 /* a rank that a failed group must do without */       \
+    X(LOSSES, mscc_losses, losses)          /* between different attempts at shrinking */          \
     X(PRINT_STACK, mscc_stack_request, print_stack) /* passed along a chain of waits */            \
     X(INQUIRY, mscc_inquiry, inquiry)                                                              \
     X(CONN, mscc_conn_request, conn)

@@ -226,8 +226,8 @@ MSCC_API mscc_status mscc_comm_check(mscc_comm *comm);
 MSCC_API mscc_status mscc_comm_drain(mscc_comm *comm, int64_t limit_ms);
 
 /* Writes, cut to `capacity`, the ranks that are known to have ended, or to have destroyed the
- * communicator while it worked, and returns how many there are. After a failure it waits a
- * moment, until the news has reached every rank. */
+ * communicator while it worked and not replaced it, and returns how many there are. After a failure
+ * it waits a moment, until the news has reached every rank. */
 MSCC_API size_t mscc_comm_lost_ranks(mscc_comm *comm, int32_t *ranks, size_t capacity);
 
 /* Suspending waits for pending CUDA calls and gives the communicator's GPU memory back. Until it is

@@ -190,10 +190,12 @@ def test_a_rank_that_has_kept_the_old_group_rejoins_those_that_have_the_new_one(
         dist.shrink_group([0])
     worlds.store().set(f"shrunk {rank()}", "")
     worlds.store().wait([f"shrunk {peer}" for peer in range(1, 5)])
-    strike(3)
     if rank() == behind:
         child.abort()
         del child
+        worlds.store().set("given up", "")
+    worlds.store().wait(["given up"])
+    strike(3)
     with pytest.raises(dist.DistBackendError):
         dist.all_reduce(ones("cpu"))
     dead = [0, 3] if rank() == behind else [2]
@@ -201,6 +203,8 @@ def test_a_rank_that_has_kept_the_old_group_rejoins_those_that_have_the_new_one(
     dist.shrink_group(dead)
     assert_sum_of_old_ranks(device, [1, 2, 4])
     assert_sum_of_old_ranks(device, [1, 2, 4], dist.new_group())
+    dist.all_gather_object(names := [None] * 3, dist.group.WORLD.group_name)
+    assert len(set(names)) == 1  # those of its splits follow from it
 
 
 @pytest.mark.kills

@@ -3,18 +3,15 @@
  *
  * usage: late_child NODE NODE NODE */
 #include <stdatomic.h>
-#include <string.h>
 
 #include "base/system.h"
-#include "bootstrap/bootstrap.h"
-#include "processes.h"
+#include "shared_store.h"
 
 static struct {
-    char root[sizeof(mscc_unique_id)];
-    atomic_size_t root_bytes;
     atomic_bool is_over;
 } *shared;
 
+static mscc_store store;
 static char **nodes;
 static _Thread_local bool is_slow;
 
@@ -27,22 +24,6 @@ void __wrap_mscc_lock(void) {
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
-/* A store that keeps only the root's address. */
-static int set(void *context, const char *key, const void *value, size_t bytes) {
-    (void)context;
-    if (strcmp(key, MSCC_ROOT_ADDRESS_KEY) != 0) return 0;
-    memcpy(shared->root, value, bytes);
-    shared->root_bytes = bytes;
-    return 0;
-}
-
-static int get(void *context, const char *key, void *value, size_t capacity, size_t *bytes) {
-    (void)context;
-    *bytes = strcmp(key, MSCC_ROOT_ADDRESS_KEY) == 0 ? shared->root_bytes : 0;
-    memcpy(value, shared->root, MSCC_MIN_OF(*bytes, capacity));
-    return 0;
-}
-
 static mscc_status create(mscc_comm_options options, const char *node, mscc_comm **out) {
     options.struct_size = sizeof options;
     options.timeout_ms = 20000;
@@ -52,7 +33,6 @@ static mscc_status create(mscc_comm_options options, const char *node, mscc_comm
 
 static void run_rank(int rank) {
     const char *node = nodes[rank];
-    const mscc_store store = {NULL, set, get};
     const int32_t survivors[] = {0, 1}, reversed[] = {1, 0};
     mscc_comm *job = NULL, *child = NULL, *later = NULL;
     OK(create((mscc_comm_options){.rank = rank, .world_size = 3, .store = &store}, node, &job));
@@ -80,6 +60,7 @@ int main(int argc, char **argv) {
     CHECK(argc == 4);
     nodes = argv + 1;
     shared = shared_memory(sizeof *shared);
+    store = shared_store();
     in_processes(3, run_rank);
     puts("passed");
     return 0;

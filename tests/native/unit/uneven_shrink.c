@@ -1,27 +1,34 @@
 /* A rank dies when some survivors have the shrunken communicator and others are still creating it.
  * They must then make one communicator, from the parent and the child, and lose no rank that lives.
  *
- * usage: uneven_shrink NODES LATE, such as aabbb 01100: each rank's node, and whether it is late */
+ * usage: uneven_shrink NODES ROLES, with a character for each rank, such as aabbb 1p.2.
+ * Role 1 dies before the shrinking, 2 at its end, and 3 after it. Role p keeps the parent. */
 #include <stdatomic.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/system.h"
-#include "processes.h"
+#include "shared_store.h"
 
-enum { RANKS = 5, DIES_FIRST = 0, DIES_NEXT = 3, SURVIVORS = 3 };
+enum { MOST_RANKS = 16 };
 
 static struct {
-    mscc_unique_id id;
-    atomic_bool has_id;
-    atomic_int joined, shrunk, finished;
+    atomic_int joined, shrunk, failed, finished;
 } *shared;
 
-static const char *nodes, *late;
+static mscc_store store;
+static const char *nodes, *roles;
 static bool is_late;
 
-static void meet(atomic_int *count, int ranks) {
-    for (++*count; *count < ranks;) mscc_sleep(MSCC_MS);
+/* Has a bit for each rank with one of these roles. */
+static int ranks_with(const char *wanted) {
+    int ranks = 0;
+    for (int rank = 0; roles[rank]; rank++) ranks |= (strchr(wanted, roles[rank]) != NULL) << rank;
+    return ranks;
+}
+
+static void meet(atomic_int *count, const char *wanted) {
+    for (++*count; *count < __builtin_popcount(ranks_with(wanted));) mscc_sleep(MSCC_MS);
 }
 
 /* The last step of creation, for a rank that is given a GPU. */
@@ -32,7 +39,7 @@ mscc_status __wrap_mscc_comm_prepare(mscc_comm *comm, int device) {
     (void)device;
     if (!is_late) return MSCC_OK;
     is_late = false;
-    meet(&shared->shrunk, RANKS - 1);
+    meet(&shared->shrunk, "23p.");
     while (mscc_comm_check(comm) == MSCC_OK) mscc_sleep(MSCC_MS);
     return mscc_comm_check(comm);
 }
@@ -47,9 +54,9 @@ static mscc_comm_options options_on(const char *node) {
 
 /* Replaces `*comm`, if that succeeds. */
 static mscc_status shrink(mscc_comm **comm, const char *node) {
-    int32_t lost[RANKS], ranks[RANKS];
+    int32_t lost[MOST_RANKS], ranks[MOST_RANKS];
     mscc_comm_options options = options_on(node);
-    const size_t losses = mscc_comm_lost_ranks(*comm, lost, RANKS);
+    const size_t losses = mscc_comm_lost_ranks(*comm, lost, MOST_RANKS);
     for (int rank = 0, passed = 0; rank < mscc_comm_world_size(*comm); rank++) {
         if (rank == mscc_comm_rank(*comm)) options.rank = options.world_size;
         if ((size_t)passed < losses && lost[passed] == rank) {
@@ -76,41 +83,42 @@ static int32_t sum_of(mscc_comm *comm, int32_t term) {
 
 static void run(int rank) {
     const char node[] = {nodes[rank], '\0'};
-    if (rank == 0) OK(mscc_unique_id_create(&shared->id));
-    if (rank == 0) shared->has_id = true;
-    while (!shared->has_id) mscc_sleep(MSCC_MS);
     mscc_comm_options options = options_on(node);
     options.rank = rank;
-    options.world_size = RANKS;
-    options.id = &shared->id;
+    options.world_size = (int)strlen(roles);
+    options.store = &store;
     mscc_comm *comm = NULL;
     OK(mscc_comm_create(&options, &comm));
-    meet(&shared->joined, RANKS);
-    if (rank == DIES_FIRST) _exit(0);
+    meet(&shared->joined, "123p.");
+    if (roles[rank] == '1') _exit(0);
     CHECK(sum_of(comm, 1) == -1);
 
-    is_late = late[rank] == '1';
+    is_late = roles[rank] == 'p';
     if (is_late) {
         CHECK(shrink(&comm, node) == MSCC_ERR_PEER);
     } else {
         OK(shrink(&comm, node));
-        meet(&shared->shrunk, RANKS - 1);
-        if (rank == DIES_NEXT) _exit(0);
+        meet(&shared->shrunk, "23p.");
+        if (roles[rank] == '2') _exit(0);
         CHECK(sum_of(comm, 1) == -1);
     }
-    OK(shrink(&comm, node));
-    CHECK(mscc_comm_world_size(comm) == SURVIVORS);
-    CHECK(sum_of(comm, 1 << rank) == (1 << RANKS) - 1 - (1 << DIES_FIRST) - (1 << DIES_NEXT));
-    meet(&shared->finished, SURVIVORS);
+    meet(&shared->failed, "3p.");
+    if (roles[rank] == '3') _exit(0);
+    /* Some hear of the last death only as they try. */
+    for (int attempts = ranks_with("3") ? 3 : 1; shrink(&comm, node) != MSCC_OK;)
+        CHECK(--attempts > 0);
+    CHECK(sum_of(comm, 1 << rank) == ranks_with("p."));
+    meet(&shared->finished, "p.");
     mscc_comm_destroy(comm);
 }
 
 int main(int argc, char **argv) {
-    CHECK(argc == 3 && strlen(argv[1]) == RANKS && strlen(argv[2]) == RANKS);
+    CHECK(argc == 3 && strlen(argv[1]) == strlen(argv[2]) && strlen(argv[1]) <= MOST_RANKS);
     nodes = argv[1];
-    late = argv[2];
+    roles = argv[2];
     shared = shared_memory(sizeof *shared);
-    in_processes(RANKS, run);
+    store = shared_store();
+    in_processes((int)strlen(roles), run);
     puts("passed");
     return 0;
 }
