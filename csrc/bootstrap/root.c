@@ -335,14 +335,11 @@ static void drop_held(bootstrap *self, const mscc_link *link, int rank) {
     }
 }
 
-static void exchange_losses(const bootstrap *self) {
-    if (!self->joiners || !self->joiners[0].link) return;
-    for (held_join *held = self->held; held; held = held->next) {
-        if (held->is_told_losses) continue;
-        mscc_exchange_losses(mscc_comm_find(self->joiners[0].info.comm), held->link,
-                             held->join.info.comm);
-        held->is_told_losses = true;
-    }
+/* With a rank whose attempt is not rank 0's. False if rank 0 has yet to join. */
+static bool exchange_losses(const bootstrap *self, mscc_link *link, const mscc_join *join) {
+    if (!self->joiners || !self->joiners[0].link) return false;
+    mscc_exchange_losses(mscc_comm_find(self->joiners[0].info.comm), link, join->info.comm);
+    return true;
 }
 
 void mscc_bootstrap_tick(void) {
@@ -350,7 +347,10 @@ void mscc_bootstrap_tick(void) {
     for (bootstrap *self = bootstraps, *next; self; self = next) {
         next = self->next;
         remind(self, now);
-        exchange_losses(self);
+        for (held_join *held = self->held; held; held = held->next) {
+            held->is_told_losses =
+                held->is_told_losses || exchange_losses(self, held->link, &held->join);
+        }
         const held_join *overdue = self->held;
         while (overdue && now - overdue->since < ATTEMPTS_DIFFER_FOR) overdue = overdue->next;
         if (!overdue || !self->joiners) continue;
@@ -361,7 +361,10 @@ void mscc_bootstrap_tick(void) {
 }
 
 static void on_join(bootstrap *self, mscc_link *link, const mscc_join *join) {
-    if (self && is_given_up(self->id, &join->members)) self = NULL;
+    if (self && is_given_up(self->id, &join->members)) {
+        exchange_losses(self, link, join);
+        self = NULL;
+    }
     if (self && self->is_of_child && join->members.hash != self->members.hash)
         return hold(self, link, join);
     const mscc_status status = self ? admit(self, join) : MSCC_OK;

@@ -185,22 +185,19 @@ def test_a_rank_that_has_kept_the_old_group_rejoins_those_that_have_the_new_one(
     meet("joined")
     strike(0)
     if rank() == behind:
-        child = dist.group.WORLD._get_backend(torch.device("cpu")).shrink([0])
+        unused = dist.group.WORLD._get_backend(torch.device("cpu")).shrink([0])
     else:
         dist.shrink_group([0])
     worlds.store().set(f"shrunk {rank()}", "")
     worlds.store().wait([f"shrunk {peer}" for peer in range(1, 5)])
-    if rank() == behind:
-        child.abort()
-        del child
-        worlds.store().set("given up", "")
-    worlds.store().wait(["given up"])
     strike(3)
     with pytest.raises(dist.DistBackendError):
         dist.all_reduce(ones("cpu"))
     dead = [0, 3] if rank() == behind else [2]
     assert set(torch_mscc.lost_ranks()) <= set(dead)
     dist.shrink_group(dead)
+    if rank() == behind:
+        del unused
     assert_sum_of_old_ranks(device, [1, 2, 4])
     assert_sum_of_old_ranks(device, [1, 2, 4], dist.new_group())
     dist.all_gather_object(names := [None] * 3, dist.group.WORLD.group_name)

@@ -90,10 +90,19 @@ def test_one_end_of_a_users_connection_may_exit_as_soon_as_it_is_done(passes, af
     assert passes("leaving_peers", after) == "passed\n"
 
 
-@pytest.mark.parametrize("roles", ["1p.2...", "1.p2p..", "1p.2..3", "1.p2.3.", "13.2p.."])
-def test_survivors_stay_one_group_though_shrinking_succeeded_on_only_some(passes, roles):
-    for nodes in ("aaaaaaa", "abababb", "abcdefg"):
-        assert passes("uneven_shrink", nodes, roles) == "passed\n"
+@pytest.mark.parametrize(
+    ("nodes", "roles"),
+    [
+        ("aaaaa", "1.p2p"),
+        ("abcde", "1p.2."),
+        ("abcdefg", "1.p2.3."),
+        ("abababb", "13.2p.."),
+        ("abcdefgh", "1p23...."),
+        ("abcdefgh", ".p2..4.1"),
+    ],
+)
+def test_survivors_stay_one_group_though_shrinking_succeeded_on_only_some(passes, nodes, roles):
+    assert passes("uneven_shrink", nodes, roles) == "passed\n"
 
 
 def test_a_call_times_out_though_other_traffic_never_pauses(passes):

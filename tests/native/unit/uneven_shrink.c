@@ -2,9 +2,11 @@
  * They must then make one communicator, from the parent and the child, and lose no rank that lives.
  *
  * usage: uneven_shrink NODES ROLES, with a character for each rank, such as aabbb 1p.2.
- * Role 1 dies before the shrinking, 2 at its end, and 3 after it. Role p keeps the parent. */
+ * Role 1 dies before the shrinking, 2 at its end, 3 after it, and 4 when the next attempt waits for
+ * it. Role p keeps the parent. */
 #include <stdatomic.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/system.h"
@@ -19,6 +21,11 @@ static struct {
 static mscc_store store;
 static const char *nodes, *roles;
 static bool is_late;
+
+/* ThreadSanitizer would linger in _exit for a second. */
+static void die(void) {
+    syscall(SYS_exit_group, 0);
+}
 
 /* Has a bit for each rank with one of these roles. */
 static int ranks_with(const char *wanted) {
@@ -39,7 +46,7 @@ mscc_status __wrap_mscc_comm_prepare(mscc_comm *comm, int device) {
     (void)device;
     if (!is_late) return MSCC_OK;
     is_late = false;
-    meet(&shared->shrunk, "23p.");
+    meet(&shared->shrunk, "234p.");
     while (mscc_comm_check(comm) == MSCC_OK) mscc_sleep(MSCC_MS);
     return mscc_comm_check(comm);
 }
@@ -89,8 +96,8 @@ static void run(int rank) {
     options.store = &store;
     mscc_comm *comm = NULL;
     OK(mscc_comm_create(&options, &comm));
-    meet(&shared->joined, "123p.");
-    if (roles[rank] == '1') _exit(0);
+    meet(&shared->joined, "1234p.");
+    if (roles[rank] == '1') die();
     CHECK(sum_of(comm, 1) == -1);
 
     is_late = roles[rank] == 'p';
@@ -98,14 +105,15 @@ static void run(int rank) {
         CHECK(shrink(&comm, node) == MSCC_ERR_PEER);
     } else {
         OK(shrink(&comm, node));
-        meet(&shared->shrunk, "23p.");
-        if (roles[rank] == '2') _exit(0);
+        meet(&shared->shrunk, "234p.");
+        if (roles[rank] == '2') die();
         CHECK(sum_of(comm, 1) == -1);
     }
-    meet(&shared->failed, "3p.");
-    if (roles[rank] == '3') _exit(0);
+    meet(&shared->failed, "34p.");
+    if (roles[rank] == '4') mscc_sleep(300 * MSCC_MS);
+    if (strchr("34", roles[rank])) die();
     /* Some hear of the last death only as they try. */
-    for (int attempts = ranks_with("3") ? 3 : 1; shrink(&comm, node) != MSCC_OK;)
+    for (int attempts = ranks_with("34") ? 3 : 1; shrink(&comm, node) != MSCC_OK;)
         CHECK(--attempts > 0);
     CHECK(sum_of(comm, 1 << rank) == ranks_with("p."));
     meet(&shared->finished, "p.");
