@@ -38,37 +38,45 @@ def gradient_of(model: torch.nn.Module, step: int, rank: int, world: int) -> tor
     return torch.nn.utils.parameters_to_vector(torch.autograd.grad(loss, parameters))
 
 
+def weights_of(model: torch.nn.Module) -> torch.Tensor:
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
 def descend(model: torch.nn.Module, gradient: torch.Tensor) -> None:
-    weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-    torch.nn.utils.vector_to_parameters(weights - 0.1 * gradient, model.parameters())
+    torch.nn.utils.vector_to_parameters(weights_of(model) - 0.1 * gradient, model.parameters())
 
 
-def regroup(model: torch.nn.Module, step: int) -> int:
+def regroup(model: torch.nn.Module, step: int, lost: list[int]) -> int:
     """A rank may die after only some others have finished a call with it. So all take the step and
-    the weights of a survivor that has got furthest."""
-    dist.shrink_group(torch_mscc.lost_ranks())
-    steps = [step] * dist.get_world_size()
-    dist.all_gather_object(steps, step)
-    for parameter in model.parameters():
-        dist.broadcast(parameter.detach(), steps.index(max(steps)))
-    return max(steps)
+    the weights of a survivor that has got furthest. If this raises, the model is unchanged."""
+    dist.shrink_group(lost)
+    own = weights_of(model)
+    states = [(step, own.cpu())] * dist.get_world_size()
+    dist.all_gather_object(states, states[0])
+    step, weights = max(states, key=lambda state: state[0])
+    torch.nn.utils.vector_to_parameters(weights.to(own), model.parameters())
+    return step
 
 
 def main() -> None:
     device = choose_device()
     dist.init_process_group("mscc")
     model, step, doomed = make_model(device), 0, dist.get_rank() == 0
+    lost: list[int] = []
     while step < STEPS:
         if doomed and step == FATAL_STEP:
             os.kill(os.getpid(), signal.SIGKILL)
         try:
+            if lost:  # inside the try, since another rank may die meanwhile
+                step, lost = regroup(model, step, lost), []
             dist.all_reduce(
                 gradient := gradient_of(model, step, dist.get_rank(), dist.get_world_size())
             )
             if device.type == "cuda":
                 torch.cuda.synchronize()  # the error of a CUDA call comes here
         except dist.DistBackendError:
-            step = regroup(model, step)
+            if not (lost := torch_mscc.lost_ranks()):
+                raise
             continue
         descend(model, gradient)
         step += 1

@@ -65,6 +65,23 @@ def test_training_goes_on_without_a_killed_rank(device):
     assert done.returncode == 1 and "rank 0 ended with status -9" in done.stdout
 
 
+@pytest.mark.kills
+@pytest.mark.parametrize("call", ["shrink_group", "all_gather_object"])
+def test_training_goes_on_though_a_second_rank_dies_as_survivors_regroup(device, call, tmp_path):
+    (program := tmp_path / "two_deaths.py").write_text(f"""
+import os, signal, sys
+import torch.distributed as dist
+sys.path.insert(0, "examples")
+import shrink
+if os.environ["RANK"] == "2":
+    dist.{call} = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+shrink.main()
+""")
+    done = launch(4, program, env=only(device), check=False)
+    assert f"2 ranks finished on {device}, and the weights match" in done.stdout
+    assert done.returncode == 2 and "rank 2 ended with status -9" in done.stdout
+
+
 @two_and_four
 def test_the_tutorial_moves_data_through_port_channels(where, ranks):
     cells = json.loads((ROOT / "examples/port_channels.ipynb").read_text())["cells"]
