@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "comm/fault_state.h"
 #include "comm/remote_status.h"
+#include "comm/shrinking.h"
 #include "comm/store_errors.h"
 #include "comm/watchdog.h"
 
@@ -146,6 +147,7 @@ mscc_status mscc_oob_await(mscc_comm *comm, mscc_stage stage, mscc_ranks absent,
                            int64_t pause) {
     if (comm->status != MSCC_OK) return mscc_fail(comm->status, "%s", comm->faults->error);
     if (comm->creation) MSCC_TRY(mscc_service_check());
+    if (stage == MSCC_JOINING) mscc_watch_absent(comm, absent);
     /* Nobody can have finished before all have joined, so until then any departure is fatal. */
     for (int peer = 0; stage == MSCC_JOINING && peer < comm->size; peer++) {
         if (peer != comm->rank) MSCC_TRY(check_presence(comm, peer, stage));

@@ -1,5 +1,6 @@
 #include "comm/shrinking.h"
 
+#include "comm/remote_status.h"
 #include "comm/watchdog.h"
 
 enum { LEFT_KEPT = 64 };
@@ -41,6 +42,13 @@ static mscc_comm *parent_of(const mscc_comm *child) {
     if (!child || !child->creation || child->status != MSCC_OK) return NULL;
     const mscc_comm_options *options = child->creation->options;
     return options->replaces_parent ? options->parent : NULL;
+}
+
+void mscc_watch_absent(const mscc_comm *child, mscc_ranks absent) {
+    mscc_comm *parent = parent_of(child);
+    if (!parent || !parent->remote || child->rank != 0) return;
+    MSCC_FOR_LISTED (peer, absent)
+        mscc_remote_watch_process(parent, child->creation->options->parent_ranks[*peer]);
 }
 
 static void tell_losses(const mscc_comm *parent, mscc_link *link, uint64_t to, uint64_t reply_to) {

@@ -14,6 +14,10 @@ uint64_t mscc_hash_for_child(const mscc_comm_options *options);
 /* Ends the creation of `child`, if it replaces its parent. Takes the lock itself. */
 void mscc_end_shrinking(const mscc_comm *child, const mscc_comm_options *options, bool has_failed);
 
+/* All who had a link to a rank may have died with it. So the root opens its own to the ranks of
+ * `child` that have yet to join. Under the lock. */
+void mscc_watch_absent(const mscc_comm *child, mscc_ranks absent);
+
 /* A rank that has kept the parent hears of no later death in the child. So the root and a rank
  * whose attempt differs from its own tell each other their parents' lost ranks. `child` is being
  * created, or else nothing happens, and `to` is the other's id. Under the lock. */

@@ -99,6 +99,7 @@ def test_one_end_of_a_users_connection_may_exit_as_soon_as_it_is_done(passes, af
         ("abababb", "13.2p.."),
         ("abcdefgh", "1p23...."),
         ("abcdefgh", ".p2..4.1"),
+        ("abcde", "1.255"),
     ],
 )
 def test_survivors_stay_one_group_though_shrinking_succeeded_on_only_some(passes, nodes, roles):

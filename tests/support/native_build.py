@@ -36,7 +36,7 @@ LINK_FLAGS = {
     ],
     "stress_collectives": ["-Wl,--wrap=mscc_futex_wait"],
     "stress_transfers": ["-Wl,--wrap=mscc_futex_wait"],
-    "uneven_shrink": ["-Wl,--wrap=mscc_comm_prepare"],
+    "uneven_shrink": ["-Wl,--wrap=mscc_comm_prepare,--wrap=mscc_net_vote_end"],
     "stress_nodes": [
         "-Wl,--wrap=mscc_host_run_pipeline,--wrap=mscc_host_run_pairs",
         "-Wl,--wrap=mscc_has_cores_to_spare,--wrap=mscc_nic_of,--wrap=mscc_net_vote_begin",

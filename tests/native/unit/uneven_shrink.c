@@ -3,19 +3,21 @@
  *
  * usage: uneven_shrink NODES ROLES, with a character for each rank, such as aabbb 1p.2.
  * Role 1 dies before the shrinking, 2 at its end, 3 after it, and 4 when the next attempt waits for
- * it. Role p keeps the parent. */
+ * it. Role p keeps the parent. Role 5 does too, and then dies as 4 does. */
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/system.h"
+#include "control/service.h"
+#include "internode/net_vote.h"
 #include "shared_store.h"
 
 enum { MOST_RANKS = 16 };
 
 static struct {
-    atomic_int joined, shrunk, failed, finished;
+    atomic_int joined, shrunk, failed, silent[3], finished;
 } *shared;
 
 static mscc_store store;
@@ -46,9 +48,20 @@ mscc_status __wrap_mscc_comm_prepare(mscc_comm *comm, int device) {
     (void)device;
     if (!is_late) return MSCC_OK;
     is_late = false;
-    meet(&shared->shrunk, "234p.");
+    meet(&shared->shrunk, "2345p.");
     while (mscc_comm_check(comm) == MSCC_OK) mscc_sleep(MSCC_MS);
     return mscc_comm_check(comm);
+}
+
+/* Ranks open their links after this step. Those of role 5 must be the first to. */
+__typeof__(mscc_net_vote_end) __real_mscc_net_vote_end, __wrap_mscc_net_vote_end;
+
+mscc_status __wrap_mscc_net_vote_end(mscc_comm *comm, const mscc_net_vote *vote,
+                                     const mscc_readiness *all) {
+    const bool yields = ranks_with("5") && roles[comm->members[comm->rank].origin_rank] != '5';
+    for (const int64_t until = mscc_now() + 50 * MSCC_MS; yields && mscc_now() < until;)
+        mscc_await_news(until);
+    return __real_mscc_net_vote_end(comm, vote, all);
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
@@ -77,6 +90,7 @@ static mscc_status shrink(mscc_comm **comm, const char *node) {
     options.replaces_parent = true;
     mscc_comm *child = NULL;
     const mscc_status status = mscc_comm_create(&options, &child);
+    CHECK(status != MSCC_ERR_TIMEOUT);
     if (status != MSCC_OK) return status;
     mscc_comm_destroy(*comm);
     *comm = child;
@@ -96,25 +110,29 @@ static void run(int rank) {
     options.store = &store;
     mscc_comm *comm = NULL;
     OK(mscc_comm_create(&options, &comm));
-    meet(&shared->joined, "1234p.");
+    meet(&shared->joined, "12345p.");
     if (roles[rank] == '1') die();
     CHECK(sum_of(comm, 1) == -1);
 
-    is_late = roles[rank] == 'p';
+    is_late = strchr("p5", roles[rank]);
     if (is_late) {
         CHECK(shrink(&comm, node) == MSCC_ERR_PEER);
     } else {
         OK(shrink(&comm, node));
-        meet(&shared->shrunk, "234p.");
+        meet(&shared->shrunk, "2345p.");
         if (roles[rank] == '2') die();
         CHECK(sum_of(comm, 1) == -1);
     }
-    meet(&shared->failed, "34p.");
-    if (roles[rank] == '4') mscc_sleep(300 * MSCC_MS);
-    if (strchr("34", roles[rank])) die();
-    /* Some hear of the last death only as they try. */
-    for (int attempts = ranks_with("34") ? 3 : 1; shrink(&comm, node) != MSCC_OK;)
-        CHECK(--attempts > 0);
+    meet(&shared->failed, "345p.");
+    if (strchr("45", roles[rank])) mscc_sleep(300 * MSCC_MS);
+    if (strchr("345", roles[rank])) {
+        mscc_lock(); /* so that none tells of the death of another of its role */
+        meet(&shared->silent[roles[rank] - '3'], (char[]){roles[rank], '\0'});
+        die();
+    }
+    /* Some hear of each later death only as they try, and may try once more than the root. */
+    for (int failures = 2 * __builtin_popcount(ranks_with("345")); shrink(&comm, node) != MSCC_OK;)
+        CHECK(failures-- > 0);
     CHECK(sum_of(comm, 1 << rank) == ranks_with("p."));
     meet(&shared->finished, "p.");
     mscc_comm_destroy(comm);
