@@ -17,37 +17,39 @@ static void send_query(mscc_comm *comm, int peer) {
     mscc_comm_send(comm, peer, &(mscc_message){.kind = MSCC_ASK, .query = query}, -1);
 }
 
-/* False if its process refuses the connection. */
-static bool open_link_to(mscc_comm *comm, int peer) {
+/* In place of the link that it has, if any. */
+static mscc_status open_link_to(mscc_comm *comm, int peer) {
     mscc_member *member = &comm->members[peer];
     const mscc_rank_address *address = &comm->remote->addresses[peer];
-    if (address->comm == 0) return true; /* set-up has not got that far */
+    mscc_link *link = NULL;
+    if (address->comm == 0) return MSCC_OK; /* set-up has not got that far */
+    MSCC_TRY(mscc_link_open_net(&address->service, &link));
+    mscc_link_release(member->link);
+    member->link = link;
     member->id = address->comm;
-    const mscc_status status = mscc_link_open_net(&address->service, &member->link);
-    if (status == MSCC_OK) {
-        send_query(comm, peer);
-    } else if (status != MSCC_ERR_PEER) {
-        mscc_set_error("cannot reach rank %d: %s", member->global_rank, mscc_last_error());
-        mscc_watchdog_fail(comm, MSCC_ERR_SYSTEM);
-    }
-    return status != MSCC_ERR_PEER;
+    send_query(comm, peer);
+    return MSCC_OK;
 }
 
 void mscc_remote_watch(mscc_comm *comm, int peer) {
     const mscc_member *member = &comm->members[peer];
     if (member->link || member->local_rank >= 0 || member->presence != MSCC_IS_HERE) return;
-    if (!open_link_to(comm, peer)) mscc_watchdog_on_departure(comm, peer, MSCC_IS_OUT_OF_REACH);
+    const mscc_status status = open_link_to(comm, peer);
+    if (status == MSCC_ERR_PEER) {
+        mscc_watchdog_on_departure(comm, peer, MSCC_IS_OUT_OF_REACH);
+    } else if (status != MSCC_OK) {
+        mscc_set_error("cannot reach rank %d: %s", member->global_rank, mscc_last_error());
+        mscc_watchdog_fail(comm, MSCC_ERR_SYSTEM);
+    }
 }
 
-/* Once it has left, only a link that we have opened tells of its end. */
 void mscc_remote_watch_process(mscc_comm *comm, int peer) {
-    mscc_member *member = &comm->members[peer];
-    if (member->presence == MSCC_IS_HERE) return mscc_remote_watch(comm, peer);
+    const mscc_member *member = &comm->members[peer];
     if (member->local_rank >= 0 || member->is_lost) return;
-    if (member->link && mscc_link_is_ours(member->link)) return;
-    mscc_link_release(member->link);
-    member->link = NULL;
-    if (!open_link_to(comm, peer)) mscc_watchdog_on_loss(comm, peer);
+    /* Once it has left, only a link that we have opened tells of its end. */
+    if (member->link && (member->presence == MSCC_IS_HERE || mscc_link_is_ours(member->link)))
+        return;
+    if (open_link_to(comm, peer) == MSCC_ERR_PEER) mscc_watchdog_on_loss(comm, peer);
 }
 
 /* Allocated on first use. NULL without memory, and error messages then say less. */

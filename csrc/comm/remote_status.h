@@ -30,11 +30,11 @@ typedef struct mscc_remote {
 /* Makes sure that we hear when `peer` leaves, dies or fails. */
 void mscc_remote_watch(mscc_comm *comm, int peer);
 
-/* The same, and that we count it as lost if it ends after it has left the communicator. */
-void mscc_remote_watch_process(mscc_comm *comm, int peer);
-
-/* Watches it, and sends it a status query now and then. For a long wait, within a node too. */
+/* The same, and sends it a status query now and then. For a long wait, within a node too. */
 void mscc_remote_ask(mscc_comm *comm, int peer);
+
+/* Tries to see to it that `peer` counts as lost when it ends, even if it has left by then. */
+void mscc_remote_watch_process(mscc_comm *comm, int peer);
 
 /* A connection with it has ended. If it is still there, a later tick fails the communicator. */
 void mscc_remote_doubt(mscc_comm *comm, int peer);
