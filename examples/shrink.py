@@ -20,6 +20,7 @@ from ddp_transformer import choose_device
 import torch_mscc
 
 STEPS, FATAL_STEP, SAMPLES, WIDTH = 20, 8, 840, 16
+MOST_FAILURES = 5  # in a row; a survivor that hangs would fail every attempt to shrink
 
 
 def make_model(device: torch.device) -> torch.nn.Module:
@@ -62,7 +63,7 @@ def main() -> None:
     device = choose_device()
     dist.init_process_group("mscc")
     model, step, doomed = make_model(device), 0, dist.get_rank() == 0
-    lost: list[int] = []
+    failures, lost = 0, []
     while step < STEPS:
         if doomed and step == FATAL_STEP:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -75,11 +76,12 @@ def main() -> None:
             if device.type == "cuda":
                 torch.cuda.synchronize()  # the error of a CUDA call comes here
         except dist.DistBackendError:
-            if not (lost := torch_mscc.lost_ranks()):
+            failures, lost = failures + 1, torch_mscc.lost_ranks()
+            if not lost or failures > MOST_FAILURES:
                 raise
             continue
         descend(model, gradient)
-        step += 1
+        step, failures = step + 1, 0
 
     alone = make_model(device)
     for step in range(STEPS):

@@ -65,21 +65,32 @@ def test_training_goes_on_without_a_killed_rank(device):
     assert done.returncode == 1 and "rank 0 ended with status -9" in done.stdout
 
 
-@pytest.mark.kills
-@pytest.mark.parametrize("call", ["shrink_group", "all_gather_object"])
-def test_training_goes_on_though_a_second_rank_dies_as_survivors_regroup(device, call, tmp_path):
-    (program := tmp_path / "two_deaths.py").write_text(f"""
-import os, signal, sys
+def patched_shrink_example(folder, patch):
+    (program := folder / "patched.py").write_text(f"""
+import os, signal, sys, unittest.mock
 import torch.distributed as dist
 sys.path.insert(0, "examples")
 import shrink
-if os.environ["RANK"] == "2":
-    dist.{call} = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+{patch}
 shrink.main()
 """)
+    return program
+
+
+@pytest.mark.kills
+@pytest.mark.parametrize("call", ["shrink_group", "all_gather_object"])
+def test_training_goes_on_though_a_second_rank_dies_as_survivors_regroup(device, call, tmp_path):
+    die = "lambda *_: os.kill(os.getpid(), signal.SIGKILL)"
+    program = patched_shrink_example(tmp_path, f"if os.environ['RANK'] == '2': dist.{call} = {die}")
     done = launch(4, program, env=only(device), check=False)
     assert f"2 ranks finished on {device}, and the weights match" in done.stdout
     assert done.returncode == 2 and "rank 2 ended with status -9" in done.stdout
+
+
+def test_training_ends_if_shrinking_keeps_failing(tmp_path):
+    patch = "dist.shrink_group = unittest.mock.Mock(side_effect=dist.DistBackendError('no answer'))"
+    done = launch(2, patched_shrink_example(tmp_path, patch), env=only("cpu"), check=False)
+    assert "rank 1 ended with status 1" in done.stdout and "no answer" in done.stdout
 
 
 @two_and_four
