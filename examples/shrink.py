@@ -63,7 +63,8 @@ def main() -> None:
     device = choose_device()
     dist.init_process_group("mscc")
     model, step, doomed = make_model(device), 0, dist.get_rank() == 0
-    failures, lost = 0, []
+    failures = 0
+    lost: list[int] = []
     while step < STEPS:
         if doomed and step == FATAL_STEP:
             os.kill(os.getpid(), signal.SIGKILL)
