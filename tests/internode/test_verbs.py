@@ -195,8 +195,10 @@ def test_a_group_with_a_low_memlock_limit_fails_or_takes_tcp_and_says_why(outcom
 
 
 def test_a_pulled_cable_fails_a_group_and_names_the_peer(outcomes):
-    said = "rank . cannot send to rank . over verbs: .* got no answer from .* check the cables"
-    assert re.search(said, error_of(outcomes["group_cable"]))
+    """Connections open on first use, so the cable may also be missed by one that is opening."""
+    in_use = "send to rank . over verbs: .* got no answer from .* check the cables"
+    opening = "(send to|receive from) rank . over verbs: rxe1:1 has gone down .* check its cable"
+    assert re.search(f"rank . cannot ({in_use}|{opening})", error_of(outcomes["group_cable"]))
 
 
 def test_an_unused_adapter_is_warned_of_unless_it_is_disabled(outcomes):
