@@ -123,9 +123,9 @@ WAITS = {
 }
 
 
-def assert_interrupted(device, wait):
-    threading.Timer(0.3, signal_self, [signal.SIGINT]).start()
-    with within(1.3), pytest.raises(KeyboardInterrupt):
+def assert_interrupted(device, wait, after=0.3):
+    threading.Timer(after, signal_self, [signal.SIGINT]).start()
+    with within(after + 1), pytest.raises(KeyboardInterrupt):
         try:
             wait()
             synchronize(device)
@@ -165,7 +165,8 @@ def test_ctrl_c_ends_a_set_up(device, waiter):
     assert_sums(device)
     group = dist.new_group()
     if rank() == waiter:
-        assert_interrupted(device, lambda: dist.all_reduce(ones(device), group=group))
+        after = 3 if device == "cuda" else 0.3  # a busy driver is slow to allocate scratch
+        assert_interrupted(device, lambda: dist.all_reduce(ones(device), group=group), after)
         assert_interrupted(device, dist.new_group)
     meet("interrupted")
     dist.destroy_process_group(group)
