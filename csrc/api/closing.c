@@ -3,16 +3,21 @@
 
 #include "engine/engine.h"
 
+/* Ranks that all exit with a send pending post it at slightly different times. The last must not
+ * be refused because its receiver is already waiting to close. */
+#define SENDS_ACCEPTED_FOR (500 * MSCC_MS)
+
 /* Tells each peer which classes of calls are finished. True once nothing is left to wait for. */
 static bool poll_closing(mscc_comm *comm) {
     const uint32_t host_receives = 1u << mscc_class_of(MSCC_HOST, MSCC_RECV);
     const uint32_t receives = host_receives | 1u << mscc_class_of(MSCC_CUDA, MSCC_RECV);
     if (mscc_comm_is_idle(comm)) return true;
     const uint32_t collectives = mscc_pending_collectives(comm);
+    const uint32_t untold = mscc_now() - comm->closing_since < SENDS_ACCEPTED_FOR ? receives : 0;
     uint32_t all = 0;
     for (int peer = 0; peer < comm->size; peer++) {
         const uint32_t pending = collectives | mscc_pending_transfers(comm, peer);
-        mscc_closing_tell(comm, peer, MSCC_ALL_CLASSES & ~pending);
+        mscc_closing_tell(comm, peer, MSCC_ALL_CLASSES & ~(pending | untold));
         all |= pending;
     }
     mscc_closing_note_receives(comm, (all & ~receives) == 0);

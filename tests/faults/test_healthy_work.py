@@ -111,6 +111,19 @@ def test_destroying_all_groups_tells_a_peer_that_waits_in_any_of_them():
         dist.destroy_process_group()
 
 
+@pytest.mark.ranks(2, "1+1")
+def test_ranks_that_all_leave_with_a_send_pending_need_not_post_it_at_the_same_instant(device):
+    group, message = dist.new_group(), ones(device, 16 * MIB)
+    for turn in range(2):
+        (dist.send if rank() == turn else dist.recv)(ones(device), 1 - rank(), group)
+    synchronize(device)
+    meet("connected")
+    time.sleep(0.1 * rank())
+    with within(5):
+        dist.isend(message, 1 - rank(), group)
+        dist.destroy_process_group(group)
+
+
 NEVER_MATCHED = {
     "a receive": lambda d, g: dist.irecv(ones(d), 1 - rank(), g),
     "a send": lambda d, g: dist.isend(ones(d, 16 * MIB), 1 - rank(), g),
