@@ -4,7 +4,7 @@
 #include "engine/engine.h"
 
 /* Ranks that all exit with a send pending post it at slightly different times. The last must not
- * be refused because its receiver is already waiting to close. */
+ * be refused because its receiver is already waiting to close. Other nodes hear late anyway. */
 #define SENDS_ACCEPTED_FOR (500 * MSCC_MS)
 
 /* Tells each peer which classes of calls are finished. True once nothing is left to wait for. */
@@ -13,10 +13,11 @@ static bool poll_closing(mscc_comm *comm) {
     const uint32_t receives = host_receives | 1u << mscc_class_of(MSCC_CUDA, MSCC_RECV);
     if (mscc_comm_is_idle(comm)) return true;
     const uint32_t collectives = mscc_pending_collectives(comm);
-    const uint32_t untold = mscc_now() - comm->closing_since < SENDS_ACCEPTED_FOR ? receives : 0;
+    const bool is_early = mscc_now() - comm->closing_since < SENDS_ACCEPTED_FOR;
     uint32_t all = 0;
     for (int peer = 0; peer < comm->size; peer++) {
         const uint32_t pending = collectives | mscc_pending_transfers(comm, peer);
+        const uint32_t untold = is_early && comm->members[peer].local_rank >= 0 ? receives : 0;
         mscc_closing_tell(comm, peer, MSCC_ALL_CLASSES & ~(pending | untold));
         all |= pending;
     }

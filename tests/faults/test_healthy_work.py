@@ -124,6 +124,23 @@ def test_ranks_that_all_leave_with_a_send_pending_need_not_post_it_at_the_same_i
         dist.destroy_process_group(group)
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("pending", ["isend", "irecv"])
+def test_a_large_send_to_a_rank_that_has_just_begun_to_close_fails(pending):
+    group, message = dist.new_group(), ones("cpu", 16 * MIB)
+    if rank() == 0:
+        getattr(dist, pending)(message, 2, group)
+    meet("posted")
+    if rank() == 1:
+        time.sleep(0.1)
+        with fails("cpu", "rank 0 .*destroy", seconds=3):
+            dist.send(message, 0, group)
+    if rank() != 0:
+        worlds.store().add("refused", int(rank() == 1))
+        eventually(lambda: worlds.store().add("refused", 0))
+    dist.destroy_process_group(group)
+
+
 NEVER_MATCHED = {
     "a receive": lambda d, g: dist.irecv(ones(d), 1 - rank(), g),
     "a send": lambda d, g: dist.isend(ones(d, 16 * MIB), 1 - rank(), g),
