@@ -111,11 +111,15 @@ def test_destroying_all_groups_tells_a_peer_that_waits_in_any_of_them():
         dist.destroy_process_group()
 
 
+def connect_both_ways(device, group):
+    for turn in range(2):
+        (dist.send if rank() == turn else dist.recv)(ones(device), 1 - rank(), group)
+
+
 @pytest.mark.ranks(2, "1+1")
 def test_ranks_that_all_leave_with_a_send_pending_need_not_post_it_at_the_same_instant(device):
     group, message = dist.new_group(), ones(device, 16 * MIB)
-    for turn in range(2):
-        (dist.send if rank() == turn else dist.recv)(ones(device), 1 - rank(), group)
+    connect_both_ways(device, group)
     synchronize(device)
     meet("connected")
     time.sleep(0.1 * rank())
@@ -135,9 +139,9 @@ def test_a_large_send_to_a_rank_that_has_just_begun_to_close_fails(pending):
         time.sleep(0.1)
         with fails("cpu", "rank 0 .*destroy", seconds=3):
             dist.send(message, 0, group)
-    if rank() != 0:
-        worlds.store().add("refused", int(rank() == 1))
-        eventually(lambda: worlds.store().add("refused", 0))
+        worlds.store().set("refused", "")
+    elif rank() == 2:
+        worlds.store().wait(["refused"])
     dist.destroy_process_group(group)
 
 
@@ -153,8 +157,7 @@ NEVER_MATCHED = {
 def test_destroying_a_group_does_not_wait_for_what_can_never_match(device, call):
     group = dist.new_group()
     assert_sums(device, group=group)
-    for turn in range(2):
-        (dist.send if rank() == turn else dist.recv)(ones(device), 1 - rank(), group)
+    connect_both_ways(device, group)
     NEVER_MATCHED[call](device, group)
     meet("posted")
     with within(5):
